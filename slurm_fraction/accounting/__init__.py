@@ -1,0 +1,1 @@
+"""Getting usage records into slurmdbd, and reports out of it."""

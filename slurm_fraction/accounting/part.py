@@ -1,0 +1,49 @@
+"""What one node knows of one run of a job: the agent's hand-over to accounting."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from slurm_fraction.request import Level, Request
+
+
+class End(str, Enum):
+    """How a fraction ended, as far as its GPU memory goes. Slurm's own state tells the rest."""
+
+    OK = "ok"
+    OVER_LIMIT = "over_limit"
+    EVICTED = "evicted"
+    LOST = "lost"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a job. A requeued job has several, each with its own start time."""
+
+    #: The raw id, which differs for each array task and heterogeneous component.
+    job_id: int
+    #: What names only this job to sacctmgr: `N`, `N_task` or `N+offset`.
+    address: str
+    #: Slurm's StartTime, in Unix seconds.
+    start_time: int
+    restart_count: int
+    #: The nodes that hold a fraction for this run.
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """Sizes are per GPU. None means not measured."""
+
+    run: Run
+    node: str
+    request: Request
+    level: Level
+    gpus: int
+    req_mib: int
+    limit_mib: int
+    peak_mib: int | None
+    avg_mib: int | None
+    sm_pct: int | None
+    end: End

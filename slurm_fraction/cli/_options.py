@@ -1,0 +1,37 @@
+"""Options and parameter types that several subcommands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from slurm_fraction.config import CONFIG_VARIABLE, DEFAULT_CONFIG_PATH
+from slurm_fraction.errors import FractionError
+from slurm_fraction.sizes import parse_mib
+
+config_option = click.option(
+    "--config",
+    "config_path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default=DEFAULT_CONFIG_PATH,
+    envvar=CONFIG_VARIABLE,
+    show_default=True,
+    show_envvar=True,
+    help="The site's fraction.yaml.",
+)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Size(click.ParamType):
+    """A size such as 20G, passed on in MiB."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        try:
+            return value if isinstance(value, int) else parse_mib(value)
+        except FractionError as error:
+            self.fail(str(error), param, ctx)

@@ -1,0 +1,111 @@
+"""The values of `fraction.yaml`, with their defaults. Sizes are in MiB."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+DEFAULT_CONFIG_PATH = Path("/etc/slurm/fraction/fraction.yaml")
+CONFIG_VARIABLE = "SLURM_FRACTION_CONF"
+
+RecordField = Literal["AdminComment", "SystemComment", "Comment"]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A kind of GPU. `reserve_mib` is what the driver keeps for itself; None takes the default."""
+
+    memory_mib: int
+    reserve_mib: int | None = None
+
+    @property
+    def usable_mib(self) -> int:
+        default = max(256, self.memory_mib * 3 // 100)
+        return self.memory_mib - (default if self.reserve_mib is None else self.reserve_mib)
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    """What Slurm's own files do not say about the nodes in the host list `names`."""
+
+    names: str
+    model: str | None = None
+    driver: int | None = None
+    sm_gpus: tuple[int, ...] | Literal["all"] = ()
+
+
+@dataclass(frozen=True)
+class SmPartition:
+    """A fixed set of SMs on each GPU that runs `mode:sm` jobs."""
+
+    name: str
+    chunks: int
+    shareable: bool = False
+    max_chunks: int | Literal["unlimited"] | None = None
+
+
+@dataclass(frozen=True)
+class Mps:
+    """Site settings passed to MPS v3."""
+
+    timeslice: Literal["default", "short", "medium", "long"] = "default"
+    force_polling: bool = False
+    locality_domains: bool = False
+    sm_partitions: tuple[SmPartition, ...] = ()
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Places on a node. `%n` stands for the node's name."""
+
+    run_dir: str = "/run/slurm-fraction"
+    state_dir: str = "/var/lib/slurm-fraction"
+    cgroup_root: str = "/sys/fs/cgroup"
+    slurm_bin: str | None = None
+
+    def on_node(self, node: str) -> NodePaths:
+        run, state, cgroup = (
+            Path(text.replace("%n", node)) for text in (self.run_dir, self.state_dir, self.cgroup_root)
+        )
+        return NodePaths(run, state, cgroup)
+
+    @property
+    def slurm_bin_dir(self) -> Path | None:
+        return Path(self.slurm_bin) if self.slurm_bin else None
+
+
+@dataclass(frozen=True)
+class NodePaths:
+    run_dir: Path
+    state_dir: Path
+    cgroup_root: Path
+
+    @property
+    def socket(self) -> Path:
+        return self.run_dir / "agent.sock"
+
+
+@dataclass(frozen=True)
+class Config:
+    shard_mib: int = 256
+    min_size_mib: int = 1024
+    default_unit: Literal["M", "G"] | None = None
+    models: Mapping[str, Model] = field(default_factory=dict)
+    nodes: tuple[NodeGroup, ...] = ()
+    #: The driver branch that submission assumes where `nodes` names none. The agent probes instead.
+    driver: int | None = None
+    #: Profile name to `--gres` items, such as {"small": "gpu_mem:10G,mode:sm"}.
+    profiles: Mapping[str, str] = field(default_factory=dict)
+    max_gpu_sm: int = 100
+    max_gpu_weight: int = 4
+    enforcement: Literal["best", "hard"] = "best"
+    placement: Literal["pools", "planner"] = "pools"
+    record_field: RecordField = "AdminComment"
+    #: Seconds between the watchdog's looks at each GPU, which are also the usage samples.
+    sample_interval: float = 0.5
+    #: `HOST:PORT` of the agent's Prometheus endpoint; None keeps it off.
+    metrics_listen: str | None = None
+    mps: Mps = Mps()
+    paths: Paths = Paths()

@@ -1,0 +1,48 @@
+"""The agent's state at one moment, for `status` and the metrics. None means not measured."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class FractionView:
+    """One job's share of one GPU."""
+
+    job_id: int
+    uid: int
+    gpu_uuid: str
+    mode: str
+    level: str
+    req_mib: int
+    limit_mib: int
+    used_mib: int | None
+    peak_mib: int | None
+    sm_pct: int | None
+    #: The job's part of the GPU's shards, from 0 to 1.
+    share: float
+
+
+@dataclass(frozen=True)
+class GpuView:
+    #: Slurm's index on the node.
+    index: int
+    uuid: str
+    total_mib: int
+    used_mib: int | None
+    #: The level that a new fraction would get, or None if it would be refused.
+    level: str | None
+    #: The mode of the jobs on it, or None if it holds no fraction.
+    mode: str | None
+
+
+@dataclass(frozen=True)
+class NodeView:
+    node: str
+    gpus: tuple[GpuView, ...]
+    fractions: tuple[FractionView, ...]
+    #: Counted since the agent started.
+    over_limit_total: int
+    evictions_total: int
+    mps_restarts_total: int
+    spool_depth: int

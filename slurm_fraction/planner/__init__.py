@@ -1,0 +1,1 @@
+"""Choosing the order and the GPUs of jobs, in simulation and on a live cluster."""

@@ -1,0 +1,30 @@
+"""What a fractional job asked for, once job_submit.lua has normalised it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Mode(str, Enum):
+    """How a fraction shares its GPU's compute."""
+
+    TIMESLICE = "timeslice"
+    SM = "sm"
+
+
+class Level(str, Enum):
+    """How a fraction's memory limit is enforced."""
+
+    HARD = "hard"
+    WATCHED = "watched"
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of a fraction. Its size is not among them: that comes from the allocated shards."""
+
+    mode: Mode = Mode.TIMESLICE
+    burst_mib: int | None = None
+    sm_max_pct: int | None = None
+    weight: int | None = None

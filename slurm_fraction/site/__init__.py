@@ -1,0 +1,1 @@
+"""Setting a site up, and finding faults in its set-up."""

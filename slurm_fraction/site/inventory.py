@@ -1,0 +1,39 @@
+"""A cluster's shareable GPUs, as Slurm will know them once the generated files are in place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from slurm_fraction.request import Mode
+
+
+@dataclass(frozen=True)
+class Gpu:
+    #: Slurm's index on the node.
+    index: int
+    #: The name that users type, as in `gpu:h100:1`.
+    model: str
+    #: The type of this GPU and of its shards in gres.conf: the model, perhaps with a suffix. None if untyped.
+    gres_type: str | None
+    shards: int
+    #: Its pool. None where the planner lets the first job decide.
+    mode: Mode | None
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    gpus: tuple[Gpu, ...]
+    #: The driver branch, such as 615. None if the site has not said.
+    driver: int | None
+    partitions: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    nodes: tuple[Node, ...]
+    default_partition: str | None
+    #: Whether `SelectTypeParameters` has MULTIPLE_SHARING_GRES_PJ.
+    multiple_sharing: bool
+    #: Such as (24, 11).
+    slurm_release: tuple[int, int]

@@ -1,0 +1,1 @@
+"""Talking to Slurm and reading its configuration. Knows nothing of GPUs' drivers or of its callers."""

@@ -1,0 +1,37 @@
+"""Running Slurm's own commands."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_fraction import commands
+
+# Variables such as SQUEUE_FORMAT, SACCT_FORMAT and SLURM_TIME_FORMAT change what the commands print.
+_STEERING = ("SLURM_", "SQUEUE_", "SACCT_", "SINFO_", "SCONTROL_", "SCANCEL_", "SACCTMGR_")
+_NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+
+
+@dataclass(frozen=True)
+class SlurmClient:
+    """Where Slurm's commands are. Without `bin_dir` they are looked up on `PATH`."""
+
+    bin_dir: Path | None = None
+
+    def program(self, name: str) -> str:
+        if self.bin_dir:
+            for directory in (self.bin_dir, self.bin_dir.parent / "sbin"):
+                if (directory / name).exists():
+                    return str(directory / name)
+        return name
+
+    def environment(self) -> dict[str, str]:
+        """The caller's environment, made to give one output format with times in Unix seconds."""
+        env = {k: v for k, v in os.environ.items() if k in _NEEDED or not k.startswith(_STEERING)}
+        env.setdefault("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+        return {**env, "SLURM_TIME_FORMAT": "%s"}
+
+    def run(self, name: str, *args: str, timeout: float = 20) -> str:
+        """Return the command's standard output, or raise `CommandError`."""
+        return commands.run([self.program(name), *args], timeout=timeout, env=self.environment()).stdout
