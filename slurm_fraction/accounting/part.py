@@ -47,3 +47,5 @@ class Part:
     avg_mib: int | None
     sm_pct: int | None
     end: End
+    #: What one whole GPU offers: all its shards. Reports take the job's share of the GPU from it.
+    gpu_mib: int | None = None

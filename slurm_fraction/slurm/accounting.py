@@ -1,0 +1,130 @@
+"""Reading and changing jobs' comments in slurmdbd, through sacct and sacctmgr."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from slurm_fraction.errors import FractionError
+from slurm_fraction.slurm.client import SlurmClient
+
+COMMENT_FIELDS = ("AdminComment", "SystemComment", "Comment")
+READ_TIMEOUT = 15
+WRITE_TIMEOUT = 15
+
+# sacctmgr turns quotes into backticks, drops a leading `=` and trims blanks. What it does to backslashes,
+# control characters and other alphabets depends on the database.
+_SURVIVES = re.compile(r"(?![ =])[ !#-&(-\[\]-~]*(?<! )")
+_KEEPS_CASE = (23, 2)
+_ADDRESSES_RUNS = (26, 5)
+
+
+def unguessable_delimiter() -> str:
+    """Slurm prints names and comments raw, so only a delimiter that no user knows keeps rows apart."""
+    return f"|{os.urandom(8).hex()}|"
+
+
+def split_rows(text: str, delimiter: str, width: int) -> Iterator[list[str]]:
+    """Split output in which every field, the last too, ends in `delimiter`."""
+    values = text.split(delimiter)
+    if values.pop().strip() or len(values) % width:
+        raise FractionError(f"Slurm printed a row that does not have {width} fields: {text[-200:]!r}")
+    for first in range(0, len(values), width):
+        yield [values[first].removeprefix("\n"), *values[first + 1 : first + width]]
+
+
+@dataclass(frozen=True)
+class JobRow:
+    """One run of a job, or one size of it if it was resized. Times are Unix seconds, None if yet to come."""
+
+    job_id: int
+    address: str
+    uid: str
+    state: str
+    submit: int | None
+    start: int | None
+    end: int | None
+    comments: Mapping[str, str]
+    #: Names this row alone. None on releases whose sacctmgr reaches only a job's newest row.
+    sluid: str | None = None
+
+
+class Accounting:
+    """The local cluster's jobs in slurmdbd."""
+
+    def __init__(self, slurm: SlurmClient) -> None:
+        self._slurm = slurm
+
+    @cached_property
+    def _release(self) -> tuple[int, int]:
+        printed = self._slurm.run("sacctmgr", "--version")
+        match = re.search(r"(\d+)\.(\d+)", printed)
+        if not match:
+            raise FractionError(f"cannot tell Slurm's release from {printed.strip()!r}")
+        return int(match[1]), int(match[2])
+
+    def rows(self, addresses: Collection[str]) -> list[JobRow]:
+        """Every row that one of the addresses has ever named, oldest first."""
+        fields = ["JobIDRaw", "JobID", "UID", "State", "Submit", "Start", "End", *COMMENT_FIELDS]
+        if self._release >= _ADDRESSES_RUNS:
+            fields.append("SLUID")
+        delimiter = unguessable_delimiter()
+        printed = self._slurm.run(
+            "sacct",
+            *("--local", "--allusers", "--allocations", "--duplicates", "--noheader", "--parsable"),
+            f"--delimiter={delimiter}",
+            f"--format={','.join(fields)}",
+            f"--jobs={','.join(sorted(addresses))}",
+            timeout=READ_TIMEOUT,
+        )
+        rows = [_job_row(values) for values in split_rows(printed, delimiter, len(fields))]
+        return sorted(rows, key=lambda row: row.submit or 0)
+
+    def target(self, row: JobRow, rows: Sequence[JobRow]) -> tuple[str, ...] | None:
+        """The sacctmgr conditions that reach `row` and none of the other `rows`. None if there are none."""
+        if row.sluid:
+            return (f"jobid={row.sluid}",)
+        if row is not [other for other in rows if other.job_id == row.job_id][-1]:
+            return None
+        # Once ids have wrapped round, the address may also name an old array or heterogeneous job.
+        namesakes = {
+            other.uid
+            for other in rows
+            if other.job_id != row.job_id
+            and row.address in (other.address, re.split("[_+]", other.address)[0])
+        }
+        if row.uid in namesakes:
+            return None
+        return (f"jobid={row.address}", *([f"users={row.uid}"] if namesakes else []))
+
+    def survives(self, text: str) -> bool:
+        """Whether sacctmgr would store `text` byte for byte."""
+        return bool(_SURVIVES.fullmatch(text)) and (text == text.lower() or self._release >= _KEEPS_CASE)
+
+    def write(self, target: Sequence[str], comments: Mapping[str, str]) -> None:
+        """Replace whole comment fields."""
+        for field, text in comments.items():
+            if not self.survives(text):
+                raise FractionError(f"sacctmgr would damage the {field} {text!r}")
+        values = (f"{field}={text}" for field, text in comments.items())
+        self._slurm.run(
+            "sacctmgr",
+            "--immediate",
+            "modify",
+            "job",
+            "where",
+            *target,
+            "set",
+            *values,
+            timeout=WRITE_TIMEOUT,
+        )
+
+
+def _job_row(values: Sequence[str]) -> JobRow:
+    raw_id, address, uid, state = values[:4]
+    submit, start, end = (int(time) if time.isdecimal() else None for time in values[4:7])
+    comments = dict(zip(COMMENT_FIELDS, values[7:10]))
+    return JobRow(int(raw_id), address, uid, state, submit, start, end, comments, *values[10:])
