@@ -1,0 +1,184 @@
+"""MPS v3 (driver r615 on). It reports success for things that then fail, so every setting is read back."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from slurm_fraction.commands import CommandError, CommandTimeout
+from slurm_fraction.config import SmPartition
+from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT, Daemon, MpsError
+from slurm_fraction.nvidia.mps2 import shows_size
+from slurm_fraction.waiting import wait_until
+
+_SETTINGS = """\
+schema_version = "1.0"
+
+[features.context-share]
+enabled = true
+# A client of the main socket keeps a context of its own, and only takes part in eviction.
+default_socket = "off"
+
+[features.memacct]
+enabled = true
+audit_log = true
+"""
+
+_TRUE = ("true", "on", "enabled", "yes", "1")
+
+
+def _confirm(setting: str, shown: str, holds: bool) -> None:
+    if not holds:
+        raise MpsError(f"MPS did not take {setting}: it shows {shown!r}")
+
+
+def _is_number(shown: str, number: int) -> bool:
+    return re.fullmatch(rf"{number}(\.0*)?%?", shown) is not None
+
+
+class Mps3:
+    def __init__(self, directory: Path) -> None:
+        self.daemon = Daemon(directory)
+
+    def _ask(self, *args: str, timeout: float = COMMAND_TIMEOUT) -> str:
+        return self.daemon.command("-p", "3", *args, timeout=timeout)
+
+    def _rows(self, *args: str) -> list[list[str]]:
+        # The table format cuts pids short.
+        return [row for row in csv.reader(self._ask(*args, "--format=csv,noheader").splitlines()) if row]
+
+    def start(self, force_polling: bool = False, uuids: Sequence[str] | None = None) -> None:
+        settings = self.daemon.directory / "mps.toml"
+        settings.parent.mkdir(mode=0o755, exist_ok=True)
+        settings.write_text(_SETTINGS + ("force_polling = true\n" if force_polling else ""))
+        self.daemon.start(["-p", "3", "-m", "-a", str(settings)], uuids)
+
+    def stop(self) -> None:
+        self.daemon.stop("-p", "3", "-q")
+
+    def confirm_polling(self) -> None:
+        shown = self._ask("memacct", "describe")
+        found = re.search(r"force.polling\W+(\w+)", shown, re.IGNORECASE)
+        _confirm("force_polling", shown, bool(found and found[1].lower() in _TRUE))
+
+    def timeslice(self) -> str | None:
+        """The base length of a time slice. None where the driver cannot weight them (before r620)."""
+        try:
+            return self._ask("compute-policy", "get", "timeslice")
+        except CommandTimeout:
+            raise
+        except CommandError:
+            return None
+
+    def set_timeslice(self, length: str) -> None:
+        """Allowed only while no server exists."""
+        self._ask("compute-policy", "set", f"--timeslice={length}")
+        shown = self.timeslice()
+        _confirm(f"timeslice {length}", str(shown), shown == length)
+
+    def servers(self) -> list[str]:
+        return [row[0] for row in self._rows("server", "list")]
+
+    def server_status(self, server: str) -> str | None:
+        """`Ready` when it takes clients, None when it does not exist."""
+        try:
+            return self._ask("server", "get", server, "status")
+        except CommandTimeout:
+            raise
+        except CommandError:
+            if server in self.servers():
+                raise
+            return None
+
+    def server_pid(self, server: str) -> int:
+        return int(next((row[2] for row in self._rows("server", "list") if row[0] == server), 0))
+
+    def create_server(self, server: str, uuids: Sequence[str], locality_domains: bool = False) -> None:
+        extra = ["--locality-domains=true"] if locality_domains else []
+        self._ask("server", "create", server, "--uid=0", f"--allowed-devices={','.join(uuids)}", *extra)
+        # A server that cannot use its GPU exits, and its would-be clients then run with no limit.
+        wait_until(lambda: self.server_status(server) in ("Ready", None), COMMAND_TIMEOUT)
+        if (status := self.server_status(server)) != "Ready":
+            raise MpsError(f"MPS server {server} did not start: it is {status or 'gone'}")
+        if locality_domains:
+            shown = self._ask("server", "get", server, "locality-domains")
+            _confirm("locality domains", shown, shown.lower() in _TRUE)
+
+    def delete_server(self, server: str) -> None:
+        if server in self.servers():
+            self._ask("server", "delete", server, "--force")
+
+    def weigh_server(self, server: str, percent: int) -> None:
+        """Scale the server's time slice."""
+        if not _is_number(self._ask("server", "get", server, "timeslice-pct"), percent):
+            self._ask("server", "set", server, f"--timeslice-pct={percent}")
+            shown = self._ask("server", "get", server, "timeslice-pct")
+            _confirm(f"a time slice of {percent}%", shown, _is_number(shown, percent))
+
+    def create_partition(self, server: str, uuid: str, partition: SmPartition) -> None:
+        """Allowed only while the GPU has no client."""
+        where = (f"--server={server}", f"--device={uuid}")
+        options = [f"--chunks={partition.chunks}", f"--shareable={str(partition.shareable).lower()}"]
+        if partition.max_chunks is not None:
+            options.append(f"--max-chunks={partition.max_chunks}")
+        self._ask("sm-partition", "create", partition.name, *where, *options)
+        rows = [
+            row for row in self._rows("sm-partition", "list", *where, "--all") if partition.name in row[2:3]
+        ]
+        holds = any(
+            len(row) == 11
+            and row[3] == str(partition.chunks)
+            and (row[6].lower() in _TRUE) == partition.shareable
+            and (partition.max_chunks is None or row[7] == str(partition.max_chunks))
+            for row in rows
+        )
+        _confirm(f"SM partition {partition.name}", str(rows), holds)
+
+    def namespace_dir(self, server: str, namespace: str) -> Path:
+        """The pipe directory of the namespace's clients."""
+        return self.daemon.pipe_dir / server / namespace
+
+    def namespaces(self, server: str) -> list[str]:
+        return [row[0] for row in self._rows("namespace", "list", f"--server={server}")]
+
+    def ensure_namespace(self, server: str, namespace: str, sm_pct: int | None, mib: int | None) -> None:
+        """Create or complete a namespace. A named one inherits none of its server's limits."""
+        if namespace not in self.namespaces(server):
+            self._ask("namespace", "create", namespace, f"--server={server}")
+        for field, value, unit, holds in (
+            ("active-thread-percentage", sm_pct, "", _is_number),
+            ("pinned-memory-limit", mib, "M", shows_size),
+        ):
+            # Setting fails while a client is attached, so leave alone what is right.
+            if value is not None and not holds(
+                self._ask("namespace", "get", namespace, server, field), value
+            ):
+                self._ask("namespace", "set", namespace, f"--server={server}", f"--{field}={value}{unit}")
+                shown = self._ask("namespace", "get", namespace, server, field)
+                _confirm(f"{field} {value}{unit}", shown, holds(shown, value))
+
+    def bind_partition(self, server: str, namespace: str, uuid: str, partition: str) -> None:
+        def bound() -> str:
+            return self._ask("namespace", "get", namespace, server, "sm-partitions")
+
+        if f"{uuid}:{partition}" not in bound().split():
+            binding = (f"--server={server}", f"--device={uuid}", f"--sm-partition={partition}")
+            self._ask("namespace", "set", namespace, *binding)
+            shown = bound()
+            _confirm(f"SM partition {partition}", shown, f"{uuid}:{partition}" in shown.split())
+
+    def delete_namespace(self, server: str, namespace: str) -> None:
+        if namespace in self.namespaces(server):
+            self._ask("namespace", "delete", namespace, f"--server={server}", "--force")
+
+    def clients(self, server: str, namespace: str) -> list[int]:
+        # The namespace column is a bare name in the manual, and `server/name (0)` on r615.
+        column = re.compile(rf"({server}/)?{namespace}( \(\d+\))?")
+        rows = self._rows("client", "list", f"--server={server}")
+        return [int(row[0]) for row in rows if row[0].isdigit() and any(map(column.fullmatch, row[3:4]))]
+
+    def terminate(self, client: int, timeout: float) -> None:
+        """End a client's work on the GPU, so that killing it cannot harm the server."""
+        self._ask("client", "terminate", str(client), timeout=timeout)

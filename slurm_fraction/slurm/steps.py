@@ -1,0 +1,77 @@
+"""Which job a process or a cgroup belongs to, from facts that no user can change."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from slurm_fraction.processes import Process, read_proc
+
+_STEPD_TITLE = re.compile(r"slurmstepd: \[(\d+)\.")
+
+
+def _job_of_stepd(process: Process) -> int | None:
+    """The job that a genuine slurmstepd serves. It runs as slurmd's user, as the agent does."""
+    if process.name != "slurmstepd" or process.real_uid() != os.getuid():
+        return None
+    title = _STEPD_TITLE.match(read_proc(process.pid, "cmdline"))
+    return int(title[1]) if title else None
+
+
+def jobs_with_steps() -> set[int]:
+    return {job for process in Process.all() if (job := _job_of_stepd(process)) is not None}
+
+
+class Steps:
+    """The job steps of one node."""
+
+    def __init__(self, node: str, cgroup_root: Path) -> None:
+        self._root = cgroup_root
+        self._scope_names = (f"{node}_slurmstepd.scope", "slurmstepd.scope")
+        # Anchored, because a user can give any name to a cgroup under their own systemd service.
+        self._v2 = re.compile(
+            rf"(?m)^0::((?:/[^/]+\.slice)*/(?:{re.escape(node)}_)?slurmstepd\.scope/[^/\n]+)"
+        )
+        self._v1 = re.compile(r"(?m)^\d+:[^:]*freezer[^:]*:/slurm[^/]*/uid_\d+/job_(\d+)(?:/|$)")
+
+    def scope(self) -> Path | None:
+        """The cgroup v2 directory that holds Slurm's jobs. It exists once slurmd has started."""
+        for depth in ("*.slice", "*.slice/*.slice"):
+            for parent in self._root.glob(depth):
+                for name in self._scope_names:
+                    if (parent / name).is_dir():
+                        return parent / name
+        return None
+
+    def job_of_cgroup(self, cgroup: Path) -> int | None:
+        """The job that a directory in the scope stands for."""
+        if match := re.fullmatch(r"job_(\d+)", cgroup.name):
+            return int(match[1])
+        # From 26.05 on the name is a SLUID. The slurmstepd processes inside tell the job's id.
+        try:
+            for step in cgroup.glob("step_*"):
+                with open(step / "slurm" / "cgroup.procs") as members:
+                    for pid in members.read().split():
+                        process = Process.find(int(pid))
+                        if process and (job := _job_of_stepd(process)) is not None:
+                            return job
+        except OSError:
+            pass  # The step is just being made or removed.
+        return None
+
+    def job_of(self, process: Process) -> int | None:
+        """By its cgroup, or else by the slurmstepd that it descends from."""
+        membership = read_proc(process.pid, "cgroup")
+        if (v2 := self._v2.search(membership)) and (job := self.job_of_cgroup(self._root / v2[1][1:])):
+            return job
+        if v1 := self._v1.search(membership):
+            return int(v1[1])
+        # The outermost one, since a job could start a program of that name itself.
+        stepds = [job for ancestor in process.lineage() if (job := _job_of_stepd(ancestor)) is not None]
+        return stepds[-1] if stepds else None
+
+    def cgroup_of(self, process: Process) -> Path | None:
+        """The cgroup v2 directory that the process is in."""
+        match = re.search(r"(?m)^0::/(.*)", read_proc(process.pid, "cgroup"))
+        return self._root / match[1] if match else None
