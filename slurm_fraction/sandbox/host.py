@@ -1,0 +1,55 @@
+"""The host's programs that a sandbox is made of."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+
+from slurm_fraction import commands
+from slurm_fraction.errors import FractionError
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+#: Each program, and the Debian or Ubuntu package that has it.
+_PACKAGES = {
+    "cc": "gcc libc6-dev",
+    "mariadb-install-db": "mariadb-server",
+    "mariadbd": "mariadb-server",
+    "munged": "munge",
+    "scontrol": "slurm-client",
+    "sinfo": "slurm-client",
+    "slurmctld": "slurmctld",
+    "slurmd": "slurmd",
+    "slurmdbd": "slurmdbd",
+}
+
+
+def _which(name: str) -> str | None:
+    # An ordinary user's PATH lacks the daemons' directories.
+    return shutil.which(name, path=f"{os.environ.get('PATH', '')}:{SYSTEM_PATH}:/usr/libexec")
+
+
+def program(name: str) -> str:
+    return os.path.abspath(found) if (found := _which(name)) else name
+
+
+def require_programs() -> None:
+    missing = [name for name in _PACKAGES if not _which(name)]
+    if missing:
+        packages = " ".join(dict.fromkeys(_PACKAGES[name] for name in missing))
+        raise FractionError(
+            f"a sandbox needs {', '.join(missing)}; on Debian or Ubuntu run `make setup` in a checkout, "
+            f"or install the packages {packages}"
+        )
+
+
+@functools.cache
+def slurm_release() -> tuple[int, int]:
+    """Such as (24, 11)."""
+    output = commands.run([program("slurmd"), "-V"], timeout=60).stdout
+    match = re.search(r"(\d+)\.(\d+)", output)
+    if not match:
+        raise FractionError(f"`slurmd -V` printed no version: {output.strip()!r}")
+    return int(match[1]), int(match[2])

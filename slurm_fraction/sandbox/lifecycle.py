@@ -1,0 +1,168 @@
+"""Bringing a sandbox up, and taking it down."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from slurm_fraction import commands
+from slurm_fraction.errors import FractionError
+from slurm_fraction.sandbox import host, interpreter, processes, services, site_files, supervisor
+from slurm_fraction.sandbox.layout import Options, Sandbox
+
+_SOCKETS_PREFIX = "sf-sandbox-"
+
+
+def up(
+    directory: Path,
+    options: Options,
+    *,
+    edit: Callable[[Sandbox], None] | None = None,
+    owner: int | None = None,
+) -> Sandbox:
+    """Start a sandbox, and return once it takes jobs.
+
+    `edit` may change the stock site's files before `configure` reads them. If the process `owner`
+    ends, the sandbox takes itself down.
+    """
+    host.require_programs()
+    umask = os.umask(0o022)
+    try:
+        sandbox = _claim(directory, options)
+        try:
+            _start(sandbox, edit, owner)
+        except BaseException:
+            down(sandbox)
+            raise
+    finally:
+        os.umask(umask)
+    return sandbox
+
+
+def down(sandbox: Sandbox) -> None:
+    """End every process of the sandbox. Its directory stays, for the logs."""
+    if sandbox.root.joinpath("sandbox.json").stat().st_uid != os.geteuid() and os.geteuid():
+        raise FractionError(f"the sandbox in {sandbox.root} belongs to another user")
+    with contextlib.suppress(supervisor.NotRunning):
+        pids = supervisor.running(sandbox)
+        for name in pids:
+            supervisor.hold(sandbox, name)
+        # The supervisor goes last, since it reaps the rest, and the driver outlives its clients.
+        drivers = {name: pid for name, pid in pids.items() if name.startswith("driver-")}
+        parent = int(sandbox.pid_file(supervisor.NAME).read_text())
+        processes.kill_members(sandbox.preload, but={parent, *drivers.values()})
+        for name in drivers:
+            supervisor.stop(sandbox, name, grace=5)
+        for process in processes.members(sandbox.preload):
+            process.send(signal.SIGTERM)
+            deadline = time.monotonic() + 5
+            while process.alive and time.monotonic() < deadline:
+                time.sleep(0.01)
+    processes.kill_members(sandbox.preload)
+    for pid_file in sandbox.root.glob("run/*.pid"):
+        pid_file.unlink(missing_ok=True)
+    if sandbox.sockets.name.startswith(_SOCKETS_PREFIX):
+        shutil.rmtree(sandbox.sockets, ignore_errors=True)
+
+
+def configure(sandbox: Sandbox) -> None:
+    """Adopt fractions as an admin would."""
+    argv = [str(sandbox.root / "bin" / "slurm-fraction"), "configure", "--config", str(sandbox.fraction_yaml)]
+    argv += ["--slurm-conf", str(sandbox.slurm_conf), "--output", str(sandbox.root / "generated"), "--apply"]
+    done = commands.run(argv, timeout=services.READY_SECONDS, env=services.environment(sandbox))
+    sandbox.log("configure").write_text(done.stdout + done.stderr)
+
+
+def _claim(directory: Path, options: Options) -> Sandbox:
+    root = directory.resolve()
+    odd = re.search(r"[^\w/.+@~-]", str(root))
+    if odd:
+        raise FractionError(f"Slurm's files cannot name a path with {odd[0]!r} in it, as {str(root)!r} has")
+    if root.joinpath("sandbox.json").exists():
+        if processes.members(Sandbox.open(root).preload):
+            raise FractionError(f"a sandbox is already running in {directory}; stop it with `sandbox down`")
+        raise FractionError(f"{directory} holds a stopped sandbox; delete it, or name another directory")
+    if root.exists() and (not root.is_dir() or any(root.iterdir())):
+        raise FractionError(f"{directory} is not an empty directory; name a new or an empty one")
+    root.mkdir(parents=True, exist_ok=True)
+    # Of two `up` that race for one directory, the second fails here.
+    for name in ("etc", "bin", "lib", "log", "run", "state", "state/slurmctld", "work"):
+        root.joinpath(name).mkdir()
+    # Not TMPDIR, which may be long or closed to other users.
+    sandbox = Sandbox(root, Path(tempfile.mkdtemp(prefix=_SOCKETS_PREFIX, dir="/tmp")), options)
+    sandbox.save()
+    sandbox.private.mkdir(0o700)
+    for name in ("run", "spool"):
+        sandbox.sockets.joinpath(name).mkdir()
+    if os.geteuid() == 0:
+        for path, mode in ((root, 0o755), (sandbox.sockets, 0o755), (sandbox.work, 0o1777)):
+            path.chmod(mode)
+    return sandbox
+
+
+def _reserve_port() -> socket.socket:
+    """Bind a free port without listening. The kernel then offers it to nobody, yet a daemon can take it."""
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return holder
+
+
+def _start(sandbox: Sandbox, edit: Callable[[Sandbox], None] | None, owner: int | None) -> None:
+    options = sandbox.options
+    source = Path(__file__).with_name("loopback.c")
+    compile_it = [host.program("cc"), "-shared", "-fPIC", "-o", str(sandbox.preload), str(source), "-ldl"]
+    commands.run(compile_it, timeout=services.READY_SECONDS)
+    with ThreadPoolExecutor() as pool:
+        database = pool.submit(services.create_database, sandbox)
+        sandbox.python = interpreter.provide(sandbox.root / "lib" / "python")
+        with contextlib.ExitStack() as stack:
+            names = ["slurmdbd", "slurmctld", *options.node_names]
+            holders = {name: stack.enter_context(_reserve_port()) for name in names}
+            sandbox.ports = {name: holder.getsockname()[1] for name, holder in holders.items()}
+            sandbox.save()
+            supervisor.launch(sandbox, [holder.fileno() for holder in holders.values()], owner)
+        site_files.write_accounting(sandbox)
+
+        def start_accounting() -> None:
+            database.result()
+            services.start(sandbox, "munged", "mariadb")
+            services.start(sandbox, "slurmdbd")
+
+        accounting = pool.submit(start_accounting)
+        _install_gpus(sandbox)
+        if edit:
+            edit(sandbox)
+        if options.site == "fraction" and _HAVE("configure"):
+            configure(sandbox)
+        accounting.result()
+    ours = []
+    if options.site == "fraction" and _HAVE("agent") and _HAVE("configure"):
+        ours = [f"agent-{node}" for node in options.node_names]
+        ours += ["planner"] if options.placement == "planner" else []
+    services.start(sandbox, "slurmctld")
+    services.start(sandbox, *ours, *(f"slurmd-{node}" for node in options.node_names))
+    services.wait_for_nodes(sandbox)
+
+
+def _HAVE(name: str) -> bool:
+    return (Path(__file__).parent.parent / "cli" / f"{name}.py").exists()
+
+
+def _install_gpus(sandbox: Sandbox) -> None:
+    devices = {}
+    for node in sandbox.options.node_names:
+        (sandbox.driver_dir / node).mkdir(parents=True)
+        devices[node] = [sandbox.driver_dir / node / f"nvidia{i}" for i in range(sandbox.options.gpus)]
+        for file in devices[node]:
+            file.symlink_to("/dev/null")
+    site_files.write_cluster(sandbox, devices, [], "/sys/fs/cgroup")

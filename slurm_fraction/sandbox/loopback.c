@@ -1,0 +1,37 @@
+/* Preloaded into everything in a sandbox, to keep it on the loopback interface.
+ *
+ * Slurm listens either on every interface or on the address of the host's own name, and has no
+ * setting for a third choice. So the host is called localhost here.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <netdb.h>
+#include <string.h>
+#include <unistd.h>
+
+int gethostname(char *name, size_t size)
+{
+	static const char host[] = "localhost";
+
+	if (size < sizeof(host)) {
+		errno = ENAMETOOLONG;
+		return -1;
+	}
+	memcpy(name, host, sizeof(host));
+	return 0;
+}
+
+/* Slurm asks with AI_ADDRCONFIG, which finds nothing, not even 127.0.0.1, on a host with no network. */
+int getaddrinfo(const char *node, const char *service, const struct addrinfo *hints, struct addrinfo **found)
+{
+	__typeof__(getaddrinfo) *real = dlsym(RTLD_NEXT, "getaddrinfo");
+	struct addrinfo relaxed;
+
+	if (hints && hints->ai_family == AF_INET) {
+		relaxed = *hints;
+		relaxed.ai_flags &= ~AI_ADDRCONFIG;
+		hints = &relaxed;
+	}
+	return real(node, service, hints, found);
+}

@@ -1,0 +1,146 @@
+"""The daemons of a sandbox: how each is started, and how to tell that it is ready."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from slurm_fraction import commands
+from slurm_fraction.errors import FractionError
+from slurm_fraction.sandbox import host, supervisor
+from slurm_fraction.sandbox.layout import Sandbox, extend
+from slurm_fraction.sandbox.supervisor import Service
+
+#: Far more than a start takes. Only a daemon that hangs without ending makes anyone wait this long.
+READY_SECONDS = 180
+
+# The database is thrown away with the sandbox, so it is small and never waits for the disk.
+_DATABASE_TUNING = [
+    "--innodb-buffer-pool-size=64M",
+    "--innodb-log-file-size=16M",
+    "--innodb-flush-log-at-trx-commit=0",
+    "--innodb-doublewrite=0",
+    "--innodb-file-per-table=0",
+    "--innodb-use-native-aio=0",
+    "--innodb-stats-persistent=0",
+    "--innodb-lock-wait-timeout=900",
+    "--debug-no-sync",
+]
+
+
+def environment(sandbox: Sandbox, node: str | None = None) -> dict[str, str]:
+    """A daemon's whole environment. Nothing of the caller's is in it."""
+    slurm = [os.path.dirname(host.program(name)) for name in ("scontrol", "slurmd")]
+    system = host.SYSTEM_PATH.split(":")
+    path = ":".join([*(directory for directory in slurm if directory not in system), *system])
+    return extend({"PATH": path, "LANG": "C.UTF-8"}, sandbox.variables(node))
+
+
+def _database_options(sandbox: Sandbox) -> list[str]:
+    user = ["--user=root"] if os.geteuid() == 0 else []
+    places = [f"--datadir={sandbox.root}/state/mariadb", f"--tmpdir={sandbox.private}"]
+    return ["--no-defaults", *places, *user, *_DATABASE_TUNING]
+
+
+def create_database(sandbox: Sandbox) -> None:
+    argv = [host.program("mariadb-install-db"), *_database_options(sandbox), "--skip-test-db", "--force"]
+    commands.run(argv, timeout=READY_SECONDS, env=environment(sandbox))
+
+
+def define(sandbox: Sandbox, name: str) -> Service:
+    """Return munged, mariadb, slurmdbd, slurmctld, planner, slurmd-NODE or agent-NODE."""
+    kind, _, node = name.partition("-")
+    env = environment(sandbox, node or None)
+    database = f"{sandbox.private}/mariadb.sock"
+    if kind in ("agent", "planner"):
+        argv = [sandbox.python, "-I", "-m", "slurm_fraction", kind, "--config", str(sandbox.installed_yaml)]
+        return Service(name, [*argv, "--node", node] if node else argv, env, restart=True)
+    if kind == "munged":
+        argv = [host.program(kind), "--foreground", "--force", f"--socket={sandbox.sockets}/munge.sock"]
+        argv += [f"--key-file={sandbox.etc}/munge.key", f"--pid-file={sandbox.private}/munged.pid"]
+        argv += [f"--seed-file={sandbox.private}/munged.seed", "--origin=127.0.0.1"]
+    elif kind == "mariadb":
+        # Only the sandbox's owner can reach the socket, so there are no accounts.
+        argv = [host.program("mariadbd"), *_database_options(sandbox), f"--socket={database}"]
+        argv += ["--skip-networking", "--skip-grant-tables"]
+    elif kind == "slurmd":
+        argv = [host.program(kind), "-D", "-N", node]
+    else:
+        argv = [host.program(kind), "-D"]
+        env["MYSQL_UNIX_PORT"] = database
+    return Service(name, argv, env)
+
+
+def start(sandbox: Sandbox, *names: str) -> None:
+    """Start these services together, and wait until each answers."""
+    for name in names:
+        supervisor.start(sandbox, define(sandbox, name))
+    for name in names:
+        wait(sandbox, name, _probe(sandbox, name))
+
+
+def wait(sandbox: Sandbox, name: str, ready: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + READY_SECONDS
+    while not ready():
+        if name not in supervisor.running(sandbox):
+            raise FractionError(f"{name} ended instead of starting. {log_tail(sandbox, name)}")
+        if time.monotonic() > deadline:
+            raise FractionError(f"{name} was not ready after {READY_SECONDS} s. {log_tail(sandbox, name)}")
+        time.sleep(0.05)
+
+
+def wait_for_nodes(sandbox: Sandbox) -> None:
+    """Wait until slurmctld has heard from every slurmd, and has accepted it."""
+
+    def registered(node: str) -> bool:
+        argv = [host.program("sinfo"), "--noheader", "--nodes", node, "--format", "%T %E"]
+        answer = commands.run(argv, timeout=READY_SECONDS, env=environment(sandbox), check=False).stdout
+        if answer.startswith(("drain", "inval")):
+            raise FractionError(f"Slurm rejects {node}: {answer.strip()}. {log_tail(sandbox, 'slurmctld')}")
+        if "slurmctld" not in supervisor.running(sandbox):
+            raise FractionError(f"slurmctld ended. {log_tail(sandbox, 'slurmctld')}")
+        return answer.startswith(("idle ", "mixed ", "allocated "))
+
+    for node in sandbox.options.node_names:
+        wait(sandbox, f"slurmd-{node}", functools.partial(registered, node))
+
+
+def log_tail(sandbox: Sandbox, name: str, lines: int = 15) -> str:
+    path = sandbox.output(name)
+    text = path.read_text(errors="replace") if path.exists() else ""
+    return "\n".join([f"The end of {path}:", *(f"  {line}" for line in text.splitlines()[-lines:])])
+
+
+def _probe(sandbox: Sandbox, name: str) -> Callable[[], bool]:
+    kind, _, node = name.partition("-")
+    sockets = {
+        "munged": sandbox.sockets / "munge.sock",
+        "mariadb": sandbox.private / "mariadb.sock",
+        "agent": sandbox.run_dir(node) / "agent.sock",
+    }
+    if kind in sockets:
+        return lambda: _answers(sockets[kind], b'{"op": "ping"}\n' if kind == "agent" else b"")
+    if kind == "planner":
+        return lambda: name in supervisor.running(sandbox)
+    port = sandbox.ports[node or kind]
+    return lambda: _listens(port)
+
+
+def _answers(path: Path, question: bytes) -> bool:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(10)
+        try:
+            connection.connect(str(path))
+            return not question or bool(connection.send(question) and connection.recv(4096))
+        except OSError:
+            return False
+
+
+def _listens(port: int) -> bool:
+    # Connecting would leave an error in the daemon's log.
+    return bool(re.search(rf":{port:04X} 0+:0000 0A ", Path("/proc/net/tcp").read_text()))

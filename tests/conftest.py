@@ -1,0 +1,75 @@
+"""Fixtures for tests on real Slurm. support/cluster.py explains them."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+
+import pytest
+from support.cluster import LIVE, public_directory, start_cluster
+
+_LOG_SIZES = pytest.StashKey[dict]()
+
+
+@pytest.fixture(scope="session")
+def watched_cluster():
+    with start_cluster(driver=580) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def hard_cluster():
+    with start_cluster(driver=615, sm_gpus=1) as cluster:
+        yield cluster
+
+
+def _factory():
+    with contextlib.ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(start_cluster(**settings))
+
+
+make_cluster = pytest.fixture(_factory, name="make_cluster")
+make_module_cluster = pytest.fixture(_factory, name="make_module_cluster", scope="module")
+
+
+@pytest.fixture
+def public_tmp():
+    path = public_directory()
+    path.chmod(0o1777)
+    yield path
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def _logs():
+    return [path for cluster in LIVE for path in sorted(cluster.dir.glob("log/*.log"))]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    item.stash[_LOG_SIZES] = {path: path.stat().st_size for path in _logs()}
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Show what the daemons logged during a failed test."""
+    report = yield
+    if report.failed:
+        for path in _logs():
+            new = path.read_bytes()[item.stash.get(_LOG_SIZES, {}).get(path, 0) :]
+            if new:
+                report.sections.append(
+                    (str(path), "\n".join(new.decode(errors="replace").splitlines()[-40:]))
+                )
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    """Reset the clusters that outlive the test, once the test's own fixtures are gone."""
+    try:
+        return (yield)
+    finally:
+        for cluster in LIVE:
+            if cluster.used:
+                cluster.reset()
