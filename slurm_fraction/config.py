@@ -34,6 +34,8 @@ class NodeGroup:
     model: str | None = None
     driver: int | None = None
     sm_gpus: tuple[int, ...] | Literal["all"] = ()
+    #: False keeps these nodes' GPUs for whole-GPU jobs.
+    share: bool = True
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,18 @@ class Mps:
     force_polling: bool = False
     locality_domains: bool = False
     sm_partitions: tuple[SmPartition, ...] = ()
+
+
+@dataclass(frozen=True)
+class PlannerSettings:
+    #: Whether the planner reorders the queue. `placement` decides whether it picks GPUs.
+    order: bool = False
+    #: The largest SiteFactor that it sets.
+    max_boost: int = 1000
+    #: Seconds between passes.
+    interval: float = 2.0
+    #: The file that shows it is alive. None puts it in the state directory.
+    heartbeat: str | None = None
 
 
 @dataclass(frozen=True)
@@ -108,4 +122,5 @@ class Config:
     #: `HOST:PORT` of the agent's Prometheus endpoint; None keeps it off.
     metrics_listen: str | None = None
     mps: Mps = Mps()
+    planner: PlannerSettings = PlannerSettings()
     paths: Paths = Paths()

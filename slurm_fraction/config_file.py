@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from slurm_fraction import yaml_values
-from slurm_fraction.config import Config, Model, Mps, NodeGroup, Paths, RecordField, SmPartition
+from slurm_fraction.config import Config, Model, Mps, NodeGroup, Paths, PlannerSettings, RecordField, SmPartition
 from slurm_fraction.sizes import format_mib
 from slurm_fraction.yaml_values import Value
 
 FORMAT_VERSION = 1
 
-#: Characters that mean nothing to a shell, Lua, systemd or slurm.conf.
-SAFE_PATH = r"(/[\w.+@~-]+)+"
-
 _CUDA_CONTEXT_MIB = 512
 _LARGEST_GPU_MIB = 4 << 20
+_LARGEST_SITE_FACTOR = 2147483645
 
 #: For each YAML key, the field that it sets and how to read it.
 _Keys = Mapping[str, tuple[str, Callable[[Value], Any]]]
@@ -89,6 +87,7 @@ def _nodes(value: Value) -> tuple[NodeGroup, ...]:
         "model": ("model", _model_name),
         "driver": ("driver", _driver),
         "sm_gpus": ("sm_gpus", _sm_gpus),
+        "share": ("share", Value.flag),
     }
     return tuple(NodeGroup(**_read(group, keys, ["names"])) for group in value.items())
 
@@ -108,7 +107,7 @@ def _profiles(value: Value) -> dict[str, str]:
     }
 
 
-def _sample_interval(value: Value) -> float:
+def _seconds(value: Value) -> float:
     seconds = float(value.matching(r"(\d{1,6}(\.\d*)?|\.\d+) ?s?", "a number of seconds").rstrip("s"))
     if not 0.05 <= seconds <= 60:
         raise value.fault(f"{seconds:g} is out of range: give 0.05 to 60 seconds")
@@ -174,9 +173,9 @@ def _own_directory(value: Value) -> str:
     return text
 
 
-def _slurm_bin(value: Value) -> str:
+def _shared_path(value: Value) -> str:
     if "%n" in value.text():
-        raise value.fault("%n cannot be used here, since login nodes read this path too")
+        raise value.fault("%n cannot be used here, since this path is not a GPU node's own")
     return _directory(value)
 
 
@@ -185,9 +184,19 @@ def _paths(value: Value) -> Paths:
         "run_dir": ("run_dir", _own_directory),
         "state_dir": ("state_dir", _own_directory),
         "cgroup_root": ("cgroup_root", _directory),
-        "slurm_bin": ("slurm_bin", _slurm_bin),
+        "slurm_bin": ("slurm_bin", _shared_path),
     }
     return Paths(**_read(value, keys))
+
+
+def _planner(value: Value) -> PlannerSettings:
+    keys: _Keys = {
+        "order": ("order", Value.flag),
+        "max_boost": ("max_boost", lambda v: v.integer(1, _LARGEST_SITE_FACTOR)),
+        "interval": ("interval", _seconds),
+        "heartbeat": ("heartbeat", _shared_path),
+    }
+    return PlannerSettings(**_read(value, keys))
 
 
 _TOP: _Keys = {
@@ -206,8 +215,9 @@ _TOP: _Keys = {
     "enforcement": ("enforcement", lambda v: v.choice(["best", "hard"])),
     "placement": ("placement", lambda v: v.choice(["pools", "planner"])),
     "record_field": ("record_field", lambda v: v.choice(get_args(RecordField))),
-    "sample_interval": ("sample_interval", _sample_interval),
+    "sample_interval": ("sample_interval", _seconds),
     "metrics_listen": ("metrics_listen", _listen),
     "mps": ("mps", _mps),
+    "planner": ("planner", _planner),
     "paths": ("paths", _paths),
 }
