@@ -64,7 +64,7 @@ def pytest_runtest_makereport(item):
     return report
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_teardown():
     """Reset the clusters that outlive the test, once the test's own fixtures are gone."""
     try:

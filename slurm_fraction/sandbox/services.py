@@ -14,6 +14,7 @@ from slurm_fraction import commands
 from slurm_fraction.errors import FractionError
 from slurm_fraction.sandbox import host, supervisor
 from slurm_fraction.sandbox.layout import Sandbox, extend
+from slurm_fraction.sandbox.site_files import CLUSTER
 from slurm_fraction.sandbox.supervisor import Service
 
 #: Far more than a start takes. Only a daemon that hangs without ending makes anyone wait this long.
@@ -50,6 +51,8 @@ def _database_options(sandbox: Sandbox) -> list[str]:
 def create_database(sandbox: Sandbox) -> None:
     argv = [host.program("mariadb-install-db"), *_database_options(sandbox), "--skip-test-db", "--force"]
     commands.run(argv, timeout=READY_SECONDS, env=environment(sandbox))
+    # slurmdbd could create it, but the client library of MariaDB 11.8.9 is useless after a failed connect.
+    (sandbox.root / "state" / "mariadb" / CLUSTER).mkdir()
 
 
 def define(sandbox: Sandbox, name: str) -> Service:

@@ -1,0 +1,33 @@
+# Every target sets up what it needs first. docs/development.md describes them.
+VENV ?= .venv
+BIN := $(VENV)/bin
+export VENV
+
+SHELL_SCRIPTS = $(shell grep -rlE '^\#! ?/(usr/)?bin/(env )?(ba)?sh' --exclude='*.py' --exclude='*.j2' \
+	.ci epilog.d etc prolog.d scripts)
+
+.PHONY: demo setup lint test test-matrix bench
+
+demo: setup
+	@PATH="$(abspath $(BIN)):$$PATH" scripts/demo
+
+setup:
+	@scripts/setup
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	luacheck --quiet etc
+	shellcheck $(SHELL_SCRIPTS)
+
+test: lint
+	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile --durations 15
+
+test-matrix: setup
+	scripts/test-matrix
+
+bench: setup
+	@for benchmark in benchmarks/[!_]*.py; do \
+		printf '\n== %s\n' "$$benchmark"; PYTHONPATH=tests $(BIN)/python "$$benchmark" || exit; \
+	done
