@@ -1,0 +1,23 @@
+-- srun uses one set of options for its job and its step, and only the job passes through job_submit. So
+-- cli_filter gives both a plain request, and the real one travels at the end of the job's comment. What
+-- arrives is the user's word like any other, and is parsed as such.
+local carrier = {}
+
+local PATTERN = " ?slurm%-fraction%((%a+)=([^()]*)%)"
+
+-- Returns the comment as the user wrote it, and the key and text that it carried.
+function carrier.take(comment)
+    local key, text = (comment or ""):match(PATTERN)
+    if not key then
+        return comment
+    end
+    text = text:gsub("%%(%x%x)", function(code) return string.char(tonumber(code, 16)) end)
+    return (comment:gsub(PATTERN, "")), key, text
+end
+
+function carrier.put(comment, key, text)
+    text = text:gsub("[^%w_:.,/-]", function(char) return string.format("%%%02x", char:byte()) end)
+    return ((comment or "") == "" and "" or comment .. " ") .. "slurm-fraction(" .. key .. "=" .. text .. ")"
+end
+
+return carrier

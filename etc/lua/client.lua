@@ -1,0 +1,150 @@
+-- What must happen in sbatch, salloc and srun, because steps never pass through job_submit.
+local use = ...
+local carrier = use("carrier")
+local options = use("options")
+local refusal = use("refusal")
+local request = use("request")
+local settings = use("settings")
+local sizes = use("sizes")
+local tres = use("tres")
+local whole_gpu = use("whole_gpu")
+
+-- One shard gives a step its job's GPU, and lets steps run side by side.
+local STAND_IN = "shard:1"
+local GPU_COUNTS = {"gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"}
+-- How Slurm shows an option that was not given.
+local UNSET = {[""] = true, ["0"] = true, ["-2"] = true, ["4294967294"] = true, unset = true}
+
+local function given(cli, name)
+    local value = cli[name]
+    return value and not UNSET[value] and value or nil
+end
+
+local function bare_list(items)
+    local texts = {}
+    for index, item in ipairs(items) do
+        texts[index] = item.bare
+    end
+    return table.concat(texts, ",")
+end
+
+local function is_step(cli)
+    return cli.type == "srun" and (given(cli, "jobid") or os.getenv("SLURM_JOB_ID") or os.getenv("SLURM_JOBID"))
+end
+
+local function node_count(cli)
+    local least, most = (given(cli, "nodes") or "1"):match("^(%d+)%-?(%d*)$")
+    return (most == "" or most == least) and tonumber(least) or nil
+end
+
+-- Move --gpus and --gpus-per-node into --gres: the job's steps would inherit them, and ask for whole GPUs.
+local function fold_gpu_options(cli, items)
+    for _, entry in ipairs(options.INSTEAD) do
+        if given(cli, entry[1]) then
+            options.refuse(entry[1])
+        end
+    end
+    for _, name in ipairs({"gpus-per-node", "gpus"}) do
+        for _, part in ipairs(tres.split(given(cli, name))) do
+            local item = tres.split("gpu:" .. part.bare)[1]
+            item = name == "gpus" and options.spread_gpus(item, node_count(cli)) or item
+            item.field = name
+            options.add(items, item)
+            cli[name] = ""
+        end
+    end
+end
+
+-- Limits belong to the job, so a step that names a size must be told what it really gets.
+local function step_notes(wanted)
+    local limit = tonumber(os.getenv("SLURM_FRACTION_LIMIT_MIB") or "")
+    local own = tonumber(os.getenv("SLURM_FRACTION_REQUEST_MIB") or "")
+    local mode = os.getenv("SLURM_FRACTION_MODE")
+    if mode and wanted.said.mode and wanted.mode ~= mode then
+        refusal.raise("%s: this job runs in mode:%s, and so do its steps; drop the mode", wanted.said.mode, mode)
+    elseif not (limit and wanted.size.mib) then
+        return
+    end
+    local mib = sizes.in_shards(wanted.size) * settings.shard_mib
+    if mib > limit then
+        refusal.raise("%s: this job has only %s; ask for no more, or submit a larger job", wanted.said.size,
+            sizes.format(limit))
+    elseif mib ~= own then
+        return {refusal.message("%s: a step has no limit of its own, and shares the job's %s", wanted.said.size,
+            sizes.format(limit))}
+    end
+end
+
+local function only_shards(items)
+    for _, item in ipairs(items) do
+        if tres.is_fraction(item) and item.name ~= "shard" then
+            return false
+        end
+    end
+    return true
+end
+
+local function filter_fraction(cli)
+    local items, in_job = tres.split(cli.gres), is_step(cli)
+    if in_job and only_shards(items) then
+        return
+    end
+    fold_gpu_options(cli, items)
+    if cli.type ~= "srun" then
+        cli.gres = bare_list(items)
+        return
+    end
+    local ours, plain = {}, {{bare = STAND_IN}}
+    for _, item in ipairs(items) do
+        table.insert((tres.is_fraction(item) or item.name == "gpu") and ours or plain, item)
+    end
+    local wanted = request.parse(items)
+    cli.gres = bare_list(plain)
+    if in_job then
+        return step_notes(wanted)
+    end
+    cli.comment = carrier.put(cli.comment, "gres", bare_list(ours))
+end
+
+-- A step cannot name a model whose GPUs have other types now. It needs no type: its job has chosen.
+local function filter_whole_gpus(cli)
+    local model, changes, is_mixed = nil, {}, false
+    local function strip(name, prefix)
+        local items = tres.split(given(cli, name))
+        for _, item in ipairs(items) do
+            local gpu = tres.split(prefix .. item.bare)[1]
+            local gres_type, count = tres.type_and_count(gpu)
+            if whole_gpu.model_in(gpu.bare) and count and gres_type == (model or gres_type) then
+                model, item.bare = gres_type, tres.bare("gpu", nil, count):sub(#prefix + 1)
+                changes[name] = items
+            elseif gpu.name == "gpu" and gres_type then
+                is_mixed = true
+            end
+        end
+    end
+    strip("gres", "")
+    for _, name in ipairs(GPU_COUNTS) do
+        strip(name, "gpu:")
+    end
+    if model and not is_mixed then
+        for name, items in pairs(changes) do
+            cli[name] = bare_list(items)
+        end
+        if not is_step(cli) then
+            cli.comment = carrier.put(cli.comment, "model", model)
+        end
+    end
+end
+
+return function(cli)
+    -- A component of a heterogeneous job inherits the comment of the one before.
+    local comment, key = carrier.take(cli.comment)
+    if key then
+        cli.comment = comment
+    end
+    if tres.has_fraction(cli.gres) then
+        return filter_fraction(cli)
+    elseif cli.type == "srun" and next(settings.retyped) then
+        filter_whole_gpus(cli)
+    end
+end

@@ -1,0 +1,45 @@
+-- Runs a plugin's work so that a refusal reaches the user, and a fault of ours stops fractions only.
+-- It needs no other file, since a damaged file is one of the faults that it must survive.
+local guard = {}
+
+local PREFIX = "slurm-fraction: "
+local FRACTION_NAMES = {"shard", "gpu_mem", "gpu_frac", "gpu_sm", "gpu_weight", "vram", "mode"}
+
+-- Whether one of these GRES lists, any of which may be nil, names a fraction.
+function guard.mentions_fraction(...)
+    for index = 1, select("#", ...) do
+        local text = select(index, ...)
+        if text then
+            for _, name in ipairs(FRACTION_NAMES) do
+                if text:find(name, 1, true) and text:find("%f[%w_]" .. name .. "%f[%A]") then
+                    return true
+                end
+            end
+        end
+    end
+    return false
+end
+
+-- `work` returns a list of notes for the user, or nothing. The result is whether the job may go on.
+function guard.run(work, is_fraction, tell, note)
+    local ok, result = pcall(work)
+    if ok then
+        for _, text in ipairs(result or {}) do
+            note("%s", PREFIX .. text)
+        end
+        return true
+    end
+    if type(result) == "table" and result.refusal then
+        tell("%s", PREFIX .. result.refusal)
+        return false
+    end
+    slurm.log_error("%s", PREFIX .. "internal error: " .. tostring(result))
+    if is_fraction then
+        -- Slurm would let the job through, with no pool and no request record.
+        tell("%s", PREFIX .. "fractions are out of order (" .. tostring(result)
+            .. "); ask your administrator to run `slurm-fraction check`")
+    end
+    return not is_fraction
+end
+
+return guard

@@ -1,0 +1,11 @@
+-- With the planner, a fraction waits behind a far begin time until the planner has chosen its GPUs. Unlike
+-- a hold, that leaves its priority, its dependencies and any real hold in force.
+local hold = {}
+
+local HOLD_SECONDS = 315360000
+
+function hold.apply(job)
+    job.begin_time = math.max(job.begin_time or 0, os.time()) + HOLD_SECONDS
+end
+
+return hold

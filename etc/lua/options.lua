@@ -1,0 +1,125 @@
+-- Slurm's other GPU options, beside a fraction. Left alone, each would fail obscurely or add whole GPUs.
+local use = ...
+local refuse = use("refusal").raise
+local settings = use("settings")
+local shape = use("shape")
+local tres = use("tres")
+
+local options = {}
+
+local SEVERAL_GPUS = "--gres=gpu:N," .. settings.memory_name .. ":SIZE, which gives SIZE on each of N GPUs per node"
+
+-- The options that have no translation, by their names on the command line, each with what to use instead.
+-- They also reach a job's steps as variables, which nothing can take back.
+options.INSTEAD = {
+    {"mem-per-gpu", "--mem, which is the host memory on each node"},
+    {"cpus-per-gpu", "--cpus-per-task"},
+    {"ntasks-per-gpu", "--ntasks-per-node; a node's tasks share its fraction"},
+    {"gpus-per-task", SEVERAL_GPUS},
+    {"gpus-per-socket", SEVERAL_GPUS},
+    {"gpu-freq", "a whole GPU, since its clock is shared"},
+}
+
+function options.refuse(option)
+    for _, entry in ipairs(options.INSTEAD) do
+        if entry[1] == option then
+            refuse("--%s cannot be combined with a fraction; use " .. entry[2], option)
+        end
+    end
+end
+
+local function names_gpu(list)
+    return list ~= nil and list:find("%f[%w_]gpu%f[^%w_]") ~= nil
+end
+
+function options.check_partitions(scope, part_list)
+    for _, name in ipairs(scope.partitions or {}) do
+        if part_list[name] and part_list[name].max_share == 0 then
+            refuse("partition '%s' gives each job whole nodes; choose another, or use --gres=gpu:1", name)
+        end
+    end
+end
+
+function options.check(job, scope, part_list)
+    if names_gpu(job.mem_per_tres) then
+        options.refuse("mem-per-gpu")
+    elseif names_gpu(job.cpus_per_tres) then
+        options.refuse("cpus-per-gpu")
+    elseif shape.given16(job.ntasks_per_tres) then
+        options.refuse("ntasks-per-gpu")
+    elseif names_gpu(job.tres_freq) then
+        options.refuse("gpu-freq")
+    elseif job.shared == 0 then
+        refuse("--exclusive would take the node's GPUs whole; drop it, or use --gres=gpu:1 instead of a fraction")
+    end
+    options.check_partitions(scope, part_list)
+end
+
+-- --gpus counts over the whole job, and a fraction is per node. Returns the item that says the same per node.
+function options.spread_gpus(item, nodes)
+    local gres_type, count = tres.type_and_count(item)
+    if not (count and nodes and count % nodes == 0) then
+        refuse("--gpus=%s does not say how many GPUs each node has; use --nodes with --gpus-per-node", item.value)
+    end
+    return tres.split(tres.bare("gpu", gres_type, count / nodes))[1]
+end
+
+-- Clients such as submitit may name the same GPUs twice, in --gres and in --gpus-per-node.
+function options.add(items, new)
+    for _, item in ipairs(items) do
+        if new.name == "gpu" and item.name == "gpu" and item.value == new.value and item.field ~= new.field then
+            return
+        end
+    end
+    items[#items + 1] = new
+end
+
+local function shards_per_node(item, field, job, counts)
+    local gres_type, count = tres.type_and_count(item)
+    local times
+    if field == "tres_per_task" then
+        times = counts.per_node
+    elseif field == "tres_per_socket" then
+        times = shape.given16(job.sockets_per_node)
+    else
+        times = counts.nodes and 1 / counts.nodes
+    end
+    if not (count and times) or count * times % 1 > 1e-9 then
+        refuse("%s per %s does not say how many each node has; use --gres=%s:SIZE, which a node's tasks share",
+            item.bare, field:sub(10), settings.memory_name)
+    end
+    return tres.split(tres.bare("shard", gres_type, count * times))[1]
+end
+
+local function to_per_node(item, field, job, counts)
+    if field == "tres_per_node" then
+        return item
+    elseif item.name == "shard" then
+        return shards_per_node(item, field, job, counts)
+    elseif item.name ~= "gpu" then
+        refuse("%s is given per %s, but a fraction is per node; put it in --gres", item.bare, field:sub(10))
+    elseif field ~= "tres_per_job" then
+        options.refuse("gpus-per-" .. field:sub(10))
+    end
+    return options.spread_gpus(item, counts.nodes)
+end
+
+-- All of a job's fraction and GPU items as items per node, and what remains of each other field.
+function options.gather(job, per_node, counts)
+    local items, rest = {}, {}
+    for _, field in ipairs(tres.FIELDS) do
+        rest[field] = {}
+        for _, item in ipairs(tres.split(field == "tres_per_node" and per_node or job[field])) do
+            if field == "tres_per_node" or tres.is_fraction(item) or item.name == "gpu" then
+                local translated = to_per_node(item, field, job, counts)
+                translated.field = field
+                options.add(items, translated)
+            else
+                table.insert(rest[field], item)
+            end
+        end
+    end
+    return items, rest
+end
+
+return options

@@ -1,0 +1,169 @@
+-- Keeps a job to the GPUs that suit it, with the two means that hold whatever else the job says: one GRES
+-- type, and a list of excluded nodes. (A feature would not: --prefer replaces the constraint.)
+--
+-- The settings group the nodes into kinds, so nothing here grows with the size of the cluster. A kind has
+-- `nodes`, `count`, `driver`, `partitions`, and `gpus`: groups with `model`, `type`, `mode`, `shards`, `count`.
+local use = ...
+local hostlist = use("hostlist")
+local settings = use("settings")
+
+local reach = {}
+
+local UNTYPED = false
+local kind_of_node
+
+local function kind_of(node)
+    if not kind_of_node then
+        local kinds = {}
+        for _, kind in ipairs(settings.kinds) do
+            for _, name in ipairs(hostlist.expand(kind.nodes, kind.count)) do
+                kinds[name] = kind
+            end
+        end
+        kind_of_node = kinds
+    end
+    return kind_of_node[node]
+end
+
+local function default_partition(part_list)
+    for name, partition in pairs(part_list) do
+        if partition.flag_default == 1 then
+            return name
+        end
+    end
+    return settings.default_partition
+end
+
+-- Where a job may run: {partitions = list or nil for any, nodes = list or nil, kinds = list}.
+function reach.scope(job, part_list)
+    local scope = {kinds = {}}
+    -- A reservation may bring its own partition.
+    local names = job.partition or (not job.reservation and default_partition(part_list))
+    if names then
+        scope.partitions = {}
+        for name in names:gmatch("[^,]+") do
+            scope.partitions[#scope.partitions + 1] = name
+        end
+    end
+    local named
+    scope.nodes = job.req_nodes and hostlist.expand(job.req_nodes, settings.node_count)
+    if scope.nodes and #scope.nodes > 0 then
+        named = {}
+        for _, node in ipairs(scope.nodes) do
+            named[kind_of(node) or "none"] = true
+        end
+    else
+        scope.nodes = nil
+    end
+    for _, kind in ipairs(settings.kinds) do
+        local inside = not names
+        for _, name in ipairs(scope.partitions or {}) do
+            inside = inside or kind.partitions[name]
+        end
+        if inside and (not named or named[kind]) then
+            scope.kinds[#scope.kinds + 1] = kind
+        end
+    end
+    return scope
+end
+
+-- How many suitable GPUs a node of `kind` offers under `gres_type`, and whether Slurm could pick a wrong one.
+local function offer(kind, gres_type, need)
+    local suitable, unsafe = 0, false
+    for _, group in ipairs(kind.gpus) do
+        if (gres_type == UNTYPED or group.type == gres_type) and (group.shards > 0 or need.whole) then
+            if need.suits(kind, group) then
+                suitable = suitable + group.count
+            elseif not (need.ignored and need.ignored(group)) then
+                unsafe = true
+            end
+        end
+    end
+    return suitable, unsafe
+end
+
+local function reachable(kind, gres_type, need)
+    local suitable, unsafe = offer(kind, gres_type, need)
+    return (not unsafe and suitable >= need.count) and suitable or 0
+end
+
+-- The nodes to exclude, in every partition, since the owner can move a pending job to another.
+function reach.excluded(gres_type, need)
+    local lists = {}
+    for _, kind in ipairs(settings.kinds) do
+        local _, unsafe = offer(kind, gres_type, need)
+        if unsafe then
+            lists[#lists + 1] = kind.nodes
+        end
+    end
+    return table.concat(lists, ",")
+end
+
+-- The nodes that have too few suitable GPUs.
+function reach.lacking(need)
+    local lists = {}
+    for _, kind in ipairs(settings.kinds) do
+        if offer(kind, UNTYPED, need) < need.count then
+            lists[#lists + 1] = kind.nodes
+        end
+    end
+    return table.concat(lists, ",")
+end
+
+-- The first of `nodes` that cannot serve the job, or nil; and whether any can.
+function reach.unfit_node(nodes, gres_type, need)
+    local unfit, any_fit
+    for _, node in ipairs(nodes) do
+        local kind = kind_of(node)
+        if kind and reachable(kind, gres_type, need) > 0 then
+            any_fit = true
+        else
+            unfit = unfit or node
+        end
+    end
+    return unfit, any_fit
+end
+
+-- The type (false for none) that reaches most GPUs, or nil if none reaches any; and whether it reaches all.
+--
+-- `need` has `count` (GPUs per node), `suits(kind, group)`, and optionally `whole`, and `ignored(group)` for
+-- unsuitable GPUs that Slurm would not pick anyway.
+function reach.best_type(scope, need, prefer_typed)
+    local candidates, reached, suitable = {}, {}, 0
+    for _, kind in ipairs(scope.kinds) do
+        local seen = {}
+        for _, group in ipairs(kind.gpus) do
+            if group.type and not seen[group.type] then
+                seen[group.type] = true
+                if not reached[group.type] then
+                    candidates[#candidates + 1], reached[group.type] = group.type, 0
+                end
+                reached[group.type] = reached[group.type] + reachable(kind, group.type, need) * kind.count
+            end
+        end
+        local here, unsafe = offer(kind, UNTYPED, need)
+        here = here >= need.count and here * kind.count or 0
+        reached[UNTYPED] = (reached[UNTYPED] or 0) + (unsafe and 0 or here)
+        suitable = suitable + here
+    end
+    if not need.typed_only then
+        table.insert(candidates, prefer_typed and #candidates + 1 or 1, UNTYPED)
+    end
+    local best, most = nil, 0
+    for _, candidate in ipairs(candidates) do
+        if (reached[candidate] or 0) > most then
+            best, most = candidate, reached[candidate]
+        end
+    end
+    return best, most == suitable
+end
+
+-- Ours come first, so that nothing in the user's list can change how they are read.
+function reach.exclude(job, nodes)
+    local own = job.exc_nodes or ""
+    if nodes ~= "" and own ~= nodes and own:sub(1, #nodes + 1) ~= nodes .. "," then
+        job.exc_nodes = own == "" and nodes or nodes .. "," .. own
+    end
+end
+
+return reach

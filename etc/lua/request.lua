@@ -1,0 +1,200 @@
+-- The only parser of the users' syntax: from GRES items to a request.
+--
+-- A request has any of `size` and `ceiling` (amounts, see sizes.lua), `mode`, `gpus`, `model`,
+-- `sm_max` and `weight`. `said` holds the item that gave each, to quote in a refusal.
+local use = ...
+local refusal = use("refusal")
+local settings = use("settings")
+local sizes = use("sizes")
+local tres = use("tres")
+
+local refuse = refusal.raise
+local request = {}
+
+local MODES = {timeslice = "timeslice", ["time-slicing"] = "timeslice", sm = "sm", ["sm-sharing"] = "sm"}
+local NOUNS = {
+    size = "the size", ceiling = "the burst ceiling", mode = "the mode", gpus = "the number of GPUs",
+    model = "the GPU model", sm_max = "the SM ceiling", weight = "the weight",
+}
+
+local function set(wanted, key, value, said)
+    if wanted[key] ~= nil then
+        refuse("%s and %s both give %s; keep one of them", wanted.said[key], said, NOUNS[key])
+    end
+    wanted[key], wanted.said[key] = value, said
+end
+
+local function set_mode(wanted, word, said)
+    local mode = MODES[word:lower()]
+    if not mode then
+        refuse("%s: unknown mode '%s'; %s", said, word, refusal.suggest(word, MODES))
+    end
+    set(wanted, "mode", mode, said)
+end
+
+-- Take the mode off the one-item form, "sm:20G".
+local function after_mode(wanted, item)
+    local word, rest = item.value:match("^([^:=]*)[:=](.*)$")
+    if not word then
+        return item.value
+    end
+    if MODES[rest:lower()] then
+        refuse("%s: the mode comes first; write %s:%s:%s", item.bare, item.name, rest, word)
+    elseif settings.models[word:lower()] then
+        refuse("%s: a model is named apart; write gpu:%s:1,%s:%s", item.bare, word, item.name, rest)
+    end
+    set_mode(wanted, word, item.bare)
+    return rest
+end
+
+local function whole_number(item, most)
+    local number = item.value:find("^%d+$") and tonumber(item.value)
+    if not number or number < 1 or number > most then
+        refuse("%s: give a whole number from 1 to %s, this cluster's maximum", item.bare, most)
+    end
+    return number
+end
+
+local readers = {}
+
+local function read_profile(wanted, name)
+    if wanted.in_profile then
+        refuse("%s: a profile cannot name another profile; write its items out", name)
+    end
+    wanted.in_profile = true
+    for _, item in ipairs(tres.split(settings.profiles[name])) do
+        if not readers[item.name] then
+            refuse("%s: unknown item; %s", item.bare, refusal.suggest(item.name, readers))
+        end
+        readers[item.name](wanted, item)
+    end
+    wanted.in_profile = nil
+end
+
+local function new()
+    return {said = {}}
+end
+
+-- What is wrong with the profile `name` taken alone, or nil.
+function request.profile_fault(name)
+    if MODES[name] or sizes.looks_like_size(name) then
+        return "its name reads as a size or a mode; choose another"
+    elseif not name:find("^%w[%w_.-]*$") then
+        return "its name may have only letters, digits, '_', '.' and '-'"
+    elseif #tres.split(settings.profiles[name]) == 0 then
+        return "it is empty; give items such as gpu_mem:10G,mode:sm"
+    end
+    local ok, problem = pcall(read_profile, new(), name)
+    if not ok then
+        return type(problem) == "table" and problem.refusal or error(problem, 0)
+    end
+end
+
+function readers.gpu_mem(wanted, item)
+    local text = after_mode(wanted, item)
+    local name = text:lower()
+    if settings.profiles[name] then
+        local fault = not wanted.in_profile and request.profile_fault(name)
+        if fault then
+            error({refusal = refusal.message("%s: this profile is faulty (", item.bare) .. fault
+                .. "); give a size instead, and ask your administrator to mend it in fraction.yaml"}, 0)
+        end
+        return read_profile(wanted, name)
+    elseif MODES[name] then
+        refuse("%s: the size is missing; write %s:20G, for example", item.bare, item.bare)
+    elseif text:find("^%a") and next(settings.profiles) then
+        refuse("%s: neither a size, such as 20G, nor a profile; %s", item.bare,
+            refusal.suggest(text, settings.profiles))
+    end
+    set(wanted, "size", {mib = sizes.parse_mib(text, item.bare)}, item.bare)
+end
+
+readers.vram = readers.gpu_mem
+
+function readers.gpu_frac(wanted, item)
+    set(wanted, "size", {share = sizes.parse_share(after_mode(wanted, item), item.bare)}, item.bare)
+end
+
+function readers.gpu_mem_limit(wanted, item)
+    set(wanted, "ceiling", {mib = sizes.parse_mib(item.value, item.bare)}, item.bare)
+end
+
+function readers.gpu_frac_limit(wanted, item)
+    set(wanted, "ceiling", {share = sizes.parse_share(item.value, item.bare)}, item.bare)
+end
+
+function readers.mode(wanted, item)
+    set_mode(wanted, item.value, item.bare)
+end
+
+function readers.gpu_sm(wanted, item)
+    set(wanted, "sm_max", whole_number(item, settings.max_gpu_sm), item.bare)
+end
+
+function readers.gpu_weight(wanted, item)
+    set(wanted, "weight", whole_number(item, settings.max_gpu_weight), item.bare)
+end
+
+local function read_type_and_count(wanted, item)
+    local gres_type, count = tres.type_and_count(item)
+    if not count or count < 1 or count > 2 ^ 31 then
+        refuse("%s: the count must be a whole number from 1 up, as in %s", item.bare,
+            item.name == "gpu" and "gpu:2" or "shard:8; to give a size, use " .. settings.memory_name .. ":20G")
+    end
+    if gres_type and settings.models[gres_type] then
+        set(wanted, "model", gres_type, item.bare)
+    elseif gres_type and settings.types[gres_type] then
+        set(wanted, "model", settings.types[gres_type].model, item.bare)
+        wanted.type_mode = settings.types[gres_type].mode
+    elseif gres_type then
+        refuse("%s: no shared GPU is of the model '%s'; %s", item.bare, gres_type,
+            refusal.suggest(gres_type, settings.models))
+    end
+    return count
+end
+
+function readers.gpu(wanted, item)
+    set(wanted, "gpus", read_type_and_count(wanted, item), item.bare)
+end
+
+function readers.shard(wanted, item)
+    set(wanted, "size", {shards = read_type_and_count(wanted, item)}, item.bare)
+end
+
+local function settle(wanted)
+    local said = wanted.said
+    if not wanted.size then
+        local _, other = next(said)
+        refuse("%s needs a size in the same --gres, such as %s:20G (a second --gres replaces the first)",
+            said.mode or said.ceiling or said.sm_max or said.weight or other, settings.memory_name)
+    end
+    if wanted.mode and wanted.type_mode and wanted.mode ~= wanted.type_mode then
+        refuse("%s: these GPUs run mode:%s, not %s; name the model, %s, instead of the type",
+            said.model, wanted.type_mode, said.mode, wanted.model)
+    end
+    wanted.mode = wanted.mode or wanted.type_mode or "timeslice"
+    wanted.gpus = wanted.gpus or 1
+    if wanted.sm_max and wanted.mode ~= "sm" then
+        refuse("%s needs mode:sm; add that, or drop gpu_sm", said.sm_max)
+    elseif wanted.weight and wanted.mode ~= "timeslice" then
+        refuse("%s needs mode:timeslice; with mode:sm, use gpu_sm", said.weight)
+    end
+    return wanted
+end
+
+-- Returns the request, and the items that are none of our business.
+function request.parse(items)
+    local wanted, others = new(), {}
+    for _, item in ipairs(items) do
+        if tres.is_fraction(item) or item.name == "gpu" then
+            readers[item.name](wanted, item)
+        elseif item.name == "mps" then
+            refuse("%s cannot be combined with a fraction; use mode:sm to run under MPS", item.bare)
+        elseif item.bare ~= "" then
+            others[#others + 1] = item
+        end
+    end
+    return settle(wanted), others
+end
+
+return request

@@ -1,0 +1,75 @@
+-- A new job: refuses it, or rewrites its fraction to shards in the right pool and records the request.
+local use = ...
+local carrier = use("carrier")
+local hold = use("hold")
+local layout = use("layout")
+local options = use("options")
+local placement = use("placement")
+local reach = use("reach")
+local record = use("record")
+local refusal = use("refusal")
+local request = use("request")
+local settings = use("settings")
+local shape = use("shape")
+local tres = use("tres")
+local whole_gpu = use("whole_gpu")
+
+-- Put the request that srun carried in place of its stand-in.
+local function with_carried(per_node, carried)
+    local items = tres.split(per_node)
+    for index, item in ipairs(items) do
+        if item.bare == "shard:1" then
+            items[index] = {text = carried}
+            return tres.join(items)
+        end
+    end
+    return per_node
+end
+
+local function submit_fraction(job, part_list, per_node)
+    local counts = shape.of(job)
+    local scope = reach.scope(job, part_list)
+    local items, rest = options.gather(job, per_node, counts)
+    local fraction
+    fraction, rest.tres_per_node = request.parse(items)
+    options.check(job, scope, part_list)
+    layout.check(fraction)
+    placement.place(fraction, scope, counts.max_nodes or math.huge)
+
+    local notes = layout.apply(job, fraction, rest, counts)
+    reach.exclude(job, fraction.excluded)
+    local nodes = counts.nodes or counts.min_nodes or 1
+    local comment = job.admin_comment or ""
+    job.admin_comment = (comment == "" and "" or comment .. " ") .. record.format(fraction, nodes)
+    if fraction.partial and not fraction.model and (job.features or job.prefer) then
+        notes[#notes + 1] = refusal.message("this job is kept to one GPU type; if your constraint means "
+            .. "another, name its model, as in gpu:MODEL:1")
+    end
+    if settings.planner then
+        hold.apply(job)
+        notes[#notes + 1] = "the planner will choose this job's GPU; until then squeue gives the reason BeginTime"
+    end
+    return notes
+end
+
+return function(job, part_list)
+    local comment, key, carried = carrier.take(job.comment)
+    if key then
+        job.comment = comment
+    end
+    if job.admin_comment and job.admin_comment:find("sf1:", 1, true) then
+        job.admin_comment = record.strip(job.admin_comment)
+    end
+    local per_node = key == "gres" and with_carried(job.tres_per_node, carried) or job.tres_per_node
+    for _, field in ipairs(tres.FIELDS) do
+        if tres.has_fraction(field == "tres_per_node" and per_node or job[field]) then
+            return submit_fraction(job, part_list, per_node)
+        end
+    end
+    if next(settings.retyped) then
+        local function scope()
+            return reach.scope(job, part_list)
+        end
+        reach.exclude(job, whole_gpu.apply(job, scope, key == "model" and carried or nil))
+    end
+end

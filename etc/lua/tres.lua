@@ -1,0 +1,76 @@
+-- Slurm's lists of resources, such as "gres/gpu:h100:2,cpu=4", as lists of items.
+local use = ...
+local settings = use("settings")
+
+local tres = {}
+
+-- 23.11 changed the prefix. The flag, which is as new, tells of an upgrade since the settings were written.
+local PREFIX = (settings.release >= 2311 or (slurm and slurm.GRES_ONE_TASK_PER_SHARING)) and "gres/" or "gres:"
+
+-- The fields of a job that can hold GRES, with the scope of each.
+tres.FIELDS = {"tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket"}
+
+-- Each item has `text` (as it came), `bare` (without "gres/"), `name`, and `value` (what follows the name).
+function tres.split(list)
+    local items = {}
+    for text in (list or ""):gmatch("[^,]+") do
+        -- Clients add the prefix and slurmrestd does not. Slurm itself looks for it anywhere in the list.
+        local bare = text:match("^%s*(.*%S)") or ""
+        while bare:find("^gres[:/]") do
+            bare = bare:sub(6):match("^%s*(.*)")
+        end
+        local name, value = bare:match("^([^:=]*)[:=]?(.*)$")
+        items[#items + 1] = {text = text, bare = bare, name = name, value = value}
+    end
+    return items
+end
+
+function tres.join(items)
+    local texts = {}
+    for index, item in ipairs(items) do
+        texts[index] = item.text
+    end
+    return table.concat(texts, ",")
+end
+
+-- The type (or nil) and count of an item such as gpu:h100:2. The count is nil if it is malformed.
+function tres.type_and_count(item)
+    if item.value == "" then
+        return nil, 1
+    end
+    if item.value:find("^%d+$") then
+        return nil, tonumber(item.value)
+    end
+    local gres_type, count = item.value:match("^([^:=]+)[:=](.*)$")
+    if not gres_type then
+        return item.value:lower(), 1
+    end
+    return gres_type:lower(), count:find("^%d+$") and tonumber(count) or nil
+end
+
+-- Such as "gpu:h100:2" or "shard:8".
+function tres.bare(name, gres_type, count)
+    return string.format("%s%s:%.0f", name, gres_type and ":" .. gres_type or "", count)
+end
+
+-- An item in the form that this release of slurmctld reads.
+function tres.item(name, gres_type, count)
+    return {text = PREFIX .. tres.bare(name, gres_type, count)}
+end
+
+-- Whether an item asks for a fraction. A name that the site's nodes really have is not ours.
+function tres.is_fraction(item)
+    return settings.gres_names[item.name] == true
+end
+
+-- Whether a list has an item that asks for a fraction, or else one named `also`.
+function tres.has_fraction(list, also)
+    for _, item in ipairs(tres.split(list)) do
+        if tres.is_fraction(item) or item.name == also then
+            return true
+        end
+    end
+    return false
+end
+
+return tres

@@ -1,0 +1,131 @@
+-- `scontrol update`: an owner cannot change a job to or from a fraction, nor take one out of its pool.
+local use = ...
+local hold = use("hold")
+local hostlist = use("hostlist")
+local options = use("options")
+local placement = use("placement")
+local reach = use("reach")
+local record = use("record")
+local refuse = use("refusal").raise
+local settings = use("settings")
+local shape = use("shape")
+local tres = use("tres")
+local whole_gpu = use("whole_gpu")
+
+local RESUBMIT = "; cancel it and submit it again"
+
+-- This code runs inside slurmctld, so SlurmUser is the owner of this process.
+local function slurm_uid()
+    local status = io.open("/proc/self/status")
+    if not status then
+        return 0
+    end
+    local uid = status:read("*a"):match("\nUid:%s+%d+%s+(%d+)")
+    status:close()
+    return tonumber(uid)
+end
+
+local SLURM_UID = slurm_uid()
+
+local function shard_item(list)
+    for _, item in ipairs(tres.split(list)) do
+        if item.name == "shard" then
+            return item
+        end
+    end
+end
+
+-- The job's shards, and whether they are counted per task.
+local function shards_of(job)
+    for _, field in ipairs({"tres_per_task", "tres_per_node", "tres_per_job", "tres_per_socket"}) do
+        local item = shard_item(job[field])
+        if item then
+            return item, field == "tres_per_task"
+        end
+    end
+end
+
+local function check_admin(change)
+    for _, field in ipairs(tres.FIELDS) do
+        for _, item in ipairs(tres.split(change[field])) do
+            if tres.is_fraction(item) and item.name ~= "shard" then
+                refuse("%s is read only at submission; set shards instead, of %s MiB each", item.bare,
+                    settings.shard_mib)
+            end
+        end
+    end
+end
+
+local function check_gres(change, job)
+    for _, field in ipairs(tres.FIELDS) do
+        local new = change[field]
+        if new and new ~= job[field] and (shard_item(job[field]) or tres.has_fraction(new, "gpu")) then
+            refuse("the GRES of a fractional job cannot be changed" .. RESUBMIT)
+        end
+    end
+    if change.mem_per_tres or change.cpus_per_tres or shape.given16(change.ntasks_per_tres) or change.shared == 0 then
+        refuse("options per GPU and whole nodes do not apply to a fractional job" .. RESUBMIT .. " with whole GPUs")
+    end
+end
+
+local function changes_nodes(change)
+    return shape.given(change.min_nodes) or shape.given(change.max_nodes)
+end
+
+local function changes_tasks(change)
+    return shape.given(change.num_tasks) or shape.given16(change.ntasks_per_node)
+end
+
+local function update_fraction(change, job, part_list, shards, per_task)
+    check_gres(change, job)
+    local is_pending = job.job_state % 256 == 0
+    if per_task and (changes_tasks(change) or (is_pending and changes_nodes(change))) then
+        refuse("this fraction is tied to the job's counts of nodes and tasks" .. RESUBMIT)
+    end
+    if change.partition then
+        options.check_partitions(reach.scope(change, part_list), part_list)
+    end
+    local need = placement.need(record.parse(job.admin_comment))
+    if settings.planner then
+        if is_pending and (change.req_nodes or changes_nodes(change)) then
+            refuse("the planner chooses this job's nodes" .. RESUBMIT)
+        elseif shape.given(change.begin_time, math.huge) then
+            hold.apply(change)
+        end
+        return change.exc_nodes and reach.exclude(change, reach.lacking(need))
+    end
+    local gres_type = tres.type_and_count(shards) or false
+    if change.exc_nodes then
+        reach.exclude(change, reach.excluded(gres_type, need))
+    end
+    if change.req_nodes and is_pending then
+        placement.check_nodes(hostlist.expand(change.req_nodes, settings.node_count) or {}, false, gres_type, need)
+    end
+end
+
+local function update_other(change, job, part_list)
+    for _, field in ipairs(tres.FIELDS) do
+        if tres.has_fraction(change[field]) then
+            refuse("a submitted job cannot be changed into a fraction" .. RESUBMIT)
+        end
+    end
+    local function scope()
+        return reach.scope({partition = change.partition or job.partition}, part_list)
+    end
+    -- The job's present exclusions cannot be read from here, and new ones would replace them.
+    if next(settings.retyped) and whole_gpu.apply(change, scope) ~= "" then
+        refuse("this GPU model can be chosen only at submission" .. RESUBMIT)
+    end
+end
+
+return function(change, job, part_list, uid)
+    if uid == 0 or uid == SLURM_UID then
+        return check_admin(change)
+    end
+    local shards, per_task = shards_of(job)
+    if shards then
+        update_fraction(change, job, part_list, shards, per_task)
+    else
+        update_other(change, job, part_list)
+    end
+end

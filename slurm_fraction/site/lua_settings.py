@@ -1,0 +1,180 @@
+"""What the Lua plugins know of a site: `settings.lua`, made from its configuration and its GPUs."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jinja2
+from ClusterShell.RangeSet import RangeSet
+
+from slurm_fraction import commands, resources
+from slurm_fraction.config import Config
+from slurm_fraction.errors import FractionError
+from slurm_fraction.site.inventory import Gpu, Inventory, Node
+
+#: The names that users may put in `--gres`. Slurm's clients refuse any that `GresTypes` lacks.
+GRES_NAMES = (
+    "gpu_mem",
+    "vram",
+    "gpu_frac",
+    "gpu_mem_limit",
+    "gpu_frac_limit",
+    "mode",
+    "gpu_sm",
+    "gpu_weight",
+)
+
+_INTERPRETERS = ("lua", "lua5.4", "lua5.3", "lua5.2", "lua5.1", "luajit")
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
+_PLAIN = re.compile(rb"[A-Za-z0-9 _.,:\[\]/-]")
+
+
+def render(config: Config, inventory: Inventory) -> str:
+    """Return the text of `settings.lua`."""
+    environment = jinja2.Environment(
+        trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["lua"] = literal
+    template = environment.from_string(resources.shipped("etc/settings.lua.j2").read_text(encoding="utf-8"))
+    return template.render(settings=_settings(config, inventory), kinds=_kinds(inventory.nodes))
+
+
+def check_profiles(config: Config, inventory: Inventory | None = None) -> None:
+    """Raise `FractionError` for a profile that submission would refuse.
+
+    The plugin's own parser is the judge, so without a Lua interpreter nothing is checked here, and a faulty
+    profile is refused when it is used. Without `inventory`, any configured model counts as present.
+    """
+    names = Counter(name.lower() for name in config.profiles)
+    for name, count in names.items():
+        if count > 1:
+            raise FractionError(f"profile {name!r} is given twice: profile names ignore letter case")
+    interpreter = next(filter(None, map(shutil.which, _INTERPRETERS)), None)
+    if not names or interpreter is None:
+        return
+    if inventory is None:
+        gpus = tuple(Gpu(index, model, model, 1, None) for index, model in enumerate(config.models))
+        inventory = Inventory((Node("any", gpus, None, ()),), None, False, (22, 5))
+    directory = resources.shipped("etc/lua")
+    argv = [interpreter, str(directory / "check_profiles.lua"), str(directory)]
+    faults = commands.run(argv, timeout=30, stdin=render(config, inventory)).stdout.strip()
+    if faults:
+        raise FractionError(faults)
+
+
+def literal(value: object) -> str:
+    """Write a value as Lua data. Every byte of a string that could mean anything else is escaped."""
+    if value is None:
+        return "nil"
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, str):
+        data = value.encode("utf-8", "backslashreplace")
+        return '"' + "".join(chr(b) if _PLAIN.match(bytes([b])) else f"\\{b:03d}" for b in data) + '"'
+    if isinstance(value, Mapping):
+        pairs = (f"[{literal(key)}] = {literal(item)}" for key, item in value.items() if item is not None)
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, (list, tuple)):
+        return "{" + ", ".join(map(literal, value)) + "}"
+    raise TypeError(f"{value!r} has no form in Lua")
+
+
+def _settings(config: Config, inventory: Inventory) -> dict[str, object]:
+    gpus = [gpu for node in inventory.nodes for gpu in node.gpus]
+    ours = [name for name in GRES_NAMES if name not in getattr(inventory, "foreign_gres", ())]
+    return {
+        "shard_mib": config.shard_mib,
+        "min_shards": max(1, -(-config.min_size_mib // config.shard_mib)),
+        "default_unit": config.default_unit and config.default_unit.lower(),
+        "max_gpu_sm": config.max_gpu_sm,
+        "max_gpu_weight": config.max_gpu_weight,
+        "profiles": {name.lower(): text for name, text in sorted(config.profiles.items())},
+        "hard_only": config.enforcement == "hard",
+        "planner": config.placement == "planner",
+        "release": inventory.slurm_release[0] * 100 + inventory.slurm_release[1],
+        "gres_names": _set([*ours, "shard"]),
+        "memory_name": "gpu_mem" if "gpu_mem" in ours else "vram",
+        "multiple_sharing": inventory.multiple_sharing,
+        "default_partition": inventory.default_partition,
+        "node_count": len(inventory.nodes),
+        "models": _set(gpu.model.lower() for gpu in gpus if gpu.shards),
+        "types": _types(gpus),
+        "retyped": _retyped(gpus),
+    }
+
+
+def _set(names: Iterable[str]) -> dict[str, bool]:
+    return dict.fromkeys(sorted(set(names)), True)
+
+
+def _types(gpus: Iterable[Gpu]) -> dict[str, object]:
+    """Each shard type's model, and its mode if all its GPUs have the same."""
+    found = defaultdict(set)
+    for gpu in gpus:
+        if gpu.shards and gpu.gres_type:
+            found[gpu.gres_type.lower(), gpu.model.lower()].add(gpu.mode and gpu.mode.value)
+    return {
+        gres_type: {"model": model, "mode": modes.pop() if len(modes) == 1 else None}
+        for (gres_type, model), modes in sorted(found.items())
+    }
+
+
+def _retyped(gpus: Iterable[Gpu]) -> dict[str, str]:
+    """The models that some GPU no longer has as its type, each with the types that it has now."""
+    found = defaultdict(set)
+    for gpu in gpus:
+        if gpu.gres_type and gpu.model:
+            found[gpu.model.lower()].add(gpu.gres_type.lower())
+    return {model: ", ".join(sorted(types)) for model, types in sorted(found.items()) if types != {model}}
+
+
+def _kinds(nodes: Iterable[Node]) -> list[dict[str, Any]]:
+    """Group the nodes that submission need not tell apart, so that its cost does not grow with their number."""
+    groups = defaultdict(list)
+    for node in nodes:
+        gpus = Counter(
+            (gpu.model.lower(), gpu.gres_type.lower() if gpu.gres_type else "", gpu.shards, gpu.mode or "")
+            for gpu in node.gpus
+        )
+        groups[tuple(sorted(gpus.items())), node.driver].append(node)
+    return [
+        {
+            "nodes": _fold(node.name for node in members),
+            "count": len(members),
+            "driver": driver,
+            "partitions": dict(sorted(Counter(name for node in members for name in node.partitions).items())),
+            "gpus": [
+                {
+                    "model": model,
+                    "type": gres_type or None,
+                    "shards": shards,
+                    "mode": mode or None,
+                    "count": n,
+                }
+                for (model, gres_type, shards, mode), n in gpu_counts
+            ],
+        }
+        for (gpu_counts, driver), members in groups.items()
+    ]
+
+
+def _fold(names: Iterable[str]) -> str:
+    """Write a host list with ranges only at the end of a name, which is all that every Slurm release reads."""
+    numbers = defaultdict(list)
+    lists = []
+    for name in names:
+        match = _NUMBERED.fullmatch(name)
+        if match and match[1]:
+            numbers[match[1], len(match[2])].append(int(match[2]))
+        else:
+            lists.append(name)
+    for (prefix, width), found in sorted(numbers.items()):
+        ranges = str(RangeSet.fromlist([f"{number:0{width}d}" for number in found]))
+        lists.append(f"{prefix}[{ranges}]" if len(found) > 1 else prefix + ranges)
+    return ",".join(lists)

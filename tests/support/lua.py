@@ -1,0 +1,104 @@
+"""Running the Lua plugins outside Slurm, under each Lua version, on made-up sites."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_fraction import resources
+from slurm_fraction.config import Config
+from slurm_fraction.request import Mode
+from slurm_fraction.site import lua_settings
+from slurm_fraction.site.inventory import Gpu, Inventory, Node
+
+INTERPRETERS = ("lua5.1", "lua5.2", "lua5.3", "lua5.4")
+OWNER = 424242
+H100_SHARDS, A100_SHARDS = 310, 155
+TIMESLICE, SM = Mode.TIMESLICE, Mode.SM
+
+_HOST = Path(__file__).with_name("lua_host.lua")
+_NO_VAL, _NO_VAL16 = 0xFFFFFFFE, 0xFFFE
+_UNSET = {
+    **dict.fromkeys(("min_nodes", "max_nodes", "num_tasks"), _NO_VAL),
+    **dict.fromkeys(
+        ("ntasks_per_node", "ntasks_per_tres", "sockets_per_node", "cpus_per_task", "shared"), _NO_VAL16
+    ),
+    **dict.fromkeys(("begin_time", "bitflags"), 0),
+}
+
+
+def gpus(count, model="h100", mode=TIMESLICE, gres_type="", shards=None):
+    """GPUs for `node`. They are typed as their model unless `gres_type` says otherwise."""
+    size = {"h100": H100_SHARDS, "a100": A100_SHARDS}.get(model, 0) if shards is None else shards
+    return [(model, model if gres_type == "" else gres_type, size, mode)] * count
+
+
+def node(name, specs, driver=620, partitions=("gpu",)):
+    return Node(name, tuple(Gpu(index, *spec) for index, spec in enumerate(specs)), driver, partitions)
+
+
+@dataclass
+class Outcome:
+    code: int
+    job: dict
+    message: str
+    log: str
+
+    def accepted(self):
+        assert (self.code, self.log) == (0, ""), self
+        return self.job
+
+    def refusal(self):
+        assert self.code != 0, self
+        assert not self.log, self
+        assert self.message.startswith("slurm-fraction: "), self
+        return self.message
+
+
+class Site:
+    """The plugins, installed in `directory` for a cluster of `nodes`."""
+
+    def __init__(self, directory, interpreter, nodes, release=(22, 5), sharing=False, foreign=(), **config):
+        self.directory, self.interpreter, self.release = directory, interpreter, release
+        self.partitions = {"gpu": {"flag_default": 1, "max_share": 1}, "cpu": {"max_share": 1}}
+        inventory = Inventory(
+            tuple(nodes), "gpu", sharing, release, **({"foreign_gres": foreign} if foreign else {})
+        )
+        shutil.copytree(resources.shipped("etc/lua"), directory)
+        (directory / "settings.lua").write_text(lua_settings.render(Config(**config), inventory))
+
+    def listed(self, gres):
+        """A `--gres` value as this release's clients send it."""
+        prefix = "gres/" if self.release >= (23, 11) else "gres:"
+        return ",".join(prefix + item for item in gres.split(","))
+
+    def submit(self, gres=None, **fields):
+        job = {**_UNSET, "tres_per_node": gres and self.listed(gres), **fields}
+        return self._call({"call": "submit", "job": job, "uid": OWNER})
+
+    def modify(self, record, uid=OWNER, **change):
+        record = {"job_state": 0, "partition": "gpu", **record}
+        return self._call({"call": "modify", "job": {**_UNSET, **change}, "record": record, "uid": uid})
+
+    def client(self, command, gres=None, env=None, **options):
+        options = {name.replace("_", "-"): value for name, value in options.items()}
+        job = {"type": command, "gres": gres and self.listed(gres), **options}
+        return self._call({"call": "pre_submit", "job": job}, env)
+
+    def _call(self, case, env=None):
+        case = {**case, "partitions": self.partitions, "has_sharing_flag": self.release >= (23, 11)}
+        done = subprocess.run(
+            [self.interpreter, _HOST, self.directory],
+            input="return " + lua_settings.literal(case),
+            env={"PATH": os.environ["PATH"], **(env or {})},
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=120,
+        )
+        assert done.returncode == 0, done.stderr
+        return Outcome(**json.loads(done.stdout))

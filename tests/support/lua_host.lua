@@ -1,0 +1,59 @@
+-- Calls a plugin once, as Slurm would, for tests of the parser. `lua lua_host.lua DIR < case` prints the outcome
+-- as JSON. Like Slurm's, its job takes no nil, stores "" as nil, and has numbers that are floats.
+local case = dofile()
+local directory = ...
+local messages, log = {}, {}
+
+local function logger(lines)
+    return function(...)
+        lines[#lines + 1] = string.format(...)
+    end
+end
+
+rawset(_G, "slurm", {
+    SUCCESS = 0, ERROR = -1, ESLURM_ACCESS_DENIED = 2002,
+    GRES_ONE_TASK_PER_SHARING = case.has_sharing_flag and 2 ^ 38 or nil,
+    GRES_MULT_TASKS_PER_SHARING = case.has_sharing_flag and 2 ^ 39 or nil,
+    log_user = logger(messages),
+    log_info = logger(messages),
+    log_error = logger(case.call == "pre_submit" and messages or log),
+})
+setmetatable(_G, {__newindex = function(_, name) error("global " .. name) end})
+
+local function proxy(fields, keeps_empty)
+    return setmetatable({}, {
+        __index = function(_, name)
+            return type(fields[name]) == "number" and fields[name] + 0.0 or fields[name]
+        end,
+        __newindex = function(_, name, value)
+            assert(value ~= nil, "nil for " .. name)
+            fields[name] = (value ~= "" or keeps_empty) and value or nil
+        end,
+    })
+end
+
+local function json(value)
+    if type(value) == "table" then
+        local parts = {}
+        for key, item in pairs(value) do
+            parts[#parts + 1] = json(tostring(key)) .. ":" .. json(item)
+        end
+        return "{" .. table.concat(parts, ",") .. "}"
+    elseif type(value) == "number" then
+        return string.format("%.17g", value)
+    end
+    return '"' .. value:gsub('[%c"\\]', function(char) return string.format("\\u%04x", char:byte()) end) .. '"'
+end
+
+local code
+if case.call == "pre_submit" then
+    code = dofile(directory .. "/cli_filter.lua")(directory).pre_submit(proxy(case.job, true), 0)
+else
+    local plugin = dofile(directory .. "/job_submit.lua")(directory)
+    if case.call == "modify" then
+        code = plugin.modify(proxy(case.job), proxy(case.record), case.partitions, case.uid)
+    else
+        code = plugin.submit(proxy(case.job), case.partitions, case.uid)
+    end
+end
+print(json({code = code, job = case.job, message = table.concat(messages, "\n"), log = table.concat(log, "\n")}))

@@ -1,0 +1,32 @@
+from __future__ import annotations
+
+import itertools
+import shutil
+
+import pytest
+from support.lua import INTERPRETERS, SM, Site, gpus, node
+
+
+@pytest.fixture(scope="module", params=INTERPRETERS)
+def make_site(request, tmp_path_factory):
+    """A factory of sites. Each test that uses it runs under every Lua version."""
+    if not shutil.which(request.param):
+        pytest.skip(f"{request.param} is not installed")
+    parent, serial = tmp_path_factory.mktemp(request.param), itertools.count()
+    return lambda nodes, **how: Site(parent / str(next(serial)), request.param, nodes, **how)
+
+
+@pytest.fixture(scope="module")
+def site(make_site):
+    """Whole-node pools: n1 and n2 take turns, and n3 runs mode:sm."""
+    nodes = [node("n1", gpus(2)), node("n2", gpus(2)), node("n3", gpus(2, mode=SM))]
+    profiles = {"small": "gpu_mem:10G,mode:sm", "gentle": "mode:sm,gpu_sm:10", "broken": "gpu_mem:10"}
+    return make_site(nodes, profiles=profiles, max_gpu_sm=90)
+
+
+@pytest.fixture(scope="module")
+def split_site(make_site):
+    """Both modes on s1 and s2, whose h100s have suffixed types, beside a100s and MIG devices."""
+    split = gpus(2, gres_type="h100_ts") + gpus(1, mode=SM, gres_type="h100_sm")
+    nodes = [node("s1", split), node("s2", split), node("a1", gpus(2, "a100"))]
+    return make_site([*nodes, node("m1", gpus(7, "1g.10gb", mode=None))], release=(24, 11))
