@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import BinaryIO
 
+from slurm_fraction.commands import CommandError, CommandTimeout
 from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
 
 COMMENT_FIELDS = ("AdminComment", "SystemComment", "Comment")
-READ_TIMEOUT = 15
-WRITE_TIMEOUT = 15
+_TIMEOUT = 15
+_EXPORT_TIMEOUT = 3600
 
 # sacctmgr turns quotes into backticks, drops a leading `=` and trims blanks. What it does to backslashes,
 # control characters and other alphabets depends on the database.
@@ -78,10 +81,35 @@ class Accounting:
             f"--delimiter={delimiter}",
             f"--format={','.join(fields)}",
             f"--jobs={','.join(sorted(addresses))}",
-            timeout=READ_TIMEOUT,
+            timeout=_TIMEOUT,
         )
         rows = [_job_row(values) for values in split_rows(printed, delimiter, len(fields))]
         return sorted(rows, key=lambda row: row.submit or 0)
+
+    def export(self, columns: Sequence[str], filters: Sequence[str], file: BinaryIO) -> None:
+        """Have sacct write a table of every run that passes its `filters`, however large, into `file`."""
+        argv = [
+            self._slurm.program("sacct"),
+            *("--allocations", "--duplicates", "--parsable2", f"--delimiter={unguessable_delimiter()}"),
+            f"--format={','.join(columns)}",
+            *filters,
+        ]
+        shown = ["sacct", *filters]
+        try:
+            done = subprocess.run(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.PIPE,
+                env=self._slurm.environment(),
+                timeout=_EXPORT_TIMEOUT,
+            )
+        except OSError as error:
+            raise CommandError(shown, f"cannot be started ({error.strerror})") from None
+        except subprocess.TimeoutExpired:
+            raise CommandTimeout(shown, f"gave no answer in {_EXPORT_TIMEOUT} s") from None
+        if done.returncode or not os.fstat(file.fileno()).st_size:
+            raise CommandError(shown, "failed", done.stderr.decode(errors="replace"))
 
     def target(self, row: JobRow, rows: Sequence[JobRow]) -> tuple[str, ...] | None:
         """The sacctmgr conditions that reach `row` and none of the other `rows`. None if there are none."""
@@ -119,7 +147,7 @@ class Accounting:
             *target,
             "set",
             *values,
-            timeout=WRITE_TIMEOUT,
+            timeout=_TIMEOUT,
         )
 
 

@@ -1,0 +1,1 @@
+"""`slurm-fraction report`: what fractions asked for and used, read from sacct."""

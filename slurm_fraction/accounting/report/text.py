@@ -1,0 +1,235 @@
+"""Reports for people: a table of jobs or groups, or one job in full."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import chain, islice
+
+import click
+
+from slurm_fraction import terminal
+from slurm_fraction.accounting.report.source import Source
+from slurm_fraction.accounting.report.totals import Summary, Totals
+from slurm_fraction.accounting.report.usage import EVICTED, HEADROOM_PCT, IDLE, LOST, OVER_LIMIT, Usage
+from slurm_fraction.terminal import MISSING, Column, amount, clip, count, duration, percent, printable
+
+# With -j, up to this many runs are shown in full.
+_IN_FULL = 3
+_COLOURS = {IDLE: "yellow", OVER_LIMIT: "red", EVICTED: "red", LOST: "red"}
+
+_JOB_COLUMNS = (
+    Column("JOB"),
+    Column("USER", expendable=1),
+    Column("NAME", expendable=2),
+    Column("STATE", expendable=4),
+    Column("WAITED", right=True, expendable=6),
+    Column("RAN", right=True, expendable=3),
+    Column("ASKED", right=True),
+    Column("PEAK", right=True),
+    Column("", expendable=8),
+    Column("SM", right=True),
+    Column("SM/SHARE", right=True, expendable=7),
+    Column("GiB-H", right=True, expendable=5),
+    Column("NOTE", colours=_COLOURS),
+    Column("ASK NEXT TIME"),
+)
+_GROUP_COLUMNS = (
+    Column("JOBS", right=True),
+    Column("ASKED", right=True),
+    Column("PEAK", right=True),
+    Column("", expendable=5),
+    Column("SM", right=True),
+    Column("SM/SHARE", right=True, expendable=3),
+    Column("GiB-H", right=True),
+    Column("SPARE GiB-H", right=True),
+    Column("GPU-H SAVED", right=True, expendable=1),
+    Column("MEAN WAIT", right=True, expendable=2),
+    Column("IDLE JOBS", right=True),
+    Column("STOPPED", right=True, expendable=4),
+)
+
+gib = lru_cache(1 << 16)(terminal.gib)
+
+
+def lines(source: Source, summary: Summary, *, in_full: bool, width: int | None) -> Iterable[str]:
+    """Read every job, then give the report's lines."""
+    usages = summary.passing(source)
+    if summary.by != "job":
+        summary.take(source)
+        rows = [(clip(name, 32) or MISSING, *_group_cells(totals)) for name, totals in summary.groups]
+        body = terminal.table((Column(summary.by.upper()), *_GROUP_COLUMNS), rows, width)
+    else:
+        first = list(islice(usages, _IN_FULL + 1))
+        if in_full and 0 < len(first) <= _IN_FULL:
+            return [line for usage in first for line in ("", *_in_full(usage, width))][1:]
+        body = terminal.table(_JOB_COLUMNS, [_job_cells(usage) for usage in chain(first, usages)], width)
+    total = summary.total
+    if not total.jobs:
+        return ["No finished fractional job matches."]
+    return chain(body, [""], *(textwrap.wrap(line, width or 200) for line in conclusions(total)))
+
+
+@lru_cache(maxsize=128)
+def _bar(pct: int | None) -> str:
+    return "" if pct is None else f"{terminal.bar(pct / 100, 8)} {pct:3}%"
+
+
+def _peak_bar(pct: float | None) -> str:
+    return _bar(None if pct is None else round(pct))
+
+
+def _job_cells(usage: Usage) -> tuple[str, ...]:
+    record = usage.record
+    return (
+        printable(usage.job_id),
+        clip(usage.user, 16),
+        clip(usage.name, 20),
+        clip(usage.state, 13),
+        duration(usage.wait_s),
+        duration(usage.elapsed_s),
+        gib(record.req_mib) if record.gpus == 1 else f"{record.gpus}x{gib(record.req_mib)}",
+        gib(record.peak_mib),
+        _peak_bar(usage.peak_pct),
+        percent(record.sm_pct),
+        percent(usage.sm_of_share_pct),
+        amount(usage.gib_hours),
+        usage.finding,
+        usage.next_gres or "",
+    )
+
+
+def _group_cells(totals: Totals) -> tuple[str, ...]:
+    return (
+        f"{totals.jobs:,}",
+        gib(totals.req_mib),
+        gib(totals.peak_mib),
+        _peak_bar(totals.peak_pct),
+        percent(totals.sm_pct),
+        percent(totals.sm_of_share_pct),
+        amount(totals.gib_hours),
+        amount(totals.spare_gib_hours),
+        amount(totals.gpu_hours_saved),
+        duration(totals.mean_wait_s),
+        f"{totals.idle_jobs:,}",
+        f"{totals.stopped_jobs:,}",
+    )
+
+
+def conclusions(total: Totals) -> Iterator[str]:
+    held = f"{count(total.jobs, 'job')} held {amount(total.gib_hours)} GiB-hours"
+    if total.peak_pct is not None:
+        held += f" and peaked at {percent(total.peak_pct)} of the memory asked for"
+    yield held + "."
+    if total.gpu_hours_saved is not None:
+        yield f"Against a whole GPU each, sharing saved {amount(total.gpu_hours_saved)} GPU-hours."
+    if total.sized_jobs < total.jobs:
+        unsized = count(total.jobs - total.sized_jobs, "job")
+        yield f"GPU-hours saved leave out {unsized} on a GPU of unknown size; --gpu-memory supplies it."
+    if total.spare_gib_hours:
+        yield f"Asking for the suggested sizes would have freed {amount(total.spare_gib_hours)} GiB-hours."
+    if total.idle_jobs:
+        yield f"{count(total.idle_jobs, 'job')} sat idle on {amount(total.idle_gib_hours)} GiB-hours."
+    if total.mean_wait_s is not None:
+        yield f"The mean wait was {duration(total.mean_wait_s)}, the longest {duration(total.max_wait_s)}."
+
+
+def omissions(source: Source) -> Iterator[str]:
+    """What the report leaves out, other than jobs that plainly had no fraction."""
+    skipped = source.skipped
+    reasons = [
+        count(number, noun) + rest
+        for number, noun, rest in (
+            (skipped.running, "running fraction", " (see `slurm-fraction status`)"),
+            (skipped.never_started, "job", " that never started"),
+            (skipped.foreign, "job", " with a foreign comment and no record"),
+            (skipped.untrusted, "record", " in Comment only, which users can write (see --trust-comment)"),
+            (skipped.damaged, "damaged record", ""),
+            (skipped.unreadable, "unreadable row", ""),
+        )
+        if number
+    ]
+    if reasons:
+        yield f"Skipped {', '.join(reasons)}."
+    if source.first_problem:
+        yield f"The first fault: {printable(source.first_problem)}"
+
+
+def _in_full(usage: Usage, width: int | None) -> Iterator[str]:
+    record = usage.record
+    owner = " / ".join(printable(text) for text in (usage.user, usage.account) if text)
+    yield click.style(f"Job {printable(usage.job_id)}  {clip(usage.name, 60)}".rstrip(), bold=True)
+    held = f"{gib(record.req_mib)} on " + ("one GPU" if record.gpus == 1 else f"each of {record.gpus} GPUs")
+    if record.limit_mib > record.req_mib:
+        held += f", bursting to {gib(record.limit_mib)}"
+    held += f", mode {record.mode}" + ("" if record.cap == "na" else f", {record.cap} limit")
+    sm = None if record.sm_pct is None else _meter(record.sm_pct, 100, f"{record.sm_pct}% of the time")
+    if sm and usage.share and usage.sm_of_share_pct is not None:
+        sm += f", {percent(usage.sm_of_share_pct)} of its {percent(100 * usage.share)} share"
+    cost = f"{amount(usage.gib_hours)} GiB-hours"
+    if usage.gpu_hours_saved is not None:
+        cost += f"; {amount(usage.gpu_hours_saved)} GPU-hours saved against whole GPUs"
+    gres = usage.next_gres
+    for label, text in (
+        ("Owner", owner),
+        ("State", ", ".join(filter(None, (printable(usage.state), usage.finding)))),
+        ("Time", f"waited {duration(usage.wait_s)}, ran {duration(usage.elapsed_s)}"),
+        ("Held", held),
+        ("Peak memory", _memory(record.peak_mib, record.req_mib)),
+        ("Mean memory", _memory(record.avg_mib, record.req_mib)),
+        ("SM use", sm or "not measured"),
+        ("Cost", cost),
+        ("Next time", gres and click.style(f"--gres={gres}" if usage.next_mib else gres, bold=True)),
+    ):
+        if text:
+            yield f"  {label:<12} {text}"
+    yield ""
+    yield from textwrap.wrap(
+        _advice(usage), min(width or 100, 100), initial_indent="  ", subsequent_indent="  "
+    )
+
+
+def _meter(value: int, of: int, text: str) -> str:
+    return f"{terminal.bar(value / of if of else 0, 20)}  {text}"
+
+
+def _memory(mib: int | None, req_mib: int) -> str:
+    if mib is None:
+        return "not measured"
+    return _meter(
+        mib, req_mib, f"{gib(mib)}, {percent(100 * mib / req_mib if req_mib else None)} of the request"
+    )
+
+
+def _advice(usage: Usage) -> str:
+    record, advised = usage.record, usage.next_mib
+    asked = f"You asked for {gib(record.req_mib)} and peaked at {gib(record.peak_mib)}."
+    if usage.finding == LOST:
+        return "A node was lost, and its measurements with it."
+    if record.end is None:
+        return (
+            "Only the request is on record. Usage arrives within seconds of a job's end, "
+            "unless its node was lost or the run was requeued."
+        )
+    if record.peak_mib is None:
+        return "The driver did not tell this job's memory use."
+    if usage.finding == OVER_LIMIT:
+        return (
+            f"The job was stopped for passing its limit of {gib(record.limit_mib)}. It may need more still."
+        )
+    if usage.finding == EVICTED:
+        return f"{asked} A neighbour took the burst memory back: have the peak guaranteed."
+    if advised is None:
+        return f"{asked} The job did not complete, so the peak may be less than it needs."
+    if advised == 0:
+        return "The job never touched the GPU. Without --gres it would wait less."
+    if advised > record.req_mib:
+        return f"{asked} It failed close to its limit, so it probably ran out of GPU memory."
+    if advised < record.req_mib:
+        asked += f" {gib(advised)} leaves at least {HEADROOM_PCT}% to spare, and fits on more GPUs."
+        if record.mode == "sm" and not record.number("sm_max"):
+            asked += " Its share of the SMs shrinks with it, unless you add gpu_sm."
+    else:
+        asked += " That is a good fit."
+    return asked + (" It held memory but ran next to no kernels." if usage.finding == IDLE else "")

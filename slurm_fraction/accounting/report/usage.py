@@ -1,0 +1,107 @@
+"""One run of a fractional job as reports see it, and what to ask for next time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from slurm_fraction.record import Record
+from slurm_fraction.sizes import format_mib
+
+#: Suggestions leave this much above the peak, which sampling may have missed part of.
+HEADROOM_PCT = 15
+NO_GPU = "no GPU"
+
+IDLE, OVER_LIMIT, EVICTED, LOST, UNMEASURED = "idle", "over limit", "evicted", "node lost", "not measured"
+_FINDINGS = {"over_limit": OVER_LIMIT, "evicted": EVICTED, "lost": LOST}
+
+
+class Usage(NamedTuple):
+    job_id: str
+    name: str
+    user: str
+    account: str
+    state: str
+    #: Unix seconds.
+    start: int | None
+    elapsed_s: int | None
+    #: From submission to start.
+    wait_s: int | None
+    record: Record
+    #: The request over what one GPU offers, from 0 to 1.
+    share: float | None
+    #: Elapsed hours times the fractions held.
+    held_hours: float
+    #: One of the findings above, or empty.
+    finding: str
+    #: The guarantee to ask for next time: 0 for no GPU, None for no advice.
+    next_mib: int | None
+    gpu_mib: int | None
+
+    @property
+    def gib_hours(self) -> float:
+        return self.held_hours * self.record.req_mib / 1024
+
+    @property
+    def gpu_hours_saved(self) -> float | None:
+        """Against a whole GPU for each fraction."""
+        return None if self.share is None else self.held_hours * (1 - self.share)
+
+    @property
+    def peak_pct(self) -> float | None:
+        peak, request = self.record.peak_mib, self.record.req_mib
+        return None if peak is None or not request else 100 * peak / request
+
+    @property
+    def sm_of_share_pct(self) -> float | None:
+        return None if self.record.sm_pct is None or not self.share else self.record.sm_pct / self.share
+
+    @property
+    def spare_gib_hours(self) -> float:
+        """What following the advice would have freed."""
+        if self.next_mib is None:
+            return 0
+        return self.held_hours * max(self.record.req_mib - self.next_mib, 0) / 1024
+
+    @property
+    def next_gres(self) -> str | None:
+        """The `--gres` for `next_mib`, with the job's other options."""
+        record, mib = self.record, self.next_mib
+        if not mib:
+            return None if mib is None else NO_GPU
+        per_node = record.gpus // (record.number("nodes") or 1) if record.gpus > 1 else 1
+        if mib > record.req_mib and self.gpu_mib and mib >= self.gpu_mib:
+            return f"gpu:{max(per_node, 1)}"
+        gres = f"gpu:{per_node},gpu_mem:{format_mib(mib)}" if per_node > 1 else f"gpu_mem:{format_mib(mib)}"
+        if record.limit_mib > record.req_mib and record.limit_mib > mib:
+            gres += f",gpu_mem_limit:{format_mib(record.limit_mib)}"
+        if record.mode == "sm":
+            sm_max = record.number("sm_max")
+            return f"{gres},mode:sm,gpu_sm:{sm_max}" if sm_max else f"{gres},mode:sm"
+        weight = record.number("weight")
+        return f"{gres},gpu_weight:{weight}" if weight else gres
+
+
+def finding_of(record: Record) -> str:
+    if record.end != "ok":
+        return _FINDINGS.get(record.end, "") if record.end else UNMEASURED
+    if record.peak_mib is None:
+        return UNMEASURED
+    return IDLE if record.peak_mib == 0 or record.sm_pct == 0 else ""
+
+
+def next_mib(record: Record, state: str, min_mib: int) -> int | None:
+    """How much memory to ask for next time. Only a job that got to do its work shows that less is enough."""
+    peak = record.peak_mib
+    if peak is None:
+        return None
+    fits = max(-(-peak * (100 + HEADROOM_PCT) // 102400) * 1024, min_mib)
+    if record.end == "evicted":
+        return max(fits, record.req_mib)
+    if record.end == "over_limit" or (state == "FAILED" and peak * 10 >= record.limit_mib * 9):
+        # The peak is where the job was stopped, not what it needs.
+        return max(fits, -(-record.limit_mib * 3 // 2048) * 1024)
+    if record.end != "ok" or state not in ("COMPLETED", "TIMEOUT", ""):
+        return None
+    if peak == 0:
+        return 0
+    return fits if fits * 10 <= record.req_mib * 9 else record.req_mib

@@ -1,0 +1,42 @@
+"""What the commands for ordinary users share."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+import click
+
+from slurm_fraction.config import DEFAULT_CONFIG_PATH, Config
+
+
+def site_config(path: Path) -> Config | None:
+    """The site's settings. A login node need not have them, so only a file that was named must exist."""
+    if path == DEFAULT_CONFIG_PATH:
+        if slurm_conf := os.environ.get("SLURM_CONF"):
+            path = Path(slurm_conf).parent / "fraction" / path.name
+        if not os.access(path, os.R_OK):
+            return None
+    from slurm_fraction import config_file  # Here, so that nobody pays for YAML without a file.
+
+    return config_file.load(path)
+
+
+def terminal_width() -> int | None:
+    """None for a pipe or a file, which get every column."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def echo_lines(lines: Iterable[str]) -> None:
+    remaining = iter(lines)
+    while batch := list(islice(remaining, 1000)):
+        text = "\n".join(batch)
+        encoding = sys.stdout.encoding or "ascii"
+        click.echo(
+            text.encode(encoding, "backslashreplace").decode(encoding),
+            color=False if os.environ.get("NO_COLOR") else None,
+        )

@@ -1,0 +1,130 @@
+"""Text for a terminal. Tables are laid out here because rich needs minutes for 100,000 rows."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import click
+
+MISSING = "-"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters and direction marks, so that a user's text cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def clip(text: str, length: int) -> str:
+    """A user's text, printable and no longer than `length`."""
+    text = printable(text)
+    return text if len(text) <= length else text[: length - 1] + "+"
+
+
+def gib(mib: float | None) -> str:
+    """A size to read, not to type back."""
+    if mib is None:
+        return MISSING
+    return f"{mib:.0f}M" if 0 < mib < 1024 else f"{mib / 1024:.1f}".removesuffix(".0") + "G"
+
+
+def percent(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.0f}%"
+
+
+def amount(value: float | None) -> str:
+    """Hours and the like, with fewer decimals as they grow."""
+    if value is None:
+        return MISSING
+    return f"{value:,.0f}" if value >= 100 or not value else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return MISSING
+    minutes, rest = divmod(int(seconds), 60)
+    if minutes < 60:
+        return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+    hours, rest = divmod(minutes, 60)
+    return f"{hours}h{rest:02}m" if hours < 24 else f"{hours // 24}d{hours % 24:02}h"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def glyphs(fancy: str, plain: str) -> str:
+    """`fancy` where standard output can carry it."""
+    return fancy if (sys.stdout.encoding or "").lower().startswith("utf") else plain
+
+
+def bar(part: float, width: int) -> str:
+    """A bar that is empty only at 0 and full only at 1 or more."""
+    full, empty = glyphs("█", "#"), glyphs("░", ".")
+    filled = width if part >= 1 else 0 if part <= 0 else min(max(round(part * width), 1), width - 1)
+    return full * filled + empty * (width - filled)
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    right: bool = False
+    #: Where the terminal is too narrow, columns go in descending order of this. 0 always stays.
+    expendable: int = 0
+    #: The colour of cells with certain texts.
+    colours: Mapping[str, str] | None = None
+
+
+def table(
+    columns: Sequence[Column], rows: Sequence[Sequence[str]], width: int | None = None
+) -> Iterator[str]:
+    """The lines of a table, without the columns that are empty throughout."""
+    cells = [[column.title, *texts] for column, texts in zip(columns, zip(*rows))]
+    widths = [max(map(_cells, set(texts))) for texts in cells]
+    shown = [at for at, texts in enumerate(cells) if any(texts[1:])]
+    for at in sorted(shown, key=lambda at: -columns[at].expendable):
+        if width and columns[at].expendable and sum(widths[at] + 2 for at in shown) - 2 > width:
+            shown.remove(at)
+    lines = (
+        "  ".join(line).rstrip() for line in zip(*(_pad(columns[at], cells[at], widths[at]) for at in shown))
+    )
+    for header in lines:
+        yield click.style(header, bold=True)
+        yield from lines
+
+
+def _pad(column: Column, texts: list[str], width: int) -> list[str]:
+    justify = str.rjust if column.right else str.ljust
+    padded = {text: justify(text, width + len(text) - _cells(text)) for text in set(texts)}
+    for text, colour in (column.colours or {}).items():
+        if text in padded:
+            padded[text] = padded[text].replace(text, click.style(text, fg=colour))
+    return [padded[text] for text in texts]
+
+
+def _cells(text: str) -> int:
+    """How many cells of a terminal `text` fills."""
+    if text.isascii() and "\x1b" not in text:
+        return len(text)
+    wide = ("W", "F")
+    visible = (c for c in click.unstyle(text) if not unicodedata.combining(c))
+    return sum(2 if unicodedata.east_asian_width(c) in wide else 1 for c in visible)
+
+
+@contextlib.contextmanager
+def progress(task: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Show how far a task is, if standard error is a terminal. Yields what to call with the position."""
+    if not sys.stderr.isatty():
+        yield lambda position: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
+        shown = display.add_task(task, total=total)
+        yield lambda position: display.update(shown, completed=position)
