@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from slurm_fraction import yaml_values
-from slurm_fraction.config import Config, Model, Mps, NodeGroup, Paths, PlannerSettings, RecordField, SmPartition
+from slurm_fraction.config import (
+    Config,
+    Model,
+    Mps,
+    NodeGroup,
+    Paths,
+    PlannerSettings,
+    RecordField,
+    SmPartition,
+)
 from slurm_fraction.sizes import format_mib
 from slurm_fraction.yaml_values import Value
 
@@ -212,6 +221,7 @@ _TOP: _Keys = {
     "profiles": ("profiles", _profiles),
     "max_gpu_sm": ("max_gpu_sm", lambda v: v.integer(1, 100)),
     "max_gpu_weight": ("max_gpu_weight", lambda v: v.integer(1, 100)),
+    "several_gpus": ("several_gpus", Value.flag),
     "enforcement": ("enforcement", lambda v: v.choice(["best", "hard"])),
     "placement": ("placement", lambda v: v.choice(["pools", "planner"])),
     "record_field": ("record_field", lambda v: v.choice(get_args(RecordField))),

@@ -1,4 +1,4 @@
-"""A cluster's shareable GPUs, as Slurm will know them once the generated files are in place."""
+"""A cluster's GPUs, as Slurm will know them once the generated files are in place."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ class Gpu:
     model: str
     #: The type of this GPU and of its shards in gres.conf: the model, perhaps with a suffix. None if untyped.
     gres_type: str | None
+    #: 0 for a GPU that is not shared, such as a MIG device.
     shards: int
     #: Its pool. None where the planner lets the first job decide.
     mode: Mode | None
@@ -37,3 +38,5 @@ class Inventory:
     multiple_sharing: bool
     #: Such as (24, 11).
     slurm_release: tuple[int, int]
+    #: Those of our GRES names that nodes really have. They stay the site's.
+    foreign_gres: tuple[str, ...] = ()

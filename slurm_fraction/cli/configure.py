@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import click
+
+from slurm_fraction import text_file
+from slurm_fraction.cli._options import json_option
+from slurm_fraction.cli._site import FILE, slurm_version_option
+from slurm_fraction.config import CONFIG_VARIABLE
+from slurm_fraction.site import configure
+from slurm_fraction.site.cluster import Version
+
+
+@click.command()
+@click.option(
+    "--config",
+    "config_path",
+    type=FILE,
+    envvar=CONFIG_VARIABLE,
+    show_envvar=True,
+    help="The site's settings. By default fraction.yaml beside slurm.conf, else the installed copy.",
+)
+@click.option(
+    "--slurm-conf",
+    type=FILE,
+    default="/etc/slurm/slurm.conf",
+    envvar="SLURM_CONF",
+    show_default=True,
+    show_envvar=True,
+    help="The site's slurm.conf. gres.conf lies beside it.",
+)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write the new files and the diffs into this directory.",
+)
+@click.option("--apply", is_flag=True, help="Change the live files, after a backup.")
+@click.option("--remove", is_flag=True, help="Undo our changes to the live files, and keep all others.")
+@click.option("--force", is_flag=True, help="Do not ask Slurm whether fractional jobs are queued.")
+@slurm_version_option
+@json_option
+def command(
+    config_path: Path | None,
+    slurm_conf: Path,
+    output: Path | None,
+    apply: bool,
+    remove: bool,
+    force: bool,
+    slurm_version: Version | None,
+    as_json: bool,
+) -> None:
+    """Generate a site's files from its slurm.conf, gres.conf and fraction.yaml.
+
+    No live file changes without --apply or --remove.
+
+    \b
+    Examples:
+      slurm-fraction configure                  # show what would change
+      slurm-fraction configure --output review  # write it all into review/
+      slurm-fraction configure --apply
+      slurm-fraction configure --remove
+    """
+    if apply and remove:
+        raise click.UsageError("give --apply or --remove, not both")
+    config_path = config_path or configure.default_config(slurm_conf)
+    if remove:
+        outcome = configure.remove(config_path, slurm_conf, output=output, force=force)
+    else:
+        outcome = configure.install(
+            config_path, slurm_conf, output=output, apply=apply, force=force, version=slurm_version
+        )
+    if as_json:
+        click.echo(json.dumps(outcome.as_json(), indent=2))
+    else:
+        click.echo(text_file.encode(outcome.as_text(output)), nl=False)

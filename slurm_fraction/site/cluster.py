@@ -1,0 +1,74 @@
+"""Asking the running Slurm that a slurm.conf describes."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_fraction import commands
+from slurm_fraction.commands import CommandError
+from slurm_fraction.errors import FractionError
+from slurm_fraction.slurm.client import SlurmClient
+
+Version = tuple[int, int, int]
+
+
+def parse_version(text: str) -> Version:
+    """Read `24.11.5` or `slurm-wlm 24.11.5`. A release alone, such as `24.11`, stands for its last update."""
+    match = re.search(r"\b(\d\d)\.(\d\d?)(?:\.(\d+))?\b", text)
+    if not match:
+        raise FractionError(f"{text.strip()!r} is not a Slurm version such as 24.11.5")
+    return int(match[1]), int(match[2]), int(match[3] or 99)
+
+
+@dataclass(frozen=True)
+class Cluster(SlurmClient):
+    """Slurm's commands, bound to one slurm.conf whatever `SLURM_CONF` says."""
+
+    slurm_conf: Path | None = None
+
+    def environment(self) -> dict[str, str]:
+        env = super().environment()
+        return {**env, "SLURM_CONF": str(self.slurm_conf)} if self.slurm_conf else env
+
+    def version(self) -> Version:
+        """The installed Slurm's version. No daemon is asked."""
+        for name in ("slurmctld", "slurmd", "sinfo"):
+            try:
+                return parse_version(
+                    commands.run([self.program(name), "-V"], timeout=20, env=self.environment()).stdout
+                )
+            except FractionError:
+                continue
+        raise FractionError("cannot find Slurm's commands; set paths.slurm_bin, or give --slurm-version")
+
+    def fractional_jobs(self) -> list[str]:
+        """The pending and running jobs that ask for or hold shards."""
+        fields = (
+            "JobArrayID",
+            "tres-per-node",
+            "tres-per-job",
+            "tres-per-task",
+            "tres-per-socket",
+            "tres-alloc",
+        )
+        output = self.run("squeue", "--all", "--noheader", "--Format", ",".join(f"{f}:|" for f in fields))
+        wanted = re.compile(r"[|,](gres[:/])?shard\b")
+        return [line.partition("|")[0].strip() for line in output.splitlines() if wanted.search(line)]
+
+    def settings(self) -> dict[str, str]:
+        """What the controller runs with, by key in lower case. Repeated keys are joined by commas."""
+        found: dict[str, str] = {}
+        for key, value in re.findall(
+            r"(?m)^(\w+)(?:\[\d+\])? *= (.*)$", self.run("scontrol", "show", "config")
+        ):
+            found[key.lower()] = f"{found[key.lower()]},{value}" if key.lower() in found else value
+        return found
+
+    def runs_hooks_in(self, directory: Path) -> bool:
+        """Whether the controller is up and still has a hook in this directory."""
+        try:
+            return f"{directory}/" in self.settings().get("taskprolog", "")
+        except CommandError:
+            return False

@@ -1,0 +1,190 @@
+"""`configure`: showing, applying and removing a site's set-up, and refusing what would harm its jobs."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from slurm_fraction import config_file, resources
+from slurm_fraction.commands import CommandError
+from slurm_fraction.config import Config, Model
+from slurm_fraction.errors import FractionError
+from slurm_fraction.site import changes, generate, manifest, survey
+from slurm_fraction.site.changes import Change
+from slurm_fraction.site.cluster import Cluster, Version
+from slurm_fraction.site.generate import CONFIG_NAME
+from slurm_fraction.site.local_gpus import LocalGpus, this_node
+from slurm_fraction.site.manifest import Manifest
+from slurm_fraction.slurm import hostlist
+from slurm_fraction.slurm.conf import SlurmConf
+
+_RESTART = "restart slurmctld and then every slurmd"
+
+
+@dataclass
+class Outcome:
+    changes: list[Change]
+    applied: bool
+    notes: list[str] = field(default_factory=list)
+    backup: Path | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "applied": self.applied,
+            "changes": [{"path": str(c.path), "action": c.action, "diff": c.diff()} for c in self.changes],
+            "backup": self.backup and str(self.backup),
+            "notes": self.notes,
+        }
+
+    def as_text(self, output: Path | None) -> str:
+        if not self.changes:
+            lines = ["Nothing to change.\n"]
+        elif self.applied:
+            lines = [f"{change.action}d {change.path}\n" for change in self.changes]
+        else:
+            lines = [change.diff() for change in self.changes if change.mode is None]
+            lines += (f"would {c.action} {c.path}\n" for c in self.changes if c.mode is not None)
+            lines.append("No live file was changed. To change them, add --apply.\n")
+        lines += [f"The new files and the diffs are in {output}.\n"] if output else []
+        lines += [f"The files as they were are in {self.backup}.\n"] if self.backup else []
+        return "".join([*lines, *(f"Note: {note}\n" for note in self.notes)])
+
+
+def default_config(slurm_conf: Path) -> Path:
+    """The admin's own file beside slurm.conf, else the installed copy, else the shipped defaults."""
+    candidates = (slurm_conf.parent / CONFIG_NAME, slurm_conf.parent / "fraction" / CONFIG_NAME)
+    return next((path for path in candidates if path.exists()), resources.shipped(f"etc/{CONFIG_NAME}"))
+
+
+def install(
+    config_path: Path,
+    slurm_conf: Path,
+    *,
+    output: Path | None = None,
+    apply: bool = False,
+    force: bool = False,
+    version: Version | None = None,
+) -> Outcome:
+    config = config_file.load(config_path)
+    with _locked(slurm_conf) if apply else contextlib.nullcontext():
+        conf = generate.stock_conf(slurm_conf)
+        directory = generate.install_dir(conf)
+        cluster = Cluster(config.paths.slurm_bin_dir, conf.path)
+        release = (version or cluster.version())[:2]
+        plan, record, _ = generate.installation(config_path, conf, release, _measurer(config, conf))
+        outcome = Outcome([change for change in plan.changes if change.needed], apply, plan.notes)
+        if output:
+            changes.write_copies(plan.changes, conf.directory, output)
+        if not apply or not outcome.changes:
+            return outcome
+        upheaval = _upheaval(conf, Manifest.read(directory), record)
+        if upheaval and not force:
+            _refuse_under_jobs(cluster, upheaval, planner=_installed(directory).placement == "planner")
+        outcome.backup = changes.apply(plan.changes, conf.directory)
+    outcome.notes.append(
+        f"Copy {directory} and the changed files to every host that does not share {conf.directory}. Then "
+        f"(re)start slurm-fraction-agent on the GPU nodes, {_RESTART}, and run `slurm-fraction check`."
+    )
+    return outcome
+
+
+def remove(
+    config_path: Path, slurm_conf: Path, *, output: Path | None = None, force: bool = False
+) -> Outcome:
+    with _locked(slurm_conf):
+        conf = generate.stock_conf(slurm_conf)
+        directory = generate.install_dir(conf)
+        config, record = _installed(directory), Manifest.read(directory)
+        cluster = Cluster(config.paths.slurm_bin_dir, conf.path)
+        restored = generate.removal(conf)
+        if output:
+            changes.write_copies(restored, conf.directory, output)
+        outcome = Outcome([change for change in restored if change.needed], applied=True)
+        if outcome.changes and not force:
+            _refuse_under_jobs(cluster, "remove slurm-fraction", planner=config.placement == "planner")
+        # A missing prolog drains the node, and slurmd runs ours until its restart.
+        if outcome.changes or (record and not force and cluster.runs_hooks_in(directory)):
+            outcome.notes.append(
+                f"Copy the restored files to every host that does not share {conf.directory}, {_RESTART}, and "
+                f"stop our services. Slurm needs {directory} until then; afterwards, run this again to delete it."
+            )
+        elif record:
+            # The installed settings may be the admin's only copy.
+            names = [n for n in (*record.files, manifest.NAME) if directory / n != config_path.absolute()]
+            outcome.changes = [c for c in (Change.to(directory / n, None, 0o644) for n in names) if c.needed]
+        outcome.backup = changes.apply(outcome.changes, conf.directory)
+        for parent in sorted({directory, *directory.glob("**/")}, reverse=True):
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+    return outcome
+
+
+@contextlib.contextmanager
+def _locked(slurm_conf: Path) -> Iterator[None]:
+    descriptor = os.open(slurm_conf.absolute().parent, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FractionError(f"another configure is changing {slurm_conf}; wait for it") from None
+        except OSError:
+            pass  # NFS cannot lock a directory. A file that changes meanwhile is still noticed.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _installed(directory: Path) -> Config:
+    """The settings in force. A damaged file must not stand in the way of mending or removing it."""
+    try:
+        return config_file.load(directory / CONFIG_NAME)
+    except FractionError:
+        return Config()
+
+
+def _measurer(config: Config, conf: SlurmConf) -> survey.Measure:
+    """Sizes from this host's GPUs if it is a node, else as an earlier run found them."""
+
+    def measure(name: str) -> Model | None:
+        node = this_node(conf)
+        found = []
+        if node:
+            group, gpus = survey.node_settings(config, conf)[node], LocalGpus()
+            for device in survey.devices(conf, node):
+                if device.shareable and (survey.model_name(device, group) or survey.UNTYPED) == name:
+                    found.append(gpus.model(device))
+        smallest = min(filter(None, found), key=lambda model: model.usable_mib, default=None)
+        return smallest or _installed(generate.install_dir(conf)).models.get(name)
+
+    return measure
+
+
+def _upheaval(conf: SlurmConf, earlier: Manifest | None, new: Manifest) -> str | None:
+    """Name a change that would alter what queued jobs were given."""
+    if earlier is None:
+        nodes = [node for node in new.layout if conf.nodes[node].count("shard")]
+        return f"replace the site's own shards on {hostlist.fold(nodes)}" if nodes else None
+    if earlier.shard_mib != new.shard_mib:
+        return f"change the shard size from {earlier.shard_mib} to {new.shard_mib} MiB"
+    nodes = [
+        node for node, gpus in earlier.layout.items() if node in conf.nodes and new.layout.get(node) != gpus
+    ]
+    return f"change the GPU types, shards or modes of {hostlist.fold(nodes)}" if nodes else None
+
+
+def _refuse_under_jobs(cluster: Cluster, what: str, *, planner: bool) -> None:
+    try:
+        jobs = cluster.fractional_jobs()
+    except CommandError as error:
+        raise FractionError(
+            f"will not {what} without knowing that no fractional job is queued; start slurmctld, or give --force"
+        ) from error
+    if jobs:
+        listed = ", ".join(jobs[:10]) + (f" and {len(jobs) - 10} more" if len(jobs) > 10 else "")
+        release = "stop the planner, run `slurm-fraction planner release`, and " if planner else ""
+        raise FractionError(f"will not {what} under the fractional jobs {listed}; {release}let them finish")

@@ -1,0 +1,194 @@
+"""Working out every file that a site needs, or needs back. Nothing here writes."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+from slurm_fraction import config_file, resources, text_file
+from slurm_fraction.config import Config, Model
+from slurm_fraction.errors import FractionError
+from slurm_fraction.site import billing, edits, gres_lines, lua_settings, manifest, shell_hooks, templates
+from slurm_fraction.site.changes import Change
+from slurm_fraction.site.lua_hooks import PLUGINS
+from slurm_fraction.site.manifest import Manifest
+from slurm_fraction.site.survey import Measure, Release, Survey, survey
+from slurm_fraction.slurm.conf import SlurmConf, read_text
+from slurm_fraction.slurm.conf_syntax import BOM
+
+CONFIG_NAME = "fraction.yaml"
+
+
+@dataclass
+class Plan:
+    #: In the order of writing: a file comes after those that it names.
+    changes: list[Change]
+    notes: list[str] = field(default_factory=list)
+
+
+def install_dir(conf: SlurmConf) -> Path:
+    return conf.directory / "fraction"
+
+
+def stock_conf(path: Path) -> SlurmConf:
+    """The site's configuration without our changes, which every run starts from."""
+    return SlurmConf(path, edits.read_stock)
+
+
+def has_cons_tres(conf: SlurmConf, release: Release) -> bool:
+    default = "cons_tres" if release >= (23, 11) else "linear"
+    return (conf.get("SelectType") or default).lower().endswith("cons_tres")
+
+
+def installation(
+    config_path: Path, conf: SlurmConf, release: Release, measure: Measure
+) -> tuple[Plan, Manifest, Survey]:
+    config = config_file.load(config_path)
+    install = install_dir(conf)
+    _refuse_unfit(conf, release)
+    found = survey(config, conf, release, measure)
+
+    lua_settings.check_profiles(config, found.inventory)
+
+    editor = edits.Editor(conf)
+    editor.extend("GresTypes", ["gpu", "shard", *lua_settings.GRES_NAMES])
+    if found.inventory.multiple_sharing:
+        default = [] if conf.get("SelectTypeParameters") else ["CR_Core_Memory"]
+        editor.extend("SelectTypeParameters", [*default, "MULTIPLE_SHARING_GRES_PJ"])
+    notes = gres_lines.edit(editor, conf, config, found.slots)
+    notes += billing.edit(editor, conf, config, found.inventory)
+    for name in found.inventory.foreign_gres:
+        instead = "users ask for vram:20G instead" if name == "gpu_mem" else "fractions cannot use that name"
+        notes.append(f"Nodes already have a GRES named {name}. It stays as it is, so {instead}.")
+
+    scripts = shell_hooks.edit(editor, conf, install, release)
+    scripts.update((name, read_text(_shipped(name))) for name in shell_hooks.OURS.values())
+    files = {
+        CONFIG_NAME: _config_text(config_path, found.measured),
+        **_service_files(config, install),
+        **{f"lua/{name}": text for name, text in _lua_library().items()},
+        "lua/settings.lua": lua_settings.render(config, found.inventory),
+    }
+    lua_scripts = _enter_lua(editor, conf, files, notes)
+    earlier = Manifest.read(install)
+    present = earlier.files if earlier else ()
+    # A chain that is no longer needed stays, because slurmd runs it until its restart.
+    chains = [name for name in present if name.startswith("chain/")]
+    record = Manifest.of(config.shard_mib, found.inventory, {*files, *scripts, *chains})
+
+    changes = [Change.to(install / name, text, 0o644) for name, text in files.items()]
+    changes += (Change.to(install / name, text, 0o755) for name, text in scripts.items())
+    changes += [*lua_scripts, *_conf_changes(conf, editor.texts())]
+    changes += (Change.to(install / name, None, 0o644) for name in present if name not in record.files)
+    changes.append(Change.to(install / manifest.NAME, record.text(), 0o644))
+    if shell_hooks.is_configless(conf):
+        notes.append(f"Configless mode sends slurm.conf and gres.conf to the nodes, but not {install}.")
+    return Plan(changes, notes), record, found
+
+
+def removal(conf: SlurmConf) -> list[Change]:
+    """The site's own files as they would be without us."""
+    conf.beside("gres.conf")
+    changes = _conf_changes(conf, edits.Editor(conf).texts())[::-1]
+    return changes + [Change.to(plugin.script(conf), plugin.stock_text(conf)) for plugin in PLUGINS]
+
+
+def _refuse_unfit(conf: SlurmConf, release: Release) -> None:
+    if release < (22, 5):
+        raise FractionError("shards need Slurm 22.05 or later")
+    if not has_cons_tres(conf, release):
+        raise FractionError(
+            f"{conf.where('SelectType')}: shards need SelectType=select/cons_tres; switch to it first, at a "
+            "time when no job runs"
+        )
+    # Slurm reads Prolog as a pattern, and none of its files can quote these.
+    if odd := re.search(r'[\0-\x1f"\\*?\[\],]', str(conf.directory)):
+        raise FractionError(f"slurm.conf cannot name scripts under {conf.directory}, which holds {odd[0]!r}")
+
+
+def _conf_changes(conf: SlurmConf, texts: Mapping[Path, str]) -> list[Change]:
+    """slurm.conf last. An included file is listed only if it changes."""
+    changes = []
+    for real, file in reversed(conf.files.items()):
+        path = file.statements[0].path if file.statements else real
+        change = Change.to(path, texts[real])
+        if change.needed or path in (conf.path, conf.directory / "gres.conf"):
+            changes.append(change)
+    return changes
+
+
+def _shipped(name: str) -> Path:
+    return resources.shipped(name if "/" in name else f"etc/{name}")
+
+
+def _lua_library() -> dict[str, str]:
+    root = resources.shipped("etc/lua")
+    return {str(path.relative_to(root)): read_text(path) for path in sorted(root.rglob("*.lua"))}
+
+
+def _service_files(config: Config, install: Path) -> dict[str, str]:
+    files = {
+        "hooks.env": templates.render(
+            "templates/hooks.env.j2",
+            python=sys.executable,
+            package=resources.PACKAGE_DIR,
+            run_dir=config.paths.run_dir,
+            config=install / CONFIG_NAME,
+        )
+    }
+    for service in ["agent", *["planner"] * (config.placement == "planner" or config.planner.order)]:
+        words = (sys.executable, "-I", "-m", "slurm_fraction", service, "--config", install / CONFIG_NAME)
+        name = f"slurm-fraction-{service}.service"
+        files[name] = templates.render(f"{name}.j2", command=" ".join(map(templates.unit_word, words)))
+    return files
+
+
+def _enter_lua(
+    editor: edits.Editor, conf: SlurmConf, files: dict[str, str], notes: list[str]
+) -> list[Change]:
+    """Turn both plugins on, add their entry files to `files`, and return the changes to Slurm's scripts."""
+    directory = install_dir(conf) / "lua"
+    changes = []
+    for plugin in PLUGINS:
+        stock, script = plugin.stock_text(conf), plugin.script(conf)
+        chained = stock is not None and plugin.is_on(conf)
+        if not plugin.is_on(conf):
+            editor.extend(plugin.key, ["lua"])
+        if stock is not None and not chained:
+            notes.append(f"{script} was not in use, since {plugin.key} lacked lua. Its rules stay off.")
+        entry = f"{plugin.name}_entry.lua"
+        files[f"lua/{entry}"] = templates.render(
+            f"templates/{entry}.j2", directory=directory, chained=chained
+        )
+        lua = "".join(text for name, text in files.items() if name.startswith("lua/"))
+        digest = hashlib.sha256(text_file.encode(lua)).hexdigest()[:8]
+        changes.append(Change.to(script, plugin.entered(stock, directory / entry, digest, chained=chained)))
+    return changes
+
+
+def _config_text(path: Path, measured: Mapping[str, Model]) -> str:
+    """The site's settings as it wrote them, unless measured sizes must be added for the other hosts."""
+    text = read_text(path)
+    if not measured:
+        return text
+    plain = text_file.encode(text.removeprefix(BOM).expandtabs(8)).decode(errors="replace")
+    root = yaml.compose(plain, yaml.SafeLoader)
+    if not isinstance(root, yaml.MappingNode):
+        root = yaml.MappingNode("tag:yaml.org,2002:map", [])
+    sizes = {
+        name: {"memory": f"{m.memory_mib}M", **({"reserve": f"{m.reserve_mib}M"} if m.reserve_mib else {})}
+        for name, m in measured.items()
+    }
+    ((key, models),) = yaml.compose(yaml.safe_dump({"models": sizes})).value
+    for pair in [pair for pair in root.value if pair[0].value.lower() == "models"]:
+        root.value.remove(pair)
+        models.value += pair[1].value if isinstance(pair[1], yaml.MappingNode) else []
+    root.value.append((key, models))
+    header = "# The site's settings, with the sizes of GPUs that `slurm-fraction configure` measured.\n"
+    return header + str(yaml.serialize(root))

@@ -1,0 +1,74 @@
+"""Entering our Lua plugins from Slurm's job_submit.lua and cli_filter.lua.
+
+Slurm loads one script of each name. The site's own stays where it is and gains a first line, so the admin
+goes on editing it there, and Slurm goes on noticing.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_fraction.site.templates import lua_string
+from slurm_fraction.slurm.conf import SlurmConf, read_text
+from slurm_fraction.slurm.conf_syntax import items
+
+_MARK = "-- added by slurm-fraction"
+_OUR_LINE = re.compile(rf"^.* {_MARK} \(\w+(, with this file)?\)\r?\n", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    #: The setting of slurm.conf that turns it on.
+    key: str
+
+    def script(self, conf: SlurmConf) -> Path:
+        moved = f"{self.name}_lua_path="
+        paths = [
+            item[len(moved) :] for item in items(conf.get("CliFilterParameters")) if item.startswith(moved)
+        ]
+        return conf.directory / (paths[0] if paths else f"{self.name}.lua")
+
+    def is_on(self, conf: SlurmConf) -> bool:
+        return conf.has(self.key, "lua") or conf.has(self.key, f"{self.name}/lua")
+
+    def stock_text(self, conf: SlurmConf) -> str | None:
+        """The site's own script. None if it has none."""
+        path = self.script(conf)
+        if not path.exists():
+            return None
+        text = read_text(path)
+        line = _OUR_LINE.search(text)
+        stock = _OUR_LINE.sub("", text)
+        return None if line and line[1] and not stock.strip() else stock
+
+    def entered(self, stock: str | None, entry: Path, digest: str, *, chained: bool) -> str:
+        """The script with our line. `digest` changes with our files, so that slurmctld reads them again."""
+        call = 'return enter()(debug.getinfo(1, "S").source:sub(2))'
+        if self is JOB_SUBMIT:
+            code = f"local enter = assert(loadfile({lua_string(entry)})) {call}"
+        else:
+            # Configless mode sends this script to hosts that may lack our files, and sbatch must work there.
+            code = f"local enter = loadfile({lua_string(entry)}) if enter then {call} end"
+            if not chained:
+                code += (
+                    " local function pass() return 0 end"
+                    " slurm_cli_setup_defaults, slurm_cli_pre_submit, slurm_cli_post_submit = pass, pass, pass"
+                    " return 0"
+                )
+        mark = f"{_MARK} ({digest}{', with this file' if stock is None else ''})"
+        line = f"if not rawget(_G, 'slurm_fraction_entered') then {code} end {mark}\n"
+        # Lua allows `#!` only at the very start.
+        head = re.match(r"(\ufeff?#.*\n)?", stock or "")[0]  # type: ignore[index]
+        return head + line + (stock or "")[len(head) :]
+
+
+JOB_SUBMIT = Plugin("job_submit", "JobSubmitPlugins")
+CLI_FILTER = Plugin("cli_filter", "CliFilterPlugins")
+PLUGINS = (JOB_SUBMIT, CLI_FILTER)
+
+
+def is_entered(text: str) -> bool:
+    return bool(_OUR_LINE.search(text))

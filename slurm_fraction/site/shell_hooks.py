@@ -1,0 +1,80 @@
+"""Having Slurm run our Prolog, Epilog and TaskProlog beside the site's own."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from slurm_fraction.site import templates
+from slurm_fraction.site.edits import Editor
+from slurm_fraction.site.survey import Release
+from slurm_fraction.slurm.conf import SlurmConf
+
+#: Our script for each of Slurm's settings, below the installation's directory.
+OURS = {
+    "Prolog": "prolog.d/50-slurm-fraction",
+    "Epilog": "epilog.d/50-slurm-fraction",
+    "TaskProlog": "task_prolog",
+}
+
+
+def chain_name(key: str) -> str:
+    return f"chain/{key.lower()}"
+
+
+def takes_several(key: str, release: Release) -> bool:
+    """Whether Slurm runs every line of this setting, rather than the last."""
+    return key != "TaskProlog" and release >= (24, 5)
+
+
+def is_configless(conf: SlurmConf) -> bool:
+    return conf.has("SlurmctldParameters", "enable_configless")
+
+
+def edit(editor: Editor, conf: SlurmConf, install: Path, release: Release) -> dict[str, str]:
+    """Make the changes, and return the scripts that chain the site's hooks where Slurm cannot."""
+    chains = {}
+    for key, name in OURS.items():
+        ours, site = str(install / name), conf.get(key)
+        for line in conf.setting(key):
+            if Path(line.get(key) or "").is_relative_to(install):
+                raise line.fault(
+                    f"{key} names our script, but our comment is gone; restore the site's own line"
+                )
+        if not site:
+            editor.set(key, ours)
+        elif not takes_several(key, release):
+            chains[chain_name(key)] = _chain(conf, key, site, ours)
+            editor.set(key, str(install / chain_name(key)))
+        elif key == "Prolog":
+            # The site prepares the GPU before we use it, and cleans up after we have let go.
+            editor.append_setting(key, ours)
+        else:
+            editor.insert_setting(key, ours, before=conf.setting(key)[0])
+    editor.extend("PrologFlags", _prolog_flags(conf, release))
+    return chains
+
+
+def _chain(conf: SlurmConf, key: str, site: str, ours: str) -> str:
+    statement = conf.setting(key)[-1]
+    if not site.startswith("/") and is_configless(conf):
+        raise statement.fault(
+            f"configless mode sends {site} to the nodes only while {key} names it, and Slurm runs just one "
+            f"{key}; put the script on every node and give its absolute path here"
+        )
+    is_pattern = key != "TaskProlog" and bool(re.search(r"[*?[]", site))
+    path = str(conf.directory / site)
+    return templates.render(f"templates/{key.lower()}.sh.j2", site=path, ours=ours, is_pattern=is_pattern)
+
+
+def _prolog_flags(conf: SlurmConf, release: Release) -> list[str]:
+    """Alloc runs the prolog before any step. Contain keeps the job's cgroup from its start to its end."""
+    if conf.has("PrologFlags", "NoHold"):
+        return ["Alloc"]
+    # RunInJob would put the site's own root hooks under the job's limits, which is not ours to decide.
+    run_in_job = (
+        release >= (24, 5)
+        and (conf.get("ProctrackType") or "cgroup").lower().endswith("cgroup")
+        and not (conf.has("PrologFlags", "Serial") or conf.get("Prolog") or conf.get("Epilog"))
+    )
+    return ["Alloc", "Contain", *["RunInJob"] * run_in_job]

@@ -1,0 +1,270 @@
+"""Which GPUs a site can share, and the type, shards and mode that each one gets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from slurm_fraction.config import Config, Model, NodeGroup
+from slurm_fraction.errors import FractionError, suggest
+from slurm_fraction.request import Mode
+from slurm_fraction.site.inventory import Gpu, Inventory, Node
+from slurm_fraction.site.lua_settings import GRES_NAMES
+from slurm_fraction.sizes import format_mib
+from slurm_fraction.slurm import hostlist
+from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf_syntax import Statement
+
+Release = tuple[int, int]
+#: Finds the size of a model that fraction.yaml does not state, given its name.
+Measure = Callable[[str], "Model | None"]
+
+_MIG = re.compile(r"\d+g\.\d+gb|nvidia-cap|nvidia-mig", re.IGNORECASE)
+_TYPE = re.compile(r"\w[\w.+-]{0,63}", re.ASCII)
+#: The model of GPUs that have no type anywhere.
+UNTYPED = "gpu"
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU as the site declared it."""
+
+    type: str | None
+    #: None where AutoDetect finds it.
+    file: str | None
+    line: Statement | None
+
+    @property
+    def shareable(self) -> bool:
+        """False for a MIG device, and for another vendor's GPU."""
+        get = self.line.get if self.line else lambda key: None
+        flags = (get("Flags") or "").lower()
+        foreign = re.search("amd_|intel_", flags) and "nvidia" not in flags
+        names = f"{self.type} {get('Type')} {self.file}"
+        return not (foreign or get("MultipleFiles") or "/dev/dri/" in names or _MIG.search(names))
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A GPU as declared, and what it becomes. `gpu` is None if it is left alone."""
+
+    device: Device
+    gpu: Gpu | None
+
+    @property
+    def type(self) -> str | None:
+        return self.gpu.gres_type if self.gpu else self.device.type
+
+
+@dataclass
+class Survey:
+    inventory: Inventory
+    #: For each node with a shared GPU, all its GPUs in Slurm's order.
+    slots: Mapping[str, list[Slot]]
+    #: The sizes that were measured rather than stated.
+    measured: dict[str, Model] = field(default_factory=dict)
+
+
+def devices(conf: SlurmConf, node: str) -> list[Device]:
+    """A node's GPUs in Slurm's order: by the types in its `Gres=`, then as gres.conf lists them."""
+    listed = [
+        Device(line.get("Type"), file, line)
+        for line in conf.gres_lines(node, "gpu")
+        for file in line.names("File") or [line.get("MultipleFiles") or ""]
+        if file
+    ]
+    found: list[Device] = []
+    record = conf.nodes[node]
+    if record.count("gpu") > 1024:
+        raise record.statement.fault(f"{node} has more GPUs than the 1024 that Slurm allows")
+    for gres in (gres for gres in record.gres if gres.name == "gpu"):
+        matching = [d for d in listed if not gres.type or (d.type or "").lower() == gres.type.lower()]
+        taken = matching[: gres.count]
+        listed = [device for device in listed if device not in taken]
+        found += (replace(device, type=gres.type) for device in taken)
+        found += [Device(gres.type, None, None)] * (gres.count - len(taken))
+    return found
+
+
+def node_settings(config: Config, conf: SlurmConf) -> dict[str, NodeGroup]:
+    """Each node's entries under `nodes`, later ones adding to earlier ones."""
+    settings = {name: NodeGroup(name, driver=config.driver) for name in conf.nodes}
+    for group in config.nodes:
+        for name in hostlist.expand(group.names):
+            if name not in settings:
+                hint = suggest(name, settings) if 0 < len(settings) <= 20 else "check its spelling"
+                raise FractionError(f"fraction.yaml names the node {name}, which {conf.path} lacks; {hint}")
+            known = settings[name]
+            settings[name] = NodeGroup(
+                name,
+                group.model or known.model,
+                group.driver or known.driver,
+                group.sm_gpus or known.sm_gpus,
+                group.share and known.share,
+            )
+    return settings
+
+
+def model_name(device: Device, group: NodeGroup) -> str | None:
+    """The entry of `models` that holds a GPU's size. Slurm ignores a Type that only gres.conf has; we need not."""
+    hinted = device.type or (device.line and device.line.get("Type"))
+    return group.model or (hinted.lower() if hinted else None)
+
+
+def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) -> Survey:
+    if config.placement == "planner" and release < (24, 11):
+        raise FractionError("placement: planner needs Slurm 24.11 or later; use placement: pools")
+    sizes = _Sizes(config, conf, measure)
+    settings = node_settings(config, conf)
+    slots = {name: _slots(config, conf, group, sizes) for name, group in settings.items() if group.share}
+    slots = {name: found for name, found in slots.items() if any(slot.gpu for slot in found)}
+    split = {model for found in slots.values() for model in _split_models(found)}
+    slots = {name: _typed(conf, name, found, split) for name, found in slots.items()}
+    if not slots:
+        raise FractionError(
+            f"{conf.path}: no node has a GPU to share; fractions need whole NVIDIA GPUs in a node's Gres=, "
+            "such as Gres=gpu:h100:4"
+        )
+    members = {name: conf.members(partition) for name, partition in conf.partitions.items()}
+    nodes = tuple(
+        Node(
+            name,
+            tuple(
+                slot.gpu or Gpu(index, slot.type or "", slot.type, 0, None)
+                for index, slot in enumerate(slots.get(name) or (Slot(d, None) for d in devices(conf, name)))
+            ),
+            settings[name].driver,
+            tuple(partition for partition in members if name in members[partition]),
+        )
+        for name, record in conf.nodes.items()
+        if record.count("gpu")
+    )
+    several = conf.has("SelectTypeParameters", "MULTIPLE_SHARING_GRES_PJ") or (
+        config.several_gpus
+        and config.placement == "pools"
+        and release >= (23, 11)
+        and any(sum(gpu.shards > 0 for gpu in node.gpus) > 1 for node in nodes)
+    )
+    present = {gres.name for record in conf.nodes.values() for gres in record.gres}
+    foreign = tuple(name for name in GRES_NAMES if name in present)
+    return Survey(Inventory(nodes, conf.default_partition, several, release, foreign), slots, sizes.measured)
+
+
+class _Sizes:
+    def __init__(self, config: Config, conf: SlurmConf, measure: Measure) -> None:
+        self._config, self._conf, self._measure = config, conf, measure
+        self.measured: dict[str, Model] = {}
+        types = {(gres.type or "").lower() for node in conf.nodes.values() for gres in node.gres}
+        unused = set(config.models) - types - {group.model for group in config.nodes}
+        # A site with untyped GPUs and a single model needs to name it only once.
+        self.only = unused.pop() if len(config.models) == len(unused) == 1 else None
+
+    def shards(self, node: str, name: str) -> int:
+        model = self._config.models.get(name) or self.measured.get(name) or self._measure(name)
+        line = self._conf.nodes[node].statement
+        if not model:
+            what, entry = f"{node}'s {name} GPUs", f"`models: {{{name}: {{memory: 80G}}}}`"
+            if name == UNTYPED:
+                what = f"{node}'s untyped GPUs"
+                entry = f"`models: {{a100: {{memory: 80G}}}}` and `nodes: [{{names: {node}, model: a100}}]`"
+            raise line.fault(
+                f"the memory of {what} is unknown; state it in fraction.yaml, as in {entry}, "
+                f"or run configure on {node}, or leave it out with `nodes: [{{names: {node}, share: false}}]`"
+            )
+        if name not in self._config.models:
+            self.measured[name] = model
+        if model.usable_mib < max(self._config.min_size_mib, self._config.shard_mib):
+            raise line.fault(f"{node}'s GPUs offer {format_mib(model.usable_mib)}, less than one fraction")
+        return model.usable_mib // self._config.shard_mib
+
+
+def _slots(config: Config, conf: SlurmConf, group: NodeGroup, sizes: _Sizes) -> list[Slot]:
+    node, record = group.names, conf.nodes[group.names]
+    autodetect = conf.autodetect(node)
+    if autodetect and not re.search("(?i)nvml|nvidia", autodetect.get("AutoDetect") or ""):
+        return []
+    declared = devices(conf, node)
+    shared = {i: device for i, device in enumerate(declared) if device.shareable}
+    sm = set(shared) if group.sm_gpus == "all" else set(group.sm_gpus)
+    if sm - set(shared):
+        raise record.statement.fault(
+            f"sm_gpus in fraction.yaml names GPU {min(sm - set(shared))} of {node}, "
+            f"but the GPUs that it can share are {sorted(shared)}"
+        )
+    if group.model and len({device.type for device in shared.values()}) > 1:
+        raise record.statement.fault(
+            f"{node} mixes GPU types, so fraction.yaml cannot give it one model; list each type under models"
+        )
+    if shared and record.count("mps"):
+        raise record.statement.fault(
+            f"{node} has gres/mps, and beside shards Slurm gives one GPU to two kinds of job at once; remove "
+            f"mps from the node, or leave it out with `nodes: [{{names: {node}, share: false}}]`"
+        )
+    slots = [Slot(device, None) for device in declared]
+    for index, device in shared.items():
+        hinted = device.type or (device.line and device.line.get("Type"))
+        if hinted and not _TYPE.fullmatch(hinted):
+            raise record.statement.fault(
+                f"the GPU type {hinted!r} must be made of letters, digits and _ . + -"
+            )
+        size_name = model_name(device, group) or sizes.only or UNTYPED
+        mode = None if config.placement == "planner" else Mode.SM if index in sm else Mode.TIMESLICE
+        gpu = Gpu(index, device.type or size_name, device.type, sizes.shards(node, size_name), mode)
+        slots[index] = Slot(device, gpu)
+    return slots
+
+
+def _split_models(slots: list[Slot]) -> set[str]:
+    """The models on a node that hosts both modes."""
+    gpus = [slot.gpu for slot in slots if slot.gpu]
+    return {gpu.model for gpu in gpus} if len({gpu.mode for gpu in gpus}) > 1 else set()
+
+
+def _typed(conf: SlurmConf, node: str, slots: list[Slot], split: set[str]) -> list[Slot]:
+    """Give types to GPUs that a job could not otherwise pick, and leave all others as they are.
+
+    A job names one type. So where a model has both modes on some node, its `sm` GPUs get one suffix on all.
+    """
+
+    def type_of(gpu: Gpu) -> str | None:
+        if gpu.mode is None:
+            return f"{gpu.model}_g{gpu.index}"
+        if gpu.model in split:
+            return f"{gpu.model}_sm" if gpu.mode is Mode.SM else gpu.model
+        return gpu.gres_type
+
+    slots = [replace(slot, gpu=slot.gpu and replace(slot.gpu, gres_type=type_of(slot.gpu))) for slot in slots]
+    _require_files(conf, node, slots)
+    # Slurm numbers a node's GPUs type by type, so new types can change the order.
+    order = list(dict.fromkeys(slot.type for slot in slots))
+    slots.sort(key=lambda slot: order.index(slot.type))
+    return [replace(slot, gpu=slot.gpu and replace(slot.gpu, index=i)) for i, slot in enumerate(slots)]
+
+
+def _require_files(conf: SlurmConf, node: str, slots: list[Slot]) -> None:
+    """Refuse what Slurm can do only for GPUs that gres.conf lists."""
+    autodetect = conf.autodetect(node)
+    if autodetect and any(slot.type != slot.device.type for slot in slots):
+        raise autodetect.fault(
+            f"{node} needs GPU types of our own, for two modes on one node or for the planner, and AutoDetect "
+            f"accepts only parts of the product's name; list its GPUs as `slurmd -G` shows them, on lines like "
+            f"`NodeName={node} AutoDetect=off Name=gpu Type=... File=... Cores=...`, or give each node one mode"
+        )
+    unlisted = next((slot.device for slot in slots if slot.gpu and not slot.device.file), None)
+    if not unlisted:
+        return
+    example = (
+        f"`NodeName={node} Name=gpu{f' Type={unlisted.type}' if unlisted.type else ''} File=/dev/nvidia0`"
+    )
+    statement = conf.nodes[node].statement
+    if not autodetect:
+        raise statement.fault(
+            f"{conf.directory / 'gres.conf'} does not list all of {node}'s GPUs and has no AutoDetect for it; "
+            f"add lines like {example}, in one gres.conf for all nodes"
+        )
+    if len({(slot.type, slot.gpu and slot.gpu.shards) for slot in slots}) > 1:
+        raise statement.fault(
+            f"{node} mixes kinds of GPU, and Slurm would spread shards evenly over them; keep AutoDetect, and "
+            f"add each whole GPU to gres.conf as `slurmd -G` shows it, on lines like {example}"
+        )

@@ -1,0 +1,46 @@
+"""Rendering the templates under `etc/`, with a filter that quotes for each language."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from typing import Any
+
+import jinja2
+
+from slurm_fraction import resources
+from slurm_fraction.site.lua_settings import literal
+
+
+def lua_string(value: object) -> str:
+    return literal(str(value))
+
+
+def shell_word(value: object) -> str:
+    return shlex.quote(str(value))
+
+
+def shell_glob(pattern: str) -> str:
+    """A word in which only `*`, `?` and simple `[...]` sets keep their meaning."""
+    pieces = re.split(r"([*?]|\[!?[\w.-]+\])", pattern, flags=re.ASCII)
+    return "".join(piece if i % 2 else shlex.quote(piece) for i, piece in enumerate(pieces) if piece)
+
+
+def unit_word(value: object) -> str:
+    """An argument in a systemd unit's ExecStart."""
+    text = str(value)
+    if re.fullmatch(r"[\w/.+@-]+", text, re.ASCII):
+        return text
+    escaped = re.sub(r'["\\]', r"\\\g<0>", text).replace("\n", r"\n")
+    return '"' + escaped.replace("%", "%%").replace("$", "$$") + '"'
+
+
+def render(name: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(resources.shipped("etc")),
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+        trim_blocks=True,
+    )
+    environment.filters.update(lua=lua_string, sh=shell_word, glob=shell_glob)
+    return environment.get_template(name).render(values)

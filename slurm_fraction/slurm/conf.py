@@ -1,0 +1,228 @@
+"""A site's slurm.conf and the files beside it, as Slurm understands them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from slurm_fraction import text_file
+from slurm_fraction.slurm import conf_syntax, hostlist
+from slurm_fraction.slurm.conf_syntax import BOM, Statement, items
+
+MAX_FILE_MIB = 8
+MAX_INCLUDE_DEPTH = 16
+MAX_INCLUDES = 4096
+
+#: Lines that describe one thing. The keys on every other line are the cluster's settings.
+_RECORDS = ("nodename", "partitionname", "nodeset", "downnodes", "frontendname")
+_COUNT = re.compile(r"([0-9]{1,20})(?:([kmgtp])(?:i?b)?)?", re.IGNORECASE)
+
+Reader = Callable[[Path], str]
+
+
+def read_text(path: Path) -> str:
+    return text_file.decode(text_file.read_bytes(path, MAX_FILE_MIB), path)
+
+
+def parse_count(text: str) -> int | None:
+    """A GRES count such as `4` or `80G`. None if the text is no count."""
+    match = _COUNT.fullmatch(text)
+    return int(match[1]) << 10 * " kmgtp".index((match[2] or " ").lower()) if match else None
+
+
+@dataclass(frozen=True)
+class Gres:
+    """One item of a node's `Gres=`, such as `gpu:h100:4`."""
+
+    name: str
+    type: str | None
+    count: int
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> Gres:
+        name, *rest = (word for word in text.partition("(")[0].split(":") if word.lower() != "no_consume")
+        count = parse_count(rest[-1]) if rest else None
+        if count is not None:
+            rest.pop()
+        return cls(name.lower(), ":".join(rest) or None, 1 if count is None else count, text)
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """A NodeName or PartitionName line, with the DEFAULT lines before it."""
+
+    statement: Statement
+    defaults: tuple[Statement, ...]
+
+    def get(self, key: str) -> str | None:
+        values = (statement.get(key) for statement in (self.statement, *reversed(self.defaults)))
+        return next((value for value in values if value is not None), None)
+
+    @cached_property
+    def gres(self) -> list[Gres]:
+        return [Gres.parse(item) for item in items(self.get("Gres"))]
+
+    def count(self, name: str) -> int:
+        return sum(gres.count for gres in self.gres if gres.name == name)
+
+
+@dataclass(frozen=True)
+class ConfFile:
+    has_bom: bool
+    statements: list[Statement]
+
+
+@dataclass
+class SlurmConf:
+    path: Path
+    read: Reader = read_text
+    #: Every file read so far, by its real path.
+    files: dict[Path, ConfFile] = field(default_factory=dict, init=False)
+    #: slurm.conf's statements, with those of included files in their place.
+    statements: list[Statement] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        self.path = Path(os.path.abspath(self.path))
+        self._includes = 0
+        # One by one, because an Include's %c needs the ClusterName before it.
+        for statement in self._walk(self.path, ()):
+            self.statements.append(statement)
+
+    @property
+    def directory(self) -> Path:
+        return self.path.parent
+
+    def file(self, path: Path) -> ConfFile:
+        real = Path(os.path.realpath(path))
+        if real not in self.files:
+            text = self.read(path)
+            self.files[real] = ConfFile(text.startswith(BOM), conf_syntax.parse(text.removeprefix(BOM), path))
+        return self.files[real]
+
+    def _walk(self, path: Path, parents: tuple[str, ...]) -> Iterator[Statement]:
+        parents = (*parents, os.path.realpath(path))
+        for statement in self.file(path).statements:
+            if statement.pairs:
+                yield statement
+            if statement.include is None:
+                continue
+            name = statement.include
+            if "%c" in name:
+                cluster = next((s.get("ClusterName") for s in self.statements if s.get("ClusterName")), None)
+                if not cluster:
+                    raise statement.fault("Include uses %c before ClusterName is set")
+                name = name.replace("%c", cluster.lower())
+            included = self.directory / name
+            self._includes += 1
+            if os.path.realpath(included) in parents:
+                raise statement.fault(f"Include loop: {included} is already being read")
+            if len(parents) > MAX_INCLUDE_DEPTH or self._includes > MAX_INCLUDES:
+                raise statement.fault(f"more than {MAX_INCLUDES} Includes, or over {MAX_INCLUDE_DEPTH} deep")
+            if not included.exists():
+                hint = "; Slurm does not expand patterns here" if "*" in name else ""
+                raise statement.fault(f"the included file {included} does not exist{hint}")
+            yield from self._walk(included, parents)
+
+    def beside(self, name: str) -> list[Statement]:
+        """The statements of a file such as cgroup.conf. Empty if there is no such file."""
+        path = self.directory / name
+        return list(self._walk(path, ())) if path.exists() else []
+
+    @cached_property
+    def _settings(self) -> list[Statement]:
+        return [statement for statement in self.statements if statement.kind not in _RECORDS]
+
+    def setting(self, key: str) -> list[Statement]:
+        """The lines that set a key. For most keys only the last counts."""
+        return [statement for statement in self._settings if statement.pair(key)]
+
+    def get(self, key: str) -> str | None:
+        found = self.setting(key)
+        return found[-1].get(key) if found else None
+
+    def has(self, key: str, item: str) -> bool:
+        """Whether a comma-separated setting lists an item, in any letter case."""
+        return item.lower() in items((self.get(key) or "").lower())
+
+    def where(self, key: str) -> str:
+        found = self.setting(key)
+        return found[-1].where if found else str(self.path)
+
+    def _records(self, kind: str) -> Iterator[Record]:
+        defaults: tuple[Statement, ...] = ()
+        for statement in self.statements:
+            if statement.kind == kind and statement.pairs[0].value.upper() == "DEFAULT":
+                defaults += (statement,)
+            elif statement.kind == kind:
+                yield Record(statement, defaults)
+
+    @cached_property
+    def nodes(self) -> dict[str, Record]:
+        nodes: dict[str, Record] = {}
+        for record in self._records("nodename"):
+            for name in record.statement.names("NodeName"):
+                if name in nodes:
+                    raise record.statement.fault(
+                        f"{name} is already defined at {nodes[name].statement.where}"
+                    )
+                nodes[name] = record
+            if len(nodes) > hostlist.MAX_NAMES:
+                raise record.statement.fault(f"more than {hostlist.MAX_NAMES} nodes")
+        return nodes
+
+    @cached_property
+    def partitions(self) -> dict[str, Record]:
+        return {record.statement.pairs[0].value: record for record in self._records("partitionname")}
+
+    @property
+    def default_partition(self) -> str | None:
+        yes = ("yes", "true", "up", "1")
+        marked = [name for name, p in self.partitions.items() if (p.get("Default") or "").lower() in yes]
+        return marked[-1] if marked else None
+
+    def members(self, partition: Record) -> set[str]:
+        """A partition's nodes, with `ALL` and node sets spelled out."""
+        sources = (partition.statement, *reversed(partition.defaults))
+        listed = next((s.names("Nodes") for s in sources if s.pair("Nodes")), [])
+        sets = {s.pairs[0].value: s for s in self.statements if s.kind == "nodeset"}
+        members = set()
+        for name in listed:
+            if name in sets:
+                members.update(sets[name].names("Nodes"), self._with_feature(sets[name].get("Feature")))
+            else:
+                members.add(name)
+        return set(self.nodes) if members & {"ALL", "all", "All"} else members & self.nodes.keys()
+
+    def _with_feature(self, feature: str | None) -> list[str]:
+        return [
+            name
+            for name, node in self.nodes.items()
+            if feature in items(node.get("Features") or node.get("Feature"))
+        ]
+
+    @cached_property
+    def gres_statements(self) -> list[Statement]:
+        return self.beside("gres.conf")
+
+    @cached_property
+    def _gres_by_node(self) -> dict[str, list[Statement]]:
+        found: dict[str, list[Statement]] = {name: [] for name in self.nodes}
+        for statement in self.gres_statements:
+            for name in statement.names("NodeName") if statement.pair("NodeName") else self.nodes:
+                found.setdefault(name, []).append(statement)
+        return found
+
+    def gres_lines(self, node: str, name: str) -> list[Statement]:
+        """The lines of gres.conf that describe one GRES on one node."""
+        return [s for s in self._gres_by_node[node] if (s.get("Name") or "").lower() == name]
+
+    def autodetect(self, node: str) -> Statement | None:
+        """The line of gres.conf that turns AutoDetect on for a node. A node's own line beats a global one."""
+        found = [s for s in self._gres_by_node[node] if s.pair("AutoDetect")]
+        line = next(reversed([s for s in found if s.pair("NodeName")] or found), None)
+        return line if line and not re.search(r"(?i)\boff\b", line.get("AutoDetect") or "") else None
