@@ -34,7 +34,6 @@ def up(
     `edit` may change the stock site's files before `configure` reads them. If the process `owner`
     ends, the sandbox takes itself down.
     """
-    host.require_programs()
     umask = os.umask(0o022)
     try:
         sandbox = _claim(directory, options)
@@ -93,6 +92,7 @@ def _claim(directory: Path, options: Options) -> Sandbox:
         raise FractionError(f"{directory} holds a stopped sandbox; delete it, or name another directory")
     if root.exists() and (not root.is_dir() or any(root.iterdir())):
         raise FractionError(f"{directory} is not an empty directory; name a new or an empty one")
+    host.require_programs()
     root.mkdir(parents=True, exist_ok=True)
     # Of two `up` that race for one directory, the second fails here.
     for name in ("etc", "bin", "lib", "log", "run", "state", "state/slurmctld", "work"):
