@@ -192,6 +192,7 @@ def _fraction_yaml(sandbox: Sandbox, cgroup_root: str) -> str:
         "models": {MODEL: {"memory": format_mib(options.gpu_memory_mib)}},
         "driver": options.driver,
         "placement": options.placement,
+        "several_gpus": True,
         "paths": paths,
     }
     if options.sm_gpus:
