@@ -75,8 +75,8 @@ class Hierarchy:
                     self._disable_below(child, controller)
             _switch(cgroup, f"-{controller}")
 
-    def limit(self, cgroup: Path, device: Device, limit: Limit) -> bool:
-        """Put a limit in force until `clear`. Return False if it already was."""
+    def limit(self, cgroup: Path, device: Device, limit: Limit) -> Limit:
+        """Put a limit in force until `clear`. Return the one that was in force before."""
         pin = cgroup / _PIN
         try:
             pin.mkdir(exist_ok=True)
@@ -84,12 +84,14 @@ class Hierarchy:
             raise CgroupError(f"cannot create {pin}") from error
         self.enable_down_to(cgroup)
         # The pin lies below the cgroup as tasks do, so it shows what a task would get.
-        if device.limit(pin) == limit:
-            return False
-        device.set_limit(cgroup, limit)
-        if (found := device.limit(pin)) != limit:
-            raise CgroupError(f"{device.uuid} accepted {limit} for {cgroup}, but applies {found} below it")
-        return True
+        before = device.limit(pin)
+        if before != limit:
+            device.set_limit(cgroup, limit)
+            if (found := device.limit(pin)) != limit:
+                raise CgroupError(
+                    f"{device.uuid} accepted {limit} for {cgroup}, but applies {found} below it"
+                )
+        return before
 
     def clear(self, cgroup: Path, devices: Iterable[Device]) -> None:
         """Lift the limits, and remove the cgroup unless its owner is still using it."""

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from slurm_fraction import commands
@@ -32,6 +32,10 @@ _children: dict[int, subprocess.Popen[bytes]] = {}
 
 class MpsError(FractionError):
     """MPS refused something, or did not do what it accepted."""
+
+
+class MpsMissing(MpsError):
+    """The MPS programs are not installed."""
 
 
 class MpsStartError(MpsError):
@@ -81,7 +85,7 @@ class Daemon:
             raise MpsError(f"{self.pipe_dir} is too long for MPS; choose a shorter paths.run_dir")
         program = shutil.which(CONTROL)
         if not program:
-            raise MpsError(f"{CONTROL} is not on PATH; install the driver's MPS programs")
+            raise MpsMissing(f"{CONTROL} is not on PATH; install the driver's MPS programs")
         # Left to itself the daemon would make the pipe directory writable by anyone.
         for directory in (self.directory, self.pipe_dir, self.log_dir):
             directory.mkdir(mode=0o755, exist_ok=True)
@@ -127,13 +131,24 @@ class Daemon:
 
     def kill(self, spare_running: bool = False) -> None:
         """Kill the daemon and its servers, or with `spare_running` only what earlier daemons left."""
-        sessions = {daemon.pid for daemon in self._generations()[: -1 if spare_running else None]}
+        running = self.process() if spare_running else None
+        sessions = {daemon.pid for daemon in self._generations() if daemon != running}
         if sessions:
             victims = [p for p in Process.all() if p.session in sessions and self.owns(p)]
             for victim in victims:
                 victim.kill()
             wait_until(lambda: not any(victim.alive() for victim in victims), 5)
             self.process()
+
+    def kill_if_silent(self, question: Callable[[], object]) -> None:
+        """Kill a daemon that runs but answers nothing, twice over. Its servers are left to their clients."""
+        daemon = self.process()
+        for _ in range(2 if daemon else 0):
+            with contextlib.suppress(commands.CommandTimeout):
+                question()
+                return
+        if daemon:
+            daemon.kill()
 
     def stop(self, *quit_args: str, stdin: str = "") -> None:
         """Ask it to quit, kill what remains, and remove its files."""

@@ -14,7 +14,7 @@ def shows_size(shown: str, mib: int) -> bool:
     match = re.fullmatch(r"(\d+) ?([KMG])B?", shown.strip(), re.IGNORECASE)
     if not match:
         return False
-    unit_kib = 1024 ** "KMG".index(match[2].upper())
+    unit_kib = 1 << 10 * "KMG".index(match[2].upper())
     return int(match[1]) == mib * 1024 // unit_kib > 0
 
 

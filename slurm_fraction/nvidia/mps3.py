@@ -117,24 +117,27 @@ class Mps3:
             shown = self._ask("server", "get", server, "timeslice-pct")
             _confirm(f"a time slice of {percent}%", shown, _is_number(shown, percent))
 
-    def create_partition(self, server: str, uuid: str, partition: SmPartition) -> None:
-        """Allowed only while the GPU has no client."""
+    def ensure_partition(self, server: str, uuid: str, partition: SmPartition) -> None:
+        """Creating one is allowed only while the GPU has no client."""
         where = (f"--server={server}", f"--device={uuid}")
-        options = [f"--chunks={partition.chunks}", f"--shareable={str(partition.shareable).lower()}"]
-        if partition.max_chunks is not None:
-            options.append(f"--max-chunks={partition.max_chunks}")
-        self._ask("sm-partition", "create", partition.name, *where, *options)
-        rows = [
-            row for row in self._rows("sm-partition", "list", *where, "--all") if partition.name in row[2:3]
-        ]
-        holds = any(
+
+        def listed() -> list[str]:
+            rows = self._rows("sm-partition", "list", *where, "--all")
+            return next((row for row in rows if partition.name in row[2:3]), [])
+
+        if not (row := listed()):
+            options = [f"--chunks={partition.chunks}", f"--shareable={str(partition.shareable).lower()}"]
+            if partition.max_chunks is not None:
+                options.append(f"--max-chunks={partition.max_chunks}")
+            self._ask("sm-partition", "create", partition.name, *where, *options)
+            row = listed()
+        holds = (
             len(row) == 11
             and row[3] == str(partition.chunks)
             and (row[6].lower() in _TRUE) == partition.shareable
             and (partition.max_chunks is None or row[7] == str(partition.max_chunks))
-            for row in rows
         )
-        _confirm(f"SM partition {partition.name}", str(rows), holds)
+        _confirm(f"SM partition {partition.name}", ",".join(row), holds)
 
     def namespace_dir(self, server: str, namespace: str) -> Path:
         """The pipe directory of the namespace's clients."""

@@ -109,7 +109,8 @@ class Device:
         memory = _if_offered(pynvml.nvmlDeviceGetMemoryInfo, handle, version=pynvml.nvmlMemory_v2)
         memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
         self.total_mib: int = memory.total // MIB
-        self.reserved_mib: int = getattr(memory, "reserved", 0) // MIB
+        #: Less what the driver keeps for itself.
+        self.usable_mib: int = (memory.total - getattr(memory, "reserved", 0)) // MIB
 
     def obstacle(self) -> str | None:
         """Say what keeps jobs from sharing this GPU now, with the remedy."""
@@ -169,6 +170,15 @@ class Device:
             stats = self._call("read a peak", lambda: pynvml.nvmlDeviceGetAccountingStats(self._handle, pid))
             return None if stats.maxMemoryUsage is None else int(-(-stats.maxMemoryUsage // MIB))
         return None
+
+    def offers_limits(self) -> bool:
+        """Whether the driver has the calls for cgroup limits at all. Only setting one shows that they work."""
+        asked = pynvml.c_nvmlGetMemoryLimits_v1_t(b"/")
+        try:
+            self._call("read a limit", lambda: pynvml.nvmlDeviceGetMemoryLimits_v1(self._handle, asked))
+        except NvmlError as error:
+            return bool(error.code != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+        return True
 
     def set_limit(self, cgroup: Path, limit: Limit) -> None:
         hard = _NO_LIMIT if limit.hard_mib is None else limit.hard_mib * MIB

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import socket
@@ -45,6 +46,19 @@ def parse_gpu_files(log: str) -> list[GpuFile]:
         else:
             gpus += [files] if int(count) == 1 else paths
     return [GpuFile(path, shards.get(path, 0)) for path in gpus]
+
+
+def conf_stamp() -> list[tuple[str, float]]:
+    """A value that changes when slurm.conf, gres.conf or a file beside them does."""
+    named = os.environ.get("SLURM_CONF")
+    places = [Path(named).parent] if named else [Path("/etc/slurm"), _FETCHED_CONF.parent]
+    stamp = []
+    for place in places:
+        with contextlib.suppress(OSError), os.scandir(place) as entries:
+            stamp += [
+                (entry.path, entry.stat().st_mtime) for entry in entries if entry.name.endswith(".conf")
+            ]
+    return sorted(stamp)
 
 
 def gpu_files(client: SlurmClient, node: str) -> list[GpuFile]:

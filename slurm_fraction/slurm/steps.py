@@ -8,6 +8,7 @@ from pathlib import Path
 
 from slurm_fraction.processes import Process, read_proc
 
+_SLUID = re.compile(r"s[0-9A-Z]{13}")
 _STEPD_TITLE = re.compile(r"slurmstepd: \[(\d+)\.")
 
 
@@ -28,6 +29,7 @@ class Steps:
 
     def __init__(self, node: str, cgroup_root: Path) -> None:
         self._root = cgroup_root
+        self._sluids: dict[str, int | None] = {}
         self._scope_names = (f"{node}_slurmstepd.scope", "slurmstepd.scope")
         # Anchored, because a user can give any name to a cgroup under their own systemd service.
         self._v2 = re.compile(
@@ -44,8 +46,16 @@ class Steps:
                         return parent / name
         return None
 
-    def job_of_cgroup(self, cgroup: Path) -> int | None:
-        """The job that a directory in the scope stands for."""
+    def cgroup_of_job(self, scope: Path, job_id: int) -> Path | None:
+        """The job's directory in the scope. It appears with the job's first step."""
+        if (by_id := scope / f"job_{job_id}").is_dir():
+            return by_id
+        names = [name for name in os.listdir(scope) if _SLUID.fullmatch(name)]
+        known = {name: self._sluids.get(name) or self._job_of_cgroup(scope / name) for name in names}
+        self._sluids = known
+        return next((scope / name for name, job in known.items() if job == job_id), None)
+
+    def _job_of_cgroup(self, cgroup: Path) -> int | None:
         if match := re.fullmatch(r"job_(\d+)", cgroup.name):
             return int(match[1])
         # From 26.05 on the name is a SLUID. The slurmstepd processes inside tell the job's id.
@@ -63,15 +73,10 @@ class Steps:
     def job_of(self, process: Process) -> int | None:
         """By its cgroup, or else by the slurmstepd that it descends from."""
         membership = read_proc(process.pid, "cgroup")
-        if (v2 := self._v2.search(membership)) and (job := self.job_of_cgroup(self._root / v2[1][1:])):
+        if (v2 := self._v2.search(membership)) and (job := self._job_of_cgroup(self._root / v2[1][1:])):
             return job
         if v1 := self._v1.search(membership):
             return int(v1[1])
         # The outermost one, since a job could start a program of that name itself.
         stepds = [job for ancestor in process.lineage() if (job := _job_of_stepd(ancestor)) is not None]
         return stepds[-1] if stepds else None
-
-    def cgroup_of(self, process: Process) -> Path | None:
-        """The cgroup v2 directory that the process is in."""
-        match = re.search(r"(?m)^0::/(.*)", read_proc(process.pid, "cgroup"))
-        return self._root / match[1] if match else None

@@ -1,0 +1,235 @@
+"""A job's life on this node: admitted by the prolog, released by the epilog, and reconciled in between."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+
+from slurm_fraction.accounting.part import End, Part
+from slurm_fraction.config import Config
+from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.node.admission import Admission, boot_id
+from slurm_fraction.node.background import Background
+from slurm_fraction.node.caps import Caps
+from slurm_fraction.node.enforcer import Enforcer
+from slurm_fraction.node.gpus import Gpus
+from slurm_fraction.node.job import Job
+from slurm_fraction.node.jobdir import ENV, REFUSED, RELEASED, UNDECIDED, JobDir
+from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.refusal import turn_away
+from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.node.watchdog import Watchdog
+from slurm_fraction.nvidia.mps2 import Mps2
+from slurm_fraction.record import request_in
+from slurm_fraction.request import Request
+from slurm_fraction.sizes import format_mib
+from slurm_fraction.slurm import jobs
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.steps import Steps
+
+log = logging.getLogger(__name__)
+
+
+def _is_run_of(job: Job, found: jobs.Job | None) -> bool:
+    """A requeued job keeps its id, and so may a later job once ids have wrapped."""
+    return bool(
+        found and (found.start_time, found.restart_count) == (job.run.start_time, job.run.restart_count)
+    )
+
+
+class Agent:
+    def __init__(self, config: Config, node: str, report: Callable[[Part], None]) -> None:
+        self.node = node
+        self.paths = paths = config.paths.on_node(node)
+        client = SlurmClient(config.paths.slurm_bin_dir)
+        steps = Steps(node, paths.cgroup_root)
+        self._report = report
+        self._slurm = jobs.connect(client)
+        self._job_locks: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
+        self._job_locks_guard = threading.Lock()
+        self.background = background = Background()
+        self.ledger = ledger = Ledger(paths.state_dir)
+        self.gpus = gpus = Gpus(client, node)
+        self.supervisor = supervisor = Supervisor(paths.run_dir, config, ledger)
+        self.watchdog = watchdog = Watchdog(
+            config.sample_interval, ledger, gpus, steps, supervisor, self._slurm, background
+        )
+        caps = Caps(paths.cgroup_root, ledger, gpus, steps, client)
+        self.admission = Admission(config, node, ledger, gpus, caps, supervisor)
+        self.enforcer = Enforcer(
+            paths, ledger, gpus, steps, caps, supervisor, watchdog, self._slurm, background
+        )
+        self.enforcer.on_failure = self._withdraw
+        for job in ledger.running():
+            for share in job.shares:
+                share.usage.incomplete = True
+            if job.boot_id != boot_id():
+                job.cgroup = None
+                self._close(job, End.LOST)
+
+    def directory(self, job_id: int) -> JobDir:
+        return JobDir(self.paths.run_dir, job_id)
+
+    def _lock(self, job_id: int) -> threading.Lock:
+        """Taken before any GPU's lock."""
+        with self._job_locks_guard:
+            return self._job_locks.setdefault(job_id, threading.Lock())
+
+    def admit(self, job_id: int, uid: int) -> None:
+        """The prolog's call, for every job with a GPU. Whatever goes wrong, the prolog need not fail."""
+        with self._lock(job_id):
+            directory = self.directory(job_id)
+            try:
+                found = self._slurm.job(job_id)
+            except jobs.AmbiguousJob as error:
+                turn_away(self._slurm, directory, job_id, str(job_id), uid, str(error), retry=False)
+                return
+            except FractionError as error:
+                log.error("job %d: cannot tell yet whether it holds a fraction: %s", job_id, describe(error))
+                directory.open_to(uid)
+                directory.say(UNDECIDED)
+                return
+            if (earlier := self.ledger.get(job_id)) and (earlier.ending or not _is_run_of(earlier, found)):
+                self._finish_unreleased(earlier)
+            if found and found.holds_resources and self.node in found.shards:
+                directory.forget(REFUSED, RELEASED)
+                self._admit(found)
+            elif not self.ledger.get(job_id):
+                self._remove_directory(job_id)
+        if found and (whole := found.whole_gpus.get(self.node)):
+            self._verify(job for job in self.ledger.jobs() if any(s.index in whole for s in job.shares))
+
+    def _admit(self, found: jobs.Job) -> None:
+        directory = self.directory(found.id)
+        job = self.ledger.get(found.id)
+        try:
+            if job and job.ending:
+                raise FractionError("its previous run on this node has not been cleaned up yet")
+            job = job or self._enter(found)
+            self.enforcer.enforce(job)
+        except Exception as error:
+            if not isinstance(error, (FractionError, OSError)):
+                log.exception("job %d: a bug kept it from starting", found.id)
+            if job and not job.ending:
+                self._roll_back(job)
+            turn_away(self._slurm, directory, found.id, found.address, found.uid, describe(error), retry=True)
+
+    def _enter(self, found: jobs.Job) -> Job:
+        request = request_in(found.admin_comment) or Request()
+        shares = self.admission.shares(found, request)
+        uuids = [share.uuid for share in shares]
+        if self.admission.conflict(shares, request):
+            self._verify(job for uuid in uuids for job in self.ledger.running_on(uuid))
+        with self.gpus.locked(uuids):
+            job = self.admission.decide(found, request, shares)
+            for share in shares:
+                # It is running already, and its ledger entry was lost.
+                share.usage.incomplete = self.directory(job.id).has(ENV)
+            self.ledger.add(job)
+        sizes = ", ".join(f"{format_mib(share.mib)} of {share.uuid}" for share in shares)
+        log.info(
+            "job %d: admitted: %s, mode %s, level %s", job.id, sizes, request.mode.value, job.level.value
+        )
+        return job
+
+    def _verify(self, in_the_way: Iterable[Job]) -> None:
+        """Slurm has given their GPU to another job, so they may have ended without our hearing of it."""
+        for check in [self.reconcile_soon(job.id) for job in in_the_way]:
+            check.join(5)
+
+    def _withdraw(self, job: Job, reason: str) -> None:
+        """Turn away a job that has passed its prolog but not yet its TaskProlog."""
+        with self._lock(job.id):
+            if not job.ending:
+                self._roll_back(job)
+                turn_away(
+                    self._slurm, self.directory(job.id), job.id, job.run.address, job.uid, reason, retry=True
+                )
+
+    def restore(self, job: Job) -> None:
+        """Put back whatever of a running job's enforcement is missing."""
+        with self._lock(job.id):
+            directory = self.directory(job.id)
+            if not (directory.has(RELEASED) or directory.has(REFUSED)):
+                self.enforcer.enforce(job)
+
+    def release(self, job_id: int) -> None:
+        """The epilog's call."""
+        with self._lock(job_id):
+            if job := self.ledger.get(job_id):
+                self._finish(job)
+            if not self.ledger.get(job_id):
+                self._remove_directory(job_id)
+
+    def _roll_back(self, job: Job) -> None:
+        job.refused = True
+        self._close(job)
+        self._clean_up(job)
+
+    def _finish_unreleased(self, job: Job) -> None:
+        self._finish(job, None if self.directory(job.id).has(RELEASED) else End.LOST)
+
+    def _finish(self, job: Job, end: End | None = None) -> None:
+        if not job.ending:
+            self.enforcer.take_last_sample(job)
+            self._close(job, end)
+        self._clean_up(job)
+
+    def _close(self, job: Job, end: End | None = None) -> None:
+        """Make the job's figures final."""
+        if end and job.end is End.OK:
+            job.end = end
+        job.ending = True
+        self.ledger.save(job)
+
+    def _clean_up(self, job: Job) -> None:
+        """A failure leaves the job in the ledger, to be tried again."""
+        if not job.refused:
+            self._report(job.part(self.node))
+        try:
+            self.enforcer.dismantle(job)
+            if not job.refused:
+                self.directory(job.id).remove()
+            self.ledger.drop(job)
+        except (FractionError, OSError) as error:
+            log.error("job %d: cannot clean up yet: %s", job.id, describe(error))
+        else:
+            log.info("job %d: released, end=%s", job.id, job.end.value)
+
+    def _remove_directory(self, job_id: int) -> None:
+        directory = self.directory(job_id)
+        if directory.path.exists():
+            # Only a lost ledger leaves a daemon here.
+            Mps2(directory.path / "mps").stop()
+            directory.remove()
+
+    def reconcile_soon(self, job_id: int) -> threading.Thread:
+        return self.background.start(f"job {job_id}: reconcile it", lambda: self.reconcile(job_id))
+
+    def reconcile(self, job_id: int) -> None:
+        """Compare what we have of a job, in the ledger or on disk, with what Slurm says."""
+        with self._lock(job_id):
+            job, directory = self.ledger.get(job_id), self.directory(job_id)
+            if job and (job.ending or directory.has(RELEASED)):
+                self._finish(job)
+            elif not job and (directory.has(RELEASED) or not directory.path.exists()):
+                self._remove_directory(job_id)
+            else:
+                self._reconcile_with(self._slurm.job(job_id), job_id)
+
+    def _reconcile_with(self, found: jobs.Job | None, job_id: int) -> None:
+        job, directory = self.ledger.get(job_id), self.directory(job_id)
+        running = found if found and found.holds_resources and self.node in found.shards else None
+        if job:
+            # A completing job's epilog is still to come.
+            if not (_is_run_of(job, found) and found and (running or found.state == "COMPLETING")):
+                self._finish_unreleased(job)
+        elif not running:
+            self._remove_directory(job_id)
+        elif directory.has(REFUSED):
+            reason = "it was refused earlier, while slurmctld could not be reached"
+            turn_away(self._slurm, directory, job_id, running.address, running.uid, reason, retry=True)
+        else:
+            self._admit(running)

@@ -1,0 +1,90 @@
+"""The hard level: the driver's limit on each job's cgroup."""
+
+from __future__ import annotations
+
+import logging
+import time
+from pathlib import Path
+
+from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.node.gpus import Gpus
+from slurm_fraction.node.job import Job, Share
+from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.nvidia.cgroups import Hierarchy
+from slurm_fraction.nvidia.nvml import Device, Limit
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.node import caps_device_memory
+from slurm_fraction.slurm.steps import Steps
+
+log = logging.getLogger(__name__)
+
+_PROBE_AGAIN_AFTER = 60.0
+
+
+class Caps:
+    """Callers hold the locks of the GPUs concerned."""
+
+    def __init__(self, root: Path, ledger: Ledger, gpus: Gpus, steps: Steps, client: SlurmClient) -> None:
+        self._hierarchy = Hierarchy(root)
+        self._ledger = ledger
+        self._gpus = gpus
+        self._steps = steps
+        self._client = client
+        self._slurm_caps: bool | None = None
+        self._obstacles: dict[str, tuple[float, str | None]] = {}
+
+    def obstacle(self, device: Device) -> str | None:
+        """Say why jobs on this GPU cannot have the hard level."""
+        probed_at, obstacle = self._obstacles.get(device.uuid, (None, None))
+        if probed_at is None or (obstacle and time.monotonic() - probed_at > _PROBE_AGAIN_AFTER):
+            scope = self._steps.scope()
+            if not scope:
+                # Not remembered, since slurmd may just not have started yet.
+                return f"Slurm keeps no cgroup v2 directories under {self._hierarchy.root}"
+            found = self._probe(scope, device)
+            if probed_at is None or found != obstacle:
+                log.info(
+                    "%s: %s", device.uuid, f"no hard level: {found}" if found else "the hard level works"
+                )
+            self._obstacles[device.uuid] = time.monotonic(), (obstacle := found)
+        return obstacle
+
+    def _probe(self, scope: Path, device: Device) -> str | None:
+        try:
+            if not device.offers_limits():
+                return "the driver is older than r615"
+            if self._slurm_caps is None:
+                self._slurm_caps = caps_device_memory(self._client)
+            if self._slurm_caps:
+                return "Slurm sets the cgroup limit itself (ConstrainDeviceMemory)"
+            self._hierarchy.try_limit(scope, device)
+        except (FractionError, OSError) as error:
+            return describe(error)
+        return None
+
+    def _limit(self, share: Share) -> Limit:
+        # A borrower gets an out-of-memory error, not an eviction, where memory is another job's already.
+        return Limit(share.mib, min(share.limit_mib, share.mib + self._ledger.unallocated_mib(share.uuid)))
+
+    def apply(self, job: Job) -> list[str]:
+        """Put the job's limits in force. Return the GPUs on which it had none."""
+        uncapped = []
+        for share in job.shares if job.cgroup else ():
+            device = self._gpus.device(share.uuid)
+            if self._hierarchy.limit(Path(str(job.cgroup)), device, self._limit(share)).hard_mib is None:
+                uncapped.append(share.uuid)
+        return uncapped
+
+    def adjust_borrowers(self, uuid: str) -> None:
+        """Follow a change in what is unallocated. Where that fails the watchdog still evicts."""
+        for job in self._ledger.running_on(uuid):
+            share = job.share(uuid)
+            if job.cgroup and share.limit_mib > share.mib:
+                try:
+                    self._hierarchy.limit(Path(job.cgroup), self._gpus.device(uuid), self._limit(share))
+                except FractionError as error:
+                    log.warning("job %d: cannot move its burst ceiling yet: %s", job.id, describe(error))
+
+    def clear(self, job: Job) -> None:
+        if job.cgroup and Path(job.cgroup).exists():
+            self._hierarchy.clear(Path(job.cgroup), [self._gpus.device(uuid) for uuid in job.uuids])

@@ -1,0 +1,215 @@
+"""Putting an admitted job's limits in place, keeping them there, and taking them away."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from slurm_fraction.config import NodePaths
+from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.node.background import Background
+from slurm_fraction.node.caps import Caps
+from slurm_fraction.node.gpus import Gpus
+from slurm_fraction.node.job import Job
+from slurm_fraction.node.jobdir import ENV, JobDir
+from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.sampler import Sample
+from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.node.watchdog import Watchdog
+from slurm_fraction.request import Level, Mode
+from slurm_fraction.slurm.jobs import Controller
+from slurm_fraction.slurm.steps import Steps
+from slurm_fraction.waiting import wait_until
+
+log = logging.getLogger(__name__)
+
+_EVICTION_TIMEOUT = 30.0
+#: The trial client needs room for a CUDA context that is guaranteed to nobody.
+_CANARY_MIB = 1024
+
+#: A job can inherit these from the fraction that submitted it. A stray GPU in the first cancels every limit.
+_INHERITED = (
+    "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+    "CUDA_MPS_PIPE_DIRECTORY",
+)
+
+
+class Enforcer:
+    def __init__(
+        self,
+        paths: NodePaths,
+        ledger: Ledger,
+        gpus: Gpus,
+        steps: Steps,
+        caps: Caps,
+        supervisor: Supervisor,
+        watchdog: Watchdog,
+        slurm: Controller,
+        background: Background,
+    ) -> None:
+        self._paths = paths
+        self._ledger = ledger
+        self._gpus = gpus
+        self._steps = steps
+        self._caps = caps
+        self._supervisor = supervisor
+        self._watchdog = watchdog
+        self._slurm = slurm
+        self._background = background
+        #: `sm` GPUs that a client has left since their server was last tried.
+        self._suspect: set[str] = set()
+        self.on_failure: Callable[[Job, str], None] = lambda job, reason: None
+        watchdog.on_sample = self._follow
+
+    def _directory(self, job: Job) -> JobDir:
+        return JobDir(self._paths.run_dir, job.id)
+
+    def enforce(self, job: Job) -> None:
+        """Bring everything about a job into place. Safe to repeat, from whatever state."""
+        with self._gpus.locked(job.uuids):
+            if job.ending:
+                return
+            directory = self._directory(job)
+            started = directory.has(ENV)
+            for uuid in job.uuids:
+                self._watchdog.watch(uuid)
+            if not started:
+                directory.open_to(job.uid)
+                if job.request.mode is Mode.SM:
+                    self._revive(job, try_client=True)
+            self._supervisor.ensure(job, started)
+            if not started:
+                for uuid in job.uuids:
+                    self._reclaim(uuid)
+            if job.level is Level.HARD and not (job.cgroup and Path(job.cgroup).exists()):
+                directory.forget(ENV)
+                name = f"job {job.id}: cap run {job.run.restart_count}"
+                self._background.start(name, lambda: self._cap_on_sight(job))
+            else:
+                self._cap(job)
+                if not started:
+                    directory.say(ENV, self._environment(job))
+
+    def _environment(self, job: Job) -> Iterator[str]:
+        """Lines for the TaskProlog, which builds CUDA_VISIBLE_DEVICES from those that start with `gpu`."""
+        env = {
+            **self._supervisor.environment(job),
+            "SLURM_FRACTION_LEVEL": job.level.value,
+            "SLURM_FRACTION_MODE": job.request.mode.value,
+            "SLURM_FRACTION_REQUEST_MIB": min(share.mib for share in job.shares),
+            "SLURM_FRACTION_LIMIT_MIB": min(share.limit_mib for share in job.shares),
+            "SLURM_FRACTION_SOCKET": self._paths.socket,
+        }
+        yield from (f"unset {name}" for name in _INHERITED if name not in env)
+        yield from (f"export {name}={value}" for name, value in env.items())
+        yield from (f"gpu {share.uuid} {share.device_file}" for share in job.shares)
+
+    def _reclaim(self, uuid: str) -> None:
+        """Free a newcomer's guarantee now. The driver would evict only for a client that reaches MPS."""
+        if not any(job.request.burst_mib for job in self._ledger.running_on(uuid)):
+            return
+
+        def settled() -> bool:
+            return not self._watchdog.offenders(uuid, self._watchdog.look(uuid))
+
+        if not wait_until(settled, _EVICTION_TIMEOUT):
+            raise FractionError(f"another job's processes on {uuid} do not give back their memory")
+        self._caps.adjust_borrowers(uuid)
+
+    def _cap_on_sight(self, job: Job) -> None:
+        """Slurm makes the cgroup after the prolog, or for an idle allocation much later."""
+        began = time.monotonic()
+        try:
+            scope = None
+            while not job.ending:
+                scope = scope or self._steps.scope()
+                cgroup = self._steps.cgroup_of_job(scope, job.id) if scope else None
+                if cgroup and self._adopt_cgroup(job, cgroup):
+                    return
+                time.sleep(min(0.25, max(0.003, (time.monotonic() - began) / 50)))
+        except (FractionError, OSError) as error:
+            self.on_failure(job, f"its GPU memory cannot be capped: {describe(error)}")
+
+    def _adopt_cgroup(self, job: Job, cgroup: Path) -> bool:
+        with self._gpus.locked(job.uuids):
+            if job.ending:
+                return True
+            job.cgroup = str(cgroup)
+            self._ledger.save(job)
+            try:
+                uncapped = self._caps.apply(job)
+            except (FractionError, OSError):
+                if cgroup.exists():
+                    raise
+                return False  # Its only step was quicker than we were.
+            self._end_early_processes(job, uncapped)
+            self._directory(job).say(ENV, self._environment(job))
+            return True
+
+    def _cap(self, job: Job) -> None:
+        self._end_early_processes(job, self._caps.apply(job))
+
+    def _end_early_processes(self, job: Job, uuids: list[str]) -> None:
+        """Memory that was allocated before the limit existed is never charged to it."""
+        for uuid in uuids:
+            holding = self._watchdog.look(uuid).holdings.get(job.id)
+            if holding and holding.processes:
+                self._watchdog.stop(
+                    holding, None, "they reached the GPU before its memory limit was in place"
+                )
+
+    def _follow(self, sample: Sample) -> None:
+        self._suspect.update(job.uuids[0] for job, _ in sample.left if job.request.mode is Mode.SM)
+        for job in {job for job, _ in sample.arrived if job.cgroup}:
+            # A new step may have enabled the controller below the job again.
+            self.check_cap(job)
+
+    def check_cap(self, job: Job) -> None:
+        def check() -> None:
+            with self._gpus.locked(job.uuids):
+                if not job.ending:
+                    self._cap(job)
+
+        self._background.start(f"job {job.id}: check its limit", check)
+
+    def _revive(self, job: Job, try_client: bool) -> None:
+        uuid = job.uuids[0]
+        if try_client:
+            self._suspect.discard(uuid)
+        if illness := self._supervisor.revive_shared_server(job, try_client):
+            message = f"slurm-fraction: the MPS server that job {{}} shares was {illness}, and was restarted"
+            for neighbour in self._ledger.running_on(uuid):
+                if self._directory(neighbour).has(ENV):
+                    with contextlib.suppress(FractionError):
+                        self._slurm.notify(neighbour.id, message.format(neighbour.id), timeout=2)
+
+    def check_shared_server(self, uuid: str) -> None:
+        with self._gpus.locked([uuid]):
+            if jobs := [job for job in self._ledger.running_on(uuid) if job.request.mode is Mode.SM]:
+                room = self._ledger.unallocated_mib(uuid) >= _CANARY_MIB
+                self._revive(jobs[0], try_client=room and uuid in self._suspect)
+
+    def take_last_sample(self, job: Job) -> None:
+        """Also ends what the job has left on its GPUs, which must be clean for whoever comes next."""
+        for share in job.shares:
+            try:
+                holding = self._watchdog.look(share.uuid, closing=True).holdings.get(job.id)
+            except FractionError as error:
+                log.error("job %d: no last sample: %s", job.id, describe(error))
+                share.usage.incomplete = True
+                continue
+            if holding and (
+                left := [p for p in holding.processes if self._steps.job_of(p) in (job.id, None)]
+            ):
+                self._watchdog.kill(job, left)
+
+    def dismantle(self, job: Job) -> None:
+        with self._gpus.locked(job.uuids):
+            self._supervisor.remove(job)
+            self._caps.clear(job)
+            for uuid in job.uuids:
+                self._caps.adjust_borrowers(uuid)

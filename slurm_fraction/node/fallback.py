@@ -1,0 +1,64 @@
+"""The prolog while the agent is down: lets other jobs pass, and keeps a fraction from starting unlimited."""
+
+from __future__ import annotations
+
+import logging
+import logging.handlers
+import os
+import sys
+from pathlib import Path
+
+from slurm_fraction import config_file
+from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.node.hook import ask_agent
+from slurm_fraction.node.jobdir import UNDECIDED, JobDir
+from slurm_fraction.node.refusal import turn_away
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.jobs import AmbiguousJob, connect
+from slurm_fraction.waiting import wait_until
+
+log = logging.getLogger(__name__)
+
+#: Long enough for systemd to restart the agent.
+_RESTART_GRACE = 8.0
+
+
+def _slurm_client(config: Path) -> SlurmClient:
+    # A broken fraction.yaml may be why the agent is down, and must not stop whole-GPU jobs too.
+    try:
+        return SlurmClient(config_file.load(config).paths.slurm_bin_dir)
+    except FractionError:
+        return SlurmClient()
+
+
+def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> None:
+    slurm = connect(_slurm_client(config))
+    directory = JobDir(run_dir, job_id)
+    try:
+        job = slurm.job(job_id)
+    except AmbiguousJob as error:
+        turn_away(slurm, directory, job_id, str(job_id), uid, str(error), retry=False)
+        return
+    except FractionError as error:
+        log.error("job %d: cannot tell whether it holds a fraction: %s", job_id, describe(error))
+        directory.open_to(uid)
+        directory.say(UNDECIDED)
+        return
+    if job is None or node not in job.shards:
+        directory.remove()
+    elif not wait_until(lambda: ask_agent(str(run_dir), "admit", job_id, uid), _RESTART_GRACE):
+        reason = f"the slurm-fraction agent on {node} is not running; tell your admin"
+        turn_away(slurm, directory, job_id, job.address, uid, reason, retry=True)
+
+
+def main(run_dir: str, config: str, node: str, job_id: str, uid: str) -> None:
+    os.umask(0o022)
+    # slurmd discards what a prolog prints.
+    if os.path.exists("/dev/log"):
+        handler = logging.handlers.SysLogHandler("/dev/log")
+        logging.basicConfig(format="slurm-fraction-prolog: %(message)s", handlers=[handler])
+    prolog(Path(run_dir), Path(config), node, int(job_id), int(uid))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,61 @@
+"""This node's GPUs: from Slurm's index to the driver's device, and a lock for each."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+
+from slurm_fraction.errors import FractionError
+from slurm_fraction.nvidia.nvml import Device, Driver
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.node import GpuFile, conf_stamp, gpu_files
+
+_LOCK_TIMEOUT = 60.0
+
+
+class Gpus:
+    def __init__(self, client: SlurmClient, node: str) -> None:
+        self._client = client
+        self._node = node
+        self._driver = Driver()
+        self._files: list[GpuFile] = []
+        self._stamp: object = None
+        self._reading = threading.Lock()
+        self._locks: dict[str, threading.RLock] = {}
+
+    def files(self) -> list[GpuFile]:
+        """In Slurm's order. Read again when Slurm's configuration has changed."""
+        with self._reading:
+            if (stamp := conf_stamp()) != self._stamp:
+                self._files = gpu_files(self._client, self._node)
+                self._stamp = stamp
+            return self._files
+
+    def at(self, index: int) -> tuple[GpuFile, Device]:
+        """Slurm's index, NVML's index and the device's minor number can all differ."""
+        files = self.files()
+        if index >= len(files):
+            raise FractionError(f"Slurm allocated GPU {index}, but `slurmd -G` lists only {len(files)}")
+        file = files[index]
+        device = self._driver.find(lambda device: device.minor == file.minor)
+        if not device:
+            raise FractionError(f"the NVIDIA driver has no working GPU at {file.path}")
+        return file, device
+
+    def device(self, uuid: str) -> Device:
+        device = self._driver.find(lambda device: device.uuid == uuid)
+        if not device:
+            raise FractionError(f"the NVIDIA driver has no working GPU {uuid}")
+        return device
+
+    @contextlib.contextmanager
+    def locked(self, uuids: Iterable[str]) -> Iterator[None]:
+        """Held while what is set up on these GPUs changes. Sampling and the watchdog never wait for it."""
+        with contextlib.ExitStack() as held:
+            for uuid in sorted(uuids):
+                lock = self._locks.setdefault(uuid, threading.RLock())
+                if not lock.acquire(timeout=_LOCK_TIMEOUT):
+                    raise FractionError(f"earlier work on {uuid} has hung")
+                held.callback(lock.release)
+            yield

@@ -1,0 +1,73 @@
+"""The prolog's and epilog's client of the agent.
+
+It is run as a script by `python -IS` at the start of every GPU job, so it imports only what is built into
+the interpreter. `socket` and `json` alone would double its start-up time.
+
+    hook.py prolog|epilog RUN_DIR CONFIG
+"""
+
+import _socket
+import posix
+import sys
+
+#: A live agent acknowledges at once. Waiting longer would delay whole-GPU jobs while it is frozen.
+_GREETING_TIMEOUT = 3.0
+_ANSWER_TIMEOUT = 180.0
+
+
+def exchange(socket_path: str, line: bytes, timeout: float, greeting_timeout: float = 0) -> bytes:
+    """Send one line and return the answer. Raises OSError unless the agent gives a whole one."""
+    link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    try:
+        link.settimeout(greeting_timeout or timeout)
+        link.connect(socket_path)
+        link.sendall(line + b"\n")
+        answer = b""
+        while not answer.endswith(b"}\n"):
+            chunk = link.recv(65536)
+            if not chunk:
+                raise ConnectionResetError("the agent closed the connection")
+            answer += chunk
+            link.settimeout(timeout)
+        return answer.strip()
+    finally:
+        link.close()
+
+
+def call(socket_path: str, message: "dict[str, object]", timeout: float) -> "dict[str, Any]":
+    """Ask the agent something, from ordinary code."""
+    import json
+
+    answer: dict[str, Any] = json.loads(exchange(socket_path, json.dumps(message).encode(), timeout))
+    return answer
+
+
+def ask_agent(run_dir: str, operation: str, job_id: int, uid: int) -> bool:
+    """Have the agent admit or release a job. Return whether it did."""
+    line = f'{{"op": "{operation}", "job": {job_id}, "uid": {uid}}}'.encode()
+    try:
+        return exchange(f"{run_dir}/hooks.sock", line, _ANSWER_TIMEOUT, _GREETING_TIMEOUT) == b'{"ok": true}'
+    except OSError:
+        return False
+
+
+def main(hook: str, run_dir: str, config: str) -> None:
+    node = posix.environ[b"SLURMD_NODENAME"].decode()
+    job_id, uid = int(posix.environ[b"SLURM_JOB_ID"]), int(posix.environ[b"SLURM_JOB_UID"])
+    if ask_agent(run_dir, "admit" if hook == "prolog" else "release", job_id, uid):
+        return
+    if hook == "prolog":
+        arguments = [run_dir, config, node, str(job_id), str(uid)]
+        posix.execv(sys.executable, [sys.executable, "-I", "-m", "slurm_fraction.node.fallback", *arguments])
+    try:  # noqa: SIM105
+        open(f"{run_dir}/jobs/{job_id}/released", "w").close()
+    except OSError:
+        pass  # The agent will find out from Slurm instead.
+
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,98 @@
+"""The agent's regular rounds. They only notice things; whatever could hang runs in the background."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from slurm_fraction.node.agent import Agent
+from slurm_fraction.node.jobdir import REFUSED, RELEASED, JobDir
+from slurm_fraction.node.observer import Observer
+from slurm_fraction.request import Mode
+from slurm_fraction.slurm.steps import jobs_with_steps
+
+log = logging.getLogger(__name__)
+
+#: Time for the hook that wrote a refusal to act on it itself.
+_REFUSAL_GRACE = 10.0
+
+
+class Housekeeping:
+    def __init__(self, agent: Agent, observer: Observer) -> None:
+        self._agent = agent
+        self._observer = observer
+        self._without_steps: set[int] = set()
+
+    def run(self, stop: threading.Event) -> None:
+        rounds: list[tuple[float, Callable[[], None]]] = [
+            (2, self._restore),
+            (5, self._settle_loose_ends),
+            (10, self._check_servers),
+            (30, self._survey),
+            (60, self._check_caps_and_save),
+            (60, self._find_missed_epilogs),
+        ]
+        for job in self._agent.ledger.jobs():
+            self._agent.reconcile_soon(job.id)
+        due = [0.0] * len(rounds)
+        while True:
+            for position, (period, chore) in enumerate(rounds):
+                if time.monotonic() >= due[position]:
+                    due[position] = time.monotonic() + period
+                    try:
+                        chore()
+                    except Exception:
+                        log.exception("a housekeeping round failed")
+            if stop.wait(max(0.0, min(due) - time.monotonic())):
+                return
+
+    def _restore(self) -> None:
+        """Take over the jobs of an earlier agent, and restart MPS processes that have died."""
+        agent = self._agent
+        for job in agent.supervisor.neglected(agent.ledger.running()):
+            for uuid in job.uuids:
+                agent.watchdog.watch(uuid)
+            agent.background.start(f"job {job.id}: restore its limits", functools.partial(agent.restore, job))
+
+    def _settle_loose_ends(self) -> None:
+        agent = self._agent
+        running = {job.id for job in agent.ledger.running()}
+        loose = {job.id for job in agent.ledger.jobs()} - running
+        for job_id in JobDir.ids(agent.paths.run_dir):
+            directory = agent.directory(job_id)
+            with contextlib.suppress(FileNotFoundError):
+                if directory.has(RELEASED) or (
+                    job_id not in running
+                    and not (directory.has(REFUSED) and directory.age(REFUSED) < _REFUSAL_GRACE)
+                ):
+                    loose.add(job_id)
+        for job_id in loose:
+            agent.reconcile_soon(job_id)
+
+    def _check_servers(self) -> None:
+        agent = self._agent
+        agent.background.start("look after the node's MPS daemon", agent.supervisor.tidy)
+        for uuid in {job.uuids[0] for job in agent.ledger.running() if job.request.mode is Mode.SM}:
+            check = functools.partial(agent.enforcer.check_shared_server, uuid)
+            agent.background.start(f"{uuid}: check its MPS server", check)
+
+    def _survey(self) -> None:
+        self._agent.background.start("survey the GPUs", self._observer.survey)
+
+    def _check_caps_and_save(self) -> None:
+        for job in self._agent.ledger.running():
+            self._agent.ledger.save(job)
+            if job.cgroup:
+                self._agent.enforcer.check_cap(job)
+
+    def _find_missed_epilogs(self) -> None:
+        """Ask slurmctld only about a job that has had no step here for two rounds."""
+        ids = {job.id for job in self._agent.ledger.running()}
+        without_steps = ids - jobs_with_steps() if ids else set()
+        for job_id in without_steps & self._without_steps:
+            self._agent.reconcile_soon(job_id)
+        self._without_steps = without_steps

@@ -1,0 +1,149 @@
+"""A fractional job on this node, as the ledger keeps it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from enum import Enum
+from typing import Any
+
+from slurm_fraction.accounting.part import End, Part, Run
+from slurm_fraction.request import Level, Mode, Request
+
+
+class Layout(str, Enum):
+    """Which MPS processes stand between a job and its GPUs."""
+
+    NONE = "none"
+    #: Plain contexts, which reach the node's v3 daemon only to have a borrower evicted.
+    PLAIN = "plain"
+    #: A v2 daemon for the job.
+    OWN_DAEMON = "own_daemon"
+    #: A multi-user v2 daemon for the GPU.
+    GPU_DAEMON = "gpu_daemon"
+    #: A v3 server for the job.
+    OWN_SERVER = "own_server"
+    #: A v3 server for the GPU, with a namespace for the job.
+    GPU_SERVER = "gpu_server"
+
+
+@dataclass
+class Usage:
+    """Running totals of the samples of one job on one GPU."""
+
+    peak_mib: int = 0
+    seconds: float = 0
+    mib_seconds: float = 0
+    sm_seconds: float = 0
+    sm_pct_seconds: float = 0
+    #: Some use may have gone unseen, so having seen none does not mean that there was none.
+    incomplete: bool = False
+
+    @property
+    def measured(self) -> bool:
+        return self.peak_mib > 0 or (self.seconds > 0 and not self.incomplete)
+
+    @property
+    def avg_mib(self) -> float | None:
+        return self.mib_seconds / self.seconds if self.measured and self.seconds else None
+
+    @property
+    def sm_pct(self) -> float | None:
+        if not self.measured:
+            return None
+        if self.peak_mib == 0:
+            return 0
+        return self.sm_pct_seconds / self.sm_seconds if self.sm_seconds else None
+
+
+@dataclass
+class Share:
+    """A job's part of one GPU."""
+
+    #: Slurm's index on the node.
+    index: int
+    uuid: str
+    device_file: str
+    #: The guarantee, from the shards that Slurm allocated.
+    mib: int
+    #: The guarantee, or the burst ceiling if there is one.
+    limit_mib: int
+    #: All the GPU's shards.
+    gpu_mib: int
+    usage: Usage = field(default_factory=Usage)
+
+
+def _mean(values: list[float | None]) -> int | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known) / len(known)) if len(known) == len(values) else None
+
+
+@dataclass(eq=False)
+class Job:
+    run: Run
+    uid: int
+    request: Request
+    level: Level
+    layout: Layout
+    shares: list[Share]
+    boot_id: str
+    #: Unix time.
+    admitted_at: float
+    #: The job's cgroup at the hard level, once it has appeared.
+    cgroup: str | None = None
+    sm_partition: str | None = None
+    end: End = End.OK
+    #: Its figures are final, and what remains is to clean up.
+    ending: bool = False
+    #: It was turned away before it ran, so it has no figures.
+    refused: bool = False
+
+    @property
+    def id(self) -> int:
+        return self.run.job_id
+
+    @property
+    def uuids(self) -> list[str]:
+        return [share.uuid for share in self.shares]
+
+    def share(self, uuid: str) -> Share:
+        return next(share for share in self.shares if share.uuid == uuid)
+
+    def sm_ceiling(self, site_max_pct: int) -> int:
+        """What it asked for, or else its share of the memory."""
+        share = self.shares[0]
+        return min(self.request.sm_max_pct or -(-100 * share.mib // share.gpu_mib), site_max_pct)
+
+    def part(self, node: str) -> Part:
+        usages = [share.usage for share in self.shares]
+        largest = max(self.shares, key=lambda share: share.mib)
+        peak = max(usage.peak_mib for usage in usages)
+        return Part(
+            run=self.run,
+            node=node,
+            request=self.request,
+            level=self.level,
+            gpus=len(self.shares),
+            req_mib=largest.mib,
+            limit_mib=largest.limit_mib,
+            peak_mib=peak if peak or all(usage.measured for usage in usages) else None,
+            avg_mib=_mean([usage.avg_mib for usage in usages]),
+            sm_pct=_mean([usage.sm_pct for usage in usages]),
+            end=self.end,
+            gpu_mib=largest.gpu_mib,
+        )
+
+    def to_stored(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Job:
+        run, request = stored["run"], stored["request"]
+        rebuilt = {
+            "run": Run(**{**run, "nodes": tuple(run["nodes"])}),
+            "request": Request(**{**request, "mode": Mode(request["mode"])}),
+            "level": Level(stored["level"]),
+            "layout": Layout(stored["layout"]),
+            "shares": [Share(**{**s, "usage": Usage(**s["usage"])}) for s in stored["shares"]],
+            "end": End(stored["end"]),
+        }
+        return cls(**{**stored, **rebuilt})

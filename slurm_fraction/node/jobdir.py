@@ -1,0 +1,56 @@
+"""A job's directory under `run_dir/jobs`: how the agent, the hooks and the TaskProlog leave word.
+
+The TaskProlog and the epilog read these names in shell, so they are fixed:
+
+    env         the limit holds; the lines to give to slurmstepd
+    refused     why the job must not start
+    undecided   slurmctld could not say whether the job holds a fraction
+    released    the epilog ran while the agent was down
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from slurm_fraction.node.gate import gate
+
+ENV, REFUSED, UNDECIDED, RELEASED = "env", "refused", "undecided", "released"
+
+
+class JobDir:
+    def __init__(self, run_dir: Path, job_id: int) -> None:
+        self.path = run_dir / "jobs" / str(job_id)
+
+    @staticmethod
+    def ids(run_dir: Path) -> list[int]:
+        return [int(name) for name in os.listdir(run_dir / "jobs") if name.isdigit()]
+
+    def open_to(self, uid: int) -> None:
+        self.path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+        gate(self.path, [uid])
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def age(self, name: str) -> float:
+        return time.time() - (self.path / name).stat().st_mtime
+
+    def say(self, name: str, lines: Iterable[str] = ()) -> None:
+        """Replace whatever word there was."""
+        unfinished = self.path / f".{name}.{os.getpid()}"
+        unfinished.write_text("".join(f"{line}\n" for line in lines))
+        self.forget(*{ENV, REFUSED, UNDECIDED, RELEASED} - {name})
+        unfinished.replace(self.path / name)
+
+    def forget(self, *names: str) -> None:
+        for name in names:
+            (self.path / name).unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.path)

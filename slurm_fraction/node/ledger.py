@@ -1,0 +1,114 @@
+"""The jobs that this node has admitted, in memory and in SQLite.
+
+A job is written before anything is set up for it and dropped after everything is taken down, so a
+restarted agent can always finish what an earlier one began.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import sqlite3
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from slurm_fraction.errors import FractionError
+from slurm_fraction.node.job import Job
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+
+
+class LedgerError(FractionError):
+    """The ledger cannot be read or written."""
+
+
+class Ledger:
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state_dir / "ledger.sqlite"
+        self._lock = threading.Lock()
+        self._jobs: dict[int, Job] = {}
+        try:
+            self._open()
+        except sqlite3.OperationalError as error:
+            raise LedgerError(f"cannot open {self._path}") from error
+        except sqlite3.DatabaseError as error:
+            aside = self._path.with_name(f"ledger.damaged-{int(time.time())}")
+            log.error("%s is damaged (%s); moving it to %s and rebuilding it", self._path, error, aside.name)
+            self._db.close()
+            for suffix in ("-wal", "-shm", ""):
+                if (file := Path(f"{self._path}{suffix}")).exists():
+                    file.replace(f"{aside}{suffix}")
+            self._open()
+
+    def _open(self) -> None:
+        self._db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > _VERSION:
+            raise LedgerError(f"{self._path} was written by a later release; install that release again")
+        # This survives any crash of the agent without waiting for the disk. A power cut ends the jobs too.
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        self._db.execute("CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, job TEXT NOT NULL)")
+        self._db.execute(f"PRAGMA user_version = {_VERSION}")
+        for job_id, text in self._db.execute("SELECT id, job FROM jobs").fetchall():
+            try:
+                self._jobs[job_id] = Job.from_stored(json.loads(text))
+            except (ValueError, KeyError, TypeError) as error:
+                log.error("job %d: its ledger entry is damaged (%r); asking Slurm again", job_id, error)
+                self._write("DELETE FROM jobs WHERE id = ?", [job_id])
+
+    def _write(self, statement: str, values: Sequence[object]) -> None:
+        try:
+            self._db.execute(statement, values)
+        except sqlite3.Error as error:
+            raise LedgerError(f"cannot write {self._path}") from error
+
+    def _store(self, job: Job) -> None:
+        self._write("INSERT OR REPLACE INTO jobs VALUES (?, ?)", [job.id, json.dumps(job.to_stored())])
+
+    def add(self, job: Job) -> None:
+        with self._lock:
+            self._store(job)
+            self._jobs = {**self._jobs, job.id: job}
+
+    def save(self, job: Job) -> None:
+        """Store a job's changes. A job that is running must not suffer for a full disk, so this only logs."""
+        with self._lock:
+            try:
+                if self._jobs.get(job.id) is job:
+                    self._store(job)
+            except LedgerError as error:
+                log.error("job %d: %s: %s", job.id, error, error.__cause__)
+
+    def drop(self, job: Job) -> None:
+        with self._lock:
+            self._write("DELETE FROM jobs WHERE id = ?", [job.id])
+            self._jobs = {job_id: other for job_id, other in self._jobs.items() if job_id != job.id}
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    # Writers replace the dictionary instead of changing it, so readers need no lock.
+
+    def get(self, job_id: int) -> Job | None:
+        return self._jobs.get(job_id)
+
+    def jobs(self) -> list[Job]:
+        """All of them, those that are being cleaned up too."""
+        return list(self._jobs.values())
+
+    def running(self) -> list[Job]:
+        return [job for job in self._jobs.values() if not job.ending]
+
+    def running_on(self, uuid: str) -> list[Job]:
+        return [job for job in self._jobs.values() for s in job.shares if s.uuid == uuid and not job.ending]
+
+    def unallocated_mib(self, uuid: str) -> int:
+        """What is guaranteed to nobody on a GPU that holds a job, and so may be borrowed."""
+        shares = [job.share(uuid) for job in self.running_on(uuid)]
+        return max(0, shares[0].gpu_mib - sum(share.mib for share in shares)) if shares else 0

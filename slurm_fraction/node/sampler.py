@@ -1,0 +1,170 @@
+"""Measuring each job's use of one GPU, from NVML's figures for each process."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from dataclasses import dataclass, field
+
+from slurm_fraction.node.job import Job, Layout, Usage
+from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.nvidia.nvml import Device
+from slurm_fraction.processes import Process
+from slurm_fraction.request import Mode
+from slurm_fraction.slurm.steps import Steps
+
+#: NVML takes up to a second over each utilisation sample, so asking more often would read as idle.
+_SM_INTERVAL = 2.0
+#: A longer pause between samples is a gap, which is left out of the averages.
+_LONGEST_PAUSE = 5.0
+
+
+@dataclass
+class Holding:
+    """What one job has on the GPU now."""
+
+    job: Job
+    processes: list[Process] = field(default_factory=list)
+    mib: int = 0
+
+
+@dataclass
+class Sample:
+    #: By job id. Also has any job that is on this GPU without a share of it.
+    holdings: dict[int, Holding]
+    used_mib: int
+    #: Job and pid of each process that has come or gone since the last sample.
+    arrived: list[tuple[Job, int]]
+    left: list[tuple[Job, int]]
+
+
+@dataclass(frozen=True)
+class _Owner:
+    process: Process
+    job: Job | None
+    #: The job's own MPS server. The SMs that it uses are the job's, and its memory is the driver's.
+    is_server: bool = False
+
+
+class Sampler:
+    def __init__(self, device: Device, ledger: Ledger, steps: Steps, supervisor: Supervisor) -> None:
+        self._device = device
+        self._ledger = ledger
+        self._steps = steps
+        self._supervisor = supervisor
+        self._lock = threading.Lock()
+        self._owners: dict[int, _Owner] = {}
+        #: Also those that have exited since the last utilisation sample.
+        self._recent_owners: dict[int, _Owner] = {}
+        self._sampled_at = self._sm_sampled_at = time.time()
+        self.latest = Sample({}, 0, [], [])
+        self.sm_pct: dict[int, float] = {}
+
+    def is_current(self) -> bool:
+        return time.time() - self._sampled_at <= _LONGEST_PAUSE
+
+    def _identify(self, process: Process, jobs: list[Job]) -> _Owner:
+        if (job_id := self._steps.job_of(process)) is not None:
+            return _Owner(process, self._ledger.get(job_id))
+        for job in jobs:
+            if self._supervisor.serves_only(job, process):
+                return _Owner(process, job, is_server=True)
+        # Without cgroups a process can leave its job's tree, but it cannot leave its user.
+        uid = process.real_uid()
+        candidates = [job for job in jobs if job.uid == uid != os.getuid()]
+        if len(candidates) == 1:
+            return _Owner(process, candidates[0])
+        return _Owner(process, None)
+
+    def sample(self, closing: bool = False) -> Sample:
+        """Add a sample to the usage of every job on the GPU. `closing` also collects utilisation now."""
+        with self._lock:
+            jobs = self._ledger.running_on(self._device.uuid)
+            held = self._device.processes()
+            now = time.time()
+            sm_due = closing or abs(now - self._sm_sampled_at) >= _SM_INTERVAL
+            sample = Sample({job.id: Holding(job) for job in jobs}, 0, [], [])
+            self._follow_processes(held, jobs, sample, recheck_strangers=sm_due)
+            for pid, mib in held.items():
+                sample.used_mib += mib or 0
+                owner = self._owners.get(pid)
+                if owner and owner.job and not owner.job.ending:
+                    self._count(owner, owner.job, mib, sample)
+            for job in jobs:
+                self._add_memory(job, sample.holdings[job.id].mib, now)
+            self._sampled_at = now
+            if sm_due:
+                self._add_utilisation(jobs, now)
+            self.latest = sample
+            return sample
+
+    def _usage(self, job: Job) -> Usage:
+        """A throwaway for a job that has no share here."""
+        return job.share(self._device.uuid).usage if self._device.uuid in job.uuids else Usage()
+
+    def _follow_processes(
+        self, held: dict[int, int | None], jobs: list[Job], sample: Sample, recheck_strangers: bool
+    ) -> None:
+        for pid in self._owners.keys() - held.keys():
+            owner = self._owners.pop(pid)
+            if owner.job and not owner.is_server:
+                sample.left.append((owner.job, pid))
+                self._raise_peak(owner.job, self._device.peak_mib(pid) or 0)
+        for pid in held:
+            known = self._owners.get(pid)
+            # A stranger can be adopted into a job later.
+            if (not known or (recheck_strangers and not known.job)) and (process := Process.find(pid)):
+                self._owners[pid] = self._recent_owners[pid] = owner = self._identify(process, jobs)
+                if owner.job and not owner.is_server:
+                    sample.arrived.append((owner.job, pid))
+
+    def _count(self, owner: _Owner, job: Job, mib: int | None, sample: Sample) -> None:
+        if mib is None or (owner.is_server and job.layout is Layout.OWN_DAEMON):
+            # Such a server starts with the job's first client, which may have been too quick to see.
+            self._usage(job).incomplete = True
+        if not owner.is_server:
+            holding = sample.holdings.get(job.id) or sample.holdings.setdefault(job.id, Holding(job))
+            holding.processes.append(owner.process)
+            holding.mib += mib or 0
+
+    def _raise_peak(self, job: Job, mib: int) -> None:
+        usage = self._usage(job)
+        if mib > usage.peak_mib and not job.ending:
+            usage.peak_mib = mib
+            self._ledger.save(job)
+
+    def _add_memory(self, job: Job, mib: int, now: float) -> None:
+        usage = self._usage(job)
+        seconds = now - max(self._sampled_at, job.admitted_at)
+        if 0 <= seconds <= _LONGEST_PAUSE:
+            usage.seconds += seconds
+            usage.mib_seconds += mib * seconds
+        else:
+            usage.incomplete = True
+        self._raise_peak(job, mib)
+
+    def _add_utilisation(self, jobs: list[Job], now: float) -> None:
+        since, self._sm_sampled_at = self._sm_sampled_at, now
+        owners, self._recent_owners = self._recent_owners, dict(self._owners)
+        self.sm_pct = {}
+        # Under a shared server NVML may credit all work to the server, which would make every job look idle.
+        measurable = [job for job in jobs if job.request.mode is Mode.TIMESLICE]
+        since = max(since, min((job.admitted_at for job in measurable), default=now))
+        busy = self._device.sm_use(since) if measurable else None
+        if busy is None:
+            return
+        totals: dict[tuple[int, bool], float] = {}
+        for pid, percent in busy.items():
+            if (owner := owners.get(pid)) and owner.job:
+                key = owner.job.id, owner.is_server
+                totals[key] = totals.get(key, 0) + percent
+        for job in measurable:
+            # Drivers differ on whether the server or its clients get the credit. It must not count twice.
+            percent = min(100.0, max(totals.get((job.id, False), 0), totals.get((job.id, True), 0)))
+            seconds = min(max(0.0, now - max(since, job.admitted_at)), _SM_INTERVAL + _LONGEST_PAUSE)
+            usage = self._usage(job)
+            usage.sm_seconds += seconds
+            usage.sm_pct_seconds += percent * seconds
+            self.sm_pct[job.id] = percent

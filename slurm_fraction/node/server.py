@@ -1,0 +1,121 @@
+"""The agent's two sockets: one that only the hooks can reach, and one for anyone's questions.
+
+Users have a socket of their own so that no flood of theirs can fill the queue that the hooks wait in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import struct
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from slurm_fraction.errors import FractionError, describe
+
+log = logging.getLogger(__name__)
+
+_LONGEST_MESSAGE = 1024
+_MESSAGE_TIMEOUT = 2.0
+_CONNECTIONS_PER_USER = 4
+
+#: Takes the message and the caller's uid.
+Handler = Callable[[dict[str, Any], int], dict[str, Any]]
+
+
+def is_privileged(uid: int) -> bool:
+    return uid in (0, os.getuid())
+
+
+def _read_message(link: socket.socket) -> dict[str, Any]:
+    # One deadline for the whole line, or a byte a second would hold the connection for ever.
+    deadline = time.monotonic() + _MESSAGE_TIMEOUT
+    line = b""
+    while b"\n" not in line:
+        link.settimeout(max(0.001, deadline - time.monotonic()))
+        chunk = link.recv(_LONGEST_MESSAGE + 1)
+        if not chunk:
+            raise ConnectionResetError
+        line += chunk
+        if len(line) > _LONGEST_MESSAGE:
+            raise FractionError(f"a message is at most {_LONGEST_MESSAGE} bytes")
+    link.settimeout(_MESSAGE_TIMEOUT)
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(message := json.loads(line), dict):
+            return message
+    raise FractionError("a message is one JSON object on one line")
+
+
+class Server:
+    """Answers one JSON line with another. The caller's uid comes from the kernel."""
+
+    def __init__(self, path: Path, handlers: Mapping[str, Handler], *, public: bool) -> None:
+        self._handlers = handlers
+        self._public = public
+        self._open: Counter[int] = Counter()
+        self._lock = threading.Lock()
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        path.unlink(missing_ok=True)
+        self._socket.bind(str(path))
+        # Nobody can connect before listen(), so the mode is never too wide.
+        path.chmod(0o666 if public else 0o600)
+        self._socket.listen(1024)
+
+    def start(self) -> None:
+        threading.Thread(target=self._accept, name="accept", daemon=True).start()
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                self._dispatch(self._socket.accept()[0])
+            except (OSError, RuntimeError) as error:
+                log.error("cannot take a connection: %s", error)
+                time.sleep(0.1)
+
+    def _dispatch(self, link: socket.socket) -> None:
+        _, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if not is_privileged(uid):
+            # Leaves the interpreter to the watchdog and the hooks, however fast users connect.
+            time.sleep(0.002)
+            if not self._public or self._open[uid] >= _CONNECTIONS_PER_USER:
+                link.close()
+                return
+        with self._lock:
+            threading.Thread(target=self._serve, args=(link, uid), name="request", daemon=True).start()
+            self._open[uid] += 1
+
+    def _serve(self, link: socket.socket, uid: int) -> None:
+        try:
+            with link, contextlib.suppress(OSError):
+                link.sendall(json.dumps(self._answer(link, uid)).encode() + b"\n")
+        finally:
+            with self._lock:
+                self._open -= Counter([uid])
+
+    def _answer(self, link: socket.socket, uid: int) -> dict[str, Any]:
+        try:
+            message = _read_message(link)
+        except FractionError as error:
+            return {"ok": False, "error": str(error)}
+        handler = self._handlers.get(str(message.get("op")))
+        if not handler:
+            return {"ok": False, "error": f"op must be one of {', '.join(self._handlers)}"}
+        if not self._public:
+            # Tells the hook that we are alive. It fails if the hook has given up on us, and then so do we.
+            link.sendall(b" ")
+        try:
+            return {"ok": True, **handler(message, uid)}
+        except Exception as error:
+            log.error("cannot answer %r: %s", message["op"], describe(error), exc_info=self._is_bug(error))
+            return {"ok": False, "error": describe(error)}
+
+    @staticmethod
+    def _is_bug(error: Exception) -> bool:
+        return not isinstance(error, (FractionError, OSError))

@@ -1,0 +1,120 @@
+"""The agent as a service: its directories, its threads, and its start and end."""
+
+from __future__ import annotations
+
+import fcntl
+import logging
+import os
+import signal
+import socket
+import stat
+import threading
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from slurm_fraction import __version__
+from slurm_fraction.accounting.part import Part
+from slurm_fraction.accounting.publish import Publisher
+from slurm_fraction.accounting.spool import Spool
+from slurm_fraction.config import Config
+from slurm_fraction.errors import FractionError
+from slurm_fraction.node.agent import Agent
+from slurm_fraction.node.housekeeping import Housekeeping
+from slurm_fraction.node.observer import Observer
+from slurm_fraction.node.server import Server, is_privileged
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.node import local_node_name
+
+log = logging.getLogger(__name__)
+
+
+def claim_directory(directory: Path, mode: int) -> None:
+    """Create a directory, and make sure that no other user could put anything in its place."""
+    directory.mkdir(mode=mode, parents=True, exist_ok=True)
+    for path in {*directory.parents, directory, *directory.resolve().parents, directory.resolve()}:
+        found = path.lstat()
+        open_to_others = stat.S_ISDIR(found.st_mode) and found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        guarded = found.st_mode & stat.S_ISVTX and path != directory.resolve()
+        # An agent without root has no more power than its own user, whose group is then trusted too.
+        trusted_group = os.getuid() != 0 and not found.st_mode & stat.S_IWOTH
+        if not is_privileged(found.st_uid) or (open_to_others and not guarded and not trusted_group):
+            raise FractionError(f"another user can write to {path}, so {directory} is not safe to use")
+
+
+def _be_the_only_agent(run_dir: Path) -> None:
+    # In a file that users cannot open, or one of them could take the lock first.
+    handle = os.open(run_dir / "agent.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise FractionError(f"another agent is using {run_dir}") from None
+
+
+def _tell_systemd(state: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
+            link.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
+
+
+def _number(message: dict[str, Any], key: str) -> int:
+    value = message.get(key)
+    if type(value) is not int or not 0 <= value < 1 << 32:
+        raise FractionError(f"{key} must be a whole number")
+    return value
+
+
+def _listen(agent: Agent, observer: Observer) -> None:
+    def admit(message: dict[str, Any], caller: int) -> dict[str, Any]:
+        agent.admit(_number(message, "job"), _number(message, "uid"))
+        return {}
+
+    def release(message: dict[str, Any], caller: int) -> dict[str, Any]:
+        agent.release(_number(message, "job"))
+        return {}
+
+    def ping(message: dict[str, Any], caller: int) -> dict[str, Any]:
+        return {"version": __version__}
+
+    def view(message: dict[str, Any], caller: int) -> dict[str, Any]:
+        return {"view": asdict(observer.view(None if is_privileged(caller) else caller))}
+
+    Server(agent.paths.run_dir / "hooks.sock", {"admit": admit, "release": release}, public=False).start()
+    Server(agent.paths.socket, {"ping": ping, "view": view}, public=True).start()
+
+
+def serve(config: Config, node: str | None) -> None:
+    """Run until SIGTERM or SIGINT. Running jobs keep their limits and their MPS daemons."""
+    os.umask(0o022)
+    client = SlurmClient(config.paths.slurm_bin_dir)
+    node = node or local_node_name(client)
+    paths = config.paths.on_node(node)
+    claim_directory(paths.run_dir, 0o755)
+    claim_directory(paths.run_dir / "jobs", 0o755)
+    claim_directory(paths.state_dir, 0o700)
+    _be_the_only_agent(paths.run_dir)
+
+    spool = Spool(paths.state_dir)
+    publisher = Publisher(spool, client, config.record_field)
+
+    def report(part: Part) -> None:
+        spool.add(part)
+        publisher.wake()
+
+    agent = Agent(config, node, report)
+    observer = Observer(agent, spool.depth)
+    if config.metrics_listen:
+        from slurm_fraction.node import metrics
+
+        metrics.serve(config.metrics_listen, observer.view)
+
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    threading.Thread(target=publisher.run, args=(stop,), name="publisher", daemon=True).start()
+    _listen(agent, observer)
+    log.info("agent %s is serving %s, with %d jobs taken over", __version__, node, len(agent.ledger.jobs()))
+    _tell_systemd("READY=1")
+    Housekeeping(agent, observer).run(stop)
+    for job in agent.ledger.running():
+        agent.ledger.save(job)

@@ -1,0 +1,39 @@
+"""What each MPS protocol does for the jobs in its layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Protocol
+
+from slurm_fraction.node.job import Job
+from slurm_fraction.processes import Process
+
+#: Ending a client waits for its kernels. After this it is killed all the same.
+TERMINATE_TIMEOUT = 5.0
+
+
+class Backend(Protocol):
+    """Every step can be repeated, so that an agent can take over wherever another was killed."""
+
+    def ensure(self, job: Job, started: bool) -> list[Process]:
+        """Set up whatever is missing, and return the processes that must stay alive."""
+
+    def environment(self, job: Job) -> dict[str, str]: ...
+
+    def remove(self, job: Job) -> None: ...
+
+    def end_clients(self, job: Job, pids: Collection[int]) -> None:
+        """Take these processes' work off the GPU. Killing a client in mid-kernel can wedge its server."""
+
+    def serves_only(self, job: Job, process: Process) -> bool:
+        """Whether the process is an MPS server of this job alone."""
+
+    def shared_pipe_dir(self, job: Job) -> Path | None:
+        """Where root can reach the server of an `sm` job's GPU, if it has been started."""
+
+    def faulted(self, job: Job) -> bool:
+        """Whether the server of an `sm` job's GPU says that it takes no clients."""
+
+    def tear_down_server(self, job: Job) -> None:
+        """End the server of an `sm` job's GPU. `ensure` then starts another."""

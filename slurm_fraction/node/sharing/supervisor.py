@@ -1,0 +1,169 @@
+"""Choosing a job's MPS layout, and restarting what dies, faults or wedges."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Collection
+from pathlib import Path
+
+from slurm_fraction import commands
+from slurm_fraction.config import Config
+from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.node.job import Job, Layout
+from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.sharing import v3
+from slurm_fraction.node.sharing.backend import Backend
+from slurm_fraction.node.sharing.v2 import V2Backend
+from slurm_fraction.nvidia.daemon import MpsMissing
+from slurm_fraction.nvidia.mps_features import MpsFeatures, probe_mps
+from slurm_fraction.processes import Process
+from slurm_fraction.request import Level, Mode, Request
+
+log = logging.getLogger(__name__)
+
+#: A restart ends the GPU work of every job on the server, so a slow answer must not pass for none.
+_CANARY_TIMEOUT = 20.0
+
+
+class Supervisor:
+    """Callers hold the locks of the GPUs concerned, except for reading and for `end_clients`."""
+
+    def __init__(self, run_dir: Path, config: Config, ledger: Ledger) -> None:
+        self._run_dir = run_dir
+        self._config = config
+        self._ledger = ledger
+        self._v2 = V2Backend(run_dir, config, ledger, self.features)
+        self._v3 = v3.V3Backend(run_dir, config, ledger, self.features)
+        self._features: MpsFeatures | None = None
+        self._probing = threading.Lock()
+        self._needed: dict[int, list[Process]] = {}
+        self._lost: set[Process] = set()
+        self.restarts = 0
+
+    def features(self, uuid: str) -> MpsFeatures:
+        with self._probing:
+            if self._features is None:
+                self._features = probe_mps(self._run_dir / "probe", uuid)
+                log.info("this driver offers %s", self._features)
+            return self._features
+
+    def choose(self, request: Request, level: Level, uuids: list[str]) -> Layout:
+        """Raise if this node cannot honour the request."""
+        try:
+            features = self.features(uuids[0])
+        except MpsMissing:
+            if level is Level.HARD and request.mode is Mode.TIMESLICE and not request.weight:
+                return Layout.NONE
+            raise
+        if request.mode is Mode.SM:
+            return self._choose_shared(features, uuids)
+        if features.weights and self._config.max_gpu_weight > 1:
+            # A job without a weight needs a server too, or it would get the longest slice of all.
+            return Layout.OWN_SERVER
+        if (request.weight or 1) > 1:
+            raise FractionError("gpu_weight needs driver r620 and a max_gpu_weight above 1")
+        if level is Level.WATCHED:
+            return Layout.OWN_DAEMON
+        return Layout.PLAIN if features.v3 else Layout.NONE
+
+    def _choose_shared(self, features: MpsFeatures, uuids: list[str]) -> Layout:
+        settings = self._config.mps
+        if len(uuids) > 1:
+            raise FractionError("mode:sm works on one GPU per node")
+        if settings.sm_partitions and not features.weights:
+            raise FractionError("the site's mps.sm_partitions need driver r620")
+        if features.v3:
+            return Layout.GPU_SERVER
+        if settings.locality_domains:
+            raise FractionError("the site's mps.locality_domains need driver r615")
+        if not features.multiuser:
+            raise FractionError("mode:sm needs driver r555 or later, or a second user would wait for ever")
+        return Layout.GPU_DAEMON
+
+    def _backend(self, job: Job) -> Backend | None:
+        if job.layout is Layout.NONE:
+            return None
+        return self._v3 if job.layout in v3.LAYOUTS else self._v2
+
+    def ensure(self, job: Job, started: bool) -> None:
+        for process in self._needed.pop(job.id, ()):
+            if not process.alive():
+                log.warning("job %d: its MPS process %d has ended; starting another", job.id, process.pid)
+                # Several jobs can share one process, whose end is one restart.
+                self.restarts += process not in self._lost
+                self._lost.add(process)
+        self._lost &= {process for needed in list(self._needed.values()) for process in needed}
+        backend = self._backend(job)
+        self._needed[job.id] = backend.ensure(job, started) if backend else []
+
+    def neglected(self, jobs: Collection[Job]) -> list[Job]:
+        """The jobs whose MPS processes have ended, or that this agent has not yet seen to."""
+        needed = dict(self._needed)
+        dead = {process for process in set().union(*needed.values()) if not process.alive()}
+        return [job for job in jobs if job.id not in needed or dead.intersection(needed[job.id])]
+
+    def environment(self, job: Job) -> dict[str, str]:
+        backend = self._backend(job)
+        return backend.environment(job) if backend else {}
+
+    def remove(self, job: Job) -> None:
+        self._needed.pop(job.id, None)
+        if backend := self._backend(job):
+            backend.remove(job)
+
+    def end_clients(self, job: Job, pids: Collection[int]) -> None:
+        try:
+            if backend := self._backend(job):
+                backend.end_clients(job, pids)
+        except FractionError as error:
+            log.warning("job %d: cannot end its MPS clients safely: %s", job.id, describe(error))
+
+    def serves_only(self, job: Job, process: Process) -> bool:
+        backend = self._backend(job)
+        return bool(backend and backend.serves_only(job, process))
+
+    def evicted_by_driver(self, pid: int) -> bool:
+        return self._v3.evicted(pid)
+
+    def revive_shared_server(self, job: Job, try_client: bool) -> str | None:
+        """Restart the server of an `sm` job's GPU if it is unwell, and say how it was."""
+        backend = self._backend(job)
+        pipe_dir = backend.shared_pipe_dir(job) if backend else None
+        if not backend or not pipe_dir:
+            return None
+        uuid = job.uuids[0]
+        try:
+            if backend.faulted(job):
+                illness = "faulted"
+            elif try_client and _canary_hangs(pipe_dir, uuid):
+                illness = "wedged"
+            else:
+                return None
+        except commands.CommandTimeout:
+            illness = "wedged"
+        log.warning("%s: its MPS server is %s; restarting it", uuid, illness)
+        neighbours = self._ledger.running_on(uuid)
+        for neighbour in neighbours:
+            self._needed.pop(neighbour.id, None)
+        backend.tear_down_server(job)
+        self.restarts += 1
+        for neighbour in neighbours:
+            self.ensure(neighbour, started=True)
+        return illness
+
+    def tidy(self) -> None:
+        self._v3.tidy()
+
+
+def _canary_hangs(pipe_dir: Path, uuid: str) -> bool:
+    """A wedged server still lists as ready and logs nothing. Only a new client shows it, by hanging."""
+    env = {**os.environ, "CUDA_MPS_PIPE_DIRECTORY": str(pipe_dir), "CUDA_VISIBLE_DEVICES": uuid}
+    canary = [sys.executable, "-I", "-m", "slurm_fraction", "probe", "hold", "1M", "--seconds", "0"]
+    try:
+        commands.run(canary, timeout=_CANARY_TIMEOUT, env=env, check=False)
+    except commands.CommandTimeout:
+        return True
+    return False

@@ -1,0 +1,86 @@
+"""Layouts on MPS v2: a daemon for each `timeslice` job, or one for each `sm` GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from slurm_fraction.config import Config
+from slurm_fraction.node.gate import gate
+from slurm_fraction.node.job import Job, Layout
+from slurm_fraction.node.jobdir import JobDir
+from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.sharing.backend import TERMINATE_TIMEOUT
+from slurm_fraction.nvidia.daemon import MpsError
+from slurm_fraction.nvidia.mps2 import Mps2
+from slurm_fraction.nvidia.mps_features import MpsFeatures
+from slurm_fraction.processes import Process
+
+
+class V2Backend:
+    def __init__(
+        self, run_dir: Path, config: Config, ledger: Ledger, features: Callable[[str], MpsFeatures]
+    ) -> None:
+        self._run_dir = run_dir
+        self._config = config
+        self._ledger = ledger
+        self._features = features
+
+    def _mps(self, job: Job) -> Mps2:
+        if job.layout is Layout.OWN_DAEMON:
+            return Mps2(JobDir(self._run_dir, job.id).path / "mps")
+        return Mps2(self._run_dir / f"gpu{job.shares[0].index}")
+
+    def _users(self, job: Job) -> set[int]:
+        return {other.uid for other in self._ledger.running_on(job.uuids[0]) if other.layout is job.layout}
+
+    def ensure(self, job: Job, started: bool) -> list[Process]:
+        mps = self._mps(job)
+        if job.layout is Layout.GPU_DAEMON:
+            gate(mps.daemon.directory, self._users(job))
+        if not mps.daemon.process():
+            # A multi-user server belongs to root, so the job's owner cannot raise its limits.
+            mps.start(job.uuids, multiuser=self._features(job.uuids[0]).multiuser)
+        if job.layout is Layout.OWN_DAEMON:
+            limits = [share.limit_mib for share in job.shares]
+            mps.limit_clients(limits)
+            if started:
+                mps.limit_running_servers(limits)
+        daemon = mps.daemon.process()
+        if not daemon:
+            raise MpsError("the MPS daemon exited")
+        return [daemon]
+
+    def environment(self, job: Job) -> dict[str, str]:
+        env = {"CUDA_MPS_PIPE_DIRECTORY": str(self._mps(job).daemon.pipe_dir)}
+        if job.layout is Layout.GPU_DAEMON:
+            # v2 has nothing between the server and the client, so only the client can be told.
+            env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={job.shares[0].limit_mib}M"
+            env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(job.sm_ceiling(self._config.max_gpu_sm))
+        return env
+
+    def remove(self, job: Job) -> None:
+        mps = self._mps(job)
+        if job.layout is Layout.GPU_DAEMON and (users := self._users(job)):
+            gate(mps.daemon.directory, users)
+        else:
+            mps.stop()
+
+    def end_clients(self, job: Job, pids: Collection[int]) -> None:
+        mps = self._mps(job)
+        for client, server in mps.clients().items():
+            if client in pids:
+                mps.terminate(server, client, TERMINATE_TIMEOUT)
+
+    def serves_only(self, job: Job, process: Process) -> bool:
+        return job.layout is Layout.OWN_DAEMON and self._mps(job).daemon.owns(process)
+
+    def shared_pipe_dir(self, job: Job) -> Path | None:
+        daemon = self._mps(job).daemon
+        return daemon.pipe_dir if daemon.process() else None
+
+    def faulted(self, job: Job) -> bool:
+        return self._mps(job).faulted()
+
+    def tear_down_server(self, job: Job) -> None:
+        self._mps(job).daemon.kill()

@@ -1,0 +1,203 @@
+"""Layouts on MPS v3: one daemon for the node, with a server for each `sm` GPU or weighted job."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from slurm_fraction.commands import CommandError
+from slurm_fraction.config import Config
+from slurm_fraction.node.gate import gate
+from slurm_fraction.node.job import Job, Layout
+from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.sharing.backend import TERMINATE_TIMEOUT
+from slurm_fraction.nvidia.daemon import MpsError
+from slurm_fraction.nvidia.mps3 import Mps3
+from slurm_fraction.nvidia.mps_features import MpsFeatures
+from slurm_fraction.processes import Process
+from slurm_fraction.request import Level
+
+LAYOUTS = (Layout.PLAIN, Layout.OWN_SERVER, Layout.GPU_SERVER)
+
+#: With no server the daemon holds nothing on any GPU. It stays a moment so that a run of short jobs shares it.
+_LINGER = 10.0
+
+
+def _namespace(job: Job) -> str:
+    return f"j{job.id}"
+
+
+def _server(job: Job) -> str:
+    return _namespace(job) if job.layout is Layout.OWN_SERVER else f"g{job.shares[0].index}"
+
+
+class V3Backend:
+    def __init__(
+        self, run_dir: Path, config: Config, ledger: Ledger, features: Callable[[str], MpsFeatures]
+    ) -> None:
+        self._mps = Mps3(run_dir / "mps3")
+        self._config = config
+        self._ledger = ledger
+        self._features = features
+        self._daemon_lock = threading.Lock()
+        self._configured: Process | None = None
+        self._server_processes: dict[str, Process] = {}
+        self._needed_at = time.monotonic()
+
+    def _jobs(self) -> list[Job]:
+        return [job for job in self._ledger.running() if job.layout in LAYOUTS]
+
+    def _on_server_of(self, job: Job) -> list[Job]:
+        return [
+            other for other in self._jobs() if other.layout is job.layout and _server(other) == _server(job)
+        ]
+
+    def _ensure_daemon(self, job: Job) -> Process:
+        settings = self._config.mps
+        with self._daemon_lock:
+            self._needed_at = time.monotonic()
+            gate(self._mps.daemon.directory, [other.uid for other in self._jobs()])
+            if not (daemon := self._mps.daemon.process()):
+                self._mps.start(settings.force_polling)
+                if not (daemon := self._mps.daemon.process()):
+                    raise MpsError("the MPS daemon exited")
+            if daemon != self._configured:
+                self._configure(self._features(job.uuids[0]))
+                self._configured = daemon
+            return daemon
+
+    def _configure(self, features: MpsFeatures) -> None:
+        settings = self._config.mps
+        if settings.force_polling:
+            self._mps.confirm_polling()
+        length: str = settings.timeslice
+        if length == "default" and features.weights and self._config.max_gpu_weight > 1:
+            # A weight can only shorten a slice, and MPS refuses one that comes out too short.
+            length = "medium"
+        if length != "default" and self._mps.timeslice() != length:
+            self._mps.set_timeslice(length)
+
+    def _ensure_server(self, job: Job) -> Process:
+        server, settings = _server(job), self._config.mps
+        shared = job.layout is Layout.GPU_SERVER
+        if self._mps.server_status(server) is None:
+            self._mps.create_server(server, job.uuids, shared and settings.locality_domains)
+        if shared:
+            for partition in settings.sm_partitions:
+                self._mps.ensure_partition(server, job.uuids[0], partition)
+        else:
+            weight = min(job.request.weight or 1, self._config.max_gpu_weight)
+            self._mps.weigh_server(server, 100 * weight // self._config.max_gpu_weight)
+        # The server's own socket and its default namespace have no ceiling, so no job may reach them.
+        directory = self._mps.daemon.pipe_dir / server
+        gate(directory, [other.uid for other in self._on_server_of(job)])
+        gate(directory / "default", [])
+        if (socket := directory / "control").is_socket() and not socket.is_symlink():
+            socket.chmod(0o600)
+        process = Process.find(self._mps.server_pid(server))
+        if not process:
+            raise MpsError(f"MPS server {server} exited")
+        self._server_processes[server] = process
+        return process
+
+    def _choose_partition(self, job: Job) -> str:
+        """The least crowded one, and of those the nearest to the job's share of the GPU."""
+        partitions = self._config.mps.sm_partitions
+        crowd = Counter(other.sm_partition for other in self._on_server_of(job))
+        wanted = sum(p.chunks for p in partitions) * job.sm_ceiling(self._config.max_gpu_sm) / 100
+        return min(partitions, key=lambda p: (crowd[p.name], abs(p.chunks - wanted))).name
+
+    def _ensure_namespace(self, job: Job) -> None:
+        server, namespace = _server(job), _namespace(job)
+        ceiling = None
+        if job.layout is Layout.GPU_SERVER:
+            if self._config.mps.sm_partitions and not job.sm_partition:
+                job.sm_partition = self._choose_partition(job)
+                self._ledger.save(job)
+            if job.request.sm_max_pct or not job.sm_partition:
+                ceiling = job.sm_ceiling(self._config.max_gpu_sm)
+        pinned = max(share.limit_mib for share in job.shares) if job.level is Level.WATCHED else None
+        self._mps.ensure_namespace(server, namespace, ceiling, pinned)
+        if job.sm_partition:
+            self._mps.bind_partition(server, namespace, job.uuids[0], job.sm_partition)
+        gate(self._mps.namespace_dir(server, namespace), [job.uid])
+
+    def ensure(self, job: Job, started: bool) -> list[Process]:
+        needed = [self._ensure_daemon(job)]
+        if job.layout is not Layout.PLAIN:
+            needed.append(self._ensure_server(job))
+            self._ensure_namespace(job)
+        return needed
+
+    def environment(self, job: Job) -> dict[str, str]:
+        plain = job.layout is Layout.PLAIN
+        pipes = self._mps.daemon.pipe_dir if plain else self._mps.namespace_dir(_server(job), _namespace(job))
+        return {"CUDA_MPS_PIPE_DIRECTORY": str(pipes)}
+
+    def remove(self, job: Job) -> None:
+        with self._daemon_lock:
+            self._needed_at = time.monotonic()
+            if not self._mps.daemon.directory.exists():
+                return
+            gate(self._mps.daemon.directory, [other.uid for other in self._jobs()])
+            running = self._mps.daemon.process()
+            if not running or all(
+                other.admitted_at > self._mps.daemon.started_at() for other in self._jobs()
+            ):
+                # No job is left that a server of an earlier, crashed daemon could be serving.
+                self._mps.daemon.kill(spare_running=True)
+        if not running or job.layout is Layout.PLAIN:
+            return
+        server = _server(job)
+        neighbours = self._on_server_of(job)
+        if not neighbours:
+            self.tear_down_server(job)
+        elif self._mps.server_status(server) is not None:
+            self._mps.delete_namespace(server, _namespace(job))
+            gate(self._mps.daemon.pipe_dir / server, [other.uid for other in neighbours])
+
+    def end_clients(self, job: Job, pids: Collection[int]) -> None:
+        if job.layout is not Layout.PLAIN:
+            for client in set(self._mps.clients(_server(job), _namespace(job))).intersection(pids):
+                self._mps.terminate(client, TERMINATE_TIMEOUT)
+
+    def serves_only(self, job: Job, process: Process) -> bool:
+        return job.layout is Layout.OWN_SERVER and self._server_processes.get(_server(job)) == process
+
+    def shared_pipe_dir(self, job: Job) -> Path | None:
+        exists = self._mps.daemon.process() and self._mps.server_status(_server(job)) is not None
+        return self._mps.namespace_dir(_server(job), "default") if exists else None
+
+    def faulted(self, job: Job) -> bool:
+        return self._mps.server_status(_server(job)) != "Ready"
+
+    def tear_down_server(self, job: Job) -> None:
+        process = self._server_processes.pop(_server(job), None)
+        try:
+            self._mps.delete_server(_server(job))
+        except CommandError:
+            # A wedged server may not answer the daemon either.
+            if not process:
+                raise
+            process.kill()
+            self._mps.delete_server(_server(job))
+
+    def evicted(self, pid: int) -> bool:
+        with contextlib.suppress(OSError):
+            return self._mps.daemon.logged_eviction(pid)
+        return False
+
+    def tidy(self) -> None:
+        """Stop the daemon once it has been idle for a while. Replace one that no longer answers."""
+        with self._daemon_lock:
+            if not self._mps.daemon.directory.exists():
+                return
+            if any(job.layout in LAYOUTS for job in self._ledger.jobs()):
+                self._mps.daemon.trim_logs()
+                self._mps.daemon.kill_if_silent(self._mps.servers)
+            elif time.monotonic() - self._needed_at > _LINGER:
+                self._mps.stop()
