@@ -172,7 +172,7 @@ class Device:
         return None
 
     def offers_limits(self) -> bool:
-        """Whether the driver has the calls for cgroup limits at all. Only setting one shows that they work."""
+        """Whether the driver has the calls for cgroup limits. Only setting one shows that they work."""
         asked = pynvml.c_nvmlGetMemoryLimits_v1_t(b"/")
         try:
             self._call("read a limit", lambda: pynvml.nvmlDeviceGetMemoryLimits_v1(self._handle, asked))

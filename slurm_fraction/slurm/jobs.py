@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from ClusterShell.NodeSet import NodeSet
-
 from slurm_fraction.commands import CommandError
 from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.hostlist import expand
 
 _HOLDING_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 
@@ -130,7 +129,7 @@ def parse_job(text: str) -> Job:
         r"Nodes=(\S+) .* GRES=(.*)", only(r"JOB_GRES=.*((?:\n     Nodes=.*)*)", "")
     ):
         on_shards, on_whole = parse_gres_detail(detail)
-        for node in NodeSet(nodes):
+        for node in expand(nodes):
             if on_shards:
                 shards[node] = on_shards
             if on_whole:

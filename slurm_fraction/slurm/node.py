@@ -9,11 +9,10 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from ClusterShell.NodeSet import NodeSet
-
 from slurm_fraction import commands
 from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.hostlist import expand
 
 #: Where slurmd keeps the files that it fetched, in configless mode.
 _FETCHED_CONF = Path("/run/slurm/conf/slurm.conf")
@@ -39,8 +38,7 @@ def parse_gpu_files(log: str) -> list[GpuFile]:
     gpus: list[str] = []
     shards: dict[str, int] = {}
     for name, count, files in _DEVICE.findall(log):
-        # Slurm keeps the order as written, which a host list as a whole would not.
-        paths = [path for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", files) for path in NodeSet(item)]
+        paths = expand(files)
         if name == "shard":
             shards.update(dict.fromkeys(paths, int(count) // len(paths)))
         else:

@@ -1,0 +1,107 @@
+"""What the tests of the node's side share: a CUDA client, and looks at what the agent keeps."""
+
+import json
+import os
+import sqlite3
+from contextlib import closing
+
+from slurm_fraction import config_file
+from slurm_fraction.node import hook
+from slurm_fraction.processes import Process, read_proc
+
+PROBE = "slurm-fraction probe"
+
+
+def hold(size, seconds=600, *more):
+    return " ".join([PROBE, "hold", size, "--seconds", str(seconds), *more])
+
+
+def attempt(size, prefix=""):
+    """Shell that tries to hold `size` for a moment, and prints `SIZE=STATUS`."""
+    return (
+        f"{prefix} $(command -v slurm-fraction) probe hold {size} --seconds 0 >/dev/null 2>&1; echo {size}=$?"
+    )
+
+
+def start_holder(c, gres, size, *options, **how):
+    """Start a job that keeps `size` on its GPU, and return its id once it does."""
+    job = c.sbatch(f"--gres={gres}", *options, script=f"{hold(size)}; echo status=$?", **how)
+    c.wait_output(job, "holding")
+    return job
+
+
+class Console:
+    """A batch job that runs one shell command after another, as the test asks."""
+
+    def __init__(self, c, *options, **how):
+        self._c = c
+        self._count = 0
+        loop = 'for ((n = 1; ; n++)); do f=do-$SLURM_JOB_ID-$n; until [ -e "$f" ]; do sleep 0.05; done; . "./$f"; done'
+        self.job = c.sbatch(*options, script=f"echo ready; {loop}", **how)
+        c.wait_output(self.job, "ready")
+
+    def run(self, command):
+        """Return what the job printed meanwhile."""
+        self._count += 1
+        before, mark = len(self._c.output(self.job)), f"[done {self._count}]"
+        script = self._c.write(f"writing-{self.job}", f"{command}\necho '{mark}'\n")
+        script.rename(self._c.work / f"do-{self.job}-{self._count}")
+        return self._c.wait_output(self.job, mark)[before:].replace(mark, "").strip()
+
+    def start_holding(self, size, prefix="", *more):
+        """Start a client in the background, and return its pid once it holds the memory."""
+        out = f"holder-{self.job}-{self._count}"
+        client = f"{prefix} $(command -v slurm-fraction) probe hold {size} --seconds 600 {' '.join(more)}"
+        pid = self.run(f"{client} >{out} 2>&1 & echo $!; until [ -s {out} ]; do sleep 0.05; done")
+        said = (self._c.work / out).read_text()
+        assert "holding" in said, said
+        return int(pid.split()[0])
+
+    def devices(self, prefix=""):
+        return json.loads(self.run(f"{prefix} $(command -v slurm-fraction) probe info --json"))["devices"]
+
+    def finish(self):
+        self._count += 1
+        self._c.write(f"do-{self.job}-{self._count}", "exit 0\n")
+        return self._c.record(self.job)
+
+
+def paths(c, node="n1"):
+    return config_file.load(c.etc / "fraction" / "fraction.yaml").paths.on_node(node)
+
+
+def view(c, node="n1"):
+    return hook.call(str(paths(c, node).socket), {"op": "view"}, 30)["view"]
+
+
+def ledger_ids(c, node="n1"):
+    with closing(sqlite3.connect(paths(c, node).state_dir / "ledger.sqlite")) as ledger:
+        return [job for (job,) in ledger.execute("SELECT id FROM jobs")]
+
+
+def mps_processes(c, node="n1"):
+    """The MPS daemons and servers that the node's agent has started."""
+    mark = f"CUDA_MPS_LOG_DIRECTORY={paths(c, node).run_dir}/"
+    return [process for process in Process.all() if mark in read_proc(process.pid, "environ")]
+
+
+def leftovers(c):
+    """Whatever the agents still have, once no job runs."""
+    left = []
+    for node in c.nodes:
+        where = paths(c, node)
+        left += [f"{node}: ledger entry {job}" for job in ledger_ids(c, node)]
+        left += [f"{node}: process {p.pid} {p.name}" for p in mps_processes(c, node)]
+        kept = {"jobs", "agent.sock", "hooks.sock", "agent.lock"}
+        left += [f"{node}: {name}" for name in {*os.listdir(where.run_dir)} - kept]
+        left += [f"{node}: jobs/{name}" for name in os.listdir(where.run_dir / "jobs")]
+        for pattern in ("job_*", "slurm-fraction*"):
+            left += [str(path) for path in where.cgroup_root.glob(f"*.slice/*slurmstepd.scope/{pattern}")]
+    return left
+
+
+def wait_until_clean(c):
+    try:
+        c.wait_for(lambda: not leftovers(c))
+    except AssertionError:
+        raise AssertionError(f"left behind: {leftovers(c)}") from None
