@@ -1,0 +1,150 @@
+"""The few calls of the CUDA driver API that it takes to hold memory on a GPU and keep it busy."""
+
+from __future__ import annotations
+
+import ctypes
+import uuid
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from dataclasses import dataclass
+
+from slurm_fraction.errors import FractionError
+from slurm_fraction.sizes import MIB
+
+OUT_OF_MEMORY = 2
+CLIENT_TERMINATED = 810
+
+_MULTIPROCESSOR_COUNT = 16
+_ATTACH_GLOBAL = 1
+_KERNEL_NANOSECONDS = 50_000_000
+_HINTS = {
+    46: "the GPU's compute mode shuts this process out",
+    100: "this process can see no GPU",
+    805: "the MPS server did not start",
+    806: "the MPS server has gone",
+    807: "the MPS server is recovering from a fault",
+    808: "the MPS server has no room for another client",
+    CLIENT_TERMINATED: "MPS ended this process's use of the GPU",
+}
+
+# Spins until the GPU's clock has advanced by its argument. The driver compiles it for any later GPU.
+_SPIN = b"""
+.version 6.0
+.target sm_70
+.address_size 64
+.visible .entry spin(.param .u64 nanoseconds)
+{
+    .reg .pred %early;
+    .reg .u64 %length, %now, %end;
+    ld.param.u64 %length, [nanoseconds];
+    mov.u64 %now, %globaltimer;
+    add.u64 %end, %now, %length;
+again:
+    mov.u64 %now, %globaltimer;
+    setp.lt.u64 %early, %now, %end;
+    @%early bra again;
+    ret;
+}
+"""
+
+
+class CudaError(FractionError):
+    """A driver call failed with `code`."""
+
+    def __init__(self, call: str, code: int, name: str) -> None:
+        self.code = code
+        super().__init__(
+            f"{call} failed with {name} ({code})" + (f": {_HINTS[code]}" if code in _HINTS else "")
+        )
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A GPU as this process sees it, which is through any limit that applies to the process."""
+
+    uuid: str
+    total_mib: int
+    free_mib: int
+    sm_count: int
+
+
+class Cuda:
+    """The driver, initialised. That happens once in a process, and reads the `CUDA_*` variables."""
+
+    def __init__(self) -> None:
+        try:
+            self._library = ctypes.CDLL("libcuda.so.1")
+        except OSError as error:
+            raise FractionError("cannot load the NVIDIA driver's CUDA library") from error
+        self.call("cuInit", c_uint(0))
+
+    def call(self, name: str, *arguments: object) -> None:
+        """Arguments wider than an int must be ctypes values."""
+        code = getattr(self._library, name)(*arguments)
+        if code:
+            text = c_char_p()
+            self._library.cuGetErrorName(code, byref(text))
+            raise CudaError(name, code, (text.value or b"an unknown error").decode())
+
+    def device_count(self) -> int:
+        count = c_int()
+        self.call("cuDeviceGetCount", byref(count))
+        return count.value
+
+    def open(self, ordinal: int) -> Context:
+        count = self.device_count()
+        if not 0 <= ordinal < count:
+            raise FractionError(
+                f"there is no device {ordinal}: this process sees {count} GPU(s), counted from 0"
+            )
+        return Context(self, ordinal)
+
+
+class Context:
+    """One GPU's primary context. It costs some hundred MiB, which count against any limit."""
+
+    def __init__(self, cuda: Cuda, ordinal: int) -> None:
+        self._cuda = cuda
+        self._device, self._handle, self._kernel = c_int(), c_void_p(), c_void_p()
+        cuda.call("cuDeviceGet", byref(self._device), c_int(ordinal))
+        cuda.call("cuDevicePrimaryCtxRetain", byref(self._handle), self._device)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        self._cuda.call("cuCtxSetCurrent", self._handle)
+        self._cuda.call(name, *arguments)
+
+    def info(self) -> DeviceInfo:
+        identity, free, total, sm_count = ctypes.create_string_buffer(16), c_size_t(), c_size_t(), c_int()
+        self._call("cuDeviceGetUuid_v2", identity, self._device)
+        self._call("cuMemGetInfo_v2", byref(free), byref(total))
+        self._call("cuDeviceGetAttribute", byref(sm_count), c_int(_MULTIPROCESSOR_COUNT), self._device)
+        name = f"GPU-{uuid.UUID(bytes=identity.raw)}"
+        return DeviceInfo(name, total.value // MIB, free.value // MIB, sm_count.value)
+
+    def allocate(self, mib: int, *, managed: bool = False) -> None:
+        """Take memory until the context is closed. Managed memory is written, since only that places it."""
+        # ctypes would wrap an absurd size around to a small one.
+        address, size = c_uint64(), c_size_t(min(mib * MIB, 1 << 62))
+        if managed:
+            self._call("cuMemAllocManaged", byref(address), size, c_uint(_ATTACH_GLOBAL))
+            self._call("cuMemsetD8_v2", address, ctypes.c_ubyte(1), size)
+            self.synchronize()
+        else:
+            self._call("cuMemAlloc_v2", byref(address), size)
+
+    def launch(self) -> None:
+        """Start a kernel that keeps one warp running for 50 ms."""
+        if not self._kernel:
+            module = c_void_p()
+            self._call("cuModuleLoadData", byref(module), _SPIN)
+            self._call("cuModuleGetFunction", byref(self._kernel), module, b"spin")
+        length = c_uint64(_KERNEL_NANOSECONDS)
+        parameters = (c_void_p * 1)(ctypes.addressof(length))
+        grid, block, shared_bytes = (1, 1, 1), (32, 1, 1), 0
+        self._call("cuLaunchKernel", self._kernel, *grid, *block, shared_bytes, None, parameters, None)
+
+    def synchronize(self) -> None:
+        """Wait for running kernels. This is also where a fault or an eviction shows."""
+        self._call("cuCtxSynchronize")
+
+    def close(self) -> None:
+        self._cuda.call("cuDevicePrimaryCtxRelease_v2", self._device)

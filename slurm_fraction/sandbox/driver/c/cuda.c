@@ -1,0 +1,104 @@
+/* Stand-in for libcuda.so.1: enough of the driver API to hold memory and look busy. No kernel runs.
+ *
+ * The process keeps one line to the daemon open. When the kernel closes it, the daemon frees the memory. */
+#include "link.h"
+#include <pthread.h>
+
+enum { INVALID_VALUE = 1, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_CONTEXT = 201, UNKNOWN = 999 };
+enum { KERNEL_MICROSECONDS = 50000 };
+
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+static int line = -1, launched;
+static pid_t owner;
+/* A context is its device's ordinal plus one. */
+static __thread uintptr_t current;
+
+static int call(char **text, const char *format, ...)
+{
+	va_list arguments;
+	if (owner != getpid()) {
+		*text = strdup("");
+		return NOT_INITIALIZED;
+	}
+	va_start(arguments, format);
+	pthread_mutex_lock(&turn);
+	int code = vask(line, text, format, arguments);
+	pthread_mutex_unlock(&turn);
+	va_end(arguments);
+	return code == NO_DAEMON ? UNKNOWN : code;
+}
+
+#define NEXT next_number(&rest)
+#define ANSWER(unpack, ...)                    \
+	char *text;                            \
+	int code = call(&text, __VA_ARGS__);   \
+	char *rest = text;                     \
+	if (!code) {                           \
+		unpack;                        \
+	}                                      \
+	free(text);                            \
+	return code
+#define FACT(name) "cuda.fact" FS "%d" FS name, device
+#define CURRENT ((int)current - 1)
+
+int cuInit(unsigned flags)
+{
+	static int outcome;
+	char token[TOKEN_SIZE];
+	pthread_mutex_lock(&turn);
+	if (line < 0 && !outcome) {
+		knock(token);
+		line = dial();
+		outcome = ask(line, NULL, "cuda.init" FS "%s", token);
+		if (!outcome)
+			owner = getpid();
+	}
+	pthread_mutex_unlock(&turn);
+	return outcome == NO_DAEMON ? NO_DEVICE : outcome;
+}
+
+int cuDriverGetVersion(int *out) { ANSWER(*out = NEXT, "cuda.version"); }
+int cuDeviceGetCount(int *out) { ANSWER(*out = NEXT, "cuda.count"); }
+int cuDeviceGet(int *out, int device) { ANSWER(*out = device, FACT("name")); }
+int cuDeviceGetName(char *out, int size, int device) { ANSWER(snprintf(out, size, "%s", text), FACT("name")); }
+int cuDeviceGetUuid_v2(char out[16], int device) { ANSWER(for (int i = 0; i < 16; i++) out[i] = NEXT, FACT("uuid")); }
+int cuDeviceTotalMem_v2(size_t *out, int device) { ANSWER(*out = NEXT, FACT("total")); }
+int cuDeviceGetAttribute(int *out, int which, int device) { ANSWER(*out = NEXT, FACT("attribute%d"), which); }
+int cuDevicePrimaryCtxRetain(uintptr_t *out, int device) { ANSWER(*out = device + 1, "cuda.retain" FS "%d", device); }
+int cuDevicePrimaryCtxRelease_v2(int device) { ANSWER(, "cuda.release" FS "%d", device); }
+int cuCtxSetCurrent(uintptr_t context) { return current = context, 0; }
+int cuMemGetInfo_v2(size_t *room, size_t *total) { ANSWER(*room = NEXT; *total = NEXT, "cuda.memory" FS "%d", CURRENT); }
+int cuMemAlloc_v2(u64 *out, size_t size) { ANSWER(*out = NEXT, "cuda.allocate" FS "%d" FS "%zu", CURRENT, size); }
+int cuMemAllocManaged(u64 *out, size_t size, unsigned flags) { ANSWER(*out = NEXT, "cuda.allocate_managed" FS "%d", CURRENT); }
+int cuMemFree_v2(u64 address) { ANSWER(, "cuda.free" FS "%d" FS "%llu", CURRENT, address); }
+int cuMemsetD8_v2(u64 address, unsigned char value, size_t size) { ANSWER(, "cuda.check" FS "%d", CURRENT); }
+int cuModuleLoadData(uintptr_t *out, const void *image) { ANSWER(*out = current, "cuda.check" FS "%d", CURRENT); }
+int cuModuleGetFunction(uintptr_t *out, uintptr_t module, const char *name) { return *out = module, 0; }
+
+int cuLaunchKernel(uintptr_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+		   unsigned bz, unsigned shared, void *stream, void **parameters, void **extra)
+{
+	if (function != current)
+		return INVALID_CONTEXT;
+	ANSWER(launched = 1, "cuda.launch" FS "%d", CURRENT);
+}
+
+int cuCtxSynchronize(void)
+{
+	if (__sync_lock_test_and_set(&launched, 0))
+		usleep(KERNEL_MICROSECONDS);
+	ANSWER(, "cuda.check" FS "%d", CURRENT);
+}
+
+int cuGetErrorName(int code, const char **out)
+{
+#define NAME(number, name) case number: return *out = "CUDA_ERROR_" #name, 0
+	switch (code) {
+		NAME(1, INVALID_VALUE); NAME(2, OUT_OF_MEMORY); NAME(3, NOT_INITIALIZED); NAME(46, DEVICE_UNAVAILABLE);
+		NAME(100, NO_DEVICE); NAME(101, INVALID_DEVICE); NAME(201, INVALID_CONTEXT); NAME(700, ILLEGAL_ADDRESS);
+		NAME(710, ASSERT); NAME(719, LAUNCH_FAILED); NAME(800, NOT_PERMITTED); NAME(805, MPS_CONNECTION_FAILED);
+		NAME(806, MPS_RPC_FAILURE); NAME(807, MPS_SERVER_NOT_READY); NAME(808, MPS_MAX_CLIENTS_REACHED);
+		NAME(810, MPS_CLIENT_TERMINATED); NAME(999, UNKNOWN);
+	}
+	return *out = NULL, INVALID_VALUE;
+}

@@ -1,0 +1,305 @@
+/* Stand-in for nvidia-smi and nvidia-cuda-mps-control, by the name it is called under.
+ *
+ * The simulator reads the arguments and writes the replies. What must be real is done here: an MPS daemon
+ * and its servers are processes, with sockets and logs made under their own uid. */
+#define PROGRAM
+#include "link.h"
+#include <grp.h>
+#include <poll.h>
+#include <signal.h>
+#include <sys/file.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+/* Replies to "mps.main" that are not exit codes, and the orders that a daemon takes. See mps.py. */
+enum { BE_DAEMON = 1000, BE_CLIENT };
+enum { LISTEN = 1, CLOSE, SPAWN, LOG, READY, EXIT };
+enum { MAX_SOCKETS = 1024, LINE = 0, INPUT = 1, FIRST_SOCKET = 2 };
+
+static struct pollfd watched[MAX_SOCKETS];
+static struct { char *directory, token[TOKEN_SIZE]; } doors[MAX_SOCKETS];
+static int watching = FIRST_SOCKET, lock = -1, ready = -1;
+static char *pipes, *logs;
+
+static char *join(const char *first, const char *between, const char *second)
+{
+	char *both;
+	if (asprintf(&both, "%s%s%s", first, between, second) < 0)
+		abort();
+	return both;
+}
+
+/* The path of `name` in `directory`, good until the next call. */
+static const char *in(const char *directory, const char *name)
+{
+	static char path[2 * PATH_MAX];
+	snprintf(path, sizeof path, "%s/%s", directory, name);
+	return path;
+}
+
+static int show(int code, char *reply)
+{
+	fputs(next_field(&reply), stdout);
+	fflush(stdout);
+	fputs(next_field(&reply), stderr);
+	return code;
+}
+
+static int bind_to(const char *directory, const char *name)
+{
+	struct sockaddr_un address;
+	if (socket_address(&address, directory, name))
+		return -1;
+	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+	unlink(address.sun_path);
+	if (bind(fd, (struct sockaddr *)&address, sizeof address) || listen(fd, 512)) {
+		close(fd);
+		return -1;
+	}
+	chmod(address.sun_path, 0666);
+	return fd;
+}
+
+static int open_door(const char *directory, const char *token)
+{
+	mkdir(directory, 0777);
+	int fd = watching < MAX_SOCKETS ? bind_to(directory, "control") : -1;
+	if (fd < 0)
+		return -1;
+	doors[watching].directory = strdup(directory);
+	strncpy(doors[watching].token, token, TOKEN_SIZE - 1);
+	watched[watching++] = (struct pollfd){fd, POLLIN};
+	return 0;
+}
+
+static void close_door(const char *directory)
+{
+	for (int i = FIRST_SOCKET; i < watching; i++)
+		if (!strcmp(doors[i].directory, directory)) {
+			close(watched[i].fd);
+			free(doors[i].directory);
+			watched[i] = watched[--watching];
+			doors[i] = doors[watching];
+			unlink(in(directory, "control"));
+			rmdir(directory);
+			return;
+		}
+}
+
+/* A server does nothing but exist, until the simulator hangs up on it. */
+static int spawn_server(const char *key, uid_t uid)
+{
+	pid_t child = fork();
+	if (child)
+		return child;
+	for (int i = 0; i < watching; i++)
+		close(watched[i].fd);
+	close(lock);
+	close(ready);
+	signal(SIGTERM, SIG_DFL);
+	signal(SIGINT, SIG_DFL);
+	prctl(PR_SET_NAME, "nvidia-cuda-mps-server");
+	int line = dial();
+	if (uid != geteuid() && !geteuid() && (setgroups(0, NULL) || setuid(uid)))
+		_exit(1);
+	if (!ask(line, NULL, "mps.server" FS "%s", key))
+		hear(line, NULL);
+	_exit(0);
+}
+
+static void write_log(const char *subdirectory, const char *name, const char *text)
+{
+	char *directory = join(logs, "/", subdirectory);
+	if (*subdirectory)
+		mkdir(directory, 0755);
+	int fd = open(in(directory, name), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644);
+	if (fd >= 0) {
+		dprintf(fd, "%s\n", text);
+		close(fd);
+	}
+	free(directory);
+}
+
+static void tell(const char *format, ...)
+{
+	va_list arguments;
+	va_start(arguments, format);
+	vtell(watched[LINE].fd, format, arguments);
+	va_end(arguments);
+}
+
+static void obey(void)
+{
+	char *text;
+	int order = hear(watched[LINE].fd, &text), result = 0;
+	char *rest = text, *first = next_field(&rest), *second = next_field(&rest);
+	switch (order) {
+	case LISTEN:
+		result = open_door(first, second);
+		break;
+	case CLOSE:
+		close_door(first);
+		break;
+	case SPAWN:
+		result = spawn_server(first, atol(second));
+		break;
+	case LOG:
+		write_log(first, second, next_field(&rest));
+		break;
+	case READY:
+		show(0, first);
+		if (ready >= 0) {
+			int null = open("/dev/null", O_RDWR);
+			for (int fd = 0; fd < 3; fd++)
+				dup2(null, fd);
+			close(null);
+			send(ready, "", 1, MSG_NOSIGNAL);
+		}
+		break;
+	case EXIT:
+		/* The sockets stay behind, as the vendor's do. */
+		unlink(in(pipes, "nvidia-cuda-mps-control.pid"));
+		while (wait(NULL) > 0 || errno == EINTR)
+			;
+		close(lock);
+		exit(0);
+	default:
+		exit(1);
+	}
+	tell("mps.done" FS "%d", result);
+	free(text);
+}
+
+static volatile sig_atomic_t stopping;
+static void on_signal(int number) { stopping = 1; }
+
+static char *read_file(const char *path)
+{
+	char *text = NULL;
+	size_t size;
+	FILE *file = fopen(path, "re");
+	if (!file) {
+		fprintf(stderr, "Error: cannot read %s: %s\n", path, strerror(errno));
+		exit(1);
+	}
+	return getdelim(&text, &size, 0, file) < 0 ? "" : text;
+}
+
+static void detach(void)
+{
+	int ends[2];
+	char byte;
+	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
+		exit(1);
+	if (fork()) {
+		close(ends[1]);
+		exit(read(ends[0], &byte, 1) == 1 ? 0 : 1);
+	}
+	close(ends[0]);
+	ready = ends[1];
+	setsid();
+}
+
+static void claim_pipe_directory(void)
+{
+	struct sockaddr_un longest;
+	if (socket_address(&longest, pipes, "control_privileged") || strlen(pipes) > 87)
+		exit(1);
+	umask(0);
+	mkdir(pipes, 0777);
+	lock = open(in(pipes, "control_lock"), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+	if (lock < 0)
+		exit(1);
+	if (flock(lock, LOCK_EX | LOCK_NB)) {
+		fputs("An instance of this daemon is already running\n", stderr);
+		exit(1);
+	}
+	close(bind_to(pipes, "control_privileged"));
+	chmod(in(pipes, "control_privileged"), 0700);
+	mkfifo(in(pipes, "log"), 0666);
+	int fd = open(in(pipes, "nvidia-cuda-mps-control.pid"), O_WRONLY | O_CREAT | O_TRUNC, 0666);
+	dprintf(fd, "%d\n", getpid());
+	close(fd);
+}
+
+static int be_daemon(char *plan, const char *arguments)
+{
+	int background = next_number(&plan), reads_input = next_number(&plan);
+	char *file = next_field(&plan), *config = *file ? read_file(file) : "", *reply;
+	pipes = strdup(pipe_directory());
+	logs = getenv("CUDA_MPS_LOG_DIRECTORY") ?: join(root, "/", "mps");
+	if (background)
+		detach();
+	sigset_t ending, unblocked;
+	sigemptyset(&ending);
+	sigaddset(&ending, SIGTERM);
+	sigaddset(&ending, SIGINT);
+	signal(SIGTERM, on_signal);
+	signal(SIGINT, on_signal);
+	signal(SIGCHLD, SIG_IGN);
+	claim_pipe_directory();
+	watched[LINE] = (struct pollfd){dial(), POLLIN};
+	watched[INPUT] = (struct pollfd){reads_input ? 0 : -1, POLLIN};
+	int code = ask(watched[LINE].fd, &reply, "mps.daemon" FS "%s" FS "%s%s", pipes, config, arguments);
+	if (code)
+		return show(1, reply);
+	for (;;) {
+		sigprocmask(SIG_BLOCK, &ending, &unblocked);
+		int events = stopping ? 0 : ppoll(watched, watching, NULL, &unblocked);
+		sigprocmask(SIG_SETMASK, &unblocked, NULL);
+		if (events > 0 && watched[INPUT].revents) {
+			char input[256] = "";
+			if (read(0, input, sizeof input - 1) <= 0 || starts_with(input, "quit"))
+				stopping = 1, watched[INPUT].fd = -1;
+		}
+		if (stopping)
+			stopping = 0, tell("mps.stop");
+		for (int i = FIRST_SOCKET; events > 0 && i < watching; i++) {
+			int visitor = watched[i].revents ? accept(watched[i].fd, NULL, NULL) : -1;
+			if (visitor >= 0) {
+				transfer(visitor, doors[i].token, TOKEN_SIZE, 1);
+				close(visitor);
+			}
+		}
+		if (events > 0 && watched[LINE].revents)
+			obey();
+	}
+}
+
+static int be_client(char *plan, const char *arguments)
+{
+	char token[TOKEN_SIZE], *reply, *input = NULL;
+	size_t size;
+	knock(token);
+	if (!*token) {
+		fputs("Cannot find MPS control daemon process\n", stderr);
+		return 1;
+	}
+	int line = dial(), code = 0;
+	if (!next_number(&plan)) {
+		code = ask(line, &reply, "mps.arguments" FS "%s%s", token, arguments);
+		return show(code ? 1 : 0, reply);
+	}
+	while (!code && getline(&input, &size, stdin) > 0) {
+		code = ask(line, &reply, "mps.input" FS "%s" FS "%s", token, input);
+		show(code, reply);
+	}
+	return code ? 1 : 0;
+}
+
+int main(int argc, char **argv)
+{
+	char *arguments = "", *reply;
+	for (int i = 1; i < argc; i++)
+		arguments = join(arguments, FS, argv[i]);
+	int smi = !strcmp(basename(argv[0]), "nvidia-smi");
+	int code = ask(ONCE, &reply, "%s%s", smi ? "smi.main" : "mps.main", arguments);
+	if (code == NO_DAEMON) {
+		fprintf(stderr, "%s: the simulated driver in %s is not running\n", basename(argv[0]), root);
+		return 9;
+	}
+	if (code == BE_DAEMON)
+		return be_daemon(reply, arguments);
+	return code == BE_CLIENT ? be_client(reply, arguments) : show(code, reply);
+}
