@@ -46,7 +46,7 @@ local function fold_gpu_options(cli, items)
     end
     for _, name in ipairs({"gpus-per-node", "gpus"}) do
         for _, part in ipairs(tres.split(given(cli, name))) do
-            local item = tres.split("gpu:" .. part.bare)[1]
+            local item = tres.parse("gpu:" .. part.bare)
             item = name == "gpus" and options.spread_gpus(item, node_count(cli)) or item
             item.field = name
             options.add(items, item)
@@ -75,6 +75,42 @@ local function step_notes(wanted)
     end
 end
 
+-- A step inherits its job's shards per task (see layout.lua), which allow only one task for each GPU.
+local function drop_inherited_shards(cli)
+    local per_task = given(cli, "tres-per-task")
+    if per_task and per_task == os.getenv("SLURM_TRES_PER_TASK") and tres.has_fraction(per_task) then
+        local kept = {}
+        for _, item in ipairs(tres.split(per_task)) do
+            kept[#kept + 1] = item.name ~= "shard" and item or nil
+        end
+        cli["tres-per-task"] = tres.join(kept)
+    end
+end
+
+-- Give a step that names no GRES what it would inherit at any other site: all of the node's shards.
+local function filter_plain_step(cli)
+    local shards = os.getenv("SLURM_SHARDS_ON_NODE")
+    if shards and not given(cli, "gres") and not os.getenv("SLURM_HET_SIZE") then
+        drop_inherited_shards(cli)
+        if not tres.has_fraction(given(cli, "tres-per-task"), "gpu") then
+            cli.gres = "shard:" .. shards
+        end
+    end
+end
+
+-- Slurm fills a step's shards GPU by GPU, so to reach every GPU it must ask for all.
+local function step_shards(wanted)
+    if wanted.gpus == 1 then
+        return STAND_IN
+    end
+    local shards = os.getenv("SLURM_SHARDS_ON_NODE")
+    if not shards and wanted.size.share then
+        refusal.raise("%s: a step on several GPUs needs the job's size; give it with %s", wanted.said.size,
+            settings.memory_name)
+    end
+    return tres.bare("shard", nil, tonumber(shards or "") or wanted.gpus * sizes.in_shards(wanted.size))
+end
+
 local function only_shards(items)
     for _, item in ipairs(items) do
         if tres.is_fraction(item) and item.name ~= "shard" then
@@ -86,19 +122,26 @@ end
 
 local function filter_fraction(cli)
     local items, in_job = tres.split(cli.gres), is_step(cli)
+    if in_job and settings.multiple_sharing then
+        drop_inherited_shards(cli)
+    end
     if in_job and only_shards(items) then
         return
+    end
+    if settings.planner and not in_job and given(cli, "deadline") then
+        refusal.raise("--deadline cannot be combined with a fraction that waits for the planner; drop it")
     end
     fold_gpu_options(cli, items)
     if cli.type ~= "srun" then
         cli.gres = bare_list(items)
         return
     end
-    local ours, plain = {}, {{bare = STAND_IN}}
+    local ours, plain = {}, {{}}
     for _, item in ipairs(items) do
         table.insert((tres.is_fraction(item) or item.name == "gpu") and ours or plain, item)
     end
     local wanted = request.parse(items)
+    plain[1].bare = in_job and step_shards(wanted) or STAND_IN
     cli.gres = bare_list(plain)
     if in_job then
         return step_notes(wanted)
@@ -112,7 +155,7 @@ local function filter_whole_gpus(cli)
     local function strip(name, prefix)
         local items = tres.split(given(cli, name))
         for _, item in ipairs(items) do
-            local gpu = tres.split(prefix .. item.bare)[1]
+            local gpu = tres.parse(prefix .. item.bare)
             local gres_type, count = tres.type_and_count(gpu)
             if whole_gpu.model_in(gpu.bare) and count and gres_type == (model or gres_type) then
                 model, item.bare = gres_type, tres.bare("gpu", nil, count):sub(#prefix + 1)
@@ -144,7 +187,11 @@ return function(cli)
     end
     if tres.has_fraction(cli.gres) then
         return filter_fraction(cli)
-    elseif cli.type == "srun" and next(settings.retyped) then
+    end
+    if settings.multiple_sharing and not settings.planner and is_step(cli) then
+        filter_plain_step(cli)
+    end
+    if cli.type == "srun" and next(settings.retyped) then
         filter_whole_gpus(cli)
     end
 end

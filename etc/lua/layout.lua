@@ -1,32 +1,123 @@
 -- Writes a placed fraction into the job's GRES, so that each GPU's part lies on one GPU.
+--
+-- Shards per node do that, but reach only one GPU. MULTIPLE_SHARING_GRES_PJ reaches several, and at the same
+-- time lets Slurm piece a node's shards together from scraps. Only a task's shards then stay together, so
+-- Slurm must see exactly one task for each GPU.
 local use = ...
-local refuse = use("refusal").raise
+local refusal = use("refusal")
 local settings = use("settings")
+local shape = use("shape")
 local tres = use("tres")
 
+local refuse = refusal.raise
 local layout = {}
 
+-- The planner names each GPU by a type of its own, which cannot be split.
+local IS_PER_TASK = settings.multiple_sharing and not settings.planner
+
 function layout.check(fraction)
+    local said = fraction.said.gpus
     if fraction.gpus == 1 then
         return
     elseif fraction.mode == "sm" then
-        refuse("%s: mode:sm serves one GPU per node; use mode:timeslice, or one GPU on each of several nodes",
-            fraction.said.gpus)
-    elseif not settings.planner then
+        refuse("%s: mode:sm serves one GPU per node; use mode:timeslice, or one GPU on each of several nodes", said)
+    elseif settings.planner then
+        return
+    elseif not slurm.GRES_ONE_TASK_PER_SHARING then
         refuse("%s: fractions of several GPUs on one node need Slurm 23.11 or later; use one GPU on each of "
-            .. "several nodes (--nodes), or whole GPUs", fraction.said.gpus)
+            .. "several nodes (--nodes), or whole GPUs", said)
+    elseif not IS_PER_TASK then
+        refuse("%s: fractions of several GPUs on one node are off here; use one GPU on each of several nodes "
+            .. "(--nodes), or ask your administrator to set `several_gpus: true` in fraction.yaml", said)
     end
 end
 
+-- The value of SLURM_TASKS_PER_NODE, such as "3(x2),2".
+local function tasks_per_node(tasks, nodes)
+    local runs, most = {}, math.ceil(tasks / nodes)
+    local fuller = tasks - (most - 1) * nodes
+    for _, run in ipairs({{most, fuller}, {most - 1, nodes - fuller}}) do
+        if run[2] > 0 then
+            runs[#runs + 1] = string.format(run[2] > 1 and "%.0f(x%.0f)" or "%.0f", run[1], run[2])
+        end
+    end
+    return table.concat(runs, ",")
+end
+
+-- The TaskProlog exports these in the batch script, over what Slurm derives from the regrouped tasks.
+local function original_variables(job, tasks, nodes, per_task_items)
+    local cpus = shape.given16(job.cpus_per_task)
+    return string.format("SLURM_NTASKS=%.0f SLURM_NPROCS=%.0f SLURM_TASKS_PER_NODE=%s SLURM_TRES_PER_TASK=%s%s",
+        tasks, tasks, tasks_per_node(tasks, nodes), tres.join(per_task_items),
+        cpus and string.format(" SLURM_CPUS_PER_TASK=%.0f", cpus) or "")
+end
+
+-- Share the CPUs of a node's tasks among one task for each GPU.
+local function regroup_cpus(job, gpus, per_node, nodes, per_task_items)
+    local cpus = math.ceil(per_node * (shape.given16(job.cpus_per_task) or 1) / gpus)
+    if gpus * cpus >= shape.NO_VAL16 then
+        refuse("%s tasks on one node are more than any node can run; ask for fewer, or add --nodes", per_node)
+    end
+    job.cpus_per_task = cpus
+    job.pn_min_cpus = math.max(shape.given16(job.pn_min_cpus) or 0, gpus * cpus)
+    job.min_cpus = nodes * gpus * cpus
+    for index, item in ipairs(per_task_items) do
+        if item.name == "cpu" then
+            per_task_items[index] = {text = string.format("cpu=%.0f", cpus)}
+        end
+    end
+end
+
+local function one_task_per_gpu(job, fraction, rest, counts)
+    local gpus, nodes = fraction.gpus, counts.nodes or counts.min_nodes or 1
+    local tasks = counts.tasks or nodes * counts.per_node
+    local is_batch = job.script ~= nil and not shape.is_component(job)
+    local notes = {}
+    -- A job that is submitted from within another inherits the variable.
+    if is_batch and job.environment.SLURM_FRACTION_TASKS then
+        job.environment.SLURM_FRACTION_TASKS = ""
+    end
+    if fraction.from_srun and gpus > 1 and #rest.tres_per_node > 0 then
+        refuse("srun would give its tasks %s and no GPU; use sbatch or salloc", rest.tres_per_node[1].bare)
+    end
+    if tasks ~= gpus * nodes then
+        -- A direct srun starts its own count of tasks, until later releases make it adopt the job's shards per task.
+        if not (is_batch or (fraction.from_srun and gpus == 1 and settings.release <= 2411)) then
+            refuse("at this site, an interactive or heterogeneous fraction needs one task for each GPU; use sbatch, "
+                .. "or --nodes=%s --ntasks-per-node=%s with --cpus-per-task, and no --ntasks", nodes, gpus)
+        elseif is_batch then
+            job.environment.SLURM_FRACTION_TASKS = original_variables(job, tasks, nodes, rest.tres_per_task)
+        end
+        regroup_cpus(job, gpus, math.ceil(tasks / nodes), nodes, rest.tres_per_task)
+        notes[1] = refusal.message("Slurm will list this job with one task for each GPU, %s in all; "
+            .. "srun in it still starts %s", gpus * nodes, tasks)
+    end
+    job.min_nodes, job.max_nodes = nodes, nodes
+    job.num_tasks, job.ntasks_per_node = gpus * nodes, gpus
+    table.insert(rest.tres_per_task, tres.item("shard", fraction.gres_type, fraction.shards))
+    if gpus > 1 then
+        shape.set_flag(job, slurm.GRES_ONE_TASK_PER_SHARING, true)
+        shape.set_flag(job, slurm.GRES_MULT_TASKS_PER_SHARING, false)
+    end
+    return notes
+end
+
 -- `rest` holds the items of each field that are not ours. Returns notes for the user.
-function layout.apply(job, fraction, rest)
-    table.insert(rest.tres_per_node, 1, tres.item("shard", fraction.gres_type, fraction.shards))
+function layout.apply(job, fraction, rest, counts)
+    local notes = {}
+    if IS_PER_TASK then
+        notes = one_task_per_gpu(job, fraction, rest, counts)
+    end
+    -- A direct srun gives its step the job's GRES per node. For several GPUs, Slurm would heap those on one.
+    if not IS_PER_TASK or (fraction.from_srun and fraction.gpus == 1) then
+        table.insert(rest.tres_per_node, 1, tres.item("shard", fraction.gres_type, fraction.shards))
+    end
     for _, field in ipairs(tres.FIELDS) do
         if job[field] or #rest[field] > 0 then
             job[field] = tres.join(rest[field])
         end
     end
-    return {}
+    return notes
 end
 
 return layout

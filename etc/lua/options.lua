@@ -61,7 +61,7 @@ function options.spread_gpus(item, nodes)
     if not (count and nodes and count % nodes == 0) then
         refuse("--gpus=%s does not say how many GPUs each node has; use --nodes with --gpus-per-node", item.value)
     end
-    return tres.split(tres.bare("gpu", gres_type, count / nodes))[1]
+    return tres.parse(tres.bare("gpu", gres_type, count / nodes))
 end
 
 -- Clients such as submitit may name the same GPUs twice, in --gres and in --gpus-per-node.
@@ -74,21 +74,25 @@ function options.add(items, new)
     items[#items + 1] = new
 end
 
+-- Returns the shards on each GPU, and an item for the GPUs where each task is to have its own.
 local function shards_per_node(item, field, job, counts)
     local gres_type, count = tres.type_and_count(item)
     local times
-    if field == "tres_per_task" then
+    if field == "tres_per_task" and counts.per_node and shape.has_flag(job, slurm.GRES_ONE_TASK_PER_SHARING) then
+        return item, tres.parse(tres.bare("gpu", nil, counts.per_node))
+    elseif field == "tres_per_task" then
         times = counts.per_node
     elseif field == "tres_per_socket" then
         times = shape.given16(job.sockets_per_node)
     else
-        times = counts.nodes and 1 / counts.nodes
+        times = 1
+        count = count and counts.nodes and count / counts.nodes
     end
-    if not (count and times) or count * times % 1 > 1e-9 then
+    if not (count and times) or count % 1 ~= 0 then
         refuse("%s per %s does not say how many each node has; use --gres=%s:SIZE, which a node's tasks share",
             item.bare, field:sub(10), settings.memory_name)
     end
-    return tres.split(tres.bare("shard", gres_type, count * times))[1]
+    return tres.parse(tres.bare("shard", gres_type, count * times))
 end
 
 local function to_per_node(item, field, job, counts)
@@ -111,9 +115,10 @@ function options.gather(job, per_node, counts)
         rest[field] = {}
         for _, item in ipairs(tres.split(field == "tres_per_node" and per_node or job[field])) do
             if field == "tres_per_node" or tres.is_fraction(item) or item.name == "gpu" then
-                local translated = to_per_node(item, field, job, counts)
-                translated.field = field
-                options.add(items, translated)
+                for _, translated in ipairs({to_per_node(item, field, job, counts)}) do
+                    translated.field = field
+                    options.add(items, translated)
+                end
             else
                 table.insert(rest[field], item)
             end

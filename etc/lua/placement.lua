@@ -21,6 +21,13 @@ local function driver_needed(wanted)
     end
 end
 
+-- An MPS server takes 48 clients on the oldest drivers that we serve, and then refuses a job that Slurm admitted.
+local MPS_CLIENTS = 48
+
+local function least_shards(group, mode)
+    return math.max(settings.min_shards, mode == "sm" and math.floor(group.shards / (MPS_CLIENTS + 1)) + 1 or 0)
+end
+
 local function can_cap(kind)
     return not (settings.hard_only and kind.driver and kind.driver < DRIVER_FOR.hard)
 end
@@ -37,6 +44,7 @@ function placement.need(fraction)
         suits = function(kind, group)
             return in_pool(group, fraction.mode)
                 and group.shards >= fraction.limit
+                and fraction.shards >= least_shards(group, fraction.mode)
                 and (fraction.gpu_shards or group.shards) == group.shards
                 and (fraction.model or group.model) == group.model
                 and (not driver or (kind.driver or 0) >= driver)
@@ -174,6 +182,20 @@ local function check_fits(shards, said, offers, wanted, scope)
     end
 end
 
+local function check_minimum(wanted, offers)
+    local least = math.huge
+    for _, offer in ipairs(offers) do
+        least = math.min(least, least_shards(offer.group, wanted.mode))
+    end
+    if wanted.shards < least then
+        refuse("%s: %s is below the minimum that %s; ask for %s:%s (shard:%s) or more", wanted.said.size,
+            sizes.format_shards(wanted.shards),
+            least > settings.min_shards and "keeps mode:sm within MPS's limit on clients"
+                or "leaves room for a CUDA context",
+            settings.memory_name, sizes.format_shards(least), least)
+    end
+end
+
 -- Settle `shards`, `limit` and, for a share, `gpu_shards`.
 local function measure(wanted, offers, scope)
     local said = wanted.said
@@ -181,11 +203,7 @@ local function measure(wanted, offers, scope)
         wanted.gpu_shards = one_gpu_size(wanted, offers, describe(scope))
     end
     wanted.shards = sizes.in_shards(wanted.size, wanted.gpu_shards)
-    if wanted.shards < settings.min_shards then
-        refuse("%s: %s is below the minimum that leaves room for a CUDA context; ask for %s:%s (shard:%s) or more",
-            said.size, sizes.format_shards(wanted.shards), settings.memory_name,
-            sizes.format_shards(settings.min_shards), settings.min_shards)
-    end
+    check_minimum(wanted, offers)
     check_fits(wanted.shards, said.size, offers, wanted, scope)
     wanted.limit = wanted.ceiling and sizes.in_shards(wanted.ceiling, wanted.gpu_shards) or wanted.shards
     if wanted.limit < wanted.shards then

@@ -27,11 +27,12 @@ local function with_carried(per_node, carried)
 end
 
 local function submit_fraction(job, part_list, per_node)
-    local counts = shape.of(job)
     local scope = reach.scope(job, part_list)
+    local counts = shape.of(job, scope.nodes)
     local items, rest = options.gather(job, per_node, counts)
     local fraction
     fraction, rest.tres_per_node = request.parse(items)
+    fraction.from_srun = per_node ~= job.tres_per_node
     options.check(job, scope, part_list)
     layout.check(fraction)
     placement.place(fraction, scope, counts.max_nodes or math.huge)

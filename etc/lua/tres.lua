@@ -10,17 +10,22 @@ local PREFIX = (settings.release >= 2311 or (slurm and slurm.GRES_ONE_TASK_PER_S
 -- The fields of a job that can hold GRES, with the scope of each.
 tres.FIELDS = {"tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket"}
 
--- Each item has `text` (as it came), `bare` (without "gres/"), `name`, and `value` (what follows the name).
+-- An item has `text` (as it came), `bare` (without "gres/"), `name`, and `value` (what follows the name).
+function tres.parse(text)
+    -- Clients add the prefix, even to an item that has it, and slurmrestd does not.
+    local first = text:match("^%s*()")
+    while text:find("^gres[:/]", first) do
+        first = text:match("^%s*()", first + 5)
+    end
+    local bare = text:match("^.*%S", first) or ""
+    local name, value = bare:match("^([^:=]*)[:=]?(.*)$")
+    return {text = text, bare = bare, name = name, value = value}
+end
+
 function tres.split(list)
     local items = {}
     for text in (list or ""):gmatch("[^,]+") do
-        -- Clients add the prefix and slurmrestd does not. Slurm itself looks for it anywhere in the list.
-        local bare = text:match("^%s*(.*%S)") or ""
-        while bare:find("^gres[:/]") do
-            bare = bare:sub(6):match("^%s*(.*)")
-        end
-        local name, value = bare:match("^([^:=]*)[:=]?(.*)$")
-        items[#items + 1] = {text = text, bare = bare, name = name, value = value}
+        items[#items + 1] = tres.parse(text)
     end
     return items
 end

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jinja2
-from ClusterShell.RangeSet import RangeSet
 
 from slurm_fraction import commands, resources
 from slurm_fraction.config import Config
 from slurm_fraction.errors import FractionError
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
+from slurm_fraction.slurm import hostlist
 
 #: The names that users may put in `--gres`. Slurm's clients refuse any that `GresTypes` lacks.
 GRES_NAMES = (
@@ -29,7 +29,6 @@ GRES_NAMES = (
 )
 
 _INTERPRETERS = ("lua", "lua5.4", "lua5.3", "lua5.2", "lua5.1", "luajit")
-_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
 _PLAIN = re.compile(rb"[A-Za-z0-9 _.,:\[\]/-]")
 
 
@@ -87,7 +86,7 @@ def literal(value: object) -> str:
 
 def _settings(config: Config, inventory: Inventory) -> dict[str, object]:
     gpus = [gpu for node in inventory.nodes for gpu in node.gpus]
-    ours = [name for name in GRES_NAMES if name not in getattr(inventory, "foreign_gres", ())]
+    ours = [name for name in GRES_NAMES if name not in inventory.foreign_gres]
     return {
         "shard_mib": config.shard_mib,
         "min_shards": max(1, -(-config.min_size_mib // config.shard_mib)),
@@ -135,7 +134,7 @@ def _retyped(gpus: Iterable[Gpu]) -> dict[str, str]:
 
 
 def _kinds(nodes: Iterable[Node]) -> list[dict[str, Any]]:
-    """Group the nodes that submission need not tell apart, so that its cost does not grow with their number."""
+    """Group the nodes that submission need not tell apart, so that its cost does not grow with them."""
     groups = defaultdict(list)
     for node in nodes:
         gpus = Counter(
@@ -145,10 +144,10 @@ def _kinds(nodes: Iterable[Node]) -> list[dict[str, Any]]:
         groups[tuple(sorted(gpus.items())), node.driver].append(node)
     return [
         {
-            "nodes": _fold(node.name for node in members),
+            "nodes": hostlist.fold(node.name for node in members),
             "count": len(members),
             "driver": driver,
-            "partitions": dict(sorted(Counter(name for node in members for name in node.partitions).items())),
+            "partitions": _set(name for node in members for name in node.partitions),
             "gpus": [
                 {
                     "model": model,
@@ -162,19 +161,3 @@ def _kinds(nodes: Iterable[Node]) -> list[dict[str, Any]]:
         }
         for (gpu_counts, driver), members in groups.items()
     ]
-
-
-def _fold(names: Iterable[str]) -> str:
-    """Write a host list with ranges only at the end of a name, which is all that every Slurm release reads."""
-    numbers = defaultdict(list)
-    lists = []
-    for name in names:
-        match = _NUMBERED.fullmatch(name)
-        if match and match[1]:
-            numbers[match[1], len(match[2])].append(int(match[2]))
-        else:
-            lists.append(name)
-    for (prefix, width), found in sorted(numbers.items()):
-        ranges = str(RangeSet.fromlist([f"{number:0{width}d}" for number in found]))
-        lists.append(f"{prefix}[{ranges}]" if len(found) > 1 else prefix + ranges)
-    return ",".join(lists)

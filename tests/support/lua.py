@@ -23,7 +23,7 @@ TIMESLICE, SM = Mode.TIMESLICE, Mode.SM
 _HOST = Path(__file__).with_name("lua_host.lua")
 _NO_VAL, _NO_VAL16 = 0xFFFFFFFE, 0xFFFE
 _UNSET = {
-    **dict.fromkeys(("min_nodes", "max_nodes", "num_tasks"), _NO_VAL),
+    **dict.fromkeys(("min_nodes", "max_nodes", "num_tasks", "het_job_offset"), _NO_VAL),
     **dict.fromkeys(
         ("ntasks_per_node", "ntasks_per_tres", "sockets_per_node", "cpus_per_task", "shared"), _NO_VAL16
     ),
@@ -65,9 +65,7 @@ class Site:
     def __init__(self, directory, interpreter, nodes, release=(22, 5), sharing=False, foreign=(), **config):
         self.directory, self.interpreter, self.release = directory, interpreter, release
         self.partitions = {"gpu": {"flag_default": 1, "max_share": 1}, "cpu": {"max_share": 1}}
-        inventory = Inventory(
-            tuple(nodes), "gpu", sharing, release, **({"foreign_gres": foreign} if foreign else {})
-        )
+        inventory = Inventory(tuple(nodes), "gpu", sharing, release, foreign_gres=foreign)
         shutil.copytree(resources.shipped("etc/lua"), directory)
         (directory / "settings.lua").write_text(lua_settings.render(Config(**config), inventory))
 

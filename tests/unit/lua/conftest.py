@@ -26,7 +26,7 @@ def site(make_site):
 
 @pytest.fixture(scope="module")
 def split_site(make_site):
-    """Both modes on s1 and s2, whose h100s have suffixed types, beside a100s and MIG devices."""
-    split = gpus(2, gres_type="h100_ts") + gpus(1, mode=SM, gres_type="h100_sm")
+    """Both modes on s1 and s2, whose third h100 has a type of its own, beside a100s and MIG devices."""
+    split = gpus(2) + gpus(1, mode=SM, gres_type="h100_sm")
     nodes = [node("s1", split), node("s2", split), node("a1", gpus(2, "a100"))]
     return make_site([*nodes, node("m1", gpus(7, "1g.10gb", mode=None))], release=(24, 11))

@@ -1,0 +1,83 @@
+"""What sbatch, salloc and srun do to a request before they send it."""
+
+from __future__ import annotations
+
+import pytest
+from support.lua import gpus, node
+
+IN_JOB = {"SLURM_JOB_ID": "7"}
+IN_20G_JOB = {
+    **IN_JOB,
+    "SLURM_FRACTION_MODE": "timeslice",
+    "SLURM_FRACTION_REQUEST_MIB": "20480",
+    "SLURM_FRACTION_LIMIT_MIB": "20480",
+}
+
+
+def submitted_by_srun(site, gres, **options):
+    sent = site.client("srun", gres, **options).accepted()
+    return site.submit(sent["gres"], comment=sent.get("comment")).accepted()
+
+
+@pytest.mark.parametrize("comment", [None, "rule_a (x) 100% done ", "slurm-fraction("])
+@pytest.mark.parametrize("gres", ["gpu_mem:20G,mode:sm,nvme:1", "gpu_frac:25%", "shard:8", "gpu_mem=2G"])
+def test_srun_submits_the_same_job_as_sbatch(site, gres, comment):
+    assert submitted_by_srun(site, gres, comment=comment) == site.submit(gres, comment=comment).accepted()
+
+
+def test_a_carried_request_is_checked_like_any_other(site):
+    assert "offers 77.5G" in site.submit("shard:1", comment="slurm-fraction(gres=gpu_mem:99G)").refusal()
+    job = site.submit("gpu:1", comment="mine slurm-fraction(gres=gpu_mem:2G)").accepted()
+    assert (job["tres_per_node"], job["comment"]) == ("gres:gpu:1", "mine")
+
+
+def test_a_component_does_not_inherit_a_request(site):
+    first = site.client("srun", "gpu_mem:2G", comment="mine").job
+    assert site.client("srun", None, comment=first["comment"]).job["comment"] == "mine"
+
+
+@pytest.mark.parametrize("env", [IN_JOB, IN_20G_JOB])
+def test_a_step_takes_one_shard_of_its_job(site, env):
+    outcome = site.client("srun", "gpu_mem:20G,nvme:1", env)
+    assert (outcome.accepted(), outcome.message) == ({"type": "srun", "gres": "shard:1,nvme:1"}, "")
+    assert site.client("srun", "shard:2", env).job["gres"] == "gres:shard:2"
+
+
+def test_a_step_is_told_what_it_really_gets(site):
+    assert "shares the job's 20G" in site.client("srun", "gpu_mem:5G", IN_20G_JOB).message
+    assert "this job has only 20G" in site.client("srun", "gpu_mem:30G", IN_20G_JOB).refusal()
+    assert "runs in mode:timeslice" in site.client("srun", "gpu_mem:sm:5G", IN_20G_JOB).refusal()
+    assert "needs a unit" in site.client("srun", "gpu_mem:5", IN_20G_JOB).refusal()
+
+
+@pytest.mark.parametrize(
+    "options", [{"gpus_per_node": "h100:1"}, {"gpus": "h100:1"}, {"gpus": "h100:2", "nodes": "2-2"}], ids=str
+)
+def test_gpu_counts_move_into_gres_so_that_steps_do_not_inherit_them(site, options):
+    sent = site.client("sbatch", "gpu_mem:2G", **options).accepted()
+    assert sent["gres"] == "gpu_mem:2G,gpu:h100:1"
+    assert not sent.get("gpus")
+    assert not sent.get("gpus-per-node")
+
+
+@pytest.mark.parametrize("option", ["mem-per-gpu", "cpus-per-gpu", "ntasks-per-gpu", "gpus-per-task"])
+def test_options_per_gpu_are_refused_before_slurm_does_so_obscurely(site, option):
+    assert f"--{option} cannot be combined" in site.client("sbatch", "gpu_mem:2G", **{option: "2"}).refusal()
+    assert site.client("sbatch", "gpu:1", **{option: "2"}).accepted()[option] == "2"
+
+
+def test_srun_leaves_a_retyped_model_to_its_job(split_site):
+    assert split_site.client("srun", None, IN_JOB, gpus="h100:2").accepted()["gpus"] == "2"
+    assert submitted_by_srun(split_site, "gpu:h100:3") == split_site.submit("gpu:h100:3").accepted()
+    assert split_site.client("srun", "gpu:a100:1").accepted()["gres"] == "gres/gpu:a100:1"
+
+
+def test_steps_share_a_fraction_that_slurm_counts_per_task(make_site):
+    site = make_site([node("n1", gpus(2))], release=(26, 5), sharing=True)
+    per_task = "cpu=2,gres/shard:80"
+    env = {**IN_JOB, "SLURM_SHARDS_ON_NODE": "160", "SLURM_TRES_PER_TASK": per_task}
+    for gres in (None, "gpu:2,gpu_mem:20G"):
+        sent = site.client("srun", gres, env, tres_per_task=per_task).accepted()
+        assert (sent["gres"], sent["tres-per-task"]) == ("shard:160", "cpu=2")
+    assert "gres" not in site.client("srun", None, env, tres_per_task="gres/shard:1").accepted()
+    assert "gres" not in site.client("srun", None, IN_JOB).accepted()

@@ -1,0 +1,141 @@
+"""Slurm's other options beside a fraction, and tasks where a site lets a job share several GPUs."""
+
+from __future__ import annotations
+
+import pytest
+from support.lua import gpus, node
+
+ONE_TASK_PER_SHARING, MULTIPLE_TASKS_PER_SHARING = 1 << 38, 1 << 39
+BATCH = {"script": "#!/bin/sh", "environment": {}}
+TRES_FIELDS = ("tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket")
+
+
+def tres(job):
+    return {field[9:]: job[field] for field in TRES_FIELDS if field in job}
+
+
+def nodes(count):
+    return {"min_nodes": count, "max_nodes": count}
+
+
+@pytest.fixture(scope="module")
+def sharing_site(make_site):
+    return make_site([node("n1", gpus(3)), node("n2", gpus(3))], release=(24, 11), sharing=True)
+
+
+@pytest.mark.parametrize(
+    ("gres", "fields", "shards"),
+    [
+        ("gpu_mem:2G", {"tres_per_job": "gres:gpu:1"}, 8),
+        ("gpu_mem:2G", {"tres_per_job": "gres:gpu:2", **nodes(2)}, 8),
+        ("gpu:1,gpu_mem:2G", {"tres_per_job": "gres:gpu:1"}, 8),
+        ("gpu_mem:2G", {"num_tasks": 4}, 8),
+        ("gpu_mem:2G", {"shared": 2}, 8),
+        (None, {"tres_per_task": "gres:shard:8"}, 8),
+        (None, {"tres_per_task": "gres:shard:8", "num_tasks": 4, **nodes(1)}, 32),
+        (None, {"tres_per_task": "gres:shard:2", "ntasks_per_node": 3}, 6),
+        (None, {"tres_per_job": "gres:shard:16", **nodes(2)}, 8),
+        (None, {"tres_per_socket": "gres:shard:4", "sockets_per_node": 2}, 8),
+    ],
+)
+def test_what_can_be_said_per_node_is_translated(site, gres, fields, shards):
+    job = site.submit(gres, **fields).accepted()
+    assert tres(job) == {"node": f"gres:shard:{shards}"}
+    assert f"req_mib={shards * 256};" in job["admin_comment"]
+
+
+@pytest.mark.parametrize(
+    ("gres", "fields", "alternative"),
+    [
+        ("gpu_mem:2G", {"mem_per_tres": "gres:gpu:1000"}, "use --mem"),
+        ("gpu_mem:2G", {"cpus_per_tres": "gres:gpu:2"}, "use --cpus-per-task"),
+        ("gpu_mem:2G", {"ntasks_per_tres": 2, "num_tasks": 4}, "use --ntasks-per-node"),
+        ("gpu_mem:2G", {"tres_per_task": "gres:gpu:1"}, "use --gres=gpu:N,gpu_mem:SIZE"),
+        ("gpu_mem:2G", {"tres_per_socket": "gres:gpu:1"}, "use --gres=gpu:N,gpu_mem:SIZE"),
+        ("gpu_mem:2G", {"tres_freq": "gpu:high"}, "use a whole GPU"),
+        ("gpu_mem:2G", {"shared": 0}, "drop it, or use --gres=gpu:1"),
+        ("shard:8", {"shared": 0}, "drop it, or use --gres=gpu:1"),
+        ("gpu_mem:2G", {"tres_per_job": "gres:gpu:3", **nodes(2)}, "use --nodes with --gpus-per-node"),
+        ("gpu_mem:2G", {"tres_per_job": "gres:gpu:1", "num_tasks": 4}, "use --nodes with --gpus-per-node"),
+        ("gpu:1,gpu_mem:2G", {"tres_per_job": "gres:gpu:2"}, "keep one"),
+        (None, {"tres_per_task": "gres:gpu_mem:2G"}, "put it in --gres"),
+        (None, {"tres_per_task": "gres:shard:8", "num_tasks": 4}, "use --gres=gpu_mem:SIZE"),
+        (None, {"tres_per_socket": "gres:shard:8"}, "use --gres=gpu_mem:SIZE"),
+        (None, {"tres_per_task": "gres:shard:1"}, "shard:4"),
+    ],
+)
+def test_the_rest_is_refused_with_the_alternative(site, gres, fields, alternative):
+    assert alternative in site.submit(gres, **fields).refusal()
+
+
+def test_a_partition_of_whole_nodes_is_refused(make_site):
+    site = make_site([node("n1", gpus(1))])
+    site.partitions["gpu"]["max_share"] = 0
+    assert "partition 'gpu' gives each job whole nodes" in site.submit("gpu_mem:2G").refusal()
+
+
+def test_several_gpus_are_refused_until_the_site_turns_them_on(make_site):
+    site = make_site([node("n1", gpus(2))], release=(24, 11))
+    assert "`several_gpus: true`" in site.submit("gpu:2,gpu_mem:2G").refusal()
+
+
+def test_a_fraction_is_per_task_where_slurm_would_split_it(sharing_site):
+    outcome = sharing_site.submit("gpu_mem:60G", **nodes(2))
+    job = outcome.accepted()
+    assert tres(job) == {"task": "gres/shard:240"}
+    assert (job["num_tasks"], job["ntasks_per_node"], job["bitflags"], outcome.message) == (2, 1, 0, "")
+
+
+def test_each_task_gets_a_gpu_of_its_own(sharing_site):
+    outcome = sharing_site.submit(
+        "gpu:2,gpu_mem:40G", ntasks_per_node=2, bitflags=MULTIPLE_TASKS_PER_SHARING | 16
+    )
+    job = outcome.accepted()
+    assert tres(job) == {"task": "gres/shard:160"}
+    assert (job["num_tasks"], job["bitflags"], outcome.message) == (2, ONE_TASK_PER_SHARING | 16, "")
+    assert ";gpus=2;req_mib=40960;" in job["admin_comment"]
+
+
+def test_hand_typed_shards_with_a_gpu_per_task_are_several_gpus(sharing_site):
+    fields = {"tres_per_task": "gres/shard:8", "ntasks_per_node": 3, "bitflags": ONE_TASK_PER_SHARING}
+    assert ";gpus=3;req_mib=2048;" in sharing_site.submit(**fields).accepted()["admin_comment"]
+
+
+@pytest.mark.parametrize(
+    ("gres", "fields", "slurm_sees", "script_sees"),
+    [
+        ("gpu_mem:20G", {"num_tasks": 4}, (1, 4), "NTASKS=4 NPROCS=4 TASKS_PER_NODE=4 TRES_PER_TASK="),
+        ("gpu:2,gpu_mem:40G", {}, (2, 1), "NTASKS=1 NPROCS=1 TASKS_PER_NODE=1 TRES_PER_TASK="),
+        (
+            "gpu:2,gpu_mem:40G",
+            {"num_tasks": 5, "cpus_per_task": 3, "tres_per_task": "cpu=3", **nodes(2)},
+            (4, 5),
+            "NTASKS=5 NPROCS=5 TASKS_PER_NODE=3,2 TRES_PER_TASK=cpu=3 CPUS_PER_TASK=3",
+        ),
+    ],
+)
+def test_a_batch_job_keeps_its_tasks_and_is_told_of_the_regrouping(
+    sharing_site, gres, fields, slurm_sees, script_sees
+):
+    outcome = sharing_site.submit(gres, **BATCH, **fields)
+    job = outcome.accepted()
+    assert (job["num_tasks"], job["cpus_per_task"]) == slurm_sees
+    assert job["environment"]["SLURM_FRACTION_TASKS"].replace("SLURM_", "") == script_sees
+    assert "one task for each GPU" in outcome.message
+
+
+def test_the_counts_of_a_parent_job_are_not_inherited(sharing_site):
+    job = sharing_site.submit(
+        "gpu_mem:2G", script="#!", environment={"SLURM_FRACTION_TASKS": "SLURM_NTASKS=4"}
+    )
+    assert job.accepted()["environment"] == {"SLURM_FRACTION_TASKS": ""}
+
+
+@pytest.mark.parametrize("fields", [{}, {**BATCH, "het_job_offset": 0}])
+def test_tasks_that_cannot_be_regrouped_are_refused(sharing_site, fields):
+    assert "--nodes=1 --ntasks-per-node=2" in sharing_site.submit("gpu:2,gpu_mem:2G", **fields).refusal()
+    assert "--ntasks-per-node=1" in sharing_site.submit("gpu_mem:2G", num_tasks=4, **fields).refusal()
+
+
+def test_more_gpus_than_a_node_has_are_refused(sharing_site):
+    assert "has that many GPUs" in sharing_site.submit("gpu:4,gpu_mem:2G", **BATCH).refusal()
