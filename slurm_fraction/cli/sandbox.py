@@ -37,7 +37,7 @@ def command() -> None:
 @click.option("--gpu-memory", type=Size(), default="80G", show_default=True, help="Memory of each GPU.")
 @click.option(
     "--driver",
-    type=click.IntRange(450, 999),
+    type=click.IntRange(535, 620),
     default=615,
     show_default=True,
     help="Driver branch: 580 gives watched limits, 615 hard ones, 620 adds CUDA 13.5's controls.",

@@ -106,6 +106,10 @@ class Sandbox:
     def run_dir(self, node: str) -> Path:
         return self.sockets / "run" / node
 
+    def state_dir(self, node: str) -> Path:
+        """Not under `root`: the agent refuses a place below a directory that another user can write."""
+        return self.sockets / "state" / node
+
     def log(self, service: str) -> Path:
         return self.root / "log" / f"{service}.log"
 

@@ -6,18 +6,19 @@ import contextlib
 import os
 import re
 import shutil
-import signal
 import socket
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from slurm_fraction import commands
 from slurm_fraction.errors import FractionError
-from slurm_fraction.sandbox import host, interpreter, processes, services, site_files, supervisor
+from slurm_fraction.sandbox import host, interpreter, services, site_files, supervisor
+from slurm_fraction.sandbox.driver import SimulatedDriver
 from slurm_fraction.sandbox.layout import Options, Sandbox
+from slurm_fraction.sandbox.members import kill_members, members
+from slurm_fraction.waiting import wait_until
 
 _SOCKETS_PREFIX = "sf-sandbox-"
 
@@ -52,21 +53,10 @@ def down(sandbox: Sandbox) -> None:
     if sandbox.root.joinpath("sandbox.json").stat().st_uid != os.geteuid() and os.geteuid():
         raise FractionError(f"the sandbox in {sandbox.root} belongs to another user")
     with contextlib.suppress(supervisor.NotRunning):
-        pids = supervisor.running(sandbox)
-        for name in pids:
-            supervisor.hold(sandbox, name)
-        # The supervisor goes last, since it reaps the rest, and the driver outlives its clients.
-        drivers = {name: pid for name, pid in pids.items() if name.startswith("driver-")}
-        parent = int(sandbox.pid_file(supervisor.NAME).read_text())
-        processes.kill_members(sandbox.preload, but={parent, *drivers.values()})
-        for name in drivers:
-            supervisor.stop(sandbox, name, grace=5)
-        for process in processes.members(sandbox.preload):
-            process.send(signal.SIGTERM)
-            deadline = time.monotonic() + 5
-            while process.alive and time.monotonic() < deadline:
-                time.sleep(0.01)
-    processes.kill_members(sandbox.preload)
+        supervisor.dismiss(sandbox)
+        # That is its last act. Until then it is needed, to reap the rest.
+        wait_until(lambda: not sandbox.sockets.exists(), 30)
+    kill_members(sandbox.preload)
     for pid_file in sandbox.root.glob("run/*.pid"):
         pid_file.unlink(missing_ok=True)
     if sandbox.sockets.name.startswith(_SOCKETS_PREFIX):
@@ -87,7 +77,7 @@ def _claim(directory: Path, options: Options) -> Sandbox:
     if odd:
         raise FractionError(f"Slurm's files cannot name a path with {odd[0]!r} in it, as {str(root)!r} has")
     if root.joinpath("sandbox.json").exists():
-        if processes.members(Sandbox.open(root).preload):
+        if members(Sandbox.open(root).preload):
             raise FractionError(f"a sandbox is already running in {directory}; stop it with `sandbox down`")
         raise FractionError(f"{directory} holds a stopped sandbox; delete it, or name another directory")
     if root.exists() and (not root.is_dir() or any(root.iterdir())):
@@ -101,7 +91,7 @@ def _claim(directory: Path, options: Options) -> Sandbox:
     sandbox = Sandbox(root, Path(tempfile.mkdtemp(prefix=_SOCKETS_PREFIX, dir="/tmp")), options)
     sandbox.save()
     sandbox.private.mkdir(0o700)
-    for name in ("run", "spool"):
+    for name in ("run", "spool", "state"):
         sandbox.sockets.joinpath(name).mkdir()
     if os.geteuid() == 0:
         for path, mode in ((root, 0o755), (sandbox.sockets, 0o755), (sandbox.work, 0o1777)):
@@ -139,14 +129,17 @@ def _start(sandbox: Sandbox, edit: Callable[[Sandbox], None] | None, owner: int 
             services.start(sandbox, "slurmdbd")
 
         accounting = pool.submit(start_accounting)
-        _install_gpus(sandbox)
+        driver = _install_gpus(sandbox)
+        sandbox.save()
+        site_files.write_cluster(sandbox, driver)
+        services.start(sandbox, "driver")
         if edit:
             edit(sandbox)
-        if options.site == "fraction" and _HAVE("configure"):
+        if options.site == "fraction":
             configure(sandbox)
         accounting.result()
     ours = []
-    if options.site == "fraction" and _HAVE("agent") and _HAVE("configure"):
+    if options.site == "fraction":
         ours = [f"agent-{node}" for node in options.node_names]
         ours += ["planner"] if options.placement == "planner" else []
     services.start(sandbox, "slurmctld")
@@ -154,15 +147,19 @@ def _start(sandbox: Sandbox, edit: Callable[[Sandbox], None] | None, owner: int 
     services.wait_for_nodes(sandbox)
 
 
-def _HAVE(name: str) -> bool:
-    return (Path(__file__).parent.parent / "cli" / f"{name}.py").exists()
-
-
-def _install_gpus(sandbox: Sandbox) -> None:
-    devices = {}
-    for node in sandbox.options.node_names:
-        (sandbox.driver_dir / node).mkdir(parents=True)
-        devices[node] = [sandbox.driver_dir / node / f"nvidia{i}" for i in range(sandbox.options.gpus)]
-        for file in devices[node]:
-            file.symlink_to("/dev/null")
-    site_files.write_cluster(sandbox, devices, [], "/sys/fs/cgroup")
+def _install_gpus(sandbox: Sandbox) -> SimulatedDriver:
+    options = sandbox.options
+    driver = SimulatedDriver.install(
+        sandbox.driver_dir,
+        branch=options.driver,
+        nodes=options.node_names,
+        gpus=options.gpus,
+        memory_mib=options.gpu_memory_mib,
+        backend=options.backend,
+        real_cgroups=options.real_cgroups,
+    )
+    sandbox.driver_environment = {
+        node: {**driver.environment(node or None), "PATH": str(driver.bin_dir)}
+        for node in ("", *options.node_names)
+    }
+    return driver

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import re
 import socket
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from slurm_fraction import commands
 from slurm_fraction.errors import FractionError
 from slurm_fraction.sandbox import host, supervisor
+from slurm_fraction.sandbox.driver import SimulatedDriver
 from slurm_fraction.sandbox.layout import Sandbox, extend
 from slurm_fraction.sandbox.site_files import CLUSTER
 from slurm_fraction.sandbox.supervisor import Service
+from slurm_fraction.waiting import wait_until
 
 #: Far more than a start takes. Only a daemon that hangs without ending makes anyone wait this long.
 READY_SECONDS = 180
@@ -42,6 +44,11 @@ def environment(sandbox: Sandbox, node: str | None = None) -> dict[str, str]:
     return extend({"PATH": path, "LANG": "C.UTF-8"}, sandbox.variables(node))
 
 
+def _plain_environment(sandbox: Sandbox) -> dict[str, str]:
+    """For what starts before the simulated driver."""
+    return environment(dataclasses.replace(sandbox, driver_environment={}))
+
+
 def _database_options(sandbox: Sandbox) -> list[str]:
     user = ["--user=root"] if os.geteuid() == 0 else []
     places = [f"--datadir={sandbox.root}/state/mariadb", f"--tmpdir={sandbox.private}"]
@@ -50,19 +57,23 @@ def _database_options(sandbox: Sandbox) -> list[str]:
 
 def create_database(sandbox: Sandbox) -> None:
     argv = [host.program("mariadb-install-db"), *_database_options(sandbox), "--skip-test-db", "--force"]
-    commands.run(argv, timeout=READY_SECONDS, env=environment(sandbox))
+    commands.run(argv, timeout=READY_SECONDS, env=_plain_environment(sandbox))
     # slurmdbd could create it, but the client library of MariaDB 11.8.9 is useless after a failed connect.
     (sandbox.root / "state" / "mariadb" / CLUSTER).mkdir()
 
 
 def define(sandbox: Sandbox, name: str) -> Service:
-    """Return munged, mariadb, slurmdbd, slurmctld, planner, slurmd-NODE or agent-NODE."""
+    """Return driver, munged, mariadb, slurmdbd, slurmctld, planner, slurmd-NODE or agent-NODE."""
     kind, _, node = name.partition("-")
-    env = environment(sandbox, node or None)
+    early = kind in ("driver", "munged", "mariadb", "slurmdbd")
+    env = _plain_environment(sandbox) if early else environment(sandbox, node or None)
     database = f"{sandbox.private}/mariadb.sock"
     if kind in ("agent", "planner"):
         argv = [sandbox.python, "-I", "-m", "slurm_fraction", kind, "--config", str(sandbox.installed_yaml)]
         return Service(name, [*argv, "--node", node] if node else argv, env, restart=True)
+    if kind == "driver":
+        [command] = SimulatedDriver(sandbox.driver_dir).commands()
+        return Service(name, [sandbox.python, "-I", *command[1:]], env)
     if kind == "munged":
         argv = [host.program(kind), "--foreground", "--force", f"--socket={sandbox.sockets}/munge.sock"]
         argv += [f"--key-file={sandbox.etc}/munge.key", f"--pid-file={sandbox.private}/munged.pid"]
@@ -88,13 +99,13 @@ def start(sandbox: Sandbox, *names: str) -> None:
 
 
 def wait(sandbox: Sandbox, name: str, ready: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + READY_SECONDS
-    while not ready():
+    def settled() -> bool:
         if name not in supervisor.running(sandbox):
             raise FractionError(f"{name} ended instead of starting. {log_tail(sandbox, name)}")
-        if time.monotonic() > deadline:
-            raise FractionError(f"{name} was not ready after {READY_SECONDS} s. {log_tail(sandbox, name)}")
-        time.sleep(0.05)
+        return ready()
+
+    if not wait_until(settled, READY_SECONDS):
+        raise FractionError(f"{name} was not ready after {READY_SECONDS} s. {log_tail(sandbox, name)}")
 
 
 def wait_for_nodes(sandbox: Sandbox) -> None:
@@ -128,6 +139,8 @@ def _probe(sandbox: Sandbox, name: str) -> Callable[[], bool]:
     }
     if kind in sockets:
         return lambda: _answers(sockets[kind], b'{"op": "ping"}\n' if kind == "agent" else b"")
+    if kind == "driver":
+        return lambda: _driver_answers(sandbox)
     if kind == "planner":
         return lambda: name in supervisor.running(sandbox)
     port = sandbox.ports[node or kind]
@@ -142,6 +155,14 @@ def _answers(path: Path, question: bytes) -> bool:
             return not question or bool(connection.send(question) and connection.recv(4096))
         except OSError:
             return False
+
+
+def _driver_answers(sandbox: Sandbox) -> bool:
+    try:
+        SimulatedDriver(sandbox.driver_dir).wait_ready(0)
+    except FractionError:
+        return False
+    return True
 
 
 def _listens(port: int) -> bool:

@@ -6,7 +6,6 @@ import os
 import pwd
 import secrets
 import shlex
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import yaml
 
 from slurm_fraction.config import Config, Model
 from slurm_fraction.sandbox import host
+from slurm_fraction.sandbox.driver import SimulatedDriver
 from slurm_fraction.sandbox.layout import Sandbox, is_search_path
 from slurm_fraction.sizes import format_mib
 
@@ -48,23 +48,19 @@ StorageLoc={CLUSTER}
     _write(sandbox.etc / "slurmdbd.conf", settings, 0o600)
 
 
-def write_cluster(
-    sandbox: Sandbox,
-    devices: Mapping[str, Sequence[Path]],
-    plugstack: Sequence[str],
-    cgroup_root: str,
-) -> None:
+def write_cluster(sandbox: Sandbox, driver: SimulatedDriver) -> None:
     _write(sandbox.slurm_conf, _slurm_conf(sandbox))
-    _write(sandbox.etc / "gres.conf", _gres_conf(sandbox, devices))
-    _write(sandbox.etc / "plugstack.conf", "".join(f"{line}\n" for line in plugstack))
+    _write(sandbox.etc / "gres.conf", _gres_conf(sandbox, driver))
+    _write(sandbox.etc / "plugstack.conf", "".join(f"{line}\n" for line in driver.plugstack_lines()))
     if sandbox.options.real_cgroups:
-        _write(sandbox.etc / "cgroup.conf", "CgroupPlugin=cgroup/v2\nConstrainDevices=yes\n")
+        # No ConstrainDevices: the GPUs' files are links to /dev/null, which jobs would then be denied.
+        _write(sandbox.etc / "cgroup.conf", "CgroupPlugin=cgroup/v2\n")
     elif host.slurm_release() >= (24, 5):
         _write(sandbox.etc / "cgroup.conf", "CgroupPlugin=disabled\n")
     _write(sandbox.etc / "site_task_prolog", _task_prolog(sandbox), 0o755)
     _write(sandbox.root / "bin" / "slurm-fraction", _shim(sandbox), 0o755)
     if sandbox.options.site != "bare":
-        _write(sandbox.fraction_yaml, _fraction_yaml(sandbox, cgroup_root))
+        _write(sandbox.fraction_yaml, _fraction_yaml(sandbox, driver.cgroup_root_pattern))
 
 
 def _write(path: Path, text: str, mode: int = 0o644) -> None:
@@ -137,15 +133,15 @@ PartitionName=gpu Nodes={",".join(options.node_names)} Default=YES MaxTime=INFIN
 """
 
 
-def _gres_conf(sandbox: Sandbox, devices: Mapping[str, Sequence[Path]]) -> str:
+def _gres_conf(sandbox: Sandbox, driver: SimulatedDriver) -> str:
     kinds = ["Name=gpu"]
     if sandbox.options.site == "bare":
         kinds.append(f"Name=shard Count={shards_per_gpu(sandbox.options.gpu_memory_mib)}")
     return "".join(
         f"NodeName={node} {kind} Type={MODEL} File={file}\n"
-        for node, files in devices.items()
+        for node in sandbox.options.node_names
         for kind in kinds
-        for file in files
+        for file in driver.device_files(node)
     )
 
 
@@ -181,7 +177,7 @@ def _fraction_yaml(sandbox: Sandbox, cgroup_root: str) -> str:
     options = sandbox.options
     paths = {
         "run_dir": str(sandbox.run_dir("%n")),
-        "state_dir": f"{sandbox.root}/state/agent-%n",
+        "state_dir": str(sandbox.state_dir("%n")),
         "cgroup_root": cgroup_root,
     }
     slurm_bin = os.path.dirname(host.program("scontrol"))

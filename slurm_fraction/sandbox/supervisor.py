@@ -23,8 +23,10 @@ from pathlib import Path
 from typing import Any
 
 from slurm_fraction.errors import FractionError
+from slurm_fraction.processes import Process
 from slurm_fraction.sandbox.layout import Sandbox
-from slurm_fraction.sandbox.processes import Process, kill_members
+from slurm_fraction.sandbox.members import kill_members, own_lineage
+from slurm_fraction.waiting import wait_until
 
 NAME = "supervisor"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -67,11 +69,6 @@ def start(sandbox: Sandbox, service: Service) -> None:
     _ask(sandbox, op="start", service=asdict(service))
 
 
-def hold(sandbox: Sandbox, name: str) -> None:
-    """Do not restart this service when it ends."""
-    _ask(sandbox, op="hold", name=name)
-
-
 def running(sandbox: Sandbox) -> dict[str, int]:
     """Return the pid of each service that runs."""
     return _ask(sandbox, op="list")
@@ -79,18 +76,16 @@ def running(sandbox: Sandbox) -> dict[str, int]:
 
 def stop(sandbox: Sandbox, name: str, number: int = signal.SIGTERM, grace: float = 30) -> None:
     """End a service for good, with SIGKILL if `number` has not done it after `grace` seconds."""
-    pid = _ask(sandbox, op="hold", name=name).get(name)
-    process = Process.find(pid) if pid else None
-    if process:
-        process.send(number)
-        process.send(signal.SIGCONT)
-    deadline = time.monotonic() + grace
-    while name in running(sandbox):
-        if process and time.monotonic() > deadline:
-            process.send(signal.SIGKILL)
-        if time.monotonic() > deadline + 60:
-            raise FractionError(f"{name} (pid {pid}) does not end")
-        time.sleep(0.02)
+    for attempt, seconds in ((number, grace), (signal.SIGKILL, 60)):
+        _ask(sandbox, op="stop", name=name, signal=attempt)
+        if wait_until(lambda: name not in running(sandbox), seconds):
+            return
+    raise FractionError(f"{name} does not end")
+
+
+def dismiss(sandbox: Sandbox) -> None:
+    """Have the supervisor end everything, and then itself. A caller inside the sandbox is spared."""
+    _ask(sandbox, op="end", spare=[process.pid for process in own_lineage()])
 
 
 def _address(sandbox: Sandbox) -> Path:
@@ -121,6 +116,7 @@ class _Supervisor:
         self._restartable: dict[str, Service] = {}
         self._due: dict[str, float] = {}
         self._ending = False
+        self._spared: list[int] = []
 
     def run(self, listener: socket.socket) -> None:
         wakeup, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -141,13 +137,16 @@ class _Supervisor:
                     with contextlib.suppress(OSError, ValueError), listener.accept()[0] as connection:
                         self._answer(connection)
         finally:
-            kill_members(self._sandbox.preload)
+            # The simulated driver goes last, or its clients would fill the logs with its absence.
+            driver = [child.pid for name, child in self._children.items() if name == "driver"]
+            kill_members(self._sandbox.preload, but=self._spared + driver)
+            kill_members(self._sandbox.preload, but=self._spared)
             self._reap()
             shutil.rmtree(self._sandbox.sockets, ignore_errors=True)
 
     def _wanted(self) -> bool:
         """Once its directory is deleted nobody could take the sandbox down, so it goes by itself."""
-        orphaned = self._owner is not None and not self._owner.alive
+        orphaned = self._owner is not None and not self._owner.alive()
         return not self._ending and not orphaned and self._sandbox.preload.exists()
 
     def _answer(self, connection: socket.socket) -> None:
@@ -160,9 +159,10 @@ class _Supervisor:
                 self._start(Service(**message["service"]))
             except OSError as error:
                 reply["error"] = f"cannot start {message['service']['name']}: {error}"
-        elif message["op"] == "hold":
-            self._restartable.pop(message["name"], None)
-            self._due.pop(message["name"], None)
+        elif message["op"] == "stop":
+            self._stop(message["name"], message["signal"])
+        elif message["op"] == "end":
+            self._ending, self._spared = True, message["spare"]
         reply["running"] = {name: child.pid for name, child in self._children.items()}
         connection.sendall(json.dumps(reply).encode() + b"\n")
 
@@ -182,6 +182,14 @@ class _Supervisor:
         self._due.pop(name, None)
         if service.restart:
             self._restartable[name] = service
+
+    def _stop(self, name: str, number: int) -> None:
+        self._restartable.pop(name, None)
+        self._due.pop(name, None)
+        if name in self._children:
+            # Until it is reaped, a child's pid can be no other process's.
+            os.kill(self._children[name].pid, number)
+            os.kill(self._children[name].pid, signal.SIGCONT)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

@@ -40,6 +40,7 @@ import pytest
 import yaml
 
 from slurm_fraction.sandbox import enter, host, lifecycle, services, supervisor
+from slurm_fraction.sandbox.driver import SimulatedDriver
 from slurm_fraction.sandbox.layout import Options
 from support.users import ordinary_users
 
@@ -154,8 +155,6 @@ class Cluster:
 
     @property
     def driver(self):
-        from slurm_fraction.sandbox.driver import SimulatedDriver
-
         return SimulatedDriver(self.sandbox.driver_dir)
 
     def require_release(self, *release):
@@ -346,8 +345,7 @@ class Cluster:
             with contextlib.suppress(AssertionError, ProcessLookupError):
                 self.thaw(name)
         for name in self._daemons:
-            if not name.startswith("driver-"):
-                self.start(name)
+            self.start(name)
         self.cancel()
         unwell = self.out("sinfo", "--noheader", "--states=drain,down", "--format=%N", user=self.admin)
         for nodes in unwell.split():
