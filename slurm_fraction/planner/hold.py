@@ -1,7 +1,7 @@
 """How a fraction waits for the planner: job_submit.lua moves its begin time ten years ahead.
 
 Slurm's own hold would zero the job's priority, stop its dependencies being tested, and hide a hold that its
-owner or an admin adds. A begin time does none of that, and the owner's own begin time can be read back from it.
+owner or an admin adds. A begin time does none of that, and the owner's own can be read back from it.
 """
 
 from __future__ import annotations

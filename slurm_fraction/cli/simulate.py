@@ -1,0 +1,162 @@
+"""`slurm-fraction simulate`"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from slurm_fraction import terminal
+from slurm_fraction.cli._options import json_option
+from slurm_fraction.planner import policies
+from slurm_fraction.planner.simulator import views
+from slurm_fraction.planner.simulator.study import Setup, Study, study_packing, study_replay
+from slurm_fraction.planner.simulator.trace import MOST_GPUS_PER_NODE
+from slurm_fraction.planner.simulator.workload import HOUR
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_STEPS = 1000
+
+
+class _Positive(click.FloatRange):
+    def __init__(self) -> None:
+        super().__init__(0.001, 1_000_000)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        return self.fail("not a number", param, ctx) if math.isnan(number) else number
+
+
+def _cluster(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    match = re.fullmatch(r"([1-9][0-9]{0,4})[xX]([1-9][0-9]{0,2})", value)
+    if not match or int(match[2]) > MOST_GPUS_PER_NODE:
+        raise click.BadParameter("give the nodes and the GPUs on each, such as 4x8")
+    return int(match[1]), int(match[2])
+
+
+def _shared_options(*default_policies: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    options = [
+        click.option("--jobs", type=_FILE, help="A job list in CSV, or saved `sacct -P` output."),
+        click.option("--nodes", type=_FILE, help="A node list in CSV."),
+        click.option(
+            "--cluster",
+            metavar="NxG",
+            callback=_cluster,
+            help="Instead of --nodes: N nodes of G GPUs, ignoring CPUs, RAM and GPU models.",
+        ),
+        click.option(
+            "--policy",
+            "policies",
+            type=click.Choice(policies.NAMES),
+            multiple=True,
+            default=default_policies,
+            show_default=True,
+            help="Repeat it to compare several.",
+        ),
+        click.option(
+            "--mixing/--no-mixing",
+            default=None,
+            help="Whether the two modes may share a GPU.  [default: only if the jobs state no modes]",
+        ),
+        click.option("--sm-gpus", type=click.IntRange(0), help="Try pools with this many GPUs for mode:sm."),
+        click.option("--shards-per-gpu", type=click.IntRange(1), help="For sacct output with fractions."),
+        click.option("--seed", type=int, default=42, show_default=True, help="For whatever is random."),
+        click.option("--chart", type=_FILE, metavar="FILE.svg", help="Also draw a chart, in SVG."),
+        json_option,
+    ]
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def _setup(options: dict[str, Any], chart: Path | None) -> Setup:
+    if options["nodes"] and options["cluster"]:
+        raise click.UsageError("give --nodes or --cluster, not both")
+    if chart and (chart.suffix.lower() != ".svg" or not chart.parent.is_dir()):
+        raise click.UsageError("--chart needs a name that ends in .svg, in a directory that exists")
+    return Setup(**options)
+
+
+def _show(study: Study, chart: Path | None, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(views.as_json(study)))
+    else:
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+        click.echo("\n".join(views.as_text(study, width)))
+    if chart:
+        chart.write_text(views.as_svg(study))
+
+
+@click.group()
+def command() -> None:
+    """Compare scheduling policies on a workload, without Slurm.
+
+    \b
+    Examples:
+      slurm-fraction simulate replay
+      slurm-fraction simulate pack --nodes nodes.csv --jobs jobs.csv
+    """
+
+
+@command.command()
+@_shared_options("first-fit", "best-fit", "fgd", "planner")
+@click.option("--runs", type=click.IntRange(1), default=10, show_default=True, help="Shuffles to average.")
+def pack(runs: int, chart: Path | None, as_json: bool, **options: Any) -> None:
+    """How full each policy gets the GPUs, when jobs keep coming and none ends.
+
+    \b
+    Examples:
+      slurm-fraction simulate pack
+      slurm-fraction simulate pack --nodes nodes.csv --jobs jobs.csv --policy planner --no-mixing --json
+    """
+    setup = _setup(options, chart)
+    with terminal.progress("Packing", _STEPS) as advance:
+        study = study_packing(setup, runs, lambda done: advance(round(done * _STEPS)))
+    _show(study, chart, as_json)
+
+
+@command.command()
+@_shared_options("fifo", "backfill", "planner")
+@click.option(
+    "--load",
+    "loads",
+    type=_Positive(),
+    multiple=True,
+    help="Scale arrivals to offer this multiple of the GPUs' time. Repeat it to average.",
+)
+@click.option("--since", type=int, default=0, metavar="SECONDS", help="Leave out jobs submitted before this.")
+@click.option("--max-hours", type=_Positive(), help="Cut longer run times to this.")
+def replay(
+    loads: tuple[float, ...],
+    since: int,
+    max_hours: float | None,
+    chart: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """How long jobs wait under each policy, and how much work gets done.
+
+    \b
+    Examples:
+      slurm-fraction simulate replay --chart replay.svg
+      sacct -aXP -S now-30days -o JobID,Submit,Start,End,Timelimit,Priority,AllocTRES,AdminComment >jobs.txt
+      slurm-fraction simulate replay --jobs jobs.txt --cluster 4x8 --shards-per-gpu 310
+    """
+    setup = _setup(options, chart)
+    longest = None if max_hours is None else max_hours * HOUR
+    with terminal.progress("Replaying", _STEPS) as advance:
+        study = study_replay(setup, loads, since, longest, lambda done: advance(round(done * _STEPS)))
+    _show(study, chart, as_json)

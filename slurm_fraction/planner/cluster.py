@@ -1,0 +1,79 @@
+"""The nodes, and the jobs that hold parts of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from slurm_fraction.planner.model import Hardware, Job, Placement, Room, Shape
+
+
+class Tenant(NamedTuple):
+    """A job's hold on one node, until its time limit at the latest."""
+
+    end: float
+    shape: Shape
+    gpus: tuple[int, ...]
+
+
+class Cluster:
+    """Numbers each change, so that what was worked out about an unchanged node can be kept."""
+
+    def __init__(self, nodes: Sequence[Hardware]) -> None:
+        self.rooms = [Room.empty(hardware) for hardware in nodes]
+        self.tenants: list[dict[Job, Tenant]] = [{} for _ in nodes]
+        self.units_per_gpu = max((units for node in nodes for units in node.units), default=1)
+        self.smallest_gpu = min((units for node in nodes for units in node.units), default=1)
+        self.free_units = sum(sum(node.units) for node in nodes)
+        self.clock = 1
+        #: Each node's last change, oldest first.
+        self.changed = dict.fromkeys(range(len(nodes)), self.clock)
+        self._earliest: dict[int, tuple[int, Shape, float]] = {}
+
+    def start(self, job: Job, placement: Placement, now: float) -> None:
+        for node, gpus in placement:
+            self.tenants[node][job] = Tenant(now + job.limit, job.shape, gpus)
+            self._set(node, self.rooms[node].take(job.shape, gpus))
+
+    def finish(self, job: Job, placement: Placement) -> None:
+        for node, gpus in placement:
+            del self.tenants[node][job]
+            self._set(node, self.rooms[node].give_back(job.shape, gpus))
+
+    def changed_since(self, clock: int) -> Iterator[int]:
+        for node, change in reversed(self.changed.items()):
+            if change <= clock:
+                return
+            yield node
+
+    def room_at(self, node: int, time: float) -> Room:
+        """What will be free at that time if every job runs to its limit."""
+        room = self.rooms[node]
+        for end, shape, gpus in self.tenants[node].values():
+            if end <= time:
+                room = room.give_back(shape, gpus)
+        return room
+
+    def earliest(self, node: int, shape: Shape) -> float:
+        """When the limits let the shape fit on this node: -inf for now, inf for never."""
+        known = self._earliest.get(node)
+        if known and known[:2] == (self.changed[node], shape):
+            return known[2]
+        time, room = -math.inf, self.rooms[node]
+        leaving = sorted(self.tenants[node].values(), key=lambda tenant: -tenant.end)
+        while room.usable(shape) is None:
+            if not leaving:
+                time = math.inf
+                break
+            time, gone, gpus = leaving.pop()
+            room = room.give_back(gone, gpus)
+        self._earliest[node] = (self.changed[node], shape, time)
+        return time
+
+    def _set(self, node: int, room: Room) -> None:
+        self.free_units += sum(room.free) - sum(self.rooms[node].free)
+        self.rooms[node] = room
+        self.clock += 1
+        del self.changed[node]
+        self.changed[node] = self.clock

@@ -1,0 +1,1 @@
+"""Trying the policies on a recorded or a generated workload."""

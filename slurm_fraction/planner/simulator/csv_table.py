@@ -1,0 +1,100 @@
+"""Reading a CSV file by column name, also after an editor or a spreadsheet has had it."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from slurm_fraction import text_file
+from slurm_fraction.errors import FractionError
+
+_LIMIT_MIB = 512
+_HEADER_WITHIN = 20
+# Three digits after a point could be thousands, so `1.000` does not match.
+_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,15})(?:[.,]0{1,2}|[.,]0{4,})?")
+_EMPTY = ("", "na", "n/a", "nan", "null", "none")
+
+
+def read_text(path: Path) -> str:
+    data = text_file.read_bytes(path, _LIMIT_MIB)
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", "replace")
+
+
+class Row:
+    def __init__(self, where: str, values: dict[str, str]) -> None:
+        self._where, self._values = where, values
+
+    def fault(self, cause: str) -> FractionError:
+        return FractionError(f"{self._where}: {cause}")
+
+    def text(self, column: str) -> str:
+        """Empty where the value or the column is missing."""
+        value = self._values.get(column, "").strip()
+        return "" if value.lower() in _EMPTY else value
+
+    def optional(self, column: str) -> int | None:
+        return self.number(column) if self.text(column) else None
+
+    def number(self, column: str) -> int:
+        """0 where the table lacks the column."""
+        value = self._values.get(column, "0").strip()
+        match = _WHOLE_NUMBER.fullmatch(value)
+        if not match:
+            found = repr(value[:40]) if value else "empty"
+            raise self.fault(f"{column} is {found}: give a whole number of 0 or more, in plain digits")
+        return int(match[1])
+
+
+class CsvTable:
+    """Columns may come in any order and letter case, under a title, split by commas, semicolons or tabs."""
+
+    def __init__(self, path: Path, text: str, required: Sequence[str]) -> None:
+        self._path = path
+        self._stream = io.StringIO(text, newline=None)
+        nearest: tuple[int, int, list[str]] = (0, 1, [])
+        for self._header_line in range(1, _HEADER_WITHIN + 1):
+            line = self._stream.readline()
+            for self._delimiter in ",;\t|":
+                self.columns = [_key(name) for name in line.split(self._delimiter)]
+                found = sum(name in self.columns for name in required)
+                if found == len(required):
+                    self._refuse_repeats()
+                    return
+                if found > nearest[0]:
+                    nearest = (found, self._header_line, self.columns)
+        missing = " and ".join(name for name in required if name not in nearest[2])
+        raise FractionError(f"{path}:{nearest[1]}: found no header with the column {missing}")
+
+    def _refuse_repeats(self) -> None:
+        for name in self.columns:
+            if name and self.columns.count(name) > 1:
+                raise FractionError(f"{self._path}:{self._header_line}: the column {name} appears twice")
+
+    def rows(self) -> Iterator[Row]:
+        reader = csv.reader(self._stream, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        width = max(at for at, name in enumerate(self.columns, 1) if name)
+        try:
+            for values in reader:
+                if not "".join(values).strip() or all(map(_same, values, self.columns)):
+                    continue
+                row = Row(
+                    f"{self._path}:{self._header_line + reader.line_num}", dict(zip(self.columns, values))
+                )
+                if len(values) < width or "".join(values[len(self.columns) :]).strip():
+                    raise row.fault(f"has {len(values)} values, but the header has {width} columns")
+                yield row
+        except csv.Error as error:
+            raise FractionError(f"{self._path}:{self._header_line + reader.line_num}: {error}") from None
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().strip('"').strip().lower())
+
+
+def _same(value: str, column: str) -> bool:
+    return _key(value) == column

@@ -1,0 +1,202 @@
+"""A whole comparison: reading the input, running each scenario several times, and averaging."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from slurm_fraction.errors import FractionError
+from slurm_fraction.planner.chooser import Chooser
+from slurm_fraction.planner.cluster import Cluster
+from slurm_fraction.planner.model import Hardware
+from slurm_fraction.planner.rules import Rule
+from slurm_fraction.planner.simulator import history, trace
+from slurm_fraction.planner.simulator.csv_table import read_text
+from slurm_fraction.planner.simulator.pack import pack
+from slurm_fraction.planner.simulator.replay import measure, replay, timeline
+from slurm_fraction.planner.simulator.scenario import Scenario, suggest_sm_gpus
+from slurm_fraction.planner.simulator.workload import (
+    Entry,
+    Workload,
+    generated_jobs,
+    generated_nodes,
+    node,
+    with_generated_times,
+)
+from slurm_fraction.terminal import count
+
+#: Told the part of the work that is done, from 0 to 1.
+Progress = Callable[[float], None]
+Figures = dict[str, Any]
+
+_GENERATED_JOBS = 2000
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Whatever is not given is generated."""
+
+    policies: tuple[str, ...]
+    nodes: Path | None = None
+    #: Nodes, and GPUs on each. Such nodes have CPUs and RAM for any job, and GPUs of any model.
+    cluster: tuple[int, int] | None = None
+    jobs: Path | None = None
+    shards_per_gpu: int | None = None
+    #: None lets modes mix only where the input does not state them.
+    mixing: bool | None = None
+    sm_gpus: int | None = None
+    seed: int = 42
+
+
+@dataclass(frozen=True)
+class Study:
+    experiment: str
+    gpus: int
+    jobs: int
+    #: The chosen policies, then the same workload on pools and on whole GPUs.
+    results: list[tuple[Scenario, Figures]]
+    suggested_sm_gpus: int | None
+    notes: list[str]
+
+
+def study_packing(setup: Setup, runs: int, progress: Progress = lambda done: None) -> Study:
+    nodes, workload = _read(setup, default_nodes=32)
+    shapes, gpus = [entry.shape for entry in workload.entries], _gpus(nodes)
+    suggested = suggest_sm_gpus(((shape, 1) for shape in shapes), gpus)
+    scenarios = _scenarios(setup, workload, "first-fit", suggested, gpus)
+    results = []
+    for done, scenario in enumerate(scenarios):
+        packings = []
+        for run in range(runs):
+            packings.append(pack(nodes, shapes, scenario, setup.seed + run))
+            progress((done + (run + 1) / runs) / len(scenarios))
+        spread = stdev(packing.allocated_pct for packing in packings) if runs > 1 else None
+        results.append((scenario, {**_mean(packings), "allocated_sd": spread}))
+    if unfit := len(shapes) - len(_fitting(workload.entries, nodes, Scenario("first-fit"))):
+        workload.notes.append(f"Always dropped, because no node is large enough: {count(unfit, 'job')}.")
+    return Study("pack", gpus, len(shapes), results, suggested, workload.notes)
+
+
+def study_replay(
+    setup: Setup,
+    loads: Sequence[float] = (),
+    since: float = 0,
+    longest_run: float | None = None,
+    progress: Progress = lambda done: None,
+) -> Study:
+    nodes, workload = _read(setup, default_nodes=4)
+    gpus = _gpus(nodes)
+    entries = _replayable(workload, nodes, setup.seed, since, longest_run)
+    suggested = suggest_sm_gpus(((e.shape, e.timing.run) for e in entries if e.timing), gpus)
+    scenarios = []
+    for scenario in _scenarios(setup, workload, "backfill", suggested, gpus):
+        if unfit := len(entries) - len(_fitting(entries, nodes, scenario)):
+            workload.notes.append(f"No row for {scenario.label}: {count(unfit, 'job')} could never start.")
+        else:
+            scenarios.append(scenario)
+    timelines = [timeline(entries, gpus, load) for load in loads] or [timeline(entries, gpus, None)]
+    results = []
+    for done, scenario in enumerate(scenarios):
+        outcomes = []
+        for tasks, horizon in timelines:
+            outcomes.append(measure(replay(nodes, tasks, scenario), gpus, horizon))
+            progress((done + len(outcomes) / len(timelines)) / len(scenarios))
+        results.append((scenario, _mean(outcomes)))
+    if not any(figures["max_wait_hours"] for _, figures in results):
+        workload.notes.append("No job ever waited. To form a queue, try a smaller --cluster with --load 1.2.")
+    return Study("replay", gpus, len(entries), results, suggested, workload.notes)
+
+
+def _gpus(nodes: Sequence[Hardware]) -> int:
+    return sum(len(hardware.units) for hardware in nodes)
+
+
+def _read(setup: Setup, default_nodes: int) -> tuple[list[Hardware], Workload]:
+    if setup.jobs is None:
+        workload = generated_jobs(_GENERATED_JOBS, setup.seed)
+    elif history.is_history(text := read_text(setup.jobs)):
+        workload = history.read_jobs(setup.jobs, text, setup.shards_per_gpu)
+    else:
+        workload = trace.read_jobs(setup.jobs, text)
+    if not any(entry.shape.gpus for entry in workload.entries):
+        raise FractionError(f"{setup.jobs} lists no job with a GPU")
+    if setup.nodes:
+        return trace.read_nodes(setup.nodes), workload
+    if setup.cluster is None:
+        workload.notes.append(
+            f"The {default_nodes} nodes are generated; give yours with --nodes or --cluster."
+        )
+        return generated_nodes(default_nodes), workload
+    workload.entries = [
+        e._replace(shape=e.shape._replace(cpu=0, ram=0, models=None)) for e in workload.entries
+    ]
+    return [node(setup.cluster[1])] * setup.cluster[0], workload
+
+
+def _scenarios(
+    setup: Setup, workload: Workload, stock: str, suggested: int | None, gpus: int
+) -> list[Scenario]:
+    """`stock` is the policy that stands for Slurm as it comes."""
+    if setup.sm_gpus is not None and setup.sm_gpus > gpus:
+        raise FractionError(f"--sm-gpus is {setup.sm_gpus}, but the cluster has {count(gpus, 'GPU')}")
+    mixing = not workload.modes_known if setup.mixing is None else setup.mixing
+    scenarios = [Scenario(name, "mixed" if mixing else "dynamic") for name in dict.fromkeys(setup.policies)]
+    if suggested is not None:
+        if setup.sm_gpus is not None:
+            scenarios.append(Scenario(stock, "pools", setup.sm_gpus))
+        elif not mixing and 0 < suggested < gpus:
+            scenarios.append(Scenario(stock, "pools", suggested))
+        scenarios.append(Scenario(stock, "whole"))
+    return scenarios
+
+
+def _fitting(entries: Sequence[Entry], nodes: Sequence[Hardware], scenario: Scenario) -> list[Entry]:
+    """The jobs that fit the empty cluster."""
+    widest = max((entry.shape.nodes for entry in entries), default=1)
+    kinds = Counter(scenario.hardware(nodes))
+    sample = [hardware for hardware, alike in kinds.items() for _ in range(min(alike, widest))]
+    chooser = Chooser(Cluster(sample), Rule())
+    return [entry for entry in entries if chooser.best(scenario.shape(entry.shape))]
+
+
+def _replayable(
+    workload: Workload, nodes: Sequence[Hardware], seed: int, since: float, longest_run: float | None
+) -> list[Entry]:
+    entries = workload.entries
+
+    def keep(kept: list[Entry], reason: str) -> list[Entry]:
+        if not kept:
+            raise FractionError(f"no job is left to replay: all that remain {reason}")
+        if len(kept) < len(entries):
+            workload.notes.append(
+                f"Left out, because they {reason}: {count(len(entries) - len(kept), 'job')}."
+            )
+        return kept
+
+    entries = keep([entry for entry in entries if entry.shape.gpus], "use no GPU")
+    entries = keep(_fitting(entries, nodes, Scenario("first-fit")), "are too large for these nodes")
+    if not any(entry.timing for entry in entries):
+        workload.notes.append("Arrivals and run times are generated, because the jobs come without them.")
+        entries = with_generated_times(entries, _gpus(nodes), seed)
+    entries = keep([entry for entry in entries if entry.timing], "never ran")
+    entries = keep([e for e in entries if e.timing and e.timing.submit >= since], "came before --since")
+    if longest_run is None:
+        return entries
+    return [e._replace(timing=t._replace(run=min(t.run, longest_run))) for e in entries if (t := e.timing)]
+
+
+def _mean(results: Sequence[Any]) -> Figures:
+    """Average dataclasses field by field."""
+    figures: Figures = {}
+    for field in dataclasses.fields(results[0]):
+        values = [getattr(result, field.name) for result in results]
+        if isinstance(values[0], tuple):
+            figures[field.name] = [fmean(point) for point in zip(*values)]
+        else:
+            figures[field.name] = None if values[0] is None else fmean(values)
+    return figures
