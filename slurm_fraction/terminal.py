@@ -7,6 +7,7 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 import click
 
@@ -84,23 +85,25 @@ def table(
     columns: Sequence[Column], rows: Sequence[Sequence[str]], width: int | None = None
 ) -> Iterator[str]:
     """The lines of a table, without the columns that are empty throughout."""
-    cells = [[column.title, *texts] for column, texts in zip(columns, zip(*rows))]
-    widths = [max(map(_cells, set(texts))) for texts in cells]
-    shown = [at for at, texts in enumerate(cells) if any(texts[1:])]
-    for at in sorted(shown, key=lambda at: -columns[at].expendable):
-        if width and columns[at].expendable and sum(widths[at] + 2 for at in shown) - 2 > width:
-            shown.remove(at)
-    lines = (
-        "  ".join(line).rstrip() for line in zip(*(_pad(columns[at], cells[at], widths[at]) for at in shown))
-    )
+    filled = [(column, texts) for column, texts in zip(columns, zip(*rows)) if any(texts)]
+    shown = [(column, _padded(column, (column.title, *texts))) for column, texts in filled]
+    for entry in sorted(shown, key=lambda entry: -entry[0].expendable):
+        if width and entry[0].expendable and sum(_cells(texts[0]) + 2 for _, texts in shown) - 2 > width:
+            shown.remove(entry)
+    lines = map(str.rstrip, map("  ".join, zip(*(texts for _, texts in shown))))
     for header in lines:
         yield click.style(header, bold=True)
         yield from lines
 
 
-def _pad(column: Column, texts: list[str], width: int) -> list[str]:
+def _padded(column: Column, texts: Sequence[str]) -> list[str]:
     justify = str.rjust if column.right else str.ljust
-    padded = {text: justify(text, width + len(text) - _cells(text)) for text in set(texts)}
+    joined = "".join(texts)
+    if joined.isascii() and "\x1b" not in joined and not column.colours:
+        return list(map(justify, texts, repeat(max(map(len, texts)))))
+    cells = {text: _cells(text) for text in set(texts)}
+    width = max(cells.values())
+    padded = {text: justify(text, width + len(text) - own) for text, own in cells.items()}
     for text, colour in (column.colours or {}).items():
         if text in padded:
             padded[text] = padded[text].replace(text, click.style(text, fg=colour))

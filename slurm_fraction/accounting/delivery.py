@@ -12,6 +12,7 @@ from slurm_fraction.accounting import fields
 from slurm_fraction.accounting.part import Part
 from slurm_fraction.accounting.tally import Tally, nodes_of
 from slurm_fraction.config import RecordField
+from slurm_fraction.record import Record
 from slurm_fraction.slurm.accounting import Accounting, JobRow
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ class Timing:
     longest_pause: float = 300
     #: The nodes of a run write in turns of this length, or most writes would erase each other.
     turn: float = 0.6
-    #: How long after every node has had its turn the silent ones count as lost.
+    #: How long the record may stand still, beyond the silent nodes' turns, before they count as lost.
     lost_after: float = 60
     #: How long a delivered record is watched. A write based on an older read cannot land later than this.
     watch: float = 30
@@ -51,7 +52,8 @@ class Delivery:
         self._own = self._best = Tally.of_part(part)
         self._nodes = len(nodes_of(part))
         self._created = now
-        self._ended: float | None = None
+        #: When the run's end was first seen, or the record last gained a node.
+        self._progress: float | None = None
         self._delivered: float | None = None
         self._pause = timing.pause
         self._has_turn = True
@@ -73,9 +75,16 @@ class Delivery:
                 self._give_up("sacct never showed its end")
             self.postpone(now)
             return None
-        if self._ended is None:
-            self._ended, self._pause = now, self._timing.pause
-        return self._retraction(row, job, rows) or self._contribution(row, rows, now, self._ended)
+        shown, overdue = self._read(row)
+        best = (shown.merged(self._best) if shown else self._best).merged(self._own)
+        if self._progress is None:
+            self._pause = self._timing.pause
+        if self._progress is None or best.count > self._best.count:
+            self._progress = now
+        self._best = best
+        overdue = overdue or now - self._progress > self._timing.lost_after + 2 * self._remaining_turns()
+        record = best.record(self.part, overdue=overdue)
+        return self._retraction(row, job, rows) or self._contribution(record, shown, row, rows, now)
 
     def wrote(self, now: float) -> None:
         """Read a write back at once, unless the earlier ones did not hold."""
@@ -102,11 +111,9 @@ class Delivery:
                         return Write(target, change)
         return None
 
-    def _contribution(self, row: JobRow, rows: Sequence[JobRow], now: float, ended: float) -> Write | None:
-        shown, overdue = self._read(row)
-        overdue = overdue or now - ended > self._timing.lost_after + 2 * self._nodes * self._timing.turn
-        self._best = (shown.merged(self._best) if shown else self._best).merged(self._own)
-        record = self._best.record(self.part, overdue=overdue)
+    def _contribution(
+        self, record: Record, shown: Tally | None, row: JobRow, rows: Sequence[JobRow], now: float
+    ) -> Write | None:
         change = fields.placing(record, row.comments, self._field, self._db.survives)
         target = self._db.target(row, rows)
         if change is None:
@@ -119,7 +126,7 @@ class Delivery:
                 return Write(target, change)
         elif not record.end:
             self.postpone(now)
-            self.due = min(self.due, now + self._timing.lost_after / 4)
+            self.due = min(self.due, now + self._timing.lost_after / 4) + self._remaining_turns() / 2
         else:
             return self._watch(row, target, now)
         return None
@@ -139,8 +146,12 @@ class Delivery:
         self._has_turn = True
         included = shown is not None and shown.covers(self._own)
         turns = self._ahead(0 if included or shown is None else shown.seen) + random.random()
-        self.due = now + turns * self._timing.turn
+        # A write that was erased shows that the turns are too short for this slurmdbd.
+        self.due = now + turns * self._timing.turn * (1 + self._writes)
         return False
+
+    def _remaining_turns(self) -> float:
+        return (self._nodes - self._best.count) * self._timing.turn
 
     def _ahead(self, seen: int) -> int:
         """How many nodes come before this one and are not in `seen`."""
@@ -174,11 +185,11 @@ class Delivery:
 
 
 def _row_of(start_time: int, job: Sequence[JobRow]) -> JobRow | None:
-    """The row of the run that started then. A resized run goes on in a new row from where the last ended."""
-    start: int | None = start_time
+    """The row of the run that started then. A resize adds a row, which may start at the resize."""
+    starts: set[int | None] = {start_time}
     for row in job:
-        if row.start is not None and row.start == start:
+        if row.start is not None and row.start in starts:
             if row.state != "RESIZING":
                 return row
-            start = row.end
+            starts.add(row.end)
     return None

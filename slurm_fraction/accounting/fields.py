@@ -35,7 +35,7 @@ def placing(
 
     def rewritten(name: str) -> str | None:
         text = with_record(comments[name], record)
-        return text if _JOBSTATS not in text and survives(text) else None
+        return text if _JOBSTATS not in text.upper() and survives(text) else None
 
     for name in TRUSTED if field == "AdminComment" else reversed(TRUSTED):
         text = rewritten(name)

@@ -16,9 +16,9 @@ from slurm_fraction.request import Level
 _ENDS = (End.OK, End.LOST, End.EVICTED, End.OVER_LIMIT)
 
 
-def nodes_of(part: Part) -> list[str]:
-    """The run's nodes, in the order of their bits."""
-    return sorted({*part.run.nodes, part.node})
+def nodes_of(part: Part) -> set[str]:
+    """The run's nodes. Their bits are in the order of their names."""
+    return {*part.run.nodes, part.node}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Tally:
     @classmethod
     def of_part(cls, part: Part) -> Tally:
         return cls(
-            1 << nodes_of(part).index(part.node),
+            1 << sorted(nodes_of(part)).index(part.node),
             part.gpus,
             part.level,
             part.end,

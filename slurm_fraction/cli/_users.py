@@ -14,16 +14,16 @@ import click
 from slurm_fraction.config import DEFAULT_CONFIG_PATH, Config
 
 
-def site_config(path: Path) -> Config | None:
-    """The site's settings. A login node need not have them, so only a file that was named must exist."""
+def site_config(path: Path) -> tuple[Config, Path] | tuple[None, None]:
+    """The site's settings and their directory. A login node need not have them, unless a file is named."""
     if path == DEFAULT_CONFIG_PATH:
         if slurm_conf := os.environ.get("SLURM_CONF"):
             path = Path(slurm_conf).parent / "fraction" / path.name
         if not os.access(path, os.R_OK):
-            return None
+            return None, None
     from slurm_fraction import config_file  # Here, so that nobody pays for YAML without a file.
 
-    return config_file.load(path)
+    return config_file.load(path), path.parent
 
 
 def terminal_width() -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -78,10 +79,12 @@ def command(
         raise click.UsageError("choose one of --csv, --json and --html")
     if html and saved and html.exists() and saved.exists() and html.samefile(saved):
         raise click.UsageError(f"--html would overwrite {saved}, which is the input")
-    config = site_config(config_path) or Config()
+    config = site_config(config_path)[0] or Config()
     selection = Selection(**{**filters, "allusers": filters["allusers"] or by != "job"})
     assume = source.Assumptions(config.min_size_mib, gpu_memory, trust_comment)
     summary = Summary(by)
+    # Rows make no cycles, and looking for them in a long table takes a tenth of the time.
+    gc.disable()
     with (
         source.from_file(saved, selection, assume)
         if saved

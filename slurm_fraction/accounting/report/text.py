@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, islice
 
 import click
@@ -13,7 +13,7 @@ from slurm_fraction import terminal
 from slurm_fraction.accounting.report.source import Source
 from slurm_fraction.accounting.report.totals import Summary, Totals
 from slurm_fraction.accounting.report.usage import EVICTED, HEADROOM_PCT, IDLE, LOST, OVER_LIMIT, Usage
-from slurm_fraction.terminal import MISSING, Column, amount, clip, count, duration, percent, printable
+from slurm_fraction.terminal import MISSING, Column, amount, clip, count, printable
 
 # With -j, up to this many runs are shown in full.
 _IN_FULL = 3
@@ -50,7 +50,10 @@ _GROUP_COLUMNS = (
     Column("STOPPED", right=True, expendable=4),
 )
 
-gib = lru_cache(1 << 16)(terminal.gib)
+# Most values come again and again, and formatting them is most of the time that a long table takes.
+_remembered = lru_cache(maxsize=1 << 16)
+gib, duration, percent = map(_remembered, (terminal.gib, terminal.duration, terminal.percent))
+_word = _remembered(partial(clip, length=16))
 
 
 def lines(source: Source, summary: Summary, *, in_full: bool, width: int | None) -> Iterable[str]:
@@ -81,21 +84,21 @@ def _peak_bar(pct: float | None) -> str:
 
 
 def _job_cells(usage: Usage) -> tuple[str, ...]:
-    record = usage.record
+    job_id, name, user, _, state, _, elapsed, wait, record, _, _, finding, _, _ = usage
     return (
-        printable(usage.job_id),
-        clip(usage.user, 16),
-        clip(usage.name, 20),
-        clip(usage.state, 13),
-        duration(usage.wait_s),
-        duration(usage.elapsed_s),
+        printable(job_id),
+        _word(user),
+        clip(name, 20),
+        _word(state),
+        duration(wait),
+        duration(elapsed),
         gib(record.req_mib) if record.gpus == 1 else f"{record.gpus}x{gib(record.req_mib)}",
         gib(record.peak_mib),
         _peak_bar(usage.peak_pct),
         percent(record.sm_pct),
         percent(usage.sm_of_share_pct),
         amount(usage.gib_hours),
-        usage.finding,
+        finding,
         usage.next_gres or "",
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from slurm_fraction.record import Record
@@ -68,17 +69,28 @@ class Usage(NamedTuple):
         record, mib = self.record, self.next_mib
         if not mib:
             return None if mib is None else NO_GPU
-        per_node = record.gpus // (record.number("nodes") or 1) if record.gpus > 1 else 1
         if mib > record.req_mib and self.gpu_mib and mib >= self.gpu_mib:
-            return f"gpu:{max(per_node, 1)}"
-        gres = f"gpu:{per_node},gpu_mem:{format_mib(mib)}" if per_node > 1 else f"gpu_mem:{format_mib(mib)}"
+            return f"gpu:{_per_node(record)}"
+        gres = _gpu_mem(mib)
+        if record.gpus > 1 and _per_node(record) > 1:
+            gres = f"gpu:{_per_node(record)},{gres}"
         if record.limit_mib > record.req_mib and record.limit_mib > mib:
             gres += f",gpu_mem_limit:{format_mib(record.limit_mib)}"
         if record.mode == "sm":
-            sm_max = record.number("sm_max")
-            return f"{gres},mode:sm,gpu_sm:{sm_max}" if sm_max else f"{gres},mode:sm"
-        weight = record.number("weight")
-        return f"{gres},gpu_weight:{weight}" if weight else gres
+            gres += ",mode:sm"
+        if "sm_max" in record.extra or "weight" in record.extra:
+            options = (("gpu_sm", record.number("sm_max")), ("gpu_weight", record.number("weight")))
+            gres += "".join(f",{name}:{value}" for name, value in options if value)
+        return gres
+
+
+@lru_cache(maxsize=1024)
+def _gpu_mem(mib: int) -> str:
+    return f"gpu_mem:{format_mib(mib)}"
+
+
+def _per_node(record: Record) -> int:
+    return max(record.gpus // (record.number("nodes") or 1), 1)
 
 
 def finding_of(record: Record) -> str:

@@ -1,0 +1,51 @@
+"""A job's view of itself: its limit, and its use as the node's agent measures it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+
+from slurm_fraction.node.hook import call
+from slurm_fraction.node.view import FractionView
+
+SOCKET_VARIABLE = "SLURM_FRACTION_SOCKET"
+
+_TIMEOUT = 5
+
+
+@dataclass(frozen=True)
+class OwnJob:
+    job_id: int
+    node: str
+    #: One for each of its GPUs on this node.
+    fractions: list[FractionView]
+    #: Why the live figures are missing, if they are.
+    problem: str | None
+
+
+def look(environ: Mapping[str, str]) -> OwnJob:
+    """Ask the agent. Without it, fall back on what the job was told when it started."""
+
+    def number(name: str) -> int:
+        return int(environ[name]) if environ.get(name, "").isdecimal() else 0
+
+    job_id, node = number("SLURM_JOB_ID"), environ.get("SLURMD_NODENAME", "")
+    try:
+        view = call(environ[SOCKET_VARIABLE], {"op": "view"}, _TIMEOUT)["view"]
+        # An agent that is newer than this command may say more.
+        keys = [field.name for field in fields(FractionView)]
+        own = [FractionView(*(f[key] for key in keys)) for f in view["fractions"] if f["job_id"] == job_id]
+        if own:
+            return OwnJob(job_id, view["node"], own, None)
+        problem = f"The node's agent knows no fraction of job {job_id}, so its use is unknown."
+    except (OSError, KeyError, ValueError):
+        problem = (
+            "The node's agent does not answer, so the job's use is unknown. Tell your admin if it lasts."
+        )
+    mode, level = environ.get("SLURM_FRACTION_MODE", ""), environ.get("SLURM_FRACTION_LEVEL", "")
+    sizes = (number("SLURM_FRACTION_REQUEST_MIB"), number("SLURM_FRACTION_LIMIT_MIB"))
+    told = [
+        FractionView(job_id, number("SLURM_JOB_UID"), uuid, mode, level, *sizes, None, None, None, 0)
+        for uuid in environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    ]
+    return OwnJob(job_id, node, told, problem)

@@ -1,0 +1,88 @@
+import contextlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.parts import REQUEST
+
+from slurm_fraction.errors import FractionError
+from slurm_fraction.record import Record, record_in, request_in, with_record, without_record
+from slurm_fraction.request import Mode, Request
+
+DONE = "sf1:mode=timeslice;cap=hard;gpus=1;req_mib=20480;limit_mib=20480;peak_mib=7680;avg_mib=7012;sm_pct=43;end=ok"  # noqa: E501
+
+
+def test_the_documented_record_reads_and_writes_back():
+    record = record_in(DONE)
+    assert record == Record("timeslice", "hard", 1, 20480, 20480, 7680, 7012, 43, "ok")
+    assert str(record) == DONE
+
+
+def test_zero_and_not_measured_differ():
+    record = record_in(DONE.replace("peak_mib=7680", "peak_mib=0").replace("sm_pct=43", "sm_pct=na"))
+    assert (record.peak_mib, record.sm_pct) == (0, None)
+
+
+def test_unknown_keys_are_skipped_and_kept():
+    record = record_in(f"note {DONE};gpu0=a,b:c;run=12 more")
+    assert (record.end, record.number("run"), record.number("gpu0"), record.text("un")) == (
+        "ok",
+        12,
+        None,
+        None,
+    )
+    assert str(record) == f"{DONE};gpu0=a,b:c;run=12"
+
+
+@pytest.mark.parametrize(
+    ("comment", "request_"),
+    [
+        ("", None),
+        ("JS1:H4sIAAAA", None),
+        (f"x{REQUEST}", None),
+        (REQUEST, Request()),
+        (f"site note {REQUEST};weight=2", Request(weight=2)),
+        (REQUEST.replace("timeslice", "sm") + ";sm_max=25;model=H100", Request(Mode.SM, sm_max_pct=25)),
+        (REQUEST.replace("limit_mib=20480", "limit_mib=40960"), Request(burst_mib=40960)),
+    ],
+)
+def test_request_in(comment, request_):
+    assert request_in(comment) == request_
+
+
+@pytest.mark.parametrize(
+    "comment",
+    [
+        "sf1:",
+        REQUEST[:-1],
+        REQUEST.replace("=20480", "=-1"),
+        REQUEST.replace("timeslice", "x"),
+        f"{REQUEST};weight=x",
+    ],
+)
+def test_a_damaged_record_is_named(comment):
+    with pytest.raises(FractionError, match="is damaged"):
+        request_in(comment)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "rest"),
+    [
+        ("", DONE, ""),
+        ("a  b", f"a  b {DONE}", "a  b"),
+        (f"a {REQUEST} b", f"a {DONE} b", "a b"),
+        (f"{REQUEST} b sf1:x", f"{DONE} b", "b"),
+    ],
+)
+def test_other_text_stays_as_it_is(before, after, rest):
+    assert with_record(before, record_in(DONE)) == after
+    assert without_record(after) == rest
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(0, len(DONE)), st.integers(0, 5), st.text(max_size=8))
+def test_any_damage_is_refused_or_reads_as_written(at, cut, text):
+    comment = DONE[:at] + text + DONE[at + cut :]
+    with contextlib.suppress(FractionError):
+        record = record_in(comment)
+        assert record is None or record_in(str(record)) == record

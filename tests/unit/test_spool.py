@@ -1,0 +1,59 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.parts import part, run
+
+from slurm_fraction.accounting.spool import Spool
+from slurm_fraction.request import Mode, Request
+
+
+def test_parts_outlive_the_process(tmp_path):
+    parts = [part(request=Request(Mode.SM, 4096, 25), sm_pct=None), part(run(start_time=2000))]
+    for each in parts:
+        Spool(tmp_path).add(each)
+    assert Spool(tmp_path).parts() == parts
+
+
+def test_the_first_part_of_a_run_stays(tmp_path):
+    Spool(tmp_path).add(part(peak_mib=1))
+    Spool(tmp_path).add(part(peak_mib=None))
+    assert Spool(tmp_path).parts() == [part(peak_mib=1)]
+
+
+def test_depth_counts_what_sacct_does_not_show(tmp_path):
+    spool = Spool(tmp_path)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(spool.add, [part(run(n % 5)) for n in range(20)]))
+    spool.mark(part(run(0)), delivered=True)
+    spool.remove(part(run(1)))
+    assert (spool.depth(), Spool(tmp_path).depth()) == (3, 4)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: "",
+        lambda text: text[:40],
+        lambda text: "[]",
+        lambda text: "\0" * len(text),
+        lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: text.replace("7680", '"7680"'),
+        lambda text: text.replace('"hard"', '"soft"'),
+    ],
+)
+def test_a_damaged_file_is_set_aside_and_costs_only_itself(tmp_path, damage):
+    for job in (1, 2):
+        Spool(tmp_path).add(part(run(job)))
+    path = next(tmp_path.glob("spool/1-*"))
+    path.write_text(damage(path.read_text()))
+    assert Spool(tmp_path).parts() == [part(run(2))]
+    assert path.with_suffix(".unreadable").exists()
+
+
+def test_a_part_that_cannot_be_stored_is_still_published(tmp_path, caplog):
+    spool = Spool(tmp_path)
+    shutil.rmtree(tmp_path / "spool")
+    spool.add(part())
+    assert spool.parts() == [part()]
+    assert "job 7: its usage is kept in memory only" in caplog.text
