@@ -115,7 +115,7 @@ class Config:
     max_gpu_sm: int = 100
     max_gpu_weight: int = 4
     #: Whether to let one job hold fractions of several GPUs on a node, where Slurm can.
-    several_gpus: bool = True
+    several_gpus: bool = False
     enforcement: Literal["best", "hard"] = "best"
     placement: Literal["pools", "planner"] = "pools"
     record_field: RecordField = "AdminComment"

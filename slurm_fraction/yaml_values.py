@@ -148,7 +148,7 @@ def _refuse_excess(text: str, path: Path) -> None:
     sizes: dict[str | None, int] = {}
     open_collections: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, yaml.SafeLoader):
-        where = f"{path}:{event.start_mark.line + 1}"
+        where = f"{path}:{event.start_mark.line + 1 if event.start_mark else 1}"
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, total))
             total += 1

@@ -1,4 +1,4 @@
-"""Making a fraction count and cost its share of a GPU. Slurm treats shards as a resource unrelated to GPUs."""
+"""Making a fraction count and cost its share of a GPU. To Slurm, shards have nothing to do with GPUs."""
 
 from __future__ import annotations
 
@@ -53,8 +53,8 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, inventory: Inventory) 
         added = _shard_weights(per_gpu, gpus, conf.has("PriorityFlags", "MAX_TRES"))
         if len({gpu.shards for gpu in gpus}) > 1 and not _sized_by_type(gpus):
             notes.append(
-                f"In partition {name}, GPUs of several sizes share a type or have none. Their shards are billed "
-                "at the largest GPU's rate; give each size its own type to bill exactly."
+                f"In partition {name}, GPUs of several sizes share a type or have none. Their shards are "
+                "billed at the largest GPU's rate; give each size its own type to bill exactly."
             )
         own = [item for item in items(value) if not item.lower().startswith("gres/shard")]
         new = [*own, *(f"{tres}={weight.normalize():f}" for tres, weight in added.items())]

@@ -62,7 +62,8 @@ def write_copies(changes: Sequence[Change], conf_dir: Path, output: Path) -> Non
         copy = output / _relative(change.path, conf_dir)
         _write(copy, change.new, change.mode or _mode_of(change.path))
         if change.mode is None:
-            _write(copy.with_name(f"{copy.name}.diff"), change.diff(), _mode_of(change.path))
+            diff = change.diff() if change.needed or change.path.name in ("slurm.conf", "gres.conf") else None
+            _write(copy.with_name(f"{copy.name}.diff"), diff, _mode_of(change.path))
 
 
 def apply(changes: Sequence[Change], conf_dir: Path) -> Path | None:

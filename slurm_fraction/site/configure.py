@@ -76,7 +76,7 @@ def install(
         directory = generate.install_dir(conf)
         cluster = Cluster(config.paths.slurm_bin_dir, conf.path)
         release = (version or cluster.version())[:2]
-        plan, record, _ = generate.installation(config_path, conf, release, _measurer(config, conf))
+        plan, record = generate.installation(config_path, conf, release, _measurer(config, conf))
         outcome = Outcome([change for change in plan.changes if change.needed], apply, plan.notes)
         if output:
             changes.write_copies(plan.changes, conf.directory, output)
@@ -110,8 +110,9 @@ def remove(
         # A missing prolog drains the node, and slurmd runs ours until its restart.
         if outcome.changes or (record and not force and cluster.runs_hooks_in(directory)):
             outcome.notes.append(
-                f"Copy the restored files to every host that does not share {conf.directory}, {_RESTART}, and "
-                f"stop our services. Slurm needs {directory} until then; afterwards, run this again to delete it."
+                f"Copy the restored files to every host that does not share {conf.directory}, {_RESTART}, "
+                f"and stop our services. Slurm needs {directory} until then; afterwards, run this again to "
+                "delete it."
             )
         elif record:
             # The installed settings may be the admin's only copy.
@@ -167,7 +168,7 @@ def _measurer(config: Config, conf: SlurmConf) -> survey.Measure:
 def _upheaval(conf: SlurmConf, earlier: Manifest | None, new: Manifest) -> str | None:
     """Name a change that would alter what queued jobs were given."""
     if earlier is None:
-        nodes = [node for node in new.layout if conf.nodes[node].count("shard")]
+        nodes = [node for node, record in conf.nodes.items() if record.count("shard")]
         return f"replace the site's own shards on {hostlist.fold(nodes)}" if nodes else None
     if earlier.shard_mib != new.shard_mib:
         return f"change the shard size from {earlier.shard_mib} to {new.shard_mib} MiB"
@@ -182,7 +183,7 @@ def _refuse_under_jobs(cluster: Cluster, what: str, *, planner: bool) -> None:
         jobs = cluster.fractional_jobs()
     except CommandError as error:
         raise FractionError(
-            f"will not {what} without knowing that no fractional job is queued; start slurmctld, or give --force"
+            f"will not {what} without knowing that no fraction is queued; start slurmctld, or give --force"
         ) from error
     if jobs:
         listed = ", ".join(jobs[:10]) + (f" and {len(jobs) - 10} more" if len(jobs) > 10 else "")

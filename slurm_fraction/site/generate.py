@@ -11,16 +11,15 @@ from pathlib import Path
 
 import yaml
 
-from slurm_fraction import config_file, resources, text_file
+from slurm_fraction import config_file, resources, text_file, yaml_values
 from slurm_fraction.config import Config, Model
 from slurm_fraction.errors import FractionError
 from slurm_fraction.site import billing, edits, gres_lines, lua_settings, manifest, shell_hooks, templates
 from slurm_fraction.site.changes import Change
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
-from slurm_fraction.site.survey import Measure, Release, Survey, survey
+from slurm_fraction.site.survey import Measure, Release, survey
 from slurm_fraction.slurm.conf import SlurmConf, read_text
-from slurm_fraction.slurm.conf_syntax import BOM
 
 CONFIG_NAME = "fraction.yaml"
 
@@ -48,10 +47,12 @@ def has_cons_tres(conf: SlurmConf, release: Release) -> bool:
 
 def installation(
     config_path: Path, conf: SlurmConf, release: Release, measure: Measure
-) -> tuple[Plan, Manifest, Survey]:
+) -> tuple[Plan, Manifest]:
     config = config_file.load(config_path)
     install = install_dir(conf)
     _refuse_unfit(conf, release)
+    if hidden := shell_hooks.hidden_run_dir(conf, config):
+        raise FractionError(f"{config_path}: {hidden}; {shell_hooks.HIDDEN_REMEDY}")
     found = survey(config, conf, release, measure)
 
     lua_settings.check_profiles(config, found.inventory)
@@ -69,6 +70,11 @@ def installation(
 
     scripts = shell_hooks.edit(editor, conf, install, release)
     scripts.update((name, read_text(_shipped(name))) for name in shell_hooks.OURS.values())
+    scripts["health_check.sh"] = templates.render(
+        "templates/health_check.sh.j2", python=sys.executable, slurm_conf=conf.path
+    )
+    # Only so that a copy of the result is complete enough for `check`.
+    conf.beside("cgroup.conf")
     files = {
         CONFIG_NAME: _config_text(config_path, found.measured),
         **_service_files(config, install),
@@ -89,7 +95,7 @@ def installation(
     changes.append(Change.to(install / manifest.NAME, record.text(), 0o644))
     if shell_hooks.is_configless(conf):
         notes.append(f"Configless mode sends slurm.conf and gres.conf to the nodes, but not {install}.")
-    return Plan(changes, notes), record, found
+    return Plan(changes, notes), record
 
 
 def removal(conf: SlurmConf) -> list[Change]:
@@ -113,14 +119,11 @@ def _refuse_unfit(conf: SlurmConf, release: Release) -> None:
 
 
 def _conf_changes(conf: SlurmConf, texts: Mapping[Path, str]) -> list[Change]:
-    """slurm.conf last. An included file is listed only if it changes."""
-    changes = []
-    for real, file in reversed(conf.files.items()):
-        path = file.statements[0].path if file.statements else real
-        change = Change.to(path, texts[real])
-        if change.needed or path in (conf.path, conf.directory / "gres.conf"):
-            changes.append(change)
-    return changes
+    """Each file that was read, changed or not, with slurm.conf last."""
+    return [
+        Change.to(file.statements[0].path if file.statements else real, texts[real])
+        for real, file in reversed(conf.files.items())
+    ]
 
 
 def _shipped(name: str) -> Path:
@@ -156,11 +159,10 @@ def _enter_lua(
     directory = install_dir(conf) / "lua"
     changes = []
     for plugin in PLUGINS:
-        stock, script = plugin.stock_text(conf), plugin.script(conf)
-        chained = stock is not None and plugin.is_on(conf)
+        script, chained = plugin.script(conf), not plugin.is_dormant(conf)
         if not plugin.is_on(conf):
             editor.extend(plugin.key, ["lua"])
-        if stock is not None and not chained:
+        if not chained:
             notes.append(f"{script} was not in use, since {plugin.key} lacked lua. Its rules stay off.")
         entry = f"{plugin.name}_entry.lua"
         files[f"lua/{entry}"] = templates.render(
@@ -168,7 +170,7 @@ def _enter_lua(
         )
         lua = "".join(text for name, text in files.items() if name.startswith("lua/"))
         digest = hashlib.sha256(text_file.encode(lua)).hexdigest()[:8]
-        changes.append(Change.to(script, plugin.entered(stock, directory / entry, digest, chained=chained)))
+        changes.append(Change.to(script, plugin.entered(conf, directory / entry, digest)))
     return changes
 
 
@@ -177,15 +179,15 @@ def _config_text(path: Path, measured: Mapping[str, Model]) -> str:
     text = read_text(path)
     if not measured:
         return text
-    plain = text_file.encode(text.removeprefix(BOM).expandtabs(8)).decode(errors="replace")
-    root = yaml.compose(plain, yaml.SafeLoader)
+    settings = yaml_values.read(path)
+    root = settings and settings.node
     if not isinstance(root, yaml.MappingNode):
         root = yaml.MappingNode("tag:yaml.org,2002:map", [])
     sizes = {
         name: {"memory": f"{m.memory_mib}M", **({"reserve": f"{m.reserve_mib}M"} if m.reserve_mib else {})}
         for name, m in measured.items()
     }
-    ((key, models),) = yaml.compose(yaml.safe_dump({"models": sizes})).value
+    ((key, models),) = next(yaml.compose_all(yaml.safe_dump({"models": sizes}))).value
     for pair in [pair for pair in root.value if pair[0].value.lower() == "models"]:
         root.value.remove(pair)
         models.value += pair[1].value if isinstance(pair[1], yaml.MappingNode) else []

@@ -26,17 +26,23 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, slots: Slots) -> list[
         assert record
         _edit_node_line(editor, record, list(group), slots)
     for statement in conf.gres_statements:
-        _edit_gres_line(editor, conf, statement, slots)
+        name = (statement.get("Name") or "").lower()
+        if name == "shard":
+            editor.rewrite(statement, [Part(disabled=True)])
+        elif name == "gpu":
+            nodes = statement.names("NodeName") or [n for n, r in conf.nodes.items() if r.count("gpu")]
+            _retype(editor, statement, nodes, slots)
     _add_shard_lines(editor, conf, slots)
 
-    if had := [node for node in slots if conf.nodes[node].count("shard")]:
+    if had := [node for node, record in conf.nodes.items() if record.count("shard")]:
         notes.append(
-            f"On {hostlist.fold(had)}, shards of {config.shard_mib} MiB replace the site's own. Job scripts and "
-            "limits that count shards need new numbers."
+            f"The site's own shards on {hostlist.fold(had)} are taken off, because a shard now means "
+            f"{config.shard_mib} MiB on every node. Scripts and limits that count shards need new numbers."
         )
     if retyped := [node for node in slots if any(s.type != s.device.type for s in slots[node])]:
         notes.append(
-            f"The GPUs of {hostlist.fold(retyped)} get new types. Let their GPU jobs finish before Slurm restarts."
+            f"The GPUs of {hostlist.fold(retyped)} get new types. Let their GPU jobs finish before "
+            "Slurm restarts."
         )
     return notes
 
@@ -48,7 +54,7 @@ def _item(name: str, gres_type: str | None, count: int) -> str:
 def node_gres(record: Record, slots: list[Slot]) -> list[str]:
     """The items of a node's new `Gres=`. Typed shards are spelled out, or steps could not use them."""
     retyped = any(slot.type != slot.device.type for slot in slots)
-    dropped = {*["shard"] * bool(slots), *["gpu"] * retyped}
+    dropped = ("shard", "gpu") if retyped else ("shard",)
     gpus = Counter(slot.type for slot in slots if retyped)
     shards: Counter[str | None] = Counter()
     for slot in slots:
@@ -81,19 +87,6 @@ def _edit_node_line(editor: Editor, record: Record, nodes: list[str], slots: Slo
         }
         parts.append(Part(scope, {} if gres == stock else {"Gres": ",".join(gres)}))
     editor.rewrite(statement, parts, record)
-
-
-def _edit_gres_line(editor: Editor, conf: SlurmConf, statement: Statement, slots: Slots) -> None:
-    name = (statement.get("Name") or "").lower()
-    nodes = statement.names("NodeName") or [n for n, record in conf.nodes.items() if record.count(name)]
-    if name == "shard" and all(node in slots for node in nodes):
-        editor.rewrite(statement, [Part(disabled=True)])
-    elif name == "shard" and any(node in slots for node in nodes):
-        kept = Part({"NodeName": hostlist.fold(node for node in nodes if node not in slots)})
-        replaced = Part({"NodeName": hostlist.fold(node for node in nodes if node in slots)}, disabled=True)
-        editor.rewrite(statement, [kept, replaced])
-    elif name == "gpu":
-        _retype(editor, statement, nodes, slots)
 
 
 def _retype(editor: Editor, statement: Statement, nodes: list[str], slots: Slots) -> None:

@@ -19,7 +19,7 @@ def this_node(conf: SlurmConf) -> str | None:
         return os.environ["SLURMD_NODENAME"]
     host = socket.gethostname()
     names = {host, host.partition(".")[0]}
-    found = []
+    found: list[str] = []
     for record in dict.fromkeys(conf.nodes.values()):
         nodes = record.statement.names("NodeName")
         hosts = record.statement.names("NodeHostname") or nodes
@@ -54,8 +54,6 @@ class LocalGpus:
         if gpu is None:
             return None
         model = Model(gpu.total_mib)
-        return (
-            model
-            if model.usable_mib <= gpu.total_mib - gpu.reserved_mib
-            else Model(gpu.total_mib, gpu.reserved_mib)
-        )
+        if model.usable_mib > gpu.usable_mib:
+            return Model(gpu.total_mib, gpu.total_mib - gpu.usable_mib)
+        return model

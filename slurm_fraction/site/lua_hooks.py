@@ -44,21 +44,32 @@ class Plugin:
         stock = _OUR_LINE.sub("", text)
         return None if line and line[1] and not stock.strip() else stock
 
-    def entered(self, stock: str | None, entry: Path, digest: str, *, chained: bool) -> str:
+    def _is_ours(self, conf: SlurmConf) -> bool:
+        """Whether the file is one that we make, whatever the admin has added below our line."""
+        path = self.script(conf)
+        line = path.exists() and _OUR_LINE.search(read_text(path))
+        return bool(line[1]) if line else not path.exists()
+
+    def is_dormant(self, conf: SlurmConf) -> bool:
+        """Whether the site has a script that Slurm did not load before us, and so must not run now."""
+        return not self.is_on(conf) and not self._is_ours(conf)
+
+    def entered(self, conf: SlurmConf, entry: Path, digest: str) -> str:
         """The script with our line. `digest` changes with our files, so that slurmctld reads them again."""
+        stock = self.stock_text(conf)
         call = 'return enter()(debug.getinfo(1, "S").source:sub(2))'
         if self is JOB_SUBMIT:
             code = f"local enter = assert(loadfile({lua_string(entry)})) {call}"
         else:
             # Configless mode sends this script to hosts that may lack our files, and sbatch must work there.
             code = f"local enter = loadfile({lua_string(entry)}) if enter then {call} end"
-            if not chained:
+            if not self.is_on(conf):
                 code += (
                     " local function pass() return 0 end"
-                    " slurm_cli_setup_defaults, slurm_cli_pre_submit, slurm_cli_post_submit = pass, pass, pass"
-                    " return 0"
+                    " slurm_cli_setup_defaults, slurm_cli_pre_submit, slurm_cli_post_submit ="
+                    " pass, pass, pass return 0"
                 )
-        mark = f"{_MARK} ({digest}{', with this file' if stock is None else ''})"
+        mark = f"{_MARK} ({digest}{', with this file' if self._is_ours(conf) else ''})"
         line = f"if not rawget(_G, 'slurm_fraction_entered') then {code} end {mark}\n"
         # Lua allows `#!` only at the very start.
         head = re.match(r"(\ufeff?#.*\n)?", stock or "")[0]  # type: ignore[index]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from pathlib import Path
 
-from slurm_fraction.site import templates
+from slurm_fraction.config import Config
+from slurm_fraction.site import edits, templates
 from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.survey import Release
 from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf_syntax import items
 
 #: Our script for each of Slurm's settings, below the installation's directory.
 OURS = {
@@ -16,6 +19,7 @@ OURS = {
     "Epilog": "epilog.d/50-slurm-fraction",
     "TaskProlog": "task_prolog",
 }
+HIDDEN_REMEDY = "set paths.run_dir in fraction.yaml to a directory that jobs can see, such as one under /run"
 
 
 def chain_name(key: str) -> str:
@@ -29,6 +33,32 @@ def takes_several(key: str, release: Release) -> bool:
 
 def is_configless(conf: SlurmConf) -> bool:
     return conf.has("SlurmctldParameters", "enable_configless")
+
+
+def named_install(conf: SlurmConf) -> Path | None:
+    """The directory of ours that slurm.conf's hooks lie in, if any does."""
+    for key, name in OURS.items():
+        for line in conf.setting(key):
+            if match := re.fullmatch(f"(.*/fraction)/({name}|{chain_name(key)})", line.get(key) or ""):
+                return Path(match[1])
+    return None
+
+
+def site_scripts(conf: SlurmConf, key: str) -> list[Path]:
+    """The site's own scripts for a hook, chained or not, as far as they are on this host."""
+    stock = SlurmConf(conf.path, edits.read_stock)
+    patterns = (str(conf.directory / (line.get(key) or "")) for line in stock.setting(key))
+    return [Path(path) for pattern in patterns for path in sorted(glob.glob(pattern))]
+
+
+def hidden_run_dir(conf: SlurmConf, config: Config) -> str | None:
+    """Say so if each job gets a private copy of the directory that holds the agent's sockets and pipes."""
+    if not re.search("(?i)tmpfs|linux", conf.get("NamespaceType") or conf.get("JobContainerType") or ""):
+        return None
+    lines = [*conf.beside("job_container.conf"), *conf.beside("namespace.conf")]
+    private = [path for line in lines for path in items(line.get("Dirs"))] or ["/tmp", "/dev/shm"]
+    hiding = next((path for path in private if Path(config.paths.run_dir).is_relative_to(path)), None)
+    return hiding and f"each job gets its own {hiding}, so it cannot reach {config.paths.run_dir}"
 
 
 def edit(editor: Editor, conf: SlurmConf, install: Path, release: Release) -> dict[str, str]:

@@ -107,7 +107,7 @@ def node_settings(config: Config, conf: SlurmConf) -> dict[str, NodeGroup]:
 
 
 def model_name(device: Device, group: NodeGroup) -> str | None:
-    """The entry of `models` that holds a GPU's size. Slurm ignores a Type that only gres.conf has; we need not."""
+    """The entry of `models` that holds a GPU's size. A Type that only gres.conf has will do."""
     hinted = device.type or (device.line and device.line.get("Type"))
     return group.model or (hinted.lower() if hinted else None)
 
@@ -247,9 +247,10 @@ def _require_files(conf: SlurmConf, node: str, slots: list[Slot]) -> None:
     autodetect = conf.autodetect(node)
     if autodetect and any(slot.type != slot.device.type for slot in slots):
         raise autodetect.fault(
-            f"{node} needs GPU types of our own, for two modes on one node or for the planner, and AutoDetect "
-            f"accepts only parts of the product's name; list its GPUs as `slurmd -G` shows them, on lines like "
-            f"`NodeName={node} AutoDetect=off Name=gpu Type=... File=... Cores=...`, or give each node one mode"
+            f"{node} needs GPU types of our own, for two modes on one node or for the planner, and "
+            "AutoDetect accepts only parts of the product's name; list its GPUs as `slurmd -G` shows them, "
+            f"on lines like `NodeName={node} AutoDetect=off Name=gpu Type=... File=... Cores=...`, or give "
+            "each node one mode"
         )
     unlisted = next((slot.device for slot in slots if slot.gpu and not slot.device.file), None)
     if not unlisted:
@@ -260,11 +261,11 @@ def _require_files(conf: SlurmConf, node: str, slots: list[Slot]) -> None:
     statement = conf.nodes[node].statement
     if not autodetect:
         raise statement.fault(
-            f"{conf.directory / 'gres.conf'} does not list all of {node}'s GPUs and has no AutoDetect for it; "
-            f"add lines like {example}, in one gres.conf for all nodes"
+            f"{conf.directory / 'gres.conf'} does not list all of {node}'s GPUs and has no AutoDetect for "
+            f"it; add lines like {example}, in one gres.conf for all nodes"
         )
     if len({(slot.type, slot.gpu and slot.gpu.shards) for slot in slots}) > 1:
         raise statement.fault(
-            f"{node} mixes kinds of GPU, and Slurm would spread shards evenly over them; keep AutoDetect, and "
-            f"add each whole GPU to gres.conf as `slurmd -G` shows it, on lines like {example}"
+            f"{node} mixes kinds of GPU, and Slurm would spread shards evenly over them; keep AutoDetect, "
+            f"and add each whole GPU to gres.conf as `slurmd -G` shows it, on lines like {example}"
         )

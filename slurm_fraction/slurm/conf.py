@@ -190,7 +190,7 @@ class SlurmConf:
         sources = (partition.statement, *reversed(partition.defaults))
         listed = next((s.names("Nodes") for s in sources if s.pair("Nodes")), [])
         sets = {s.pairs[0].value: s for s in self.statements if s.kind == "nodeset"}
-        members = set()
+        members: set[str] = set()
         for name in listed:
             if name in sets:
                 members.update(sets[name].names("Nodes"), self._with_feature(sets[name].get("Feature")))

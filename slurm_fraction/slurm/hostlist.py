@@ -1,6 +1,6 @@
 """Slurm's host lists, such as `gpu[01-04,7]`, in the order written.
 
-Order pairs a `NodeName` with its `NodeAddr` and a device file with its index, and ClusterShell's sets lose it.
+Order pairs a `NodeName` with its `NodeAddr` and a device file with its index, and ClusterShell loses it.
 """
 
 from __future__ import annotations

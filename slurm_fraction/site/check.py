@@ -1,0 +1,161 @@
+"""`check`: finding the faults in a site's set-up, and draining a node that cannot run fractions."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from slurm_fraction import config_file
+from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.site import configure, generate, shell_hooks
+from slurm_fraction.site.checks import hooks, node, running, settings
+from slurm_fraction.site.checks.subject import Finding, Subject
+from slurm_fraction.site.cluster import Cluster, Version
+from slurm_fraction.site.local_gpus import this_node
+from slurm_fraction.slurm.conf import SlurmConf
+
+_REASON = "slurm-fraction: "
+
+
+@dataclass
+class Report:
+    #: What was looked at: `files`, `slurm` and `node`.
+    checked: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    node: str | None = None
+    #: `drained` or `resumed`.
+    action: str | None = None
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ok": not self.errors, **asdict(self)}
+
+    def as_text(self) -> str:
+        lines = [
+            f"{f.severity} [{f.code}] {f.where}: {f.problem}\n    remedy: {f.remedy}" for f in self.findings
+        ]
+        names = {"files": "the files", "slurm": "the running Slurm", "node": f"node {self.node}"}
+        checked = ", ".join(names[name] for name in self.checked) or "nothing, since this node has no shards"
+        warnings = len(self.findings) - len(self.errors)
+        lines.append(f"Checked {checked}. Errors: {len(self.errors)}. Warnings: {warnings}.")
+        lines += [f"{self.node} was {self.action}."] if self.action else []
+        return "\n".join(lines)
+
+
+def live_slurm_conf() -> Path:
+    """The slurm.conf that Slurm's commands would read. A configless node has it in slurmd's cache."""
+    if os.environ.get("SLURM_CONF"):
+        return Path(os.environ["SLURM_CONF"])
+    usual, cached = Path("/etc/slurm/slurm.conf"), Path("/run/slurm/conf/slurm.conf")
+    return cached if cached.exists() and not usual.exists() else usual
+
+
+def run(
+    slurm_conf: Path,
+    *,
+    files_only: bool = False,
+    drain: bool = False,
+    config_path: Path | None = None,
+    node_name: str | None = None,
+    version: Version | None = None,
+    ignore: Collection[str] = (),
+) -> Report:
+    report = Report()
+
+    def look(name: str, checks: Iterable[Callable[[Subject], Iterator[Finding]]]) -> None:
+        report.checked += [name] * (name not in report.checked)
+        for check in checks:
+            try:
+                found = list(check(site))
+            except (FractionError, OSError) as error:
+                found = [_unreadable(error)]
+            report.findings += (
+                f for f in dict.fromkeys(found) if f not in report.findings and f.code not in ignore
+            )
+
+    try:
+        site = _subject(slurm_conf, config_path, version)
+    except FractionError as error:
+        return Report(["files"], [_unreadable(error)])
+    if node_name and node_name not in site.conf.nodes:
+        raise FractionError(f"{site.conf.path} has no node named {node_name}")
+    report.node = None if files_only else node_name or this_node(site.conf)
+    if drain and not report.node:
+        raise FractionError(f"this host is not one node of {site.conf.path}; name the node with --node")
+
+    # A health check runs on every node every few minutes, so it spares slurmdbd, and a fault that the whole
+    # cluster shares must not drain the whole cluster.
+    if not drain:
+        look("files", (*settings.CHECKS, *hooks.CHECKS))
+        if not report.errors:
+            look("files", [_up_to_date])
+        if not files_only:
+            look("slurm", running.CHECKS)
+    if report.node in site.shared_nodes:
+        assert report.node
+        look("node", (partial(check, node=report.node) for check in node.CHECKS))
+    if drain and report.node:
+        report.action = _set_state(site.cluster, report.node, report.errors)
+    return report
+
+
+def _unreadable(error: Exception) -> Finding:
+    return Finding("unreadable", "configuration", describe(error), "mend this and check again")
+
+
+def _subject(slurm_conf: Path, config_path: Path | None, version: Version | None) -> Subject:
+    conf = SlurmConf(slurm_conf)
+    if not conf.nodes:
+        raise FractionError(f"{conf.path}: no node is defined")
+    conf.beside("gres.conf")
+    named, install = shell_hooks.named_install(conf), generate.install_dir(conf)
+    if named and not install.is_dir():
+        install = named
+    installed = install / generate.CONFIG_NAME
+    config_path = config_path or (installed if installed.exists() else configure.default_config(conf.path))
+    config = config_file.load(config_path)
+    cluster = Cluster(config.paths.slurm_bin_dir, conf.path)
+    with contextlib.suppress(FractionError):
+        version = version or cluster.version()
+    return Subject(conf, config, config_path, cluster, version, named, install)
+
+
+def _up_to_date(site: Subject) -> Iterator[Finding]:
+    """Catches what no other check names, such as a node, setting or upgrade that came after configure."""
+    if site.named_install != generate.install_dir(site.conf) or not site.version:
+        return
+    conf = generate.stock_conf(site.conf.path)
+    installed = site.install / generate.CONFIG_NAME
+    source = configure.default_config(conf.path) if site.config_path == installed else site.config_path
+    plan, _ = generate.installation(source, conf, site.version[:2], site.config.models.get)
+    # These hold the interpreter's path, which has several spellings.
+    stale = [c for c in plan.changes if c.needed and c.path.suffix not in (".env", ".service", ".sh")]
+    if stale:
+        names = ", ".join(change.path.name for change in stale[:5]) + (" and more" if stale[5:] else "")
+        yield Finding(
+            "out-of-date", str(conf.directory), f"configure would change {names}", settings.CONFIGURE
+        )
+
+
+def _set_state(cluster: Cluster, name: str, errors: list[Finding]) -> str | None:
+    """Drain or resume the node, unless it is out of service for someone else's reason."""
+    listing = cluster.run("sinfo", "--all", "--noheader", "--Node", f"--nodes={name}", "--format=%E")
+    reason = listing.partition("\n")[0].strip()
+    is_ours = reason.startswith(_REASON)
+    if errors and (is_ours or reason in ("none", "")):
+        wanted = f"{_REASON}{errors[0].code}: {errors[0].problem}".replace('"', "'")[:200]
+        if wanted.strip() != reason:
+            cluster.run("scontrol", "update", f"NodeName={name}", "State=DRAIN", f"Reason={wanted}")
+        return "drained"
+    if is_ours and not errors:
+        cluster.run("scontrol", "update", f"NodeName={name}", "State=UNDRAIN")
+        return "resumed"
+    return None

@@ -1,0 +1,115 @@
+"""Whether Slurm runs our hooks, and whether anyone but the admin could change what it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+import re
+import shlex
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from slurm_fraction.site import lua_hooks, shell_hooks
+from slurm_fraction.site.checks.settings import CONFIGURE
+from slurm_fraction.site.checks.subject import Finding, Subject
+from slurm_fraction.site.manifest import Manifest
+from slurm_fraction.slurm.conf import read_text
+
+
+def in_place(site: Subject) -> Iterator[Finding]:
+    conf = site.conf
+    if not site.named_install:
+        yield Finding(
+            "not-configured", str(conf.path), "Slurm runs none of slurm-fraction's hooks", CONFIGURE
+        )
+        return
+    for key, name in shell_hooks.OURS.items():
+        lines = conf.setting(key)
+        if not shell_hooks.takes_several(key, site.version[:2] if site.version else (24, 5)):
+            lines = lines[-1:]
+        ours = {str(site.named_install / path) for path in (name, shell_hooks.chain_name(key))}
+        if ours.isdisjoint(line.get(key) for line in lines):
+            yield Finding("hook-not-run", conf.where(key), f"Slurm does not run our {key}", CONFIGURE)
+    if not any(conf.has("PrologFlags", flag) for flag in ("Alloc", "Contain", "RunInJob", "X11", "NoHold")):
+        problem = "without PrologFlags=Alloc, a fraction can be held with no limit prepared"
+        yield Finding("prolog-flags", conf.where("PrologFlags"), problem, CONFIGURE)
+    elif conf.has("PrologFlags", "NoHold"):
+        problem = "NoHold rules out Contain, so a job's cgroup comes and goes with its steps"
+        remedy = f"remove NoHold and {CONFIGURE}"
+        yield Finding("prolog-flags", conf.where("PrologFlags"), problem, remedy, "warning")
+    for plugin in lua_hooks.PLUGINS:
+        script = plugin.script(conf)
+        # A configless node is sent no job_submit.lua, and needs none.
+        elsewhere = not script.exists() and site.install.parent != conf.directory
+        if not plugin.is_on(conf):
+            yield Finding("hook-not-run", conf.where(plugin.key), f"{plugin.key} lacks lua", CONFIGURE)
+        elif not elsewhere and not (script.exists() and lua_hooks.is_entered(read_text(script))):
+            yield Finding("hook-not-run", str(script), "the line that runs our plugin is missing", CONFIGURE)
+
+
+def files(site: Subject) -> Iterator[Finding]:
+    if not site.named_install:
+        return
+    remedy = f"copy {site.named_install} from the controller, or {CONFIGURE}"
+    manifest = Manifest.read(site.install)
+    if manifest is None:
+        yield Finding("file-missing", str(site.install), "our files are not on this host", remedy)
+        return
+    for name in manifest.files:
+        path = site.install / name
+        is_script = name in shell_hooks.OURS.values() or name.startswith("chain/")
+        wanted = 0o555 if is_script else 0o444
+        if not path.exists():
+            yield Finding("file-missing", str(path), "this file of ours is missing", remedy)
+        elif path.stat().st_mode & wanted != wanted:
+            problem = f"not every user can {'run' if is_script else 'read'} this file"
+            yield Finding(
+                "file-mode", str(path), problem, f"chmod {wanted | 0o200:o} {shlex.quote(str(path))}"
+            )
+
+
+def programs(site: Subject) -> dict[str, Path]:
+    """The interpreter and the package that the hooks run."""
+    path = site.install / "hooks.env"
+    found = re.findall(r"(?m)^SF_(PYTHON|PACKAGE)=(.+)$", read_text(path) if path.exists() else "")
+    return {name.lower(): Path("".join(shlex.split(value))) for name, value in found}
+
+
+def writable(site: Subject) -> Iterator[Finding]:
+    conf, program = site.conf, programs(site)
+    # Whoever may write slurm.conf chooses the hooks anyway.
+    trusted = {0, conf.path.stat().st_uid}
+    for key in ("SlurmUser", "SlurmdUser"):
+        with contextlib.suppress(KeyError):
+            trusted.add(pwd.getpwnam(conf.get(key) or "root").pw_uid)
+    paths = [conf.path, *conf.files, site.install, *site.install.rglob("*"), *program.values()]
+    paths += (plugin.script(conf) for plugin in lua_hooks.PLUGINS)
+    paths += (script for key in shell_hooks.OURS for script in shell_hooks.site_scripts(conf, key))
+    if "package" in program:
+        paths += sorted(program["package"].rglob("*.py"))
+    chains = ((path, *path.parents) for named in paths if named.exists() for path in (named, named.resolve()))
+    reported: list[Path] = []
+    for path in sorted({path for chain in chains for path in chain}):
+        fault = _write_access(path.stat(), trusted)
+        if fault and not any(path.is_relative_to(parent) for parent in reported):
+            reported.append(path)
+            problem = f"{fault[0]}, and so can change what Slurm runs as root or for other users"
+            yield Finding("writable", str(path), problem, f"{fault[1]} {shlex.quote(str(path))}")
+
+
+def _write_access(status: os.stat_result, trusted: set[int]) -> tuple[str, str] | None:
+    """Who else can write a file, and the command that stops it."""
+    if status.st_uid not in trusted:
+        return f"the user with uid {status.st_uid} owns this", "chown root"
+    if stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX:
+        return None
+    if status.st_mode & stat.S_IWOTH:
+        return "every user can write this", "chmod go-w"
+    if status.st_mode & stat.S_IWGRP and status.st_gid != 0:
+        return f"the group with gid {status.st_gid} can write this", "chmod go-w"
+    return None
+
+
+CHECKS = (in_place, files, writable)

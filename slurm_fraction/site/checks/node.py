@@ -1,0 +1,100 @@
+"""Faults of the node that this runs on: its GPUs, its driver and its agent. Only these can drain it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from slurm_fraction import __version__
+from slurm_fraction.node import hook
+from slurm_fraction.nvidia import nvml
+from slurm_fraction.site import survey
+from slurm_fraction.site.checks import hooks
+from slurm_fraction.site.checks.settings import CONFIGURE
+from slurm_fraction.site.checks.subject import Finding, Subject
+from slurm_fraction.site.local_gpus import LocalGpus
+from slurm_fraction.sizes import format_mib
+
+#: systemd brings a killed agent back in a second, which is no reason to drain.
+_AGENT_PATIENCE = 5.0
+
+
+def gpus(site: Subject, node: str) -> Iterator[Finding]:
+    local = LocalGpus()
+    try:
+        version = local.driver.version()
+        for device, shards in site.shards(node):
+            found = local.matching(device) if shards else None
+            if found == []:
+                problem = f"the driver has no GPU for {device.file or device.type or 'the declared GPUs'}"
+                yield Finding("gpu-missing", node, problem, "see `nvidia-smi`, or correct gres.conf")
+            for gpu in found or ():
+                yield from _gpu_faults(site, f"{node} GPU {gpu.index}", gpu, shards)
+    except nvml.NvmlError as error:
+        yield Finding(
+            "driver-down", node, str(error), "see whether `nvidia-smi` works; load or mend the driver"
+        )
+        return
+    stated = survey.node_settings(site.config, site.conf)[node].driver
+    if stated and int(re.split(r"\D", version)[0] or 0) < stated:
+        problem = f"fraction.yaml promises driver {stated}, but {version} is loaded"
+        yield Finding("driver-version", node, problem, f"upgrade it, or correct `driver` and {CONFIGURE}")
+    if not shutil.which("nvidia-cuda-mps-control", path=site.cluster.environment()["PATH"]):
+        remedy = "install the driver's MPS package, such as nvidia-cuda-mps or nvidia-compute-utils"
+        yield Finding("mps-missing", node, "nvidia-cuda-mps-control is not on PATH", remedy)
+
+
+def _gpu_faults(site: Subject, where: str, gpu: nvml.Device, shards: int) -> Iterator[Finding]:
+    if obstacle := gpu.obstacle():
+        problem, _, remedy = obstacle.partition("; ")
+        remedy = remedy or "leave the node out with `share: false` in fraction.yaml"
+        # A whole-GPU job may set the compute mode for as long as it runs.
+        severity = "warning" if gpu.processes() else "error"
+        yield Finding("gpu-unfit", where, problem, remedy, severity)  # type: ignore[arg-type]
+    offered, free = shards * site.config.shard_mib, gpu.usable_mib
+    remedy = (
+        f"give its model `memory: {gpu.total_mib}M` and a `reserve` of {gpu.total_mib - free}M or more in "
+        f"fraction.yaml, and {CONFIGURE}"
+    )
+    problem = f"its {shards} shards stand for {format_mib(offered)}, but it has {format_mib(free)} to give"
+    if offered > free:
+        yield Finding("shard-count", where, problem, remedy)
+    elif offered + site.config.shard_mib < free * 0.8:
+        yield Finding("shard-count", where, problem, remedy, "warning")
+
+
+def agent(site: Subject, node: str) -> Iterator[Finding]:
+    for name, path in hooks.programs(site).items():
+        if not path.exists():
+            problem = f"the hooks need the {name} at {path}, which this node lacks"
+            yield Finding(
+                "file-missing", node, problem, "install slurm-fraction at the same path on every node"
+            )
+    socket = str(site.config.paths.on_node(node).socket)
+    reply = _ping(socket)
+    if reply is None:
+        problem = f"the agent does not answer on {socket}, so no fraction can start here"
+        remedy = (
+            "systemctl enable --now slurm-fraction-agent; if it fails, journalctl -u slurm-fraction-agent"
+        )
+        yield Finding("agent-down", node, problem, remedy)
+    elif reply.get("version") != __version__:
+        problem = f"the agent runs version {reply.get('version')}, but {__version__} is installed"
+        yield Finding("agent-version", node, problem, "systemctl restart slurm-fraction-agent", "warning")
+
+
+def _ping(socket: str) -> dict[str, Any] | None:
+    deadline = time.monotonic() + _AGENT_PATIENCE
+    while True:
+        with contextlib.suppress(OSError):
+            return hook.call(socket, {"op": "ping"}, 20)
+        if time.monotonic() > deadline:
+            return None
+        time.sleep(0.25)
+
+
+CHECKS = (gpus, agent)

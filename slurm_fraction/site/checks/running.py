@@ -1,0 +1,110 @@
+"""Faults that only the running slurmctld, slurmdbd and planner show."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator
+
+from slurm_fraction.commands import CommandError
+from slurm_fraction.planner import heartbeat
+from slurm_fraction.site import billing
+from slurm_fraction.site.checks.settings import JOBSTATS_REMEDY
+from slurm_fraction.site.checks.subject import Finding, Subject
+from slurm_fraction.slurm import hostlist
+from slurm_fraction.slurm.conf import Gres
+from slurm_fraction.slurm.conf_syntax import items
+
+_RESTART = "restart slurmctld and then every slurmd"
+_LIMITS = ("GrpTRES", "GrpTRESMins", "GrpTRESRunMins", "MaxTRES", "MaxTRESPerNode", "MaxTRESMins")
+_QOS_LIMITS = (*_LIMITS, "MaxTRESPerUser", "MaxTRESPerAccount")
+_MOST_LISTED = 10
+
+
+def controller(site: Subject) -> Iterator[Finding]:
+    try:
+        settings = site.cluster.settings()
+        listing = site.cluster.run("sinfo", "--all", "--noheader", "--Node", "--format=%N|%t|%G")
+    except CommandError as error:
+        yield Finding("slurmctld-down", "slurmctld", str(error), "start it, or check files with --slurm-conf")
+        return
+    stale, invalid = {}, {}
+    for node, state, gres in (line.split("|", 2) for line in listing.splitlines()):
+        if node in site.shared_nodes:
+            declared = map(Gres.parse, items(re.sub(r"\(.*?\)", "", gres)))
+            if sum(g.count for g in declared if g.name == "shard") != site.conf.nodes[node].count("shard"):
+                stale[node] = True
+            elif state.startswith("inval"):
+                invalid[node] = True
+    if stale or (site.named_install and str(site.named_install) not in settings.get("taskprolog", "")):
+        problem = "it runs with other shards or hooks than slurm.conf has"
+        yield Finding("restart-needed", "slurmctld", problem, _RESTART)
+    if invalid:
+        problem = "slurmctld rejects what these nodes report; `sinfo -R` says why"
+        remedy = "give them the controller's slurm.conf and gres.conf, and restart their slurmd"
+        yield Finding("node-invalid", hostlist.fold(invalid), problem, remedy)
+
+
+def database(site: Subject) -> Iterator[Finding]:
+    if not billing.has_database(site.conf) or not site.shared_nodes:
+        return
+    try:
+        limits = list(_gpu_limits(site))
+        comments = ""
+        if site.config.record_field == "AdminComment":
+            comments = site.cluster.run(
+                "sacct", "-anXP", "--starttime=now-15minutes", "--format=AdminComment"
+            )
+    except CommandError as error:
+        yield Finding(
+            "slurmdbd-down", "slurmdbd", str(error), "start it; records wait on the nodes meanwhile"
+        )
+        return
+    yield from limits[:_MOST_LISTED]
+    if len(limits) > _MOST_LISTED:
+        problem = f"{len(limits) - _MOST_LISTED} more limits on gres/gpu have no equivalent in gres/shard"
+        yield Finding("gpu-limit", "slurmdbd", problem, "mend those above and check again")
+    if re.search(r"(?m)^JS1:", comments):
+        problem = "recent jobs hold Jobstats' data in AdminComment, where it erases our records"
+        yield Finding("jobstats", "slurmdbd", problem, JOBSTATS_REMEDY)
+
+
+def _gpu_limits(site: Subject) -> Iterator[Finding]:
+    per_gpu = max((shards for node in site.shared_nodes for _, shards in site.shards(node)), default=0)
+
+    def rows(*query: str, fields: tuple[str, ...]) -> Iterator[dict[str, str]]:
+        output = site.cluster.run("sacctmgr", "-nP", "show", *query, f"format={','.join(fields)}", timeout=60)
+        return (dict(zip(fields, line.split("|"))) for line in output.splitlines())
+
+    def findings(what: str, where: list[str], row: dict[str, str]) -> Iterator[Finding]:
+        for limit, value in row.items():
+            gpus = [int(count) for count in re.findall(r"gres/gpu(?::[^=,]+)?=(\d+)", value)]
+            if gpus and "gres/shard" not in value:
+                command = ["sacctmgr", "modify", what, "where", *where, "set"]
+                remedy = shlex.join([*command, f"{limit}=gres/shard={max(gpus) * per_gpu}"])
+                problem = f"{limit} limits gres/gpu but not gres/shard, so fractions escape it"
+                yield Finding("gpu-limit", " ".join([what, *where]), problem, remedy)
+
+    for row in rows("qos", fields=("Name", *_QOS_LIMITS)):
+        yield from findings("qos", [f"name={row['Name']}"], row)
+    cluster = f"cluster={(site.conf.get('ClusterName') or '').lower()}"
+    for row in rows("assoc", cluster, "WOPLimits", fields=("Account", "User", "Partition", *_LIMITS)):
+        if row["User"]:
+            where = [f"name={row['User']}", f"account={row['Account']}", cluster]
+            yield from findings(
+                "user", where + [f"partition={row['Partition']}"] * bool(row["Partition"]), row
+            )
+        else:
+            yield from findings("account", [f"name={row['Account']}", cluster], row)
+
+
+def planner(site: Subject) -> Iterator[Finding]:
+    health = heartbeat.health(site.config)
+    if health and health.state != "up":
+        problem, _, remedy = health.message.partition(". ")
+        severity = "error" if health.state == "down" else "warning"
+        remedy = remedy or "see the planner's log"
+        yield Finding("planner-down", "planner", problem, remedy, severity)  # type: ignore[arg-type]
+
+
+CHECKS = (controller, database, planner)

@@ -1,0 +1,218 @@
+"""Faults that slurm.conf and the files beside it show."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from slurm_fraction.errors import FractionError
+from slurm_fraction.site import billing, generate, shell_hooks, survey
+from slurm_fraction.site.checks.subject import Finding, Subject
+from slurm_fraction.site.lua_settings import GRES_NAMES
+from slurm_fraction.sizes import format_mib
+from slurm_fraction.slurm import hostlist
+from slurm_fraction.slurm.conf import parse_count, read_text
+
+CONFIGURE = "run `slurm-fraction configure --apply`, then restart slurmctld and slurmd"
+JOBSTATS_REMEDY = f"set `record_field: SystemComment` in fraction.yaml and {CONFIGURE}"
+
+#: The version that mends each bug.
+_SHARD_BUGS = {
+    (23, 2, 2): "may cancel jobs with shards when slurmctld restarts",
+    (23, 11, 5): "may give one GPU to a whole-GPU job and a job with shards at once",
+}
+
+
+def scheduling(site: Subject) -> Iterator[Finding]:
+    conf = site.conf
+    for path, file in conf.files.items():
+        if file.has_bom:
+            yield Finding(
+                "byte-order-mark",
+                f"{path}:1",
+                "the file starts with a byte order mark, which Slurm cannot read",
+                "save it as UTF-8 without one",
+            )
+    if not generate.has_cons_tres(conf, site.version[:2] if site.version else (23, 11)):
+        yield Finding(
+            "select-type",
+            conf.where("SelectType"),
+            "only select/cons_tres can place shards on a GPU",
+            "set SelectType=select/cons_tres at a time when no job runs",
+        )
+    missing = [name for name in ("gpu", "shard", *GRES_NAMES) if not conf.has("GresTypes", name)]
+    if missing and site.named_install:
+        problem = f"GresTypes lacks {', '.join(missing)}, so sbatch refuses jobs that ask for them"
+        yield Finding("gres-types", conf.where("GresTypes"), problem, CONFIGURE)
+    if hidden := shell_hooks.hidden_run_dir(conf, site.config):
+        yield Finding("private-tmp", str(site.config_path), hidden, shell_hooks.HIDDEN_REMEDY)
+
+
+def release(site: Subject) -> Iterator[Finding]:
+    if site.version is None:
+        problem = "Slurm's commands are not here, so its version was not checked"
+        yield Finding("slurm-version", "Slurm", problem, "give --slurm-version", "warning")
+        return
+    name = "Slurm {}.{:02}".format(*site.version)
+    if site.version < (22, 5, 0):
+        yield Finding("slurm-version", name, "this release has no shards", "upgrade to 23.11.5 or later")
+    elif bugs := [bug for mended, bug in _SHARD_BUGS.items() if site.version < mended]:
+        problem = f"this version {', and '.join(bugs)}"
+        yield Finding("slurm-shard-bug", name, problem, "upgrade to 23.11.5 or later", "warning")
+
+
+def nodes(site: Subject) -> Iterator[Finding]:
+    """Nodes with the same fault share one finding."""
+    groups = survey.node_settings(site.config, site.conf)
+    found: dict[tuple[str, str, str], list[str]] = {}
+    for node in site.shared_nodes:
+        for fault in dict.fromkeys(_node_faults(site, node, groups[node].model)):
+            found.setdefault(fault, []).append(node)
+    for (code, problem, remedy), names in found.items():
+        where = site.conf.nodes[names[0]].statement.where
+        yield Finding(code, where, f"on {hostlist.fold(names)}, {problem}", remedy)
+
+
+def _node_faults(site: Subject, node: str, stated_model: str | None) -> Iterator[tuple[str, str, str]]:
+    record, config = site.conf.nodes[node], site.config
+    if record.count("mps"):
+        problem = "gres/mps stands beside shards, so Slurm may give one GPU to two kinds of job at once"
+        yield "mps-beside-shard", problem, "remove mps from Gres= and from gres.conf"
+    if not record.count("gpu"):
+        yield "shard-count", "there are shards but no GPU", "declare the GPUs in Gres=, or remove the shards"
+        return
+    gpu_types, shard_types = (
+        {(gres.type or "").lower() for gres in record.gres if gres.name == name} for name in ("gpu", "shard")
+    )
+    if not shard_types <= gpu_types:
+        problem = "Gres= does not give the shards their GPUs' types, so steps of a typed fraction fail"
+        yield "untyped-shards", problem, CONFIGURE
+    lines = site.conf.gres_lines(node, "shard")
+    listed = sum(parse_count(line.get("Count") or "") or len(line.names("File")) or 1 for line in lines)
+    if lines and listed != record.count("shard"):
+        problem = f"slurm.conf declares {record.count('shard')} shards and gres.conf {listed}"
+        yield "shard-count", problem, CONFIGURE
+    for device, shards in site.shards(node):
+        name = stated_model or (device.type or (device.line and device.line.get("Type")) or "").lower()
+        only = next(iter(config.models.values())) if len(config.models) == 1 and not name else None
+        model = config.models.get(name) or config.models.get(re.sub(r"_(sm|g\d+)$", "", name)) or only
+        if shards and not device.shareable:
+            yield "shards-on-mig", "a MIG device or another vendor's GPU has shards", CONFIGURE
+        elif shards and model and shards != model.usable_mib // config.shard_mib:
+            problem = (
+                f"a GPU has {shards} shards, but its {format_mib(model.memory_mib)} make "
+                f"{model.usable_mib // config.shard_mib} of {format_mib(config.shard_mib)}"
+            )
+            yield "shard-count", problem, CONFIGURE
+
+
+def devices(site: Subject) -> Iterator[Finding]:
+    conf = site.conf
+    lines = [line for line in conf.beside("cgroup.conf") if line.pair("ConstrainDevices")]
+    is_on = bool(lines) and (lines[-1].get("ConstrainDevices") or "").lower() in ("yes", "true", "up", "1")
+    has_plugin = "cgroup" in (conf.get("TaskPlugin") or "").lower()
+    risk = "any job can open any GPU and take memory that fractions were promised"
+    if not is_on and (lines or has_plugin):
+        where = lines[-1].where if lines else str(conf.directory / "cgroup.conf")
+        remedy = "set ConstrainDevices=yes in cgroup.conf and restart slurmd"
+        yield Finding("constrain-devices", where, f"ConstrainDevices is off, so {risk}", remedy)
+    elif not has_plugin:
+        yield Finding(
+            "constrain-devices",
+            conf.where("TaskPlugin"),
+            f"without task/cgroup there is no ConstrainDevices, so {risk}",
+            "add task/cgroup to TaskPlugin, and set ConstrainDevices=yes in cgroup.conf",
+            "error" if is_on else "warning",
+        )
+
+
+def partitions(site: Subject) -> Iterator[Finding]:
+    conf = site.conf
+    counts_memory = "memory" in (conf.get("SelectTypeParameters") or "memory").lower()
+    for name, partition in conf.partitions.items():
+        statement = partition.statement
+        if conf.members(partition).isdisjoint(site.shared_nodes):
+            continue
+        value = partition.get("TRESBillingWeights")
+        if billing.weights(value, statement, "gpu") and not billing.weights(value, statement, "shard"):
+            problem = f"partition {name} bills gres/gpu but not gres/shard, so fractions are free"
+            yield Finding("gpu-billing", statement.where, problem, CONFIGURE)
+        if (partition.get("OverSubscribe") or "").upper() == "EXCLUSIVE":
+            problem = f"partition {name} gives each job whole nodes, so its fractions share nothing"
+            remedy = "offer fractions in a partition without OverSubscribe=EXCLUSIVE"
+            yield Finding("exclusive-partition", statement.where, problem, remedy, "warning")
+        elif counts_memory and not any(
+            partition.get(k) or conf.get(k) for k in ("DefMemPerCPU", "DefMemPerNode")
+        ):
+            problem = f"in partition {name}, a fraction that names no --mem takes all of its node's RAM"
+            remedy = "set DefMemPerCPU; DefMemPerGPU does not apply to shards"
+            yield Finding("default-memory", statement.where, problem, remedy, "warning")
+
+
+def accounting(site: Subject) -> Iterator[Finding]:
+    conf, field = site.conf, site.config.record_field
+    if not billing.has_database(conf):
+        problem = "without slurmdbd, fractions get no usage records, quotas or billing"
+        remedy = "set AccountingStorageType=accounting_storage/slurmdbd"
+        yield Finding("no-accounting", conf.where("AccountingStorageType"), problem, remedy, "warning")
+        return
+    if site.shared_nodes and not conf.has("AccountingStorageTRES", "gres/shard"):
+        problem = "gres/shard is not tracked, so no limit or report counts fractions"
+        yield Finding("shard-tracking", conf.where("AccountingStorageTRES"), problem, CONFIGURE)
+    if field == "Comment" and not conf.has("AccountingStoreFlags", "job_comment"):
+        problem = "records go to Comment, which is stored only with AccountingStoreFlags=job_comment"
+        yield Finding("comment-not-stored", conf.where("AccountingStoreFlags"), problem, CONFIGURE)
+    for line in conf.setting("EpilogSlurmctld") if field == "AdminComment" else ():
+        script = conf.directory / (line.get("EpilogSlurmctld") or "")
+        if re.search(
+            r"(?i)jobstats|JS1:|AdminComment *=", f"{script.parent.name}/{script.name} {_code(script)}"
+        ):
+            problem = f"{script} looks like Jobstats, which replaces AdminComment and so erases our records"
+            yield Finding("jobstats", line.where, problem, JOBSTATS_REMEDY)
+
+
+def neighbours(site: Subject) -> Iterator[Finding]:
+    """The site's own tools that assume one job on a GPU."""
+    plugstack = site.conf.directory / (site.conf.get("PlugStackConfig") or "plugstack.conf")
+    if "gpu_cmode" in _code(plugstack):
+        problem = "the gpu_cmode plugin leaves GPUs in exclusive compute mode, which shuts fractions out"
+        yield Finding(
+            "compute-mode-plugin", str(plugstack), problem, "turn it off on shared nodes", "warning"
+        )
+    for script in shell_hooks.site_scripts(site.conf, "Epilog"):
+        if re.search(r"\bp?kill\b", code := _code(script)) and re.search(r"nvidia-smi|/dev/nvidia", code):
+            problem = "this epilog seems to kill processes on GPUs, which would end other jobs' fractions"
+            remedy = "have it spare GPUs that other jobs use, and the MPS daemons"
+            yield Finding("epilog-kills", str(script), problem, remedy, "warning")
+
+
+def _code(path: Path) -> str:
+    """A script without its comments. Empty if it is a binary, or is kept on other hosts only."""
+    with contextlib.suppress(FractionError):
+        return re.sub(r"(?m)^\s*#.*", "", read_text(path))
+    return ""
+
+
+def planner(site: Subject) -> Iterator[Finding]:
+    conf, config = site.conf, site.config
+    if config.placement == "planner" and site.version and site.version < (24, 11, 0):
+        problem = "placement: planner needs Slurm 24.11 or later"
+        yield Finding("planner-setup", str(site.config_path), problem, "use placement: pools")
+    if not config.planner.order:
+        return
+    default = "multifactor" if not site.version or site.version >= (23, 11, 0) else "basic"
+    if not (conf.get("PriorityType") or default).lower().endswith("multifactor"):
+        problem = "planner.order works through SiteFactor, which only priority/multifactor heeds"
+        yield Finding(
+            "planner-setup", conf.where("PriorityType"), problem, "set PriorityType=priority/multifactor"
+        )
+    if not (conf.get("PrioritySiteFactorPlugin") or "none").lower().endswith("none"):
+        problem = "this plugin and planner.order overwrite each other's SiteFactor"
+        yield Finding(
+            "planner-setup", conf.where("PrioritySiteFactorPlugin"), problem, "turn one of them off"
+        )
+
+
+CHECKS = (scheduling, release, nodes, devices, partitions, accounting, neighbours, planner)

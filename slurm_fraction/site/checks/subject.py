@@ -1,0 +1,55 @@
+"""What the checks look at, and what they report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from slurm_fraction.config import Config
+from slurm_fraction.site import survey
+from slurm_fraction.site.cluster import Cluster, Version
+from slurm_fraction.slurm.conf import SlurmConf, parse_count
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: A lasting name for this kind of fault.
+    code: str
+    where: str
+    problem: str
+    remedy: str
+    #: A warning is something that a site may have to live with. It does not fail the check.
+    severity: Literal["error", "warning"] = "error"
+
+
+@dataclass(frozen=True)
+class Subject:
+    conf: SlurmConf
+    config: Config
+    config_path: Path
+    cluster: Cluster
+    #: None if no Slurm is installed here.
+    version: Version | None
+    #: The directory of our files that slurm.conf names. None if it names none.
+    named_install: Path | None
+    #: Where those files are here, which differs for a copy of the configuration.
+    install: Path
+
+    @cached_property
+    def shared_nodes(self) -> list[str]:
+        return [name for name, record in self.conf.nodes.items() if record.count("shard")]
+
+    def shards(self, node: str) -> list[tuple[survey.Device, int]]:
+        """Each of a node's GPUs with the shards that Slurm gives it."""
+        devices = survey.devices(self.conf, node)
+        by_file = {}
+        for line in self.conf.gres_lines(node, "shard"):
+            files = line.names("File")
+            for file in files:
+                by_file[file] = (parse_count(line.get("Count") or "") or len(files)) // len(files)
+        if not by_file:
+            total = self.conf.nodes[node].count("shard")
+            return [(device, total // len(devices)) for device in devices]
+        return [(device, by_file.get(device.file or "", 0)) for device in devices]

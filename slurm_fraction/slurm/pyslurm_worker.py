@@ -1,0 +1,62 @@
+"""The process in which pyslurm runs: one JSON line in, one out. Its arguments are the caller's `sys.path`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any
+
+_INVALID_JOB_ID = 2017
+
+
+def _gres(allocated: dict[str, Any]) -> str | None:
+    """A node's GPUs and shards in scontrol's form. None if pyslurm has lost where the shards are."""
+    found = []
+    for name, held in allocated.items():
+        if isinstance(held, dict):
+            found.append(f"{name}:{held['count']}(IDX:{held['indexes']})")
+        elif held and name.partition(":")[0] == "shard":
+            return None
+    return ",".join(found)
+
+
+def _describe(job: Any) -> dict[str, Any]:
+    address = str(job.id)
+    # pyslurm gives None for a zero.
+    if job.array_id and not job.array_tasks_waiting:
+        address = f"{job.array_id}_{job.array_task_id or 0}"
+    elif job.heterogeneous_id:
+        address = f"{job.heterogeneous_id}+{job.heterogeneous_offset or 0}"
+    return {
+        "id": job.id,
+        "address": address,
+        "uid": job.user_id,
+        "state": job.state,
+        "start_time": job.start_time or 0,
+        "restart_count": job.requeue_count or 0,
+        "admin_comment": (job.admin_comment or "").strip(),
+        "gres": {node: _gres(held["gres"]) for node, held in job.get_resource_layout_per_node().items()},
+    }
+
+
+def main() -> None:
+    sys.path[:] = sys.argv[1:]
+    import pyslurm
+
+    operations = {
+        "ready": lambda: True,
+        "job": lambda job_id: _describe(pyslurm.Job.load(job_id)),
+        "notify": lambda job_id, message: pyslurm.Job(job_id).notify(message),
+    }
+    for line in sys.stdin:
+        operation, *arguments = json.loads(line)
+        try:
+            reply = {"result": operations[operation](*arguments)}  # type: ignore[operator]
+        except pyslurm.RPCError as error:
+            unknown = operation == "job" and error.errno == _INVALID_JOB_ID
+            reply = {"result": None} if unknown else {"error": str(error)}
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Real slurmctld and slurmd accept what `configure` makes of differently shaped sites."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import yaml
+from support import sites
+
+from slurm_fraction.sandbox import host
+
+_SHAPED = ("NodeName", "PartitionName", "GresTypes", "AccountingStorageTRES")
+
+
+def reshape(sandbox, shape):
+    lines = sandbox.slurm_conf.read_text().splitlines(keepends=True)
+    settings = "".join(line for line in lines if not line.startswith(_SHAPED))
+    paths = yaml.safe_dump({"paths": yaml.safe_load(sandbox.fraction_yaml.read_text())["paths"]})
+    ports = [sandbox.ports[node] for node in sandbox.options.node_names]
+    sites.write(sandbox.etc, replace(shape, fraction=shape.fraction + paths), settings, ports)
+
+
+@pytest.mark.parametrize("name", sites.SHAPES)
+def test_slurm_accepts_the_site_and_runs_a_fraction(name, make_cluster):
+    shape = sites.SHAPES[name]
+    if host.slurm_release() < shape.release:
+        pytest.skip("needs Slurm {}.{:02} or later".format(*shape.release))
+    placement = "planner" if name == "planner" else "pools"
+    c = make_cluster(nodes=3, gpus=4, placement=placement, edit=lambda sandbox: reshape(sandbox, shape))
+
+    for node, expected in shape.expected.items():
+        assert c.node_state(node) == "idle"
+        shown = re.sub(r"\(.*?\)", "", c.out("sinfo", "--noheader", f"--nodes={node}", "--format=%G"))
+        assert shard_items(shown) == shard_items(expected)
+    for daemon in ("slurmctld", "slurmd-n1", "slurmd-n2", "slurmd-n3"):
+        assert not re.findall(r"(?i)(?:error|fatal): .*(?:shard|lua|pars).*", c.log(daemon))
+
+    size = "vram:20G" if name == "existing-gpu_mem" else "gpu_mem:20G"
+    job = c.sbatch(f"--gres={size}", script="srun printenv SLURM_FRACTION_LIMIT_MIB")
+    assert c.wait_ended(job) == "COMPLETED"
+    assert c.output(job).split() == ["20480"]
+    assert c.out("srun", "--gres=gpu:1", "--nodelist=n1", "printenv", "CUDA_VISIBLE_DEVICES")
+
+    checked = c.run("slurm-fraction", "check", "--slurm-conf", c.etc / "slurm.conf", "--json", user=c.admin)
+    assert json.loads(checked.stdout)["ok"]
+
+
+def shard_items(gres):
+    return sorted(item for item in gres.split(",") if item.startswith(("gpu:", "shard:")))
