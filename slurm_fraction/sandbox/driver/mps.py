@@ -25,11 +25,11 @@ def max_clients(world: World) -> int:
 
 
 def parse_size(text: str) -> int | None:
-    """Read a size as the vendor does: digits, and one letter if it comes next. So `1.5G` is 1 MiB."""
+    """Read a size as the vendor does: MiB, unless a G follows the digits. So `1.5G` is 1 MiB."""
     match = re.match(r"([0-9]+)(.?)", text)
     if not match:
         return None
-    return int(match[1]) << {"k": 10, "g": 30}.get(match[2].lower(), 20) or None
+    return int(match[1]) << (30 if match[2] in ("g", "G") else 20) or None
 
 
 def parse_percentage(text: str) -> float | None:

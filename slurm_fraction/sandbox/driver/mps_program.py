@@ -90,9 +90,8 @@ def _daemon(world: World, token: str) -> Daemon:
 
 @operation("mps.input")
 def _input(world: World, peer: Peer, token: str, line: str) -> str:
-    daemon, words = _daemon(world, token), line.split()
-    if not words:
-        return ""
+    daemon, words = _daemon(world, token), line.split() or [""]
+    daemon.log(f"Cmd:{line.strip()}")
     return _PROTOCOLS[daemon.protocol](daemon, peer, words)
 
 

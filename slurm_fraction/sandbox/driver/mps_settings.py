@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from slurm_fraction.sandbox.driver import hardware, mps
+from slurm_fraction.sandbox.driver import hardware
 from slurm_fraction.sandbox.driver.hardware import Gpu
 from slurm_fraction.sandbox.driver.mps import Daemon, Namespace, Partition, Server
 from slurm_fraction.sandbox.driver.wire import Refusal, fields
@@ -91,7 +91,8 @@ def new_namespace(server: Server, name: str) -> Namespace:
 def set_namespace(server: Server, namespace: Namespace, options: Options) -> None:
     only(server.daemon, options, _LIMITS, r620=("device", "sm_partition"))
     if "pinned_memory_limit" in options:
-        size = mps.parse_size(_valid("size", options["pinned_memory_limit"], "[0-9]+[GMKgmk]"))
+        text = _valid("size", options["pinned_memory_limit"], "[0-9]+[GMKgmk]")
+        size = int(text[:-1]) << 10 * " KMG".index(text[-1].upper())
         namespace.pinned = dict.fromkeys(server.gpus, size) if size else {}
     if "active_thread_percentage" in options:
         pattern = r"100(\.0*)?|[1-9][0-9]?(\.[0-9]*)?"

@@ -12,6 +12,8 @@ from slurm_fraction.sandbox.driver.mps import Daemon, Server
 from slurm_fraction.sandbox.driver.wire import Refusal
 from slurm_fraction.sandbox.driver.world import Peer
 
+_MOST_DEVICES = 32
+
 
 class _Complaint(Exception):
     pass
@@ -47,22 +49,24 @@ class _Commands:
         return [server for server in self._daemon.servers.values() if server.pid]
 
     def _server(self, pid: str) -> Server:
-        if not pid:
-            raise _Complaint("A server PID is required")
         for server in self._servers():
             if str(server.pid) == pid:
                 return server
-        raise _Complaint(f"Server {pid} not found")
+        raise _Complaint(f"Server {pid if pid.isdecimal() else 0} not found")
 
-    def _own_server(self, pid: str) -> Server:
+    def _require(self, uid: int, rule: str) -> None:
+        if self._peer.uid not in (0, uid):
+            raise _Complaint(f"Insufficient privileges for UID {self._peer.uid}. {rule}")
+
+    def _own_server(self, pid: str, deed: str = "change settings for") -> Server:
         server = self._server(pid)
-        if self._peer.uid not in (0, server.uid):
-            raise _Complaint("Only root or the owner of the server can do this")
+        self._require(server.uid, f"Only the root user may {deed} another user's server.")
         return server
 
     def _require_owner(self) -> None:
-        if self._peer.uid not in (0, self._daemon.peer.uid):
-            raise _Complaint("Only root or the user who started the daemon can do this")
+        # The spelling is the vendor's.
+        rule = "Control deamon settings can only be modified by the user started it or by the root user."
+        self._require(self._daemon.peer.uid, rule)
 
     def get_server_list(self) -> str:
         return "\n".join(str(server.pid) for server in self._servers())
@@ -71,11 +75,13 @@ class _Commands:
         return "\n".join(str(client.pid) for client in self._server(pid).clients)
 
     def get_server_status(self, pid: str = "") -> str:
+        if not pid:
+            return "A server PID is required"
         return "FAULT" if self._server(pid).faulted else "ACTIVE"
 
     def ps(self, flag: str = "", pid: str = "") -> str:
         if not self._servers():
-            return "Server not found"
+            return f"Server {pid} not found\n" * 2 if pid else "Server not found"
         rows = [("PID", "ID", "SERVER", "DEVICE", "NAMESPACE", "COMMAND")]
         namespace = str(os.stat("/proc/self/ns/pid").st_ino)
         for server in self._servers():
@@ -98,15 +104,15 @@ class _Commands:
     def start_server(self, flag: str = "", uid: str = "") -> str:
         daemon = self._daemon
         if flag != "-uid" or not uid.isdecimal():
-            return "A user id is required"
-        self._require_owner()
+            return "A user id (UID) is required to start a new server"
+        self._require(int(uid), "Only the root user may start server for another user.")
         if not daemon.servers and not daemon.quitting:
             server = daemon.start_for(daemon.peer.uid if daemon.multiuser else int(uid))
             daemon.world.wait(self._peer, lambda: server.pid or server.ended)
         return ""
 
     def shutdown_server(self, pid: str = "", flag: str = "") -> str:
-        server = self._own_server(pid)
+        server = self._own_server(pid, "shutdown")
         if flag == "-f":
             server.end(0)
         else:
@@ -137,7 +143,8 @@ class _Commands:
         return ""
 
     def get_default_device_pinned_mem_limit(self, device: str = "") -> str:
-        return _shown_size(self._daemon.default_limits.get(device)) if device.isdecimal() else ""
+        known = device.isdecimal() and int(device) < _MOST_DEVICES
+        return _shown_size(self._daemon.default_limits.get(device)) if known else ""
 
     def set_device_pinned_mem_limit(self, pid: str = "", device: str = "", value: str = "") -> str:
         server = self._own_server(pid)
@@ -163,8 +170,8 @@ class _Commands:
 
     def terminate_client(self, pid: str = "", client_pid: str = "") -> str:
         if pid not in self.get_server_list().split():
-            return f"Server {pid} not found\nServer {pid} not found!\n1"
-        server = self._own_server(pid)
+            return f"Server {pid or 0} not found\nServer {pid or 0} not found!\n1"
+        server = self._own_server(pid, "terminate clients on")
         self._daemon.world.wait(self._peer, lambda: server.answers)
         for client in server.clients:
             if str(client.pid) == client_pid:
@@ -175,7 +182,8 @@ class _Commands:
     def quit(self, flag: str = "", seconds: str = "") -> str:
         """Wait for the last client, which may be for ever, unless `-t` sets a limit."""
         daemon = self._daemon
-        self._require_owner()
+        if self._peer.uid not in (0, daemon.peer.uid):
+            return "Not enough privilege to execute quit command"
         daemon.quit(force=False)
         deadline = time.monotonic() + (int(seconds) if flag == "-t" and seconds.isdecimal() else float("inf"))
         daemon.world.wait(self._peer, lambda: daemon.dead or time.monotonic() >= deadline)

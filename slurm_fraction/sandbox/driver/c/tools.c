@@ -97,8 +97,6 @@ static int spawn_server(const char *key, uid_t uid)
 		close(watched[i].fd);
 	close(lock);
 	close(ready);
-	signal(SIGTERM, SIG_DFL);
-	signal(SIGINT, SIG_DFL);
 	prctl(PR_SET_NAME, "nvidia-cuda-mps-server");
 	int line = dial();
 	if (uid != geteuid() && !geteuid() && (setgroups(0, NULL) || setuid(uid)))
@@ -160,6 +158,7 @@ static void obey(void)
 	case EXIT:
 		/* The sockets stay behind, as the vendor's do. */
 		unlink(in(pipes, "nvidia-cuda-mps-control.pid"));
+		unlink(in(pipes, "log"));
 		while (wait(NULL) > 0 || errno == EINTR)
 			;
 		close(lock);
@@ -170,9 +169,6 @@ static void obey(void)
 	tell("mps.done" FS "%d", result);
 	free(text);
 }
-
-static volatile sig_atomic_t stopping;
-static void on_signal(int number) { stopping = 1; }
 
 static char *read_file(const char *path)
 {
@@ -216,8 +212,8 @@ static void claim_pipe_directory(void)
 		exit(1);
 	}
 	close(bind_to(pipes, "control_privileged"));
-	chmod(in(pipes, "control_privileged"), 0700);
-	mkfifo(in(pipes, "log"), 0666);
+	chmod(in(pipes, "control_privileged"), 0755);
+	mkfifo(in(pipes, "log"), 0777);
 	int fd = open(in(pipes, "nvidia-cuda-mps-control.pid"), O_WRONLY | O_CREAT | O_TRUNC, 0666);
 	dprintf(fd, "%d\n", getpid());
 	close(fd);
@@ -231,12 +227,6 @@ static int be_daemon(char *plan, const char *arguments)
 	logs = getenv("CUDA_MPS_LOG_DIRECTORY") ?: join(root, "/", "mps");
 	if (background)
 		detach();
-	sigset_t ending, unblocked;
-	sigemptyset(&ending);
-	sigaddset(&ending, SIGTERM);
-	sigaddset(&ending, SIGINT);
-	signal(SIGTERM, on_signal);
-	signal(SIGINT, on_signal);
 	signal(SIGCHLD, SIG_IGN);
 	claim_pipe_directory();
 	watched[LINE] = (struct pollfd){dial(), POLLIN};
@@ -245,24 +235,21 @@ static int be_daemon(char *plan, const char *arguments)
 	if (code)
 		return show(1, reply);
 	for (;;) {
-		sigprocmask(SIG_BLOCK, &ending, &unblocked);
-		int events = stopping ? 0 : ppoll(watched, watching, NULL, &unblocked);
-		sigprocmask(SIG_SETMASK, &unblocked, NULL);
-		if (events > 0 && watched[INPUT].revents) {
-			char input[256] = "";
-			if (read(0, input, sizeof input - 1) <= 0 || starts_with(input, "quit"))
-				stopping = 1, watched[INPUT].fd = -1;
+		char input[256] = "";
+		if (poll(watched, watching, -1) < 0)
+			continue;
+		if (watched[INPUT].revents && (read(0, input, sizeof input - 1) <= 0 || starts_with(input, "quit"))) {
+			watched[INPUT].fd = -1;
+			tell("mps.stop");
 		}
-		if (stopping)
-			stopping = 0, tell("mps.stop");
-		for (int i = FIRST_SOCKET; events > 0 && i < watching; i++) {
+		for (int i = FIRST_SOCKET; i < watching; i++) {
 			int visitor = watched[i].revents ? accept(watched[i].fd, NULL, NULL) : -1;
 			if (visitor >= 0) {
 				transfer(visitor, doors[i].token, TOKEN_SIZE, 1);
 				close(visitor);
 			}
 		}
-		if (events > 0 && watched[LINE].revents)
+		if (watched[LINE].revents)
 			obey();
 	}
 }

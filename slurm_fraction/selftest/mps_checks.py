@@ -1,0 +1,200 @@
+"""Checks of NVML and MPS v2, which the `watched` level rests on. See `runner.CHECKS` for what each claims."""
+
+from __future__ import annotations
+
+import subprocess
+import time
+from collections.abc import Collection
+
+from slurm_fraction.nvidia.cuda import CLIENT_TERMINATED
+from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT, CONTROL
+from slurm_fraction.nvidia.mps2 import Mps2
+from slurm_fraction.selftest.bench import CONTEXT_MIB, LIMIT_MIB, OVER_HALF_MIB, Bench, Unavailable, require
+from slurm_fraction.selftest.client import STEP_MIB, Client
+from slurm_fraction.waiting import wait_until
+
+SM_PCT = 25
+_SAMPLE_TIMEOUT = 10.0
+_NO_SUCH_GPU = "GPU-00000000-0000-0000-0000-000000000000"
+
+
+def require_limit(client: Client, limit_mib: int = LIMIT_MIB) -> int:
+    """Fill a process up, and return what it got if that fits the limit."""
+    held = client.fill(limit_mib + STEP_MIB)
+    require(held <= limit_mib, f"a process took more than its limit of {limit_mib} MiB")
+    require(held >= limit_mib - CONTEXT_MIB, f"a process got only {held} of its {limit_mib} MiB")
+    return held
+
+
+def require_ceiling(bench: Bench, client: Client) -> str:
+    allowed, whole = client.info().sm_count, bench.client().info().sm_count
+    require(0 < allowed <= whole * SM_PCT / 100, f"a ceiling of {SM_PCT}% left {allowed} of {whole} SMs")
+    return f"{SM_PCT}% gave {allowed} of {whole} SMs"
+
+
+def busy_pids(bench: Bench, wanted: Collection[int]) -> set[int]:
+    """Which of these processes NVML credits with work, once it credits any."""
+    since = time.time()
+    if bench.device.sm_use(since) is None:
+        raise Unavailable("this GPU does not measure it")
+
+    def credited() -> set[int]:
+        return set(bench.device.sm_use(since) or ()) & set(wanted)
+
+    wait_until(credited, _SAMPLE_TIMEOUT)
+    return credited()
+
+
+def _require_seen(bench: Bench, client: Client) -> int:
+    """Return what NVML shows beyond the allocation."""
+    require(client.takes(1024), "a process could not take 1024 MiB")
+    seen = bench.device.processes().get(client.pid)
+    require(seen is not None, "NVML does not say what the process holds")
+    assert seen is not None
+    require(1024 <= seen <= 1024 + CONTEXT_MIB, f"NVML shows {seen} MiB for a process that took 1024")
+    return seen - 1024
+
+
+def process_memory(bench: Bench) -> str:
+    return f"a context costs {_require_seen(bench, bench.client())} MiB"
+
+
+def process_utilization(bench: Bench) -> str:
+    client = bench.client()
+    client.work()
+    require(
+        busy_pids(bench, [client.pid]), f"NVML credited a busy process with nothing in {_SAMPLE_TIMEOUT:g} s"
+    )
+    return ""
+
+
+def client_memory(bench: Bench) -> str:
+    mps = bench.mps2()
+    context_mib = _require_seen(bench, bench.client(mps.daemon.pipe_dir))
+    servers, held = mps.servers(), bench.device.processes()
+    require(servers, "the process did not become a client")
+    return f"a client's context costs {context_mib} MiB, and a server {held.get(servers[0]) or '?'} MiB"
+
+
+def client_utilization(bench: Bench) -> str:
+    mps = bench.mps2()
+    client = bench.client(mps.daemon.pipe_dir)
+    client.work()
+    roles = {client.pid: "the client", **dict.fromkeys(mps.servers(), "the server")}
+    credited = " and ".join(sorted(roles[pid] for pid in busy_pids(bench, roles)))
+    drain(mps)
+    return credited or "nobody"
+
+
+def limit(bench: Bench) -> str:
+    return f"got {require_limit(bench.client(bench.mps2().daemon.pipe_dir))} of {LIMIT_MIB} MiB"
+
+
+def limit_exact(bench: Bench) -> str:
+    # MPS shows both limits as 3G.
+    less, more = (
+        require_limit(bench.client(bench.mps2(mib).daemon.pipe_dir), mib)
+        for mib in (LIMIT_MIB, LIMIT_MIB + 512)
+    )
+    require(abs(more - less - 512) <= STEP_MIB, f"512 MiB more limit gave {more - less} MiB more memory")
+    return ""
+
+
+def summed(first: Client, second: Client) -> str:
+    require(first.takes(OVER_HALF_MIB), f"a process could not take {OVER_HALF_MIB} MiB")
+    return "per process" if second.takes(OVER_HALF_MIB) else "summed"
+
+
+def limit_scope(bench: Bench) -> str:
+    pipes = bench.mps2().daemon.pipe_dir
+    return summed(bench.client(pipes), bench.client(pipes))
+
+
+def limit_escape(bench: Bench) -> str:
+    variable = {"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"{_NO_SUCH_GPU}=1G"}
+    client = bench.client(bench.mps2().daemon.pipe_dir, env=variable)
+    return "yes" if client.takes(LIMIT_MIB + STEP_MIB) else "no"
+
+
+def user_client(bench: Bench) -> str:
+    user, mps = bench.user, bench.mps2(multiuser=bench.features.multiuser)
+    client = bench.client(mps.daemon.pipe_dir, user=user)
+    client.info()
+    require(client.pid in mps.clients(), f"{user.pw_name} ran without MPS")
+    require_limit(client)
+    return f"as {user.pw_name}, through a pipe directory of root's with mode 0755"
+
+
+def closed_pipes(bench: Bench) -> str:
+    user, mps = bench.user, bench.mps2(multiuser=bench.features.multiuser)
+    mps.daemon.directory.chmod(0o700)
+    client = bench.client(mps.daemon.pipe_dir, user=user)
+    client.info()
+    require(client.pid not in mps.clients(), f"{user.pw_name} became a client")
+    return ""
+
+
+def two_daemons(bench: Bench) -> str:
+    for user in (bench.user, None):
+        mps = bench.mps2(multiuser=bench.features.multiuser)
+        client = bench.client(mps.daemon.pipe_dir, user=user)
+        require(client.takes(1024) and client.pid in mps.clients(), "a process could not use its own daemon")
+    return ""
+
+
+def shared_server(bench: Bench) -> str:
+    user, mps = bench.user, bench.mps2(multiuser=True)
+    clients = [bench.client(mps.daemon.pipe_dir, user=who) for who in (user, None)]
+    require(all(client.takes(1024) for client in clients), "a process could not take 1024 MiB")
+    servers = [mps.clients().get(client.pid) for client in clients]
+    require(servers[0] and servers[0] == servers[1], "the two users did not share a server")
+    return ""
+
+
+def user_cannot_raise(bench: Bench) -> str:
+    user, mps = bench.user, bench.mps2(multiuser=True)
+    bench.client(mps.daemon.pipe_dir, user=user).info()
+    wishes = [f"set_device_pinned_mem_limit {server} 0" for server in mps.servers()]
+    wishes.append("set_default_device_pinned_mem_limit 0")
+    subprocess.run(
+        [CONTROL],
+        input="".join(f"{wish} {2 * LIMIT_MIB}M\n" for wish in wishes).encode(),
+        env=bench.environment(mps.daemon.pipe_dir),
+        user=user.pw_uid,
+        group=user.pw_gid,
+        extra_groups=[],
+        capture_output=True,
+        timeout=COMMAND_TIMEOUT,
+    )
+    require_limit(bench.client(mps.daemon.pipe_dir, user=user))
+    return ""
+
+
+def sm_variable(bench: Bench) -> str:
+    variable = {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(SM_PCT)}
+    return require_ceiling(bench, bench.client(bench.mps2().daemon.pipe_dir, env=variable))
+
+
+def drain(mps: Mps2) -> None:
+    """Killing a client with work in flight can harm its server, even one of our own."""
+    for client, server in mps.clients().items():
+        mps.terminate(server, client, COMMAND_TIMEOUT)
+
+
+def terminate(bench: Bench) -> str:
+    mps = bench.mps2()
+    leaving, staying = bench.client(mps.daemon.pipe_dir), bench.client(mps.daemon.pipe_dir)
+    leaving.work()
+    staying.work()
+    clients, started = mps.clients(), time.monotonic()
+    require(leaving.pid in clients, "the process did not become a client")
+    mps.terminate(clients[leaving.pid], leaving.pid, COMMAND_TIMEOUT)
+    seconds = time.monotonic() - started
+    require(
+        (code := leaving.error()) == CLIENT_TERMINATED, f"the client's next call gave {code or 0}, not 810"
+    )
+    leaving.end()
+    require((code := staying.error()) is None, f"its neighbour got CUDA error {code}")
+    require(bench.client(mps.daemon.pipe_dir).takes(1024), "the next client could not take 1024 MiB")
+    drain(mps)
+    return f"took {seconds:.2f} s"

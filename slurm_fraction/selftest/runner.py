@@ -1,0 +1,178 @@
+"""Choosing an idle GPU, and running every check on it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import pwd
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from slurm_fraction import __version__
+from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.nvidia.cgroups import Hierarchy
+from slurm_fraction.nvidia.mps_features import probe_mps
+from slurm_fraction.nvidia.nvml import Device, Driver
+from slurm_fraction.selftest import cap_checks, mps_checks
+from slurm_fraction.selftest.bench import LIMIT_MIB, Bench, Setup, Unavailable
+from slurm_fraction.waiting import wait_until
+
+REPORT_VERSION = 1
+
+_LEAST_MIB = 2 * LIMIT_MIB + 1024
+_SETTLE_SECONDS = 15.0
+
+#: Name, claim and trial. A claim that ends in `?` is an open question: any answer is only noted.
+CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
+    ("nvml_memory", "NVML shows what a process holds", mps_checks.process_memory),
+    ("nvml_utilization", "NVML shows that a process works", mps_checks.process_utilization),
+    ("mps_memory", "NVML shows what an MPS client holds", mps_checks.client_memory),
+    ("mps_utilization", "Whom does NVML credit with a client's work?", mps_checks.client_utilization),
+    ("mps_limit", "An MPS limit refuses memory past it", mps_checks.limit),
+    ("mps_limit_exact", "An MPS limit is not rounded to GiB", mps_checks.limit_exact),
+    ("mps_limit_scope", "How is an MPS limit counted?", mps_checks.limit_scope),
+    ("mps_limit_escape", "Does naming an absent GPU cancel it?", mps_checks.limit_escape),
+    ("mps_user", "An ordinary user's client is limited", mps_checks.user_client),
+    ("mps_closed_pipes", "Directory permissions keep a user out", mps_checks.closed_pipes),
+    ("mps_two_daemons", "Two users' daemons share the GPU", mps_checks.two_daemons),
+    ("mps_shared_server", "Two users share one server", mps_checks.shared_server),
+    ("mps_settings", "A user cannot raise a shared server's limit", mps_checks.user_cannot_raise),
+    ("mps_sm_variable", "A client's own SM ceiling applies", mps_checks.sm_variable),
+    ("mps_terminate", "Ending a busy client spares its neighbour", mps_checks.terminate),
+    ("cap", "A cgroup cap holds without MPS", cap_checks.cap),
+    ("cap_summed", "It counts a job's steps together", cap_checks.cap_summed),
+    ("cap_shown", "A task sees the cap as the GPU's size", cap_checks.cap_shown),
+    ("cap_under_mps", "It holds for a client of a shared server", cap_checks.cap_under_mps),
+    ("cap_cleared", "A cleared cap leaves nothing behind", cap_checks.cap_cleared),
+    (
+        "cap_without_controller",
+        "What becomes of a cap without the controller?",
+        cap_checks.cap_without_controller,
+    ),
+    ("cap_managed", "Does managed memory get past a cap?", cap_checks.managed_memory),
+    ("eviction", "A borrower is evicted for a guarantee", cap_checks.eviction),
+    ("eviction_without_mps", "Is a borrower that avoids MPS evicted too?", cap_checks.eviction_of_stranger),
+    ("namespace_ceiling", "A client cannot raise a namespace's SM ceiling", cap_checks.namespace_ceiling),
+    ("namespace_user", "An ordinary user's client joins a namespace", cap_checks.namespace_user),
+    ("namespace_limit_scope", "How is a namespace's memory limit counted?", cap_checks.namespace_limit_scope),
+    ("weights", "Servers take time-slice weights", cap_checks.weights),
+    ("sm_partition", "A namespace is held to its SM partition", cap_checks.partition),
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    claim: str
+    status: Literal["pass", "fail", "skip", "note"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Report:
+    version: int
+    slurm_fraction: str
+    kernel: str
+    driver: str
+    gpu: dict[str, str | int]
+    root: bool
+    passed: bool
+    checks: list[Result]
+
+
+def run(gpu: str | None, user: str, cgroup_root: Path, on_start: Callable[[str], object]) -> Report:
+    """Try every claim on the GPU with this NVML index or UUID, or with None on the first idle one."""
+    driver = Driver()
+    device, account = _choose(driver.devices(), gpu), _account(user)
+    results = []
+    with _process_state(), tempfile.TemporaryDirectory(prefix="sf-selftest-", dir="/tmp") as scratch:
+        directory = Path(scratch)
+        directory.chmod(0o755)
+        setup = Setup(device, probe_mps(directory / "probe", device.uuid), Hierarchy(cgroup_root), account)
+        for name, claim, trial in CHECKS:
+            # Nothing keeps Slurm from starting a job here meanwhile, and some checks fill the GPU.
+            if not wait_until(lambda: not device.processes(), _SETTLE_SECONDS):
+                raise FractionError(f"stopped before {name}: {_obstacle(device) or 'the GPU was in use'}")
+            on_start(claim)
+            results.append(_try(name, claim, trial, Bench(setup, directory)))
+    return Report(
+        version=REPORT_VERSION,
+        slurm_fraction=__version__,
+        kernel=platform.release(),
+        driver=driver.version(),
+        gpu={"index": device.index, "uuid": device.uuid, "name": device.name, "total_mib": device.total_mib},
+        root=os.geteuid() == 0,
+        passed=all(result.status != "fail" for result in results),
+        checks=results,
+    )
+
+
+def _try(name: str, claim: str, trial: Callable[[Bench], str], bench: Bench) -> Result:
+    question = claim.endswith("?")
+    try:
+        with bench:
+            return Result(name, claim, "note" if question else "pass", trial(bench))
+    except Unavailable as reason:
+        return Result(name, claim, "skip", str(reason))
+    except (FractionError, OSError, subprocess.SubprocessError) as error:
+        return Result(name, claim, "note" if question else "fail", describe(error))
+
+
+@contextlib.contextmanager
+def _process_state() -> Iterator[None]:
+    """Unwind as on Ctrl-C, so that no limit stays in the driver. Also let a second user reach our pipes."""
+    before = {
+        number: signal.signal(number, lambda n, _: sys.exit(128 + n))
+        for number in (signal.SIGTERM, signal.SIGHUP)
+    }
+    umask = os.umask(0o022)
+    try:
+        yield
+    finally:
+        os.umask(umask)
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _account(name: str) -> pwd.struct_passwd | None:
+    if os.geteuid():
+        return None
+    try:
+        account = pwd.getpwnam(name)
+    except KeyError:
+        raise FractionError(f"there is no user {name!r}: name an ordinary user with --user") from None
+    if account.pw_uid == 0:
+        raise FractionError(f"{name} has uid 0: name an ordinary user with --user")
+    return account
+
+
+def _obstacle(device: Device) -> str | None:
+    if pids := device.processes():
+        listed = ", ".join(map(str, sorted(pids)))
+        return f"GPU {device.index} is in use (pid {listed}); drain the node, or choose another with --gpu"
+    if device.usable_mib < _LEAST_MIB:
+        return f"GPU {device.index} has {device.usable_mib} MiB, and the checks need {_LEAST_MIB}"
+    problem = device.obstacle()
+    return problem and f"GPU {device.index} cannot be shared: {problem}"
+
+
+def _choose(devices: list[Device], name: str | None) -> Device:
+    if not devices:
+        raise FractionError("NVML shows no GPU that answers")
+    named = [device for device in devices if name in (None, str(device.index), device.uuid)]
+    if not named:
+        known = ", ".join(f"{device.index} ({device.uuid})" for device in devices)
+        raise FractionError(f"there is no GPU {name!r}: choose from {known}")
+    obstacles = []
+    for device in named:
+        if not (obstacle := _obstacle(device)):
+            return device
+        obstacles.append(obstacle)
+    raise FractionError(". ".join(obstacles))
