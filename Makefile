@@ -28,6 +28,6 @@ test-matrix: setup
 	scripts/test-matrix
 
 bench: setup
-	@for benchmark in benchmarks/[!_]*.py; do \
-		printf '\n== %s\n' "$$benchmark"; PYTHONPATH=tests $(BIN)/python "$$benchmark" || exit; \
-	done
+	@status=0; for benchmark in benchmarks/[!_]*.py; do \
+		printf '\n== %s\n' "$$benchmark"; PYTHONPATH=tests $(BIN)/python -u "$$benchmark" || status=1; \
+	done; exit $$status

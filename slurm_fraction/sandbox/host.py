@@ -43,6 +43,11 @@ def require_programs() -> None:
             f"a sandbox needs {', '.join(missing)}; on Debian or Ubuntu run `make setup` in a checkout, "
             f"or install the packages {packages}"
         )
+    if slurm_release() < (22, 5):
+        raise FractionError(
+            "Slurm {}.{:02} has no shards; a sandbox needs 22.05 or later, ".format(*slurm_release())
+            + "as in Debian 12 and Ubuntu 24.04"
+        )
 
 
 @functools.cache

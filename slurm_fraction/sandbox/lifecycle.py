@@ -73,9 +73,11 @@ def configure(sandbox: Sandbox) -> None:
 
 def _claim(directory: Path, options: Options) -> Sandbox:
     root = directory.resolve()
-    odd = re.search(r"[^\w/.+@~-]", str(root))
+    odd = re.search(r"[^\w/.+@~-]", str(root), re.ASCII)
     if odd:
-        raise FractionError(f"Slurm's files cannot name a path with {odd[0]!r} in it, as {str(root)!r} has")
+        raise FractionError(
+            f"{str(root)!r} has {odd[0]!r} in it; a sandbox's path takes ASCII letters, digits and _.+@~-"
+        )
     if root.joinpath("sandbox.json").exists():
         if members(Sandbox.open(root).preload):
             raise FractionError(f"a sandbox is already running in {directory}; stop it with `sandbox down`")

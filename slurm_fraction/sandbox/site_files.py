@@ -57,6 +57,9 @@ def write_cluster(sandbox: Sandbox, driver: SimulatedDriver) -> None:
         _write(sandbox.etc / "cgroup.conf", "CgroupPlugin=cgroup/v2\n")
     elif host.slurm_release() >= (24, 5):
         _write(sandbox.etc / "cgroup.conf", "CgroupPlugin=disabled\n")
+    else:
+        # slurmd insists on a plugin. That for v1 touches nothing until it is used; that for v2 needs systemd.
+        _write(sandbox.etc / "cgroup.conf", "CgroupPlugin=cgroup/v1\n")
     _write(sandbox.etc / "site_task_prolog", _task_prolog(sandbox), 0o755)
     _write(sandbox.root / "bin" / "slurm-fraction", _shim(sandbox), 0o755)
     if sandbox.options.site != "bare":

@@ -307,6 +307,11 @@ class Cluster:
         self.used = True
         supervisor.stop(self.sandbox, name, number)
 
+    def retire(self, name):
+        """Stop a daemon, and leave it down in later tests too."""
+        self.stop(name)
+        self._daemons.remove(name)
+
     def kill(self, name):
         """Send SIGKILL and wait for the death. An agent or the planner comes back a second later."""
         pid = self._signal(name, signal.SIGKILL)

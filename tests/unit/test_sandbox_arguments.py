@@ -42,7 +42,7 @@ def test_a_directory_with_files_is_left_alone(tmp_path):
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("thesis.tex", "mine")]
 
 
-@pytest.mark.parametrize("character", " #%:,'\n")
+@pytest.mark.parametrize("character", " #%:,ö'\n")
 def test_a_path_that_slurm_would_misread_is_refused(tmp_path, character):
     status, output = sandbox("up", tmp_path / f"a{character}b")
     assert (status, repr(character) in output) == (1, True), output
