@@ -1,0 +1,148 @@
+"""What slurm-fraction adds to a job, beside bare Slurm with shards in the same run.
+
+    PYTHONPATH=tests python benchmarks/job_overhead.py [--sruns 40] [--jobs 200] [--repeats 3]
+
+Three sandboxes of 2 nodes with 8 GPUs take turns, so that a change in the machine's load hits all alike:
+`bare`; `flags`, which is bare with the PrologFlags that fractions need; and `ours`, at the hard level.
+Times are medians of wall-clock time, so use a quiet machine. They include the simulated driver, whose own
+CPU time is shown apart. Exits 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+
+from support.cluster import start_cluster
+
+GRES = {"bare": "--gres=shard:80", "flags": "--gres=shard:80", "ours": "--gres=gpu_mem:20G"}
+#: What Slurm's own daemons and this benchmark send. The agent and the hooks send none of these.
+NOT_OURS = re.compile(r".*(COMPLETE|ALLOCATION|SUBMIT|STEP_CREATE|JOB_READY|STATS_INFO|PERSIST_INIT)")
+
+
+def timed(cluster, *argv):
+    began = time.perf_counter()
+    with cluster.popen(*argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as child:
+        complaint = child.stderr.read()
+    if child.returncode:
+        sys.exit(f"{' '.join(argv)} failed: {complaint}")
+    return time.perf_counter() - began
+
+
+def wait_idle(cluster):
+    while cluster.out("squeue", "--noheader", "--format=%i"):
+        time.sleep(0.05)
+
+
+def one_srun(cluster, *options):
+    seconds = timed(cluster, "srun", *options, "true")
+    wait_idle(cluster)
+    return seconds
+
+
+def many_jobs(cluster, gres, count):
+    began = time.perf_counter()
+    for _ in range(count):
+        timed(cluster, "sbatch", gres, "--output=/dev/null", "--wrap", "true")
+    wait_idle(cluster)
+    return time.perf_counter() - began
+
+
+def settle(cluster):
+    """Let the records be written, so that this work does not slow another sandbox's turn."""
+
+    def published():
+        rows = cluster.out("sacct", "-anXP", "--format=State,AdminComment", user=cluster.admin).splitlines()
+        done = ("COMPLETED\\|$", "COMPLETED\\|sf1:.*;cap=hard;.*;end=ok")
+        return all(re.match("|".join(done), row) for row in rows)
+
+    cluster.wait_for(published, "every job to have completed, and every fraction to have its record")
+
+
+def compare(clusters, rounds, measure, settle_each):
+    """Return each sandbox's median, and its simulator's mean CPU seconds in a round."""
+    samples, simulator = {name: [] for name in clusters}, Counter()
+    for _ in range(rounds):
+        for name, cluster in clusters.items():
+            simulator[name] -= cluster.driver.state()["cost"]["cpu_seconds"]
+            samples[name].append(measure(name, cluster))
+            simulator[name] += cluster.driver.state()["cost"]["cpu_seconds"]
+            if settle_each:
+                settle(cluster)
+    return {name: (statistics.median(samples[name]), simulator[name] / rounds) for name in clusters}
+
+
+def controller_calls(cluster, *options, jobs=10):
+    """Count, by slurmctld's own statistics, the calls for `jobs` jobs that are not Slurm's own."""
+
+    def counts():
+        lines = re.findall(
+            r"(?m)^\s+(REQUEST_\w+)\s+\(\s*\d+\) count:(\d+)", cluster.out("sdiag", user=cluster.admin)
+        )
+        return Counter({kind: int(count) for kind, count in lines if not NOT_OURS.match(kind)})
+
+    before = counts()
+    for _ in range(jobs):
+        timed(cluster, "srun", *options, "true")
+    time.sleep(5)  # Asking squeue whether the epilogs have run would be a call too.
+    return counts() - before
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--sruns", type=int, default=40)
+    parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    report, missed = sys.stdout, []
+
+    def show(title, result, target):
+        ratio = result["ours"][0] / result["bare"][0]
+        missed.append(ratio > target)
+        print(f"{title}: {ratio:.2f} times bare, target {target}{' MISSED' * missed[-1]}", file=report)
+        for name, (seconds, simulator) in result.items():
+            print(f"  {name:6}{seconds * 1e3:9.1f} ms, simulator's CPU {simulator * 1e3:.1f} ms", file=report)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
+        ours = stack.enter_context(start_cluster(gpus=8))
+        flags = re.search(r"(?m)^PrologFlags=\S*", ours.sandbox.slurm_conf.read_text())[0]
+        clusters = {
+            "bare": stack.enter_context(start_cluster(gpus=8, site="bare")),
+            "flags": stack.enter_context(start_cluster(gpus=8, site="bare", slurm_conf=flags)),
+            "ours": ours,
+        }
+        print("Slurm {}.{:02}, {} cores, {}".format(*ours.release, os.cpu_count(), flags), file=report)
+        compare(clusters, 2, lambda name, c: one_srun(c, GRES[name]), settle_each=False)  # Warms up.
+
+        result = compare(clusters, args.sruns, lambda name, c: one_srun(c, GRES[name]), settle_each=True)
+        show("srun true, a fraction", result, 1.25)
+        show("srun true, no GPU", compare(clusters, args.sruns, lambda _, c: one_srun(c), False), 1.05)
+        result = compare(clusters, args.repeats, lambda name, c: many_jobs(c, GRES[name], args.jobs), True)
+        show(f"{args.jobs} fractions by sbatch, first submission to last end", result, 1.15)
+
+        for title, mine, bare, target in [
+            ("a fraction", [GRES["ours"]], [GRES["bare"]], 1),
+            ("a whole GPU", ["--gres=gpu:1"], ["--gres=gpu:1"], 1),
+            ("no GPU", [], [], 0),
+        ]:
+            extra = controller_calls(ours, *mine) - controller_calls(clusters["bare"], *bare)
+            # One scontrol is one look-up of the job, but may send further messages. All are listed.
+            per_job = sum(count for kind, count in extra.items() if "JOB_INFO" in kind or not target) / 10
+            missed.append(per_job > target)
+            verdict = f"target {target}{' MISSED' * missed[-1]}"
+            print(f"Look-ups at slurmctld, {title}: {per_job:g} per job beyond bare, {verdict}", file=report)
+            for kind, count in sorted(extra.items()):
+                print(f"  {kind} {count / 10:g}", file=report)
+    return int(any(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
