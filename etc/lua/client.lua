@@ -13,7 +13,10 @@ local whole_gpu = use("whole_gpu")
 local STAND_IN = "shard:1"
 local GPU_COUNTS = {"gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"}
 -- How Slurm shows an option that was not given.
-local UNSET = {[""] = true, ["0"] = true, ["-2"] = true, ["4294967294"] = true, unset = true}
+local UNSET = {
+    [""] = true, ["0"] = true, ["1-0"] = true, ["-2"] = true, ["4294967294"] = true,
+    unset = true, Unknown = true, None = true,
+}
 
 local function given(cli, name)
     local value = cli[name]
@@ -51,6 +54,10 @@ local function fold_gpu_options(cli, items)
             item.field = name
             options.add(items, item)
             cli[name] = ""
+            -- Several tasks could spread the job, and so take more GPUs than it asked for in all.
+            if name == "gpus" and not given(cli, "nodes") then
+                cli.nodes = "1"
+            end
         end
     end
 end

@@ -29,6 +29,7 @@ _UNSET = {
     ),
     **dict.fromkeys(("begin_time", "bitflags"), 0),
 }
+_CLIENT_UNSET = {"nodes": "1-0", "deadline": "Unknown", "jobid": "unset", "cpus-per-gpu": "0"}
 
 
 def gpus(count, model="h100", mode=TIMESLICE, gres_type="", shards=None):
@@ -84,7 +85,7 @@ class Site:
 
     def client(self, command, gres=None, env=None, **options):
         options = {name.replace("_", "-"): value for name, value in options.items()}
-        job = {"type": command, "gres": gres and self.listed(gres), **options}
+        job = {**_CLIENT_UNSET, "type": command, "gres": gres and self.listed(gres), **options}
         return self._call({"call": "pre_submit", "job": job}, env)
 
     def _call(self, case, env=None):

@@ -39,7 +39,7 @@ def test_a_component_does_not_inherit_a_request(site):
 @pytest.mark.parametrize("env", [IN_JOB, IN_20G_JOB])
 def test_a_step_takes_one_shard_of_its_job(site, env):
     outcome = site.client("srun", "gpu_mem:20G,nvme:1", env)
-    assert (outcome.accepted(), outcome.message) == ({"type": "srun", "gres": "shard:1,nvme:1"}, "")
+    assert (outcome.accepted()["gres"], outcome.message) == ("shard:1,nvme:1", "")
     assert site.client("srun", "shard:2", env).job["gres"] == "gres:shard:2"
 
 

@@ -119,6 +119,7 @@ def test_whole_gpus_do_not_wait_for_the_planner(planned_site):
 
 
 def test_the_planner_takes_no_deadline(planned_site):
+    assert planned_site.client("sbatch", "gpu_mem:2G").accepted()
     assert (
         "--deadline" in planned_site.client("sbatch", "gpu_mem:2G", deadline="2031-01-01T00:00:00").refusal()
     )
