@@ -11,6 +11,14 @@ from slurm_fraction.processes import Process, read_proc
 
 PROBE = "slurm-fraction probe"
 
+_CONSOLE = """
+echo ready
+for ((n = 1; ; n++)); do
+    until [ -e "do-$SLURM_JOB_ID-$n" ]; do sleep 0.05; done
+    . "./do-$SLURM_JOB_ID-$n"
+done
+"""
+
 
 def hold(size, seconds=600, *more):
     return " ".join([PROBE, "hold", size, "--seconds", str(seconds), *more])
@@ -36,16 +44,17 @@ class Console:
     def __init__(self, c, *options, **how):
         self._c = c
         self._count = 0
-        loop = 'for ((n = 1; ; n++)); do f=do-$SLURM_JOB_ID-$n; until [ -e "$f" ]; do sleep 0.05; done; . "./$f"; done'
-        self.job = c.sbatch(*options, script=f"echo ready; {loop}", **how)
+        self.job = c.sbatch(*options, script=_CONSOLE, **how)
         c.wait_output(self.job, "ready")
+
+    def _send(self, text):
+        self._count += 1
+        self._c.write(f"writing-{self.job}", text).rename(self._c.work / f"do-{self.job}-{self._count}")
 
     def run(self, command):
         """Return what the job printed meanwhile."""
-        self._count += 1
         before, mark = len(self._c.output(self.job)), f"[done {self._count}]"
-        script = self._c.write(f"writing-{self.job}", f"{command}\necho '{mark}'\n")
-        script.rename(self._c.work / f"do-{self.job}-{self._count}")
+        self._send(f"{command}\necho '{mark}'\n")
         return self._c.wait_output(self.job, mark)[before:].replace(mark, "").strip()
 
     def start_holding(self, size, prefix="", *more):
@@ -61,8 +70,12 @@ class Console:
         return json.loads(self.run(f"{prefix} $(command -v slurm-fraction) probe info --json"))["devices"]
 
     def finish(self):
-        self._count += 1
-        self._c.write(f"do-{self.job}-{self._count}", "exit 0\n")
+        self._send("exit 0\n")
+        self._c.wait_ended(self.job)
+
+    def record(self):
+        """End the job, and return its record."""
+        self.finish()
         return self._c.record(self.job)
 
 
@@ -85,9 +98,24 @@ def mps_processes(c, node="n1"):
     return [process for process in Process.all() if mark in read_proc(process.pid, "environ")]
 
 
+def gpus(c):
+    """The simulated driver's own account of every GPU."""
+    return [gpu for node in c.driver.state()["nodes"].values() for gpu in node["gpus"]]
+
+
+def gpu_of(c, pid):
+    """The GPU that a process is on, and the driver's entry for the process."""
+    return next((gpu, process) for gpu in gpus(c) for process in gpu["processes"] if process["pid"] == pid)
+
+
 def leftovers(c):
     """Whatever the agents still have, once no job runs."""
     left = []
+    for gpu in gpus(c):
+        left += [
+            f"{gpu['uuid']}: limit on {group}" for group, limit in gpu["limits"].items() if limit["hard_mib"]
+        ]
+        left += [f"{gpu['uuid']}: {key} is {gpu[key]}" for key in ("leaked_mib", "used_mib") if gpu[key]]
     for node in c.nodes:
         where = paths(c, node)
         left += [f"{node}: ledger entry {job}" for job in ledger_ids(c, node)]
