@@ -6,15 +6,17 @@ from dataclasses import asdict
 from pathlib import Path
 
 import click
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
+from slurm_fraction import terminal
 from slurm_fraction.cli._options import json_option
 from slurm_fraction.config import Paths
 from slurm_fraction.selftest import runner
 
-_STYLES = {"pass": "green", "fail": "bold red", "skip": "dim", "note": "cyan"}
+_COLUMNS = (
+    terminal.Column("RESULT", colours={"pass": "green", "fail": "red", "note": "cyan"}),
+    terminal.Column("CLAIM"),
+    terminal.Column("DETAIL"),
+)
 
 
 @click.command("selftest")
@@ -45,8 +47,8 @@ def command(gpu: str | None, user: str, cgroup_root: Path, as_json: bool) -> Non
       sudo slurm-fraction selftest
       sudo slurm-fraction selftest --gpu 3 --json > selftest.json
     """
-    with Console(stderr=True).status("Starting") as progress:
-        report = runner.run(gpu, user, cgroup_root, on_start=progress.update)
+    with terminal.progress("Checking", len(runner.CHECKS)) as advance:
+        report = runner.run(gpu, user, cgroup_root, advance)
     if as_json:
         click.echo(json.dumps(asdict(report), indent=2))
     else:
@@ -55,13 +57,8 @@ def command(gpu: str | None, user: str, cgroup_root: Path, as_json: bool) -> Non
 
 
 def _print(report: runner.Report) -> None:
-    table = Table(
-        Column("Result", no_wrap=True), "Claim", Column("Detail", overflow="fold"), box=None, pad_edge=False
-    )
-    for result in report.checks:
-        table.add_row(Text(result.status, _STYLES[result.status]), result.claim, Text(result.detail))
     counts = collections.Counter(result.status for result in report.checks)
+    rows = [(each.status, each.claim, terminal.printable(each.detail)) for each in report.checks]
     click.echo(f"GPU {report.gpu['index']}: {report.gpu['name']}, driver {report.driver}\n")
-    console = Console()
-    (console if console.is_terminal else Console(width=160)).print(table)
+    click.echo("\n".join(terminal.table(_COLUMNS, rows)))
     click.echo(f"\n{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped.")

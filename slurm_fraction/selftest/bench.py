@@ -40,6 +40,7 @@ def require(holds: object, otherwise: str) -> None:
 
 @dataclass(frozen=True)
 class Setup:
+    driver: str
     device: Device
     features: MpsFeatures
     cgroups: Hierarchy
@@ -51,6 +52,7 @@ class Bench(contextlib.ExitStack):
     def __init__(self, setup: Setup, directory: Path) -> None:
         super().__init__()
         self.device, self.features, self.cgroups = setup.device, setup.features, setup.cgroups
+        self.driver = setup.driver
         self._user, self._directory = setup.user, directory
         self._numbers = itertools.count()
 

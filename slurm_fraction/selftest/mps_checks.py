@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import time
 from collections.abc import Collection
+from dataclasses import asdict
 
 from slurm_fraction.nvidia.cuda import CLIENT_TERMINATED
 from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT, CONTROL
@@ -15,6 +17,7 @@ from slurm_fraction.waiting import wait_until
 
 SM_PCT = 25
 _SAMPLE_TIMEOUT = 10.0
+_OFFERED_SINCE = {"multiuser": 555, "v3": 615, "weights": 620}
 _NO_SUCH_GPU = "GPU-00000000-0000-0000-0000-000000000000"
 
 
@@ -66,6 +69,22 @@ def process_utilization(bench: Bench) -> str:
         busy_pids(bench, [client.pid]), f"NVML credited a busy process with nothing in {_SAMPLE_TIMEOUT:g} s"
     )
     return ""
+
+
+def features(bench: Bench) -> str:
+    """Without this, a broken installation would only have its checks skipped."""
+    if os.geteuid():
+        raise Unavailable("needs root")
+    found = asdict(bench.features)
+    missing = [
+        name
+        for name, since in _OFFERED_SINCE.items()
+        if not found[name] and int(bench.driver.partition(".")[0]) >= since
+    ]
+    require(
+        not missing, f"no daemon with {', '.join(missing)} would start; is MPS from driver {bench.driver}?"
+    )
+    return ", ".join(["v2", *filter(found.get, found)])
 
 
 def client_memory(bench: Bench) -> str:

@@ -33,6 +33,7 @@ _SETTLE_SECONDS = 15.0
 CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
     ("nvml_memory", "NVML shows what a process holds", mps_checks.process_memory),
     ("nvml_utilization", "NVML shows that a process works", mps_checks.process_utilization),
+    ("mps_features", "MPS offers what this driver's branch should", mps_checks.features),
     ("mps_memory", "NVML shows what an MPS client holds", mps_checks.client_memory),
     ("mps_utilization", "Whom does NVML credit with a client's work?", mps_checks.client_utilization),
     ("mps_limit", "An MPS limit refuses memory past it", mps_checks.limit),
@@ -87,26 +88,32 @@ class Report:
     checks: list[Result]
 
 
-def run(gpu: str | None, user: str, cgroup_root: Path, on_start: Callable[[str], object]) -> Report:
+def run(gpu: str | None, user: str, cgroup_root: Path, advance: Callable[[int], None]) -> Report:
     """Try every claim on the GPU with this NVML index or UUID, or with None on the first idle one."""
     driver = Driver()
     device, account = _choose(driver.devices(), gpu), _account(user)
-    results = []
+    results: list[Result] = []
     with _process_state(), tempfile.TemporaryDirectory(prefix="sf-selftest-", dir="/tmp") as scratch:
         directory = Path(scratch)
         directory.chmod(0o755)
-        setup = Setup(device, probe_mps(directory / "probe", device.uuid), Hierarchy(cgroup_root), account)
+        setup = Setup(
+            driver.version(),
+            device,
+            probe_mps(directory / "probe", device.uuid),
+            Hierarchy(cgroup_root),
+            account,
+        )
         for name, claim, trial in CHECKS:
             # Nothing keeps Slurm from starting a job here meanwhile, and some checks fill the GPU.
             if not wait_until(lambda: not device.processes(), _SETTLE_SECONDS):
                 raise FractionError(f"stopped before {name}: {_obstacle(device) or 'the GPU was in use'}")
-            on_start(claim)
+            advance(len(results))
             results.append(_try(name, claim, trial, Bench(setup, directory)))
     return Report(
         version=REPORT_VERSION,
         slurm_fraction=__version__,
         kernel=platform.release(),
-        driver=driver.version(),
+        driver=setup.driver,
         gpu={"index": device.index, "uuid": device.uuid, "name": device.name, "total_mib": device.total_mib},
         root=os.geteuid() == 0,
         passed=all(result.status != "fail" for result in results),

@@ -80,6 +80,9 @@ class Tree:
             group = group and self._child(group, name)
         return group
 
+    def groups(self) -> list[Cgroup]:
+        return list(self.root.downward())
+
     def _child(self, parent: Cgroup, name: str) -> Cgroup | None:
         return parent.children.get(name)
 
@@ -154,6 +157,10 @@ class HostTree(Tree):
 
     def _plant(self, node: str) -> None:
         pass
+
+    def groups(self) -> list[Cgroup]:
+        """Only those that the driver has met, and that still exist."""
+        return [group for group in super().groups() if self.find(group.path) is group]
 
     def _child(self, parent: Cgroup, name: str) -> Cgroup | None:
         for child in list(parent.children.values()):

@@ -88,6 +88,7 @@ class _Controls:
         world = self._world
         return {
             "nodes": {node: self._node(node) for node in world.gpus},
+            "waiting": sorted(peer.pid for peer in world.waiting),
             "cost": {"calls": world.calls, "cpu_seconds": world.cpu_seconds},
         }
 
@@ -108,12 +109,12 @@ class _Controls:
                 for daemon in world.daemons
                 if daemon.node == node
             ],
-            "cgroups": {group.name: sorted(group.controllers) for group in world.trees[node].root.downward()},
+            "cgroups": {group.name: sorted(group.controllers) for group in world.trees[node].groups()},
         }
 
     def _gpu_state(self, gpu: Gpu) -> dict[str, Any]:
         world, backend = self._world, self._world.backend
-        groups = [group for group in world.trees[gpu.node].root.downward() if group.parent]
+        groups = [group for group in world.trees[gpu.node].groups() if group.parent]
         return {
             "uuid": gpu.uuid,
             "minor": gpu.minor,

@@ -151,7 +151,14 @@ def _check(world: World, peer: Peer, ordinal: str) -> str:
 def _launch(world: World, peer: Peer, ordinal: str) -> str:
     context = _context(world, peer, ordinal)
     context.launches += 1
-    context.last_launch = time.monotonic()
+    context.worked_until = float("inf")
+    return ""
+
+
+@operation("cuda.synchronize")
+def _synchronize(world: World, peer: Peer, ordinal: str) -> str:
+    context = _context(world, peer, ordinal)
+    context.worked_until = min(context.worked_until, time.monotonic())
     return ""
 
 

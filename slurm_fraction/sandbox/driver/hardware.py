@@ -51,7 +51,8 @@ class Context:
     references: int = 1
     peak: int = 0
     launches: int = 0
-    last_launch: float = float("-inf")
+    #: When a kernel was last seen to end. Infinite while one runs.
+    worked_until: float = float("-inf")
     started: float = field(default_factory=time.time)
     ended: float | None = None
     accounted: bool = False
@@ -63,7 +64,7 @@ class Context:
     @property
     def busy(self) -> bool:
         # Like the vendor's sampling period, this bridges the gaps between one kernel and the next.
-        return not self.client.error and time.monotonic() - self.last_launch < 1
+        return not self.client.error and time.monotonic() - self.worked_until < 1
 
     def charge(self, address: int, size: int, budgets: list[Budget]) -> None:
         self.blocks[address] = size, budgets

@@ -210,7 +210,6 @@ class Daemon:
         self.switches.update(audit_log=False, force_polling=False)
         self.policy = {"timeslice": "default", "timeslice-yield-level": "unset"}
         self.quitting = self.dead = self.failed = False
-        self.results: dict[int, int] = {}
         self.orders = self.obeyed = 0
 
     @property
@@ -218,13 +217,12 @@ class Daemon:
         stopped = seats.state_and_parent(self.peer.pid)[0] == "T"
         return self.protocol == 3 and self.switches["memacct"] and not self.dead and not stopped
 
-    def order(self, code: int, *arguments: object) -> int:
-        """Have the daemon's process do something. Returns the order's number."""
+    def order(self, code: int, *arguments: object) -> None:
+        """Have the daemon's process do something."""
         self.orders += 1
         if not self.dead:
             with contextlib.suppress(OSError):
                 wire.send(self.peer.line, code, wire.fields(*arguments))
-        return self.orders
 
     def settle(self, peer: Peer) -> None:
         """Wait until every order so far has been carried out."""
@@ -234,10 +232,10 @@ class Daemon:
     def log(self, text: str) -> None:
         self.order(LOG, "", "control.log", _stamped("Control", self.peer.pid, text))
 
-    def open(self, door: Door) -> int:
+    def open(self, door: Door) -> None:
         token = secrets.token_hex(16)
         self.world.doors[token] = door
-        return self.order(LISTEN, door.directory, token)
+        self.order(LISTEN, door.directory, token)
 
     def close(self, server: Server, namespace: str | None = None) -> None:
         for token, door in reversed(list(self.world.doors.items())):
@@ -304,11 +302,9 @@ def _usable(world: World, peer: Peer) -> list[Gpu]:
 
 
 @operation("mps.done")
-def _done(world: World, peer: Peer, result: str) -> None:
+def _done(world: World, peer: Peer) -> None:
     assert peer.daemon is not None
     peer.daemon.obeyed += 1
-    if int(result) < 0:
-        peer.daemon.results[peer.daemon.obeyed] = int(result)
 
 
 @operation("mps.stop")

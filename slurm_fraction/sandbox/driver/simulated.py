@@ -138,10 +138,11 @@ class SimulatedDriver:
                 daemon.kill()
 
     def state(self) -> dict[str, Any]:
-        """All of it: `{"nodes": {NODE: {"gpus", "daemons", "cgroups"}}, "cost": {"calls", "cpu_seconds"}}`
+        """All of it: `{"nodes": {NODE: {"gpus", "daemons", "cgroups"}}, "waiting", "cost"}`
 
         `gpus` is in Slurm's order (see `gpu`), `daemons` lists the MPS control daemons, `cgroups` maps each
-        cgroup to its controllers, and `cost` is what the simulator has spent on answering.
+        cgroup to its controllers, `waiting` lists the pids that hang in a call, and `cost` has the `calls`
+        that the simulator has answered and their `cpu_seconds`.
         """
         state: dict[str, Any] = self._control("state")
         return state
@@ -164,7 +165,10 @@ class SimulatedDriver:
         return gpu
 
     def adopt(self, pid: int, node: str, job_id: int) -> None:
-        """Move a process into a job that has a step running, as pam_slurm_adopt does."""
+        """Move a process into a job that has a step running, as pam_slurm_adopt does.
+
+        With real cgroups this gives it only the job's node and GPUs: write to `cgroup.procs` yourself.
+        """
         self._control("adopt", pid, node, job_id)
 
     def start_step(self, pid: int, node: str, job_id: int, step: int = 0, gpus: Sequence[int] = (0,)) -> None:

@@ -22,8 +22,7 @@ _STEP_NAMES = {EXTERN: "extern", str(0xFFFFFFFB): "batch", str(0xFFFFFFFA): "int
 class Job:
     """A job on one node. It exists from its first step's start to its last step's end."""
 
-    #: The steps that run, each with the pid of its slurmstepd.
-    steps: dict[str, int] = field(default_factory=dict)
+    steps: list[str] = field(default_factory=list)
     #: Every GPU that one of its tasks has been given.
     gpus: list[Gpu] = field(default_factory=list)
 
@@ -32,10 +31,10 @@ def _cgroup(world: World, node: str, job: int, step: str, *below: str) -> Cgroup
     if world.host_tree:
         return None
     tree, group = world.trees[node], world.trees[node].scope
-    *inner, leaf = [f"job_{job}", f"step_{_STEP_NAMES.get(step, step)}", *below]
-    for name in inner:
+    names = [f"job_{job}", f"step_{_STEP_NAMES.get(step, step)}", *below]
+    for name in names[:-1]:
         group = tree.make(group, name, delegate=True)
-    return tree.make(group, leaf)
+    return tree.make(group, names[-1])
 
 
 def _job(world: World, node: str, job: str) -> Job:
@@ -48,7 +47,7 @@ def _job(world: World, node: str, job: str) -> Job:
 def step_start(world: World, peer: Peer, node: str, job: str, step: str) -> str:
     if not peer.privileged or node not in world.gpus:
         raise Refusal(errno.EPERM)
-    world.jobs.setdefault((node, int(job)), Job()).steps[step] = peer.pid
+    world.jobs.setdefault((node, int(job)), Job()).steps.append(step)
     seat = Seat(node, int(job), _cgroup(world, node, int(job), step, "slurm"), None)
     _cgroup(world, node, int(job), step, "user", "task_special")
     return str(world.seating.mark(peer.pid, seat))
@@ -74,7 +73,7 @@ def _task_start(world: World, peer: Peer, node: str, job: str, step: str, task: 
 def adoption_seat(world: World, node: str, job: str) -> Seat:
     """pam_slurm_adopt uses the extern step. Without `PrologFlags=Contain` there is none, so any step does."""
     record = _job(world, node, job)
-    step = EXTERN if EXTERN in record.steps else next(iter(record.steps))
+    step = EXTERN if EXTERN in record.steps else record.steps[0]
     return Seat(
         node, int(job), _cgroup(world, node, int(job), step, "user", "task_special"), record.gpus or None
     )
@@ -83,8 +82,9 @@ def adoption_seat(world: World, node: str, job: str) -> Seat:
 @operation("slurm.step_end")
 def step_end(world: World, peer: Peer, node: str, job: str, step: str) -> str:
     record = _job(world, node, job)
-    if not peer.privileged or record.steps.pop(step, None) is None:
+    if not peer.privileged or step not in record.steps:
         raise Refusal(errno.EPERM)
+    record.steps.remove(step)
     if not record.steps:
         del world.jobs[node, int(job)]
     tasks = _cgroup(world, node, int(job), step, "user")

@@ -78,6 +78,7 @@ class World:
         self.unloaded: set[str] = set()
         self.rigged = False
         self.unsafe_kill = "harmless"
+        self.waiting: set[Peer] = set()
         self.calls = 0
         self.cpu_seconds = 0.0
         self._farewells: dict[int, Callable[[], None]] = {}
@@ -102,7 +103,9 @@ class World:
     def wait(self, peer: Peer, condition: Callable[[], object]) -> None:
         """Keep a caller waiting, for ever if need be, while the others are served."""
         while not condition():
+            self.waiting.add(peer)
             self.changed.wait(0.1)
+            self.waiting.discard(peer)
             if peer.gone:
                 raise ConnectionResetError("the caller hung up")
             self.reap()

@@ -6,15 +6,12 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-enum { MAX_WRITERS = 1024, NOT_OURS = -2 };
+enum { NOT_OURS = -2 };
 
 #define LIBC(name)                                   \
 	static __typeof__(name) *libc;               \
 	if (!libc)                                   \
 	libc = dlsym(RTLD_NEXT, #name)
-
-/* Descriptors open for writing on a control file. The inode tells when a number has been reused. */
-static struct { char *path; ino_t inode; dev_t device; } writers[MAX_WRITERS];
 
 static int in_tree(const char *path)
 {
@@ -47,24 +44,18 @@ static int outcome(int code)
 	return code ? -1 : 0;
 }
 
+/* Returns a sealed file in memory: with the contents for a reader, and with the path for a writer. */
 static int open_served(int directory, const char *path, int flags)
 {
 	char full[2 * PATH_MAX], *text;
-	struct stat status;
 	if (flags & (O_PATH | O_DIRECTORY) || !served(directory, path, full))
 		return NOT_OURS;
-	int code = ask(ONCE, &text, "cgroup.read" FS "%s", full), writing = (flags & O_ACCMODE) != O_RDONLY;
-	if (code == NO_DAEMON)
-		return free(text), NOT_OURS;
-	int fd = outcome(code) ? -1 : memfd_create("cgroup", flags & O_CLOEXEC ? MFD_CLOEXEC : 0);
-	if (fd >= 0 && pwrite(fd, text, strlen(text), 0) < 0)
+	int code = ask(ONCE, &text, "cgroup.read" FS "%s", full), fd = NOT_OURS;
+	const char *contents = (flags & O_ACCMODE) == O_RDONLY ? text : full;
+	if (code != NO_DAEMON)
+		fd = outcome(code) ?: memfd_create("cgroup", MFD_ALLOW_SEALING | (flags & O_CLOEXEC ? MFD_CLOEXEC : 0));
+	if (fd >= 0 && (pwrite(fd, contents, strlen(contents), 0) < 0 || fcntl(fd, F_ADD_SEALS, F_SEAL_WRITE)))
 		close(fd), fd = -1;
-	if (writing && fd >= 0 && fd < MAX_WRITERS && !fstat(fd, &status)) {
-		free(writers[fd].path);
-		writers[fd].path = strdup(full);
-		writers[fd].inode = status.st_ino;
-		writers[fd].device = status.st_dev;
-	}
 	free(text);
 	return fd;
 }
@@ -84,15 +75,18 @@ int open64(const char *path, int flags, ...) OPENER(open64, AT_FDCWD, path, flag
 int openat(int at, const char *path, int flags, ...) OPENER(openat, at, at, path, flags)
 int openat64(int at, const char *path, int flags, ...) OPENER(openat64, at, at, path, flags)
 
+/* The seal makes a write fail, which is the cue to pass it on. One that bypasses this function, as stdio's
+ * does, just fails: none is lost in silence. */
 ssize_t write(int fd, const void *data, size_t size)
 {
-	struct stat status;
 	LIBC(write);
-	if (fd < 0 || fd >= MAX_WRITERS || !writers[fd].path || fstat(fd, &status) ||
-	    status.st_ino != writers[fd].inode || status.st_dev != writers[fd].device)
-		return libc(fd, data, size);
-	int code = ask(ONCE, NULL, "cgroup.write" FS "%s" FS "%.*s", writers[fd].path, (int)size, data);
-	return outcome(code) ? -1 : (ssize_t)size;
+	ssize_t written = libc(fd, data, size);
+	if (written >= 0 || errno != EPERM)
+		return written;
+	char path[PATH_MAX] = "";
+	if (fcntl(fd, F_GET_SEALS) < 0 || pread(fd, path, sizeof path - 1, 0) < 0 || !in_tree(path))
+		return outcome(EPERM);
+	return outcome(ask(ONCE, NULL, "cgroup.write" FS "%s" FS "%.*s", path, (int)size, data)) ?: (ssize_t)size;
 }
 
 int mkdir(const char *path, mode_t mode)

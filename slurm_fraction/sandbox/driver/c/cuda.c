@@ -28,16 +28,6 @@ static int call(char **text, const char *format, ...)
 	return code == NO_DAEMON ? UNKNOWN : code;
 }
 
-#define NEXT next_number(&rest)
-#define ANSWER(unpack, ...)                    \
-	char *text;                            \
-	int code = call(&text, __VA_ARGS__);   \
-	char *rest = text;                     \
-	if (!code) {                           \
-		unpack;                        \
-	}                                      \
-	free(text);                            \
-	return code
 #define FACT(name) "cuda.fact" FS "%d" FS name, device
 #define CURRENT ((int)current - 1)
 
@@ -60,19 +50,51 @@ int cuInit(unsigned flags)
 int cuDriverGetVersion(int *out) { ANSWER(*out = NEXT, "cuda.version"); }
 int cuDeviceGetCount(int *out) { ANSWER(*out = NEXT, "cuda.count"); }
 int cuDeviceGet(int *out, int device) { ANSWER(*out = device, FACT("name")); }
-int cuDeviceGetName(char *out, int size, int device) { ANSWER(snprintf(out, size, "%s", text), FACT("name")); }
-int cuDeviceGetUuid_v2(char out[16], int device) { ANSWER(for (int i = 0; i < 16; i++) out[i] = NEXT, FACT("uuid")); }
+
+int cuDeviceGetName(char *out, int size, int device)
+{
+	ANSWER(snprintf(out, size, "%s", text), FACT("name"));
+}
+
+int cuDeviceGetUuid_v2(char out[16], int device)
+{
+	ANSWER(for (int i = 0; i < 16; i++) out[i] = NEXT, FACT("uuid"));
+}
+
 int cuDeviceTotalMem_v2(size_t *out, int device) { ANSWER(*out = NEXT, FACT("total")); }
 int cuDeviceGetAttribute(int *out, int which, int device) { ANSWER(*out = NEXT, FACT("attribute%d"), which); }
-int cuDevicePrimaryCtxRetain(uintptr_t *out, int device) { ANSWER(*out = device + 1, "cuda.retain" FS "%d", device); }
+
+int cuDevicePrimaryCtxRetain(uintptr_t *out, int device)
+{
+	ANSWER(*out = device + 1, "cuda.retain" FS "%d", device);
+}
+
 int cuDevicePrimaryCtxRelease_v2(int device) { ANSWER(, "cuda.release" FS "%d", device); }
 int cuCtxSetCurrent(uintptr_t context) { return current = context, 0; }
-int cuMemGetInfo_v2(size_t *room, size_t *total) { ANSWER(*room = NEXT; *total = NEXT, "cuda.memory" FS "%d", CURRENT); }
-int cuMemAlloc_v2(u64 *out, size_t size) { ANSWER(*out = NEXT, "cuda.allocate" FS "%d" FS "%zu", CURRENT, size); }
-int cuMemAllocManaged(u64 *out, size_t size, unsigned flags) { ANSWER(*out = NEXT, "cuda.allocate_managed" FS "%d", CURRENT); }
+
+int cuMemGetInfo_v2(size_t *room, size_t *total)
+{
+	ANSWER(*room = NEXT; *total = NEXT, "cuda.memory" FS "%d", CURRENT);
+}
+
+int cuMemAlloc_v2(u64 *out, size_t size)
+{
+	ANSWER(*out = NEXT, "cuda.allocate" FS "%d" FS "%zu", CURRENT, size);
+}
+
+int cuMemAllocManaged(u64 *out, size_t size, unsigned flags)
+{
+	ANSWER(*out = NEXT, "cuda.allocate_managed" FS "%d", CURRENT);
+}
+
 int cuMemFree_v2(u64 address) { ANSWER(, "cuda.free" FS "%d" FS "%llu", CURRENT, address); }
 int cuMemsetD8_v2(u64 address, unsigned char value, size_t size) { ANSWER(, "cuda.check" FS "%d", CURRENT); }
-int cuModuleLoadData(uintptr_t *out, const void *image) { ANSWER(*out = current, "cuda.check" FS "%d", CURRENT); }
+
+int cuModuleLoadData(uintptr_t *out, const void *image)
+{
+	ANSWER(*out = current, "cuda.check" FS "%d", CURRENT);
+}
+
 int cuModuleGetFunction(uintptr_t *out, uintptr_t module, const char *name) { return *out = module, 0; }
 
 int cuLaunchKernel(uintptr_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
@@ -87,7 +109,7 @@ int cuCtxSynchronize(void)
 {
 	if (__sync_lock_test_and_set(&launched, 0))
 		usleep(KERNEL_MICROSECONDS);
-	ANSWER(, "cuda.check" FS "%d", CURRENT);
+	ANSWER(, "cuda.synchronize" FS "%d", CURRENT);
 }
 
 int cuGetErrorName(int code, const char **out)

@@ -158,6 +158,19 @@ static u64 next_number(char **rest)
 	return strtoull(next_field(rest), NULL, 10);
 }
 
+/* The body of a library function: asks through the library's own `call` and, on success, runs `unpack`, in
+ * which NEXT is the reply's next number. */
+#define NEXT next_number(&rest)
+#define ANSWER(unpack, ...)                          \
+	char *text;                                  \
+	int code = call(&text, __VA_ARGS__);         \
+	__attribute__((unused)) char *rest = text;   \
+	if (!code) {                                 \
+		unpack;                              \
+	}                                            \
+	free(text);                                  \
+	return code
+
 /* The vendor's default lies in /tmp, where sandboxes would meet each other and the host's own MPS. */
 static const char *pipe_directory(void)
 {

@@ -22,17 +22,6 @@ static int call(char **text, const char *format, ...)
 	return code == NO_DAEMON ? DRIVER_NOT_LOADED : code;
 }
 
-/* Asks the daemon and, on success, runs `unpack`, in which NEXT is the reply's next number. */
-#define NEXT next_number(&rest)
-#define ANSWER(unpack, ...)                    \
-	char *text;                            \
-	int code = call(&text, __VA_ARGS__);   \
-	char *rest = text;                     \
-	if (!code) {                           \
-		unpack;                        \
-	}                                      \
-	free(text);                            \
-	return code
 #define FACT(name) "nvml.fact" FS "%lu" FS name, gpu
 
 static int copy_text(char *buffer, unsigned size, const char *text)
@@ -60,26 +49,70 @@ int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { return users ? (__sync_fetch_and_sub(&users, 1), 0) : UNINITIALIZED; }
 const char *nvmlErrorString(int code) { return code ? "Unknown Error" : "Success"; }
 
-int nvmlSystemGetDriverVersion(char *out, unsigned size) { ANSWER(code = copy_text(out, size, text), "nvml.version"); }
+int nvmlSystemGetDriverVersion(char *out, unsigned size)
+{
+	ANSWER(code = copy_text(out, size, text), "nvml.version");
+}
+
 int nvmlSystemGetCudaDriverVersion_v2(int *out) { ANSWER(*out = NEXT, "cuda.version"); }
 int nvmlSystemGetCudaDriverVersion(int *out) { return nvmlSystemGetCudaDriverVersion_v2(out); }
 int nvmlDeviceGetCount_v2(unsigned *out) { ANSWER(*out = NEXT, "nvml.count"); }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *out) { ANSWER(*out = NEXT, "nvml.by_index" FS "%u", index); }
-int nvmlDeviceGetHandleByUUID(const char *uuid, device *out) { ANSWER(*out = NEXT, "nvml.by_uuid" FS "%s", uuid); }
 
-int nvmlDeviceGetUUID(device gpu, char *out, unsigned size) { ANSWER(code = copy_text(out, size, text), FACT("uuid")); }
-int nvmlDeviceGetName(device gpu, char *out, unsigned size) { ANSWER(code = copy_text(out, size, text), FACT("name")); }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *out)
+{
+	ANSWER(*out = NEXT, "nvml.by_index" FS "%u", index);
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, device *out)
+{
+	ANSWER(*out = NEXT, "nvml.by_uuid" FS "%s", uuid);
+}
+
+int nvmlDeviceGetUUID(device gpu, char *out, unsigned size)
+{
+	ANSWER(code = copy_text(out, size, text), FACT("uuid"));
+}
+
+int nvmlDeviceGetName(device gpu, char *out, unsigned size)
+{
+	ANSWER(code = copy_text(out, size, text), FACT("name"));
+}
+
 int nvmlDeviceGetIndex(device gpu, unsigned *out) { ANSWER(*out = NEXT, FACT("index")); }
 int nvmlDeviceGetMinorNumber(device gpu, unsigned *out) { ANSWER(*out = NEXT, FACT("minor")); }
 int nvmlDeviceGetComputeMode(device gpu, int *out) { ANSWER(*out = NEXT, FACT("compute_mode")); }
 int nvmlDeviceGetPersistenceMode(device gpu, int *out) { ANSWER(*out = NEXT, FACT("persistence")); }
 int nvmlDeviceGetAccountingMode(device gpu, int *out) { ANSWER(*out = NEXT, FACT("accounting")); }
-int nvmlDeviceGetAccountingBufferSize(device gpu, unsigned *out) { ANSWER(*out = NEXT, FACT("accounting_size")); }
-int nvmlDeviceGetMigMode(device gpu, unsigned *now, unsigned *pending) { ANSWER(*now = *pending = NEXT, FACT("mig")); }
-int nvmlDeviceGetUtilizationRates(device gpu, unsigned out[2]) { ANSWER(out[0] = NEXT; out[1] = NEXT, FACT("utilization")); }
-int nvmlDeviceGetCudaComputeCapability(device gpu, int *major, int *minor) { ANSWER(*major = NEXT; *minor = NEXT, FACT("capability")); }
-int nvmlDeviceSetComputeMode(device gpu, int mode) { ANSWER(, "nvml.set_compute_mode" FS "%lu" FS "%d", gpu, mode); }
-int nvmlDeviceSetAccountingMode(device gpu, int on) { ANSWER(, "nvml.set_accounting" FS "%lu" FS "%d", gpu, on); }
+
+int nvmlDeviceGetAccountingBufferSize(device gpu, unsigned *out)
+{
+	ANSWER(*out = NEXT, FACT("accounting_size"));
+}
+
+int nvmlDeviceGetMigMode(device gpu, unsigned *now, unsigned *pending)
+{
+	ANSWER(*now = *pending = NEXT, FACT("mig"));
+}
+
+int nvmlDeviceGetUtilizationRates(device gpu, unsigned out[2])
+{
+	ANSWER(out[0] = NEXT; out[1] = NEXT, FACT("utilization"));
+}
+
+int nvmlDeviceGetCudaComputeCapability(device gpu, int *major, int *minor)
+{
+	ANSWER(*major = NEXT; *minor = NEXT, FACT("capability"));
+}
+
+int nvmlDeviceSetComputeMode(device gpu, int mode)
+{
+	ANSWER(, "nvml.set_compute_mode" FS "%lu" FS "%d", gpu, mode);
+}
+
+int nvmlDeviceSetAccountingMode(device gpu, int on)
+{
+	ANSWER(, "nvml.set_accounting" FS "%lu" FS "%d", gpu, on);
+}
 
 struct pci { char legacy[16]; unsigned domain, bus, slot, device_id, subsystem_id; char bus_id[32]; };
 

@@ -12,10 +12,10 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-/* Replies to "mps.main" that are not exit codes, and the orders that a daemon takes. See mps.py. */
+/* Replies to "mps.main" that are not exit codes, and the orders that a daemon takes. See mps*.py. */
 enum { BE_DAEMON = 1000, BE_CLIENT };
 enum { LISTEN = 1, CLOSE, SPAWN, LOG, READY, EXIT };
-enum { MAX_SOCKETS = 1024, LINE = 0, INPUT = 1, FIRST_SOCKET = 2 };
+enum { LONGEST_PIPE_DIRECTORY = 87, MAX_SOCKETS = 1024, LINE = 0, INPUT = 1, FIRST_SOCKET = 2 };
 
 static struct pollfd watched[MAX_SOCKETS];
 static struct { char *directory, token[TOKEN_SIZE]; } doors[MAX_SOCKETS];
@@ -61,16 +61,15 @@ static int bind_to(const char *directory, const char *name)
 	return fd;
 }
 
-static int open_door(const char *directory, const char *token)
+static void open_door(const char *directory, const char *token)
 {
 	mkdir(directory, 0777);
 	int fd = watching < MAX_SOCKETS ? bind_to(directory, "control") : -1;
 	if (fd < 0)
-		return -1;
+		return;
 	doors[watching].directory = strdup(directory);
 	strncpy(doors[watching].token, token, TOKEN_SIZE - 1);
 	watched[watching++] = (struct pollfd){fd, POLLIN};
-	return 0;
 }
 
 static void close_door(const char *directory)
@@ -88,11 +87,10 @@ static void close_door(const char *directory)
 }
 
 /* A server does nothing but exist, until the simulator hangs up on it. */
-static int spawn_server(const char *key, uid_t uid)
+static void spawn_server(const char *key, uid_t uid)
 {
-	pid_t child = fork();
-	if (child)
-		return child;
+	if (fork())
+		return;
 	for (int i = 0; i < watching; i++)
 		close(watched[i].fd);
 	close(lock);
@@ -130,17 +128,17 @@ static void tell(const char *format, ...)
 static void obey(void)
 {
 	char *text;
-	int order = hear(watched[LINE].fd, &text), result = 0;
+	int order = hear(watched[LINE].fd, &text);
 	char *rest = text, *first = next_field(&rest), *second = next_field(&rest);
 	switch (order) {
 	case LISTEN:
-		result = open_door(first, second);
+		open_door(first, second);
 		break;
 	case CLOSE:
 		close_door(first);
 		break;
 	case SPAWN:
-		result = spawn_server(first, atol(second));
+		spawn_server(first, atol(second));
 		break;
 	case LOG:
 		write_log(first, second, next_field(&rest));
@@ -166,7 +164,7 @@ static void obey(void)
 	default:
 		exit(1);
 	}
-	tell("mps.done" FS "%d", result);
+	tell("mps.done");
 	free(text);
 }
 
@@ -199,8 +197,7 @@ static void detach(void)
 
 static void claim_pipe_directory(void)
 {
-	struct sockaddr_un longest;
-	if (socket_address(&longest, pipes, "control_privileged") || strlen(pipes) > 87)
+	if (strlen(pipes) > LONGEST_PIPE_DIRECTORY)
 		exit(1);
 	umask(0);
 	mkdir(pipes, 0777);
@@ -208,7 +205,7 @@ static void claim_pipe_directory(void)
 	if (lock < 0)
 		exit(1);
 	if (flock(lock, LOCK_EX | LOCK_NB)) {
-		fputs("An instance of this daemon is already running\n", stderr);
+		puts("An instance of this daemon is already running");
 		exit(1);
 	}
 	close(bind_to(pipes, "control_privileged"));
