@@ -50,8 +50,8 @@ class Record(NamedTuple):
 
     def number(self, key: str) -> int | None:
         """The value of an optional key, or None if it is absent or no whole number."""
-        value = self.text(key)
-        return int(value) if value and len(value) < 19 and value.isdecimal() else None
+        value = self.extra.partition(f";{key}=")[2].partition(";")[0]
+        return int(value) if value.isdecimal() and len(value) < 19 else None
 
     def plus(self, **keys: int | str | None) -> Record:
         """This record with more optional keys. Those that are None are left out."""

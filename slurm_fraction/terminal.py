@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import sys
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from functools import lru_cache
+from itertools import islice, repeat
 
 import click
 
 MISSING = "-"
+
+_BLOCK = 1000
 
 
 def printable(text: str) -> str:
@@ -42,7 +45,9 @@ def amount(value: float | None) -> str:
     """Hours and the like, with fewer decimals as they grow."""
     if value is None:
         return MISSING
-    return f"{value:,.0f}" if value >= 100 or not value else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+    if value >= 100 or not value:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 1 else f"{value:.2f}" if value >= 0.005 else "<0.01"
 
 
 def duration(seconds: float | None) -> str:
@@ -82,34 +87,46 @@ class Column:
 
 
 def table(
-    columns: Sequence[Column], rows: Sequence[Sequence[str]], width: int | None = None
+    columns: Sequence[Column], rows: Iterable[Sequence[str]], width: int | None = None
 ) -> Iterator[str]:
-    """The lines of a table, without the columns that are empty throughout."""
-    filled = [(column, texts) for column, texts in zip(columns, zip(*rows)) if any(texts)]
-    shown = [(column, _padded(column, (column.title, *texts))) for column, texts in filled]
-    for entry in sorted(shown, key=lambda entry: -entry[0].expendable):
-        if width and entry[0].expendable and sum(_cells(texts[0]) + 2 for _, texts in shown) - 2 > width:
-            shown.remove(entry)
-    lines = map(str.rstrip, map("  ".join, zip(*(texts for _, texts in shown))))
-    for header in lines:
-        yield click.style(header, bold=True)
+    """The lines of a table. A long one is laid out in blocks, and a column widens if one needs it."""
+    remaining = iter(rows)
+    block = [[column.title for column in columns], *islice(remaining, _BLOCK)]
+    cells = list(zip(*block))
+    widths = [max(map(_cells, texts)) for texts in cells]
+    shown = [at for at, texts in enumerate(cells) if len(block) > _BLOCK or any(texts[1:])]
+    for at in sorted(shown, key=lambda at: -columns[at].expendable):
+        if width and columns[at].expendable and sum(widths[at] + 2 for at in shown) - 2 > width:
+            shown.remove(at)
+    titled = True
+    while cells:
+        padded = []
+        for at in shown:
+            widths[at], texts = _padded(columns[at], cells[at], widths[at])
+            padded.append(texts)
+        lines = map(str.rstrip, map("  ".join, zip(*padded)))
+        if titled and shown:
+            yield click.style(next(lines), bold=True)
         yield from lines
+        titled, cells = False, list(zip(*islice(remaining, _BLOCK)))
 
 
-def _padded(column: Column, texts: Sequence[str]) -> list[str]:
+def _padded(column: Column, texts: Sequence[str], least: int) -> tuple[int, Iterable[str]]:
     justify = str.rjust if column.right else str.ljust
     joined = "".join(texts)
     if joined.isascii() and "\x1b" not in joined and not column.colours:
-        return list(map(justify, texts, repeat(max(map(len, texts)))))
+        width = max(least, *map(len, texts))
+        return width, map(justify, texts, repeat(width))
     cells = {text: _cells(text) for text in set(texts)}
-    width = max(cells.values())
+    width = max(least, *cells.values())
     padded = {text: justify(text, width + len(text) - own) for text, own in cells.items()}
     for text, colour in (column.colours or {}).items():
         if text in padded:
             padded[text] = padded[text].replace(text, click.style(text, fg=colour))
-    return [padded[text] for text in texts]
+    return width, map(padded.__getitem__, texts)
 
 
+@lru_cache(maxsize=4096)
 def _cells(text: str) -> int:
     """How many cells of a terminal `text` fills."""
     if text.isascii() and "\x1b" not in text:

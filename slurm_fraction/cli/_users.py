@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 import sys
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 import click
 
@@ -31,12 +33,18 @@ def terminal_width() -> int | None:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
+def stdout() -> TextIO:
+    """Standard output, spelling out whatever in a job's name its encoding lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    return sys.stdout
+
+
 def echo_lines(lines: Iterable[str]) -> None:
-    remaining = iter(lines)
+    """Styles are kept only for a terminal."""
+    out, remaining = stdout(), iter(lines)
+    styled = out.isatty() and not os.environ.get("NO_COLOR")
     while batch := list(islice(remaining, 1000)):
-        text = "\n".join(batch)
-        encoding = sys.stdout.encoding or "ascii"
-        click.echo(
-            text.encode(encoding, "backslashreplace").decode(encoding),
-            color=False if os.environ.get("NO_COLOR") else None,
-        )
+        text = "\n".join(batch) + "\n"
+        out.write(text if styled or "\x1b" not in text else click.unstyle(text))
+    out.flush()

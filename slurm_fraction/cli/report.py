@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from slurm_fraction.accounting.report import export, source, text
 from slurm_fraction.accounting.report.selection import DEFAULT_START, Selection
 from slurm_fraction.accounting.report.totals import By, Summary
 from slurm_fraction.cli._options import Size, config_option, json_option
-from slurm_fraction.cli._users import echo_lines, site_config, terminal_width
+from slurm_fraction.cli._users import echo_lines, site_config, stdout, terminal_width
 from slurm_fraction.config import Config
 from slurm_fraction.slurm.client import SlurmClient
 
@@ -83,8 +82,6 @@ def command(
     selection = Selection(**{**filters, "allusers": filters["allusers"] or by != "job"})
     assume = source.Assumptions(config.min_size_mib, gpu_memory, trust_comment)
     summary = Summary(by)
-    # Rows make no cycles, and looking for them in a long table takes a tenth of the time.
-    gc.disable()
     with (
         source.from_file(saved, selection, assume)
         if saved
@@ -96,10 +93,11 @@ def command(
             html.write_text(page.render(jobs, summary), encoding="utf-8")
             click.echo(f"Wrote {html}.", err=True)
         elif as_csv or as_json:
-            (export.write_csv if as_csv else export.write_json)(jobs, summary, sys.stdout)
+            (export.write_csv if as_csv else export.write_json)(jobs, summary, stdout())
+            sys.stdout.flush()
         else:
             echo_lines(text.lines(jobs, summary, in_full=bool(selection.jobs), width=terminal_width()))
     for line in text.omissions(jobs):
         click.echo(line, err=True)
-    if not summary.total.jobs and (selection.jobs or jobs.first_problem):
+    if not jobs.jobs and (selection.jobs or jobs.first_problem):
         sys.exit(1)

@@ -8,19 +8,23 @@ import io
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from functools import lru_cache
 from typing import BinaryIO
 
 from slurm_fraction.errors import FractionError
 
 # Slurm prints these raw, so they may hold the delimiter or a line break.
 _FREE_TEXT = {"jobname", "comment", "workdir", "submitline", "constraints", "extra", "wckey", "container"}
-_JOB_ID = re.compile(r"(?<![a-z])job[ _]?id(raw)?(?![a-z])", re.IGNORECASE)
+_JOB_ID = ("jobid", "jobidraw")
 _DELIMITER = re.compile(r"\|[0-9a-f]{8,}\||[|,;\t]")
 _SPREADSHEET = (",", ";", "\t")
 _HEADER_WITHIN = 20
 _LONGEST_LINE = 1 << 20
 _NO_TIME = ("", "unknown", "none", "n/a")
 _DURATION = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,6}):)?(\d{1,2}):(\d\d)(?:\.\d+)?")
+# sacct's times and durations end like this. Looking the end up, and the hour before it, is several times
+# quicker than parsing the whole.
+_PAST_THE_HOUR = {f":{second // 60:02}:{second % 60:02}": second for second in range(3600)}
 
 
 def _key(column: str) -> str:
@@ -38,7 +42,7 @@ class SacctTable:
         self.broken = 0
         self.first_broken_line: int | None = None
         self._text = _decoded(stream)
-        self._delimiter, self._header = self._find_header()
+        self._delimiter, self._header, self._quoting = self._find_header()
         self._keys = [_key(column) for column in self._header]
         self._free = [at for at, key in enumerate(self._keys) if key in _FREE_TEXT]
         self._used: set[int] = set()
@@ -62,11 +66,12 @@ class SacctTable:
     def rows(self) -> Iterator[list[str]]:
         """Each row's values. Blank lines and repeated headers are passed over, and broken rows counted."""
         header, width = self._header, len(self._header)
+        job_id = next(at for at, key in enumerate(self._keys) if key in _JOB_ID)
         head: list[str] | None = None
         for values in self._split():
             if head is not None:
                 # A line break in a free-text column: the row goes on here, unless this is a whole row.
-                if len(values) != width or len(head) == 1:
+                if len(values) != width or len(head) == 1 or not values[job_id][:1].isdigit():
                     values = [*head[:-1], f"{head[-1]}\n{values[0]}", *values[1:]]
                 else:
                     self._count_broken()
@@ -84,24 +89,23 @@ class SacctTable:
         if head is not None:
             self._count_broken()
 
-    def _find_header(self) -> tuple[str, list[str]]:
+    def _find_header(self) -> tuple[str, list[str], bool]:
+        """The delimiter, the columns, and whether values may be quoted, which sacct itself never does."""
         for _ in range(_HEADER_WITHIN):
             line = self._text.readline(_LONGEST_LINE).rstrip("\n")
             self.line += 1
             delimiter = _DELIMITER.search(line)
-            if delimiter and _JOB_ID.search(line):
-                if delimiter[0] in _SPREADSHEET:
-                    return delimiter[0], next(
-                        csv.reader([line], delimiter=delimiter[0], skipinitialspace=True)
-                    )
-                return delimiter[0], [column.strip('"') for column in line.split(delimiter[0])]
+            if delimiter:
+                header = [column.strip('" ') for column in line.split(delimiter[0])]
+                if any(_key(column) in _JOB_ID for column in header):
+                    return delimiter[0], header, delimiter[0] in _SPREADSHEET or '"|"' in line
         raise FractionError(
             f"{self.name} has no header with a JobID column: save `sacct -P` output, without --noheader"
         )
 
     def _split(self) -> Iterator[list[str]]:
         delimiter = self._delimiter
-        if delimiter in _SPREADSHEET:
+        if self._quoting:
             reader, above = csv.reader(self._text, delimiter=delimiter, skipinitialspace=True), self.line
             try:
                 for values in reader:
@@ -120,7 +124,7 @@ class SacctTable:
     def _mend(self, values: list[str]) -> list[str] | None:
         """Give the surplus delimiters back to the free text, if that leaves no doubt about a used column."""
         width = len(self._header)
-        if not self._free or self._delimiter in _SPREADSHEET:
+        if not self._free or self._quoting:
             return None if any(values[width:]) else values[:width]
         first, last = self._free[0], self._free[-1]
         if any(first < at < last and at not in self._free for at in self._used):
@@ -139,9 +143,21 @@ def _decoded(stream: BinaryIO) -> io.TextIOWrapper:
     return io.TextIOWrapper(buffered, "utf-16" if wide else "utf-8-sig", errors="replace")
 
 
+@lru_cache(maxsize=1024)
+def _hour(text: str) -> int | None:
+    try:
+        return int(datetime.fromisoformat(f"{text}:00").timestamp())
+    except (ValueError, OverflowError, OSError):
+        return None
+
+
 def parse_time(text: str) -> int | None:
     """Read ISO 8601, local unless it has an offset, or Unix seconds. None for `Unknown`; else ValueError."""
-    if text.isdecimal():
+    if len(text) == 19 and (seconds := _PAST_THE_HOUR.get(text[13:])) is not None:
+        hour = _hour(text[:13])
+        if hour is not None:
+            return hour + seconds
+    if text.isdecimal() and len(text) < 12:
         return int(text)
     try:
         return int(datetime.fromisoformat(text).timestamp())
@@ -156,8 +172,10 @@ def parse_time(text: str) -> int | None:
 
 def parse_duration(text: str) -> int:
     """Read `[DD-][HH:]MM:SS`, or plain seconds, as seconds. ValueError for anything else."""
+    if len(text) == 8 and text[:2].isdecimal() and (past := _PAST_THE_HOUR.get(text[2:])) is not None:
+        return int(text[:2]) * 3600 + past
     text = text.strip()
-    if text.isdecimal():
+    if text.isdecimal() and len(text) < 12:
         return int(text)
     match = _DURATION.fullmatch(text)
     if not match:

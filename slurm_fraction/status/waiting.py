@@ -14,6 +14,8 @@ from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.status.gpus import Gpu, request_of
 
+# Behind a job with no time limit, Slurm expects a start in a year.
+_NEVER = 180 * 86400
 _FOR_ROOM = re.compile(r"Resources|Priority|None|ReqNodeNotAvail|Nodes.required.for.job|$")
 _PLAIN = {
     "JobHeldUser": "It is held; `scontrol release {id}` lets it go.",
@@ -60,7 +62,7 @@ def explain(job: QueuedJob, gpus: Sequence[Gpu] | None, now: float) -> Wait:
         why = _room(job, request, gpus, planned)
     else:
         why = "It waits for the planner." if planned else f"Slurm's reason is {reason or 'None'}."
-    start = job.start_time if job.start_time and job.start_time > now and reason != "BeginTime" else None
+    start = job.start_time if reason != "BeginTime" and now < (job.start_time or 0) < now + _NEVER else None
     size, mode = (request.req_mib, request.mode) if request else (None, None)
     return Wait(job.address, job.user, job.name, size, mode, reason, why, start)
 

@@ -5,17 +5,15 @@ from __future__ import annotations
 import csv
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import islice
-from typing import Final, TextIO, Union
+from json.encoder import encode_basestring_ascii
+from typing import Final, TextIO
 
 from slurm_fraction.accounting.report.source import Source
 from slurm_fraction.accounting.report.totals import Summary, Totals
 from slurm_fraction.accounting.report.usage import IDLE, Usage
 from slurm_fraction.terminal import printable
-
-Row = tuple[Union[str, float, None], ...]
 
 JOB_KEYS = (
     *("job_id", "name", "user", "account", "state", "start", "elapsed_s", "wait_s"),
@@ -29,6 +27,14 @@ GROUP_KEYS = (
 )
 
 _TEXTS: Final = 5
+_FIGURES = {key: "%.4f" if key == "gib_hours" else "%s" for key in JOB_KEYS[_TEXTS:-1]}
+_CSV_FIGURES = ",".join(_FIGURES.values())
+_JSON_TEXTS = ", ".join(f'"{key}": %s' for key in JOB_KEYS[:_TEXTS])
+_JSON_FIGURES = ", ".join(
+    f'"{key}": "{form}"' if key in ("mode", "cap", "end") else f'"{key}": {form}'
+    for key, form in _FIGURES.items()
+)
+_HARMLESS = re.compile(",".join([r"(?:\w[\w.+-]*)?"] * _TEXTS), re.ASCII)
 # Also after a semicolon, where spreadsheets in many countries start a new cell.
 _FORMULA = re.compile(r'(^|;)(?=[ "]*[-=+@\uff0b\uff0d\uff1d\uff20])')
 
@@ -38,23 +44,27 @@ def _whole(value: float | None) -> int | None:
 
 
 def _hours(value: float | None) -> float | None:
-    return None if value is None else round(value * 10000) / 10000
+    return None if value is None else round(float(value), 4)
 
 
-def _job(usage: Usage) -> Row:
-    return (
-        *usage[:8],
-        *usage.record[:9],
-        _whole(usage.peak_pct),
-        _whole(usage.sm_of_share_pct),
-        _hours(usage.gib_hours),
-        _hours(usage.gpu_hours_saved),
-        usage.finding == IDLE,
-        usage.next_gres,
+def _figures(usage: Usage, template: str, missing: str) -> str:
+    """The values from `start` to `idle`. None needs quoting, and one format is far quicker than a library."""
+    peak_pct, sm_pct, saved = usage.peak_pct, usage.sm_of_share_pct, usage.gpu_hours_saved
+    values = (
+        usage[_TEXTS:8]
+        + usage.record[:9]
+        + (
+            None if peak_pct is None else round(peak_pct),
+            None if sm_pct is None else round(sm_pct),
+            usage.gib_hours,
+            None if saved is None else f"{saved:.4f}",
+            "true" if usage.finding == IDLE else "false",
+        )
     )
+    return (template % values).replace("None", missing)
 
 
-def _group(totals: Totals) -> Row:
+def _group(totals: Totals) -> tuple[float | None, ...]:
     return tuple((_hours if "hours" in key else _whole)(getattr(totals, key)) for key in GROUP_KEYS)
 
 
@@ -63,37 +73,40 @@ def _inert(text: str) -> str:
     return _FORMULA.sub(r"\1'", printable(text))
 
 
+def _cell(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text
+
+
 def write_csv(source: Source, summary: Summary, out: TextIO) -> None:
-    writer = csv.writer(out, lineterminator="\n")
-    if summary.by == "job":
-        writer.writerow(JOB_KEYS)
-        for usage in summary.passing(source):
-            row, texts = _job(usage), ";".join(usage[:_TEXTS])
-            if not texts.isprintable() or _FORMULA.search(texts):
-                row = (*map(_inert, usage[:_TEXTS]), *row[_TEXTS:])
-            writer.writerow(row)
-    else:
+    if summary.by != "job":
         summary.take(source)
+        writer = csv.writer(out, lineterminator="\n")
         writer.writerow((summary.by, *GROUP_KEYS))
         writer.writerows((_inert(name), *_group(totals)) for name, totals in summary.groups)
+        return
+    out.write(",".join(JOB_KEYS) + "\n")
+    for usage in source:
+        texts = ",".join(usage[:_TEXTS])
+        if not _HARMLESS.fullmatch(texts):
+            texts = ",".join(_cell(_inert(text)) for text in usage[:_TEXTS])
+        out.write(f"{texts},{_figures(usage, _CSV_FIGURES, '')},{_cell(usage.next_gres or '')}\n")
+
+
+def _json_job(usage: Usage) -> str:
+    figures, gres = _figures(usage, _JSON_FIGURES, "null").replace('"null"', "null"), usage.next_gres
+    texts = _JSON_TEXTS % tuple(map(encode_basestring_ascii, usage[:_TEXTS]))
+    return f'{{{texts}, {figures}, "next_gres": {encode_basestring_ascii(gres) if gres else "null"}}}'
 
 
 def write_json(source: Source, summary: Summary, out: TextIO) -> None:
-    rows: Iterator[dict[str, object]]
+    rows: Iterator[str]
     if summary.by == "job":
-        rows = (dict(zip(JOB_KEYS, _job(usage))) for usage in summary.passing(source))
+        rows = map(_json_job, summary.passing(source))
     else:
         summary.take(source)
         keys = (summary.by, *GROUP_KEYS)
-        rows = (dict(zip(keys, (name, *_group(totals)))) for name, totals in summary.groups)
-    out.write(f'{{"version": 1, "by": "{summary.by}", "{summary.by}s": [')
-    for number, batch in enumerate(_batches(rows)):
-        out.write(("," if number else "") + "\n" + json.dumps(batch, check_circular=False)[1:-1])
+        rows = (json.dumps(dict(zip(keys, (name, *_group(totals))))) for name, totals in summary.groups)
+    out.write(f'{{"version": 1, "by": "{summary.by}", "{summary.by}s": [\n{next(rows, "")}')
+    out.writelines(map(",\n".__add__, rows))
     total = json.dumps(dict(zip(GROUP_KEYS, _group(summary.total))))
-    out.write(f'\n], "total": {total},\n"skipped": {json.dumps(asdict(source.skipped))}}}\n')
-
-
-def _batches(rows: Iterable[dict[str, object]]) -> Iterator[list[dict[str, object]]]:
-    remaining = iter(rows)
-    while batch := list(islice(remaining, 200)):
-        yield batch
+    out.write(f'\n],\n"total": {total},\n"skipped": {json.dumps(asdict(source.skipped))}}}\n')

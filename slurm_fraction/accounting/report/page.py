@@ -18,6 +18,7 @@ from slurm_fraction.accounting.report.usage import HEADROOM_PCT, Usage
 
 _JOBS_LISTED = 500
 _JOBS_TO_SHRINK = 10
+_COMPARED = 12
 _MOST_COLUMNS = 45
 # Every time zone's midnight falls on a quarter hour.
 _QUARTER = 900
@@ -83,11 +84,20 @@ def render(source: Source, summary: Summary) -> str:
     for shown in (terminal.amount, terminal.clip, terminal.duration, terminal.gib, terminal.percent):
         environment.filters[shown.__name__] = shown
     step, periods = _periods(days)
+    sizes: list[tuple[str, float | None, float | None]]
+    if summary.by == "job":
+        sizes = [
+            (f"{job.job_id} {job.name}", job.record.req_mib, job.record.peak_mib) for job in biggest.jobs()
+        ]
+    else:
+        sizes = [(name, totals.req_mib, totals.peak_mib) for name, totals in summary.groups]
     return environment.get_template("page.html.j2").render(
         by="account" if summary.by == "account" else "user",
         groups=summary.groups,
         total=summary.total,
-        jobs=biggest.jobs() if summary.by == "job" else [],
+        by_job=summary.by == "job",
+        jobs=biggest.jobs(),
+        compared=[size for size in sizes if size[2] is not None][:_COMPARED],
         to_shrink=roomiest.jobs(),
         fits=fits,
         step=step,

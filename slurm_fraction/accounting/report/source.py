@@ -60,6 +60,8 @@ class Source:
     def __init__(self, stream: BinaryIO, name: str, selection: Selection, assume: Assumptions) -> None:
         self.table = table = SacctTable(stream, name)
         self.skipped = Skipped()
+        #: How many jobs have been read.
+        self.jobs = 0
         self.first_problem: str | None = None
         self._stream, self._assume, self._tests = stream, assume, selection.row_tests(table)
         table.require(*TRUSTED, "Comment")
@@ -72,7 +74,7 @@ class Source:
 
     def __iter__(self) -> Iterator[Usage]:
         stream = self._stream
-        size = os.fstat(stream.fileno()).st_size if stream.seekable() else None
+        size = _size(stream)
         if size is not None and size < _QUICK_BYTES:
             yield from self._usages(lambda: None)
             return
@@ -105,8 +107,8 @@ class Source:
         for number, row in enumerate(table.rows()):
             if not number % _ROWS_PER_TICK:
                 tick()
-            if "." in row[job_id]:
-                continue
+            if "." in row[job_id] and not any(row[at] for at in self._fields):
+                continue  # A step.
             row.append("")
             try:
                 if tests and not all(test(row) for test in tests):
@@ -129,6 +131,7 @@ class Source:
                 self.skipped.never_started += 1
                 continue
             gpu_mib = record.number("gpu_mib") or default_mib
+            self.jobs += 1
             yield Usage(
                 row[job_id].strip(),
                 row[name].strip(),
@@ -142,7 +145,7 @@ class Source:
                 min(record.req_mib / gpu_mib, 1) if gpu_mib else None,
                 record.gpus * elapsed / 3600 if elapsed else 0,
                 finding_of(record),
-                next_mib(record, state, min_mib),
+                next_mib(record, state, elapsed, min_mib),
                 gpu_mib,
             )
         self.skipped.unreadable += table.broken
@@ -203,3 +206,11 @@ def from_sacct(slurm: SlurmClient, selection: Selection, assume: Assumptions) ->
             Accounting(slurm).export(columns, selection.sacct_flags(), stream)
         stream.seek(0)
         yield Source(stream, "sacct", Selection(), assume)
+
+
+def _size(stream: BinaryIO) -> int | None:
+    """None for a pipe."""
+    try:
+        return os.fstat(stream.fileno()).st_size or None
+    except OSError:
+        return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import chain, islice
 
@@ -51,40 +51,41 @@ _GROUP_COLUMNS = (
 )
 
 # Most values come again and again, and formatting them is most of the time that a long table takes.
-_remembered = lru_cache(maxsize=1 << 16)
+_remembered = lru_cache(maxsize=1 << 14)
 gib, duration, percent = map(_remembered, (terminal.gib, terminal.duration, terminal.percent))
 _word = _remembered(partial(clip, length=16))
 
 
-def lines(source: Source, summary: Summary, *, in_full: bool, width: int | None) -> Iterable[str]:
-    """Read every job, then give the report's lines."""
+def lines(source: Source, summary: Summary, *, in_full: bool, width: int | None) -> Iterator[str]:
+    """The report. `width` is a terminal's, where nothing may be printed while the progress bar shows."""
     usages = summary.passing(source)
     if summary.by != "job":
         summary.take(source)
-        rows = [(clip(name, 32) or MISSING, *_group_cells(totals)) for name, totals in summary.groups]
-        body = terminal.table((Column(summary.by.upper()), *_GROUP_COLUMNS), rows, width)
+        groups = [(clip(name, 32) or MISSING, *_group_cells(totals)) for name, totals in summary.groups]
+        yield from terminal.table((Column(summary.by.upper()), *_GROUP_COLUMNS), groups, width)
     else:
         first = list(islice(usages, _IN_FULL + 1))
         if in_full and 0 < len(first) <= _IN_FULL:
-            return [line for usage in first for line in ("", *_in_full(usage, width))][1:]
-        body = terminal.table(_JOB_COLUMNS, [_job_cells(usage) for usage in chain(first, usages)], width)
-    total = summary.total
-    if not total.jobs:
-        return ["No finished fractional job matches."]
-    return chain(body, [""], *(textwrap.wrap(line, width or 200) for line in conclusions(total)))
+            yield from [line for usage in first for line in ("", *_in_full(usage, width))][1:]
+            return
+        table = terminal.table(_JOB_COLUMNS, map(_job_cells, chain(first, usages)), width)
+        yield from list(table) if width else table
+    if not source.jobs:
+        yield "No finished fractional job matches."
+        return
+    yield ""
+    for line in _conclusions(summary.total):
+        yield from textwrap.wrap(line, width or 200)
 
 
-@lru_cache(maxsize=128)
-def _bar(pct: int | None) -> str:
-    return "" if pct is None else f"{terminal.bar(pct / 100, 8)} {pct:3}%"
-
-
-def _peak_bar(pct: float | None) -> str:
-    return _bar(None if pct is None else round(pct))
+@_remembered
+def _bar(pct: float | None) -> str:
+    return "" if pct is None else f"{terminal.bar(pct / 100, 8)} {pct:3.0f}%"
 
 
 def _job_cells(usage: Usage) -> tuple[str, ...]:
     job_id, name, user, _, state, _, elapsed, wait, record, _, _, finding, _, _ = usage
+    peak_pct, sm_pct = usage.peak_pct, usage.sm_of_share_pct
     return (
         printable(job_id),
         _word(user),
@@ -94,9 +95,9 @@ def _job_cells(usage: Usage) -> tuple[str, ...]:
         duration(elapsed),
         gib(record.req_mib) if record.gpus == 1 else f"{record.gpus}x{gib(record.req_mib)}",
         gib(record.peak_mib),
-        _peak_bar(usage.peak_pct),
+        _bar(peak_pct and round(peak_pct)),
         percent(record.sm_pct),
-        percent(usage.sm_of_share_pct),
+        percent(sm_pct and round(sm_pct)),
         amount(usage.gib_hours),
         finding,
         usage.next_gres or "",
@@ -108,7 +109,7 @@ def _group_cells(totals: Totals) -> tuple[str, ...]:
         f"{totals.jobs:,}",
         gib(totals.req_mib),
         gib(totals.peak_mib),
-        _peak_bar(totals.peak_pct),
+        _bar(totals.peak_pct),
         percent(totals.sm_pct),
         percent(totals.sm_of_share_pct),
         amount(totals.gib_hours),
@@ -120,7 +121,7 @@ def _group_cells(totals: Totals) -> tuple[str, ...]:
     )
 
 
-def conclusions(total: Totals) -> Iterator[str]:
+def _conclusions(total: Totals) -> Iterator[str]:
     held = f"{count(total.jobs, 'job')} held {amount(total.gib_hours)} GiB-hours"
     if total.peak_pct is not None:
         held += f" and peaked at {percent(total.peak_pct)} of the memory asked for"

@@ -11,6 +11,8 @@ from slurm_fraction.sizes import format_mib
 #: Suggestions leave this much above the peak, which sampling may have missed part of.
 HEADROOM_PCT = 15
 NO_GPU = "no GPU"
+# Notebooks and servers end by being cancelled. A job that is cancelled sooner was probably a mistake.
+_SERVED_SECONDS = 600
 
 IDLE, OVER_LIMIT, EVICTED, LOST, UNMEASURED = "idle", "over limit", "evicted", "node lost", "not measured"
 _FINDINGS = {"over_limit": OVER_LIMIT, "evicted": EVICTED, "lost": LOST}
@@ -101,7 +103,7 @@ def finding_of(record: Record) -> str:
     return IDLE if record.peak_mib == 0 or record.sm_pct == 0 else ""
 
 
-def next_mib(record: Record, state: str, min_mib: int) -> int | None:
+def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) -> int | None:
     """How much memory to ask for next time. Only a job that got to do its work shows that less is enough."""
     peak = record.peak_mib
     if peak is None:
@@ -112,7 +114,8 @@ def next_mib(record: Record, state: str, min_mib: int) -> int | None:
     if record.end == "over_limit" or (state == "FAILED" and peak * 10 >= record.limit_mib * 9):
         # The peak is where the job was stopped, not what it needs.
         return max(fits, -(-record.limit_mib * 3 // 2048) * 1024)
-    if record.end != "ok" or state not in ("COMPLETED", "TIMEOUT", ""):
+    served = state == "CANCELLED" and (elapsed_s or 0) >= _SERVED_SECONDS
+    if record.end != "ok" or not (served or state in ("COMPLETED", "TIMEOUT", "")):
         return None
     if peak == 0:
         return 0

@@ -1,0 +1,158 @@
+"""`status` and `report` as an ordinary user runs them, on real Slurm."""
+
+import json
+import socket
+import urllib.request
+
+import pytest
+from support.cluster import wait_for
+
+GIB = 1024
+TOTAL = 79360
+
+
+def status(c, *options, **how):
+    return json.loads(c.out("slurm-fraction", "status", "--json", *options, **how))
+
+
+def running(c, gres, *options, **how):
+    job = c.sbatch(f"--gres={gres}", *options, **how)
+    c.wait_state(job, "RUNNING")
+    return job
+
+
+def test_each_gpu_its_jobs_the_room_and_why_a_job_waits(hard_cluster):
+    c = hard_cluster
+    own = running(c, "gpu_mem:50G", "-wn1")
+    other = running(c, "gpu_mem:10G", "-wn1", user=c.bob)
+    shared = running(c, "gpu_mem:8G,mode:sm", "-wn1")
+    whole = running(c, "gpu:1", "-wn2")
+    waiting = c.sbatch("--gres=gpu_mem:30G", "-wn1")
+    c.sbatch("--gres=gpu_mem:30G", "--hold", user=c.bob)
+    wait_for(lambda: c.squeue(waiting, "Reason") != "None", "the scheduler to pass the job over")
+
+    seen = status(c)
+    assert [
+        (gpu["node"], gpu["mode"], gpu["free_mib"], [(job["job_id"], job["mib"]) for job in gpu["jobs"]])
+        for gpu in seen["gpus"]
+    ] == [
+        ("n1", "timeslice", TOTAL - 60 * GIB, [(own, 50 * GIB), (other, 10 * GIB)]),
+        ("n1", "sm", TOTAL - 8 * GIB, [(shared, 8 * GIB)]),
+        ("n2", "timeslice", 0, [(whole, None)]),
+        ("n2", "sm", TOTAL, []),
+    ]
+    assert [wait["job_id"] for wait in seen["waiting"]] == [waiting]
+    assert "needs 30G on one timeslice GPU; the most that is free is 17.5G" in seen["waiting"][0]["why"]
+    assert [gpu["node"] for gpu in status(c, "-j", whole)["gpus"]] == ["n2"]
+
+    # What it offers does start.
+    c.cancel(waiting)
+    offers = [word for word in c.out("slurm-fraction", "status").split() if word.startswith("--gres=")]
+    assert offers == ["--gres=gpu_mem:17.5G,mode:timeslice", "--gres=gpu_mem:77.5G,mode:sm"]
+    for offer in offers:
+        c.wait_state(c.sbatch(offer), "RUNNING")
+    assert status(c)["largest"][0]["mib"] == 0
+
+
+def test_inside_a_job_it_shows_the_limit_and_live_use(hard_cluster):
+    c = hard_cluster
+    job = running(c, "gpu_mem:20G", "-wn1", script="slurm-fraction probe hold 7G --seconds 600")
+    running(c, "gpu_mem:10G", "-wn1")
+    inside = ("srun", "--overlap", f"--jobid={job}", "slurm-fraction", "status")
+
+    def holding():
+        (fraction,) = json.loads(c.out(*inside, "--json"))["fractions"]
+        return (fraction["used_mib"] or 0) >= 7 * GIB and fraction
+
+    fraction = wait_for(holding, "the agent to see the memory")
+    assert (fraction["limit_mib"], fraction["level"]) == (20 * GIB, "hard")
+    assert "Limit   20G, hard" in c.out(*inside)
+    c.stop("agent-n1")
+    blind = c.out(*inside)
+    assert "Limit   20G, hard" in blind
+    assert "Used    not measured" in blind
+
+
+def test_a_jobs_name_forges_no_row(hard_cluster):
+    c = hard_cluster
+    honest = running(c, "gpu_mem:20G", "-wn1")
+    record = "sf1:mode=sm;cap=hard;gpus=1;req_mib=1;limit_mib=1;peak_mib=1;avg_mib=1;sm_pct=1;end=ok"
+    name = (
+        f"a|b\nJobId={honest} JobName=x\n   JOB_GRES=shard:9\n999|x|root||COMPLETED|1|1|1||{record}|\x1b[2J"
+    )
+    running(c, "none", f"--job-name={name}", f"--comment={record}")
+    odd = running(c, "gpu_mem:10G", "-wn1", "--job-name==a|b\x1b[2J[red]")
+    held = [(job["job_id"], job["mib"]) for gpu in status(c)["gpus"] for job in gpu["jobs"]]
+    assert held == [(honest, 20 * GIB), (odd, 10 * GIB)]
+
+    c.cancel()
+    c.record(honest), c.record(odd)
+    asked = f"--jobs={honest},{int(honest) + 1},{odd}"
+    jobs = json.loads(c.out("slurm-fraction", "report", "--json", asked))["jobs"]
+    assert [(job["job_id"], job["name"]) for job in jobs] == [(honest, "sbatch"), (odd, "=a|b\x1b[2J[red]")]
+    assert r"=a|b\x1b[2J[red]" in c.out("slurm-fraction", "report", asked)
+
+
+def test_report_reads_sacct_and_its_saved_output_alike_and_its_advice_runs(hard_cluster):
+    c = hard_cluster
+    script = "slurm-fraction probe hold 9G --seconds 3"
+    job = c.sbatch("--gres=gpu_mem:40G", "--job-name=sized", script=script)
+    peak = int(c.record(job)["peak_mib"])
+    filters = ("--name=sized", "-s", "CD", "-u", c.alice)
+    (live,) = json.loads(c.out("slurm-fraction", "report", "--json", *filters))["jobs"]
+    assert (live["job_id"], live["req_mib"], live["peak_mib"]) == (job, 40 * GIB, peak)
+    saved = c.out(
+        "sacct", "-P", "-j", job, "-o", "JobID,JobName,User,Account,State,Submit,Start,End,AdminComment"
+    )
+    assert json.loads(c.out("slurm-fraction", "report", "-", "--json", input=saved))["jobs"] == [live]
+    assert live["next_gres"] == "gpu_mem:11G"
+    assert c.wait_ended(c.sbatch("--gres=gpu_mem:11G", script=script)) == "COMPLETED"
+
+
+@pytest.fixture(scope="module")
+def private(make_module_cluster):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        listen = f"127.0.0.1:{free.getsockname()[1]}"
+    c = make_module_cluster(nodes=1, slurm_conf="PrivateData=jobs", fraction={"metrics_listen": listen})
+    return c, listen
+
+
+def test_privatedata_hides_others_jobs_but_not_the_room(private):
+    c, _ = private
+    own = running(c, "gpu_mem:20G")
+    other = running(c, "gpu_mem:10G", user=c.bob)
+    gpu = status(c)["gpus"][0]
+    assert (gpu["free_mib"], gpu["exact"], [job["job_id"] for job in gpu["jobs"]]) == (
+        TOTAL - 30 * GIB,
+        True,
+        [own],
+    )
+    text = c.out("slurm-fraction", "status")
+    assert "others 10G" in text
+    assert c.bob not in text
+    assert "not yours to see" in c.run("slurm-fraction", "status", "-j", other, check=False).stderr
+
+
+def test_the_agent_serves_its_jobs_metrics(private):
+    c, listen = private
+    job = running(c, "gpu_mem:20G", script="slurm-fraction probe hold 7G --seconds 600")
+
+    def used():
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"http://{listen}/metrics"
+        ) as page:
+            lines = page.read().decode().splitlines()
+        own = [line for line in lines if "job_memory_used_bytes{" in line and f'job_id="{job}"' in line]
+        return own and float(own[0].split()[-1]) >= 7 << 30
+
+    wait_for(used, "the job's memory in the metrics")
+
+
+def test_privatedata_may_hide_the_nodes_too(make_cluster):
+    c = make_cluster(nodes=1, slurm_conf="PrivateData=jobs,nodes,partitions")
+    if c.alice == c.admin:
+        pytest.skip("needs a user who is not Slurm's administrator")
+    held = c.sbatch("--gres=gpu_mem:20G", "--hold")
+    seen = status(c)
+    assert (seen["gpus"], [wait["job_id"] for wait in seen["waiting"]]) == ([], [held])
+    assert "PrivateData" in seen["notes"][0]

@@ -1,0 +1,335 @@
+import csv
+import html.parser
+import io
+import json
+import re
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.parts import REQUEST
+
+from slurm_fraction import terminal
+from slurm_fraction.cli import main
+from slurm_fraction.record import Record
+
+HEADER = "JobID|JobName|User|Account|State|Submit|Start|End|AdminComment"
+TIMES = "2026-03-02T09:50:00|2026-03-02T10:00:00|2026-03-02T12:00:00"
+
+
+def record(req=40960, peak=9216, sm=20, end="ok", gpus=1, mode="timeslice", limit=None, **extra):
+    usage = (peak, peak and peak // 2, sm, end)
+    return Record(mode, "hard", gpus, req, limit or req, *usage).plus(**{"gpu_mib": 81920, **extra})
+
+
+def row(job=1, comment=None, name="train", user="alice", state="COMPLETED", times=TIMES):
+    return f"{job}|{name}|{user}|lab|{state}|{times}|{record() if comment is None else comment}"
+
+
+LINES = [
+    HEADER,
+    row(1),
+    row("1.batch", ""),
+    row(
+        "2_3",
+        record(20480, 2048, 0),
+        "idle",
+        times="2026-03-04T10:00:00|2026-03-04T10:00:00|2026-03-04T11:00:00",
+    ),
+    row(4, record(10240, 10000, 50, gpus=2, nodes=2), user="bob", state="CANCELLED by 0"),
+    row(5, REQUEST, user="bob", state="NODE_FAIL"),
+]
+
+
+@pytest.fixture
+def report(tmp_path):
+    def run(content, *options, exits=0):
+        text = "\n".join(content) + "\n" if isinstance(content, list) else content
+        (tmp_path / "jobs.txt").write_bytes(text if isinstance(text, bytes) else text.encode())
+        result = CliRunner().invoke(
+            main, ["report", str(tmp_path / "jobs.txt"), *options], catch_exceptions=False
+        )
+        assert result.exit_code == exits, result.output
+        return result
+
+    return run
+
+
+@pytest.fixture
+def data(report):
+    return lambda content, *options, **how: json.JSONDecoder().raw_decode(
+        report(content, "--json", *options, **how).stdout
+    )[0]
+
+
+def test_a_jobs_figures(data):
+    job = data(LINES)["jobs"][0]
+    assert job.pop("start") % 900 == 0
+    assert job == {
+        "job_id": "1",
+        "name": "train",
+        "user": "alice",
+        "account": "lab",
+        "state": "COMPLETED",
+        "elapsed_s": 7200,
+        "wait_s": 600,
+        "mode": "timeslice",
+        "cap": "hard",
+        "gpus": 1,
+        "end": "ok",
+        "req_mib": 40960,
+        "limit_mib": 40960,
+        "peak_mib": 9216,
+        "avg_mib": 4608,
+        "peak_pct": 22,
+        "sm_pct": 20,
+        "sm_of_share_pct": 40,
+        "gib_hours": 80,
+        "gpu_hours_saved": 1,
+        "idle": False,
+        "next_gres": "gpu_mem:11G",
+    }
+
+
+def test_means_are_weighted_by_time_and_leave_out_what_was_not_measured(data):
+    alice, bob = data(LINES, "--by", "user")["users"]
+    assert alice == {
+        "user": "alice",
+        "jobs": 2,
+        "req_mib": 34133,
+        "peak_mib": 6827,
+        "peak_pct": 20,
+        "sm_pct": 13,
+        "sm_of_share_pct": 32,
+        "gib_hours": 100,
+        "spare_gib_hours": 29 * 2 + 17,
+        "gpu_hours_saved": 1.75,
+        "mean_wait_s": 300,
+        "max_wait_s": 600,
+        "idle_jobs": 1,
+        "idle_gib_hours": 20,
+        "stopped_jobs": 0,
+        "unmeasured_jobs": 0,
+    }
+    assert (bob["gib_hours"], bob["peak_mib"], bob["gpu_hours_saved"], bob["unmeasured_jobs"]) == (
+        80,
+        10000,
+        3.5,
+        1,
+    )
+    assert data(LINES, "--by", "account")["accounts"] == [{"account": "lab", **data(LINES)["total"]}]
+    assert data(LINES, "--gpu-memory", "80G")["total"]["gpu_hours_saved"] == 1.75 + 3.5 + 1.5
+
+
+@pytest.mark.parametrize("by", ["job", "user"])
+def test_csv_and_json_say_the_same(report, data, by):
+    def cell(value):
+        return "" if value is None else json.dumps(value).strip('"')
+
+    rows = list(csv.DictReader(io.StringIO(report(LINES[:-1], "--csv", "--by", by).stdout)))
+    numbers = [{k: cell(float(v)) if "hours" in k else v for k, v in row.items()} for row in rows]
+    assert numbers == [{k: cell(v) for k, v in job.items()} for job in data(LINES[:-1], "--by", by)[f"{by}s"]]
+
+
+@pytest.mark.parametrize(
+    ("comment", "state", "gres"),
+    [
+        (record(peak=100), "COMPLETED", "gpu_mem:1G"),
+        (record(peak=39000), "COMPLETED", "gpu_mem:40G"),
+        (record(peak=0, sm=0), "COMPLETED", "no GPU"),
+        (record(peak=None), "COMPLETED", None),
+        (record(peak=500), "FAILED", None),
+        (record(), "CANCELLED", "gpu_mem:11G"),
+        (record(peak=40000), "FAILED", "gpu_mem:60G"),
+        (record(end="lost"), "NODE_FAIL", None),
+        (record(peak=41000, end="over_limit"), "CANCELLED", "gpu_mem:60G"),
+        (record(req=61440, peak=62000, end="over_limit"), "CANCELLED", "gpu:1"),
+        (record(req=8192, limit=40960, peak=20480, end="evicted"), "FAILED", "gpu_mem:23G,gpu_mem_limit:40G"),
+        (record(gpus=4, nodes=2, weight=2), "COMPLETED", "gpu:2,gpu_mem:11G,gpu_weight:2"),
+        (record(mode="sm", sm_max=25), "TIMEOUT", "gpu_mem:11G,mode:sm,gpu_sm:25"),
+    ],
+)
+def test_what_to_ask_for_next_time(report, data, comment, state, gres):
+    lines = [HEADER, row(1, comment, state=state)]
+    assert data(lines)["jobs"][0]["next_gres"] == gres
+    assert (gres or "Job 1") in report(lines, "-j", "1").stdout
+
+
+def test_one_job_in_full(report):
+    assert "You asked for 40G and peaked at 9G." in report(LINES, "-j", "1").stdout
+    assert re.search(r"Peak memory +not measured", report(LINES, "-j", "5").stdout)
+
+
+@pytest.mark.parametrize(
+    ("options", "jobs"),
+    [
+        (["-j", "2,4"], ["2_3", "4"]),
+        (["-u", "bob"], ["4", "5"]),
+        (["-s", "CA,node_fail"], ["4", "5"]),
+        (["--name", "idle", "-A", "lab"], ["2_3"]),
+        (["-S", "2026-03-03"], ["2_3"]),
+        (["-E", "2026-03-03T00:00", "-u", "alice"], ["1"]),
+        (["-S", "now+9000weeks"], []),
+    ],
+)
+def test_filters_work_on_a_saved_file(data, options, jobs):
+    assert [job["job_id"] for job in data(LINES, *options)["jobs"]] == jobs
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("", [], "has no header with a JobID column"),
+        (LINES[1:], [], "without --noheader"),
+        (["JobID|User", "1|alice"], [], "has no column AdminComment or SystemComment or Comment"),
+        (LINES, ["-r", "gpu"], "has no column Partition"),
+        (LINES, ["-S", "0302"], "'0302' is not a time"),
+        ([HEADER, row(times="a|02/03/2026 10:00|b")], [], "jobs.txt:2: '02/03/2026 10:00' is not a time"),
+        (LINES, ["-j", "99"], "No finished fractional job"),
+    ],
+)
+def test_bad_input_is_named(report, content, options, message):
+    assert message in report(content, *options, exits=1).output
+
+
+def test_what_cannot_be_used_is_counted_and_skipped(report, data):
+    lines = [
+        *(HEADER, row(1), row(2, ""), row(3, "JS1:H4sI"), row(4, str(record())[:50]), "5|cut|short", row(6)),
+        row(7, REQUEST, state="CANCELLED by 1", times="2026-03-02T09:50:00|None|2026-03-02T09:55:00"),
+        row(8, REQUEST, state="RUNNING"),
+    ]
+    found = data(lines)
+    assert [job["job_id"] for job in found["jobs"]] == ["1", "6"]
+    assert found["skipped"] == {**dict.fromkeys(found["skipped"], 1), "untrusted": 0}
+    assert "jobs.txt:5: the record" in report(lines).output
+
+
+def test_the_record_is_found_in_any_field_but_a_users_own_is_not_believed(data):
+    lines = [
+        "JobID|AdminComment|SystemComment|Comment",
+        f"1|{REQUEST}|{record()}|{record(peak=1)}",
+        f"2|JS1:Short|note {record()}|",
+        f"3|||{record()}",
+    ]
+    assert [job["peak_mib"] for job in data(lines)["jobs"]] == [9216, 9216]
+    assert data(lines)["skipped"]["untrusted"] == 1
+    assert [job["peak_mib"] for job in data(lines, "--trust-comment")["jobs"]] == [9216] * 3
+    assert data(["JobID|Comment", f"3|mine {record()}"])["total"]["jobs"] == 1
+
+
+def respelt(delimiter, **how):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, **how).writerows(line.split("|") for line in LINES)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\r\n".join(LINES),
+        "\ufeff" + "\n".join(LINES),
+        "\n \n".join(["", *LINES, ""]),
+        ["|".join(reversed(line.split("|"))) for line in LINES],
+        [f"{line}|" for line in LINES],
+        [*LINES[:2], *LINES[:1], *LINES[2:]],
+        ["$ sacct -P -o JobID,JobName,AdminComment", HEADER.lower(), *LINES[1:]],
+        "\r\n".join(LINES).encode("utf-16"),
+        respelt(","),
+        respelt(";"),
+        respelt("\t"),
+        respelt("|", quoting=csv.QUOTE_ALL),
+    ],
+    ids=lambda content: "saved",
+)
+def test_a_file_saved_another_way_gives_the_same_report(report, content):
+    assert report(content, "--json").output == report(LINES, "--json").output
+
+
+@pytest.mark.parametrize(
+    "name", ["a|b", "a\nb", "|root|x|\n\n|", f"x|root|lab|COMPLETED|{TIMES}|{record(peak=1)}|y"]
+)
+def test_a_name_with_the_delimiter_or_a_line_break_stays_in_its_row(data, name):
+    jobs = data([HEADER, row(1, name=name), row(2)])["jobs"]
+    assert [(job["name"], job["user"], job["peak_mib"]) for job in jobs] == [
+        (name, "alice", 9216),
+        ("train", "alice", 9216),
+    ]
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.lists(st.sampled_from(["|", "\n", "\r", '"', ",", "x", row(9), HEADER]), max_size=6).map("".join))
+def test_no_name_forges_a_row_between_unguessable_delimiters(name):
+    lines = [
+        line.replace("|", "|0123abcd|").replace("NAME", name)
+        for line in (HEADER, row(1, name="NAME"), row(2))
+    ]
+    result = CliRunner().invoke(
+        main, ["report", "-", "--json"], input="\n".join(lines), catch_exceptions=False
+    )
+    assert [(job["job_id"], job["user"]) for job in json.loads(result.output)["jobs"]] == [
+        ("1", "alice"),
+        ("2", "alice"),
+    ]
+
+
+NAMES = [
+    "=1+1",
+    "-2",
+    "@a",
+    "x;+3",
+    "\x1b]0;t\x07",
+    "\u202eabc",
+    "[red]x[/]",
+    '"><script>x</script>',
+    "{{7*7}}",
+]
+ODD = [HEADER, *(row(number, name=name, user=name) for number, name in enumerate(NAMES))]
+
+
+@pytest.mark.parametrize("by", ["job", "user"])
+def test_names_stay_text_in_csv(report, by):
+    names = {row["user"] for row in csv.DictReader(io.StringIO(report(ODD, "--csv", "--by", by).stdout))}
+    assert names == {"'=1+1", "'-2", "'@a", "x;'+3", r"\x1b]0;t\x07", r"\u202eabc", *NAMES[6:]}
+
+
+@pytest.mark.parametrize("options", [[], ["--by", "user"], ["-j", "4,5,6"]])
+def test_names_stay_text_in_a_terminal(report, options):
+    text = report(ODD, *options).stdout
+    assert text.replace("\n", "").isprintable()
+    assert "[red]x[/]" in text
+    assert r"\x1b]0;t\x07" in text
+
+
+@pytest.mark.parametrize("options", [[], ["--csv"]])
+def test_output_that_cannot_carry_a_name_spells_it_out(options):
+    saved = f"{HEADER}\n{row(name='Zo' + chr(0xEB))}\n".encode()
+    result = CliRunner(charset="ascii").invoke(
+        main, ["report", "-", *options], input=saved, catch_exceptions=False
+    )
+    assert r"Zo\xeb" in result.output
+
+
+def test_the_page_is_self_contained_and_names_stay_text(report, tmp_path):
+    tags, texts = [], []
+    parser = html.parser.HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
+    parser.handle_data = texts.append
+    report(ODD, "--html", str(tmp_path / "page.html"))
+    parser.feed((tmp_path / "page.html").read_text())
+    assert not {"script", "src", "href", "link"} & set(tags)
+    assert {*NAMES[6:], "720", "--gres=gpu_mem:11G"} <= set(texts)
+
+
+@pytest.mark.parametrize("lines", [[HEADER], ["JobID|AdminComment", f"1|{REQUEST}"], LINES])
+def test_the_page_copes_with_missing_figures(report, tmp_path, lines):
+    report(lines, "--html", str(tmp_path / "page.html"))
+    assert not re.search(r"\bNone\b|\bnan\b", (tmp_path / "page.html").read_text())
+
+
+def test_a_table_aligns_wide_characters_and_sheds_columns_to_fit():
+    columns = [terminal.Column("A"), terminal.Column("B", expendable=1), terminal.Column("C", right=True)]
+    rows = [("\u8a13\u7df4", "long text", "1"), ("x", "", "22")]
+    assert list(terminal.table(columns, rows))[1:] == ["\u8a13\u7df4  long text   1", "x                22"]
+    assert list(terminal.table(columns, rows, 12))[1:] == ["\u8a13\u7df4   1", "x     22"]
+    assert len(list(terminal.table(columns, rows * 1500))) == 3001

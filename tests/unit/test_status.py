@@ -1,0 +1,109 @@
+"""What `status` makes of Slurm's words. tests/slurm/test_status.py shows it on a real cluster."""
+
+from dataclasses import replace
+
+import pytest
+from support.parts import REQUEST
+
+from slurm_fraction.planner.hold import HOLD_SECONDS
+from slurm_fraction.slurm.queue import NodeGpu, Partition, QueuedJob, parse_node, parse_node_gpus
+from slurm_fraction.status.gpus import Gpu, Holder, Site, gpus_of, rooms
+from slurm_fraction.status.waiting import explain
+
+GIB = 1024
+SITE = Site(256, GIB, {})
+GRES = "gpu:h100:2(S:0),gpu:h100_sm:1(S:1),shard:h100:620(S:0),shard:h100_sm:310(S:1),bandwidth:no_consume:4G"
+WHOLE = "gpu:h100:1(IDX:0),gpu:h100_sm:0(IDX:N/A)"
+
+
+@pytest.mark.parametrize(
+    ("used", "taken"),
+    [
+        (f"{WHOLE},shard:h100:1(IDX:1),shard:h100_sm:0(IDX:N/A)", None),
+        (f"{WHOLE},shard:h100:80(0/310,80/310),shard:h100_sm:0(0/310)", 80),
+        (f"{WHOLE},shard:h100:80(-/310,80/310),shard:h100_sm:0(0/310)", 80),
+    ],
+    ids=["22.05", "24.11", "26.05"],
+)
+def test_each_releases_spelling_of_shards_in_use(used, taken):
+    assert parse_node_gpus(GRES, used) == (
+        NodeGpu(0, "h100", 310, 0, whole=True),
+        NodeGpu(1, "h100", 310, taken, whole=False),
+        NodeGpu(2, "h100_sm", 310, 0, whole=False),
+    )
+
+
+def test_untyped_gpus_and_mig_devices():
+    untyped = parse_node_gpus("gpu:2,shard:1K", "gpu:(null):0(IDX:N/A),shard:(null):8(8/512,0/512)")
+    assert untyped == (NodeGpu(0, None, 512, 8, False), NodeGpu(1, None, 512, 0, False))
+    mixed = parse_node_gpus(
+        "gpu:1g.10gb:2,gpu:a100:1,shard:a100:310", "gpu:1g.10gb:1(IDX:0),shard:a100:4(4/310)"
+    )
+    assert mixed == (NodeGpu(2, "a100", 310, 4, False),)
+
+
+def node(state="MIXED", used="shard:h100:2(IDX:0-1)", taken=120, cpus=2):
+    return parse_node(
+        f"NodeName=n1\n CPUAlloc={cpus} CPUTot=8\n Gres=gpu:h100:2,shard:h100:620\n GresUsed={used}\n"
+        f" RealMemory=100 AllocMem=2\n State={state}\n Partitions=gpu\n CfgTRES=cpu=8,gres/shard=620\n"
+        f" AllocTRES=cpu=2,gres/shard={taken}\n Reason=State=IDLE soon"
+    )
+
+
+def test_hidden_jobs_on_an_old_release_make_free_memory_a_lower_bound():
+    own = {("n1", 0): [Holder("1", "alice", "a", 20 * GIB, "timeslice", own=True)]}
+    assert [(gpu.free_mib, gpu.exact) for gpu in gpus_of(node(), own, SITE)] == [
+        (48640, False),
+        (69120, False),
+    ]
+    alone = node(used="shard:h100:1(IDX:0)")
+    assert [(gpu.free_mib, gpu.exact) for gpu in gpus_of(alone, own, SITE)] == [(48640, True), (79360, True)]
+
+
+@pytest.mark.parametrize(
+    ("how", "mib"),
+    [({}, 79360), ({"state": "IDLE+POWERED_DOWN"}, 79360), ({"state": "MIXED+DRAIN"}, 0), ({"cpus": 8}, 0)],
+)
+def test_there_is_room_only_on_a_node_that_takes_jobs(how, mib):
+    gpus = gpus_of(node(used="shard:h100:1(IDX:0)", **how), {}, SITE)
+    assert [room.mib for room in rooms(gpus, {"gpu": Partition(default=True, up=True)}, SITE)] == [mib]
+
+
+def test_under_the_planner_only_an_empty_gpu_serves_both_modes():
+    site = Site(256, GIB, {("n1", "h100"): "any"})
+    held = {("n1", 0): [Holder("1", "alice", "a", 20 * GIB, "sm", own=True)]}
+    gpus = gpus_of(node(used="shard:h100:80(80/310,0/310)"), held, site)
+    assert [gpu.mode for gpu in gpus] == ["sm", "any"]
+
+
+GPU = Gpu("n1", 0, "h100", "h100", "timeslice", 79360, 15 * GIB, True, False, None, ("gpu",), ())
+ROOMY = replace(GPU, index=1, free_mib=30 * GIB)
+JOB = QueuedJob(
+    *(9, "9", "PENDING", "Resources", 1000, "alice", "a", ("gpu",), "small", "", "afterok:8"),
+    *(frozenset([None]), True, REQUEST, None, None),
+)
+
+
+@pytest.mark.parametrize(
+    ("job", "other", "why"),
+    [
+        ({}, GPU, "the most that is free is 15G, on n1 GPU 0. The 30G free in all is spread over GPUs"),
+        ({}, replace(ROOMY, mode="sm"), "the most that is free is 15G"),
+        ({}, replace(ROOMY, partitions=("other",)), "the most that is free is 15G"),
+        ({}, replace(ROOMY, closed="drain"), "n1 GPU 1 has room, but its node takes no job (drain)"),
+        ({}, ROOMY, "n1 GPU 1 has room, so it waits for something else"),
+        ({"reason": "Priority"}, ROOMY, "jobs of higher priority go first"),
+        (
+            {"admin_comment": REQUEST.replace("gpus=1", "gpus=2")},
+            ROOMY,
+            "each of 2 timeslice GPUs, and only 1",
+        ),
+        ({"reason": "QOSMaxGRESPerUser"}, ROOMY, "A limit on GPU memory (gres/shard) of QOS small"),
+        ({"reason": "Dependency"}, ROOMY, "It depends on afterok:8"),
+        ({"reason": "BeginTime", "eligible_time": HOLD_SECONDS}, ROOMY, "it waits for the planner"),
+        ({"reason": "BeginTime", "eligible_time": 86400 * 9}, ROOMY, "It may not begin before 1970-01"),
+        ({"reason": "Novel"}, ROOMY, "Slurm's reason is Novel"),
+    ],
+)
+def test_why_a_job_waits(job, other, why):
+    assert why in explain(replace(JOB, **job), [GPU, other], now=0).why
