@@ -44,6 +44,8 @@ class Reservation(NamedTuple):
 class Plan:
     starts: list[tuple[Job, Placement]] = field(default_factory=list)
     reservation: Reservation | None = None
+    #: Those of the starts that passed the blocked job.
+    backfilled: set[Job] = field(default_factory=set)
 
 
 class _Line:
@@ -181,6 +183,7 @@ class Scheduler:
             if placement is None:
                 blocked.update([(shape, outlasts), (shape, True)])
                 continue
+            plan.backfilled.add(line.jobs[0][1])
             self._start(plan, line, placement, now)
             for node, gpus in placement:
                 if node in spare:

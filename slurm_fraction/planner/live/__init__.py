@@ -1,0 +1,1 @@
+"""The planner on a live cluster: reading Slurm, deciding, and telling Slurm."""

@@ -1,0 +1,227 @@
+"""Slurm's nodes and jobs in the policies' terms."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from slurm_fraction import record
+from slurm_fraction.errors import FractionError
+from slurm_fraction.planner import hold
+from slurm_fraction.planner.cluster import Cluster
+from slurm_fraction.planner.live.constraints import Reach
+from slurm_fraction.planner.live.snapshot import QueueEntry, Snapshot
+from slurm_fraction.planner.model import WHOLE, Hardware, Job, Placement, Shape, Slot
+from slurm_fraction.request import Mode
+from slurm_fraction.slurm import hostlist
+
+_OWN_TYPE = re.compile(r"(.+)_g[0-9]+")
+_ARRAY = re.compile(r"([0-9]+)_\[([^%\]]*)(?:%([0-9]+))?\]?")
+#: How long use that no known job accounts for is assumed to last.
+_UNEXPLAINED_SECONDS = 60
+
+GpuId = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A waiting GPU job."""
+
+    entry: QueueEntry
+    #: Without its zones.
+    shape: Shape
+    #: The positions of the nodes that it may use.
+    reach: frozenset[int]
+    #: Whether the planner chooses its GPUs, and whether it still waits for that.
+    steerable: bool
+    held: bool
+    #: The GPUs that it has been sent to, if it is not held.
+    target: Placement | None
+    #: The node list that its owner gave, until the planner first replaces it.
+    owner_nodes: str
+
+
+def tasks(address: str) -> Iterator[str]:
+    """The single jobs that an address stands for. Slurm cuts a long list short, and the rest comes later."""
+    array = _ARRAY.fullmatch(address)
+    if not array:
+        yield address
+        return
+    for span in array[2].split(","):
+        if match := re.fullmatch(r"([0-9]+)(?:-([0-9]+)(?::([0-9]+))?)?", span):
+            numbers = range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+            yield from (f"{array[1]}_{number}" for number in numbers)
+
+
+def whole_address(address: str) -> str:
+    """The address as scontrol takes it: without the throttle, or the end of a list that was cut short."""
+    array = _ARRAY.fullmatch(address)
+    if not array:
+        return address
+    return f"{array[1]}_[{','.join(span for span in array[2].split(',') if '.' not in span)}]"
+
+
+def throttle(address: str) -> int | None:
+    array = _ARRAY.fullmatch(address)
+    return int(array[3]) if array and array[3] else None
+
+
+def _record(job: QueueEntry) -> record.Record | None:
+    with contextlib.suppress(FractionError):
+        return record.record_in(job.admin_comment)
+    return None
+
+
+def _mode(job: QueueEntry) -> Mode:
+    request = _record(job)
+    return Mode(request.mode) if request else Mode.TIMESLICE
+
+
+class Picture:
+    """`steering` says whether the planner chooses fractions' GPUs. Otherwise pools keep the modes apart.
+
+    A GPU's number here is its position among the node's shareable GPUs, and its model is its GRES type.
+    """
+
+    def __init__(self, snapshot: Snapshot, *, steering: bool, shard_mib: int, now: bool = True) -> None:
+        self.snapshot, self._steering, self._shard_mib = snapshot, steering, shard_mib
+        self._positions = {node.name: at for at, node in enumerate(snapshot.nodes)}
+        self._shards = {gpu.gres_type or "": gpu.shards for node in snapshot.nodes for gpu in node.gpus}
+        self._threads = min((node.threads for node in snapshot.nodes), default=1)
+        self._reach, self._now = Reach(snapshot), now
+        #: What each running job has on each node, and when its limit ends.
+        self.running = [part for job in snapshot.jobs if not job.pending for part in self._parts(job)]
+        self.pending = [self._pending(job) for job in snapshot.jobs if job.pending and job.gres]
+        #: The mode that each GPU's running fractions, or those sent to it, commit it to.
+        self.modes: dict[GpuId, Mode] = {}
+        for shape, slot, _ in self.running:
+            self.commit(shape.mode, (slot,))
+        #: The ids of jobs that point at a GPU of the other mode, as a requeued job may.
+        self.misdirected = {
+            job.entry.id for job in self.pending if job.target and not self.commit(job.shape.mode, job.target)
+        }
+        reaches = list({job.reach for job in self.pending})
+        kinds: dict[tuple[bool, ...], int] = {}
+        self._zone = [
+            kinds.setdefault(tuple(at in reach for reach in reaches), len(kinds))
+            for at in range(len(snapshot.nodes))
+        ]
+        self._zones = {reach: frozenset(self._zone[at] for at in reach) for reach in reaches}
+
+    def commit(self, mode: Mode | None, placement: Placement) -> bool:
+        """Bind these GPUs to the mode, unless one is bound to the other."""
+        gpus = [(node, gpu) for node, indices in placement for gpu in indices]
+        if mode is None:
+            return True
+        if any(self.modes.get(gpu, mode) is not mode for gpu in gpus):
+            return False
+        self.modes.update(dict.fromkeys(gpus, mode))
+        return True
+
+    def shape(self, job: Pending) -> Shape:
+        return job.shape._replace(zones=self._zones[job.reach])
+
+    def hardware(self, bound: Mapping[GpuId, Mode]) -> list[Hardware]:
+        """A node's CPUs and RAM are those free now plus those that the running jobs will give back."""
+        cpus, ram = [n.free_cpus for n in self.snapshot.nodes], [n.free_ram_mib for n in self.snapshot.nodes]
+        for shape, (at, _), _ in self.running:
+            cpus[at] += shape.cpu
+            ram[at] += shape.ram
+        return [
+            Hardware(
+                cpus[at],
+                ram[at],
+                tuple(gpu.shards for gpu in node.gpus),
+                tuple(gpu.gres_type or "" for gpu in node.gpus),
+                tuple(bound.get((at, gpu)) for gpu in range(len(node.gpus))),
+                self._zone[at],
+            )
+            for at, node in enumerate(self.snapshot.nodes)
+        ]
+
+    def cluster(self) -> Cluster:
+        """With the running jobs on it. A GPU that a fraction has been sent to is fixed in that mode."""
+        sent = {(n, gpu) for job in self.pending for n, gpus in job.target or () for gpu in gpus}
+        cluster = Cluster(self.hardware({gpu: mode for gpu, mode in self.modes.items() if gpu in sent}))
+        now = self.snapshot.now
+        for shape, slot, end in self.running:
+            cluster.start(Job("", shape, limit=max(0, end - now)), (slot,), now)
+        return cluster
+
+    def close_unexplained(self, cluster: Cluster) -> None:
+        """Keep jobs off any GPU that Slurm shows fuller than the known jobs make it: its mode is unknown."""
+        for at, node in enumerate(self.snapshot.nodes):
+            for position, gpu in enumerate(node.gpus):
+                free = cluster.rooms[at].free[position]
+                taken = gpu.shards if gpu.whole else 1 if gpu.shards_taken is None else gpu.shards_taken
+                if free > 0 and gpu.shards - free < taken:
+                    stranger = Job("", Shape(1, free), limit=_UNEXPLAINED_SECONDS)
+                    cluster.start(stranger, (Slot(at, (position,)),), self.snapshot.now)
+
+    def node_names(self, positions: Iterable[int]) -> list[str]:
+        return [self.snapshot.nodes[at].name for at in sorted(positions)]
+
+    def types(self, slot: Slot) -> list[str]:
+        return [self.snapshot.nodes[slot.node].gpus[gpu].gres_type or "" for gpu in slot.gpus]
+
+    def _parts(self, job: QueueEntry) -> Iterator[tuple[Shape, Slot, float]]:
+        allocation = self.snapshot.allocations.get(job.id)
+        mode = _mode(job) if self._steering and job.gres else None
+        end = job.end or self.snapshot.now + job.limit
+        for name in hostlist.expand(job.node_list):
+            at = self._positions.get(name)
+            if at is None:
+                continue
+            position = {gpu.index: place for place, gpu in enumerate(self.snapshot.nodes[at].gpus)}
+            whole = allocation.whole_gpus.get(name, ()) if allocation else ()
+            shards = allocation.shards.get(name, {}) if allocation and not whole else {}
+            gpus = tuple(position[index] for index in shards or whole if index in position)
+            size = max(shards.values(), default=WHOLE)
+            yield Shape(len(gpus), size, job.cpus, job.ram_mib, mode if size else None), Slot(at, gpus), end
+
+    def _pending(self, job: QueueEntry) -> Pending:
+        first, request = job.gres[0], _record(job)
+        steerable = self._steering and first.name == "shard"
+        sent = steerable and all(_OWN_TYPE.fullmatch(item.type or "") for item in job.gres)
+        held = steerable and hold.is_held(job.begin, self.snapshot.now)
+        gpus, size, least = sum(item.count for item in job.gres), WHOLE, 1
+        wanted = {item.type for item in job.gres}
+        if steerable:
+            gpus, size = (request and request.number("per_node")) or 1, first.count
+            least = max(size, -(-request.limit_mib // self._shard_mib)) if request else size
+            wanted = {request.text("model") if request else None}
+        elif first.name == "shard":
+            gpus = max(len(job.gres), request.gpus // job.nodes if request else 1)
+            size = least = max(1, sum(item.count for item in job.gres) // gpus)
+        models = frozenset(
+            kind
+            for kind, shards in self._shards.items()
+            if shards >= least and (None in wanted or {kind, _model(kind)} & wanted)
+        )
+        cpus = -(-job.cpus // self._threads) * self._threads
+        mode = _mode(job) if steerable else None
+        narrowed = None if len(models) == len(self._shards) else models
+        shape = Shape(gpus, size, cpus, job.ram_mib, mode, job.nodes, narrowed)
+        owner_nodes = "" if sent else job.required_nodes
+        reach = self._reach.nodes(job, owner_nodes, now=self._now)
+        target = self._target(job) if sent and not held else None
+        return Pending(job, shape, reach, steerable, held, target, owner_nodes)
+
+    def _target(self, job: QueueEntry) -> Placement | None:
+        wanted = {item.type for item in job.gres}
+        slots = []
+        for name in itertools.islice(hostlist.expand(job.required_nodes), job.nodes):
+            if name in self._positions:
+                at = self._positions[name]
+                gpus = enumerate(self.snapshot.nodes[at].gpus)
+                slots.append(Slot(at, tuple(place for place, gpu in gpus if gpu.gres_type in wanted)))
+        complete = len(slots) == job.nodes and all(len(slot.gpus) == len(wanted) for slot in slots)
+        return tuple(sorted(slots)) if complete else None
+
+
+def _model(gres_type: str) -> str:
+    match = _OWN_TYPE.fullmatch(gres_type)
+    return (match[1] if match else gres_type).lower()

@@ -1,0 +1,68 @@
+"""What Slurm has lately refused to start. Forgetting this costs one more try for each job, and no more."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from slurm_fraction.planner.live.snapshot import QueueEntry
+
+#: Longer than Slurm's default scheduling and backfill intervals.
+_START_WITHIN = 90
+_REST = 60
+_SHARED_LIMIT = re.compile(r"(QOS|Assoc)(Grp|Max)|Max.*PerAccount")
+
+
+def is_shared_limit(reason: str) -> bool:
+    """Whether Slurm's reason is a limit that the owner's other jobs count towards."""
+    return _SHARED_LIMIT.match(reason) is not None and not re.search("PerJob|PerNode", reason)
+
+
+class Setbacks:
+    def __init__(self) -> None:
+        self._expected_since: dict[str, float] = {}
+        self._resting: dict[str, tuple[float, str]] = {}
+        #: For an owner at a limit: when to try again, how many GPU jobs it ran then, and Slurm's reason.
+        self._limited: dict[tuple[str, ...], tuple[float, int, str]] = {}
+        self._allowance: dict[tuple[str, ...], int] = {}
+
+    def begin_pass(self, jobs: Collection[QueueEntry], sent: Iterable[QueueEntry], now: float) -> None:
+        """`sent` are the waiting fractions that are in Slurm's hands."""
+        self._resting = {job: rest for job, rest in self._resting.items() if rest[0] > now}
+        running = Counter(job.owner for job in jobs if job.gres and not job.pending)
+        trying: Counter[tuple[str, ...]] = Counter()
+        for job in sent:
+            trying[job.owner] += 1
+            if is_shared_limit(job.reason):
+                self._limited[job.owner] = (now + _REST, running[job.owner], job.reason)
+        waiting = {job.owner for job in jobs if job.pending}
+        self._limited = {
+            owner: limit
+            for owner, limit in self._limited.items()
+            if owner in waiting and running[owner] <= limit[1]
+        }
+        self._allowance = {
+            owner: max(then - running[owner], int(retry <= now)) - trying[owner]
+            for owner, (retry, then, _) in self._limited.items()
+        }
+
+    def end_pass(self, expected: Iterable[str], now: float) -> None:
+        """`expected` are the jobs that should be starting."""
+        self._expected_since = {job: self._expected_since.get(job, now) for job in expected}
+        for job, since in self._expected_since.items():
+            if now - since > _START_WITHIN:
+                self.rest(job, now, f"Slurm did not start it within {_START_WITHIN} s")
+
+    def rest(self, job: str, now: float, reason: str) -> None:
+        self._resting[job] = (now + _REST, f"{reason}; it is tried again within {_REST} s")
+
+    def resting(self, job: str) -> str | None:
+        return self._resting[job][1] if job in self._resting else None
+
+    def over_limit(self, owner: tuple[str, ...]) -> str | None:
+        """Ask once for each held job: an owner at a limit gets one try for each job that has ended since."""
+        if owner not in self._allowance:
+            return None
+        self._allowance[owner] -= 1
+        return None if self._allowance[owner] >= 0 else f"its owner is at a limit ({self._limited[owner][2]})"
