@@ -226,7 +226,7 @@ class Driver:
         for index in range(self._load()):
             if index not in self._devices:
                 if index not in self._callers:
-                    self._callers[index] = _Caller(f"GPU {index}")
+                    self._callers[index] = _Caller(f"NVML device {index}")
                 with contextlib.suppress(NvmlError):
                     self._devices[index] = Device(index, self._callers[index])
         return [device for _, device in sorted(self._devices.items())]

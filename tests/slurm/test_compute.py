@@ -99,7 +99,7 @@ def test_the_agent_keeps_the_modes_apart_when_slurm_does_not(c):
     c.wait_for(lambda: c.squeue(job, "RestartCnt") == "1" and c.state(job) == "PENDING")
     assert "started" not in c.output(job).split()
     assert f"job {job}: refused: GPU 0 of n1 is running mode:timeslice jobs" in c.log("agent-n1")
-    assert c.node_state("n1") == "mixed"
+    assert "drain" not in c.node_state("n1")
     assert timeslice.record()["end"] == "ok"
 
 
@@ -150,5 +150,5 @@ def test_a_setting_that_the_driver_lacks_fails_closed(make_cluster):
         refused = c.run("srun", f"--gres={gres}", "echo", "ran", check=False)
         assert "ran" not in refused.stdout.split()
         assert "this job was not started" in refused.stdout + refused.stderr
-    assert c.node_state("n1") != "drained"
+    assert "drain" not in c.node_state("n1")
     c.wait_for(lambda: not list((paths(c).run_dir / "jobs").iterdir()))

@@ -166,7 +166,7 @@ def test_a_driver_without_a_multi_user_server_never_leaves_a_user_waiting(make_c
     refused = c.run("srun", "--gres=gpu_mem:20G,mode:sm", "echo", "started", check=False)
     assert "started" not in refused.stdout.split()
     assert "needs driver r555" in refused.stdout + refused.stderr
-    assert c.node_state("n1") != "drained"
+    assert "drain" not in c.node_state("n1")
 
     start_holder(c, "gpu_mem:20G", "10G")
     info = json.loads(c.out("srun", "--gres=gpu_mem:20G", "slurm-fraction", "probe", "info", user=c.bob))

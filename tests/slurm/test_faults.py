@@ -1,0 +1,230 @@
+"""Each row of docs/failures.md that concerns the node."""
+
+import contextlib
+import os
+import resource
+import signal
+import sqlite3
+import subprocess
+
+import pytest
+from support.node import (
+    Console,
+    attempt,
+    gpu_of,
+    hold,
+    ledger_ids,
+    mps_processes,
+    paths,
+    start_holder,
+    view,
+    wait_until_clean,
+)
+
+from slurm_fraction.processes import Process
+
+
+@pytest.fixture(scope="module")
+def c(make_module_cluster):
+    return make_module_cluster(driver=580, nodes=1)
+
+
+def refusal(c, gres="gpu_mem:10G"):
+    """What `srun` is told when its fraction cannot start."""
+    done = c.run("srun", f"--gres={gres}", "echo", "ran", check=False)
+    assert done.returncode
+    assert "ran" not in done.stdout.split()
+    assert c.node_state("n1") in ("idle", "mixed", "allocated", "completing")
+    return done.stdout + done.stderr
+
+
+def edit_ledger(c, statement):
+    with contextlib.closing(sqlite3.connect(paths(c).state_dir / "ledger.sqlite")) as ledger, ledger:
+        ledger.execute(statement)
+
+
+@contextlib.contextmanager
+def disk_full(c):
+    """The agent can write nothing past a file's first 256 bytes, so its ledger, spool and log all fail."""
+    agent = c.pid("agent-n1")
+    before = resource.prlimit(agent, resource.RLIMIT_FSIZE)
+    resource.prlimit(agent, resource.RLIMIT_FSIZE, (256, before[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(agent, resource.RLIMIT_FSIZE, before)
+
+
+def other_jobs_run(c):
+    assert c.out("srun", "echo", "ran") == "ran"
+    assert c.out("srun", "--gres=gpu:1", "echo", "ran") == "ran"
+
+
+def test_with_the_agent_dead_only_fractions_are_kept_from_starting(c):
+    c.stop("agent-n1")
+    other_jobs_run(c)
+    batch = c.sbatch("--gres=gpu_mem:10G", script=attempt("12G"))
+    stubborn = c.sbatch("--gres=gpu_mem:10G", "--no-requeue", script="echo ran")
+    assert "agent on n1 is not running" in refusal(c)
+    assert c.wait_ended(stubborn) in ("CANCELLED", "FAILED")
+    assert "ran" not in c.output(stubborn).split()
+    c.wait_for(lambda: c.squeue(batch, "RestartCnt") == "1" and c.state(batch) == "PENDING")
+    assert "12G=" not in c.output(batch)
+
+    c.start("agent-n1")
+    c.run("scontrol", "update", f"JobId={batch}", "StartTime=now", user=c.admin)
+    c.wait_output(batch, "12G=3")
+    wait_until_clean(c)
+
+
+def test_with_the_agent_frozen_other_jobs_still_run(c):
+    c.freeze("agent-n1")
+    other_jobs_run(c)
+
+
+def test_running_jobs_keep_their_limits_and_servers_through_a_restart(c):
+    staying, leaving = (Console(c, "--gres=gpu_mem:20G") for _ in range(2))
+    pid = staying.start_holding("10G")
+    leaving.start_holding("5G")
+    c.wait_for(lambda: all(fraction["peak_mib"] for fraction in view(c)["fractions"]))
+    server = gpu_of(c, pid)[1]["server"]
+
+    c.stop("agent-n1", signal.SIGKILL)
+    assert staying.run(attempt("30G")) == "30G=3"
+    leaving.finish()
+    c.start("agent-n1")
+
+    assert gpu_of(c, pid)[1]["server"] == server
+    record = c.record(leaving.job)
+    assert (record["peak_mib"], record["end"]) == ("5568", "ok")
+    staying.run(hold("15G"))
+    assert staying.record()["end"] == "over_limit"
+    wait_until_clean(c)
+
+
+def test_use_that_the_agent_missed_is_not_recorded_as_zero(c):
+    job = Console(c, "--gres=gpu_mem:20G")
+    c.stop("agent-n1", signal.SIGKILL)
+    job.run(hold("5G", 0))
+    job.finish()
+    c.start("agent-n1")
+    assert c.record(job.job)["peak_mib"] == "na"
+
+
+def test_a_missed_epilog_is_made_up_for(c):
+    epilog = c.etc / "fraction" / "epilog.d" / "50-slurm-fraction"
+    text = epilog.read_text()
+    job = start_holder(c, "gpu_mem:70G", "5G")
+    try:
+        epilog.write_text("#!/bin/sh\n")
+        c.cancel(job)
+    finally:
+        epilog.write_text(text)
+    assert ledger_ids(c) == [int(job)]
+    # The next job on that GPU does not wait for the periodic round.
+    assert c.out("srun", "--gres=gpu_mem:70G", "bash", "-c", attempt("60G")) == "60G=0"
+    assert c.record(job)["end"] == "lost"
+    wait_until_clean(c)
+
+
+def test_after_a_reboot_nothing_of_the_old_boot_is_trusted(c):
+    job = start_holder(c, "gpu_mem:20G", "5G")
+    c.stop("agent-n1", signal.SIGKILL)
+    for process in mps_processes(c):
+        process.kill()
+    c.cancel(job)
+    # The daemon's pid now belongs to someone else, and /run has not been emptied.
+    with subprocess.Popen(["sleep", "600"], start_new_session=True) as bystander:
+        identities = paths(c).run_dir / "jobs" / job / "mps" / "processes"
+        identities.write_text(f"{bystander.pid} {identities.read_text().partition(' ')[2]}")
+        edit = "UPDATE jobs SET job = json_set(job, '$.boot_id', 'an earlier one')"
+        edit_ledger(c, edit)
+        c.start("agent-n1")
+        try:
+            assert c.record(job)["end"] == "lost"
+            wait_until_clean(c)
+            assert bystander.poll() is None
+        finally:
+            bystander.kill()
+
+
+def test_a_corrupt_ledger_is_rebuilt_from_slurm(c):
+    job = Console(c, "--gres=gpu_mem:20G")
+    pid = job.start_holding("10G")
+    c.stop("agent-n1", signal.SIGKILL)
+    for file in paths(c).state_dir.glob("ledger.sqlite*"):
+        file.write_bytes(os.urandom(8192))
+    c.start("agent-n1")
+    c.wait_for(lambda: ledger_ids(c) == [int(job.job)])
+    assert gpu_of(c, pid)[1]["error"] == 0
+    job.run(hold("15G"))
+    assert job.record()["end"] == "over_limit"
+    wait_until_clean(c)
+
+
+def test_a_full_disk_refuses_new_fractions_and_spares_running_ones(c):
+    job = Console(c, "--gres=gpu_mem:20G")
+    with disk_full(c):
+        assert "ledger.sqlite" in refusal(c)
+        other_jobs_run(c)
+        job.run(f"{hold('15G')} & {hold('15G')}; wait")
+        assert job.record()["end"] == "over_limit"
+    wait_until_clean(c)
+
+
+def test_without_a_driver_fractions_are_refused(c):
+    c.stop("agent-n1")
+    c.driver.set_loaded("n1", False)
+    try:
+        c.start("agent-n1")
+        assert "Driver Not Loaded" in refusal(c)
+        other_jobs_run(c)
+    finally:
+        c.driver.set_loaded("n1", True)
+    assert c.out("srun", "--gres=gpu_mem:10G", "bash", "-c", attempt("12G")) == "12G=3"
+
+
+@pytest.mark.parametrize(
+    ("control", "cause"),
+    [("set_lost", "GPU is lost"), ("set_exclusive", "-c DEFAULT"), ("set_mig", "MIG mode")],
+)
+def test_a_gpu_that_cannot_be_shared_is_named_with_the_cause(c, control, cause):
+    c.run("srun", "--gres=gpu_mem:10G", "true")
+    getattr(c.driver, control)("n1", 0, True)
+    try:
+        assert cause in refusal(c)
+    finally:
+        getattr(c.driver, control)("n1", 0, False)
+
+
+def test_a_hung_gpu_and_a_frozen_daemon_do_not_stall_the_other_gpu(c):
+    stuck = Console(c, "--gres=gpu_mem:70G")
+    (daemon,) = mps_processes(c)
+    os.kill(daemon.pid, signal.SIGSTOP)
+    c.driver.set_hung("n1", 0)
+    try:
+        job = c.sbatch("--gres=gpu_mem:20G", script=f"{hold('15G')} & {hold('15G')}; wait")
+        assert c.record(job)["end"] == "over_limit"
+        stuck.finish()
+    finally:
+        c.driver.set_hung("n1", 0, False)
+    c.wait_for(lambda: c.node_state("n1") == "idle")
+    wait_until_clean(c)
+    assert not Process.find(daemon.pid)
+
+
+def test_a_job_whose_prolog_cannot_reach_slurmctld_waits_for_its_limit(make_cluster):
+    # The site's prolog runs first, and lets the test take slurmctld away before ours.
+    gate = "#!/bin/sh\ntouch @DIR@/work/in-$SLURM_JOB_ID\nuntil [ -e @DIR@/work/go ]; do sleep 0.1; done\n"
+    settings = "Prolog=@ETC@/gate\nMessageTimeout=3"
+    c = make_cluster(driver=580, nodes=1, files={"gate": gate}, slurm_conf=settings)
+    fraction = c.sbatch("--gres=gpu_mem:10G", script=attempt("12G"))
+    whole = c.sbatch("--gres=gpu:1", script=attempt("70G"))
+    c.wait_for(lambda: len(list(c.work.glob("in-*"))) == 2)
+    c.stop("slurmctld")
+    c.write("go", "")
+    c.wait_for(lambda: len(list(paths(c).run_dir.glob("jobs/*/undecided"))) == 2)
+    c.start("slurmctld")
+    c.wait_output(fraction, "12G=3")
+    c.wait_output(whole, "70G=0")
+    wait_until_clean(c)
