@@ -8,7 +8,6 @@ import click
 from slurm_fraction import text_file
 from slurm_fraction.cli._options import json_option
 from slurm_fraction.cli._site import FILE, slurm_version_option
-from slurm_fraction.config import CONFIG_VARIABLE
 from slurm_fraction.site import configure
 from slurm_fraction.site.cluster import Version
 
@@ -18,8 +17,6 @@ from slurm_fraction.site.cluster import Version
     "--config",
     "config_path",
     type=FILE,
-    envvar=CONFIG_VARIABLE,
-    show_envvar=True,
     help="The site's settings. By default fraction.yaml beside slurm.conf, else the installed copy.",
 )
 @click.option(

@@ -113,6 +113,9 @@ def _refuse_unfit(conf: SlurmConf, release: Release) -> None:
             f"{conf.where('SelectType')}: shards need SelectType=select/cons_tres; switch to it first, at a "
             "time when no job runs"
         )
+    for statement in (statement for file in conf.files.values() for statement in file.statements[-1:]):
+        if statement.include and not statement.text[-1].isspace():
+            raise statement.fault("Slurm misreads an Include on a line that has no end; add a line end")
     # Slurm reads Prolog as a pattern, and none of its files can quote these.
     if odd := re.search(r'[\0-\x1f"\\*?\[\],]', str(conf.directory)):
         raise FractionError(f"slurm.conf cannot name scripts under {conf.directory}, which holds {odd[0]!r}")

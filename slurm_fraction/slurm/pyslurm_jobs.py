@@ -26,7 +26,15 @@ _TIMEOUT = 20.0
 _WORKER = Path(__file__).with_name("pyslurm_worker.py")
 
 
-def matches(client: SlurmClient) -> bool:
+def connect(client: SlurmClient) -> PyslurmController | None:
+    """None unless pyslurm is installed, fits this Slurm and loads."""
+    if not _matches(client):
+        return None
+    controller = PyslurmController(client)
+    return controller if controller.works() else None
+
+
+def _matches(client: SlurmClient) -> bool:
     """Whether pyslurm is installed, and was built for the release of Slurm that is."""
     try:
         built_for = importlib.metadata.version("pyslurm")

@@ -37,22 +37,24 @@ def _each(gres):
 
 def _detected(*names):
     """Slurm's own stand-in for what AutoDetect finds."""
-    lines = (f"{name}|8|0-7|(null)|@DEV@/nvidia{i}|(null)|nvidia_gpu_env\n" for i, name in enumerate(names))
+    lines = (
+        f"{name}|8|0-7|(null)|@DEV@/nvidia{i}|(null)|nvidia_gpu_env\n" for i, name in enumerate(names, 1)
+    )
     return {"fake_gpus.conf": "".join(lines)}
 
 
 TWO_H100 = f"gpu:h100:2,shard:h100:{2 * H100}"
 PLAIN = Shape(
     f"GresTypes=gpu\n{ALL} Gres=gpu:h100:2\n{PARTITION}",
-    "Name=gpu Type=h100 File=@DEV@/nvidia[0-1]\n",
+    "Name=gpu Type=h100 File=@DEV@/nvidia[1-2]\n",
     _each(TWO_H100),
 )
 
 SHAPES = {
     "plain": PLAIN,
     "includes-defaults-crlf": Shape(
-        "grestypes = gpu   # any case\ninclude nodes.conf\nINCLUDE @ETC@/conf.d/%c.conf",
-        "# all nodes\r\nname=gpu\ttype=h100 \\\n  FILE=@DEV@/nvidia[0-1] COREs=0-7\n",
+        "grestypes = gpu   # any case\ninclude nodes.conf\nINCLUDE @ETC@/conf.d/%c.conf\n",
+        "# all nodes\r\nname=gpu\ttype=h100 \\\n  FILE=@DEV@/nvidia[1-2] COREs=0-7\n",
         {**_each(TWO_H100), "n3": ""},
         files={
             "nodes.conf": (
@@ -66,7 +68,7 @@ SHAPES = {
     ),
     "untyped": Shape(
         f"GresTypes=gpu\n{ALL} Gres=gpu:2\n{PARTITION}",
-        "NodeName=n[1-3] Name=gpu File=@DEV@/nvidia[0,2]\n",
+        "NodeName=n[1-3] Name=gpu File=@DEV@/nvidia[1,3]\n",
         {**_each(f"gpu:2,shard:{2 * H100}"), "n2": f"gpu:2,shard:{2 * A100}", "n3": "gpu:2"},
         MODELS + "nodes: [{names: 'n[1-2]', model: h100}, {names: n2, model: a100},\n"
         "  {names: n3, share: false}]\n",
@@ -78,9 +80,10 @@ SHAPES = {
         files=_detected("nvidia_h100_80gb_hbm3", "nvidia_h100_80gb_hbm3"),
     ),
     "mixed-models": Shape(
-        f"GresTypes=gpu,bandwidth\n{ALL} Gres=gpu:a100:1,bandwidth:lustre:no_consume:4G,gpu:h100:2\n{PARTITION}",
-        "Name=gpu Type=h100 File=@DEV@/nvidia0\nName=gpu Type=a100 File=@DEV@/nvidia1\n"
-        "Name=gpu Type=h100 File=@DEV@/nvidia2\nName=bandwidth Type=lustre Count=4G Flags=CountOnly\n",
+        f"GresTypes=gpu,bandwidth\n{ALL} Gres=gpu:a100:1,bandwidth:lustre:no_consume:4G,gpu:h100:2\n"
+        + PARTITION,
+        "Name=gpu Type=h100 File=@DEV@/nvidia1\nName=gpu Type=a100 File=@DEV@/nvidia2\n"
+        "Name=gpu Type=h100 File=@DEV@/nvidia3\nName=bandwidth Type=lustre Count=4G Flags=CountOnly\n",
         _each(
             f"gpu:a100:1,bandwidth:lustre:no_consume:4G,gpu:h100:2,shard:a100:{A100},shard:h100:{2 * H100}"
         ),
@@ -88,9 +91,9 @@ SHAPES = {
     "mig": Shape(
         f"GresTypes=gpu\nNodeName=n1 @N1@ {SIZE} Gres=gpu:a100_3g.20gb:1,gpu:h100:1\n"
         f"NodeName=n2 @N2@ {SIZE} Gres=gpu:1g.10gb:2\nNodeName=n3 @N3@ {SIZE} Gres=gpu:h100:1\n{PARTITION}",
-        "NodeName=n1 Name=gpu Type=a100_3g.20gb MultipleFiles=@DEV@/nvidia0,@DEV@/nvidia-cap21\n"
-        "NodeName=n[1,3] Name=gpu Type=h100 File=@DEV@/nvidia1\n"
-        "NodeName=n2 Name=gpu Type=1g.10gb Count=2 File=@DEV@/nvidia2,@DEV@/nvidia3\n",
+        "NodeName=n1 Name=gpu Type=a100_3g.20gb MultipleFiles=@DEV@/nvidia1,@DEV@/nvidia-cap21\n"
+        "NodeName=n[1,3] Name=gpu Type=h100 File=@DEV@/nvidia2\n"
+        "NodeName=n2 Name=gpu Type=1g.10gb Count=2 File=@DEV@/nvidia3,@DEV@/nvidia4\n",
         {
             "n1": f"gpu:a100_3g.20gb:1,gpu:h100:1,shard:h100:{H100}",
             "n2": "gpu:1g.10gb:2",
@@ -99,7 +102,7 @@ SHAPES = {
     ),
     "existing-shards": Shape(
         f"GresTypes=gpu,shard\n{ALL} Gres=gpu:2,shard:16\n{PARTITION}",
-        "Name=gpu File=@DEV@/nvidia[0-1]\nName=shard Count=16\n",
+        "Name=gpu File=@DEV@/nvidia[1-2]\nName=shard Count=16\n",
         {**_each(f"gpu:2,shard:{2 * H100}"), "n3": "gpu:2"},
         "models: {h100: {memory: 80G}}\nnodes: [{names: n3, share: false}]\n",
     ),
@@ -111,7 +114,7 @@ SHAPES = {
     "two-modes-billed": Shape(
         f"GresTypes=gpu\n{ALL} Gres=gpu:h100:3\nAccountingStorageTRES=gres/gpu,gres/gpu:h100\n"
         'PartitionName=DEFAULT TRESBillingWeights="CPU=1.0,GRES/gpu=100,GRES/gpu:h100=31"\n' + PARTITION,
-        "NodeName=n[1-3] Name=gpu Type=h100 Count=3 File=@DEV@/nvidia[0-2]\n",
+        "NodeName=n[1-3] Name=gpu Type=h100 Count=3 File=@DEV@/nvidia[1-3]\n",
         {
             "n1": f"gpu:h100:2,gpu:h100_sm:1,shard:h100:{2 * H100},shard:h100_sm:{H100}",
             "n2": f"gpu:h100:3,shard:h100:{3 * H100}",
@@ -157,7 +160,7 @@ def write(etc: Path, shape: Shape, settings: str = OFFLINE, ports=(1, 2, 3)) -> 
     """Write a site into `etc`, after the lines in `settings`, and return its slurm.conf."""
     devices = etc.parent / "dev"
     devices.mkdir(parents=True, exist_ok=True)
-    for name in ("nvidia0", "nvidia1", "nvidia2", "nvidia3", "nvidia-cap21"):
+    for name in ("nvidia1", "nvidia2", "nvidia3", "nvidia4", "nvidia-cap21"):
         if not (devices / name).exists():
             (devices / name).symlink_to("/dev/null")
     words = {f"@N{i}@": f"NodeHostname=localhost NodeAddr=127.0.0.1 Port={p}" for i, p in enumerate(ports, 1)}

@@ -64,7 +64,7 @@ def database(site: Subject) -> Iterator[Finding]:
     if len(limits) > _MOST_LISTED:
         problem = f"{len(limits) - _MOST_LISTED} more limits on gres/gpu have no equivalent in gres/shard"
         yield Finding("gpu-limit", "slurmdbd", problem, "mend those above and check again")
-    if re.search(r"(?m)^JS1:", comments):
+    if re.search(r"(?mi)^JS1:", comments):
         problem = "recent jobs hold Jobstats' data in AdminComment, where it erases our records"
         yield Finding("jobstats", "slurmdbd", problem, JOBSTATS_REMEDY)
 

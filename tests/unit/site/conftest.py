@@ -63,8 +63,7 @@ class Site:
 @pytest.fixture
 def make_site(tmp_path, monkeypatch):
     """Write a shape, with `more` lines of slurm.conf and other values for its fields."""
-    for name in ("SLURM_FRACTION_CONF", "SLURMD_NODENAME"):
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("SLURMD_NODENAME", raising=False)
     monkeypatch.setattr("socket.gethostname", lambda: "head")
     # The checkout may be its developer's to write, which `check` rightly minds in a real installation.
     monkeypatch.setattr("slurm_fraction.site.checks.hooks.programs", lambda site: {})

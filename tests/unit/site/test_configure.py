@@ -129,7 +129,7 @@ def test_split_line_that_the_admin_changed_stays_split(make_site):
 def test_later_run_follows_the_admins_changes(make_site):
     site = make_site().apply()
     site.edit("gpu:h100:2", "gpu:h100:3")
-    site.edit("nvidia[0-1]", "nvidia[0-2]", "gres.conf")
+    site.edit("nvidia[1-2]", "nvidia[1-3]", "gres.conf")
     site.append("shard_size: 1G\n", "fraction.yaml")
     assert site.apply().conf().nodes["n1"].get("Gres") == "gpu:h100:3,shard:h100:231"
     assert site.text("gres.conf").count("Name=shard") == 1
@@ -176,9 +176,9 @@ def test_gpus_are_numbered_as_slurm_will_after_retyping(make_site):
     site = make_site(SHAPES["two-modes-billed"]).apply()
     lines = site.conf().gres_lines("n1", "gpu")
     assert [(line.get("Type"), line.get("File")[-1], line.get("Count")) for line in lines] == [
-        ("h100", "0", "1"),
-        ("h100_sm", "1", "1"),
-        ("h100", "2", "1"),
+        ("h100", "1", "1"),
+        ("h100_sm", "2", "1"),
+        ("h100", "3", "1"),
     ]
 
 
@@ -279,6 +279,7 @@ REFUSALS = {
     },
     "is not a plain number": {"more": "PartitionName=p Nodes=n1 TRESBillingWeights=gres/gpu=nan\n"},
     "must be made of letters": {"slurm": PLAIN.slurm.replace("h100", "h']]os.exit()--")},
+    "misreads an Include": {"more": "Include other.conf", "files": {"other.conf": ""}},
     "cannot name scripts under": {"directory": "etc[1]"},
 }
 
