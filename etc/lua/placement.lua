@@ -1,5 +1,6 @@
 -- Finds the GPUs that can honour a request, or says which part of it none can.
 local use = ...
+local memo = use("memo")
 local reach = use("reach")
 local refusal = use("refusal")
 local settings = use("settings")
@@ -152,65 +153,58 @@ local function narrow(wanted, scope)
     return offers
 end
 
-local function one_gpu_size(wanted, offers, where)
-    local shards, models = offers[1].group.shards, {}
+-- The smallest and the largest fraction that some offer takes, and `gpu_shards` if all are of one size.
+local function survey(wanted, scope)
+    local offers = narrow(wanted, scope)
+    local found = {least = math.huge, largest = 0, gpu_shards = offers[1].group.shards, models = {}}
     for _, offer in ipairs(offers) do
-        models[offer.group.model] = true
-        shards = shards == offer.group.shards and shards
+        local group = offer.group
+        found.least = math.min(found.least, least_shards(group, wanted.mode))
+        found.largest = math.max(found.largest, group.shards)
+        found.gpu_shards = found.gpu_shards == group.shards and group.shards
+        found.models[group.model] = true
     end
-    if not shards then
-        local names = refusal.names(models)
-        refuse("%s: the GPUs %s differ in size (%s); name a model, as in gpu:%s:1, or give a size",
-            wanted.size.share and wanted.said.size or wanted.said.ceiling, where, table.concat(names, ", "), names[1])
-    end
-    return shards
+    return found
 end
 
-local function check_fits(shards, said, offers, wanted, scope)
-    local largest = 0
-    for _, offer in ipairs(offers) do
-        largest = math.max(largest, offer.group.shards)
-    end
-    if shards > largest then
+local function check_fits(shards, said, found, wanted, scope)
+    if shards > found.largest then
         local function is_larger(_, group)
             return group.shards >= shards and in_pool(group, wanted.mode)
                 and (wanted.model or group.model) == group.model
         end
         local elsewhere = #keep(offers_of(scope.kinds), is_larger) == 0 and remedy(scope, is_larger)
         refuse("%s: the largest suitable GPU %s offers %s; ask for no more, or %s", said, describe(scope),
-            sizes.format_shards(largest), elsewhere or "for whole GPUs with --gres=gpu:N")
-    end
-end
-
-local function check_minimum(wanted, offers)
-    local least = math.huge
-    for _, offer in ipairs(offers) do
-        least = math.min(least, least_shards(offer.group, wanted.mode))
-    end
-    if wanted.shards < least then
-        refuse("%s: %s is below the minimum that %s; ask for %s:%s (shard:%s) or more", wanted.said.size,
-            sizes.format_shards(wanted.shards),
-            least > settings.min_shards and "keeps mode:sm within MPS's limit on clients"
-                or "leaves room for a CUDA context",
-            settings.memory_name, sizes.format_shards(least), least)
+            sizes.format_shards(found.largest), elsewhere or "for whole GPUs with --gres=gpu:N")
     end
 end
 
 -- Settle `shards`, `limit` and, for a share, `gpu_shards`.
-local function measure(wanted, offers, scope)
+local function measure(wanted, found, scope)
     local said = wanted.said
     if wanted.size.share or (wanted.ceiling and wanted.ceiling.share) then
-        wanted.gpu_shards = one_gpu_size(wanted, offers, describe(scope))
+        if not found.gpu_shards then
+            local models = refusal.names(found.models)
+            refuse("%s: the GPUs %s differ in size (%s); name a model, as in gpu:%s:1, or give a size",
+                wanted.size.share and said.size or said.ceiling, describe(scope), table.concat(models, ", "), models[1])
+        end
+        wanted.gpu_shards = found.gpu_shards
     end
     wanted.shards = sizes.in_shards(wanted.size, wanted.gpu_shards)
-    check_minimum(wanted, offers)
-    check_fits(wanted.shards, said.size, offers, wanted, scope)
+    if wanted.shards < found.least then
+        refuse("%s: %s is below the minimum that %s; ask for %s:%s (shard:%s) or more", said.size,
+            sizes.format_shards(wanted.shards),
+            found.least > settings.min_shards and "keeps mode:sm within MPS's limit on clients"
+                or "leaves room for a CUDA context",
+            settings.memory_name, sizes.format_shards(found.least), found.least)
+    end
+    check_fits(wanted.shards, said.size, found, wanted, scope)
     wanted.limit = wanted.ceiling and sizes.in_shards(wanted.ceiling, wanted.gpu_shards) or wanted.shards
     if wanted.limit < wanted.shards then
         refuse("%s: the burst ceiling is below the request, %s; raise it or drop it", said.ceiling,
             sizes.format_shards(wanted.shards))
     end
-    check_fits(wanted.limit, said.ceiling, offers, wanted, scope)
+    check_fits(wanted.limit, said.ceiling, found, wanted, scope)
 end
 
 -- Refuse a --nodelist that the job cannot use. Slurm's own refusal would not say why.
@@ -221,31 +215,56 @@ function placement.check_nodes(nodes, is_choice, gres_type, need)
     end
 end
 
--- Adds to the request `shards`, `limit`, `gres_type` (false for none), `excluded`, and `partial` if the type
--- leaves out some suitable GPUs.
-function placement.place(wanted, scope, max_nodes)
-    local offers = narrow(wanted, scope)
-    measure(wanted, offers, scope)
+-- The sizes at which some GPU starts or stops suiting a fraction.
+local thresholds = {}
+for _, offer in ipairs(all_offers) do
+    thresholds[offer.group.shards + 1], thresholds[least_shards(offer.group, "sm")] = true, true
+end
+
+-- Sizes of one class suit the same GPUs.
+local function size_class(shards)
+    local passed = 0
+    for threshold in pairs(thresholds) do
+        passed = passed + (shards >= threshold and 1 or 0)
+    end
+    return passed
+end
+
+local recall_excluded = memo()
+
+local function choose(wanted, scope, class)
     local need = placement.need(wanted)
     if settings.planner then
         -- The planner names the very GPUs, so a node needs only to have enough that suit.
-        wanted.gres_type, wanted.excluded = false, reach.lacking(need)
-        need.ignored = function() return true end
+        need.ignored = reach.always
     end
     local gres_type, reaches_all = reach.best_type(scope, need, wanted.model ~= nil)
     if gres_type == nil and wanted.gpus > 1 then
         refuse("%s: no node %s has that many GPUs that can honour this fraction; ask for fewer on each node",
             wanted.said.gpus, describe(scope))
     elseif gres_type == nil then
-        refuse("%s: Slurm cannot tell the suitable GPUs %s from the others on their nodes; %s", wanted.said.size,
-            describe(scope), "ask your administrator to give them types")
+        refuse("%s: Slurm cannot tell the suitable GPUs %s from the others on their nodes; ask your administrator "
+            .. "to give them types", wanted.said.size, describe(scope))
     end
-    if not settings.planner then
-        wanted.gres_type, wanted.partial = gres_type, not reaches_all
-        wanted.excluded = reach.excluded(gres_type, need)
-    end
+    gres_type = not settings.planner and gres_type
+    local excluded = recall_excluded(class .. " " .. (gres_type or ""), function()
+        return settings.planner and reach.lacking(need) or reach.excluded(gres_type, need)
+    end)
+    return {need = need, gres_type = gres_type, excluded = excluded, partial = not (reaches_all or settings.planner)}
+end
+
+-- Adds to the request `shards`, `limit`, `gres_type` (false for none), `excluded`, and `partial` if the type
+-- leaves out some suitable GPUs.
+function placement.place(wanted, scope, max_nodes)
+    local demands = wanted.mode .. " " .. (driver_needed(wanted) or 0) .. " " .. (wanted.model or "")
+    measure(wanted, scope.recall(demands, function() return survey(wanted, scope) end), scope)
+
+    local class = string.format("%s %d %d %d %d", demands, wanted.gpus, wanted.gpu_shards or 0,
+        size_class(wanted.shards), size_class(wanted.limit))
+    local choice = scope.recall(class, function() return choose(wanted, scope, class) end)
+    wanted.gres_type, wanted.excluded, wanted.partial = choice.gres_type, choice.excluded, choice.partial
     if scope.nodes then
-        placement.check_nodes(scope.nodes, #scope.nodes > max_nodes, wanted.gres_type, need)
+        placement.check_nodes(scope.nodes, #scope.nodes > max_nodes, choice.gres_type, choice.need)
     end
 end
 

@@ -5,12 +5,17 @@
 -- `nodes`, `count`, `driver`, `partitions`, and `gpus`: groups with `model`, `type`, `mode`, `shards`, `count`.
 local use = ...
 local hostlist = use("hostlist")
+local memo = use("memo")
 local settings = use("settings")
 
 local reach = {}
 
 local UNTYPED = false
 local kind_of_node
+
+function reach.always()
+    return true
+end
 
 local function kind_of(node)
     if not kind_of_node then
@@ -34,37 +39,39 @@ local function default_partition(part_list)
     return settings.default_partition
 end
 
--- Where a job may run: {partitions = list or nil for any, nodes = list or nil, kinds = list}.
-function reach.scope(job, part_list)
-    local scope = {kinds = {}}
-    -- A reservation may bring its own partition.
-    local names = job.partition or (not job.reservation and default_partition(part_list))
-    if names then
-        scope.partitions = {}
-        for name in names:gmatch("[^,]+") do
-            scope.partitions[#scope.partitions + 1] = name
-        end
+local function new_scope(names, nodes)
+    local scope = {kinds = {}, nodes = nodes, partitions = names and {} or nil, recall = memo()}
+    for name in (names or ""):gmatch("[^,]+") do
+        table.insert(scope.partitions, name)
     end
-    local named
-    scope.nodes = job.req_nodes and hostlist.expand(job.req_nodes, settings.node_count)
-    if scope.nodes and #scope.nodes > 0 then
-        named = {}
-        for _, node in ipairs(scope.nodes) do
-            named[kind_of(node) or "none"] = true
-        end
-    else
-        scope.nodes = nil
+    local named = {}
+    for _, node in ipairs(nodes or {}) do
+        named[kind_of(node) or "none"] = true
     end
     for _, kind in ipairs(settings.kinds) do
         local inside = not names
-        for _, name in ipairs(scope.partitions or {}) do
-            inside = inside or kind.partitions[name]
-        end
-        if inside and (not named or named[kind]) then
-            scope.kinds[#scope.kinds + 1] = kind
+        if not nodes or named[kind] then
+            for _, name in ipairs(scope.partitions or {}) do
+                inside = inside or kind.partitions[name]
+            end
+            scope.kinds[#scope.kinds + 1] = inside and kind or nil
         end
     end
     return scope
+end
+
+local recall_scope = memo()
+
+-- Where a job may run: `partitions` and `nodes` (lists, or nil for any), and the `kinds` that they contain.
+-- `recall` is a memo for what follows from those.
+function reach.scope(job, part_list)
+    -- A reservation may bring its own partition.
+    local names = job.partition or (not job.reservation and default_partition(part_list))
+    local nodes = job.req_nodes and hostlist.expand(job.req_nodes, settings.node_count)
+    if nodes and #nodes > 0 then
+        return new_scope(names, nodes)
+    end
+    return recall_scope(names or false, function() return new_scope(names) end)
 end
 
 -- How many suitable GPUs a node of `kind` offers under `gres_type`, and whether Slurm could pick a wrong one.

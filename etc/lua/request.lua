@@ -137,7 +137,7 @@ end
 
 local function read_type_and_count(wanted, item)
     local gres_type, count = tres.type_and_count(item)
-    if not count or count < 1 or count > 2 ^ 31 then
+    if not count or count < 1 or count >= 2 ^ 31 then
         refuse("%s: the count must be a whole number from 1 up, as in %s", item.bare,
             item.name == "gpu" and "gpu:2" or "shard:8; to give a size, use " .. settings.memory_name .. ":20G")
     end

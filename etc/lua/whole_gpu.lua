@@ -54,28 +54,31 @@ local function retype(job, from, to)
     end
 end
 
+local function choose(scope, model, count, typed_only)
+    local function suits(_, group)
+        return group.model == model
+    end
+    local need = {count = count, whole = true, typed_only = typed_only, suits = suits}
+    local gres_type = reach.best_type(scope, need, true)
+    if gres_type ~= nil then
+        return {gres_type = gres_type, excluded = reach.excluded(gres_type, need)}
+    end
+    if reach.best_type(scope, {count = count, whole = true, suits = suits, ignored = reach.always}) ~= nil then
+        refuse("gpu:%s: this model is now split into the types %s, and this job needs more than one of them; "
+            .. "name each type with its count, as `sinfo -o %G` lists them", model, settings.retyped[model])
+    end
+    -- There are no such GPUs, nor were there before. Slurm says so in its own words.
+    return {gres_type = model, excluded = ""}
+end
+
 -- The nodes to exclude, once `model` has been replaced in the job. `stripped`: srun has left the type out.
 local function translate(job, scope, model, stripped)
     local count, typed_only = survey(job, model)
-    local need = {
-        count = count, whole = true, typed_only = typed_only,
-        suits = function(_, group) return group.model == model end,
-    }
-    local gres_type = reach.best_type(scope, need, true)
-    if gres_type == nil then
-        local anywhere = {count = count, whole = true, suits = need.suits, ignored = function() return true end}
-        if reach.best_type(scope, anywhere) ~= nil then
-            refuse("gpu:%s: this model is now split into the types %s, and this job needs more than one of them; "
-                .. "name each type with its count, as `sinfo -o %G` lists them", model, settings.retyped[model])
-        end
-        -- No such GPUs there, then or now: Slurm says so in its own words.
-        if stripped then
-            retype(job, nil, model)
-        end
-        return ""
-    end
-    retype(job, not stripped and model or nil, gres_type)
-    return reach.excluded(gres_type, need)
+    local choice = scope.recall(string.format("whole %s %.0f %s", tostring(typed_only), count, model), function()
+        return choose(scope, model, count, typed_only)
+    end)
+    retype(job, not stripped and model or nil, choice.gres_type)
+    return choice.excluded
 end
 
 -- Rewrites the job's GRES, and returns the nodes to exclude. `carried` is the model that srun asked for.

@@ -1,0 +1,108 @@
+"""What job_submit.lua costs slurmctld for each submission, with 5,000 nodes configured and with 4.
+
+The target is 0.1 ms at 5,000 nodes. Times are CPU time in a Lua interpreter, where the job is a table that
+forwards each field through a metatable, as Slurm's does.
+"""
+
+from __future__ import annotations
+
+import random
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from slurm_fraction import commands, resources
+from slurm_fraction.config import Config
+from slurm_fraction.request import Mode
+from slurm_fraction.site import lua_settings
+from slurm_fraction.site.inventory import Gpu, Inventory, Node
+
+TARGET_MS = 0.1
+NODES, FEW_NODES, RACK = 5000, 4, 20
+SHARDS = {"h100": 310, "h200": 547, "a100": 155, "l40s": 186}
+REQUESTS = (
+    "",
+    "gres/gpu:h100:2",
+    "gres/gpu_mem:20G",
+    "gres/gpu_mem:20G,gres/mode:sm,gres/gpu_sm:25",
+    "gres/gpu:h100:1,gres/gpu_frac:25,gres/gpu_frac_limit:80",
+    "gres/gpu_mem:20G -w gpu0002",
+)
+
+# Sizes vary from one submission to the next, and the best of five rounds leaves out a busy machine's noise.
+TIMER = """
+local directory, gres, nodes = ...
+slurm = {SUCCESS = 0, log_user = error, log_error = error, GRES_ONE_TASK_PER_SHARING = 2 ^ 38}
+local plugin = dofile(directory .. "/job_submit.lua")(directory)
+local partitions = {all = {flag_default = 1, max_share = 1}}
+local lists, fields = {}, nil
+for index = 1, 2000 do
+    lists[index] = gres ~= "" and gres:gsub("20G", (4096 + index * 17) .. "M") or nil
+end
+local job = setmetatable({}, {
+    __index = function(_, name) return fields[name] end,
+    __newindex = function(_, name, value) fields[name] = value end,
+})
+local best = math.huge
+for _ = 1, 5 do
+    local start = os.clock()
+    for index = 1, 2000 do
+        fields = {tres_per_node = lists[index], req_nodes = nodes, bitflags = 0}
+        assert(plugin.submit(job, partitions, 1000) == 0)
+    end
+    best = math.min(best, (os.clock() - start) / 2000)
+end
+print(best * 1000)
+"""
+
+
+def make_node(number: int, model: str, driver: int, sm_gpus: int) -> Node:
+    sm, turns = (f"{model}_sm", SHARDS[model], Mode.SM), (model, SHARDS[model], Mode.TIMESLICE)
+    gpus = tuple(Gpu(index, model, *(sm if index < sm_gpus else turns)) for index in range(8))
+    return Node(f"gpu{number:04}", gpus, driver, ("all", model))
+
+
+def cluster(count: int) -> Inventory:
+    """A small cluster is all alike. In a large one, each rack draws one of 4 models, 3 drivers and 3 pool layouts."""
+    chance, nodes = random.Random(0), []
+    kind = ("h100", 615, 2)
+    for number in range(count):
+        if number and number % RACK == 0:
+            kind = (chance.choice(list(SHARDS)), chance.choice((580, 615, 620)), chance.choice((0, 2, 8)))
+        nodes.append(make_node(number, *kind))
+    return Inventory(tuple(nodes), "all", multiple_sharing=False, slurm_release=(24, 11))
+
+
+def install(directory: Path, count: int) -> Path:
+    shutil.copytree(resources.shipped("etc/lua"), directory)
+    (directory / "settings.lua").write_text(lua_settings.render(Config(), cluster(count)))
+    return directory
+
+
+def main() -> int:
+    worst = 0.0
+    with tempfile.TemporaryDirectory() as scratch:
+        sites = [install(Path(scratch, str(count)), count) for count in (FEW_NODES, NODES)]
+        print(f"{'Lua':8}{'--gres':46}{f'{FEW_NODES} nodes':>12}{f'{NODES} nodes':>12}{'ratio':>7}")
+        for lua in filter(shutil.which, ("lua5.1", "lua5.4")):
+            for gres in REQUESTS:
+                few, many = (
+                    float(
+                        commands.run(
+                            [lua, "-", str(site), *gres.split(" -w ")], stdin=TIMER, timeout=600
+                        ).stdout
+                    )
+                    for site in sites
+                )
+                name = gres.replace("gres/", "") or "(none)"
+                print(f"{lua[3:]:8}{name:46}{few:9.3f} ms{many:9.3f} ms{many / few:7.1f}")
+                worst = max(worst, many)
+    if not worst:
+        sys.exit("this needs lua5.1 or lua5.4")
+    print(f"Slowest: {worst:.3f} ms; the target is {TARGET_MS} ms.")
+    return int(worst > TARGET_MS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

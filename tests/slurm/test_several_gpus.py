@@ -1,0 +1,92 @@
+"""A fraction is never split, and several GPUs each get the size. From 23.11, with MULTIPLE_SHARING_GRES_PJ."""
+
+from __future__ import annotations
+
+import json
+
+import pytest
+
+SHOW = "sh -c 'echo task limit=$SLURM_FRACTION_LIMIT_MIB gpus=$SLURM_GPUS_ON_NODE'"
+
+
+@pytest.fixture(scope="module")
+def cluster(make_module_cluster):
+    return make_module_cluster(nodes=1, gpus=3, driver=615, fraction={"several_gpus": True})
+
+
+def run_job(cluster, *options, script):
+    job = cluster.sbatch(*options, script=f"set -e\n{script}")
+    assert cluster.wait_ended(job) == "COMPLETED", cluster.output(job)
+    return job, cluster.output(job)
+
+
+def test_one_process_opens_its_size_on_each_of_two_gpus(cluster):
+    c = cluster
+    if c.release < (23, 11):
+        refused = c.run("sbatch", "--gres=gpu:2,gpu_mem:40G", "--wrap=true", check=False)
+        assert "need Slurm 23.11 or later" in refused.stderr
+        return
+    job, output = run_job(c, "--gres=gpu:2,gpu_mem:40G", script="slurm-fraction probe info")
+    devices = json.loads(output)["devices"]
+    assert len({device["uuid"] for device in devices}) == 2
+    assert [device["total_mib"] for device in devices] == [40960, 40960]
+    assert c.record(job).items() >= {"gpus": "2", "req_mib": "40960"}.items()
+
+
+@pytest.mark.parametrize(("options", "tasks"), [([], 1), (["-n2"], 2), (["-n3", "-c2"], 3)])
+def test_a_job_on_two_gpus_keeps_its_task_count(cluster, options, tasks):
+    cluster.require_release(23, 11)
+    script = f"srun {SHOW}; srun --gres=gpu:2,gpu_mem:40G {SHOW}"
+    _, output = run_job(cluster, "--gres=gpu:2,gpu_mem:40G", *options, script=script)
+    assert output == "task limit=40960 gpus=2\n" * 2 * tasks
+
+
+def test_four_tasks_share_one_fraction(cluster):
+    script = f"echo $SLURM_NTASKS $SLURM_TASKS_PER_NODE $SLURM_SHARDS_ON_NODE; srun {SHOW}"
+    job, output = run_job(cluster, "-n4", "--gres=gpu_mem:20G", script=script)
+    first, *tasks = output.splitlines()
+    assert first == "4 4 80"
+    assert [line.split()[1] for line in tasks] == ["limit=20480"] * 4
+    assert cluster.record(job).items() >= {"gpus": "1", "req_mib": "20480"}.items()
+
+
+def test_a_step_may_divide_the_cpus_of_one_task(cluster):
+    _, output = run_job(cluster, "-c4", "--gres=gpu_mem:20G", script=f"srun -n4 -c1 {SHOW}")
+    assert output.count("limit=20480") == 4
+    said = cluster.out("salloc", "-c4", "--gres=vram:20G", "sh", "-c", f"srun -n4 -c1 --gres=vram:20G {SHOW}")
+    assert said.count("limit=20480") == 4
+
+
+def test_a_direct_srun_starts_its_tasks_or_says_what_to_type(cluster):
+    done = cluster.run("sh", "-c", f"srun -n4 --gres=gpu_mem:20G {SHOW}", check=False)
+    if cluster.release <= (24, 11):
+        assert done.stdout.count("limit=20480") == 4
+    else:
+        assert "use sbatch, or --nodes=1 --ntasks-per-node=1" in done.stderr
+    if cluster.release >= (23, 11):
+        said = cluster.out("sh", "-c", f"srun --ntasks-per-node=2 --gres=gpu:2,gpu_mem:20G {SHOW}")
+        assert said.count("limit=20480") == 2
+
+
+def test_a_job_submitted_from_a_fraction_is_not_given_its_shards(cluster):
+    c = cluster
+    _, output = run_job(c, "-n2", "--gres=gpu_mem:20G", script="sbatch --parsable -n1 --wrap='srun echo ran'")
+    child = output.strip()
+    assert c.wait_ended(child) == "COMPLETED", c.output(child)
+    assert c.output(child) == "ran\n"
+
+
+@pytest.mark.parametrize("options", ["--gres=gpu_mem:60G", "--gres=gpu_mem:60G -n4", "--gres=shard:240"])
+def test_with_20g_free_on_each_of_three_gpus_a_60g_job_waits(cluster, options):
+    c = cluster
+    fillers = [c.sbatch("--gres=gpu_mem:57.5G") for _ in range(3)]
+    for filler in fillers:
+        c.wait_state(filler, "RUNNING")
+    job = c.sbatch(*options.split(), script="echo $SLURM_JOB_GPUS")
+    c.wait_for(
+        lambda: c.squeue(job, "Reason") == "Resources" or c.state(job) != "PENDING", "Slurm to try the job"
+    )
+    assert c.state(job) == "PENDING"
+    c.cancel(fillers[1])
+    assert c.wait_ended(job) == "COMPLETED"
+    assert c.output(job).strip().isdigit()
