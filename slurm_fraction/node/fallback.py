@@ -14,7 +14,7 @@ from slurm_fraction.node.hook import ask_agent
 from slurm_fraction.node.jobdir import UNDECIDED, JobDir
 from slurm_fraction.node.refusal import turn_away
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import AmbiguousJob, connect
+from slurm_fraction.slurm.jobs import AmbiguousJob, CommandController
 from slurm_fraction.waiting import wait_until
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def _slurm_client(config: Path) -> SlurmClient:
 
 
 def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> None:
-    slurm = connect(_slurm_client(config))
+    slurm = CommandController(_slurm_client(config))
     directory = JobDir(run_dir, job_id)
     try:
         job = slurm.job(job_id)

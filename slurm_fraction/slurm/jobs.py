@@ -180,4 +180,6 @@ class CommandController:
 
 def connect(client: SlurmClient) -> Controller:
     """The best way to slurmctld that this machine has."""
-    return CommandController(client)
+    from slurm_fraction.slurm import pyslurm_jobs  # It builds on this module.
+
+    return pyslurm_jobs.connect(client) or CommandController(client)

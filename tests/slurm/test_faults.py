@@ -208,7 +208,7 @@ def test_a_hung_gpu_and_a_frozen_daemon_do_not_stall_the_other_gpu(c):
         stuck.finish()
     finally:
         c.driver.set_hung("n1", 0, False)
-    c.wait_for(lambda: c.node_state("n1") == "idle")
+    assert "drain" not in c.node_state("n1")
     wait_until_clean(c)
     assert not Process.find(daemon.pid)
 

@@ -108,7 +108,6 @@ def test_each_component_and_each_array_task_has_its_own_request(watched_cluster)
     assert [c.output(f"{array}_{task}") for task in (1, 2)] == ["limit=3072 mode=timeslice\n"] * 2
 
 
-@pytest.mark.xfail(reason="the TaskProlog takes the first component's id for every component's")
 def test_a_heterogeneous_srun_gives_each_component_its_own(watched_cluster):
     show = watched_cluster.write("show", f"#!/bin/sh\n{SHOW}\n")
     said = watched_cluster.out("srun", "--gres=gpu_mem:2G", show, ":", "--gres=gpu_mem:3G", show)
