@@ -1,0 +1,135 @@
+"""The ledger, a job's figures, and the choice of whom to evict."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from slurm_fraction.accounting.part import End, Run
+from slurm_fraction.node.job import Job, Layout, Share, Usage
+from slurm_fraction.node.ledger import Ledger, LedgerError
+from slurm_fraction.node.sampler import Holding
+from slurm_fraction.node.watchdog import choose_evictions
+from slurm_fraction.nvidia.mps2 import shows_size
+from slurm_fraction.request import Level, Mode, Request
+
+#: An entry as format 1 stores it. Every later release must still read this.
+FORMAT_1 = {
+    "run": {"job_id": 7, "address": "5_2", "start_time": 1000, "restart_count": 1, "nodes": ["n1", "n2"]},
+    "uid": 1001,
+    "request": {"mode": "sm", "burst_mib": 40960, "sm_max_pct": 25, "weight": None},
+    "level": "hard",
+    "layout": "gpu_server",
+    "shares": [
+        {
+            "index": 1,
+            "uuid": "GPU-a",
+            "device_file": "/dev/nvidia3",
+            "mib": 20480,
+            "limit_mib": 40960,
+            "gpu_mib": 79360,
+            "usage": {
+                "peak_mib": 9000,
+                "seconds": 10.0,
+                "mib_seconds": 60000.0,
+                "sm_seconds": 0,
+                "sm_pct_seconds": 0,
+                "incomplete": False,
+            },
+        }
+    ],
+    "boot_id": "b",
+    "admitted_at": 1001.5,
+    "cgroup": "/sys/fs/cgroup/system.slice/slurmstepd.scope/job_7",
+    "sm_partition": None,
+    "end": "evicted",
+    "ending": False,
+    "refused": False,
+}
+
+
+def job(number=1, *usages):
+    shares = [Share(i, f"GPU-{i}", "", 10240, 10240, 79360, u) for i, u in enumerate(usages or [Usage()])]
+    run = Run(number, str(number), 1, 0, ("n1",))
+    return Job(run, 1001, Request(), Level.WATCHED, Layout.OWN_DAEMON, shares, "b", admitted_at=number)
+
+
+def execute(directory, statement, *values):
+    with closing(sqlite3.connect(directory / "ledger.sqlite")) as db, db:
+        db.execute(statement, values)
+
+
+def test_a_ledger_of_format_1_opens_whole(tmp_path):
+    execute(tmp_path, "CREATE TABLE jobs (id INTEGER PRIMARY KEY, job TEXT NOT NULL)")
+    execute(tmp_path, "PRAGMA user_version = 1")
+    execute(tmp_path, "INSERT INTO jobs VALUES (7, ?)", json.dumps(FORMAT_1))
+    with closing(Ledger(tmp_path)) as ledger:
+        part = ledger.get(7).part("n1")
+        assert ledger.unallocated_mib("GPU-a") == 79360 - 20480
+    assert (part.run.address, part.request.mode, part.end) == ("5_2", Mode.SM, End.EVICTED)
+    assert (part.req_mib, part.limit_mib, part.peak_mib, part.avg_mib) == (20480, 40960, 9000, 6000)
+
+
+def test_a_damaged_entry_costs_only_itself(tmp_path):
+    with closing(Ledger(tmp_path)) as ledger:
+        ledger.add(job(1))
+        ledger.add(job(2))
+    execute(tmp_path, "UPDATE jobs SET job = '{}' WHERE id = 1")
+    with closing(Ledger(tmp_path)) as ledger:
+        assert [kept.id for kept in ledger.jobs()] == [2]
+
+
+def test_a_later_releases_ledger_is_left_alone(tmp_path):
+    execute(tmp_path, "PRAGMA user_version = 2")
+    with pytest.raises(LedgerError, match="later release"):
+        Ledger(tmp_path)
+
+
+def test_a_late_save_does_not_bring_a_dropped_job_back(tmp_path):
+    with closing(Ledger(tmp_path)) as ledger:
+        ledger.add(gone := job())
+        ledger.drop(gone)
+        ledger.save(gone)
+    with closing(Ledger(tmp_path)) as ledger:
+        assert not ledger.jobs()
+
+
+@pytest.mark.parametrize(
+    ("usages", "figures"),
+    [
+        ([Usage()], (None, None, None)),
+        ([Usage(seconds=5)], (0, 0, 0)),
+        ([Usage(seconds=5, incomplete=True)], (None, None, None)),
+        ([Usage(800, 4, 2000, incomplete=True)], (800, 500, None)),
+        ([Usage(800, 4, 2000, 4, 240), Usage(seconds=4)], (800, 250, 30)),
+        ([Usage(800, 4, 2000, 4, 240), Usage()], (800, None, None)),
+    ],
+    ids=["never sampled", "idle", "idle with a gap", "seen despite a gap", "two GPUs", "one GPU unseen"],
+)
+def test_what_was_not_measured_is_not_zero(usages, figures):
+    part = job(1, *usages).part("n1")
+    assert (part.peak_mib, part.avg_mib, part.sm_pct) == figures
+
+
+@pytest.mark.parametrize(
+    ("unallocated", "evicted"), [(6000, []), (5000, [3]), (2000, [3, 2]), (0, [3, 2, 1])]
+)
+def test_the_newest_borrowers_go_first_and_no_more_than_needed(unallocated, evicted):
+    borrowed = [(Holding(job(number)), mib) for number, mib in [(2, 1000), (1, 2000), (3, 3000)]]
+    assert [holding.job.id for holding in choose_evictions(borrowed, unallocated)] == evicted
+
+
+@pytest.mark.parametrize(
+    ("shown", "mib", "same"),
+    [
+        ("900M", 900, True),
+        ("1G", 1536, True),
+        ("19G", 20479, True),
+        ("19G", 20480, False),
+        ("1M", 1536, False),
+    ]
+    + [(junk, 900, False) for junk in ("", "0G", "-", 'Unknown command "x"')],
+)
+def test_a_limit_is_read_back_as_mps_rounds_it(shown, mib, same):
+    assert shows_size(shown, mib) is same
