@@ -8,4 +8,11 @@ function hold.apply(job)
     job.begin_time = math.max(job.begin_time or 0, os.time()) + HOLD_SECONDS
 end
 
+-- Slurm passes one change through the plugin for each task of an array, so it may be held already.
+function hold.keep(change)
+    if change.begin_time < os.time() + HOLD_SECONDS / 2 then
+        hold.apply(change)
+    end
+end
+
 return hold

@@ -51,9 +51,9 @@ function placement.need(fraction)
                 and (not driver or (kind.driver or 0) >= driver)
                 and can_cap(kind)
         end,
-        -- Slurm passes over a GPU that is too small, unless it may add several together.
+        -- Slurm passes over a GPU that is too small.
         ignored = function(group)
-            return group.shards < fraction.shards and not settings.multiple_sharing
+            return group.shards < fraction.shards
         end,
     }
 end

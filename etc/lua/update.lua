@@ -90,7 +90,7 @@ local function update_fraction(change, job, part_list, shards, per_task)
         if is_pending and (change.req_nodes or changes_nodes(change)) then
             refuse("the planner chooses this job's nodes" .. RESUBMIT)
         elseif shape.given(change.begin_time, math.huge) then
-            hold.apply(change)
+            hold.keep(change)
         end
         return change.exc_nodes and reach.exclude(change, reach.lacking(need))
     end

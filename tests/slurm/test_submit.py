@@ -132,5 +132,6 @@ def test_an_owner_cannot_change_a_job_to_or_from_a_fraction(watched_cluster):
     assert (request_of(c, fraction), request_of(c, whole)) == before
     c.run("scontrol", "update", f"JobId={fraction}", "TimeLimit=5", "Comment=mine")
     c.run("scontrol", "update", f"JobId={whole}", "Gres=gpu:2")
-    c.run("scontrol", "update", f"JobId={fraction}", "Gres=shard:9", user=c.admin)
-    assert "shard:9" in c.squeue(fraction, "tres-per-node")
+    cpu_job = c.sbatch("--hold")
+    c.run("scontrol", "update", f"JobId={cpu_job}", "Gres=shard:9", user=c.admin)
+    assert "shard:9" in c.squeue(cpu_job, "tres-per-node")

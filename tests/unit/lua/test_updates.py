@@ -109,6 +109,8 @@ def test_an_owner_cannot_choose_a_gpu_for_the_planner(planned_site):
     job = planned_site.submit("shard:h100_g1:8,mode:sm").accepted()
     assert job["tres_per_node"] == "gres/shard:8"
     assert is_held(planned_site.modify(job, begin_time=1).accepted()["begin_time"], time.time())
+    again = planned_site.modify(job, begin_time=job["begin_time"])
+    assert again.accepted()["begin_time"] == job["begin_time"]
     assert "the planner chooses" in planned_site.modify(job, req_nodes="h1").refusal()
     assert planned_site.modify(job, 0, begin_time=1).accepted()["begin_time"] == 1
 
