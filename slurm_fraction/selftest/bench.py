@@ -6,12 +6,14 @@ import contextlib
 import itertools
 import os
 import pwd
+import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_fraction.errors import FractionError
 from slurm_fraction.nvidia.cgroups import CgroupError, Hierarchy
+from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT, CONTROL
 from slurm_fraction.nvidia.mps2 import Mps2
 from slurm_fraction.nvidia.mps3 import Mps3
 from slurm_fraction.nvidia.mps_features import MpsFeatures
@@ -62,7 +64,7 @@ class Bench(contextlib.ExitStack):
             raise Unavailable("needs root, to act as a second user")
         return self._user
 
-    def environment(self, pipes: Path | None) -> dict[str, str]:
+    def _environment(self, pipes: Path | None) -> dict[str, str]:
         """Without `pipes`, one that keeps a process away from any MPS daemon that the node has."""
         env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
         env["CUDA_VISIBLE_DEVICES"] = self.device.uuid
@@ -77,11 +79,24 @@ class Bench(contextlib.ExitStack):
         user: pwd.struct_passwd | None = None,
         env: Mapping[str, str] | None = None,
     ) -> Client:
-        client = Client({**self.environment(pipes), **(env or {})}, user)
+        client = Client({**self._environment(pipes), **(env or {})}, user)
         self.callback(client.end)
         if cgroup:
             (cgroup / "cgroup.procs").write_text(str(client.pid))
         return client
+
+    def command_as_user(self, pipes: Path, *args: str, stdin: str = "") -> None:
+        """Give one of our own daemons a command as the ordinary user. Only its effect counts."""
+        subprocess.run(
+            [CONTROL, *args],
+            input=stdin.encode(),
+            env=self._environment(pipes),
+            user=self.user.pw_uid,
+            group=self.user.pw_gid,
+            extra_groups=[],
+            capture_output=True,
+            timeout=COMMAND_TIMEOUT,
+        )
 
     def mps2(self, limit_mib: int = LIMIT_MIB, *, multiuser: bool = False) -> Mps2:
         if multiuser and not self.features.multiuser:

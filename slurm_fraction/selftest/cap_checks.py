@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from slurm_fraction.commands import CommandError
 from slurm_fraction.config import SmPartition
 from slurm_fraction.nvidia.cuda import CLIENT_TERMINATED
 from slurm_fraction.nvidia.nvml import NO_LIMIT, Limit, NvmlError
@@ -104,6 +105,29 @@ def namespace_ceiling(bench: Bench) -> str:
 def namespace_user(bench: Bench) -> str:
     user = bench.user
     return require_ceiling(bench, bench.client(_namespace(bench, SM_PCT, None), user=user))
+
+
+def user_cannot_command(bench: Bench) -> str:
+    user, pipes = bench.user, _namespace(bench, SM_PCT, None)
+    # A job can reach the main socket, and its own namespace's.
+    sockets = (pipes.parents[1], pipes)
+    raising = ("namespace", "set", _NAMESPACE, f"--server={_SERVER}", "--active-thread-percentage=100")
+    for socket in sockets:
+        bench.command_as_user(socket, *raising)
+    neighbour = bench.client(pipes)
+    require_ceiling(bench, neighbour)
+    for socket in sockets:
+        bench.command_as_user(socket, "client", "terminate", str(neighbour.pid))
+    require(neighbour.error() is None, f"{user.pw_name} ended another user's client")
+    return ""
+
+
+def v3_error(bench: Bench) -> str:
+    try:
+        said = bench.mps3().daemon.command("server", "get", "absent", "status")
+    except CommandError as error:
+        return str(error).partition("` ")[2]
+    return f"exited 0: {said}"
 
 
 def namespace_limit_scope(bench: Bench) -> str:

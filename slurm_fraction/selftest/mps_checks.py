@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import time
 from collections.abc import Collection
 from dataclasses import asdict
 
 from slurm_fraction.nvidia.cuda import CLIENT_TERMINATED
-from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT, CONTROL
+from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT
 from slurm_fraction.nvidia.mps2 import Mps2
 from slurm_fraction.selftest.bench import CONTEXT_MIB, LIMIT_MIB, OVER_HALF_MIB, Bench, Unavailable, require
 from slurm_fraction.selftest.client import STEP_MIB, Client
@@ -170,22 +169,16 @@ def shared_server(bench: Bench) -> str:
     return ""
 
 
-def user_cannot_raise(bench: Bench) -> str:
+def user_cannot_command(bench: Bench) -> str:
     user, mps = bench.user, bench.mps2(multiuser=True)
-    bench.client(mps.daemon.pipe_dir, user=user).info()
-    wishes = [f"set_device_pinned_mem_limit {server} 0" for server in mps.servers()]
-    wishes.append("set_default_device_pinned_mem_limit 0")
-    subprocess.run(
-        [CONTROL],
-        input="".join(f"{wish} {2 * LIMIT_MIB}M\n" for wish in wishes).encode(),
-        env=bench.environment(mps.daemon.pipe_dir),
-        user=user.pw_uid,
-        group=user.pw_gid,
-        extra_groups=[],
-        capture_output=True,
-        timeout=COMMAND_TIMEOUT,
-    )
-    require_limit(bench.client(mps.daemon.pipe_dir, user=user))
+    pipes = mps.daemon.pipe_dir
+    neighbour = bench.client(pipes)
+    neighbour.info()
+    for server in mps.servers():
+        bench.command_as_user(pipes, stdin=f"set_device_pinned_mem_limit {server} 0 {2 * LIMIT_MIB}M\n")
+        bench.command_as_user(pipes, stdin=f"terminate_client {server} {neighbour.pid}\n")
+    require(neighbour.error() is None, f"{user.pw_name} ended another user's client")
+    require_limit(bench.client(pipes, user=user))
     return ""
 
 

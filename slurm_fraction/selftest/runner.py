@@ -8,7 +8,6 @@ import platform
 import pwd
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -44,7 +43,7 @@ CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
     ("mps_closed_pipes", "Directory permissions keep a user out", mps_checks.closed_pipes),
     ("mps_two_daemons", "Two users' daemons share the GPU", mps_checks.two_daemons),
     ("mps_shared_server", "Two users share one server", mps_checks.shared_server),
-    ("mps_settings", "A user cannot raise a shared server's limit", mps_checks.user_cannot_raise),
+    ("mps_settings", "A user can neither raise limits nor end clients", mps_checks.user_cannot_command),
     ("mps_sm_variable", "A client's own SM ceiling applies", mps_checks.sm_variable),
     ("mps_terminate", "Ending a busy client spares its neighbour", mps_checks.terminate),
     ("cap", "A cgroup cap holds without MPS", cap_checks.cap),
@@ -63,6 +62,12 @@ CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
     ("namespace_ceiling", "A client cannot raise a namespace's SM ceiling", cap_checks.namespace_ceiling),
     ("namespace_user", "An ordinary user's client joins a namespace", cap_checks.namespace_user),
     ("namespace_limit_scope", "How is a namespace's memory limit counted?", cap_checks.namespace_limit_scope),
+    (
+        "namespace_settings",
+        "A user can neither raise a ceiling nor end clients",
+        cap_checks.user_cannot_command,
+    ),
+    ("v3_error", "How does MPS v3 report an unknown server?", cap_checks.v3_error),
     ("weights", "Servers take time-slice weights", cap_checks.weights),
     ("sm_partition", "A namespace is held to its SM partition", cap_checks.partition),
 )
@@ -93,8 +98,11 @@ def run(gpu: str | None, user: str, cgroup_root: Path, advance: Callable[[int], 
     driver = Driver()
     device, account = _choose(driver.devices(), gpu), _account(user)
     results: list[Result] = []
-    with _process_state(), tempfile.TemporaryDirectory(prefix="sf-selftest-", dir="/tmp") as scratch:
-        directory = Path(scratch)
+    with contextlib.ExitStack() as stack:
+        signals = stack.enter_context(_deferred_signals())
+        # The ordinary user must reach our pipes, whatever root's umask and TMPDIR are.
+        stack.callback(os.umask, os.umask(0o022))
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sf-selftest-", dir="/tmp")))
         directory.chmod(0o755)
         setup = Setup(
             driver.version(),
@@ -109,6 +117,8 @@ def run(gpu: str | None, user: str, cgroup_root: Path, advance: Callable[[int], 
                 raise FractionError(f"stopped before {name}: {_obstacle(device) or 'the GPU was in use'}")
             advance(len(results))
             results.append(_try(name, claim, trial, Bench(setup, directory)))
+            if signals:
+                raise FractionError(f"stopped by {signal.Signals(signals[0]).name} after the check {name}")
     return Report(
         version=REPORT_VERSION,
         slurm_fraction=__version__,
@@ -133,19 +143,13 @@ def _try(name: str, claim: str, trial: Callable[[Bench], str], bench: Bench) -> 
 
 
 @contextlib.contextmanager
-def _process_state() -> Iterator[None]:
-    """Unwind as on Ctrl-C, so that no limit stays in the driver. Also let a second user reach our pipes."""
-    before = {
-        number: signal.signal(number, lambda n, _: sys.exit(128 + n))
-        for number in (signal.SIGTERM, signal.SIGHUP)
-    }
-    umask = os.umask(0o022)
-    try:
-        yield
-    finally:
-        os.umask(umask)
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collect requests to stop. A check that was cut short could leave a limit in the driver for good."""
+    received: list[int] = []
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.signal(number, lambda n, _: received.append(n)))
+        yield received
 
 
 def _account(name: str) -> pwd.struct_passwd | None:

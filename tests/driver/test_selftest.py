@@ -8,7 +8,7 @@ from support.cluster import wait_for
 #: The branch from which each check runs, where that is not every branch.
 SINCE = {"mps_shared_server": 555, "mps_settings": 555, "weights": 620, "sm_partition": 620}
 AS_ROOT = {"mps_features", "mps_user", "mps_closed_pipes", "mps_two_daemons", "mps_shared_server"}
-AS_ROOT |= {"mps_settings", "namespace_user"}
+AS_ROOT |= {"mps_settings", "namespace_user", "namespace_settings"}
 
 
 def offered(name, branch):
@@ -79,10 +79,12 @@ def test_a_gpu_in_use_is_refused_and_its_process_spared(rig):
     assert "there is no GPU '7': choose from 0 (GPU-" in rig.cli("selftest", "--gpu=7", check=False).stderr
 
 
-def test_sigterm_leaves_no_limit_behind(rig):
+def test_sigterm_lets_the_check_tidy_up(make_rig):
+    rig = make_rig()
     cgroups = rig.driver.state()["nodes"]["n1"]["cgroups"]
     selftest = rig.popen(sys.executable, "-m", "slurm_fraction", "selftest", "--gpu", rig.uuids[0])
-    wait_for(lambda: rig.gpu()["limits"] or selftest.poll() is not None, "a cap")
+    wait_for(lambda: rig.gpu()["history"], "the first check")
     selftest.terminate()
-    assert selftest.wait() == 143
+    assert selftest.wait() == 1
+    assert "stopped by SIGTERM after the check" in selftest.stderr.read()
     assert_untouched(rig, cgroups)

@@ -1,11 +1,14 @@
 """The stand-in for cgroup v2, and the driver's two ways of limiting a cgroup, faults included."""
 
 import itertools
+import shutil
 import signal
 
 import pytest
 from support.cluster import wait_for
 from support.rig import CONTEXT_MIB, MEMORY_MIB, needs_root
+
+from slurm_fraction.sandbox.driver.cgroups import HostTree
 
 
 @pytest.fixture(params=["misc", "dmem"])
@@ -151,3 +154,17 @@ def test_a_borrower_is_evicted_only_for_a_guarantee_and_only_through_the_daemon(
     assert borrower.error() == 810
     log = daemon.pipes.parent / "control.log"
     wait_for(lambda: f"evicted client {borrower.pid} " in log.read_text(), "the audit line")
+
+
+def test_on_the_hosts_tree_a_new_cgroup_takes_a_removed_ones_address(tmp_path):
+    def make(name):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "cgroup.controllers").write_text("cpu misc\n")
+        return tree.find(tmp_path / name)
+
+    tree = HostTree(tmp_path, "n1", "misc")
+    first, second = make("first"), make("second")
+    assert (first.controllers, first.name) == ({"cpu", "misc"}, "/first")
+    shutil.rmtree(first.path)
+    assert make("third").address == first.address != second.address
+    assert [group.name for group in tree.groups()] == ["/", "/second", "/third"]
