@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from slurm_fraction.config import Config
 from slurm_fraction.site.edits import Editor, Part
-from slurm_fraction.site.survey import Slot
+from slurm_fraction.site.survey import Slot, devices
 from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import Record, SlurmConf
 from slurm_fraction.slurm.conf_syntax import Statement, quote
@@ -39,7 +39,13 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, slots: Slots) -> list[
             f"The site's own shards on {hostlist.fold(had)} are taken off, because a shard now means "
             f"{config.shard_mib} MiB on every node. Scripts and limits that count shards need new numbers."
         )
-    if retyped := [node for node in slots if any(s.type != s.device.type for s in slots[node])]:
+    left = (node for node in conf.nodes if node not in slots)
+    if mixed := [node for node in left if len({device.shareable for device in devices(conf, node)}) > 1]:
+        notes.append(
+            f"{hostlist.fold(mixed)} cannot be shared: Slurm rejects shards on a node that also has MIG "
+            "devices or another vendor's GPUs."
+        )
+    if retyped := [node for node in slots if any(s.is_retyped for s in slots[node])]:
         notes.append(
             f"The GPUs of {hostlist.fold(retyped)} get new types. Let their GPU jobs finish before "
             "Slurm restarts."
@@ -53,13 +59,12 @@ def _item(name: str, gres_type: str | None, count: int) -> str:
 
 def node_gres(record: Record, slots: list[Slot]) -> list[str]:
     """The items of a node's new `Gres=`. Typed shards are spelled out, or steps could not use them."""
-    retyped = any(slot.type != slot.device.type for slot in slots)
+    retyped = any(slot.is_retyped for slot in slots)
     dropped = ("shard", "gpu") if retyped else ("shard",)
-    gpus = Counter(slot.type for slot in slots if retyped)
+    gpus = Counter(slot.gpu.gres_type for slot in slots if retyped)
     shards: Counter[str | None] = Counter()
     for slot in slots:
-        if slot.gpu:
-            shards[slot.type] += slot.gpu.shards
+        shards[slot.gpu.gres_type] += slot.gpu.shards
     return [
         *(_item("gpu", gres_type, count) for gres_type, count in gpus.items()),
         *(gres.text for gres in record.gres if gres.name not in dropped),
@@ -93,7 +98,7 @@ def _retype(editor: Editor, statement: Statement, nodes: list[str], slots: Slots
     files = statement.names("File")
     groups: dict[tuple[str | None, ...], list[str]] = {}
     for node in nodes:
-        new = {s.device.file: s.type for s in slots.get(node, ()) if s.type != s.device.type}
+        new = {s.device.file: s.gpu.gres_type for s in slots.get(node, ()) if s.is_retyped}
         groups.setdefault(tuple(new.get(file) for file in files), []).append(node)
     if not any(map(any, groups)):
         return
@@ -120,7 +125,7 @@ def _add_shard_lines(editor: Editor, conf: SlurmConf, slots: Slots) -> None:
 
 
 def _shard_lines(slots: list[Slot]) -> tuple[str, ...]:
-    shared = [(slot.gpu, slot.device.file) for slot in slots if slot.gpu]
+    shared = [(slot.gpu, slot.device.file) for slot in slots]
     # Without File, Slurm spreads the count evenly over the GPUs that AutoDetect finds.
     listed = all(file for _, file in shared)
     lines = []

@@ -47,20 +47,20 @@ class Device:
 
 @dataclass(frozen=True)
 class Slot:
-    """A GPU as declared, and what it becomes. `gpu` is None if it is left alone."""
+    """A shared GPU as declared, and what it becomes."""
 
     device: Device
-    gpu: Gpu | None
+    gpu: Gpu
 
     @property
-    def type(self) -> str | None:
-        return self.gpu.gres_type if self.gpu else self.device.type
+    def is_retyped(self) -> bool:
+        return self.gpu.gres_type != self.device.type
 
 
 @dataclass
 class Survey:
     inventory: Inventory
-    #: For each node with a shared GPU, all its GPUs in Slurm's order.
+    #: For each shared node, its GPUs in Slurm's order.
     slots: Mapping[str, list[Slot]]
     #: The sizes that were measured rather than stated.
     measured: dict[str, Model] = field(default_factory=dict)
@@ -118,7 +118,7 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
     sizes = _Sizes(config, conf, measure)
     settings = node_settings(config, conf)
     slots = {name: _slots(config, conf, group, sizes) for name, group in settings.items() if group.share}
-    slots = {name: found for name, found in slots.items() if any(slot.gpu for slot in found)}
+    slots = {name: found for name, found in slots.items() if found}
     split = {model for found in slots.values() for model in _split_models(found)}
     slots = {name: _typed(conf, name, found, split) for name, found in slots.items()}
     if not slots:
@@ -130,10 +130,8 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
     nodes = tuple(
         Node(
             name,
-            tuple(
-                slot.gpu or Gpu(index, slot.type or "", slot.type, 0, None)
-                for index, slot in enumerate(slots.get(name) or (Slot(d, None) for d in devices(conf, name)))
-            ),
+            tuple(slot.gpu for slot in slots.get(name, ()))
+            or tuple(Gpu(i, d.type or "", d.type, 0, None) for i, d in enumerate(devices(conf, name))),
             settings[name].driver,
             tuple(partition for partition in members if name in members[partition]),
         )
@@ -185,23 +183,26 @@ def _slots(config: Config, conf: SlurmConf, group: NodeGroup, sizes: _Sizes) -> 
     if autodetect and not re.search("(?i)nvml|nvidia", autodetect.get("AutoDetect") or ""):
         return []
     declared = devices(conf, node)
-    shared = {i: device for i, device in enumerate(declared) if device.shareable}
+    # slurmd reports shards of every type on a node, and slurmctld rejects a type that has none.
+    if not declared or not all(device.shareable for device in declared):
+        return []
+    shared = dict(enumerate(declared))
     sm = set(shared) if group.sm_gpus == "all" else set(group.sm_gpus)
     if sm - set(shared):
         raise record.statement.fault(
             f"sm_gpus in fraction.yaml names GPU {min(sm - set(shared))} of {node}, "
-            f"but the GPUs that it can share are {sorted(shared)}"
+            f"whose GPUs count from 0 to {len(shared) - 1}"
         )
     if group.model and len({device.type for device in shared.values()}) > 1:
         raise record.statement.fault(
             f"{node} mixes GPU types, so fraction.yaml cannot give it one model; list each type under models"
         )
-    if shared and record.count("mps"):
+    if record.count("mps"):
         raise record.statement.fault(
             f"{node} has gres/mps, and beside shards Slurm gives one GPU to two kinds of job at once; remove "
             f"mps from the node, or leave it out with `nodes: [{{names: {node}, share: false}}]`"
         )
-    slots = [Slot(device, None) for device in declared]
+    slots = []
     for index, device in shared.items():
         hinted = device.type or (device.line and device.line.get("Type"))
         if hinted and not _TYPE.fullmatch(hinted):
@@ -211,13 +212,13 @@ def _slots(config: Config, conf: SlurmConf, group: NodeGroup, sizes: _Sizes) -> 
         size_name = model_name(device, group) or sizes.only or UNTYPED
         mode = None if config.placement == "planner" else Mode.SM if index in sm else Mode.TIMESLICE
         gpu = Gpu(index, device.type or size_name, device.type, sizes.shards(node, size_name), mode)
-        slots[index] = Slot(device, gpu)
+        slots.append(Slot(device, gpu))
     return slots
 
 
 def _split_models(slots: list[Slot]) -> set[str]:
     """The models on a node that hosts both modes."""
-    gpus = [slot.gpu for slot in slots if slot.gpu]
+    gpus = [slot.gpu for slot in slots]
     return {gpu.model for gpu in gpus} if len({gpu.mode for gpu in gpus}) > 1 else set()
 
 
@@ -234,25 +235,25 @@ def _typed(conf: SlurmConf, node: str, slots: list[Slot], split: set[str]) -> li
             return f"{gpu.model}_sm" if gpu.mode is Mode.SM else gpu.model
         return gpu.gres_type
 
-    slots = [replace(slot, gpu=slot.gpu and replace(slot.gpu, gres_type=type_of(slot.gpu))) for slot in slots]
+    slots = [replace(slot, gpu=replace(slot.gpu, gres_type=type_of(slot.gpu))) for slot in slots]
     _require_files(conf, node, slots)
     # Slurm numbers a node's GPUs type by type, so new types can change the order.
-    order = list(dict.fromkeys(slot.type for slot in slots))
-    slots.sort(key=lambda slot: order.index(slot.type))
-    return [replace(slot, gpu=slot.gpu and replace(slot.gpu, index=i)) for i, slot in enumerate(slots)]
+    order = list(dict.fromkeys(slot.gpu.gres_type for slot in slots))
+    slots.sort(key=lambda slot: order.index(slot.gpu.gres_type))
+    return [replace(slot, gpu=replace(slot.gpu, index=i)) for i, slot in enumerate(slots)]
 
 
 def _require_files(conf: SlurmConf, node: str, slots: list[Slot]) -> None:
     """Refuse what Slurm can do only for GPUs that gres.conf lists."""
     autodetect = conf.autodetect(node)
-    if autodetect and any(slot.type != slot.device.type for slot in slots):
+    if autodetect and any(slot.is_retyped for slot in slots):
         raise autodetect.fault(
             f"{node} needs GPU types of our own, for two modes on one node or for the planner, and "
             "AutoDetect accepts only parts of the product's name; list its GPUs as `slurmd -G` shows them, "
             f"on lines like `NodeName={node} AutoDetect=off Name=gpu Type=... File=... Cores=...`, or give "
             "each node one mode"
         )
-    unlisted = next((slot.device for slot in slots if slot.gpu and not slot.device.file), None)
+    unlisted = next((slot.device for slot in slots if not slot.device.file), None)
     if not unlisted:
         return
     example = (
@@ -264,8 +265,8 @@ def _require_files(conf: SlurmConf, node: str, slots: list[Slot]) -> None:
             f"{conf.directory / 'gres.conf'} does not list all of {node}'s GPUs and has no AutoDetect for "
             f"it; add lines like {example}, in one gres.conf for all nodes"
         )
-    if len({(slot.type, slot.gpu and slot.gpu.shards) for slot in slots}) > 1:
+    if len({(slot.gpu.gres_type, slot.gpu.shards) for slot in slots}) > 1:
         raise statement.fault(
             f"{node} mixes kinds of GPU, and Slurm would spread shards evenly over them; keep AutoDetect, "
-            f"and add each whole GPU to gres.conf as `slurmd -G` shows it, on lines like {example}"
+            f"and add each GPU to gres.conf as `slurmd -G` shows it, on lines like {example}"
         )

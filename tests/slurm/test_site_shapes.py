@@ -1,6 +1,5 @@
 """Real slurmctld and slurmd accept what `configure` makes of differently shaped sites."""
 
-import json
 import re
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ import yaml
 from support import sites
 
 from slurm_fraction.sandbox import host
+from slurm_fraction.site import configure
 
 _SHAPED = ("NodeName", "PartitionName", "GresTypes", "AccountingStorageTRES")
 
@@ -19,6 +19,9 @@ def reshape(sandbox, shape):
     paths = yaml.safe_dump({"paths": yaml.safe_load(sandbox.fraction_yaml.read_text())["paths"]})
     ports = [sandbox.ports[node] for node in sandbox.options.node_names]
     sites.write(sandbox.etc, replace(shape, fraction=shape.fraction + paths), settings, ports)
+    if "shard" in shape.slurm:
+        # No slurmctld is up yet to say that no job holds the site's own shards.
+        configure.install(sandbox.etc / "fraction.yaml", sandbox.slurm_conf, apply=True, force=True)
 
 
 @pytest.mark.parametrize("name", sites.SHAPES)
@@ -42,9 +45,8 @@ def test_slurm_accepts_the_site_and_runs_a_fraction(name, make_cluster):
     assert c.output(job).split() == ["20480"]
     assert c.out("srun", "--gres=gpu:1", "--nodelist=n1", "printenv", "CUDA_VISIBLE_DEVICES")
 
-    checked = c.run("slurm-fraction", "check", "--slurm-conf", c.etc / "slurm.conf", "--json", user=c.admin)
-    assert json.loads(checked.stdout)["ok"]
+    assert sites.errors(c, "slurm-fraction", "check", "--slurm-conf", c.etc / "slurm.conf") == {}
 
 
 def shard_items(gres):
-    return sorted(item for item in gres.split(",") if item.startswith(("gpu:", "shard:")))
+    return sorted(item for item in gres.split(",") if re.match(r"(gpu|shard):(.*:)?[1-9]\d*$", item))

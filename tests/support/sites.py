@@ -6,6 +6,7 @@ files, and @N1@ to @N3@ and @PORTS@ stand for the addresses of one node and of a
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -95,7 +96,7 @@ SHAPES = {
         "NodeName=n[1,3] Name=gpu Type=h100 File=@DEV@/nvidia2\n"
         "NodeName=n2 Name=gpu Type=1g.10gb Count=2 File=@DEV@/nvidia3,@DEV@/nvidia4\n",
         {
-            "n1": f"gpu:a100_3g.20gb:1,gpu:h100:1,shard:h100:{H100}",
+            "n1": "gpu:a100_3g.20gb:1,gpu:h100:1",
             "n2": "gpu:1g.10gb:2",
             "n3": f"gpu:h100:1,shard:h100:{H100}",
         },
@@ -188,3 +189,14 @@ def contents(directory: Path) -> dict:
         for path in sorted(directory.rglob("*"))
         if path.is_file() and "fraction-backup" not in path.parts
     }
+
+
+def errors(c, *argv, user=None):
+    """Run a `check` command in a sandbox, and return its errors by code.
+
+    Who may write the checkout and its Python is the developer's business, so those findings are left out.
+    """
+    done = c.run(*argv, "--json", user=user or c.admin, check=False)
+    found = [finding for finding in json.loads(done.stdout)["findings"] if finding["severity"] == "error"]
+    assert done.returncode == bool(found)
+    return {f["code"]: f for f in found if f["code"] != "writable" or f["where"].startswith(str(c.etc))}

@@ -98,8 +98,8 @@ def _node_faults(site: Subject, node: str, stated_model: str | None) -> Iterator
         name = stated_model or (device.type or (device.line and device.line.get("Type")) or "").lower()
         only = next(iter(config.models.values())) if len(config.models) == 1 and not name else None
         model = config.models.get(name) or config.models.get(re.sub(r"_(sm|g\d+)$", "", name)) or only
-        if shards and not device.shareable:
-            yield "shards-on-mig", "a MIG device or another vendor's GPU has shards", CONFIGURE
+        if not device.shareable:
+            yield "shards-on-mig", "shards stand beside a MIG device or another vendor's GPU", CONFIGURE
         elif shards and model and shards != model.usable_mib // config.shard_mib:
             problem = (
                 f"a GPU has {shards} shards, but its {format_mib(model.memory_mib)} make "

@@ -10,7 +10,7 @@ from typing import Literal
 from slurm_fraction.config import Config
 from slurm_fraction.site import survey
 from slurm_fraction.site.cluster import Cluster, Version
-from slurm_fraction.slurm.conf import SlurmConf, parse_count
+from slurm_fraction.slurm.conf import Record, SlurmConf, parse_count
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Subject:
     install: Path
 
     @cached_property
-    def shared_nodes(self) -> list[str]:
-        return [name for name, record in self.conf.nodes.items() if record.count("shard")]
+    def shared_nodes(self) -> dict[str, Record]:
+        return {name: record for name, record in self.conf.nodes.items() if record.count("shard")}
 
     def shards(self, node: str) -> list[tuple[survey.Device, int]]:
         """Each of a node's GPUs with the shards that Slurm gives it."""

@@ -248,6 +248,10 @@ def test_measured_sizes_reach_the_installed_settings(make_site):
     assert (config.models, config.min_size_mib) == ({"a100": Model(40960), "h100": Model(81920)}, 2048)
 
 
+def test_admin_is_told_why_a_node_with_mig_and_whole_gpus_is_not_shared(make_site):
+    assert make_site(SHAPES["mig"]).configure()["notes"][0].startswith("n1 cannot be shared")
+
+
 def test_other_vendors_gpus_are_left_alone(make_site):
     site = make_site(
         gres="NodeName=n1 AutoDetect=rsmi\nNodeName=n2 Name=gpu Type=h100 File=/dev/dri/card[0-1]\n"

@@ -1,0 +1,95 @@
+"""`check` on a running cluster, and as its health check."""
+
+import shutil
+
+import pytest
+from support import sites
+
+
+@pytest.fixture(scope="module")
+def c(make_module_cluster):
+    return make_module_cluster(nodes=1, driver=580)
+
+
+def errors(c, *options, user=None):
+    return sites.errors(c, "slurm-fraction", "check", "--node=n1", *options, user=user)
+
+
+def reason(c):
+    return c.out("sinfo", "--noheader", "--format=%E")
+
+
+def test_sound_cluster_passes_for_anyone(c):
+    assert errors(c) == errors(c, user=c.alice) == {}
+
+
+@pytest.mark.parametrize(
+    ("switch", "code", "text"),
+    [
+        ("set_exclusive", "gpu-unfit", "-c DEFAULT"),
+        ("set_mig", "gpu-unfit", "MIG"),
+        ("set_lost", "gpu-missing", "nvidia2"),
+    ],
+)
+def test_unfit_gpu(switch, code, text, c):
+    getattr(c.driver, switch)("n1", 1)
+    try:
+        assert text in str(errors(c)[code])
+    finally:
+        getattr(c.driver, switch)("n1", 1, False)
+
+
+def test_settings_that_the_node_cannot_keep(c):
+    wrong = c.sandbox.fraction_yaml.read_text().replace("driver: 580", "driver: 615") + "shard_size: 512M\n"
+    found = errors(c, "--config", c.write("wrong.yaml", wrong))
+    assert "but 580" in found["driver-version"]["problem"]
+    assert "310 shards stand for 155G" in found["shard-count"]["problem"]
+
+
+def test_gpu_limit_is_named_and_its_remedy_works(c):
+    for change in (["qos", "capped", "MaxTRESPerUser=gres/gpu=2"], ["account", "lab", "GrpTRES=gres/gpu=1"]):
+        c.run("sacctmgr", "-i", "add", *change, user=c.admin)
+        remedy = errors(c)["gpu-limit"]["remedy"]
+        assert remedy.endswith(f"gres/shard={310 * int(change[2][-1])}")
+        c.run("sh", "-c", remedy.replace("sacctmgr", "sacctmgr -i"), user=c.admin)
+    assert errors(c) == {}
+
+
+def test_jobstats_is_recognised_by_what_it_wrote(c):
+    job = c.sbatch(script="true")
+    c.wait_ended(job)
+    c.wait_for(lambda: c.sacct(job, "State") == "COMPLETED", "the job in slurmdbd")
+    modify = ("sacctmgr", "-i", "modify", "job", "where", f"jobid={job}", "cluster=sandbox", "set")
+    c.run(*modify, "AdminComment=JS1:Short", user=c.admin)
+    found = errors(c)
+    c.run(*modify, "AdminComment=none", user=c.admin)
+    assert "record_field: SystemComment" in found["jobstats"]["remedy"]
+
+
+def test_health_check_drains_for_a_dead_agent_and_resumes_only_its_own_drain(c):
+    def health_check():
+        environment = {"SLURMD_NODENAME": "n1"}
+        return c.run(
+            c.etc / "fraction/health_check.sh", user=c.admin, env=environment, check=False
+        ).returncode
+
+    c.stop("agent-n1")
+    assert health_check() == 1
+    assert c.node_state("n1") == "drained"
+    assert reason(c).startswith("slurm-fraction: agent-down")
+    c.start("agent-n1")
+    assert health_check() == 0
+    assert c.node_state("n1").startswith("idle")
+
+    c.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=new fans", user=c.admin)
+    assert health_check() == 0
+    assert (c.node_state("n1").rstrip("*"), reason(c)) == ("drained", "new fans")
+
+
+def test_configure_measures_this_nodes_gpus(c, public_tmp):
+    empty = c.write("empty.yaml", "")
+    etc = shutil.copytree(c.etc, public_tmp / "etc", ignore=shutil.ignore_patterns("fraction*"))
+    argv = ["--config", empty, "--slurm-conf", etc / "slurm.conf", "--output", public_tmp / "new"]
+    c.run("slurm-fraction", "configure", *argv, user=c.admin, env={"SLURMD_NODENAME": "n1"})
+    assert "memory: 81920M" in (public_tmp / "new/fraction/fraction.yaml").read_text()
+    assert "shard:h100:620" in (public_tmp / "new/slurm.conf").read_text()

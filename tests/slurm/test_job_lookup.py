@@ -1,0 +1,104 @@
+"""One contract for both ways to slurmctld."""
+
+import os
+import pwd
+import time
+
+import pytest
+
+from slurm_fraction.errors import FractionError
+from slurm_fraction.slurm import jobs, pyslurm_jobs
+from slurm_fraction.slurm.client import SlurmClient
+
+
+@pytest.fixture
+def c(watched_cluster):
+    return watched_cluster
+
+
+@pytest.fixture
+def client(c, monkeypatch):
+    for name, value in c.sandbox.variables().items():
+        monkeypatch.setenv(name, f"{value}:{os.environ[name]}" if name == "PATH" else value)
+    return SlurmClient()
+
+
+@pytest.fixture(params=["commands", "pyslurm"])
+def slurm(request, client):
+    if request.param == "commands":
+        yield jobs.CommandController(client)
+        return
+    controller = pyslurm_jobs.connect(client) or pytest.skip("needs pyslurm, built for this Slurm")
+    yield controller
+    controller.close()
+
+
+def running(c, *options):
+    job = c.sbatch(*options)
+    c.wait_state(job, "RUNNING")
+    return job
+
+
+def test_unknown_job(slurm):
+    assert slurm.job(9_999_999) is None
+
+
+def test_allocations(slurm, c):
+    started = time.time()
+    whole = slurm.job(int(running(c, "--gres=gpu:1", "--nodelist=n1")))
+    fraction = slurm.job(int(running(c, "--gres=gpu_mem:20G", "--nodes=2")))
+    plain = slurm.job(int(running(c)))
+    assert (whole.whole_gpus, whole.shards) == ({"n1": (0,)}, {})
+    assert (fraction.whole_gpus, fraction.shards) == ({}, {"n1": {1: 80}, "n2": {0: 80}})
+    assert (plain.whole_gpus, plain.shards, plain.admin_comment) == ({}, {}, "")
+    assert fraction.admin_comment.startswith("sf1:mode=timeslice")
+    for job in (whole, fraction, plain):
+        assert (job.address, job.uid, job.restart_count) == (str(job.id), pwd.getpwnam(c.alice).pw_uid, 0)
+        assert job.holds_resources
+        assert started - 1 <= job.start_time <= time.time()
+
+
+def test_each_array_task_and_component_has_its_own_address(slurm, c):
+    array, het = (
+        running(c, "--array=0-1"),
+        c.sbatch(script="#SBATCH -n1\n#SBATCH hetjob\n#SBATCH -n1\nsleep 600"),
+    )
+    for address in (f"{array}_0", f"{array}_1"):
+        assert slurm.job(int(c.squeue(address, "JobID"))).address == address
+    assert [slurm.job(int(het) + offset).address for offset in (0, 1)] == [f"{het}+0", f"{het}+1"]
+
+
+def test_pending_job_holds_nothing(slurm, c):
+    job = slurm.job(int(c.sbatch("--hold", "--gres=gpu_mem:20G")))
+    assert (job.state, job.holds_resources, job.shards, job.start_time) == ("PENDING", False, {}, 0)
+
+
+def test_notify_requeue_and_cancel(slurm, c):
+    job = c.sbatch(script="echo started; sleep 600")
+    c.wait_output(job, "started")
+    slurm.notify(int(job), "a word from the agent")
+    c.wait_output(job, "a word from the agent")
+    slurm.requeue(job)
+    c.wait_state(job, "PENDING")
+    assert slurm.job(int(job)).restart_count == 1
+    slurm.cancel(job)
+    assert c.wait_ended(job) == "CANCELLED"
+
+
+def test_frozen_controller_costs_only_the_time_limit(slurm, c):
+    job = int(running(c))
+    c.freeze("slurmctld")
+    with pytest.raises(FractionError, match="no answer"):
+        slurm.notify(job, "lost", timeout=0.5)
+    c.thaw("slurmctld")
+    assert slurm.job(job).id == job
+
+
+@pytest.mark.parametrize("fault", ["another release", "cannot load"])
+def test_unfit_pyslurm_is_passed_over(fault, c, client, tmp_path, monkeypatch):
+    version = "20.11.8" if fault == "another release" else "{}.{}.0".format(*c.release)
+    (tmp_path / f"pyslurm-{version}.dist-info").mkdir()
+    (tmp_path / f"pyslurm-{version}.dist-info/METADATA").write_text(f"Name: pyslurm\nVersion: {version}\n")
+    (tmp_path / "pyslurm.py").write_text("" if fault == "another release" else "import os; os._exit(1)")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert pyslurm_jobs.connect(client) is None
