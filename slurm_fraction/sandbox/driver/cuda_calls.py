@@ -6,7 +6,7 @@ import itertools
 import time
 import uuid
 
-from slurm_fraction.sandbox.driver import hardware, mps, nvml_calls
+from slurm_fraction.sandbox.driver import hardware, mps, mps_routing, nvml_calls
 from slurm_fraction.sandbox.driver.hardware import Context, Gpu
 from slurm_fraction.sandbox.driver.mps import Client
 from slurm_fraction.sandbox.driver.wire import Refusal, fields
@@ -25,9 +25,9 @@ def _version(world: World, peer: Peer) -> str:
 
 @operation("cuda.init")
 def _init(world: World, peer: Peer, token: str) -> str:
-    client = peer.client = mps.connect(world, peer, token)
+    client = peer.client = mps_routing.connect(world, peer, token)
     world.clients.append(client)
-    world.on_hangup(peer, lambda: mps.disconnect(world, client))
+    world.on_hangup(peer, lambda: mps_routing.disconnect(world, client))
     return ""
 
 
