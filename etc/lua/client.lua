@@ -138,8 +138,10 @@ local function filter_fraction(cli)
     if settings.planner and not in_job and given(cli, "deadline") then
         refusal.raise("--deadline cannot be combined with a fraction that waits for the planner; drop it")
     end
+    -- Once --gpus-per-node has been seen, 26.05 refuses a --gres with any name that starts with "gpu".
+    local is_carried = cli.type == "srun" or given(cli, "gpus-per-node")
     fold_gpu_options(cli, items)
-    if cli.type ~= "srun" then
+    if not is_carried then
         cli.gres = bare_list(items)
         return
     end
@@ -153,7 +155,7 @@ local function filter_fraction(cli)
     if in_job then
         return step_notes(wanted)
     end
-    cli.comment = carrier.put(cli.comment, "gres", bare_list(ours))
+    cli.comment = carrier.put(cli.comment, cli.type == "srun" and "srun" or "gres", bare_list(ours))
 end
 
 -- A step cannot name a model whose GPUs have other types now. It needs no type: its job has chosen.

@@ -87,6 +87,10 @@ local function one_task_per_gpu(job, fraction, rest, counts)
                 .. "or --nodes=%s --ntasks-per-node=%s with --cpus-per-task, and no --ntasks", nodes, gpus)
         elseif is_batch then
             job.environment.SLURM_FRACTION_TASKS = original_variables(job, tasks, nodes, rest.tres_per_task)
+            -- Inherited from a step that ran sbatch, it would make the TaskProlog take the script for a step.
+            if job.environment.SLURM_STEP_ID then
+                job.environment.SLURM_STEP_ID = ""
+            end
         end
         regroup_cpus(job, gpus, math.ceil(tasks / nodes), nodes, rest.tres_per_task)
         notes[1] = refusal.message("Slurm will list this job with one task for each GPU, %s in all; "

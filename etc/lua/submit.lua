@@ -14,7 +14,7 @@ local shape = use("shape")
 local tres = use("tres")
 local whole_gpu = use("whole_gpu")
 
--- Put the request that srun carried in place of its stand-in.
+-- Put the request that the client carried in place of its stand-in.
 local function with_carried(per_node, carried)
     local items = tres.split(per_node)
     for index, item in ipairs(items) do
@@ -26,13 +26,13 @@ local function with_carried(per_node, carried)
     return per_node
 end
 
-local function submit_fraction(job, part_list, per_node)
+local function submit_fraction(job, part_list, per_node, from_srun)
     local scope = reach.scope(job, part_list)
     local counts = shape.of(job, scope.nodes)
     local items, rest = options.gather(job, per_node, counts)
     local fraction
     fraction, rest.tres_per_node = request.parse(items)
-    fraction.from_srun = per_node ~= job.tres_per_node
+    fraction.from_srun = from_srun
     options.check(job, scope, part_list)
     layout.check(fraction)
     placement.place(fraction, scope, counts.max_nodes or math.huge)
@@ -61,10 +61,10 @@ return function(job, part_list)
     if job.admin_comment and job.admin_comment:find("sf1:", 1, true) then
         job.admin_comment = record.strip(job.admin_comment)
     end
-    local per_node = key == "gres" and with_carried(job.tres_per_node, carried) or job.tres_per_node
+    local per_node = (key == "gres" or key == "srun") and with_carried(job.tres_per_node, carried) or job.tres_per_node
     for _, field in ipairs(tres.FIELDS) do
         if tres.has_fraction(field == "tres_per_node" and per_node or job[field]) then
-            return submit_fraction(job, part_list, per_node)
+            return submit_fraction(job, part_list, per_node, key == "srun")
         end
     end
     if next(settings.retyped) then

@@ -50,6 +50,12 @@ def test_four_tasks_share_one_fraction(cluster):
     assert cluster.record(job).items() >= {"gpus": "1", "req_mib": "20480"}.items()
 
 
+def test_a_job_submitted_from_a_step_keeps_its_task_count(cluster):
+    job = cluster.out("srun", "sbatch", "--parsable", "-n4", "--gres=vram:2G", "--wrap=echo $SLURM_NTASKS")
+    cluster.wait_ended(job)
+    assert cluster.output(job) == "4\n"
+
+
 def test_a_step_may_divide_the_cpus_of_one_task(cluster):
     _, output = run_job(cluster, "-c4", "--gres=gpu_mem:20G", script=f"srun -n4 -c1 {SHOW}")
     assert output.count("limit=20480") == 4

@@ -75,9 +75,10 @@ class Site:
         prefix = "gres/" if self.release >= (23, 11) else "gres:"
         return ",".join(prefix + item for item in gres.split(","))
 
-    def submit(self, gres=None, **fields):
+    def submit(self, gres=None, after=(), **fields):
+        """`after` lists requests for the same plugin to handle first."""
         job = {**_UNSET, "tres_per_node": gres and self.listed(gres), **fields}
-        return self._call({"call": "submit", "job": job, "uid": OWNER})
+        return self._call({"call": "submit", "job": job, "uid": OWNER, "earlier": after})
 
     def modify(self, record, uid=OWNER, **change):
         record = {"job_state": 0, "partition": "gpu", **record}

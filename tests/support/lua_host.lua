@@ -53,6 +53,10 @@ else
     if case.call == "modify" then
         code = plugin.modify(proxy(case.job), proxy(case.record), case.partitions, case.uid)
     else
+        for _, gres in ipairs(case.earlier) do
+            plugin.submit(proxy({tres_per_node = gres}), case.partitions, case.uid)
+            messages[1] = nil
+        end
         code = plugin.submit(proxy(case.job), case.partitions, case.uid)
     end
 end

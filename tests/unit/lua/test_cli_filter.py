@@ -55,7 +55,8 @@ def test_a_step_is_told_what_it_really_gets(site):
 )
 def test_gpu_counts_move_into_gres_so_that_steps_do_not_inherit_them(site, options):
     sent = site.client("sbatch", "gpu_mem:2G", **options).accepted()
-    assert sent["gres"] == "gpu_mem:2G,gpu:h100:1"
+    job = site.submit(sent["gres"], comment=sent.get("comment")).accepted()
+    assert job == site.submit("gpu_mem:2G,gpu:h100:1").accepted()
     assert not sent.get("gpus")
     assert not sent.get("gpus-per-node")
 

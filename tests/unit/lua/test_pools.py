@@ -157,3 +157,13 @@ def test_beside_another_model_a_whole_gpu_job_gets_one_type_or_is_told_what_to_t
     assert placed(site.submit("gpu:h100:2")) == ("gres:gpu:h100:2", None)
     assert placed(site.submit("gpu:h100:1,gpu:a100:1")) == ("gres:gpu:h100:1,gres:gpu:a100:1", None)
     assert "the types h100, h100_sm" in site.submit("gpu:h100:3").refusal()
+
+
+def test_remembered_answers_are_those_of_a_first_submission(make_site, drivers):
+    nodes = [*drivers, node("a1", gpus(1, "a100")), node("a2", gpus(2, "a100", mode=SM))]
+    site = make_site(nodes)
+    sizes = ["gpu_mem:1G", "gpu_mem:2G", "gpu_mem:38.75G", "gpu_mem:39G", "gpu:a100:1,gpu_frac:20"]
+    options = ["", ",mode:sm", ",gpu_mem_limit:38.75G", ",gpu_mem_limit:50G", ",gpu_weight:2"]
+    requests = [size + option for size in sizes for option in options]
+    for gres in requests:
+        assert site.submit(gres, after=requests) == site.submit(gres)
