@@ -13,7 +13,7 @@ from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import Job, connect, parse_job
+from slurm_fraction.slurm.jobs import CommandController, Job, parse_job
 from slurm_fraction.slurm.sacct_table import parse_tres
 
 _TIMEOUT = 60
@@ -234,6 +234,6 @@ def allocations(slurm: SlurmClient, wanted: Collection[int], known: Collection[i
                 found[job_id] = parse_job(blocks[at])
     for job_id in sorted(set(wanted) - set(found))[:_MOST_SINGLE_LOOKUPS]:
         with contextlib.suppress(FractionError):
-            if job := connect(slurm).job(job_id):
+            if job := CommandController(slurm).job(job_id):
                 found[job_id] = job
     return found

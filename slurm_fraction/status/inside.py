@@ -30,22 +30,32 @@ def look(environ: Mapping[str, str]) -> OwnJob:
         return int(environ[name]) if environ.get(name, "").isdecimal() else 0
 
     job_id, node = number("SLURM_JOB_ID"), environ.get("SLURMD_NODENAME", "")
+    uuids = environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    sizes = (number("SLURM_FRACTION_REQUEST_MIB"), number("SLURM_FRACTION_LIMIT_MIB"))
+    components = {number(name) for name in environ if name.startswith("SLURM_JOB_ID_HET_GROUP_")}
+
+    def is_own(fraction: FractionView) -> bool:
+        if job_id not in components:
+            return fraction.job_id == job_id
+        # Every component of a heterogeneous job is given the first one's id.
+        return fraction.job_id in components and fraction.gpu_uuid in uuids and fraction.req_mib == sizes[0]
+
     try:
         view = call(environ[SOCKET_VARIABLE], {"op": "view"}, _TIMEOUT)["view"]
         # An agent that is newer than this command may say more.
         keys = [field.name for field in fields(FractionView)]
-        own = [FractionView(*(f[key] for key in keys)) for f in view["fractions"] if f["job_id"] == job_id]
+        fractions = [FractionView(*(fraction[key] for key in keys)) for fraction in view["fractions"]]
+        own = [fraction for fraction in fractions if is_own(fraction)]
         if own:
-            return OwnJob(job_id, view["node"], own, None)
+            return OwnJob(own[0].job_id, view["node"], own, None)
         problem = f"The node's agent knows no fraction of job {job_id}, so its use is unknown."
     except (OSError, KeyError, ValueError):
         problem = (
             "The node's agent does not answer, so the job's use is unknown. Tell your admin if it lasts."
         )
     mode, level = environ.get("SLURM_FRACTION_MODE", ""), environ.get("SLURM_FRACTION_LEVEL", "")
-    sizes = (number("SLURM_FRACTION_REQUEST_MIB"), number("SLURM_FRACTION_LIMIT_MIB"))
     told = [
         FractionView(job_id, number("SLURM_JOB_UID"), uuid, mode, level, *sizes, None, None, None, 0)
-        for uuid in environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        for uuid in uuids
     ]
     return OwnJob(job_id, node, told, problem)
