@@ -11,13 +11,15 @@ from slurm_fraction.planner.rules import BestFit, Fgd, Rule
 from slurm_fraction.planner.scheduler import Policy
 from slurm_fraction.planner.waste import LeastWaste
 
-NAMES = ("fifo", "backfill", "first-fit", "best-fit", "fgd", "planner")
+NAMES = ("fifo", "backfill", "priority", "first-fit", "best-fit", "fgd", "planner")
 
 
 def named(name: str, cluster: Cluster, workload: Iterable[Shape]) -> Policy:
     """Only `fgd` looks at the workload, because its published form does."""
     if name == "planner":
         return planner(cluster)
+    if name == "priority":
+        return Policy(Rule(), merit=lambda job: job.weight, merit_first=True)
     nodes = [room.hardware for room in cluster.rooms]
     rule = Rule()
     if name == "best-fit":

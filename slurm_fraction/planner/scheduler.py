@@ -30,6 +30,8 @@ class Policy:
     merit: Callable[[Job], float] | None
     #: How fast a job's wait counts towards its turn. None means oldest first.
     pace: Callable[[Job], float] | None = None
+    #: Whether turns too go by merit, as they go by priority in Slurm.
+    merit_first: bool = False
 
 
 class Reservation(NamedTuple):
@@ -85,15 +87,19 @@ class Scheduler:
     def plan(self, now: float) -> Plan:
         """Start on the cluster every job that should start now."""
         plan = Plan()
-        blocked = self._start_by_pace(plan, now) if self.policy.pace else self._start_by_age(plan, now)
+        blocked = self._start_by_pace(plan, now) if self.policy.pace else self._start_in_order(plan, now)
         if blocked and self.policy.merit:
             plan.reservation = self._reserve(blocked, now)
             self._backfill(plan, now)
         return plan
 
-    def _start_by_age(self, plan: Plan, now: float) -> Job | None:
+    def _start_in_order(self, plan: Plan, now: float) -> Job | None:
         while self._by_age:
-            job, line = next(iter(self._by_age.items()))
+            if self.policy.merit_first:
+                line = min(self._lines.values(), key=lambda line: (-line.merit, line.jobs[0][0]))
+            else:
+                line = next(iter(self._by_age.values()))
+            job = line.jobs[0][1]
             placement = self._chooser.best(job.shape)
             if placement is None:
                 return job

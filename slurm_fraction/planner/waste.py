@@ -66,6 +66,8 @@ class _Mix:
         self.widths: dict[int, float] = defaultdict(float)
         #: How full the jobs that insist on a model would make it, in a full cluster.
         self.pressure: dict[str, float] = defaultdict(float)
+        #: The share of demand that cannot use a GPU once a fraction is on it.
+        self.whole = 0.0
         cpu, ram = [], []
         for shape, count in seen.items():
             demand = shape.demand(units_per_gpu)
@@ -74,7 +76,9 @@ class _Mix:
             ram.append((shape.ram, units, share))
             if shape.size:
                 fractions[max(shape.size, units_per_gpu // _MOST_PER_GPU), shape.mode] += count
-            elif shape.gpus > 1:
+            else:
+                self.whole += share
+            if not shape.size and shape.gpus > 1:
                 self.widths[shape.gpus] += share
             supply = sum(gpus_by_model[model] for model in shape.models or ())
             for model in shape.models or ():
@@ -129,19 +133,27 @@ class LeastWaste(Rule):
         units, stranded, idle = self._outlooks.get(room) or self._outlook(room, mix)
         free, modes, full = room.free, room.modes, room.hardware.units
         size, cost = shape.size, 0.0
+        gpus: tuple[int, ...]
         if size:
             options = []
             for gpu in usable:
-                before = 0 if free[gpu] == full[gpu] else mix.gap(free[gpu], modes[gpu])
-                options.append((mix.gap(free[gpu] - size, shape.mode) - before, free[gpu], gpu))
-            chosen = sorted(options)[: shape.gpus]
-            gpus = tuple(sorted([gpu for _, _, gpu in chosen]))
-            cost = sum([waste for waste, _, _ in chosen])
-            taken, opened = size * shape.gpus, sum([free[gpu] == full[gpu] for gpu in gpus])
+                waste = mix.gap(free[gpu] - size, shape.mode)
+                if free[gpu] == full[gpu]:
+                    options.append((waste + _CAUTION * mix.whole * (free[gpu] - size), free[gpu], gpu, waste))
+                else:
+                    waste -= mix.gap(free[gpu], modes[gpu])
+                    options.append((waste, free[gpu], gpu, waste))
+            options.sort()
+            gpus, taken, opened, lost = (), size * shape.gpus, 0, 0.0
+            for price, _, gpu, waste in options[: shape.gpus]:
+                gpus = tuple(sorted((*gpus, gpu)))
+                cost += price
+                lost += waste
+                opened += free[gpu] == full[gpu]
         else:
             gpus = fullest(room, shape, usable)
-            taken, opened = sum([free[gpu] for gpu in gpus]), shape.gpus
-        cost += mix.stranded(room.cpu - shape.cpu, room.ram - shape.ram, units - taken - cost) - stranded
+            taken, opened, lost = sum([free[gpu] for gpu in gpus]), shape.gpus, 0
+        cost += mix.stranded(room.cpu - shape.cpu, room.ram - shape.ram, units - taken - lost) - stranded
         if opened:
             for width, share in mix.widths.items():
                 cost += _CAUTION * share * self._units * ((idle - opened) % width - idle % width)

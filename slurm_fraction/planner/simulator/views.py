@@ -54,7 +54,7 @@ _PANELS = {
         ("waiting_curve", "Jobs waiting", "Time (% of the horizon)", 100),
     ],
 }
-_COLOURS = ("#999999", "#e69f00", "#56b4e9", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#000000")
+_COLOURS = ("#999999", "#e69f00", "#56b4e9", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#000000", "#8c564b")
 _LEFT, _WIDTH, _HEIGHT, _PANEL = 70, 520, 220, 310
 
 
