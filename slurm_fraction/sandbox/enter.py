@@ -32,7 +32,12 @@ def environment(sandbox: Sandbox, outer: Mapping[str, str], user: pwd.struct_pas
 def execute(sandbox: Sandbox, argv: Sequence[str], user_name: str | None) -> NoReturn:
     """Become the command, so that it gets the caller's streams and signals and gives its own status."""
     user = _other_user(sandbox, user_name)
-    if sandbox.root.stat().st_uid == os.geteuid():
+    if sandbox.owner not in (0, user.pw_uid if user else os.geteuid()):
+        # The command would load that user's libraries, and munged would not answer it.
+        raise FractionError(
+            f"the sandbox in {sandbox.root} belongs to uid {sandbox.owner}, who alone can use it"
+        )
+    if sandbox.owner == os.geteuid():
         supervisor.running(sandbox)
     elif not sandbox.sockets.exists():
         raise supervisor.NotRunning(f"the sandbox in {sandbox.root} is not running")
@@ -71,9 +76,7 @@ def _other_user(sandbox: Sandbox, name: str | None) -> pwd.struct_passwd | None:
         return None
     if os.geteuid():
         raise FractionError(f"only root can run a command as {name}")
-    if sandbox.root.stat().st_uid not in (0, user.pw_uid):
-        raise FractionError(f"only a sandbox that root started can run jobs as {name}")
-    closed = closed_to_others(sandbox.slurm_conf) if sandbox.root.stat().st_uid == 0 else None
+    closed = closed_to_others(sandbox.slurm_conf) if sandbox.owner == 0 else None
     if closed and closed.stat().st_uid != user.pw_uid:
         raise FractionError(f"{name} cannot enter {closed}; start the sandbox elsewhere, such as under /tmp")
     return user

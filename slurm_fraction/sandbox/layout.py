@@ -11,6 +11,7 @@ from typing import Literal
 
 from slurm_fraction.errors import FractionError
 
+SOCKETS_PREFIX = "sf-sandbox-"
 _FORMAT = 1
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
@@ -56,6 +57,8 @@ class Sandbox:
             if saved.pop("format") != _FORMAT:
                 raise FractionError(f"{directory} was made by another version of slurm-fraction")
             saved.update(root=root, sockets=Path(saved["sockets"]), options=Options(**saved["options"]))
+            if not saved["sockets"].name.startswith(SOCKETS_PREFIX):
+                raise ValueError(f"{saved['sockets']} is not a sandbox's directory")
             return cls(**saved)
         except (FileNotFoundError, NotADirectoryError):
             raise FractionError(f"{directory} is not a sandbox; make one with `sandbox up`") from None
@@ -96,7 +99,12 @@ class Sandbox:
 
     @property
     def preload(self) -> Path:
-        return self.root / "lib" / "loopback.so"
+        """Its name is unique, so it marks this sandbox's processes even once `root` is moved or reused."""
+        return self.root / "lib" / f"{self.sockets.name}.so"
+
+    @property
+    def owner(self) -> int:
+        return (self.root / "sandbox.json").stat().st_uid
 
     @property
     def private(self) -> Path:

@@ -16,11 +16,9 @@ from slurm_fraction import commands
 from slurm_fraction.errors import FractionError
 from slurm_fraction.sandbox import host, interpreter, services, site_files, supervisor
 from slurm_fraction.sandbox.driver import SimulatedDriver
-from slurm_fraction.sandbox.layout import Options, Sandbox
+from slurm_fraction.sandbox.layout import SOCKETS_PREFIX, Options, Sandbox
 from slurm_fraction.sandbox.members import kill_members, members
 from slurm_fraction.waiting import wait_until
-
-_SOCKETS_PREFIX = "sf-sandbox-"
 
 
 def up(
@@ -50,8 +48,11 @@ def up(
 
 def down(sandbox: Sandbox) -> None:
     """End every process of the sandbox. Its directory stays, for the logs."""
-    if sandbox.root.joinpath("sandbox.json").stat().st_uid != os.geteuid() and os.geteuid():
-        raise FractionError(f"the sandbox in {sandbox.root} belongs to another user")
+    if sandbox.owner != os.geteuid():
+        # Root too: that user's files would tell it what to kill and to delete.
+        raise FractionError(
+            f"the sandbox in {sandbox.root} belongs to uid {sandbox.owner}; stop it as that user"
+        )
     with contextlib.suppress(supervisor.NotRunning):
         supervisor.dismiss(sandbox)
         # That is its last act. Until then it is needed, to reap the rest.
@@ -59,8 +60,7 @@ def down(sandbox: Sandbox) -> None:
     kill_members(sandbox.preload)
     for pid_file in sandbox.root.glob("run/*.pid"):
         pid_file.unlink(missing_ok=True)
-    if sandbox.sockets.name.startswith(_SOCKETS_PREFIX):
-        shutil.rmtree(sandbox.sockets, ignore_errors=True)
+    shutil.rmtree(sandbox.sockets, ignore_errors=True)
 
 
 def configure(sandbox: Sandbox) -> None:
@@ -90,7 +90,7 @@ def _claim(directory: Path, options: Options) -> Sandbox:
     for name in ("etc", "bin", "lib", "log", "run", "state", "state/slurmctld", "work"):
         root.joinpath(name).mkdir()
     # Not TMPDIR, which may be long or closed to other users.
-    sandbox = Sandbox(root, Path(tempfile.mkdtemp(prefix=_SOCKETS_PREFIX, dir="/tmp")), options)
+    sandbox = Sandbox(root, Path(tempfile.mkdtemp(prefix=SOCKETS_PREFIX, dir="/tmp")), options)
     sandbox.save()
     sandbox.private.mkdir(0o700)
     for name in ("run", "spool", "state"):
@@ -111,9 +111,7 @@ def _reserve_port() -> socket.socket:
 
 def _start(sandbox: Sandbox, edit: Callable[[Sandbox], None] | None, owner: int | None) -> None:
     options = sandbox.options
-    source = Path(__file__).with_name("loopback.c")
-    compile_it = [host.program("cc"), "-shared", "-fPIC", "-o", str(sandbox.preload), str(source), "-ldl"]
-    commands.run(compile_it, timeout=services.READY_SECONDS)
+    _build_preload(sandbox)
     with ThreadPoolExecutor() as pool:
         database = pool.submit(services.create_database, sandbox)
         sandbox.python = interpreter.provide(sandbox.root / "lib" / "python")
@@ -147,6 +145,12 @@ def _start(sandbox: Sandbox, edit: Callable[[Sandbox], None] | None, owner: int 
     services.start(sandbox, "slurmctld")
     services.start(sandbox, *ours, *(f"slurmd-{node}" for node in options.node_names))
     services.wait_for_nodes(sandbox)
+
+
+def _build_preload(sandbox: Sandbox) -> None:
+    argv = [host.program("cc"), "-shared", "-fPIC", f'-DSLURM_CONF="{sandbox.slurm_conf}"']
+    argv += ["-o", str(sandbox.preload), str(Path(__file__).with_name("preload.c")), "-ldl"]
+    commands.run(argv, timeout=services.READY_SECONDS)
 
 
 def _install_gpus(sandbox: Sandbox) -> SimulatedDriver:

@@ -26,11 +26,10 @@ def members(preload: Path) -> set[Process]:
     """Return the sandbox's processes, less the caller and its ancestors."""
     everyone = list(Process.all())
     caller, *ancestors = own_lineage()
-    mapped = (f" {preload}\n", f" {preload} (deleted)\n")
+    mapped = f"/{preload.name}"
     found = set()
     for process in set(everyone) - set(ancestors):
-        maps = read_proc(process.pid, "maps")
-        if any(line in maps for line in mapped):
+        if mapped in read_proc(process.pid, "maps"):
             found.add(process)
     pids = {process.pid for process in found}
     while children := {process for process in everyone if process.parent in pids} - found:

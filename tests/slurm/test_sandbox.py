@@ -44,7 +44,8 @@ def top(public_tmp):
     ordinary_users()
     yield public_tmp
     for state in public_tmp.rglob("sandbox.json"):
-        sandbox("down", state.parent)
+        if state.stat().st_uid == os.geteuid():
+            sandbox("down", state.parent)
 
 
 def test_exec_passes_on_input_status_and_directory(hard_cluster, public_tmp):
@@ -83,6 +84,10 @@ def test_a_job_with_no_environment_finds_the_simulated_gpu(hard_cluster):
     uuid = json.loads(c.out(*srun, "slurm-fraction", "probe", "info"))["devices"][0]["uuid"]
     assert uuid in c.out(*srun, "nvidia-smi", "-L")
     assert uuid in c.out(*srun, "/usr/bin/env", "-i", c.dir / "bin/slurm-fraction", "probe", "info")
+
+
+def test_a_command_that_drops_slurms_variables_stays_in_the_sandbox(hard_cluster):
+    assert hard_cluster.out("env", "-u", "SLURM_CONF", "sinfo", "--noheader", "--format=%N") == "n[1-2]"
 
 
 def test_everything_listens_on_loopback_only(hard_cluster):
@@ -132,6 +137,9 @@ def test_an_ordinary_user_runs_a_fraction_under_a_long_path(hard_cluster, top):
     sandbox(*job, "7G", **how)
     sandbox(*job, "30G", status=3, **how)
     assert "only root" in sandbox("exec", directory, "--user", "root", "--", "true", status=1, **how).stderr
+    if os.geteuid() == 0:
+        assert "belongs to uid" in sandbox("exec", directory, "--", "true", status=1).stderr
+        assert "belongs to uid" in sandbox("down", directory, status=1).stderr
     sandbox("down", directory, **how)
     assert not processes_naming(directory, sockets_of(directory))
 
@@ -159,6 +167,13 @@ def test_two_start_side_by_side_and_down_ends_only_its_own(top):
     sandbox("down", one)
     assert "not running" in sandbox("exec", one, "--", "true", status=1).stderr
     assert "stopped sandbox" in sandbox("up", one, status=1).stderr
+
+
+def test_down_works_from_inside(top):
+    sandbox("up", top / "a", *SMALL)
+    done = sandbox("exec", top / "a", "--", "sh", "-c", f"slurm-fraction sandbox down {top}/a && echo spared")
+    assert done.stdout == "spared\n"
+    assert not processes_naming(top / "a", sockets_of(top / "a"))
 
 
 def test_down_needs_no_supervisor(top):

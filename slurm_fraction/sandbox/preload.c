@@ -1,15 +1,20 @@
-/* Preloaded into everything in a sandbox, to keep it on the loopback interface.
- *
- * Slurm listens either on every interface or on the address of the host's own name, and has no
- * setting for a third choice. So the host is called localhost here.
- */
+/* Preloaded into everything in a sandbox, to keep it away from the network and the host's own Slurm. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
 #include <netdb.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+/* Programs such as Snakemake drop every SLURM_ variable, and Slurm would then read /etc/slurm. */
+__attribute__((constructor)) static void name_the_configuration(void)
+{
+	if (!getenv("SLURM_CONF_SERVER"))
+		setenv("SLURM_CONF", SLURM_CONF, 0);
+}
+
+/* Slurm listens either on every interface or on the address of the host's own name. */
 int gethostname(char *name, size_t size)
 {
 	static const char host[] = "localhost";
