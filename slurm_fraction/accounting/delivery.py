@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 class Timing:
     """In seconds."""
 
+    #: New parts are first looked for on this beat, so that one sacct call serves all that ended together.
+    beat: float = 1
     #: The first pause before sacct is asked again. Later ones grow up to `longest_pause`.
     pause: float = 0.25
     longest_pause: float = 300
@@ -60,7 +62,7 @@ class Delivery:
         self._writes = 0
         self.finished = False
         #: When to look at sacct next.
-        self.due = now + self._ahead(0) * timing.turn
+        self.due = _next(timing.beat, now) + self._ahead(0) * timing.turn
 
     @property
     def delivered(self) -> bool:
@@ -161,7 +163,7 @@ class Delivery:
         if self._delivered is None:
             self._delivered = now
         if now - self._delivered < self._timing.watch:
-            self.due = (math.floor(now / self._timing.watch_beat) + 1) * self._timing.watch_beat
+            self.due = _next(self._timing.watch_beat, now)
             return None
         # The request is cleared this late because Jobstats writes five seconds after the end: any sooner,
         # and its value could arrive between our read and our write.
@@ -182,6 +184,10 @@ class Delivery:
         if not self.delivered:
             record = self._own.record(self.part)
             log.warning("job %s: its usage stays out of sacct: %s: %s", self.part.run.address, reason, record)
+
+
+def _next(beat: float, now: float) -> float:
+    return (math.floor(now / beat) + 1) * beat
 
 
 def _row_of(start_time: int, job: Sequence[JobRow]) -> JobRow | None:

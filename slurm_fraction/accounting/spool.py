@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 import threading
 from dataclasses import asdict
 from pathlib import Path
@@ -98,6 +99,9 @@ def _decode(text: str) -> Part:
     numbers = (part.run.job_id, part.run.start_time, part.gpus, part.req_mib, part.limit_mib)
     if not all(isinstance(n, int) and n >= 0 for n in (*numbers, *(n for n in measured if n is not None))):
         raise ValueError("a figure is no whole number")
+    # sacct refuses a whole list for one bad id, which would hold up every other record.
+    if not re.fullmatch(r"[1-9][0-9]*([_+][0-9]+)?", part.run.address):
+        raise ValueError("its address is no job id")
     return part
 
 

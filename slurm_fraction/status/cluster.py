@@ -63,8 +63,8 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
         chosen = [job for job in jobs if job.shard_types and uid in (0, job.uid)]
     if focus.partitions:
         chosen = [job for job in chosen if set(job.partitions) & set(focus.partitions.split(","))]
-    now = time.time()
-    waiting = [explain(job, None if nodes is None else gpus, now) for job in chosen if job.state == "PENDING"]
+    pending = (job for job in chosen if job.state == "PENDING")
+    waiting = explain(pending, None if nodes is None else gpus, time.time())
 
     partitions = queue.partitions(slurm) if gpus else {}
     if partitions is None:

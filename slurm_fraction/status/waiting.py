@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from slurm_fraction.planner.hold import is_held
 from slurm_fraction.record import Record
@@ -45,8 +46,14 @@ class Wait:
     expected_start: int | None
 
 
-def explain(job: QueuedJob, gpus: Sequence[Gpu] | None, now: float) -> Wait:
+def explain(jobs: Iterable[QueuedJob], gpus: Sequence[Gpu] | None, now: float) -> list[Wait]:
     """`gpus` is None where `PrivateData` hides the nodes."""
+    # Long queues hold few kinds of job, and each kind costs a look at every GPU.
+    room = None if gpus is None else cache(partial(_room, gpus))
+    return [_explain(job, room, now) for job in jobs]
+
+
+def _explain(job: QueuedJob, room: Callable[[QueuedJob, Record, bool], str] | None, now: float) -> Wait:
     request = request_of(job) if job.shard_types else None
     planned = request is not None and is_held(job.eligible_time or 0, now)
     reason = job.reason
@@ -58,8 +65,9 @@ def explain(job: QueuedJob, gpus: Sequence[Gpu] | None, now: float) -> Wait:
         whose = "its association" if reason.startswith("Assoc") else f"QOS {job.qos}"
         limit = "A limit on GPU memory (gres/shard)" if request and "GRES" in reason else "A limit"
         why = f"{limit} of {whose} holds it back: {reason}."
-    elif request and gpus is not None and (reason == "BeginTime" or _FOR_ROOM.match(reason)):
-        why = _room(job, request, gpus, planned)
+    elif request and room and (reason == "BeginTime" or _FOR_ROOM.match(reason)):
+        kind = replace(job, id=0, address="", name="", start_time=None, eligible_time=None)
+        why = room(kind, request, planned)
     else:
         why = "It waits for the planner." if planned else f"Slurm's reason is {reason or 'None'}."
     start = job.start_time if reason != "BeginTime" and now < (job.start_time or 0) < now + _NEVER else None
@@ -71,7 +79,7 @@ def moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
-def _room(job: QueuedJob, request: Record, gpus: Sequence[Gpu], planned: bool) -> str:
+def _room(gpus: Sequence[Gpu], job: QueuedJob, request: Record, planned: bool) -> str:
     named = set(hostlist.expand(job.required_nodes)) if job.required_nodes else set()
     model = request.text("model")
     suitable = [

@@ -17,7 +17,7 @@ from slurm_fraction.record import record_in
 from slurm_fraction.site.cluster import Cluster
 from slurm_fraction.slurm.accounting import Accounting
 
-QUICK = Timing(pause=0.1, turn=0.2, lost_after=600, watch=0.3, watch_beat=0.2)
+QUICK = Timing(beat=0.1, pause=0.1, turn=0.2, lost_after=600, watch=0.3, watch_beat=0.2)
 JOBSTATS = "JS1:H4sIAKxYz2QC/1WNQQ+CMAyF/0vPHDoQ1P0ZQ7YKS9hGuu1gCP/dTqOJp+b1fe+9A0K0lEAfYGa"
 
 

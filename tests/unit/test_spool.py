@@ -24,8 +24,8 @@ def test_the_first_part_of_a_run_stays(tmp_path):
 def test_depth_counts_what_sacct_does_not_show(tmp_path):
     spool = Spool(tmp_path)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(spool.add, [part(run(n % 5)) for n in range(20)]))
-    spool.mark(part(run(0)), delivered=True)
+        list(pool.map(spool.add, [part(run(1 + n % 5)) for n in range(20)]))
+    spool.mark(part(run(2)), delivered=True)
     spool.remove(part(run(1)))
     assert (spool.depth(), Spool(tmp_path).depth()) == (3, 4)
 
@@ -40,6 +40,7 @@ def test_depth_counts_what_sacct_does_not_show(tmp_path):
         lambda text: text.replace('"version": 1', '"version": 2'),
         lambda text: text.replace("7680", '"7680"'),
         lambda text: text.replace('"hard"', '"soft"'),
+        lambda text: text.replace('"address": "1"', '"address": "x"'),
     ],
 )
 def test_a_damaged_file_is_set_aside_and_costs_only_itself(tmp_path, damage):

@@ -106,4 +106,4 @@ JOB = QueuedJob(
     ],
 )
 def test_why_a_job_waits(job, other, why):
-    assert why in explain(replace(JOB, **job), [GPU, other], now=0).why
+    assert why in explain([replace(JOB, **job)], [GPU, other], now=0)[0].why

@@ -1,0 +1,217 @@
+"""The usage record of real jobs, from the agent's samples to sacct, however they end."""
+
+import json
+import signal
+
+import pytest
+from support.cluster import wait_for
+
+from slurm_fraction.record import record_in
+
+GIB = 1024
+PREEMPTION = """
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=urgent Nodes=n1 PriorityTier=9 State=UP
+"""
+# As Jobstats does it, but straight after the pause: its summary is made by a service that is not here.
+JOBSTATS = """#!/bin/sh
+sleep 5
+export SLURM_CONF=@ETC@/slurm.conf PATH=/usr/bin:/bin:/usr/local/bin
+sacctmgr -i modify job where jobid="$SLURM_JOB_ID" set AdminComment=JS1:H4sIAKxYz2QC/1WNQQ+CMAyF
+sacct -nXP -j "$SLURM_JOB_ID" -o AdminComment >@DIR@/work/jobstats-"$SLURM_JOB_ID"
+"""
+
+
+@pytest.fixture(scope="module")
+def c(make_module_cluster):
+    return make_module_cluster(nodes=4, slurm_conf=PREEMPTION)
+
+
+def seen_holding(gib, *options):
+    """Shell that holds memory in the background, and goes on once the agent has sampled it."""
+    peak = "slurm-fraction status --json | sed -n 's/.*\"peak_mib\": \\([0-9]*\\).*/\\1/p'"
+    seen = f'[ "0$({peak})" -ge $(({gib} * 1024)) ]'
+    probe = f"slurm-fraction probe hold $(({gib}))G --seconds 600 {' '.join(options)}"
+    return f"{probe} &\nuntil {seen}; do sleep 0.3; done\necho seen\n"
+
+
+def peak_gib(record):
+    """Less the CUDA context, which takes under a GiB."""
+    return int(record["peak_mib"]) // GIB
+
+
+def test_completed_failed_cancelled_and_timed_out(c):
+    endings = {"COMPLETED": "exit 0", "FAILED": "exit 1", "CANCELLED": "wait", "TIMEOUT": "wait"}
+    jobs = {
+        state: c.sbatch("--gres=gpu_mem:10G", script=seen_holding(gib) + last)
+        for gib, (state, last) in enumerate(endings.items(), 1)
+    }
+    for job in jobs.values():
+        c.wait_output(job, "seen")
+    c.cancel(jobs["CANCELLED"])
+    c.run("scontrol", "update", f"job={jobs['TIMEOUT']}", "EndTime=now+1", user=c.admin)
+    for gib, (state, job) in enumerate(jobs.items(), 1):
+        record = c.record(job)
+        assert (peak_gib(record), record["req_mib"], record["cap"], record["end"]) == (
+            gib,
+            "10240",
+            "hard",
+            "ok",
+        )
+        assert c.sacct(job, "State").split()[0] == state
+
+
+def test_preempted(c):
+    job = c.sbatch("--gres=gpu_mem:60G", "-wn1", script=seen_holding(3) + "wait")
+    c.wait_output(job, "seen")
+    c.sbatch("--gres=gpu:2", "--partition=urgent", "--exclusive")
+    assert peak_gib(c.record(job)) == 3
+    assert c.sacct(job, "State") == "PREEMPTED"
+
+
+def test_no_run_of_a_requeued_job_gets_anothers_figures(c):
+    script = "gib=$((5 - 3 * ${SLURM_RESTART_COUNT:-0}))\n" + seen_holding("$gib") + '[ "$gib" = 2 ] || wait'
+    job = c.sbatch("--gres=gpu_mem:10G", "--requeue", "-wn1", script=script)
+    c.wait_output(job, "seen")
+    c.run("scontrol", "requeue", job)
+    c.wait_state(job, "PENDING")
+    # Slurm keeps a requeued job off for two minutes, because its old node would not run the prolog again.
+    c.run("scontrol", "update", f"job={job}", "ReqNodeList=n2", "StartTime=now", user=c.admin)
+    assert c.wait_ended(job) == "COMPLETED"
+    assert peak_gib(c.record(job)) == 2
+    runs = c.out("sacct", "-nXDP", "-j", job, "-o", "AdminComment").splitlines()
+    peaks = [record.peak_mib and record.peak_mib // GIB for record in map(record_in, runs)]
+    # Before 26.05, sacctmgr reaches the first run only until the second has a row.
+    assert peaks[0] in ((5,) if c.release >= (26, 5) else (5, None))
+    assert peaks[1:] == [2]
+
+
+def test_a_lost_node_leaves_the_request_and_reports_when_it_is_back(c):
+    job = c.sbatch("--gres=gpu_mem:10G", "--no-requeue", "-wn4", script=seen_holding(3) + "wait")
+    c.wait_output(job, "seen")
+    c.stop("agent-n4", signal.SIGKILL)
+    c.stop("slurmd-n4", signal.SIGKILL)
+    c.run("scontrol", "update", "NodeName=n4", "State=DOWN", "Reason=lost", user=c.admin)
+    wait_for(lambda: c.sacct(job, "State") == "NODE_FAIL", "the failure to reach sacct")
+    assert record_in(c.sacct(job, "AdminComment"))[3:9] == (10240, 10240, None, None, None, None)
+    c.start("agent-n4", "slurmd-n4")
+    assert c.record(job)["peak_mib"] != "0"
+
+
+def test_a_job_cancelled_before_it_starts_keeps_its_request(c):
+    job = c.sbatch("--gres=gpu_mem:10G", "--hold")
+    c.cancel(job)
+    comment = wait_for(lambda: c.sacct(job, "AdminComment"), "the job to reach sacct")
+    assert record_in(comment)[3:9] == (10240, 10240, None, None, None, None)
+    done = c.run("slurm-fraction", "report", "--json", "-j", job, check=False)
+    assert json.loads(done.stdout)["skipped"]["never_started"] == 1
+
+
+def test_each_array_task_and_each_component_has_its_own(c):
+    array = c.sbatch("--gres=gpu_mem:10G", "--array=1-3", script=seen_holding("${SLURM_ARRAY_TASK_ID}"))
+    script = seen_holding(4) + "srun --het-group=1 slurm-fraction probe hold 6G --seconds 5"
+    het = c.sbatch("--gres=gpu_mem:5G", "-wn1", ":", "--gres=gpu_mem:8G", "-wn2", script=script)
+    assert [peak_gib(c.record(f"{array}_{task}")) for task in (1, 2, 3)] == [1, 2, 3]
+
+    def both():
+        records = [record_in(line) for line in c.sacct(het, "AdminComment").splitlines()]
+        return len(records) == 2 and all(record and record.end for record in records) and records
+
+    assert [(r.req_mib // GIB, r.peak_mib // GIB) for r in wait_for(both, "both records")] == [(5, 4), (8, 6)]
+
+
+def test_neighbours_get_their_own_figures(c):
+    idle = c.sbatch("--gres=gpu_mem:4G", "-wn2", script=seen_holding(2) + "wait")
+    absent = c.sbatch("--gres=gpu_mem:4G", "-wn2", script="echo seen; sleep 600")
+    busy = c.sbatch("--gres=gpu_mem:20G", "-wn2", script=seen_holding(15, "--busy") + "wait", user=c.bob)
+    for job in (idle, absent, busy):
+        c.wait_output(job, "seen")
+    gpus = json.loads(c.out("slurm-fraction", "status", "--json", "-wn2"))["gpus"]
+    assert [len(gpu["jobs"]) for gpu in gpus] == [3, 0]
+    inside = ("srun", "--overlap", f"--jobid={busy}", "slurm-fraction", "status", "--json")
+    wait_for(lambda: (json.loads(c.out(*inside, user=c.bob))["fractions"][0]["sm_pct"] or 0) > 80, "busy SMs")
+    c.cancel()
+    idle, absent, busy = map(c.record, (idle, absent, busy))
+    assert (peak_gib(idle), idle["sm_pct"]) == (2, "0")
+    assert (absent["peak_mib"], absent["avg_mib"], absent["sm_pct"]) == ("0", "0", "0")
+    assert peak_gib(busy) == 15
+    assert int(busy["sm_pct"]) > 0
+
+
+def test_sm_use_under_a_shared_server_is_not_measured(hard_cluster):
+    record = hard_cluster.record(
+        hard_cluster.sbatch("--gres=gpu_mem:10G,mode:sm", script=seen_holding(2, "--busy"))
+    )
+    assert (record["mode"], peak_gib(record), record["sm_pct"]) == ("sm", 2, "na")
+
+
+def test_four_nodes_that_finish_at_once_give_one_whole_record_twenty_times(c):
+    task = c.write("task", "#!/bin/bash\ngib=${SLURMD_NODENAME#n}\n" + seen_holding("$gib") + "wait")
+    first = c.sbatch("--gres=gpu_mem:5G", "-N4", script=f"srun {task}")
+    wait_for(lambda: c.output(first).count("seen") == 4, "every node to hold its memory")
+    c.cancel(first)
+    record = c.record(first)
+    assert (record["gpus"], record["nodes"], peak_gib(record), record["end"]) == ("4", "4", 4, "ok")
+
+    jobs = []
+    for _ in range(20):
+        jobs.append(c.sbatch("--gres=gpu_mem:5G", "-N4", script="true"))
+        c.wait_ended(jobs[-1])
+    for record in map(c.record, jobs):
+        assert (record["gpus"], record["cap"], record["end"], record.get("seen")) == ("4", "hard", "ok", None)
+
+
+def test_fifty_records_outlast_slurmdbd_and_the_agent(c):
+    def batch(sizes):
+        # The size marks each job, and every fifth holds memory that must be in its record.
+        jobs = {
+            c.sbatch(
+                f"--gres=gpu_mem:{gib}G", "-wn1", script=seen_holding(1) if gib % 5 == 0 else "true"
+            ): gib
+            for gib in sizes
+        }
+        for job in jobs:
+            assert c.wait_ended(job) == "COMPLETED"
+        return jobs
+
+    def crash_agent():
+        c.kill("agent-n1")
+        c.start("agent-n1")
+
+    c.stop("slurmdbd")
+    jobs = batch(range(2, 27))
+    crash_agent()
+    c.start("slurmdbd")
+    c.freeze("slurmdbd")
+    jobs.update(batch(range(27, 52)))
+    crash_agent()
+    logged = len(c.log("agent-n1"))
+    wait_for(
+        lambda: "gave no answer" in c.log("agent-n1")[logged:], "a call to the frozen slurmdbd to time out"
+    )
+    c.thaw("slurmdbd")
+    assert len(jobs) == 50
+    for job, gib in jobs.items():
+        record = c.record(job)
+        assert (int(record["req_mib"]), record["cap"], record["end"]) == (gib * GIB, "hard", "ok")
+        assert peak_gib(record) == 1 if gib % 5 == 0 else record["peak_mib"] in ("0", "na")
+
+
+def test_beside_jobstats_neither_loses_anything(make_cluster):
+    c = make_cluster(
+        nodes=1,
+        slurm_conf="EpilogSlurmctld=@ETC@/jobstats",
+        files={"jobstats": JOBSTATS},
+        fraction={"record_field": "SystemComment"},
+    )
+    job = c.sbatch("--gres=gpu_mem:10G", script=seen_holding(3))
+    assert peak_gib(c.record(job, "SystemComment")) == 3
+    written = c.work / f"jobstats-{job}"
+    theirs = wait_for(lambda: written.exists() and written.read_text().strip(), "Jobstats to write")
+    assert theirs.upper().startswith("JS1:H4SI")
+    wait_for(lambda: not list(c.dir.glob("**/spool/*.json")), "the agent to be done with the job")
+    assert c.sacct(job, "AdminComment") == theirs
+    assert (
+        json.loads(c.out("slurm-fraction", "report", "--json", "-j", job))["jobs"][0]["peak_mib"] // GIB == 3
+    )
