@@ -16,9 +16,9 @@ from slurm_fraction.node.caps import Caps
 from slurm_fraction.node.enforcer import Enforcer
 from slurm_fraction.node.gpus import Gpus
 from slurm_fraction.node.job import Job
-from slurm_fraction.node.jobdir import ENV, REFUSED, RELEASED, UNDECIDED, JobDir
+from slurm_fraction.node.jobdir import ENV, REFUSED, RELEASED, JobDir
 from slurm_fraction.node.ledger import Ledger
-from slurm_fraction.node.refusal import turn_away
+from slurm_fraction.node.refusal import hold_back, turn_away
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.nvidia.mps2 import Mps2
@@ -83,13 +83,8 @@ class Agent:
             directory = self.directory(job_id)
             try:
                 found = self._slurm.job(job_id)
-            except jobs.AmbiguousJob as error:
-                turn_away(self._slurm, directory, job_id, str(job_id), uid, str(error), retry=False)
-                return
             except FractionError as error:
-                log.error("job %d: cannot tell yet whether it holds a fraction: %s", job_id, describe(error))
-                directory.open_to(uid)
-                directory.say(UNDECIDED)
+                hold_back(self._slurm, directory, job_id, uid, error)
                 return
             if (earlier := self.ledger.get(job_id)) and (earlier.ending or not _is_run_of(earlier, found)):
                 self._finish_unreleased(earlier)

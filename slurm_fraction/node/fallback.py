@@ -9,15 +9,13 @@ import sys
 from pathlib import Path
 
 from slurm_fraction import config_file
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.errors import FractionError
 from slurm_fraction.node.hook import ask_agent
-from slurm_fraction.node.jobdir import UNDECIDED, JobDir
-from slurm_fraction.node.refusal import turn_away
+from slurm_fraction.node.jobdir import JobDir
+from slurm_fraction.node.refusal import hold_back, turn_away
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import AmbiguousJob, CommandController
+from slurm_fraction.slurm.jobs import CommandController
 from slurm_fraction.waiting import wait_until
-
-log = logging.getLogger(__name__)
 
 #: Long enough for systemd to restart the agent.
 _RESTART_GRACE = 8.0
@@ -36,13 +34,8 @@ def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> Non
     directory = JobDir(run_dir, job_id)
     try:
         job = slurm.job(job_id)
-    except AmbiguousJob as error:
-        turn_away(slurm, directory, job_id, str(job_id), uid, str(error), retry=False)
-        return
     except FractionError as error:
-        log.error("job %d: cannot tell whether it holds a fraction: %s", job_id, describe(error))
-        directory.open_to(uid)
-        directory.say(UNDECIDED)
+        hold_back(slurm, directory, job_id, uid, error)
         return
     if job is None or node not in job.shards:
         directory.remove()

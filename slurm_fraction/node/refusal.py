@@ -7,8 +7,8 @@ import logging
 import time
 
 from slurm_fraction.errors import FractionError, describe
-from slurm_fraction.node.jobdir import REFUSED, JobDir
-from slurm_fraction.slurm.jobs import Controller
+from slurm_fraction.node.jobdir import REFUSED, UNDECIDED, JobDir
+from slurm_fraction.slurm.jobs import AmbiguousJob, Controller, UnreadableJob
 
 log = logging.getLogger(__name__)
 
@@ -37,3 +37,14 @@ def turn_away(
         slurm.cancel(address)
     except FractionError as error:
         log.error("job %d: cannot cancel it yet: %s", job_id, describe(error))
+
+
+def hold_back(slurm: Controller, directory: JobDir, job_id: int, uid: int, error: FractionError) -> None:
+    """Deal with a job whose look-up failed, so that it runs only if it turns out to have no fraction."""
+    if isinstance(error, UnreadableJob):
+        retry = not isinstance(error, AmbiguousJob)
+        turn_away(slurm, directory, job_id, error.address, uid, str(error), retry=retry)
+        return
+    log.error("job %d: cannot tell yet whether it holds a fraction: %s", job_id, describe(error))
+    directory.open_to(uid)
+    directory.say(UNDECIDED)

@@ -19,10 +19,18 @@ _HEADING = re.compile(
     r"(?:ArrayJobId=(?P<array>\d+) ArrayTaskId=(?P<task>\S+) (?:ArrayTaskThrottle=\d+ )?"
     r"|HetJobId=(?P<het>\d+) HetJobOffset=(?P<offset>\d+) )?JobName="
 )
-_GRES_ITEM = re.compile(r"(?:^|,)(?:gres[:/])?(gpu|shard)(?::[^:,()]+)?:(\d+)\(([^)]*)\)")
+_GRES_ITEM = re.compile(r"(?:^|,)(?:gres[:/])?(gpu|shard)(?::[^:,()]+)??(?::(\d+))?\(([^)]*)\)")
 
 
-class AmbiguousJob(FractionError):
+class UnreadableJob(FractionError):
+    """A job has shards, but there is no telling which. It must not run."""
+
+    def __init__(self, message: str, address: str) -> None:
+        super().__init__(message)
+        self.address = address
+
+
+class AmbiguousJob(UnreadableJob):
     """A job's own text, such as its name, imitates the lines that describe its allocation."""
 
 
@@ -75,21 +83,21 @@ def parse_gres_detail(detail: str) -> tuple[dict[int, int], tuple[int, ...]]:
     shards: dict[int, int] = {}
     whole: list[int] = []
     for name, count, where in _GRES_ITEM.findall(detail):
-        if int(count) == 0:
+        indices = _indices(where[4:]) if where.startswith("IDX:") else []
+        if name == "gpu":
+            whole += indices
             continue
-        if where.startswith("IDX:"):
-            indices = _indices(where[4:])
-            if name == "gpu":
-                whole += indices
-                continue
+        if count == "0":
+            continue
+        placed = {}
+        if indices and count:
             # Only a job that has every shard of the node (--exclusive) has several indices here.
             placed = {index: int(count) // len(indices) for index in indices}
         elif re.fullmatch(r"\d+/\d+(,\d+/\d+)*", where):
             placed = {index: int(pair.partition("/")[0]) for index, pair in enumerate(where.split(","))}
-        elif name == "gpu":
-            continue
-        else:
-            raise FractionError(f"cannot tell which GPU the shards in {detail!r} are on")
+        if not any(placed.values()):
+            # As a restarted slurmctld can allocate them before the node has registered.
+            raise FractionError(f"Slurm does not say which GPU the shards in {detail!r} are on")
         for index, held in placed.items():
             if held:
                 shards[index] = shards.get(index, 0) + held
@@ -112,13 +120,14 @@ def parse_job(text: str) -> Job:
     heading = _HEADING.match(text)
     if not heading:
         raise FractionError(f"cannot read this description of a job: {text[:80]!r}")
-    has_shards = re.search(r"(?m)^ +Nodes=.* GRES=.*\bshard:", text) is not None
+    has_shards = re.search(r"(?m)^ +Nodes=.* GRES=.*\bshard[:(]", text) is not None
 
     def only(pattern: str, default: str | None = None) -> str:
         found: list[str] = re.findall(rf"(?m)^   {pattern}", text)
         if has_shards and len(found) > 1:
             raise AmbiguousJob(
-                "a line break in the job's name, comment or a path makes its allocation ambiguous; remove it"
+                "a line break in the job's name, comment or a path makes its allocation ambiguous; remove it",
+                _address(heading),
             )
         if not found and default is None:
             raise FractionError(f"the description of job {heading['id']} has no line like {pattern!r}")
@@ -128,7 +137,10 @@ def parse_job(text: str) -> Job:
     for nodes, detail in re.findall(
         r"Nodes=(\S+) .* GRES=(.*)", only(r"JOB_GRES=.*((?:\n     Nodes=.*)*)", "")
     ):
-        on_shards, on_whole = parse_gres_detail(detail)
+        try:
+            on_shards, on_whole = parse_gres_detail(detail)
+        except FractionError as error:
+            raise UnreadableJob(str(error), _address(heading)) from None
         for node in expand(nodes):
             if on_shards:
                 shards[node] = on_shards

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_fraction.errors import FractionError
-from slurm_fraction.slurm.jobs import AmbiguousJob, parse_gres_detail, parse_job
+from slurm_fraction.slurm.jobs import AmbiguousJob, UnreadableJob, parse_gres_detail, parse_job
 from slurm_fraction.slurm.node import parse_gpu_files
 
 TEXT = """\
@@ -44,9 +43,13 @@ def test_gres_details_of_each_release(detail, shards, whole):
     assert parse_gres_detail(detail) == (shards, whole)
 
 
-def test_shards_in_an_unknown_form_are_an_error_not_an_unlimited_job():
-    with pytest.raises(FractionError, match="which GPU"):
-        parse_gres_detail("shard:20(somewhere)")
+@pytest.mark.parametrize(
+    "detail",
+    ["shard:20(somewhere)", "shard:h100(CNT:20)", "shard(CNT:20)", "shard:20(IDX:)", "shard:20(0/80)"],
+)
+def test_shards_on_no_known_gpu_are_an_error_not_an_unlimited_job(detail):
+    with pytest.raises(UnreadableJob, match="which GPU"):
+        parse_job(text(detail=detail))
 
 
 @pytest.mark.parametrize(
