@@ -1,0 +1,134 @@
+"""The programs that people submit jobs with, from the `clients` extra, each run a limited job."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+#: Prints "0 3" in a job that may hold 3G but not 6G.
+TRY_LIMIT = """#!/bin/sh
+slurm-fraction probe hold 3G >/dev/null 2>&1; within=$?
+slurm-fraction probe hold 6G >/dev/null 2>&1; echo $within $?
+"""
+LIMITED = "0 3"
+
+SUBMITIT = """
+import subprocess, sys, submitit
+
+executor = submitit.AutoExecutor(folder="submitit", cluster="slurm")
+executor.update_parameters(timeout_min=10, gpus_per_node=1, slurm_gres="gpu_mem:4G,mode:timeslice")
+job = executor.submit(subprocess.getoutput, sys.argv[1])
+print(job.job_id, job.result())
+"""
+
+DASK = """
+import subprocess, sys
+from dask_jobqueue import SLURMCluster
+from distributed import Client
+
+if __name__ == "__main__":
+    with SLURMCluster(
+        cores=1,
+        memory="2GB",
+        nanny=False,
+        job_extra_directives=["--gres=gpu_mem:4G,mode:timeslice"],
+        worker_extra_args=["--host", "127.0.0.1", "--no-dashboard"],
+        death_timeout=600,
+        scheduler_options={"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False},
+    ) as cluster, Client(cluster, timeout=600) as client:
+        cluster.scale(jobs=1)
+        print(client.submit(subprocess.getoutput, f"echo $SLURM_JOB_ID $({sys.argv[1]})").result())
+"""
+
+SNAKEFILE = """
+rule limited:
+    output: "limited.txt"
+    resources: gres="gpu_mem:timeslice:4G", slurm_partition="gpu", runtime=10, mem_mb=2000
+    shell: "echo $SLURM_JOB_ID $({config[probe]}) > {output}"
+"""
+
+
+def require(module):
+    if not importlib.util.find_spec(module):
+        pytest.skip(f"{module} is not installed")
+
+
+@pytest.fixture
+def cluster(watched_cluster):
+    watched_cluster.write("try-limit", TRY_LIMIT)
+    return watched_cluster
+
+
+def assert_limited(cluster, said):
+    job, _, result = said.strip().partition(" ")
+    assert result == LIMITED
+    assert cluster.record(job).items() >= {"req_mib": "4096", "cap": "watched"}.items()
+
+
+# These run as the admin, because the other users may be unable to read this Python's packages.
+@pytest.mark.parametrize(
+    ("module", "program"), [("submitit", SUBMITIT), ("dask_jobqueue", DASK)], ids=["submitit", "dask"]
+)
+def test_a_python_client_runs_a_limited_job(cluster, module, program):
+    require(module)
+    script = cluster.write(f"use_{module}.py", program)
+    assert_limited(
+        cluster,
+        cluster.out(sys.executable, script, cluster.work / "try-limit", user=cluster.admin, timeout=280),
+    )
+
+
+def test_snakemake_runs_a_limited_job(cluster):
+    require("snakemake_executor_plugin_slurm")
+    directory = cluster.write("snakemake/Snakefile", SNAKEFILE).parent
+    argv = ["-m", "snakemake", "--executor=slurm", "--jobs=1", "--slurm-init-seconds-before-status-checks=1"]
+    argv += ["--seconds-between-status-checks=1", "--config", f"probe={cluster.work}/try-limit"]
+    env = {"HOME": str(directory)}
+    cluster.run(sys.executable, *argv, user=cluster.admin, cwd=directory, env=env, timeout=280)
+    assert_limited(cluster, (directory / "limited.txt").read_text())
+
+
+def test_slurmrestd_runs_a_limited_job(cluster):
+    c = cluster
+    if c.alice == c.admin:
+        pytest.skip("slurmrestd will not run as root or SlurmUser")
+    address = c.work / "rest.sock"
+    c.popen("slurmrestd", "-a", "rest_auth/local", f"unix:{address}", stderr=subprocess.DEVNULL)
+
+    def rest(path, *options, **how):
+        return c.out("curl", "-s", "--unix-socket", address, *options, f"http://localhost{path}", **how)
+
+    specification = c.work / "openapi.json"
+    c.wait_for(lambda: rest("/openapi/v3", "-o", specification, "-w", "%{http_code}", check=False) == "200")
+    path = max(
+        name for name in json.loads(specification.read_text())["paths"] if name.endswith("/job/submit")
+    )
+
+    def submit(gres):
+        job = {"current_working_directory": str(c.work), "name": "rest"}
+        search = c.out("printenv", "PATH")
+        if c.release < (23, 2):
+            job.update(gres=gres, environment={"PATH": search})
+        else:
+            job.update(tres_per_node=gres, environment=[f"PATH={search}"])
+        body = json.dumps({"job": job, "script": TRY_LIMIT})
+        return json.loads(
+            rest(path, "-H", "Content-Type: application/json", "--data-binary", "@-", input=body)
+        )
+
+    job = submit("gpu_mem:4G,mode:timeslice")["job_id"]
+    c.wait_ended(job)
+    assert_limited(c, f"{job} {c.output(job)}")
+    assert submit("gpu_mem:4")["errors"]
+
+
+def test_nothing_of_ours_reaches_the_standard_output_of_sbatch(cluster):
+    # On 23.11 and later, this job is accepted with a note.
+    assert re.fullmatch(
+        r"Submitted batch job \d+\n", cluster.run("sbatch", "-n2", "--gres=vram:2G", "--wrap=true").stdout
+    )
