@@ -17,7 +17,9 @@ from slurm_fraction.config import (
     RecordField,
     SmPartition,
 )
+from slurm_fraction.errors import FractionError
 from slurm_fraction.sizes import format_mib
+from slurm_fraction.slurm import hostlist
 from slurm_fraction.yaml_values import Value
 
 FORMAT_VERSION = 1
@@ -79,7 +81,12 @@ def _host_list(value: Value) -> str:
     parts = [value] if value.is_scalar else value.items()
     if not parts:
         raise value.fault("names no node")
-    return ",".join(part.matching(f"{host}(?:,{host})*", "a host list such as gpu[01-08]") for part in parts)
+    names = ",".join(part.matching(f"{host}(?:,{host})*", "a host list such as gpu[01-08]") for part in parts)
+    try:
+        hostlist.expand(names)
+    except FractionError as error:
+        raise value.fault(str(error)) from None
+    return names
 
 
 def _sm_gpus(value: Value) -> tuple[int, ...] | Literal["all"]:

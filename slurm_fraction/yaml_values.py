@@ -126,8 +126,9 @@ class Value:
 def read(path: Path) -> Value | None:
     """Parse a file. None if it holds only comments."""
     text = text_file.decode(text_file.read_bytes(path, MAX_FILE_MIB), path).lstrip("\ufeff")
-    # YAML forbids tabs and stray bytes. No key or value of ours holds either, and a comment may.
-    text = re.sub("[\udc80-\udcff]", "\ufffd", text.expandtabs(8))
+    tabbed = re.search(r"(?m)^ *\t\s*[^\s#]", text)
+    # YAML trips over tabs, no-break spaces and stray bytes. No value of ours holds any, and a comment may.
+    text = re.sub("[\udc80-\udcff]", "\ufffd", text.expandtabs(8).replace("\xa0", " "))
     try:
         _refuse_excess(text, path)
         root = yaml.compose(text, yaml.SafeLoader)
@@ -135,6 +136,9 @@ def read(path: Path) -> Value | None:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         start = error.context_mark
         context = f" ({error.context} on line {start.line + 1})" if error.context and start else ""
+        if tabbed:
+            first = tabbed.string.count("\n", 0, tabbed.start()) + 1
+            context += f"; line {first} is indented with a tab, so try spaces"
         raise FractionError(f"{path}:{line}: not valid YAML: {error.problem}{context}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

@@ -19,6 +19,7 @@ from slurm_fraction.site.changes import Change
 from slurm_fraction.site.cluster import Cluster, Version
 from slurm_fraction.site.generate import CONFIG_NAME
 from slurm_fraction.site.local_gpus import LocalGpus, this_node
+from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import SlurmConf
@@ -107,6 +108,11 @@ def remove(
         outcome = Outcome([change for change in restored if change.needed], applied=True)
         if outcome.changes and not force:
             _refuse_under_jobs(cluster, "remove slurm-fraction", planner=config.placement == "planner")
+        outcome.notes += (
+            f"{plugin.script(conf)} holds rules of yours. To keep them in force, add lua to {plugin.key}."
+            for plugin in PLUGINS
+            if plugin.has_later_rules(conf)
+        )
         # A missing prolog drains the node, and slurmd runs ours until its restart.
         if outcome.changes or (record and not force and cluster.runs_hooks_in(directory)):
             outcome.notes.append(

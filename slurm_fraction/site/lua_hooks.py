@@ -54,6 +54,10 @@ class Plugin:
         """Whether the site has a script that Slurm did not load before us, and so must not run now."""
         return not self.is_on(conf) and not self._is_ours(conf)
 
+    def has_later_rules(self, conf: SlurmConf) -> bool:
+        """Whether the admin has added rules that run only because we turned the plugin on."""
+        return not self.is_on(conf) and self._is_ours(conf) and self.stock_text(conf) is not None
+
     def entered(self, conf: SlurmConf, entry: Path, digest: str) -> str:
         """The script with our line. `digest` changes with our files, so that slurmctld reads them again."""
         stock = self.stock_text(conf)

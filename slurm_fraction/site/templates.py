@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import shlex
 from typing import Any
@@ -35,7 +36,8 @@ def unit_word(value: object) -> str:
     return '"' + escaped.replace("%", "%%").replace("$", "$$") + '"'
 
 
-def render(name: str, **values: Any) -> str:
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(resources.shipped("etc")),
         undefined=jinja2.StrictUndefined,
@@ -43,4 +45,8 @@ def render(name: str, **values: Any) -> str:
         trim_blocks=True,
     )
     environment.filters.update(lua=lua_string, sh=shell_word, glob=shell_glob)
-    return environment.get_template(name).render(values)
+    return environment
+
+
+def render(name: str, **values: Any) -> str:
+    return _environment().get_template(name).render(values)

@@ -93,6 +93,10 @@ def parse(text: str, path: Path) -> list[Statement]:
             raise FractionError(
                 f"{path}:{number}: lines end in a carriage return alone; Slurm needs line feeds"
             )
+        if "\xa0" in part:
+            raise FractionError(
+                f"{path}:{number}: holds a no-break space, which Slurm does not take for a space"
+            )
         continued = _CONTINUED.search(part) if "\\" in part else None
         part = part[: continued.start(1)] if continued else part
         offsets += range(len(raw), len(raw) + len(part))

@@ -26,6 +26,10 @@ _TIMEOUT = 20.0
 _WORKER = Path(__file__).with_name("pyslurm_worker.py")
 
 
+class _Crashed(FractionError):
+    """pyslurm reads Slurm's private structures, which can differ between updates of one release."""
+
+
 def connect(client: SlurmClient) -> PyslurmController | None:
     """None unless pyslurm is installed, fits this Slurm and loads."""
     if not _matches(client):
@@ -61,12 +65,14 @@ class PyslurmController:
             return False
 
     def job(self, job_id: int) -> Job | None:
-        found = self._call("job", job_id)
+        try:
+            found = self._call("job", job_id)
+        except _Crashed:
+            return self._commands.job(job_id)
         if found is None:
             return None
-        # For the id that an array goes by, Slurm may answer with another of its tasks. And of
-        # `shard:20(0/80,20/80)` pyslurm keeps only the count, where we need the GPU.
-        if found["id"] != job_id or any(gres is None for gres in found["gres"].values()):
+        # For the id that an array goes by, Slurm may answer with another of its tasks.
+        if found["id"] != job_id or found["gres"] is None:
             return self._commands.job(job_id)
         placed = {node: parse_gres_detail(gres) for node, gres in found.pop("gres").items()}
         return Job(
@@ -103,7 +109,7 @@ class PyslurmController:
             raise FractionError(f"slurmctld gave pyslurm no answer in {timeout:g} s") from None
         except (OSError, ValueError):
             self.close()
-            raise FractionError("pyslurm stopped without an answer; uninstall it if this recurs") from None
+            raise _Crashed("pyslurm stopped without an answer; uninstall it if this recurs") from None
         finally:
             self._lock.release()
         if "error" in reply:

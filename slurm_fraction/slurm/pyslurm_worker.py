@@ -9,15 +9,22 @@ from typing import Any
 _INVALID_JOB_ID = 2017
 
 
-def _gres(allocated: dict[str, Any]) -> str | None:
-    """A node's GPUs and shards in scontrol's form. None if pyslurm has lost where the shards are."""
-    found = []
-    for name, held in allocated.items():
-        if isinstance(held, dict):
-            found.append(f"{name}:{held['count']}(IDX:{held['indexes']})")
-        elif held and name.partition(":")[0] == "shard":
+def _placement(job: Any) -> dict[str, str] | None:
+    """Each node's GRES in scontrol's form. None if pyslurm does not say which GPUs the job holds."""
+    layout = job.get_resource_layout_per_node()
+    # pyslurm 24.11.0 gives an empty layout for a running job.
+    if job.allocated_nodes and not layout:
+        return None
+    placement = {}
+    for node, resources in layout.items():
+        gres = {
+            name: held for name, held in resources["gres"].items() if name.split(":")[0] in ("gpu", "shard")
+        }
+        # Of `shard:20(0/80,20/80)` it keeps only the count.
+        if not all(isinstance(held, dict) for held in gres.values()):
             return None
-    return ",".join(found)
+        placement[node] = ",".join(f"{name}:{h['count']}(IDX:{h['indexes']})" for name, h in gres.items())
+    return placement
 
 
 def _describe(job: Any) -> dict[str, Any]:
@@ -35,7 +42,7 @@ def _describe(job: Any) -> dict[str, Any]:
         "start_time": job.start_time or 0,
         "restart_count": job.requeue_count or 0,
         "admin_comment": (job.admin_comment or "").strip(),
-        "gres": {node: _gres(held["gres"]) for node, held in job.get_resource_layout_per_node().items()},
+        "gres": _placement(job),
     }
 
 

@@ -39,6 +39,13 @@ def test_unfit_gpu(switch, code, text, c):
         getattr(c.driver, switch)("n1", 1, False)
 
 
+def test_gpu_too_old_to_share(c):
+    c.driver.set_capability("n1", 0, 6, 1)
+    found = errors(c)
+    c.driver.set_capability("n1", 0, 9, 0)
+    assert "needs Volta" in found["gpu-unfit"]["problem"]
+
+
 def test_settings_that_the_node_cannot_keep(c):
     wrong = c.sandbox.fraction_yaml.read_text().replace("driver: 580", "driver: 615") + "shard_size: 512M\n"
     found = errors(c, "--config", c.write("wrong.yaml", wrong))

@@ -18,6 +18,9 @@ def reshape(sandbox, shape):
     settings = "".join(line for line in lines if not line.startswith(_SHAPED))
     paths = yaml.safe_dump({"paths": yaml.safe_load(sandbox.fraction_yaml.read_text())["paths"]})
     ports = [sandbox.ports[node] for node in sandbox.options.node_names]
+    if host.slurm_release() >= (24, 11):
+        # Debian then keeps the NVML plugin in a package that needs the real driver.
+        shape = replace(shape, gres=shape.gres.replace("AutoDetect=nvml", "AutoDetect=nvidia"))
     sites.write(sandbox.etc, replace(shape, fraction=shape.fraction + paths), settings, ports)
     if "shard" in shape.slurm:
         # No slurmctld is up yet to say that no job holds the site's own shards.

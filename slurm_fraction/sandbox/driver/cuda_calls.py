@@ -67,8 +67,8 @@ def _fact(world: World, peer: Peer, ordinal: str, name: str) -> str:
         "uuid": fields(*uuid.UUID(gpu.uuid[4:]).bytes),
         "total": nvml_calls.memory_seen(world, peer.pid, gpu)[0],
         "attribute16": hardware.SM_COUNT if world.rigged else _client(peer).sm_count(gpu),
-        "attribute75": hardware.CAPABILITY[0],
-        "attribute76": hardware.CAPABILITY[1],
+        "attribute75": gpu.capability[0],
+        "attribute76": gpu.capability[1],
     }
     if name not in facts:
         raise Refusal(INVALID_VALUE)

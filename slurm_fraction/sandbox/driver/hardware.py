@@ -6,6 +6,7 @@ import collections
 import random
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -95,6 +96,7 @@ class Gpu:
     uuid: str
     total: int
     compute_mode: int = DEFAULT
+    capability: Sequence[int] = CAPABILITY
     mig: bool = False
     accounting: bool = False
     lost: bool = False

@@ -91,7 +91,7 @@ def _fact(world: World, peer: Peer, handle: str, name: str) -> str:
         "accounting_size": hardware.HISTORY_SIZE,
         "mig": int(gpu.mig),
         "utilization": fields(utilization(gpu), 0),
-        "capability": fields(*hardware.CAPABILITY),
+        "capability": fields(*gpu.capability),
     }
     return str(facts[name])
 

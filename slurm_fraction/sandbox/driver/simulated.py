@@ -207,6 +207,9 @@ class SimulatedDriver:
         mode = hardware.EXCLUSIVE_PROCESS if exclusive else hardware.DEFAULT
         self._control("set_gpu", node, index, "compute_mode", mode)
 
+    def set_capability(self, node: str, index: int, major: int, minor: int) -> None:
+        self._control("set_gpu", node, index, "capability", [major, minor])
+
     def set_mig(self, node: str, index: int, enabled: bool = True) -> None:
         self._control("set_gpu", node, index, "mig", enabled)
 

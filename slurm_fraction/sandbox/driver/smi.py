@@ -108,7 +108,7 @@ def _facts(world: World, peer: Peer, gpu: Gpu) -> _Row:
         "pci.bus_id": gpu.bus_id,
         "driver_version": world.settings.version,
         "compute_mode": _MODES[gpu.compute_mode],
-        "compute_cap": "{}.{}".format(*hardware.CAPABILITY),
+        "compute_cap": "{}.{}".format(*gpu.capability),
         "mig.mode.current": "Enabled" if gpu.mig else "Disabled",
         "persistence_mode": "Enabled",
     }

@@ -139,7 +139,7 @@ def test_rules_written_below_our_line_later_are_run_and_kept(make_site):
     site.append(rules, "job_submit.lua")
     assert in_lua(site, "job_submit.lua", "print(slurm_job_submit{name = 'banned'})") == ["99"]
     assert in_lua(site.apply(), "job_submit.lua", "print(slurm_job_submit{name = 'banned'})") == ["99"]
-    site.configure("--remove")
+    assert "add lua to JobSubmitPlugins" in site.configure("--remove")["notes"][0]
     assert site.text("job_submit.lua") == rules
 
 

@@ -41,6 +41,7 @@ def test_values(text, value, tmp_path):
     [
         ("A=1\nB=2 stray", {}, "slurm.conf:2: expected Key=value, found 'stray'"),
         ("A=1\rB=2\r", {}, "slurm.conf:1: lines end in a carriage return alone"),
+        ("A=1\xa0B=2", {}, "slurm.conf:1: holds a no-break space"),
         ("A=1\n\0", {}, "slurm.conf:2: holds a NUL byte"),
         ("Include a.conf", {"a": "\ninclude slurm.conf\n"}, "a.conf:2: Include loop"),
         ("Include gone.conf", {}, "slurm.conf:1: the included file"),
