@@ -96,7 +96,7 @@ def on_slurm(tasks, priority_weight, **layout):
 
 
 def audit(ran):
-    """How often modes overlapped on a GPU, how often one changed mode, and the multi-GPU fractions."""
+    """Count overlaps of the modes on a GPU, changes of mode, and fractions that got several GPUs."""
     by_gpu, several = defaultdict(list), 0
     for ((job, run), start, _), gpus in ran:
         if job.shape.size:
@@ -113,7 +113,7 @@ def audit(ran):
 def report(label, runs):
     outcome = measure(runs, GPUS, HORIZON)
     print(
-        f"{label:20} weighted completions {outcome.weighted_completions:4.0f}, done {outcome.jobs_completed}, "
+        f"{label:20} weighted completions {outcome.weighted_completions:.0f}, done {outcome.jobs_completed}, "
         f"utilisation {outcome.utilization_pct:.1f}%, wait {outcome.mean_wait_hours * 3600:.1f} s "
         f"(at most {outcome.max_wait_hours * 3600:.0f})",
         flush=True,

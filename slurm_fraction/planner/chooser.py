@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from slurm_fraction.planner.cluster import Cluster
-from slurm_fraction.planner.model import Placement, Room, Shape, Slot
+from slurm_fraction.planner.model import Hardware, Placement, Room, Shape, Slot
 from slurm_fraction.planner.rules import Offer, Rule
 
 #: A cost, the node, the node's change that the offer was made for, and the GPUs.
@@ -84,11 +85,8 @@ class Chooser:
         if len(offers.heap) > 3 * len(rooms):
             offers.heap = sorted(entry for entry in offers.heap if entry[2] == changed[entry[1]])
         alike: dict[Room, Offer | None] = {}
-        least = (shape.size or 1) if shape.gpus else 0
-        for node in cluster.changed_since(offers.clock):
+        for node in cluster.changed_since(offers.clock, cluster.gap_needed(shape)):
             room = rooms[node]
-            if least and max(room.free, default=0) < least:
-                continue
             try:
                 offer = alike[room]
             except KeyError:
@@ -97,6 +95,15 @@ class Chooser:
                 heapq.heappush(offers.heap, (offer[0], node, changed[node], offer[1]))
         offers.clock = cluster.clock
         return offers.heap
+
+
+def possible(nodes: Sequence[Hardware], shapes: Iterable[Shape]) -> set[Shape]:
+    """Those of the shapes that would fit if these nodes were empty."""
+    distinct = set(shapes)
+    widest = max((shape.nodes for shape in distinct), default=1)
+    sample = [hardware for hardware, alike in Counter(nodes).items() for _ in range(min(alike, widest))]
+    chooser = Chooser(Cluster(sample), Rule())
+    return {shape for shape in distinct if chooser.best(shape)}
 
 
 def _aligned(shape: Shape, ranked: list[Slot], rooms: Mapping[int, Room]) -> Placement | None:

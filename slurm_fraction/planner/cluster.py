@@ -24,8 +24,9 @@ class Cluster:
         self.rooms = [Room.empty(hardware) for hardware in nodes]
         self.tenants: list[dict[Job, Tenant]] = [{} for _ in nodes]
         self.units_per_gpu = max((units for node in nodes for units in node.units), default=1)
-        self.smallest_gpu = min((units for node in nodes for units in node.units), default=1)
-        self.free_units = sum(sum(node.units) for node in nodes)
+        self._smallest_gpu = min((units for node in nodes for units in node.units), default=1)
+        #: The most units free on any one GPU of each node.
+        self.largest_gap = [max(node.units, default=0) for node in nodes]
         self.clock = 1
         #: Each node's last change, oldest first.
         self.changed = dict.fromkeys(range(len(nodes)), self.clock)
@@ -41,11 +42,17 @@ class Cluster:
             del self.tenants[node][job]
             self._set(node, self.rooms[node].give_back(job.shape, gpus))
 
-    def changed_since(self, clock: int) -> Iterator[int]:
+    def changed_since(self, clock: int, least_gap: int) -> Iterator[int]:
+        """Of the nodes that have changed, those that have a GPU with this much free."""
+        gaps = self.largest_gap
         for node, change in reversed(self.changed.items()):
             if change <= clock:
                 return
-            yield node
+            if gaps[node] >= least_gap:
+                yield node
+
+    def gap_needed(self, shape: Shape) -> int:
+        return (shape.size or self._smallest_gpu) if shape.gpus else 0
 
     def room_at(self, node: int, time: float) -> Room:
         """What will be free at that time if every job runs to its limit."""
@@ -72,7 +79,7 @@ class Cluster:
         return time
 
     def _set(self, node: int, room: Room) -> None:
-        self.free_units += sum(room.free) - sum(self.rooms[node].free)
+        self.largest_gap[node] = max(room.free, default=0)
         self.rooms[node] = room
         self.clock += 1
         del self.changed[node]

@@ -68,10 +68,6 @@ class Scheduler:
         self._by_age: OrderedDict[Job, _Line] = OrderedDict()
         self._arrivals = 0
 
-    @property
-    def waiting(self) -> int:
-        return len(self._by_age)
-
     def submit(self, job: Job) -> None:
         """Add a job, which must be no older than those before it."""
         self.policy.rule.observe(job.shape)
@@ -171,11 +167,11 @@ class Scheduler:
             for node, gpus in reserved.placement:
                 spare[node] = cluster.room_at(node, reserved.time).take(reserved.job.shape, gpus)
         narrowed = {node: cluster.rooms[node].overlap(room) for node, room in spare.items()}
-        largest = max((max(room.free, default=0) for room in cluster.rooms), default=0)
+        largest = max(cluster.largest_gap, default=0)
         heads = [
             (-line.merit, line.jobs[0][0], line)
             for (shape, _, _), line in self._lines.items()
-            if (shape.size or cluster.smallest_gpu) <= largest or not shape.gpus
+            if cluster.gap_needed(shape) <= largest
         ]
         heapq.heapify(heads)
         blocked: set[tuple[Shape, bool]] = set()

@@ -94,3 +94,13 @@ def test_a_dead_planner_is_reported_and_release_restores_priorities(c):
     planner(c, "release")
     assert set(site_factors(c).values()) == {0}
     assert c.state(blocker) == "RUNNING"
+
+
+def test_the_simulator_reads_what_sacct_prints(c):
+    jobs = [c.sbatch(gres, "--time=1", script="sleep 1") for gres in ("--gres=gpu:1", "--gres=gpu_mem:20G")]
+    c.wait_for(lambda: all(c.sacct(job, "State") == "COMPLETED" for job in jobs), "the jobs' records")
+    columns = "JobID,Submit,Start,End,Timelimit,Priority,AllocTRES,AdminComment"
+    saved = c.write("jobs.txt", c.out("sacct", "-aP", "-j", ",".join(jobs), "-o", columns, user=c.admin))
+    options = [f"--jobs={saved}", "--cluster=1x1", "--shards-per-gpu=310", "--json"]
+    study = json.loads(c.out("slurm-fraction", "simulate", "replay", *options))
+    assert (study["jobs"], study["suggested_pools"]) == (2, {"sm": 0, "timeslice": 1})

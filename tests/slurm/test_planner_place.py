@@ -17,7 +17,7 @@ SHOW_GPUS = "echo gpus=$CUDA_VISIBLE_DEVICES.; sleep 600"
 def shared(make_module_cluster):
     def add_feature(sandbox):
         text = sandbox.slurm_conf.read_text()
-        sandbox.slurm_conf.write_text(text.replace("NodeName=n2 ", "NodeName=n2 Features=fast "))
+        sandbox.slurm_conf.write_text(text.replace("NodeName=n2 ", "NodeName=n2 Features=fast TmpDisk=1000 "))
 
     conf = "AccountingStorageEnforce=associations,limits,qos"
     cluster = make_module_cluster(placement="planner", driver=580, slurm_conf=conf, edit=add_feature)
@@ -124,6 +124,17 @@ def test_features_cpus_ram_drains_and_reservations(c):
     finally:
         c.cancel()
         c.run("scontrol", "delete", "ReservationName=r", user=c.admin)
+
+
+def test_a_need_that_the_planner_does_not_model_is_met_on_a_later_try(c):
+    job = fraction(c, "gpu_mem:1G", "--tmp=500")
+    c.wait_state(job, "RUNNING")
+    assert c.squeue(job, "NodeList") == "n2"
+
+
+def test_a_heterogeneous_job(c):
+    script = "#SBATCH --gres=gpu_mem:5G\n#SBATCH hetjob\n#SBATCH --gres=gpu_mem:5G,mode:sm\nsleep 600"
+    c.wait_state(c.sbatch(script=script), "RUNNING")
 
 
 def test_jobs_at_a_qos_limit_keep_no_gpu_from_others(c):

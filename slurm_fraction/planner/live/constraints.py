@@ -38,6 +38,8 @@ class Reach:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._known: dict[object, frozenset[int]] = {}
+        #: Equal answers are one object, which is much quicker to look up.
+        self._distinct: dict[frozenset[int], frozenset[int]] = {}
 
     def nodes(self, job: QueueEntry, required: str, *, now: bool = True) -> frozenset[int]:
         """Positions in the snapshot's nodes. Without `now`, what will pass, such as a drain, is ignored."""
@@ -73,7 +75,8 @@ class Reach:
                 and job.ram_mib <= node.ram_mib
             ):
                 found.append(at)
-        self._known[key] = frozenset(self._with_required(found, required, job.nodes) if required else found)
+        reach = frozenset(self._with_required(found, required, job.nodes) if required else found)
+        self._known[key] = self._distinct.setdefault(reach, reach)
         return self._known[key]
 
     def _with_required(self, found: list[int], required: str, count: int) -> list[int]:

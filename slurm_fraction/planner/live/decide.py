@@ -9,14 +9,12 @@ from dataclasses import dataclass, replace
 
 from slurm_fraction import terminal
 from slurm_fraction.planner import hold, policies
-from slurm_fraction.planner.chooser import Chooser
-from slurm_fraction.planner.cluster import Cluster
+from slurm_fraction.planner.chooser import possible
 from slurm_fraction.planner.live.decision import Action, Decision, send
 from slurm_fraction.planner.live.picture import Pending, Picture, tasks, throttle
 from slurm_fraction.planner.live.setbacks import Setbacks, is_shared_limit
 from slurm_fraction.planner.live.snapshot import Snapshot
 from slurm_fraction.planner.model import Job, Placement, Room, Shape, Slot, weight_of
-from slurm_fraction.planner.rules import Rule
 from slurm_fraction.planner.scheduler import Plan, Scheduler
 
 #: Slurm's reasons that mean only a lack of room, or that it has not looked yet.
@@ -47,10 +45,10 @@ def decide(snapshot: Snapshot, switches: Switches, setbacks: Setbacks) -> list[D
 class _Pass:
     def __init__(self, snapshot: Snapshot, switches: Switches, setbacks: Setbacks) -> None:
         self._switches, self._setbacks, self._now = switches, setbacks, snapshot.now
-        self._picture = Picture(snapshot, steering=switches.steering, shard_mib=switches.shard_mib)
+        self._picture = Picture(snapshot, setbacks, steering=switches.steering, shard_mib=switches.shard_mib)
         self._cluster = self._picture.cluster()
-        empty = Cluster([room.hardware for room in self._cluster.rooms])
-        self._on_empty = Chooser(empty, Rule())
+        nodes = [room.hardware for room in self._cluster.rooms]
+        self._possible = possible(nodes, map(self._picture.shape, self._picture.pending))
         self._policy = policies.planner(self._cluster)
         self._source: dict[Job, Pending] = {}
         self._decisions: dict[str, Decision] = {}
@@ -71,7 +69,7 @@ class _Pass:
         for job in waiting:
             scheduler.submit(job)
         self._follow(scheduler.plan(self._now), waiting)
-        starting = (job for job, decision in self._decisions.items() if decision.action == "start")
+        starting = {job: made.nodes for job, made in self._decisions.items() if made.action == "start"}
         self._setbacks.end_pass(starting, self._now)
         return [*self._decisions.values(), *aside]
 
@@ -116,7 +114,8 @@ class _Pass:
 
     def _obstacle(self, job: Pending, shape: Shape) -> str | None:
         entry = job.entry
-        if entry.priority == 0:
+        # Slurm holds a job that cannot run on the node it was sent to, until the job is next updated.
+        if entry.priority == 0 and not (job.target and entry.reason == "BadConstraints"):
             return "it is on hold"
         if entry.reason.startswith("Dependency") or "(unfulfilled)" in entry.dependency:
             return "it waits for a dependency"
@@ -128,9 +127,10 @@ class _Pass:
             return "it could start beside the other mode"
         if not job.held and not entry.reason.startswith(_ORDINARY):
             if job.steerable and not is_shared_limit(entry.reason):
-                self._setbacks.rest(entry.address, self._now, f"Slurm said {entry.reason}")
+                nodes = self._picture.node_names(slot.node for slot in job.target or ())
+                self._setbacks.rest(entry.address, self._now, f"Slurm said {entry.reason}", nodes)
             return f"Slurm says {entry.reason}"
-        if self._on_empty.best(shape) is None:
+        if shape not in self._possible:
             return "the nodes that could take it are drained, reserved, or promised to the other mode"
         return None
 

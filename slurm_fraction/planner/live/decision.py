@@ -41,7 +41,8 @@ def send(picture: Picture, job: Pending, placement: Placement, begin: str) -> tu
     settings = [f"Gres={gres}", f"ReqNodeList={nodes}", f"StartTime={begin}"]
     if job.owner_nodes:
         # The owner's list is overwritten, so it lives on as the nodes that it left out.
-        others = picture.node_names(set(range(len(picture.snapshot.nodes))) - job.reach)
+        kept = {*hostlist.expand(job.owner_nodes), *hostlist.expand(nodes)}
+        others = (node.name for node in picture.snapshot.nodes if node.name not in kept)
         excluded = dict.fromkeys([*hostlist.expand(job.entry.excluded_nodes), *others])
         settings += [f"ExcNodeList={hostlist.fold(excluded)}"] if excluded else []
     return tuple(settings)

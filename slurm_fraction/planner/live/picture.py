@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +12,7 @@ from slurm_fraction.errors import FractionError
 from slurm_fraction.planner import hold
 from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.live.constraints import Reach
+from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.planner.live.snapshot import QueueEntry, Snapshot
 from slurm_fraction.planner.model import WHOLE, Hardware, Job, Placement, Shape, Slot
 from slurm_fraction.request import Mode
@@ -70,13 +70,13 @@ def throttle(address: str) -> int | None:
 
 
 def _record(job: QueueEntry) -> record.Record | None:
-    with contextlib.suppress(FractionError):
+    try:
         return record.record_in(job.admin_comment)
-    return None
+    except FractionError:
+        return None
 
 
-def _mode(job: QueueEntry) -> Mode:
-    request = _record(job)
+def _mode(request: record.Record | None) -> Mode:
     return Mode(request.mode) if request else Mode.TIMESLICE
 
 
@@ -86,10 +86,14 @@ class Picture:
     A GPU's number here is its position among the node's shareable GPUs, and its model is its GRES type.
     """
 
-    def __init__(self, snapshot: Snapshot, *, steering: bool, shard_mib: int, now: bool = True) -> None:
+    def __init__(
+        self, snapshot: Snapshot, setbacks: Setbacks, *, steering: bool, shard_mib: int, now: bool = True
+    ) -> None:
+        self._setbacks = setbacks
         self.snapshot, self._steering, self._shard_mib = snapshot, steering, shard_mib
         self._positions = {node.name: at for at, node in enumerate(snapshot.nodes)}
         self._shards = {gpu.gres_type or "": gpu.shards for node in snapshot.nodes for gpu in node.gpus}
+        self._suitable: dict[object, frozenset[str] | None] = {}
         self._threads = min((node.threads for node in snapshot.nodes), default=1)
         self._reach, self._now = Reach(snapshot), now
         #: What each running job has on each node, and when its limit ends.
@@ -169,7 +173,7 @@ class Picture:
 
     def _parts(self, job: QueueEntry) -> Iterator[tuple[Shape, Slot, float]]:
         allocation = self.snapshot.allocations.get(job.id)
-        mode = _mode(job) if self._steering and job.gres else None
+        mode = _mode(_record(job)) if self._steering and job.gres else None
         end = job.end or self.snapshot.now + job.limit
         for name in hostlist.expand(job.node_list):
             at = self._positions.get(name)
@@ -196,19 +200,25 @@ class Picture:
         elif first.name == "shard":
             gpus = max(len(job.gres), request.gpus // job.nodes if request else 1)
             size = least = max(1, sum(item.count for item in job.gres) // gpus)
-        models = frozenset(
-            kind
-            for kind, shards in self._shards.items()
-            if shards >= least and (None in wanted or {kind, _model(kind)} & wanted)
-        )
         cpus = -(-job.cpus // self._threads) * self._threads
-        mode = _mode(job) if steerable else None
-        narrowed = None if len(models) == len(self._shards) else models
-        shape = Shape(gpus, size, cpus, job.ram_mib, mode, job.nodes, narrowed)
+        mode = _mode(request) if steerable else None
+        shape = Shape(gpus, size, cpus, job.ram_mib, mode, job.nodes, self._types(frozenset(wanted), least))
         owner_nodes = "" if sent else job.required_nodes
         reach = self._reach.nodes(job, owner_nodes, now=self._now)
+        reach = self._setbacks.untried(job.address, reach, self._positions, job.nodes)
         target = self._target(job) if sent and not held else None
         return Pending(job, shape, reach, steerable, held, target, owner_nodes)
+
+    def _types(self, wanted: frozenset[str | None], shards: int) -> frozenset[str] | None:
+        """The GRES types that are large enough and of a wanted type or model. None if all are."""
+        if (wanted, shards) not in self._suitable:
+            suitable = frozenset(
+                kind
+                for kind, offered in self._shards.items()
+                if offered >= shards and (None in wanted or {kind, _model(kind)} & wanted)
+            )
+            self._suitable[wanted, shards] = None if len(suitable) == len(self._shards) else suitable
+        return self._suitable[wanted, shards]
 
     def _target(self, job: QueueEntry) -> Placement | None:
         wanted = {item.type for item in job.gres}

@@ -9,6 +9,7 @@ from slurm_fraction.planner.chooser import Chooser
 from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.live.decision import Decision, send
 from slurm_fraction.planner.live.picture import Pending, Picture, tasks
+from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.planner.live.snapshot import Snapshot
 from slurm_fraction.planner.model import Job, Room, Shape
 from slurm_fraction.planner.rules import Offer, Rule
@@ -25,7 +26,7 @@ class _ShortestQueue(Rule):
 
 def release(snapshot: Snapshot, *, steering: bool, shard_mib: int) -> list[Decision]:
     """Queue each held fraction for GPUs that only its own mode will use, and undo Order's site factors."""
-    picture = Picture(snapshot, steering=steering, shard_mib=shard_mib, now=False)
+    picture = Picture(snapshot, Setbacks(), steering=steering, shard_mib=shard_mib, now=False)
     nodes = [node._replace(units=(_ENDLESS,) * len(node.units)) for node in picture.hardware(picture.modes)]
     cluster = Cluster(nodes)
     decisions, held = [], []

@@ -57,7 +57,7 @@ class Planner:
     def serve(self, stop: threading.Event) -> None:
         self._require_a_switch()
         with _only_planner(self._config):
-            log.info("Order is %s and Place is %s", *("on" if on else "off" for on in self._on()))
+            log.info("started with order=%s, place=%s", self._switches.order, self._switches.place)
             problem = None
             while not stop.is_set():
                 try:
@@ -87,11 +87,8 @@ class Planner:
                 if dry_run or not fresh:
                     return list(done.values())
 
-    def _on(self) -> tuple[bool, bool]:
-        return self._switches.order, self._switches.place
-
     def _require_a_switch(self) -> None:
-        if not any(self._on()):
+        if not (self._switches.order or self._switches.place):
             raise FractionError(
                 "both switches are off: set `planner: {order: true}` or `placement: planner` in fraction.yaml"
             )
@@ -116,7 +113,7 @@ class Planner:
                 log.info("%s", decision)
             elif decision.nodes and "no longer pending" not in refusal:
                 log.warning("%s", replace(decision, reason=refusal))
-                self._setbacks.rest(decision.job, time.time(), refusal)
+                self._setbacks.rest(decision.job, time.time(), refusal, decision.nodes)
 
     def _apply(self, decision: Decision) -> str | None:
         """Return Slurm's refusal, if it concerns only this job: it may just have started or ended."""

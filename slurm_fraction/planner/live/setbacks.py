@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from slurm_fraction.planner.live.snapshot import QueueEntry
 
 #: Longer than Slurm's default scheduling and backfill intervals.
 _START_WITHIN = 90
-_REST = 60
+_REST = 20
 _SHARED_LIMIT = re.compile(r"(QOS|Assoc)(Grp|Max)|Max.*PerAccount")
 
 
@@ -26,10 +26,14 @@ class Setbacks:
         #: For an owner at a limit: when to try again, how many GPU jobs it ran then, and Slurm's reason.
         self._limited: dict[tuple[str, ...], tuple[float, int, str]] = {}
         self._allowance: dict[tuple[str, ...], int] = {}
+        #: The nodes on which a job did not start. It may need something that the planner does not model.
+        self._failed_on: dict[str, list[str]] = {}
 
     def begin_pass(self, jobs: Collection[QueueEntry], sent: Iterable[QueueEntry], now: float) -> None:
         """`sent` are the waiting fractions that are in Slurm's hands."""
         self._resting = {job: rest for job, rest in self._resting.items() if rest[0] > now}
+        pending = {job.address for job in jobs if job.pending}
+        self._failed_on = {job: nodes for job, nodes in self._failed_on.items() if job in pending}
         running = Counter(job.owner for job in jobs if job.gres and not job.pending)
         trying: Counter[tuple[str, ...]] = Counter()
         for job in sent:
@@ -47,15 +51,28 @@ class Setbacks:
             for owner, (retry, then, _) in self._limited.items()
         }
 
-    def end_pass(self, expected: Iterable[str], now: float) -> None:
-        """`expected` are the jobs that should be starting."""
+    def end_pass(self, expected: Mapping[str, Sequence[str]], now: float) -> None:
+        """`expected` has the jobs that should be starting, and the nodes that they were sent to."""
         self._expected_since = {job: self._expected_since.get(job, now) for job in expected}
         for job, since in self._expected_since.items():
             if now - since > _START_WITHIN:
-                self.rest(job, now, f"Slurm did not start it within {_START_WITHIN} s")
+                self.rest(job, now, f"Slurm did not start it within {_START_WITHIN} s", expected[job])
 
-    def rest(self, job: str, now: float, reason: str) -> None:
+    def rest(self, job: str, now: float, reason: str, nodes: Sequence[str]) -> None:
+        self._failed_on.setdefault(job, []).extend(nodes)
         self._resting[job] = (now + _REST, f"{reason}; it is tried again within {_REST} s")
+
+    def untried(
+        self, job: str, nodes: frozenset[int], positions: Mapping[str, int], needed: int
+    ) -> frozenset[int]:
+        """Those of the nodes on which the job has not failed. When too few are left, all get another try."""
+        if job not in self._failed_on:
+            return nodes
+        left = nodes - {positions.get(name) for name in self._failed_on[job]}
+        if len(left) >= needed:
+            return left
+        del self._failed_on[job]
+        return nodes
 
     def resting(self, job: str) -> str | None:
         return self._resting[job][1] if job in self._resting else None

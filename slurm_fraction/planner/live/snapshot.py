@@ -155,6 +155,13 @@ def _number(text: str) -> int:
     return int(match[0]) if match else 0
 
 
+def _limit(text: str) -> int:
+    try:
+        return min(NO_LIMIT, parse_duration(text)) or NO_LIMIT
+    except ValueError:
+        return NO_LIMIT
+
+
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split(",")) - {"", "(null)"}
 
@@ -199,7 +206,7 @@ def _entry(row: dict[str, str], factors: dict[int, tuple[int, int]], counts_ram:
         submit=_number(row["SubmitTime"]),
         begin=_number(row["EligibleTime"]),
         end=_number(row["EndTime"]),
-        limit=max(1, parse_duration(row["TimeLimit"])) if row["TimeLimit"][:1].isdigit() else NO_LIMIT,
+        limit=_limit(row["TimeLimit"]),
     )
 
 

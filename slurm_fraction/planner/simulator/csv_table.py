@@ -16,6 +16,8 @@ _LIMIT_MIB = 512
 _HEADER_WITHIN = 20
 # Three digits after a point could be thousands, so `1.000` does not match.
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,15})(?:[.,]0{1,2}|[.,]0{4,})?")
+_EXPONENT = re.compile(r"[0-9](?:\.[0-9]{1,15})?e\+?[0-9]{1,2}", re.IGNORECASE)
+_TOTALS = ("total", "totals", "sum", "grand total")
 _EMPTY = ("", "na", "n/a", "nan", "null", "none")
 
 
@@ -23,6 +25,17 @@ def read_text(path: Path) -> str:
     data = text_file.read_bytes(path, _LIMIT_MIB)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if wide else "utf-8-sig", "replace")
+
+
+def whole_number(name: str, text: str) -> int:
+    """Also `12.0` and `1.2e+04`, as other programs save them. ValueError for anything else."""
+    text = text.strip()
+    if match := _WHOLE_NUMBER.fullmatch(text):
+        return int(match[1])
+    if _EXPONENT.fullmatch(text) and float(text).is_integer() and float(text) < 1e15:
+        return int(float(text))
+    found = repr(text[:40]) if text else "empty"
+    raise ValueError(f"{name} is {found}: give a whole number of 0 or more, in plain digits")
 
 
 class Row:
@@ -42,12 +55,10 @@ class Row:
 
     def number(self, column: str) -> int:
         """0 where the table lacks the column."""
-        value = self._values.get(column, "0").strip()
-        match = _WHOLE_NUMBER.fullmatch(value)
-        if not match:
-            found = repr(value[:40]) if value else "empty"
-            raise self.fault(f"{column} is {found}: give a whole number of 0 or more, in plain digits")
-        return int(match[1])
+        try:
+            return whole_number(column, self._values.get(column, "0"))
+        except ValueError as error:
+            raise self.fault(str(error)) from None
 
 
 class CsvTable:
@@ -67,7 +78,7 @@ class CsvTable:
                     return
                 if found > nearest[0]:
                     nearest = (found, self._header_line, self.columns)
-        missing = " and ".join(name for name in required if name not in nearest[2])
+        missing = ", ".join(name for name in required if name not in nearest[2])
         raise FractionError(f"{path}:{nearest[1]}: found no header with the column {missing}")
 
     def _refuse_repeats(self) -> None:
@@ -87,6 +98,8 @@ class CsvTable:
                 )
                 if len(values) < width or "".join(values[len(self.columns) :]).strip():
                     raise row.fault(f"has {len(values)} values, but the header has {width} columns")
+                if values[0].strip(" :").lower() in _TOTALS:
+                    raise row.fault("this looks like a row of totals; remove it")
                 yield row
         except csv.Error as error:
             raise FractionError(f"{self._path}:{self._header_line + reader.line_num}: {error}") from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,8 @@ from statistics import fmean, stdev
 from typing import Any
 
 from slurm_fraction.errors import FractionError
-from slurm_fraction.planner.chooser import Chooser
-from slurm_fraction.planner.cluster import Cluster
+from slurm_fraction.planner.chooser import possible
 from slurm_fraction.planner.model import Hardware
-from slurm_fraction.planner.rules import Rule
 from slurm_fraction.planner.simulator import history, trace
 from slurm_fraction.planner.simulator.csv_table import read_text
 from slurm_fraction.planner.simulator.pack import pack
@@ -78,7 +75,7 @@ def study_packing(setup: Setup, runs: int, progress: Progress = lambda done: Non
         spread = stdev(packing.allocated_pct for packing in packings) if runs > 1 else None
         results.append((scenario, {**_mean(packings), "allocated_sd": spread}))
     if unfit := len(shapes) - len(_fitting(workload.entries, nodes, Scenario("first-fit"))):
-        workload.notes.append(f"Always dropped, because no node is large enough: {count(unfit, 'job')}.")
+        workload.notes.append(f"Always dropped, because they fit none of these nodes: {count(unfit, 'job')}.")
     return Study("pack", gpus, len(shapes), results, suggested, workload.notes)
 
 
@@ -157,11 +154,8 @@ def _scenarios(
 
 def _fitting(entries: Sequence[Entry], nodes: Sequence[Hardware], scenario: Scenario) -> list[Entry]:
     """The jobs that fit the empty cluster."""
-    widest = max((entry.shape.nodes for entry in entries), default=1)
-    kinds = Counter(scenario.hardware(nodes))
-    sample = [hardware for hardware, alike in kinds.items() for _ in range(min(alike, widest))]
-    chooser = Chooser(Cluster(sample), Rule())
-    return [entry for entry in entries if chooser.best(scenario.shape(entry.shape))]
+    fitting = possible(scenario.hardware(nodes), (scenario.shape(entry.shape) for entry in entries))
+    return [entry for entry in entries if scenario.shape(entry.shape) in fitting]
 
 
 def _replayable(
@@ -179,7 +173,7 @@ def _replayable(
         return kept
 
     entries = keep([entry for entry in entries if entry.shape.gpus], "use no GPU")
-    entries = keep(_fitting(entries, nodes, Scenario("first-fit")), "are too large for these nodes")
+    entries = keep(_fitting(entries, nodes, Scenario("first-fit")), "fit none of these nodes")
     if not any(entry.timing for entry in entries):
         workload.notes.append("Arrivals and run times are generated, because the jobs come without them.")
         entries = with_generated_times(entries, _gpus(nodes), seed)

@@ -1,0 +1,191 @@
+"""The service's decisions in states that are hard to bring about on a live cluster."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from slurm_fraction.config import Config, PlannerSettings
+from slurm_fraction.planner import heartbeat
+from slurm_fraction.planner.hold import HOLD_SECONDS
+from slurm_fraction.planner.live.constraints import has_features
+from slurm_fraction.planner.live.decide import Switches, decide
+from slurm_fraction.planner.live.picture import tasks, whole_address
+from slurm_fraction.planner.live.release import release
+from slurm_fraction.planner.live.setbacks import Setbacks
+from slurm_fraction.planner.live.snapshot import Gres, Node, QueueEntry, Snapshot, Window
+from slurm_fraction.record import Record
+from slurm_fraction.resources import shipped
+from slurm_fraction.slurm.jobs import Job as Allocation
+from slurm_fraction.slurm.queue import NodeGpu
+
+NOW = 1_800_000_000
+BOTH = Switches(order=True, place=True, steering=True, max_boost=1000, shard_mib=256)
+PARTITIONS = frozenset(["gpu"])
+
+
+def node(*taken, name="n1", model="h100", shards=100):
+    gpus = tuple(NodeGpu(at, f"{model}_g{at}", shards, used, False) for at, used in enumerate(taken))
+    return Node(name, gpus, partitions=PARTITIONS)
+
+
+def held(number, shards=40, mode="timeslice", extra="", ceiling=0, **fields):
+    comment = str(Record(mode, "na", 1, shards * 256, max(shards, ceiling) * 256, extra=extra))
+    gres = (Gres("shard", None, shards),)
+    entry = QueueEntry(number, str(number), gres=gres, admin_comment=comment, partitions=PARTITIONS)
+    return replace(entry, **{"submit": NOW, "begin": NOW + HOLD_SECONDS, "limit": 600, **fields})
+
+
+def sent(number, shards=40, mode="timeslice", gpu=0, **fields):
+    gres = (Gres("shard", f"h100_g{gpu}", shards),)
+    return held(
+        number,
+        shards,
+        mode,
+        **{"gres": gres, "required_nodes": "n1", "begin": NOW, "reason": "None", **fields},
+    )
+
+
+def running(number, shards=40, mode="timeslice", gpu=0, **fields):
+    return sent(number, shards, mode, gpu, pending=False, node_list="n1", end=NOW + 600, **fields)
+
+
+def snapshot(nodes, jobs, now=NOW, **fields):
+    allocations = {
+        job.id: Allocation(
+            job.id,
+            job.address,
+            0,
+            "RUNNING",
+            0,
+            0,
+            "",
+            {"n1": {int(job.gres[0].type[-1]): job.gres[0].count}},
+            {},
+        )
+        for job in jobs
+        if not job.pending
+    }
+    return Snapshot(now, tuple(nodes), tuple(jobs), allocations, **fields)
+
+
+def decisions(nodes, jobs, switches=BOTH, setbacks=None, **fields):
+    found = decide(snapshot(nodes, jobs, **fields), switches, setbacks or Setbacks())
+    return {decision.job: decision for decision in found}
+
+
+def actions(*arguments, **options):
+    return {job: decision.action for job, decision in decisions(*arguments, **options).items()}
+
+
+def test_one_update_names_the_gpus_and_ends_the_hold():
+    assert decisions([node(0, 0)], [held(1, extra=";per_node=2")])["1"].updates == (
+        ("Gres=shard:h100_g0:40,shard:h100_g1:40", "ReqNodeList=n1", "StartTime=now", "SiteFactor=1000"),
+    )
+
+
+def test_after_a_restart_a_job_that_was_sent_keeps_its_room_and_its_mode():
+    found = decisions([node(0)], [sent(1, 60, site_factor=1000), held(2, 10, "sm"), held(3, 50)])
+    assert (found["1"].action, found["1"].updates) == ("start", ())
+    assert (found["2"].action, found["2"].updates) == ("wait", ())
+    assert found["3"].action != "start"
+
+
+def test_a_job_that_points_at_the_other_mode_or_at_no_gpu_is_taken_back():
+    found = decisions([node(40, 0)], [running(1), sent(2, mode="sm"), held(3, begin=NOW)])
+    for job in "23":
+        assert found[job].updates == ((f"StartTime=uts{NOW + HOLD_SECONDS}", "SiteFactor=0"),)
+
+
+def test_a_gpu_with_an_unknown_tenant_is_left_alone():
+    assert decisions([node(10, 0)], [held(1, 10)])["1"].gpus == ("h100_g1",)
+
+
+def test_a_job_is_not_queued_for_a_gpu_that_the_other_mode_still_uses():
+    assert actions([node(80)], [running(1, 80), held(2, mode="sm")]) == {"2": "wait"}
+    assert actions([node(80)], [running(1, 80), held(2)]) == {"2": "queue"}
+
+
+def test_the_model_and_the_burst_ceiling_choose_among_gpus():
+    nodes = [node(0, model="l4", shards=50), node(0, name="n2")]
+    for job in (held(1, extra=";model=h100"), held(1, ceiling=60)):
+        assert decisions(nodes, [job])["1"].nodes == ("n2",)
+
+
+def test_a_coming_reservation_stops_only_the_jobs_that_would_reach_into_it():
+    window = Window("maintenance", NOW + 1000, NOW + 2000, frozenset(["n1"]))
+    jobs = [held(1, limit=1200), held(2, limit=900)]
+    assert actions([node(0)], jobs, reservations=(window,)) == {"1": "wait", "2": "start"}
+
+
+def test_without_order_slurms_priority_decides_and_none_is_changed():
+    jobs = [held(1, 80, limit=60, submit=NOW - 99), held(2, 80, limit=9000, priority=5)]
+    assert actions([node(0)], jobs)["1"] == "start"
+    found = decisions([node(0)], jobs, replace(BOTH, order=False))
+    assert found["2"].action == "start"
+    assert "SiteFactor" not in str([decision.updates for decision in found.values()])
+
+
+def test_without_place_no_job_is_sent():
+    assert decisions([node(0)], [held(1)], replace(BOTH, place=False))["1"].updates == ()
+
+
+def test_a_job_that_slurm_never_starts_gives_up_its_gpu_for_a_while():
+    setbacks, jobs = Setbacks(), [sent(1, 80)]
+    seen = [actions([node(0)], jobs, setbacks=setbacks, now=NOW + at)["1"] for at in (0, 91, 92, 160)]
+    assert seen == ["start", "start", "hold", "start"]
+
+
+def test_an_owner_at_a_limit_gets_one_try_for_each_job_that_ends():
+    setbacks, queue = Setbacks(), [held(3, 10), held(4, 10)]
+    jobs = [running(1, 10), sent(2, 10, reason="QOSMaxJobsPerUserLimit"), *queue]
+    assert actions([node(10)], jobs, setbacks=setbacks) == {"2": "hold", "3": "wait", "4": "wait"}
+    assert actions([node(0)], queue, setbacks=setbacks) == {"3": "start", "4": "wait"}
+
+
+def test_release_keeps_a_job_held_rather_than_mix_modes():
+    state = snapshot([node(40)], [running(1), held(2, mode="sm"), held(3, 90)])
+    found = release(state, steering=True, shard_mib=256)
+    assert {decision.job: decision.action for decision in found} == {"2": "hold", "3": "queue"}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "met"),
+    [
+        *(("", True), ("a", True), ("c", False), ("a&b", True), ("a,c", False), ("c|b", True)),
+        *(
+            ("(c|a)&b", True),
+            ("a|b&c", False),
+            ("[c|a]", True),
+            ("[c*1&a*2]", True),
+            ("[(a&c)*1&d*1]", False),
+        ),
+    ],
+)
+def test_constraints(constraint, met):
+    assert has_features(frozenset("ab"), constraint) is met
+
+
+def test_array_addresses():
+    assert list(tasks("7_[1,4-8:2,11-1...%2]")) == ["7_1", "7_4", "7_6", "7_8"]
+    assert [whole_address(a) for a in ("7_[1,4-8,1...%2]", "7_3", "7+1")] == ["7_[1,4-8]", "7_3", "7+1"]
+
+
+def test_job_submit_holds_for_as_long_as_the_planner_expects():
+    assert f"HOLD_SECONDS = {HOLD_SECONDS}\n" in shipped("etc/lua/hold.lua").read_text()
+
+
+def test_the_heartbeat(tmp_path):
+    path = tmp_path / "beat.json"
+    config = Config(planner=PlannerSettings(order=True, heartbeat=str(path)))
+    assert heartbeat.health(Config()) is None
+    assert heartbeat.health(config).state == "down"
+    heartbeat.beat(config)
+    assert heartbeat.health(config).state == "up"
+    note = json.loads(path.read_text())
+    path.write_text(json.dumps({**note, "host": "other", "time": note["time"] - 500}))
+    assert "its last pass on other was" in heartbeat.health(config).message
+    heartbeat.beat(config, problem="no slurmctld")
+    assert "down: its last pass failed: no slurmctld" in heartbeat.health(config).message
+    path.write_text("[")
+    assert heartbeat.health(config).state == "unknown"
