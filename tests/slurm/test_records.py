@@ -96,7 +96,7 @@ def test_a_lost_node_leaves_the_request_and_reports_when_it_is_back(c):
     wait_for(lambda: c.sacct(job, "State") == "NODE_FAIL", "the failure to reach sacct")
     assert record_in(c.sacct(job, "AdminComment"))[3:9] == (10240, 10240, None, None, None, None)
     c.start("agent-n4", "slurmd-n4")
-    assert c.record(job)["peak_mib"] != "0"
+    assert peak_gib(c.record(job)) == 3
 
 
 def test_a_job_cancelled_before_it_starts_keeps_its_request(c):
