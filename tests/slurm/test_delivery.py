@@ -192,8 +192,9 @@ def test_a_requeue_between_read_and_write_leaves_the_next_run_clean(c, publish, 
 def test_a_stale_write_over_the_whole_record_is_undone(c, publish):
     run = ended(c, nodes=("n1", "n2"))
     stale, other = parts.part(run, "n1"), parts.part(run, "n2", peak_mib=9000)
-    publish(other, timing=Timing(turn=0.1, watch=600, watch_beat=0.2))
+    watching = publish(other, timing=Timing(turn=0.1, watch=600, watch_beat=0.2))
     emptied(publish(stale))
+    wait_for(lambda: watching.depth() == 0, "both nodes to have seen the whole record")
     whole = c.sacct(run.job_id, "AdminComment")
     Accounting(client(c)).write(
         [f"jobid={run.job_id}"], {"AdminComment": str(Tally.of_part(other).record(other))}

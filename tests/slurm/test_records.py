@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from support.cluster import wait_for
+from support.holding import seen_holding
 
 from slurm_fraction.record import record_in
 
@@ -26,14 +27,6 @@ sacct -nXP -j "$SLURM_JOB_ID" -o AdminComment >@DIR@/work/jobstats-"$SLURM_JOB_I
 @pytest.fixture(scope="module")
 def c(make_module_cluster):
     return make_module_cluster(nodes=4, slurm_conf=PREEMPTION)
-
-
-def seen_holding(gib, *options):
-    """Shell that holds memory in the background, and goes on once the agent has sampled it."""
-    peak = "slurm-fraction status --json | sed -n 's/.*\"peak_mib\": \\([0-9]*\\).*/\\1/p'"
-    seen = f'[ "0$({peak})" -ge $(({gib} * 1024)) ]'
-    probe = f"slurm-fraction probe hold $(({gib}))G --seconds 600 {' '.join(options)}"
-    return f"{probe} &\nuntil {seen}; do sleep 0.3; done\necho seen\n"
 
 
 def peak_gib(record):
@@ -110,7 +103,8 @@ def test_a_job_cancelled_before_it_starts_keeps_its_request(c):
 
 def test_each_array_task_and_each_component_has_its_own(c):
     array = c.sbatch("--gres=gpu_mem:10G", "--array=1-3", script=seen_holding("${SLURM_ARRAY_TASK_ID}"))
-    script = seen_holding(4) + "srun --het-group=1 slurm-fraction probe hold 6G --seconds 5"
+    second = c.write("component", "#!/bin/bash\n" + seen_holding(6) + "kill %1")
+    script = seen_holding(4) + f"srun --het-group=1 {second}"
     het = c.sbatch("--gres=gpu_mem:5G", "-wn1", ":", "--gres=gpu_mem:8G", "-wn2", script=script)
     assert [peak_gib(c.record(f"{array}_{task}")) for task in (1, 2, 3)] == [1, 2, 3]
 
@@ -210,7 +204,8 @@ def test_beside_jobstats_neither_loses_anything(make_cluster):
     written = c.work / f"jobstats-{job}"
     theirs = wait_for(lambda: written.exists() and written.read_text().strip(), "Jobstats to write")
     assert theirs.upper().startswith("JS1:H4SI")
-    wait_for(lambda: not list(c.dir.glob("**/spool/*.json")), "the agent to be done with the job")
+    spool = c.sandbox.state_dir("n1") / "spool"
+    wait_for(lambda: not list(spool.iterdir()), "the agent to be done with the job")
     assert c.sacct(job, "AdminComment") == theirs
     assert (
         json.loads(c.out("slurm-fraction", "report", "--json", "-j", job))["jobs"][0]["peak_mib"] // GIB == 3

@@ -6,6 +6,7 @@ import urllib.request
 
 import pytest
 from support.cluster import wait_for
+from support.holding import seen_holding
 
 GIB = 1024
 TOTAL = 79360
@@ -95,8 +96,7 @@ def test_a_jobs_name_forges_no_row(hard_cluster):
 
 def test_report_reads_sacct_and_its_saved_output_alike_and_its_advice_runs(hard_cluster):
     c = hard_cluster
-    script = "slurm-fraction probe hold 9G --seconds 3"
-    job = c.sbatch("--gres=gpu_mem:40G", "--job-name=sized", script=script)
+    job = c.sbatch("--gres=gpu_mem:40G", "--job-name=sized", script=seen_holding(9))
     peak = int(c.record(job)["peak_mib"])
     filters = ("--name=sized", "-s", "CD", "-u", c.alice)
     (live,) = json.loads(c.out("slurm-fraction", "report", "--json", *filters))["jobs"]
@@ -106,7 +106,7 @@ def test_report_reads_sacct_and_its_saved_output_alike_and_its_advice_runs(hard_
     )
     assert json.loads(c.out("slurm-fraction", "report", "-", "--json", input=saved))["jobs"] == [live]
     assert live["next_gres"] == "gpu_mem:11G"
-    assert c.wait_ended(c.sbatch("--gres=gpu_mem:11G", script=script)) == "COMPLETED"
+    assert c.wait_ended(c.sbatch("--gres=gpu_mem:11G", script="slurm-fraction probe hold 9G")) == "COMPLETED"
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,9 @@
+"""Job scripts whose use of memory is certain to be measured, however loaded the machine."""
+
+
+def seen_holding(gib, *options):
+    """Shell that holds memory in the background, and goes on once the agent has sampled it."""
+    peak = "slurm-fraction status --json | sed -n 's/.*\"peak_mib\": \\([0-9]*\\).*/\\1/p'"
+    seen = f'[ "0$({peak})" -ge $(({gib} * 1024)) ]'
+    probe = f"slurm-fraction probe hold $(({gib}))G --seconds 600 {' '.join(options)}"
+    return f"{probe} &\nuntil {seen}; do sleep 0.3; done\necho seen\n"
