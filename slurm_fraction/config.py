@@ -78,6 +78,8 @@ class Paths:
     state_dir: str = "/var/lib/slurm-fraction"
     cgroup_root: str = "/sys/fs/cgroup"
     slurm_bin: str | None = None
+    #: The directory of nvidia-cuda-mps-control, if it is not on a service's PATH.
+    mps_bin: str | None = None
 
     def on_node(self, node: str) -> NodePaths:
         run, state, cgroup = (

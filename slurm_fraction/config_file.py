@@ -191,7 +191,7 @@ def _own_directory(value: Value) -> str:
 
 def _shared_path(value: Value) -> str:
     if "%n" in value.text():
-        raise value.fault("%n cannot be used here, since this path is not a GPU node's own")
+        raise value.fault("%n cannot be used here, since this path is the same on every host")
     return _directory(value)
 
 
@@ -200,6 +200,7 @@ def _paths(value: Value) -> Paths:
         "run_dir": ("run_dir", _own_directory),
         "state_dir": ("state_dir", _own_directory),
         "cgroup_root": ("cgroup_root", _directory),
+        "mps_bin": ("mps_bin", _shared_path),
         "slurm_bin": ("slurm_bin", _shared_path),
     }
     return Paths(**_read(value, keys))

@@ -10,6 +10,7 @@ from slurm_fraction.cli._options import json_option
 from slurm_fraction.cli._site import FILE, slurm_version_option
 from slurm_fraction.site import configure
 from slurm_fraction.site.cluster import Version
+from slurm_fraction.slurm.conf import USUAL_PATH
 
 
 @click.command()
@@ -22,7 +23,7 @@ from slurm_fraction.site.cluster import Version
 @click.option(
     "--slurm-conf",
     type=FILE,
-    default="/etc/slurm/slurm.conf",
+    default=USUAL_PATH,
     envvar="SLURM_CONF",
     show_default=True,
     show_envvar=True,

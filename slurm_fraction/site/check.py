@@ -17,7 +17,7 @@ from slurm_fraction.site.checks import hooks, node, running, settings
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import Cluster, Version
 from slurm_fraction.site.local_gpus import this_node
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf import USUAL_PATH, SlurmConf
 
 _REASON = "slurm-fraction: "
 
@@ -54,8 +54,8 @@ def live_slurm_conf() -> Path:
     """The slurm.conf that Slurm's commands would read. A configless node has it in slurmd's cache."""
     if os.environ.get("SLURM_CONF"):
         return Path(os.environ["SLURM_CONF"])
-    usual, cached = Path("/etc/slurm/slurm.conf"), Path("/run/slurm/conf/slurm.conf")
-    return cached if cached.exists() and not usual.exists() else usual
+    cached = Path("/run/slurm/conf/slurm.conf")
+    return cached if cached.exists() and not USUAL_PATH.exists() else USUAL_PATH
 
 
 def run(

@@ -19,7 +19,7 @@ from slurm_fraction.site.changes import Change
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.site.survey import Measure, Release, survey
-from slurm_fraction.slurm.conf import SlurmConf, read_text
+from slurm_fraction.slurm.conf import USUAL_PATH, SlurmConf, read_text
 
 CONFIG_NAME = "fraction.yaml"
 
@@ -77,7 +77,7 @@ def installation(
     conf.beside("cgroup.conf")
     files = {
         CONFIG_NAME: _config_text(config_path, found.measured),
-        **_service_files(config, install),
+        **_service_files(config, conf),
         **{f"lua/{name}": text for name, text in _lua_library().items()},
         "lua/settings.lua": lua_settings.render(config, found.inventory),
     }
@@ -138,7 +138,19 @@ def _lua_library() -> dict[str, str]:
     return {str(path.relative_to(root)): read_text(path) for path in sorted(root.rglob("*.lua"))}
 
 
-def _service_files(config: Config, install: Path) -> dict[str, str]:
+def _service_environment(config: Config, conf: SlurmConf) -> list[str]:
+    """What a service needs and systemd does not give it. A configless node finds its own slurm.conf."""
+    variables = []
+    if conf.path != USUAL_PATH and not shell_hooks.is_configless(conf):
+        variables.append(f"SLURM_CONF={conf.path}")
+    if config.paths.mps_bin:
+        variables.append(f"PATH={config.paths.mps_bin}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin")
+    return variables
+
+
+def _service_files(config: Config, conf: SlurmConf) -> dict[str, str]:
+    install, variables = install_dir(conf), _service_environment(config, conf)
+    program = [*["/usr/bin/env"] * bool(variables), *variables, sys.executable, "-I", "-m", "slurm_fraction"]
     files = {
         "hooks.env": templates.render(
             "templates/hooks.env.j2",
@@ -149,7 +161,7 @@ def _service_files(config: Config, install: Path) -> dict[str, str]:
         )
     }
     for service in ["agent", *["planner"] * (config.placement == "planner" or config.planner.order)]:
-        words = (sys.executable, "-I", "-m", "slurm_fraction", service, "--config", install / CONFIG_NAME)
+        words = (*program, service, "--config", install / CONFIG_NAME)
         name = f"slurm-fraction-{service}.service"
         files[name] = templates.render(f"{name}.j2", command=" ".join(map(templates.unit_word, words)))
     return files

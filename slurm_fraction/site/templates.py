@@ -30,7 +30,7 @@ def shell_glob(pattern: str) -> str:
 def unit_word(value: object) -> str:
     """An argument in a systemd unit's ExecStart."""
     text = str(value)
-    if re.fullmatch(r"[\w/.+@-]+", text, re.ASCII):
+    if re.fullmatch(r"[\w/.+@=:-]+", text, re.ASCII):
         return text
     escaped = re.sub(r'["\\]', r"\\\g<0>", text).replace("\n", r"\n")
     return '"' + escaped.replace("%", "%%").replace("$", "$$") + '"'

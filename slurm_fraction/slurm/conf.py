@@ -13,6 +13,8 @@ from slurm_fraction import text_file
 from slurm_fraction.slurm import conf_syntax, hostlist
 from slurm_fraction.slurm.conf_syntax import BOM, Statement, items
 
+USUAL_PATH = Path("/etc/slurm/slurm.conf")
+
 MAX_FILE_MIB = 8
 MAX_INCLUDE_DEPTH = 16
 MAX_INCLUDES = 4096

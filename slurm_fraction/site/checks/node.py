@@ -43,9 +43,11 @@ def gpus(site: Subject, node: str) -> Iterator[Finding]:
     if stated and int(re.split(r"\D", version)[0] or 0) < stated:
         problem = f"fraction.yaml promises driver {stated}, but {version} is loaded"
         yield Finding("driver-version", node, problem, f"upgrade it, or correct `driver` and {CONFIGURE}")
-    if not shutil.which("nvidia-cuda-mps-control", path=site.cluster.environment()["PATH"]):
-        remedy = "install the driver's MPS package, such as nvidia-cuda-mps or nvidia-compute-utils"
-        yield Finding("mps-missing", node, "nvidia-cuda-mps-control is not on PATH", remedy)
+    if not shutil.which(
+        "nvidia-cuda-mps-control", path=site.config.paths.mps_bin or site.cluster.environment()["PATH"]
+    ):
+        remedy = "install the driver's MPS programs, or name their directory in paths.mps_bin"
+        yield Finding("mps-missing", node, "nvidia-cuda-mps-control cannot be found", remedy)
 
 
 def _gpu_faults(site: Subject, where: str, gpu: nvml.Device, shards: int) -> Iterator[Finding]:

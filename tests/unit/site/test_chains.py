@@ -4,6 +4,7 @@ import shutil
 import subprocess
 
 import pytest
+from support.sites import MODELS
 
 from slurm_fraction.site import templates
 
@@ -89,6 +90,12 @@ def test_hooks_env_holds_paths_as_data(make_site):
     )
     assert shown == f"{site.install}/fraction.yaml\n"
     assert not (site.install / "injected").exists()
+
+
+def test_unit_says_where_slurm_conf_and_mps_are(make_site):
+    site = make_site(fraction=MODELS + "paths: {mps_bin: /opt/nvidia/bin}\n").apply()
+    start = f"\nExecStart=/usr/bin/env SLURM_CONF={site.slurm_conf} PATH=/opt/nvidia/bin:"
+    assert start in site.text("fraction/slurm-fraction-agent.service")
 
 
 def test_unit_arguments_are_quoted_for_systemd():
