@@ -25,7 +25,7 @@ config_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-class Size(click.ParamType):
+class Size(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # Generic only in newer click.
     """A size such as 20G, passed on in MiB."""
 
     name = "size"

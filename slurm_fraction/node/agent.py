@@ -22,6 +22,7 @@ from slurm_fraction.node.refusal import hold_back, turn_away
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.nvidia.mps2 import Mps2
+from slurm_fraction.processes import Process
 from slurm_fraction.record import request_in
 from slurm_fraction.request import Request
 from slurm_fraction.sizes import format_mib
@@ -44,7 +45,9 @@ class Agent:
         self.node = node
         self.paths = paths = config.paths.on_node(node)
         client = SlurmClient(config.paths.slurm_bin_dir)
-        steps = Steps(node, paths.cgroup_root)
+        self._steps = steps = Steps(node, paths.cgroup_root)
+        #: Jobs that Slurm has said hold no shards here. A job's GRES cannot change to shards.
+        self.bystanders: set[int] = set()
         self._report = report
         self._slurm = jobs.connect(client)
         self._job_locks: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
@@ -61,7 +64,7 @@ class Agent:
         self.enforcer = Enforcer(
             paths, ledger, gpus, steps, caps, supervisor, watchdog, self._slurm, background
         )
-        self.enforcer.on_failure = self._withdraw
+        self.enforcer.on_cap_failure = self._admit_again
         for job in ledger.running():
             for share in job.shares:
                 share.usage.incomplete = True
@@ -93,8 +96,29 @@ class Agent:
                 self._admit(found)
             elif not self.ledger.get(job_id):
                 self._remove_directory(job_id)
+                if found and found.holds_resources:
+                    self.bystanders.add(job_id)
         if found and (whole := found.whole_gpus.get(self.node)):
             self._verify(job for job in self.ledger.jobs() if any(s.index in whole for s in job.shares))
+
+    def check_in(self, pid: int, uid: int) -> int:
+        """Return the job that a process is in, and admit it if no prolog has.
+
+        Slurm skips the prolog of a requeued job that starts again on the same node within two minutes.
+        """
+        process = Process.find(pid)
+        job_id = self._steps.job_of(process) if process and process.real_uid() == uid else None
+        if job_id is None:
+            raise FractionError("this process is in no job")
+        if job_id not in self.bystanders and not self.directory(job_id).path.exists():
+            self.admit(job_id, uid)
+        return job_id
+
+    def notice(self, pid: int) -> None:
+        """Check in a process that is on a GPU, since its TaskProlog may have been subverted."""
+        process = Process.find(pid)
+        if process and (uid := process.real_uid()) is not None and self._steps.job_of(process) is not None:
+            self.check_in(pid, uid)
 
     def _admit(self, found: jobs.Job) -> None:
         directory = self.directory(found.id)
@@ -134,14 +158,12 @@ class Agent:
         for check in [self.reconcile_soon(job.id) for job in in_the_way]:
             check.join(5)
 
-    def _withdraw(self, job: Job, reason: str) -> None:
-        """Turn away a job that has passed its prolog but not yet its TaskProlog."""
+    def _admit_again(self, job: Job) -> None:
+        """Its cap has failed, so it now gets the watched level or a refusal. Its tasks are still waiting."""
         with self._lock(job.id):
             if not job.ending:
                 self._roll_back(job)
-                turn_away(
-                    self._slurm, self.directory(job.id), job.id, job.run.address, job.uid, reason, retry=True
-                )
+        self.reconcile(job.id)
 
     def restore(self, job: Job) -> None:
         """Put back whatever of a running job's enforcement is missing."""

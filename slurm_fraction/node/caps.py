@@ -19,6 +19,7 @@ from slurm_fraction.slurm.steps import Steps
 log = logging.getLogger(__name__)
 
 _PROBE_AGAIN_AFTER = 60.0
+_DISTRUST_FOR = 600.0
 
 
 class Caps:
@@ -48,6 +49,12 @@ class Caps:
                 )
             self._obstacles[device.uuid] = time.monotonic(), (obstacle := found)
         return obstacle
+
+    def give_up(self, job: Job, reason: str) -> None:
+        """The probe passed, but a real job could not be capped."""
+        log.error("job %d: no hard level on its GPUs for a while: %s", job.id, reason)
+        for uuid in job.uuids:
+            self._obstacles[uuid] = time.monotonic() + _DISTRUST_FOR, reason
 
     def _probe(self, scope: Path, device: Device) -> str | None:
         try:

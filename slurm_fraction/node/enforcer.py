@@ -21,12 +21,15 @@ from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.request import Level, Mode
 from slurm_fraction.slurm.jobs import Controller
-from slurm_fraction.slurm.steps import Steps
+from slurm_fraction.slurm.steps import Steps, jobs_with_steps
 from slurm_fraction.waiting import wait_until
 
 log = logging.getLogger(__name__)
 
 _EVICTION_TIMEOUT = 30.0
+#: A step that has run for this long outside any job cgroup will not get one.
+_CGROUP_PATIENCE = 10.0
+_CAP_ATTEMPTS = 3
 #: The trial client needs room for a CUDA context that is guaranteed to nobody.
 _CANARY_MIB = 1024
 
@@ -62,7 +65,7 @@ class Enforcer:
         self._background = background
         #: `sm` GPUs that a client has left since their server was last tried.
         self._suspect: set[str] = set()
-        self.on_failure: Callable[[Job, str], None] = lambda job, reason: None
+        self.on_cap_failure: Callable[[Job], None] = lambda job: None
         watchdog.on_sample = self._follow
 
     def _directory(self, job: Job) -> JobDir:
@@ -89,15 +92,16 @@ class Enforcer:
                 directory.forget(ENV)
                 name = f"job {job.id}: cap run {job.run.restart_count}"
                 self._background.start(name, lambda: self._cap_on_sight(job))
+            elif started:
+                self._renew_cap(job)
             else:
-                self._cap(job)
-                if not started:
-                    directory.say(ENV, self._environment(job))
+                self._let_start(job)
 
     def _environment(self, job: Job) -> Iterator[str]:
         """Lines for the TaskProlog, which builds CUDA_VISIBLE_DEVICES from those that start with `gpu`."""
         env = {
             **self._supervisor.environment(job),
+            "SLURM_FRACTION_JOB_ID": job.id,
             "SLURM_FRACTION_LEVEL": job.level.value,
             "SLURM_FRACTION_MODE": job.request.mode.value,
             "SLURM_FRACTION_REQUEST_MIB": min(share.mib for share in job.shares),
@@ -122,7 +126,8 @@ class Enforcer:
 
     def _cap_on_sight(self, job: Job) -> None:
         """Slurm makes the cgroup after the prolog, or for an idle allocation much later."""
-        began = time.monotonic()
+        began = checked = time.monotonic()
+        had_step = False
         try:
             scope = None
             while not job.ending:
@@ -130,9 +135,17 @@ class Enforcer:
                 cgroup = self._steps.cgroup_of_job(scope, job.id) if scope else None
                 if cgroup and self._adopt_cgroup(job, cgroup):
                     return
+                if not cgroup and time.monotonic() - checked > _CGROUP_PATIENCE:
+                    has_step = job.id in jobs_with_steps()
+                    if had_step and has_step:
+                        raise FractionError(
+                            "Slurm makes no cgroup for jobs; set ProctrackType=proctrack/cgroup"
+                        )
+                    checked, had_step = time.monotonic(), has_step
                 time.sleep(min(0.25, max(0.003, (time.monotonic() - began) / 50)))
         except (FractionError, OSError) as error:
-            self.on_failure(job, f"its GPU memory cannot be capped: {describe(error)}")
+            self._caps.give_up(job, describe(error))
+            self.on_cap_failure(job)
 
     def _adopt_cgroup(self, job: Job, cgroup: Path) -> bool:
         with self._gpus.locked(job.uuids):
@@ -140,27 +153,34 @@ class Enforcer:
                 return True
             job.cgroup = str(cgroup)
             self._ledger.save(job)
-            try:
-                uncapped = self._caps.apply(job)
-            except (FractionError, OSError):
-                if cgroup.exists():
-                    raise
-                return False  # Its only step was quicker than we were.
-            self._end_early_processes(job, uncapped)
-            self._directory(job).say(ENV, self._environment(job))
-            return True
+            for _ in range(_CAP_ATTEMPTS):
+                try:
+                    self._let_start(job)
+                    return True
+                except (FractionError, OSError) as error:
+                    failure = error
+                    # Its only step was quicker than we were, or it already holds more than the limit,
+                    # which the driver then refuses. Neither is a reason to distrust the hard level.
+                    if not cgroup.exists() or self._end_early_processes(job, job.uuids):
+                        return False
+            raise failure
 
-    def _cap(self, job: Job) -> None:
+    def _renew_cap(self, job: Job) -> None:
+        """A running job is not to blame for a limit that the driver lost. The watchdog covers the gap."""
+        for uuid in self._caps.apply(job):
+            log.warning("job %d: %s had lost its limit; is persistence mode on?", job.id, uuid)
+
+    def _let_start(self, job: Job) -> None:
         self._end_early_processes(job, self._caps.apply(job))
+        self._directory(job).say(ENV, self._environment(job))
 
-    def _end_early_processes(self, job: Job, uuids: list[str]) -> None:
+    def _end_early_processes(self, job: Job, uuids: list[str]) -> bool:
         """Memory that was allocated before the limit existed is never charged to it."""
-        for uuid in uuids:
-            holding = self._watchdog.look(uuid).holdings.get(job.id)
-            if holding and holding.processes:
-                self._watchdog.stop(
-                    holding, None, "they reached the GPU before its memory limit was in place"
-                )
+        holdings = [self._watchdog.look(uuid).holdings.get(job.id) for uuid in uuids]
+        early = [holding for holding in holdings if holding and holding.processes]
+        for holding in early:
+            self._watchdog.stop(holding, None, "they reached the GPU before its memory limit was in place")
+        return bool(early)
 
     def _follow(self, sample: Sample) -> None:
         self._suspect.update(job.uuids[0] for job, _ in sample.left if job.request.mode is Mode.SM)
@@ -172,7 +192,7 @@ class Enforcer:
         def check() -> None:
             with self._gpus.locked(job.uuids):
                 if not job.ending:
-                    self._cap(job)
+                    self._renew_cap(job)
 
         self._background.start(f"job {job.id}: check its limit", check)
 

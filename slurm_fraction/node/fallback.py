@@ -39,7 +39,7 @@ def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> Non
         return
     if job is None or node not in job.shards:
         directory.remove()
-    elif not wait_until(lambda: ask_agent(str(run_dir), "admit", job_id, uid), _RESTART_GRACE):
+    elif not wait_until(lambda: ask_agent(str(run_dir), "admit", node, job_id, uid), _RESTART_GRACE):
         reason = f"the slurm-fraction agent on {node} is not running; tell your admin"
         turn_away(slurm, directory, job_id, job.address, uid, reason, retry=True)
 

@@ -1,18 +1,20 @@
-"""The prolog's and epilog's client of the agent.
+"""The hooks' client of the agent.
 
 It is run as a script by `python -IS` at the start of every GPU job, so it imports only what is built into
 the interpreter. `socket` and `json` alone would double its start-up time.
 
-    hook.py prolog|epilog RUN_DIR CONFIG
+    hook.py prolog|epilog|task RUN_DIR CONFIG
 """
 
 import _socket
 import posix
 import sys
+import time
 
 #: A live agent acknowledges at once. Waiting longer would delay whole-GPU jobs while it is frozen.
 _GREETING_TIMEOUT = 3.0
 _ANSWER_TIMEOUT = 180.0
+_CHECK_IN_PATIENCE = 20.0
 
 
 def exchange(socket_path: str, line: bytes, timeout: float, greeting_timeout: float = 0) -> bytes:
@@ -42,19 +44,35 @@ def call(socket_path: str, message: "dict[str, object]", timeout: float) -> "dic
     return answer
 
 
-def ask_agent(run_dir: str, operation: str, job_id: int, uid: int) -> bool:
+def ask_agent(run_dir: str, operation: str, node: str, job_id: int, uid: int) -> bool:
     """Have the agent admit or release a job. Return whether it did."""
-    line = f'{{"op": "{operation}", "job": {job_id}, "uid": {uid}}}'.encode()
+    line = f'{{"op": "{operation}", "node": "{node}", "job": {job_id}, "uid": {uid}}}'.encode()
     try:
         return exchange(f"{run_dir}/hooks.sock", line, _ANSWER_TIMEOUT, _GREETING_TIMEOUT) == b'{"ok": true}'
     except OSError:
         return False
 
 
+def check_in(run_dir: str) -> int:
+    """Print the id of the job that this process is in, once the agent has seen to it."""
+    deadline = time.monotonic() + _CHECK_IN_PATIENCE
+    while time.monotonic() < deadline:
+        try:
+            print(call(f"{run_dir}/agent.sock", {"op": "check_in"}, _ANSWER_TIMEOUT)["job"])
+            return 0
+        except KeyError:
+            break
+        except OSError:
+            time.sleep(0.1)  # It is restarting, or busy with this user's other tasks.
+    return 1
+
+
 def main(hook: str, run_dir: str, config: str) -> None:
+    if hook == "task":
+        sys.exit(check_in(run_dir))
     node = posix.environ[b"SLURMD_NODENAME"].decode()
     job_id, uid = int(posix.environ[b"SLURM_JOB_ID"]), int(posix.environ[b"SLURM_JOB_UID"])
-    if ask_agent(run_dir, "admit" if hook == "prolog" else "release", job_id, uid):
+    if ask_agent(run_dir, "admit" if hook == "prolog" else "release", node, job_id, uid):
         return
     if hook == "prolog":
         arguments = [run_dir, config, node, str(job_id), str(uid)]

@@ -32,7 +32,7 @@ class Housekeeping:
             (2, self._restore),
             (5, self._settle_loose_ends),
             (10, self._check_servers),
-            (30, self._survey),
+            (10, self._survey),
             (60, self._check_caps_and_save),
             (60, self._find_missed_epilogs),
         ]
@@ -92,7 +92,9 @@ class Housekeeping:
     def _find_missed_epilogs(self) -> None:
         """Ask slurmctld only about a job that has had no step here for two rounds."""
         ids = {job.id for job in self._agent.ledger.running()}
-        without_steps = ids - jobs_with_steps() if ids else set()
+        with_steps = jobs_with_steps() if ids or self._agent.bystanders else set()
+        self._agent.bystanders &= with_steps
+        without_steps = ids - with_steps
         for job_id in without_steps & self._without_steps:
             self._agent.reconcile_soon(job_id)
         self._without_steps = without_steps

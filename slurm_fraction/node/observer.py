@@ -22,10 +22,11 @@ class Observer:
         self._agent = agent
         self._spool_depth = spool_depth
         self._gpus: dict[int, GpuView] = {}
+        self._noticed: dict[int, set[int]] = {}
         self._troubles: dict[int, str | None] = {}
 
     def survey(self) -> None:
-        """Find out what each GPU offers. This also spares the first job the probing."""
+        """Find out what each GPU offers and who is on it. This also spares the first job the probing."""
         agent = self._agent
         for index, file in enumerate(agent.gpus.files()):
             if file.shards:
@@ -40,8 +41,12 @@ class Observer:
             with agent.gpus.locked([device.uuid]):
                 level = agent.admission.level(device)
                 agent.supervisor.choose(Request(), level, [device.uuid])
-            used_mib = sum(mib or 0 for mib in device.processes().values())
+            held = device.processes()
+            used_mib = sum(mib or 0 for mib in held.values())
             self._gpus[index] = GpuView(index, device.uuid, device.total_mib, used_mib, level.value, None)
+            for pid in held.keys() - self._noticed.get(index, set()):
+                agent.notice(pid)
+            self._noticed[index] = set(held)
         except FractionError as error:
             trouble = describe(error)
             if index in self._gpus:

@@ -46,5 +46,7 @@ def hold_back(slurm: Controller, directory: JobDir, job_id: int, uid: int, error
         turn_away(slurm, directory, job_id, error.address, uid, str(error), retry=retry)
         return
     log.error("job %d: cannot tell yet whether it holds a fraction: %s", job_id, describe(error))
-    directory.open_to(uid)
-    directory.say(UNDECIDED)
+    # Without this mark a task that has shards checks in with the agent, and so is still held back.
+    with contextlib.suppress(OSError, FractionError):
+        directory.open_to(uid)
+        directory.say(UNDECIDED)

@@ -16,7 +16,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurm_fraction.errors import FractionError, describe
 
@@ -26,8 +26,15 @@ _LONGEST_MESSAGE = 1024
 _MESSAGE_TIMEOUT = 2.0
 _CONNECTIONS_PER_USER = 4
 
-#: Takes the message and the caller's uid.
-Handler = Callable[[dict[str, Any], int], dict[str, Any]]
+
+class Caller(NamedTuple):
+    """As the kernel reports it."""
+
+    pid: int
+    uid: int
+
+
+Handler = Callable[[dict[str, Any], Caller], dict[str, Any]]
 
 
 def is_privileged(uid: int) -> bool:
@@ -54,7 +61,7 @@ def _read_message(link: socket.socket) -> dict[str, Any]:
 
 
 class Server:
-    """Answers one JSON line with another. The caller's uid comes from the kernel."""
+    """Answers one JSON line with another."""
 
     def __init__(self, path: Path, handlers: Mapping[str, Handler], *, public: bool) -> None:
         self._handlers = handlers
@@ -80,7 +87,7 @@ class Server:
                 time.sleep(0.1)
 
     def _dispatch(self, link: socket.socket) -> None:
-        _, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if not is_privileged(uid):
             # Leaves the interpreter to the watchdog and the hooks, however fast users connect.
             time.sleep(0.002)
@@ -88,18 +95,20 @@ class Server:
                 link.close()
                 return
         with self._lock:
-            threading.Thread(target=self._serve, args=(link, uid), name="request", daemon=True).start()
+            threading.Thread(
+                target=self._serve, args=(link, Caller(pid, uid)), name="request", daemon=True
+            ).start()
             self._open[uid] += 1
 
-    def _serve(self, link: socket.socket, uid: int) -> None:
+    def _serve(self, link: socket.socket, caller: Caller) -> None:
         try:
             with link, contextlib.suppress(OSError):
-                link.sendall(json.dumps(self._answer(link, uid)).encode() + b"\n")
+                link.sendall(json.dumps(self._answer(link, caller)).encode() + b"\n")
         finally:
             with self._lock:
-                self._open -= Counter([uid])
+                self._open -= Counter([caller.uid])
 
-    def _answer(self, link: socket.socket, uid: int) -> dict[str, Any]:
+    def _answer(self, link: socket.socket, caller: Caller) -> dict[str, Any]:
         try:
             message = _read_message(link)
         except FractionError as error:
@@ -111,7 +120,7 @@ class Server:
             # Tells the hook that we are alive. It fails if the hook has given up on us, and then so do we.
             link.sendall(b" ")
         try:
-            return {"ok": True, **handler(message, uid)}
+            return {"ok": True, **handler(message, caller)}
         except Exception as error:
             log.error("cannot answer %r: %s", message["op"], describe(error), exc_info=self._is_bug(error))
             return {"ok": False, "error": describe(error)}

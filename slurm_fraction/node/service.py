@@ -9,6 +9,7 @@ import signal
 import socket
 import stat
 import threading
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from slurm_fraction.errors import FractionError
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.housekeeping import Housekeeping
 from slurm_fraction.node.observer import Observer
-from slurm_fraction.node.server import Server, is_privileged
+from slurm_fraction.node.server import Caller, Server, is_privileged
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.node import local_node_name
 
@@ -64,30 +65,40 @@ def _number(message: dict[str, Any], key: str) -> int:
     return value
 
 
-def _listen(agent: Agent, observer: Observer) -> None:
-    def admit(message: dict[str, Any], caller: int) -> dict[str, Any]:
+def _listen(agent: Agent, observer: Observer, misnamed: Callable[[str], None]) -> None:
+    def admit(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
+        if message.get("node") != agent.node:
+            # Under another name we would find no shards here, and let every fraction pass.
+            misnamed(str(message.get("node")))
+            raise FractionError(f"slurmd calls this node {message.get('node')}, not {agent.node}")
         agent.admit(_number(message, "job"), _number(message, "uid"))
         return {}
 
-    def release(message: dict[str, Any], caller: int) -> dict[str, Any]:
+    def release(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
         agent.release(_number(message, "job"))
         return {}
 
-    def ping(message: dict[str, Any], caller: int) -> dict[str, Any]:
+    def check_in(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
+        return {"job": agent.check_in(caller.pid, caller.uid)}
+
+    def ping(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
         return {"version": __version__}
 
-    def view(message: dict[str, Any], caller: int) -> dict[str, Any]:
-        return {"view": asdict(observer.view(None if is_privileged(caller) else caller))}
+    def view(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
+        return {"view": asdict(observer.view(None if is_privileged(caller.uid) else caller.uid))}
 
     Server(agent.paths.run_dir / "hooks.sock", {"admit": admit, "release": release}, public=False).start()
-    Server(agent.paths.socket, {"ping": ping, "view": view}, public=True).start()
+    Server(agent.paths.socket, {"ping": ping, "view": view, "check_in": check_in}, public=True).start()
 
 
 def serve(config: Config, node: str | None) -> None:
     """Run until SIGTERM or SIGINT. Running jobs keep their limits and their MPS daemons."""
     os.umask(0o022)
     client = SlurmClient(config.paths.slurm_bin_dir)
-    node = node or local_node_name(client)
+    # Before slurmd has started, and for `slurmd -N`, only an earlier prolog can have told us the name.
+    learned_name = None if node else config.paths.on_node("").state_dir / "node"
+    if not node:
+        node = learned_name.read_text() if learned_name and learned_name.exists() else local_node_name(client)
     paths = config.paths.on_node(node)
     claim_directory(paths.run_dir, 0o755)
     claim_directory(paths.run_dir / "jobs", 0o755)
@@ -112,7 +123,14 @@ def serve(config: Config, node: str | None) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
     threading.Thread(target=publisher.run, args=(stop,), name="publisher", daemon=True).start()
-    _listen(agent, observer)
+
+    def misnamed(name: str) -> None:
+        if learned_name and learned_name.parent == paths.state_dir:
+            log.warning("restarting as %s", name)
+            learned_name.write_text(name)
+            stop.set()
+
+    _listen(agent, observer, misnamed)
     log.info("agent %s is serving %s, with %d jobs taken over", __version__, node, len(agent.ledger.jobs()))
     _tell_systemd("READY=1")
     Housekeeping(agent, observer).run(stop)

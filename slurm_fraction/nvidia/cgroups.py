@@ -83,11 +83,13 @@ class Hierarchy:
         except OSError as error:
             raise CgroupError(f"cannot create {pin}") from error
         self.enable_down_to(cgroup)
-        # The pin lies below the cgroup as tasks do, so it shows what a task would get.
-        before = device.limit(pin)
+        # The pin lies below the cgroup as tasks do, so it shows what a task would get. Under dmem the kernel
+        # does that walk, and NVML may answer only for a cgroup that has the controller.
+        viewpoint = pin if self.controller() == "misc" else cgroup
+        before = device.limit(viewpoint)
         if before != limit:
             device.set_limit(cgroup, limit)
-            if (found := device.limit(pin)) != limit:
+            if (found := device.limit(viewpoint)) != limit:
                 raise CgroupError(
                     f"{device.uuid} accepted {limit} for {cgroup}, but applies {found} below it"
                 )

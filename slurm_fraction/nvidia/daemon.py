@@ -117,6 +117,11 @@ class Daemon:
             said = output.read_text(errors="replace").strip().rpartition("\n")[2]
             raise MpsStartError(f"{CONTROL} {' '.join(flags)} exited {child.returncode} at its start: {said}")
 
+    def close_pid_file(self) -> None:
+        """The daemon lets anyone write to it, and so to a file system that the whole node needs."""
+        with contextlib.suppress(FileNotFoundError):
+            (self.pipe_dir / f"{CONTROL}.pid").chmod(0o644)
+
     def command(self, *args: str, stdin: str = "", timeout: float = COMMAND_TIMEOUT) -> str:
         done = commands.run([CONTROL, *args], stdin=stdin, env=self._environment(), timeout=timeout)
         return done.stdout.strip()

@@ -228,3 +228,58 @@ def test_a_job_whose_prolog_cannot_reach_slurmctld_waits_for_its_limit(make_clus
     c.wait_output(fraction, "12G=3")
     c.wait_output(whole, "70G=0")
     wait_until_clean(c)
+
+
+@pytest.fixture
+def without_prolog(make_cluster):
+    """As for a requeued job that starts again on the same node within two minutes."""
+    c = make_cluster(nodes=1)
+    (c.etc / "fraction" / "prolog.d" / "50-slurm-fraction").write_text("#!/bin/sh\n")
+    return c
+
+
+def test_a_job_whose_prolog_slurm_skips_is_still_limited(without_prolog):
+    c = without_prolog
+    job = c.sbatch("--gres=gpu_mem:10G", script=attempt("12G"))
+    assert c.record(job)["cap"] == "hard"
+    assert c.output(job).split() == ["12G=3"]
+
+    (c.etc / "fraction" / "task_prolog").write_text("#!/bin/sh\n")
+    job = c.sbatch("--gres=gpu_mem:10G", script=f"{hold('12G')}; echo stopped; sleep 600")
+    c.wait_output(job, "stopped\n")
+    c.wait_for(lambda: c.driver.gpu("n1", 0)["limits"])
+    c.cancel(job)
+    assert c.record(job)["cap"] == "hard"
+
+
+def test_an_owner_cannot_requeue_their_way_out_of_the_limit(c):
+    job = c.sbatch("--gres=gpu_mem:10G", "--open-mode=append", script=f"{attempt('12G')}; sleep 600")
+    c.wait_output(job, "12G=3")
+    c.run("scontrol", "requeue", job)
+    c.wait_state(job, "PENDING")
+    c.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    c.wait_for(lambda: c.output(job).count("12G=") == 2)
+    assert c.output(job).count("12G=3") == 2
+
+
+def test_where_slurm_makes_no_job_cgroups_the_level_falls_to_watched(make_cluster):
+    c = make_cluster(nodes=1, gpus=1, edit=lambda sandbox: (sandbox.etc / "plugstack.conf").write_text(""))
+    for _ in range(2):
+        said = c.out(
+            "srun", "--gres=gpu_mem:10G", "bash", "-c", f"echo $SLURM_FRACTION_LEVEL; {attempt('12G')}"
+        )
+        assert said.split() == ["watched", "12G=3"]
+    assert c.log("agent-n1").count("set ProctrackType=proctrack/cgroup") == 1
+
+
+def test_an_agent_learns_its_nodes_name_from_the_first_prolog(make_cluster):
+    def one_node_per_host(sandbox):
+        sandbox.fraction_yaml.write_text(sandbox.fraction_yaml.read_text().replace("%n", "n1"))
+
+    c = make_cluster(driver=580, nodes=1, edit=one_node_per_host)
+    c.stop("agent-n1")
+    (paths(c).state_dir / "node").write_text("former-name")
+    agent = f"slurm-fraction agent --config {c.etc}/fraction/fraction.yaml"
+    c.popen("sh", "-c", f"{agent} && {agent}", user=c.admin, env=c.driver.environment("n1"))
+    assert c.out("srun", "--gres=gpu_mem:10G", "bash", "-c", attempt("12G")) == "12G=3"
+    assert (paths(c).state_dir / "node").read_text() == "n1"

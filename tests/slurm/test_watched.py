@@ -9,6 +9,7 @@ from slurm_fraction.processes import Process
 
 BOTH = f"{attempt('7G')}; {attempt('30G')}"
 LIMITED = ["7G=0", "30G=3"]
+ASK_LIMIT = "echo get_default_device_pinned_mem_limit 0 | nvidia-cuda-mps-control"
 NO_MPS = "env -u CUDA_MPS_PIPE_DIRECTORY"
 
 
@@ -101,13 +102,19 @@ def test_a_process_at_its_limit_is_left_alone(c):
 def test_a_second_user_cannot_reach_a_jobs_pipes(c):
     job = Console(c, "--gres=gpu_mem:20G", "-w", "n1")
     pipes = job.run("echo $CUDA_MPS_PIPE_DIRECTORY")
-    ask = f"echo get_default_device_pinned_mem_limit 0 | CUDA_MPS_PIPE_DIRECTORY={pipes} nvidia-cuda-mps-control"
+    ask = f"export CUDA_MPS_PIPE_DIRECTORY={pipes}; {ASK_LIMIT}"
     assert job.run(ask) == "20G"
     assert c.run("sh", "-c", ask, user=c.bob, check=False).returncode == 1
     assert "Permission denied" in c.run("ls", pipes, user=c.bob, check=False).stderr
     # Nor can the owner put anything where root will look, or open the way for others.
     top = paths(c).run_dir / "jobs" / job.job
-    for command in (f"touch {pipes}/x", f"touch {top}/x", f"chmod 777 {top}", f"rm -f {top}/env"):
+    for command in (
+        f"echo >>{pipes}/nvidia-cuda-mps-control.pid",
+        f"touch {pipes}/x",
+        f"touch {top}/x",
+        f"chmod 777 {top}",
+        f"rm -f {top}/env",
+    ):
         assert c.run("sh", "-c", command, check=False).returncode, command
 
 
@@ -138,8 +145,7 @@ def test_a_dead_mps_daemon_is_replaced_with_the_same_limit(c):
     job = Console(c, "--gres=gpu_mem:20G", "-w", "n1")
     (daemon,) = mps_processes(c)
     daemon.kill()
-    ask = "echo get_default_device_pinned_mem_limit 0 | nvidia-cuda-mps-control"
-    c.wait_for(lambda: job.run(ask) == "20G")
+    c.wait_for(lambda: job.run(ASK_LIMIT) == "20G")
     assert results(job.run(BOTH)) == LIMITED
     assert job.record()["end"] == "ok"
     wait_until_clean(c)

@@ -49,6 +49,7 @@ class V2Backend:
         daemon = mps.daemon.process()
         if not daemon:
             raise MpsError("the MPS daemon exited")
+        mps.daemon.close_pid_file()
         return [daemon]
 
     def environment(self, job: Job) -> dict[str, str]:

@@ -23,7 +23,7 @@ from slurm_fraction.request import Level
 
 LAYOUTS = (Layout.PLAIN, Layout.OWN_SERVER, Layout.GPU_SERVER)
 
-#: With no server the daemon holds nothing on any GPU. It stays a moment so that a run of short jobs shares it.
+#: With no server the daemon holds nothing on any GPU. It stays a moment, for the next short job.
 _LINGER = 10.0
 
 
@@ -68,6 +68,7 @@ class V3Backend:
             if daemon != self._configured:
                 self._configure(self._features(job.uuids[0]))
                 self._configured = daemon
+            self._mps.daemon.close_pid_file()
             return daemon
 
     def _configure(self, features: MpsFeatures) -> None:
