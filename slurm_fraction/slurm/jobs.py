@@ -168,11 +168,11 @@ class CommandController:
 
     def job(self, job_id: int) -> Job | None:
         try:
-            text = self._client.run("scontrol", "-d", "show", "job", str(job_id))
+            text = self._client.run("scontrol", "--local", "-d", "show", "job", str(job_id))
             heading = _HEADING.match(text)
             # The id that an array or a heterogeneous job goes by brings all of its parts, this one first.
             if heading and _address(heading) != heading["id"] and "\nJobId=" in text:
-                text = self._client.run("scontrol", "-d", "show", "job", _address(heading))
+                text = self._client.run("scontrol", "--local", "-d", "show", "job", _address(heading))
         except CommandError as error:
             if "Invalid job id" in error.output or "not found" in error.output:
                 return None

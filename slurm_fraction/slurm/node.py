@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import socket
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,12 +60,46 @@ def conf_stamp() -> list[tuple[str, float]]:
     return sorted(stamp)
 
 
+def _slurm_conf(client: SlurmClient) -> Path:
+    """The slurm.conf that this node's slurmd reads."""
+    if named := os.environ.get("SLURM_CONF"):
+        return Path(named)
+    for place in (_FETCHED_CONF, Path("/etc/slurm/slurm.conf")):
+        if place.exists():
+            return place
+    # Slurm was built for another place, which its controller knows.
+    found = re.search(r"(?m)^SLURM_CONF\s*=\s*(/.*)", client.run("scontrol", "show", "config"))
+    if not found or not os.path.exists(found[1]):
+        raise FractionError("cannot find this node's slurm.conf; set SLURM_CONF in the agent's unit")
+    return Path(found[1])
+
+
+def _without_cgroups(client: SlurmClient, conf: Path, scratch: Path) -> Path:
+    """Mirror the configuration in `scratch` with links, but for a cgroup.conf that does nothing.
+
+    Even `slurmd -G` loads the cgroup plugin. That for v2 takes the caller's cgroup for slurmd's own,
+    rearranges it, and fails because the agent is in it.
+    """
+    source = conf.parent.resolve()
+    mirror = scratch / source.name
+    mirror.mkdir()
+    # The level above too, for `Include ../file`.
+    for real, copy, left_out in ((source.parent, scratch, source.name), (source, mirror, "cgroup.conf")):
+        for name in set(os.listdir(real)) - {left_out}:
+            (copy / name).symlink_to(real / name)
+    release = tuple(map(int, re.findall(r"\d+", client.run("slurmd", "-V"))[:2]))
+    # Before 24.05 there must be a plugin, and that for v1 touches nothing until it is used.
+    plugin = "disabled" if release >= (24, 5) else "cgroup/v1"
+    (mirror / "cgroup.conf").write_text(f"CgroupPlugin={plugin}\n")
+    return mirror / conf.name
+
+
 def gpu_files(client: SlurmClient, node: str) -> list[GpuFile]:
     """Ask slurmd, since with AutoDetect only it knows the order of the GPUs."""
     argv = [client.program("slurmd"), "-G", "-N", node]
-    if "SLURM_CONF" not in os.environ and _FETCHED_CONF.exists():
-        argv += ["-f", str(_FETCHED_CONF)]
-    done = commands.run(argv, timeout=60, env=client.environment())
+    with tempfile.TemporaryDirectory(prefix="slurm-fraction-") as scratch:
+        conf = _without_cgroups(client, _slurm_conf(client), Path(scratch))
+        done = commands.run(argv, timeout=60, env={**client.environment(), "SLURM_CONF": str(conf)})
     found = parse_gpu_files(done.stderr + done.stdout)
     if not found:
         raise FractionError(f"`slurmd -G` lists no GPU with a device file on {node}")
