@@ -23,16 +23,16 @@ local function given(cli, name)
     return value and not UNSET[value] and value or nil
 end
 
-local function bare_list(items)
-    local texts = {}
-    for index, item in ipairs(items) do
-        texts[index] = item.bare
-    end
-    return table.concat(texts, ",")
+-- The id of the job that this srun is a step of, or else false or nil.
+local function job_of_step(cli)
+    return cli.type == "srun" and (given(cli, "jobid") or os.getenv("SLURM_JOB_ID") or os.getenv("SLURM_JOBID"))
 end
 
-local function is_step(cli)
-    return cli.type == "srun" and (given(cli, "jobid") or os.getenv("SLURM_JOB_ID") or os.getenv("SLURM_JOBID"))
+-- A variable of the step's job, if that is a fraction. After --jobid or an salloc, and in a heterogeneous job,
+-- the variables may describe another.
+local function job_variable(cli, name)
+    local is_own = job_of_step(cli) == os.getenv("SLURM_FRACTION_JOB_ID") and not os.getenv("SLURM_HET_SIZE")
+    return is_own and os.getenv(name) or nil
 end
 
 local function node_count(cli)
@@ -63,10 +63,10 @@ local function fold_gpu_options(cli, items)
 end
 
 -- Limits belong to the job, so a step that names a size must be told what it really gets.
-local function step_notes(wanted)
-    local limit = tonumber(os.getenv("SLURM_FRACTION_LIMIT_MIB") or "")
-    local own = tonumber(os.getenv("SLURM_FRACTION_REQUEST_MIB") or "")
-    local mode = os.getenv("SLURM_FRACTION_MODE")
+local function step_notes(cli, wanted)
+    local limit = tonumber(job_variable(cli, "SLURM_FRACTION_LIMIT_MIB") or "")
+    local own = tonumber(job_variable(cli, "SLURM_FRACTION_REQUEST_MIB") or "")
+    local mode = job_variable(cli, "SLURM_FRACTION_MODE")
     if mode and wanted.said.mode and wanted.mode ~= mode then
         refusal.raise("%s: this job runs in mode:%s, and so do its steps; drop the mode", wanted.said.mode, mode)
     elseif not (limit and wanted.size.mib) then
@@ -96,8 +96,8 @@ end
 
 -- Give a step that names no GRES what it would inherit at any other site: all of the node's shards.
 local function filter_plain_step(cli)
-    local shards = os.getenv("SLURM_SHARDS_ON_NODE")
-    if shards and not given(cli, "gres") and not os.getenv("SLURM_HET_SIZE") then
+    local shards = job_variable(cli, "SLURM_SHARDS_ON_NODE")
+    if shards and not given(cli, "gres") then
         drop_inherited_shards(cli)
         if not tres.has_fraction(given(cli, "tres-per-task"), "gpu") then
             cli.gres = "shard:" .. shards
@@ -106,11 +106,11 @@ local function filter_plain_step(cli)
 end
 
 -- Slurm fills a step's shards GPU by GPU, so to reach every GPU it must ask for all.
-local function step_shards(wanted)
+local function step_shards(cli, wanted)
     if wanted.gpus == 1 then
         return STAND_IN
     end
-    local shards = os.getenv("SLURM_SHARDS_ON_NODE")
+    local shards = job_variable(cli, "SLURM_SHARDS_ON_NODE")
     if not shards and wanted.size.share then
         refusal.raise("%s: a step on several GPUs needs the job's size; give it with %s", wanted.said.size,
             settings.memory_name)
@@ -128,7 +128,7 @@ local function only_shards(items)
 end
 
 local function filter_fraction(cli)
-    local items, in_job = tres.split(cli.gres), is_step(cli)
+    local items, in_job = tres.split(cli.gres), job_of_step(cli)
     if in_job and settings.multiple_sharing then
         drop_inherited_shards(cli)
     end
@@ -142,7 +142,7 @@ local function filter_fraction(cli)
     local is_carried = cli.type == "srun" or given(cli, "gpus-per-node")
     fold_gpu_options(cli, items)
     if not is_carried then
-        cli.gres = bare_list(items)
+        cli.gres = tres.join(items, "bare")
         return
     end
     local ours, plain = {}, {{}}
@@ -150,12 +150,23 @@ local function filter_fraction(cli)
         table.insert((tres.is_fraction(item) or item.name == "gpu") and ours or plain, item)
     end
     local wanted = request.parse(items)
-    plain[1].bare = in_job and step_shards(wanted) or STAND_IN
-    cli.gres = bare_list(plain)
+    plain[1].bare = in_job and step_shards(cli, wanted) or STAND_IN
+    cli.gres = tres.join(plain, "bare")
     if in_job then
-        return step_notes(wanted)
+        return step_notes(cli, wanted)
     end
-    cli.comment = carrier.put(cli.comment, cli.type == "srun" and "srun" or "gres", bare_list(ours))
+    cli.comment = carrier.put(cli.comment, cli.type == "srun" and "srun" or "gres", tres.join(ours, "bare"))
+end
+
+-- Scripts that were written for whole GPUs often repeat the request in their srun.
+local function check_step_gpus(cli)
+    local names_gpu = tres.has_fraction(cli.gres, "gpu")
+    for _, name in ipairs(GPU_COUNTS) do
+        names_gpu = names_gpu or given(cli, name)
+    end
+    if names_gpu and job_variable(cli, "SLURM_FRACTION_LEVEL") then
+        refusal.raise("this job has a fraction, so its steps cannot ask for whole GPUs; drop srun's GPU options")
+    end
 end
 
 -- A step cannot name a model whose GPUs have other types now. It needs no type: its job has chosen.
@@ -180,9 +191,9 @@ local function filter_whole_gpus(cli)
     end
     if model and not is_mixed then
         for name, items in pairs(changes) do
-            cli[name] = bare_list(items)
+            cli[name] = tres.join(items, "bare")
         end
-        if not is_step(cli) then
+        if not job_of_step(cli) then
             cli.comment = carrier.put(cli.comment, "model", model)
         end
     end
@@ -197,8 +208,11 @@ return function(cli)
     if tres.has_fraction(cli.gres) then
         return filter_fraction(cli)
     end
-    if settings.multiple_sharing and not settings.planner and is_step(cli) then
-        filter_plain_step(cli)
+    if job_of_step(cli) then
+        check_step_gpus(cli)
+        if settings.multiple_sharing and not settings.planner then
+            filter_plain_step(cli)
+        end
     end
     if cli.type == "srun" and next(settings.retyped) then
         filter_whole_gpus(cli)

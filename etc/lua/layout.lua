@@ -44,12 +44,21 @@ local function tasks_per_node(tasks, nodes)
     return table.concat(runs, ",")
 end
 
--- The TaskProlog exports these in the batch script, over what Slurm derives from the regrouped tasks.
-local function original_variables(job, tasks, nodes, per_task_items)
-    local cpus = shape.given16(job.cpus_per_task)
-    return string.format("SLURM_NTASKS=%.0f SLURM_NPROCS=%.0f SLURM_TASKS_PER_NODE=%s SLURM_TRES_PER_TASK=%s%s",
-        tasks, tasks, tasks_per_node(tasks, nodes), tres.join(per_task_items),
-        cpus and string.format(" SLURM_CPUS_PER_TASK=%.0f", cpus) or "")
+-- The TaskProlog exports these in the batch script, over what Slurm derives from the rewritten job. Left in
+-- SLURM_TRES_PER_TASK, the shards would also reach any allocation that the script makes.
+local function keep_variables(job, tasks, nodes, per_task_items, is_regrouped)
+    local variables = "SLURM_TRES_PER_TASK=" .. tres.join(per_task_items)
+    if is_regrouped then
+        local cpus = shape.given16(job.cpus_per_task)
+        variables = string.format("SLURM_NTASKS=%.0f SLURM_NPROCS=%.0f SLURM_TASKS_PER_NODE=%s %s%s",
+            tasks, tasks, tasks_per_node(tasks, nodes), variables,
+            cpus and string.format(" SLURM_CPUS_PER_TASK=%.0f", cpus) or "")
+    end
+    job.environment.SLURM_FRACTION_TASKS = variables
+    -- Inherited from a step that ran sbatch, it would make the TaskProlog take the script for a step.
+    if job.environment.SLURM_STEP_ID then
+        job.environment.SLURM_STEP_ID = ""
+    end
 end
 
 -- Share the CPUs of a node's tasks among one task for each GPU.
@@ -73,9 +82,8 @@ local function one_task_per_gpu(job, fraction, rest, counts)
     local tasks = counts.tasks or nodes * counts.per_node
     local is_batch = job.script ~= nil and not shape.is_component(job)
     local notes = {}
-    -- A job that is submitted from within another inherits the variable.
-    if is_batch and job.environment.SLURM_FRACTION_TASKS then
-        job.environment.SLURM_FRACTION_TASKS = ""
+    if is_batch then
+        keep_variables(job, tasks, nodes, rest.tres_per_task, tasks ~= gpus * nodes)
     end
     if fraction.from_srun and gpus > 1 and #rest.tres_per_node > 0 then
         refuse("srun would give its tasks %s and no GPU; use sbatch or salloc", rest.tres_per_node[1].bare)
@@ -85,12 +93,6 @@ local function one_task_per_gpu(job, fraction, rest, counts)
         if not (is_batch or (fraction.from_srun and gpus == 1 and settings.release <= 2411)) then
             refuse("at this site, an interactive or heterogeneous fraction needs one task for each GPU; use sbatch, "
                 .. "or --nodes=%s --ntasks-per-node=%s with --cpus-per-task, and no --ntasks", nodes, gpus)
-        elseif is_batch then
-            job.environment.SLURM_FRACTION_TASKS = original_variables(job, tasks, nodes, rest.tres_per_task)
-            -- Inherited from a step that ran sbatch, it would make the TaskProlog take the script for a step.
-            if job.environment.SLURM_STEP_ID then
-                job.environment.SLURM_STEP_ID = ""
-            end
         end
         regroup_cpus(job, gpus, math.ceil(tasks / nodes), nodes, rest.tres_per_task)
         notes[1] = refusal.message("Slurm will list this job with one task for each GPU, %s in all; "

@@ -7,6 +7,7 @@ local tres = use("tres")
 
 local options = {}
 
+local LONGEST_LIST = 2048
 local SEVERAL_GPUS = "--gres=gpu:N," .. settings.memory_name .. ":SIZE, which gives SIZE on each of N GPUs per node"
 
 -- The options that have no translation, by their names on the command line, each with what to use instead.
@@ -113,7 +114,12 @@ function options.gather(job, per_node, counts)
     local items, rest = {}, {}
     for _, field in ipairs(tres.FIELDS) do
         rest[field] = {}
-        for _, item in ipairs(tres.split(field == "tres_per_node" and per_node or job[field])) do
+        local list = field == "tres_per_node" and per_node or job[field] or ""
+        -- slurmctld holds its locks meanwhile.
+        if #list > LONGEST_LIST then
+            refuse("the list of GRES is longer than %s characters; shorten it", LONGEST_LIST)
+        end
+        for _, item in ipairs(tres.split(list)) do
             if field == "tres_per_node" or tres.is_fraction(item) or item.name == "gpu" then
                 for _, translated in ipairs({to_per_node(item, field, job, counts)}) do
                     translated.field = field

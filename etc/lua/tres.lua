@@ -30,10 +30,11 @@ function tres.split(list)
     return items
 end
 
-function tres.join(items)
+-- `form` is "bare" for a client, which adds the prefix itself.
+function tres.join(items, form)
     local texts = {}
     for index, item in ipairs(items) do
-        texts[index] = item.text
+        texts[index] = item[form or "text"]
     end
     return table.concat(texts, ",")
 end

@@ -1,4 +1,4 @@
-"""A fraction is never split, and several GPUs each get the size. From 23.11, with MULTIPLE_SHARING_GRES_PJ."""
+"""A fraction is never split, and several GPUs each get the size."""
 
 from __future__ import annotations
 
@@ -48,6 +48,11 @@ def test_four_tasks_share_one_fraction(cluster):
     assert first == "4 4 80"
     assert [line.split()[1] for line in tasks] == ["limit=20480"] * 4
     assert cluster.record(job).items() >= {"gpus": "1", "req_mib": "20480"}.items()
+
+
+def test_an_allocation_made_from_a_fraction_is_not_given_its_shards(cluster):
+    _, output = run_job(cluster, "--gres=gpu_mem:20G", script="salloc -Q -n1 srun echo ran")
+    assert output == "ran\n"
 
 
 def test_a_job_submitted_from_a_step_keeps_its_task_count(cluster):

@@ -8,6 +8,8 @@ from support.lua import gpus, node
 IN_JOB = {"SLURM_JOB_ID": "7"}
 IN_20G_JOB = {
     **IN_JOB,
+    "SLURM_FRACTION_JOB_ID": "7",
+    "SLURM_FRACTION_LEVEL": "hard",
     "SLURM_FRACTION_MODE": "timeslice",
     "SLURM_FRACTION_REQUEST_MIB": "20480",
     "SLURM_FRACTION_LIMIT_MIB": "20480",
@@ -47,6 +49,8 @@ def test_a_step_is_told_what_it_really_gets(site):
     assert "shares the job's 20G" in site.client("srun", "gpu_mem:5G", IN_20G_JOB).message
     assert "this job has only 20G" in site.client("srun", "gpu_mem:30G", IN_20G_JOB).refusal()
     assert "runs in mode:timeslice" in site.client("srun", "gpu_mem:sm:5G", IN_20G_JOB).refusal()
+    assert "drop srun's GPU options" in site.client("srun", "gpu:1", IN_20G_JOB).refusal()
+    assert site.client("srun", "gpu:1", IN_20G_JOB, jobid="8").accepted()
     assert "needs a unit" in site.client("srun", "gpu_mem:5", IN_20G_JOB).refusal()
 
 
@@ -76,7 +80,7 @@ def test_srun_leaves_a_retyped_model_to_its_job(split_site):
 def test_steps_share_a_fraction_that_slurm_counts_per_task(make_site):
     site = make_site([node("n1", gpus(2))], release=(26, 5), sharing=True)
     per_task = "cpu=2,gres/shard:80"
-    env = {**IN_JOB, "SLURM_SHARDS_ON_NODE": "160", "SLURM_TRES_PER_TASK": per_task}
+    env = {**IN_20G_JOB, "SLURM_SHARDS_ON_NODE": "160", "SLURM_TRES_PER_TASK": per_task}
     for gres in (None, "gpu:2,gpu_mem:20G"):
         sent = site.client("srun", gres, env, tres_per_task=per_task).accepted()
         assert (sent["gres"], sent["tres-per-task"]) == ("shard:160", "cpu=2")

@@ -128,7 +128,7 @@ def test_the_counts_of_a_parent_job_are_not_inherited(sharing_site):
     job = sharing_site.submit(
         "gpu_mem:2G", script="#!", environment={"SLURM_FRACTION_TASKS": "SLURM_NTASKS=4"}
     )
-    assert job.accepted()["environment"] == {"SLURM_FRACTION_TASKS": ""}
+    assert job.accepted()["environment"] == {"SLURM_FRACTION_TASKS": "SLURM_TRES_PER_TASK="}
 
 
 @pytest.mark.parametrize("fields", [{}, {**BATCH, "het_job_offset": 0}])

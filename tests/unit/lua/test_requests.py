@@ -123,6 +123,7 @@ def test_the_agent_reads_what_the_user_asked_for(site, gres, shards, wanted):
         ("gpu_mem:sm:20G,gpu_sm:0", "from 1 to 90", "whole number"),
         ("gpu_mem:sm:20G,gpu_weight:2", "needs mode:timeslice", "use gpu_sm"),
         ("gpu_mem:20G,gpu_weight:5", "from 1 to 4", "whole number"),
+        ("gpu_mem:2G" + ",gpu" * 30000, "longer than 2048", "shorten"),
         ("gpu_mem:smal", "nor a profile", "did you mean 'small'?"),
         ("gpu_mem:broken", "profile is faulty (gpu_mem:10: the size needs a unit", "your administrator"),
         ("gpu:2,gpu_mem:20G", "Slurm 23.11", "--nodes"),
