@@ -127,6 +127,13 @@ class Device:
             return f"its compute mode is not DEFAULT; run `nvidia-smi -i {self.uuid} -c DEFAULT`"
         return None
 
+    def is_persistent(self) -> bool:
+        """Whether the driver keeps this GPU's state, limits included, while no process has it open."""
+        mode = self._call(
+            "read its persistence", lambda: _if_offered(pynvml.nvmlDeviceGetPersistenceMode, self._handle)
+        )
+        return bool(mode != pynvml.NVML_FEATURE_DISABLED)
+
     def processes(self) -> dict[int, int | None]:
         """MiB held by each pid, or None where the driver does not say."""
         return self._call("list its processes", self._processes)

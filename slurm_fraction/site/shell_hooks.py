@@ -19,6 +19,8 @@ OURS = {
     "Epilog": "epilog.d/50-slurm-fraction",
     "TaskProlog": "task_prolog",
 }
+#: Earlier, PrologFlags=RunInJob tells the prolog of a job's GPUs only on the job's first node.
+RUN_IN_JOB_WORKS = (26, 5)
 HIDDEN_REMEDY = "set paths.run_dir in fraction.yaml to a directory that jobs can see, such as one under /run"
 
 
@@ -33,6 +35,10 @@ def takes_several(key: str, release: Release) -> bool:
 
 def is_configless(conf: SlurmConf) -> bool:
     return conf.has("SlurmctldParameters", "enable_configless")
+
+
+def tracks_by_cgroup(conf: SlurmConf) -> bool:
+    return (conf.get("ProctrackType") or "cgroup").lower().endswith("cgroup")
 
 
 def named_install(conf: SlurmConf) -> Path | None:
@@ -103,8 +109,8 @@ def _prolog_flags(conf: SlurmConf, release: Release) -> list[str]:
         return ["Alloc"]
     # RunInJob would put the site's own root hooks under the job's limits, which is not ours to decide.
     run_in_job = (
-        release >= (24, 5)
-        and (conf.get("ProctrackType") or "cgroup").lower().endswith("cgroup")
+        release >= RUN_IN_JOB_WORKS
+        and tracks_by_cgroup(conf)
         and not (conf.has("PrologFlags", "Serial") or conf.get("Prolog") or conf.get("Epilog"))
     )
     return ["Alloc", "Contain", *["RunInJob"] * run_in_job]

@@ -74,7 +74,10 @@ class PyslurmController:
         # For the id that an array goes by, Slurm may answer with another of its tasks.
         if found["id"] != job_id or found["gres"] is None:
             return self._commands.job(job_id)
-        placed = {node: parse_gres_detail(gres) for node, gres in found.pop("gres").items()}
+        try:
+            placed = {node: parse_gres_detail(gres) for node, gres in found.pop("gres").items()}
+        except FractionError:
+            return self._commands.job(job_id)
         return Job(
             shards={node: shards for node, (shards, _) in placed.items() if shards},
             whole_gpus={node: whole for node, (_, whole) in placed.items() if whole},

@@ -46,6 +46,19 @@ def test_gpu_too_old_to_share(c):
     assert "needs Volta" in found["gpu-unfit"]["problem"]
 
 
+def test_persistence_mode_off_is_a_warning(c):
+    c.driver.set_persistent("n1", 0, False)
+    report = c.run("slurm-fraction", "check", "--node=n1", user=c.admin, check=False).stdout
+    c.driver.set_persistent("n1", 0)
+    assert report.count("warning [persistence-mode]") == 1
+
+
+def test_new_driver_without_cgroups_is_a_warning(hard_cluster):
+    assert (
+        "warning [proctrack]" in hard_cluster.run("slurm-fraction", "check", "--node=n1", check=False).stdout
+    )
+
+
 def test_settings_that_the_node_cannot_keep(c):
     wrong = c.sandbox.fraction_yaml.read_text().replace("driver: 580", "driver: 615") + "shard_size: 512M\n"
     found = errors(c, "--config", c.write("wrong.yaml", wrong))

@@ -97,6 +97,7 @@ class Gpu:
     total: int
     compute_mode: int = DEFAULT
     capability: Sequence[int] = CAPABILITY
+    persistent: bool = True
     mig: bool = False
     accounting: bool = False
     lost: bool = False

@@ -86,7 +86,7 @@ def _fact(world: World, peer: Peer, handle: str, name: str) -> str:
         "minor": gpu.minor,
         "bus": gpu.bus,
         "compute_mode": gpu.compute_mode,
-        "persistence": 1,
+        "persistence": int(gpu.persistent),
         "accounting": int(gpu.accounting),
         "accounting_size": hardware.HISTORY_SIZE,
         "mig": int(gpu.mig),

@@ -210,6 +210,10 @@ class SimulatedDriver:
     def set_capability(self, node: str, index: int, major: int, minor: int) -> None:
         self._control("set_gpu", node, index, "capability", [major, minor])
 
+    def set_persistent(self, node: str, index: int, persistent: bool = True) -> None:
+        """Change what NVML reports. Limits are kept either way."""
+        self._control("set_gpu", node, index, "persistent", persistent)
+
     def set_mig(self, node: str, index: int, enabled: bool = True) -> None:
         self._control("set_gpu", node, index, "mig", enabled)
 

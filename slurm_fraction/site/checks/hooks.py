@@ -39,6 +39,12 @@ def in_place(site: Subject) -> Iterator[Finding]:
         problem = "NoHold rules out Contain, so a job's cgroup comes and goes with its steps"
         remedy = f"remove NoHold and {CONFIGURE}"
         yield Finding("prolog-flags", conf.where("PrologFlags"), problem, remedy, "warning")
+    if conf.has("PrologFlags", "RunInJob") and site.version and site.version < shell_hooks.RUN_IN_JOB_WORKS:
+        problem = (
+            "before Slurm 26.05, RunInJob can hide a job's GPUs from the prolog on all but its first node"
+        )
+        remedy = "remove RunInJob, or keep fractions to one node"
+        yield Finding("prolog-flags", conf.where("PrologFlags"), problem, remedy, "warning")
     for plugin in lua_hooks.PLUGINS:
         script = plugin.script(conf)
         # A configless node is sent no job_submit.lua, and needs none.

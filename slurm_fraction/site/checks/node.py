@@ -12,7 +12,7 @@ from typing import Any
 from slurm_fraction import __version__
 from slurm_fraction.node import hook
 from slurm_fraction.nvidia import nvml
-from slurm_fraction.site import survey
+from slurm_fraction.site import shell_hooks, survey
 from slurm_fraction.site.checks import hooks
 from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject
@@ -21,6 +21,7 @@ from slurm_fraction.sizes import format_mib
 
 #: systemd brings a killed agent back in a second, which is no reason to drain.
 _AGENT_PATIENCE = 5.0
+_FIRST_HARD_DRIVER = 615
 
 
 def gpus(site: Subject, node: str) -> Iterator[Finding]:
@@ -40,7 +41,11 @@ def gpus(site: Subject, node: str) -> Iterator[Finding]:
         )
         return
     stated = survey.node_settings(site.config, site.conf)[node].driver
-    if stated and int(re.split(r"\D", version)[0] or 0) < stated:
+    branch = int(re.split(r"\D", version)[0] or 0)
+    if branch >= _FIRST_HARD_DRIVER and not shell_hooks.tracks_by_cgroup(site.conf):
+        problem = "this driver can cap a job's cgroup, but without proctrack/cgroup jobs may have none"
+        yield Finding("proctrack", node, problem, "set ProctrackType=proctrack/cgroup", "warning")
+    if stated and branch < stated:
         problem = f"fraction.yaml promises driver {stated}, but {version} is loaded"
         yield Finding("driver-version", node, problem, f"upgrade it, or correct `driver` and {CONFIGURE}")
     if not shutil.which(
@@ -57,6 +62,11 @@ def _gpu_faults(site: Subject, where: str, gpu: nvml.Device, shards: int) -> Ite
         # A whole-GPU job may set the compute mode for as long as it runs.
         severity = "warning" if gpu.processes() else "error"
         yield Finding("gpu-unfit", where, problem, remedy, severity)  # type: ignore[arg-type]
+    if not gpu.is_persistent():
+        problem = (
+            "persistence mode is off, so the driver drops its caps if the GPU idles while the agent is down"
+        )
+        yield Finding("persistence-mode", where, problem, "enable nvidia-persistenced", "warning")
     offered, free = shards * site.config.shard_mib, gpu.usable_mib
     remedy = (
         f"give its model `memory: {gpu.total_mib}M` and a `reserve` of {gpu.total_mib - free}M or more in "

@@ -72,10 +72,10 @@ def test_newer_slurm_gets_lines_instead_of_wrappers(make_site):
 @pytest.mark.parametrize(
     ("more", "version", "flags"),
     [
-        ("", "24.11", "Alloc,Contain,RunInJob"),
-        ("", "23.11", "Alloc,Contain"),
-        ("Prolog=/site\n", "24.11", "Alloc,Contain"),
-        ("PrologFlags=serial,alloc\n", "24.11", "serial,alloc,Contain"),
+        ("", "26.05", "Alloc,Contain,RunInJob"),
+        ("", "24.11", "Alloc,Contain"),
+        ("Prolog=/site\n", "26.05", "Alloc,Contain"),
+        ("PrologFlags=serial,alloc\n", "26.05", "serial,alloc,Contain"),
         ("PrologFlags=NoHold\n", "24.11", "NoHold,Alloc"),
     ],
 )

@@ -97,6 +97,7 @@ WARNINGS = [
     ("slurm-shard-bug", {"version": "22.05.8"}),
     ("no-accounting", {"more": "AccountingStorageType=accounting_storage/none\n"}),
     ("prolog-flags", {"more": "PrologFlags=NoHold\n"}),
+    ("prolog-flags", {"more": "PrologFlags=RunInJob\n"}),
     ("exclusive-partition", {"more": "PartitionName=whole Nodes=n1 OverSubscribe=EXCLUSIVE\n"}),
     ("compute-mode-plugin", {"files": {"plugstack.conf": "required gpu_cmode.so\n"}}),
     ("epilog-kills", {"more": "Epilog=e\n", "files": {"e": "#!/bin/sh\nnvidia-smi pmon | xargs kill -9\n"}}),
