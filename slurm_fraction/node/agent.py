@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import threading
 import weakref
@@ -65,6 +66,7 @@ class Agent:
             paths, ledger, gpus, steps, caps, supervisor, watchdog, self._slurm, background
         )
         self.enforcer.on_cap_failure = self._admit_again
+        watchdog.listeners.append(lambda sample: self.notice(sample.strangers))
         for job in ledger.running():
             for share in job.shares:
                 share.usage.incomplete = True
@@ -114,8 +116,12 @@ class Agent:
             self.admit(job_id, uid)
         return job_id
 
-    def notice(self, pid: int) -> None:
-        """Check in a process that is on a GPU, since its TaskProlog may have been subverted."""
+    def notice(self, pids: Iterable[int]) -> None:
+        """Check in processes that are on a GPU, since their TaskProlog may have been subverted."""
+        for pid in pids:
+            self.background.start(f"find the job of process {pid}", functools.partial(self._notice, pid))
+
+    def _notice(self, pid: int) -> None:
         process = Process.find(pid)
         if process and (uid := process.real_uid()) is not None and self._steps.job_of(process) is not None:
             self.check_in(pid, uid)

@@ -66,7 +66,7 @@ class Enforcer:
         #: `sm` GPUs that a client has left since their server was last tried.
         self._suspect: set[str] = set()
         self.on_cap_failure: Callable[[Job], None] = lambda job: None
-        watchdog.on_sample = self._follow
+        watchdog.listeners.append(self._follow)
 
     def _directory(self, job: Job) -> JobDir:
         return JobDir(self._paths.run_dir, job.id)

@@ -33,8 +33,9 @@ class Housekeeping:
             (5, self._settle_loose_ends),
             (10, self._check_servers),
             (10, self._survey),
-            (60, self._check_caps_and_save),
+            (60, self._save_usage),
             (60, self._find_missed_epilogs),
+            (600, self._check_caps),
         ]
         for job in self._agent.ledger.jobs():
             self._agent.reconcile_soon(job.id)
@@ -83,9 +84,13 @@ class Housekeeping:
     def _survey(self) -> None:
         self._agent.background.start("survey the GPUs", self._observer.survey)
 
-    def _check_caps_and_save(self) -> None:
+    def _save_usage(self) -> None:
         for job in self._agent.ledger.running():
             self._agent.ledger.save(job)
+
+    def _check_caps(self) -> None:
+        """Each new GPU process of a job brings such a check too."""
+        for job in self._agent.ledger.running():
             if job.cgroup:
                 self._agent.enforcer.check_cap(job)
 

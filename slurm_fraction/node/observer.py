@@ -29,7 +29,9 @@ class Observer:
         """Find out what each GPU offers and who is on it. This also spares the first job the probing."""
         agent = self._agent
         for index, file in enumerate(agent.gpus.files()):
-            if file.shards:
+            # The watchdog is already looking at a GPU that holds fractions.
+            known = self._gpus.get(index)
+            if file.shards and not (known and known.level and agent.ledger.running_on(known.uuid)):
                 agent.background.start(f"survey GPU {index}", functools.partial(self._survey, index))
 
     def _survey(self, index: int) -> None:
@@ -44,8 +46,7 @@ class Observer:
             held = device.processes()
             used_mib = sum(mib or 0 for mib in held.values())
             self._gpus[index] = GpuView(index, device.uuid, device.total_mib, used_mib, level.value, None)
-            for pid in held.keys() - self._noticed.get(index, set()):
-                agent.notice(pid)
+            agent.notice(held.keys() - self._noticed.get(index, set()))
             self._noticed[index] = set(held)
         except FractionError as error:
             trouble = describe(error)

@@ -38,6 +38,8 @@ class Sample:
     #: Job and pid of each process that has come or gone since the last sample.
     arrived: list[tuple[Job, int]]
     left: list[tuple[Job, int]]
+    #: Pids that have come, and are in no job that we know.
+    strangers: list[int]
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,23 @@ class Sampler:
         self._owners: dict[int, _Owner] = {}
         #: Also those that have exited since the last utilisation sample.
         self._recent_owners: dict[int, _Owner] = {}
-        self._sampled_at = self._sm_sampled_at = time.time()
-        self.latest = Sample({}, 0, [], [])
+        self._sampled_at = self._sm_sampled_at = self._unchanged_at = time.time()
+        self._used_bytes: int | None = None
+        self.latest = Sample({}, 0, [], [], [])
         self.sm_pct: dict[int, float] = {}
 
     def is_current(self) -> bool:
         return time.time() - self._sampled_at <= _LONGEST_PAUSE
+
+    def has_news(self) -> bool:
+        """Whether a sample is worth its cost. While the GPU's total stands still, one in 2 s will do."""
+        used, before = self._device.used_bytes(), self._used_bytes
+        self._used_bytes = used
+        now = time.time()
+        if used is None or used != before or abs(now - self._sm_sampled_at) >= _SM_INTERVAL:
+            return True
+        self._unchanged_at = now
+        return False
 
     def _identify(self, process: Process, jobs: list[Job]) -> _Owner:
         if (job_id := self._steps.job_of(process)) is not None:
@@ -85,7 +98,7 @@ class Sampler:
             held = self._device.processes()
             now = time.time()
             sm_due = closing or abs(now - self._sm_sampled_at) >= _SM_INTERVAL
-            sample = Sample({job.id: Holding(job) for job in jobs}, 0, [], [])
+            sample = Sample({job.id: Holding(job) for job in jobs}, 0, [], [], [])
             self._follow_processes(held, jobs, sample, recheck_strangers=sm_due)
             for pid, mib in held.items():
                 sample.used_mib += mib or 0
@@ -119,6 +132,8 @@ class Sampler:
                 self._owners[pid] = self._recent_owners[pid] = owner = self._identify(process, jobs)
                 if owner.job and not owner.is_server:
                     sample.arrived.append((owner.job, pid))
+                elif not known and not owner.job:
+                    sample.strangers.append(pid)
 
     def _count(self, owner: _Owner, job: Job, mib: int | None, sample: Sample) -> None:
         if mib is None or (owner.is_server and job.layout is Layout.OWN_DAEMON):
@@ -139,8 +154,10 @@ class Sampler:
         usage = self._usage(job)
         seconds = now - max(self._sampled_at, job.admitted_at)
         if 0 <= seconds <= _LONGEST_PAUSE:
+            before = self.latest.holdings.get(job.id)
+            changed_for = min(seconds, max(0.0, now - self._unchanged_at))
             usage.seconds += seconds
-            usage.mib_seconds += mib * seconds
+            usage.mib_seconds += mib * changed_for + (before.mib if before else 0) * (seconds - changed_for)
         else:
             usage.incomplete = True
         self._raise_peak(job, mib)

@@ -69,7 +69,7 @@ class Watchdog:
         self._stopping: set[Process] = set()
         self.samplers: dict[str, Sampler] = {}
         self.stops: Counter[End] = Counter()
-        self.on_sample: Callable[[Sample], None] = lambda sample: None
+        self.listeners: list[Callable[[Sample], None]] = []
 
     def watch(self, uuid: str) -> None:
         with self._lock:
@@ -92,7 +92,8 @@ class Watchdog:
                 # Not at once: the job that woke us is starting, and has no use for the competition.
                 time.sleep(_YOUNG_INTERVAL)
             try:
-                self.look(uuid)
+                if self._sampler(uuid).has_news():
+                    self.look(uuid)
                 trouble = None
             except Exception as error:
                 if describe(error) != trouble:
@@ -101,18 +102,22 @@ class Watchdog:
                         "cannot watch %s: %s", uuid, trouble, exc_info=not isinstance(error, FractionError)
                     )
 
-    def look(self, uuid: str, closing: bool = False) -> Sample:
-        """Sample the GPU now, and start to stop whoever is over."""
+    def _sampler(self, uuid: str) -> Sampler:
         if uuid not in self.samplers:
             fresh = Sampler(self._gpus.device(uuid), self._ledger, self._steps, self._supervisor)
             self.samplers.setdefault(uuid, fresh)
-        sample = self.samplers[uuid].sample(closing)
+        return self.samplers[uuid]
+
+    def look(self, uuid: str, closing: bool = False) -> Sample:
+        """Sample the GPU now, and start to stop whoever is over."""
+        sample = self._sampler(uuid).sample(closing)
         for job, pid in sample.left:
             if job.request.burst_mib and job.end is End.OK and self._supervisor.evicted_by_driver(pid):
                 self._announce(job, End.EVICTED, "the driver took back GPU memory that it had borrowed")
         for holding, end, reason in self.offenders(uuid, sample):
             self.stop(holding, end, reason)
-        self.on_sample(sample)
+        for listener in self.listeners:
+            listener(sample)
         return sample
 
     def offenders(self, uuid: str, sample: Sample) -> list[tuple[Holding, End, str]]:

@@ -134,6 +134,13 @@ class Device:
         )
         return bool(mode != pynvml.NVML_FEATURE_DISABLED)
 
+    def used_bytes(self) -> int | None:
+        """Far cheaper than `processes`. It has no time limit: call it only on a thread kept for this GPU."""
+        try:
+            return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).used)
+        except pynvml.NVMLError:
+            return None
+
     def processes(self) -> dict[int, int | None]:
         """MiB held by each pid, or None where the driver does not say."""
         return self._call("list its processes", self._processes)
