@@ -20,7 +20,8 @@ from support.cluster import start_cluster
 
 SCRIPT = """
 sleep {settle}
-env -u CUDA_MPS_PIPE_DIRECTORY slurm-fraction probe hold 30G --seconds 60 | {{ read -r; date +at=%s.%N; cat; }}
+env -u CUDA_MPS_PIPE_DIRECTORY slurm-fraction probe hold 30G --seconds 60 |
+    {{ read -r; date +at=%s.%N; cat; }}
 date +at=%s.%N
 """
 PROMISES = {"over the limit to stopped": 2.0, "job's end to record in sacct": 10.0}
