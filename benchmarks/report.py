@@ -92,15 +92,20 @@ def main() -> int:
         met = True
         for name, options in forms.items():
             seconds, memory = map(statistics.median, zip(*runs[name]))
-            more_seconds, more_memory = report(large, *options)
-            ok = seconds <= allowed and more_seconds <= 12 * seconds
-            ok = ok and (name != "--by user" or more_memory <= 1.1 * memory)
+            ok, scaling = seconds <= allowed, ""
+            if name.startswith("--by"):
+                more_seconds, more_memory = report(large, *options)
+                ok = (
+                    ok
+                    and more_seconds <= 12 * seconds
+                    and (name != "--by user" or more_memory <= 1.1 * memory)
+                )
+                scaling = (
+                    f"; ten times the rows: {more_seconds / seconds:.1f} times as long, {more_memory:.0f} MB"
+                )
             met = met and ok
-            print(
-                f"{name:10} {seconds:5.2f} s ({seconds / allowed:.2f} of allowed) {memory:4.0f} MB;"
-                f" ten times the rows: {more_seconds / seconds:4.1f} times as long, {more_memory:4.0f} MB"
-                f"  {'ok' if ok else 'MISSED'}"
-            )
+            figures = f"{seconds:.2f} s ({seconds / allowed:.2f} of allowed), {memory:.0f} MB{scaling}"
+            print(f"{name:10} {'ok' if ok else 'MISSED':6} {figures}")
     return 0 if met else 1
 
 

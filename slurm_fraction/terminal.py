@@ -8,13 +8,13 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice, repeat
+from itertools import islice
 
 import click
 
 MISSING = "-"
 
-_BLOCK = 1000
+_BLOCK = 250
 
 
 def printable(text: str) -> str:
@@ -91,39 +91,39 @@ def table(
 ) -> Iterator[str]:
     """The lines of a table. A long one is laid out in blocks, and a column widens if one needs it."""
     remaining = iter(rows)
-    block = [[column.title for column in columns], *islice(remaining, _BLOCK)]
-    cells = list(zip(*block))
+    block = [tuple(column.title for column in columns), *islice(remaining, _BLOCK)]
+    cells: list[Sequence[str]] = list(zip(*block))
     widths = [max(map(_cells, texts)) for texts in cells]
     shown = [at for at, texts in enumerate(cells) if len(block) > _BLOCK or any(texts[1:])]
     for at in sorted(shown, key=lambda at: -columns[at].expendable):
         if width and columns[at].expendable and sum(widths[at] + 2 for at in shown) - 2 > width:
             shown.remove(at)
     titled = True
-    while cells:
-        padded = []
+    while cells and shown:
+        forms = []
         for at in shown:
-            widths[at], texts = _padded(columns[at], cells[at], widths[at])
-            padded.append(texts)
-        lines = map(str.rstrip, map("  ".join, zip(*padded)))
-        if titled and shown:
+            widths[at], form, cells[at] = _fitted(columns[at], cells[at], widths[at])
+            forms.append(form)
+        lines = map(str.rstrip, map("  ".join(forms).__mod__, zip(*(cells[at] for at in shown))))
+        if titled:
             yield click.style(next(lines), bold=True)
         yield from lines
         titled, cells = False, list(zip(*islice(remaining, _BLOCK)))
 
 
-def _padded(column: Column, texts: Sequence[str], least: int) -> tuple[int, Iterable[str]]:
-    justify = str.rjust if column.right else str.ljust
+def _fitted(column: Column, texts: Sequence[str], least: int) -> tuple[int, str, Sequence[str]]:
+    """The column's width, format and texts. Those whose length is not their width are padded here."""
     joined = "".join(texts)
     if joined.isascii() and "\x1b" not in joined and not column.colours:
-        width = max(least, *map(len, texts))
-        return width, map(justify, texts, repeat(width))
+        width = max(least, max(map(len, texts)))
+        return width, f"%{width if column.right else -width}s", texts
     cells = {text: _cells(text) for text in set(texts)}
-    width = max(least, *cells.values())
+    width, justify = max(least, *cells.values()), str.rjust if column.right else str.ljust
     padded = {text: justify(text, width + len(text) - own) for text, own in cells.items()}
     for text, colour in (column.colours or {}).items():
         if text in padded:
             padded[text] = padded[text].replace(text, click.style(text, fg=colour))
-    return width, map(padded.__getitem__, texts)
+    return width, "%s", [padded[text] for text in texts]
 
 
 @lru_cache(maxsize=4096)

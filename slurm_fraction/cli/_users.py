@@ -44,7 +44,7 @@ def echo_lines(lines: Iterable[str]) -> None:
     """Styles are kept only for a terminal."""
     out, remaining = stdout(), iter(lines)
     styled = out.isatty() and not os.environ.get("NO_COLOR")
-    while batch := list(islice(remaining, 1000)):
+    while batch := list(islice(remaining, 250)):
         text = "\n".join(batch) + "\n"
         out.write(text if styled or "\x1b" not in text else click.unstyle(text))
     out.flush()

@@ -61,7 +61,8 @@ def _figures(usage: Usage, template: str, missing: str) -> str:
             "true" if usage.finding == IDLE else "false",
         )
     )
-    return (template % values).replace("None", missing)
+    text = template % values
+    return text.replace("None", missing) if None in values else text
 
 
 def _group(totals: Totals) -> tuple[float | None, ...]:
@@ -93,7 +94,9 @@ def write_csv(source: Source, summary: Summary, out: TextIO) -> None:
 
 
 def _json_job(usage: Usage) -> str:
-    figures, gres = _figures(usage, _JSON_FIGURES, "null").replace('"null"', "null"), usage.next_gres
+    figures, gres = _figures(usage, _JSON_FIGURES, "null"), usage.next_gres
+    if usage.record.end is None:
+        figures = figures.replace('"end": "null"', '"end": null')
     texts = _JSON_TEXTS % tuple(map(encode_basestring_ascii, usage[:_TEXTS]))
     return f'{{{texts}, {figures}, "next_gres": {encode_basestring_ascii(gres) if gres else "null"}}}'
 

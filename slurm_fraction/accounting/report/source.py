@@ -132,7 +132,7 @@ class Source:
                 continue
             gpu_mib = record.number("gpu_mib") or default_mib
             self.jobs += 1
-            yield Usage(
+            values = (
                 row[job_id].strip(),
                 row[name].strip(),
                 row[user].strip(),
@@ -140,14 +140,15 @@ class Source:
                 state,
                 start,
                 elapsed,
-                max(start - submit, 0) if start and submit else None,
+                (start - submit if start > submit else 0) if start and submit else None,
                 record,
-                min(record.req_mib / gpu_mib, 1) if gpu_mib else None,
+                (record.req_mib / gpu_mib if record.req_mib < gpu_mib else 1) if gpu_mib else None,
                 record.gpus * elapsed / 3600 if elapsed else 0,
                 finding_of(record),
                 next_mib(record, state, elapsed, min_mib),
                 gpu_mib,
             )
+            yield tuple.__new__(Usage, values)
         self.skipped.unreadable += table.broken
         if table.first_broken_line:
             self._problem(table.first_broken_line, "the row does not have the header's columns")

@@ -51,7 +51,7 @@ _GROUP_COLUMNS = (
 )
 
 # Most values come again and again, and formatting them is most of the time that a long table takes.
-_remembered = lru_cache(maxsize=1 << 14)
+_remembered = lru_cache(maxsize=1 << 13)
 gib, duration, percent = map(_remembered, (terminal.gib, terminal.duration, terminal.percent))
 _word = _remembered(partial(clip, length=16))
 
@@ -92,9 +92,9 @@ def _job_cells(usage: Usage) -> tuple[str, ...]:
         clip(name, 20),
         _word(state),
         duration(wait),
-        duration(elapsed),
+        duration(elapsed if not elapsed or elapsed < 3600 else elapsed - elapsed % 60),
         gib(record.req_mib) if record.gpus == 1 else f"{record.gpus}x{gib(record.req_mib)}",
-        gib(record.peak_mib),
+        terminal.gib(record.peak_mib),
         _bar(peak_pct and round(peak_pct)),
         percent(record.sm_pct),
         percent(sm_pct and round(sm_pct)),

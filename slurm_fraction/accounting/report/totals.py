@@ -50,7 +50,7 @@ class Totals:
         self.jobs += 1
         self.gib_hours += hours * req / 1024
         if advised is not None and advised < req:
-            self.spare_gib_hours += usage.spare_gib_hours
+            self.spare_gib_hours += hours * (req - advised) / 1024
         if finding == IDLE:
             self.idle_jobs += 1
             self.idle_gib_hours += usage.gib_hours

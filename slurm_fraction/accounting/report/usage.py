@@ -108,7 +108,9 @@ def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) ->
     peak = record.peak_mib
     if peak is None:
         return None
-    fits = max(-(-peak * (100 + HEADROOM_PCT) // 102400) * 1024, min_mib)
+    fits = -(-peak * (100 + HEADROOM_PCT) // 102400) * 1024
+    if fits < min_mib:
+        fits = min_mib
     if record.end == "evicted":
         return max(fits, record.req_mib)
     if record.end == "over_limit" or (state == "FAILED" and peak * 10 >= record.limit_mib * 9):
