@@ -14,7 +14,7 @@ from typing import BinaryIO
 from slurm_fraction import terminal
 from slurm_fraction.accounting.fields import TRUSTED
 from slurm_fraction.accounting.report.selection import Selection
-from slurm_fraction.accounting.report.usage import Usage, finding_of, next_mib
+from slurm_fraction.accounting.report.usage import Usage, finding_of, in_blocks, next_mib
 from slurm_fraction.errors import FractionError
 from slurm_fraction.record import PREFIX, Record, record_in
 from slurm_fraction.slurm.accounting import Accounting
@@ -73,6 +73,9 @@ class Source:
         self._tres = table.column("AllocTRES")
 
     def __iter__(self) -> Iterator[Usage]:
+        return in_blocks(self._with_progress())
+
+    def _with_progress(self) -> Iterator[Usage]:
         stream = self._stream
         size = _size(stream)
         if size is not None and size < _QUICK_BYTES:

@@ -7,7 +7,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from slurm_fraction.accounting.report.usage import EVICTED, IDLE, LOST, OVER_LIMIT, UNMEASURED, Usage
+from slurm_fraction.accounting.report.usage import (
+    EVICTED,
+    IDLE,
+    LOST,
+    OVER_LIMIT,
+    UNMEASURED,
+    Usage,
+    in_blocks,
+)
 
 By = Literal["job", "user", "account"]
 
@@ -127,13 +135,16 @@ class Summary:
         self._groups: defaultdict[str, Totals] = defaultdict(Totals)
 
     def passing(self, usages: Iterable[Usage]) -> Iterator[Usage]:
+        return in_blocks(self._adding(usages))
+
+    def _adding(self, usages: Iterable[Usage]) -> Iterator[Usage]:
         groups, by_account = self._groups, self.by == "account"
         for usage in usages:
             groups[usage.account if by_account else usage.user].add(usage)
             yield usage
 
     def take(self, usages: Iterable[Usage]) -> None:
-        for _ in self.passing(usages):
+        for _ in self._adding(usages):
             pass
 
     @property
