@@ -74,14 +74,15 @@ def test_a_dry_run_explains_every_job_and_changes_nothing(c):
 
 
 def test_a_dead_planner_is_reported_and_release_restores_priorities(c):
-    blocker, long, _, _ = blocker_and_queue(c)
-    array = c.sbatch("--gres=gpu:1", "--array=1-3%2", "--time=5")
     service = serve(c)
 
     def state():
         return json.loads(c.run("slurm-fraction", "status", "--json", check=False).stdout)["planner"]["state"]
 
-    c.wait_for(lambda: state() == "up" and all(site_factors(c).get(job) for job in (long, array)))
+    c.wait_for(lambda: state() == "up", "a pass over the empty queue")
+    blocker, long, _, _ = blocker_and_queue(c)
+    array = c.sbatch("--gres=gpu:1", "--array=1-3%2", "--time=5")
+    c.wait_for(lambda: all(site_factors(c).get(job) for job in (long, array)))
     assert "a planner is running" in planner(c, check=False).stderr
     assert "a planner is running" in planner(c, "release", check=False).stderr
 

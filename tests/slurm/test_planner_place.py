@@ -36,6 +36,7 @@ def shared(make_module_cluster):
 def c(shared):
     yield shared
     shared.reset()
+    assert not re.search("ERROR|Traceback", shared.log("planner"))
 
 
 def fraction(c, gres, *options, script=SHOW_GPUS):

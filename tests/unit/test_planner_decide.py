@@ -84,6 +84,15 @@ def test_one_update_names_the_gpus_and_ends_the_hold():
     )
 
 
+def test_a_heterogeneous_job_is_sent_by_excluding_the_other_nodes():
+    nodes = [node(0), node(0, name="n2")]
+    assert decisions(nodes, [held(1, address="1+0")])["1+0"].updates == (
+        ("Gres=shard:h100_g0:40", "StartTime=now", "ExcNodeList=n2", "SiteFactor=1000"),
+    )
+    job = sent(1, address="1+0", required_nodes="", excluded_nodes="n2", site_factor=1000)
+    assert decisions(nodes, [job])["1+0"].updates == ()
+
+
 def test_after_a_restart_a_job_that_was_sent_keeps_its_room_and_its_mode():
     found = decisions([node(0)], [sent(1, 60, site_factor=1000), held(2, 10, "sm"), held(3, 50)])
     assert (found["1"].action, found["1"].updates) == ("start", ())

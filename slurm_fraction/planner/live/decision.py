@@ -37,12 +37,15 @@ class Decision:
 def send(picture: Picture, job: Pending, placement: Placement, begin: str) -> tuple[str, ...]:
     """The one update that names a fraction's GPUs and ends its hold, so that no crash can part the two."""
     gres = ",".join(f"shard:{kind}:{job.shape.size}" for kind in picture.types(placement[0]))
-    nodes = hostlist.fold(picture.node_names(slot.node for slot in placement))
-    settings = [f"Gres={gres}", f"ReqNodeList={nodes}", f"StartTime={begin}"]
-    if job.owner_nodes:
+    nodes = picture.node_names(slot.node for slot in placement)
+    settings = [f"Gres={gres}", f"StartTime={begin}"]
+    kept = set(nodes)
+    if job.entry.takes_node_list:
+        settings.insert(1, f"ReqNodeList={hostlist.fold(nodes)}")
+        if not job.owner_nodes:
+            return tuple(settings)
         # The owner's list is overwritten, so it lives on as the nodes that it left out.
-        kept = {*hostlist.expand(job.owner_nodes), *hostlist.expand(nodes)}
-        others = (node.name for node in picture.snapshot.nodes if node.name not in kept)
-        excluded = dict.fromkeys([*hostlist.expand(job.entry.excluded_nodes), *others])
-        settings += [f"ExcNodeList={hostlist.fold(excluded)}"] if excluded else []
-    return tuple(settings)
+        kept.update(hostlist.expand(job.owner_nodes))
+    others = (node.name for node in picture.snapshot.nodes if node.name not in kept)
+    excluded = dict.fromkeys([*hostlist.expand(job.entry.excluded_nodes), *others])
+    return (*settings, f"ExcNodeList={hostlist.fold(excluded)}") if excluded else tuple(settings)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -203,7 +202,7 @@ class Picture:
         cpus = -(-job.cpus // self._threads) * self._threads
         mode = _mode(request) if steerable else None
         shape = Shape(gpus, size, cpus, job.ram_mib, mode, job.nodes, self._types(frozenset(wanted), least))
-        owner_nodes = "" if sent else job.required_nodes
+        owner_nodes = "" if sent and job.takes_node_list else job.required_nodes
         reach = self._reach.nodes(job, owner_nodes, now=self._now)
         reach = self._setbacks.untried(job.address, reach, self._positions, job.nodes)
         target = self._target(job) if sent and not held else None
@@ -223,7 +222,10 @@ class Picture:
     def _target(self, job: QueueEntry) -> Placement | None:
         wanted = {item.type for item in job.gres}
         slots = []
-        for name in itertools.islice(hostlist.expand(job.required_nodes), job.nodes):
+        names = set(hostlist.expand(job.required_nodes))
+        if not job.takes_node_list:
+            names = set(self._positions) - set(hostlist.expand(job.excluded_nodes))
+        for name in names:
             if name in self._positions:
                 at = self._positions[name]
                 gpus = enumerate(self.snapshot.nodes[at].gpus)

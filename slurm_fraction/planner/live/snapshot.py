@@ -82,6 +82,11 @@ class QueueEntry:
     end: int = 0
     limit: int = NO_LIMIT
 
+    @property
+    def takes_node_list(self) -> bool:
+        """scontrol refuses `ReqNodeList` for a heterogeneous job, so there every other node is excluded."""
+        return "+" not in self.address
+
 
 @dataclass(frozen=True)
 class Window:
