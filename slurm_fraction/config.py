@@ -28,14 +28,14 @@ class Model:
 
 @dataclass(frozen=True)
 class NodeGroup:
-    """What Slurm's own files do not say about the nodes in the host list `names`."""
+    """What Slurm's own files do not say about the nodes in the host list `names`. None is unsaid."""
 
     names: str
     model: str | None = None
     driver: int | None = None
-    sm_gpus: tuple[int, ...] | Literal["all"] = ()
+    sm_gpus: tuple[int, ...] | Literal["all"] | None = None
     #: False keeps these nodes' GPUs for whole-GPU jobs.
-    share: bool = True
+    share: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, inventory: Inventory) 
         if not per_gpu or not gpus:
             continue
         added = _shard_weights(per_gpu, gpus, conf.has("PriorityFlags", "MAX_TRES"))
+        if not added:
+            continue
         if len({gpu.shards for gpu in gpus}) > 1 and not _sized_by_type(gpus):
             notes.append(
                 f"In partition {name}, GPUs of several sizes share a type or have none. Their shards are "

@@ -55,11 +55,11 @@ class Change:
 def write_copies(changes: Sequence[Change], conf_dir: Path, output: Path) -> None:
     """Lay the new files out under `output` as they would lie under `conf_dir`, with a diff for the site's."""
     for change in changes:
-        copy = output / _relative(change.path, conf_dir)
+        copy = output / place_in_copy(change.path, conf_dir)
         if copy.resolve() in (other.path.resolve() for other in changes):
             raise FractionError(f"--output {output} would overwrite the live {copy}; name another directory")
     for change in changes:
-        copy = output / _relative(change.path, conf_dir)
+        copy = output / place_in_copy(change.path, conf_dir)
         _write(copy, change.new, change.mode or _mode_of(change.path))
         if change.mode is None:
             diff = change.diff() if change.needed or change.path.name in ("slurm.conf", "gres.conf") else None
@@ -78,7 +78,7 @@ def apply(changes: Sequence[Change], conf_dir: Path) -> Path | None:
             stamp = time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime())
             backup = Path(tempfile.mkdtemp(prefix=stamp, dir=conf_dir / BACKUP_DIR))
             for change in saved:
-                _write(backup / _relative(change.path, conf_dir), change.old, _mode_of(change.path))
+                _write(backup / place_in_copy(change.path, conf_dir), change.old, _mode_of(change.path))
         for change in needed:
             if Change.to(change.path, None).old != change.old:
                 raise FractionError(f"{change.path} changed while configure ran; run it again")
@@ -97,13 +97,14 @@ def apply(changes: Sequence[Change], conf_dir: Path) -> Path | None:
 def _restore(change: Change, mode: int | None) -> bool:
     try:
         if Change.to(change.path, None).old != change.old:
-            _write(change.path, change.old, mode)
+            # Without a mode, the site's file keeps its owner too.
+            _write(change.path, change.old, None if change.mode is None else mode)
     except (OSError, FractionError):
         return False
     return True
 
 
-def _relative(path: Path, conf_dir: Path) -> Path:
+def place_in_copy(path: Path, conf_dir: Path) -> Path:
     if path.is_relative_to(conf_dir) and ".." not in path.parts:
         return path.relative_to(conf_dir)
     return Path("elsewhere", *path.resolve().parts[1:])

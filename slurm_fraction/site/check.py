@@ -12,7 +12,7 @@ from typing import Any
 
 from slurm_fraction import config_file
 from slurm_fraction.errors import FractionError, describe
-from slurm_fraction.site import configure, generate, shell_hooks
+from slurm_fraction.site import changes, configure, generate, shell_hooks
 from slurm_fraction.site.checks import hooks, node, running, settings
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import Cluster, Version
@@ -82,7 +82,7 @@ def run(
             )
 
     try:
-        site = _subject(slurm_conf, config_path, version)
+        site = _subject(slurm_conf, config_path, version, files_only)
     except FractionError as error:
         return Report(["files"], [_unreadable(error)])
     if node_name and node_name not in site.conf.nodes:
@@ -102,8 +102,10 @@ def run(
     if report.node in site.shared_nodes:
         assert report.node
         look("node", (partial(check, node=report.node) for check in node.CHECKS))
-    if drain and report.node:
-        report.action = _set_state(site.cluster, report.node, report.errors)
+    # What could not be read is the same on every node, and says nothing of this one either way.
+    faults = [finding for finding in report.errors if finding.code != "unreadable"]
+    if drain and report.node and (faults or not report.errors):
+        report.action = _set_state(site.cluster, report.node, faults)
     return report
 
 
@@ -111,8 +113,24 @@ def _unreadable(error: Exception) -> Finding:
     return Finding("unreadable", "configuration", describe(error), "mend this and check again")
 
 
-def _subject(slurm_conf: Path, config_path: Path | None, version: Version | None) -> Subject:
-    conf = SlurmConf(slurm_conf)
+def _copy_locator(directory: Path) -> Callable[[str], Path | None] | None:
+    """In what `configure --output` wrote, a file named by its live path stands for the copy of it."""
+    installed = hooks.hook_paths(directory / "fraction").get("config")
+    if not installed or installed.parent.parent.resolve() == directory.resolve():
+        return None
+    live = installed.parent.parent
+
+    def locate(name: str) -> Path | None:
+        copy = directory / changes.place_in_copy(live / name, live)
+        return copy if copy.exists() else None
+
+    return locate
+
+
+def _subject(
+    slurm_conf: Path, config_path: Path | None, version: Version | None, files_only: bool
+) -> Subject:
+    conf = SlurmConf(slurm_conf, locate=_copy_locator(slurm_conf.absolute().parent) if files_only else None)
     if not conf.nodes:
         raise FractionError(f"{conf.path}: no node is defined")
     conf.beside("gres.conf")

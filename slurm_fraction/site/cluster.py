@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
 
 Version = tuple[int, int, int]
+
+#: In this order, because a slurmctld that hears from a slurmd with the old files drains its node.
+RESTART = "stop slurmctld, restart every slurmd, and start slurmctld"
 
 
 def parse_version(text: str) -> Version:
@@ -66,9 +70,18 @@ class Cluster(SlurmClient):
             found[key.lower()] = f"{found[key.lower()]},{value}" if key.lower() in found else value
         return found
 
-    def runs_hooks_in(self, directory: Path) -> bool:
-        """Whether the controller is up and still has a hook in this directory."""
+    def plugins(self, plugin_dir: str | None) -> set[str] | None:
+        """The names of Slurm's plugins on this host, given any `PluginDir`. None if they cannot be found."""
+        directories = [Path(name) for name in (plugin_dir or "").split(":") if name]
+        if not directories and (program := shutil.which(self.program("scontrol"))):
+            prefix = Path(program).resolve().parent.parent
+            directories = [*prefix.glob("lib*/slurm*"), *prefix.glob("lib/*/slurm*")]
+        names = {path.stem for directory in directories for path in directory.glob("*.so")}
+        return names if "select_cons_tres" in names else None
+
+    def may_run_hooks_in(self, directory: Path) -> bool:
+        """Whether the controller still has a hook in this directory, or cannot say."""
         try:
             return f"{directory}/" in self.settings().get("taskprolog", "")
         except CommandError:
-            return False
+            return True

@@ -14,17 +14,15 @@ from slurm_fraction import config_file, resources
 from slurm_fraction.commands import CommandError
 from slurm_fraction.config import Config, Model
 from slurm_fraction.errors import FractionError
-from slurm_fraction.site import changes, generate, manifest, survey
+from slurm_fraction.site import changes, generate, lua_hooks, manifest, survey
 from slurm_fraction.site.changes import Change
-from slurm_fraction.site.cluster import Cluster, Version
+from slurm_fraction.site.cluster import RESTART, Cluster, Version
 from slurm_fraction.site.generate import CONFIG_NAME
 from slurm_fraction.site.local_gpus import LocalGpus, this_node
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import SlurmConf
-
-_RESTART = "restart slurmctld and then every slurmd"
 
 
 @dataclass
@@ -79,6 +77,10 @@ def install(
         release = (version or cluster.version())[:2]
         plan, record = generate.installation(config_path, conf, release, _measurer(config, conf))
         outcome = Outcome([change for change in plan.changes if change.needed], apply, plan.notes)
+        if missing := lua_hooks.missing_plugins(conf, cluster):
+            if apply:
+                raise FractionError(f"{missing}; {lua_hooks.MISSING_REMEDY}")
+            outcome.notes.append(f"{missing}. First {lua_hooks.MISSING_REMEDY}.")
         if output:
             changes.write_copies(plan.changes, conf.directory, output)
         if not apply or not outcome.changes:
@@ -88,8 +90,9 @@ def install(
             _refuse_under_jobs(cluster, upheaval, planner=_installed(directory).placement == "planner")
         outcome.backup = changes.apply(plan.changes, conf.directory)
     outcome.notes.append(
-        f"Copy {directory} and the changed files to every host that does not share {conf.directory}. Then "
-        f"(re)start slurm-fraction-agent on the GPU nodes, {_RESTART}, and run `slurm-fraction check`."
+        f"Copy {directory} and the changed files to every host that does not share {conf.directory}, and "
+        f"(re)start slurm-fraction-agent on the GPU nodes. Then {RESTART}; any other order drains "
+        "the GPU nodes. Last, run `slurm-fraction check`."
     )
     return outcome
 
@@ -114,13 +117,14 @@ def remove(
             if plugin.has_later_rules(conf)
         )
         # A missing prolog drains the node, and slurmd runs ours until its restart.
-        if outcome.changes or (record and not force and cluster.runs_hooks_in(directory)):
+        if outcome.changes or (record and not force and cluster.may_run_hooks_in(directory)):
             outcome.notes.append(
-                f"Copy the restored files to every host that does not share {conf.directory}, {_RESTART}, "
-                f"and stop our services. Slurm needs {directory} until then; afterwards, run this again to "
-                "delete it."
+                f"Copy the restored files to every host that does not share {conf.directory}. Then "
+                f"{RESTART}. Stop our services. Slurm needs {directory} until then; afterwards, while "
+                "slurmctld is up, run this again to delete it."
             )
         elif record:
+            _refuse_while_named(conf, directory)
             # The installed settings may be the admin's only copy.
             names = [n for n in (*record.files, manifest.NAME) if directory / n != config_path.absolute()]
             outcome.changes = [c for c in (Change.to(directory / n, None, 0o644) for n in names) if c.needed]
@@ -129,6 +133,17 @@ def remove(
             with contextlib.suppress(OSError):
                 parent.rmdir()
     return outcome
+
+
+def _refuse_while_named(conf: SlurmConf, directory: Path) -> None:
+    """The admin's own line, or one that lost our comment, may still run a file of ours."""
+    for statement in conf.statements:
+        for pair in statement.pairs:
+            if Path(pair.value).is_relative_to(directory):
+                raise statement.fault(
+                    f"{pair.key} still names a file in {directory}; take it out or restore the site's own "
+                    "value, restart Slurm, and run this again"
+                )
 
 
 @contextlib.contextmanager
@@ -174,8 +189,9 @@ def _measurer(config: Config, conf: SlurmConf) -> survey.Measure:
 def _upheaval(conf: SlurmConf, earlier: Manifest | None, new: Manifest) -> str | None:
     """Name a change that would alter what queued jobs were given."""
     if earlier is None:
-        nodes = [node for node, record in conf.nodes.items() if record.count("shard")]
-        return f"replace the site's own shards on {hostlist.fold(nodes)}" if nodes else None
+        # The live files, since the shards may be ours from a run whose manifest is gone.
+        nodes = [node for node, record in SlurmConf(conf.path).nodes.items() if record.count("shard")]
+        return f"replace the shards on {hostlist.fold(nodes)}" if nodes else None
     if earlier.shard_mib != new.shard_mib:
         return f"change the shard size from {earlier.shard_mib} to {new.shard_mib} MiB"
     nodes = [

@@ -18,10 +18,13 @@ from slurm_fraction.site import billing, edits, gres_lines, lua_settings, manife
 from slurm_fraction.site.changes import Change
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
-from slurm_fraction.site.survey import Measure, Release, survey
+from slurm_fraction.site.survey import UNTYPED, Measure, Release, survey
+from slurm_fraction.sizes import format_mib
 from slurm_fraction.slurm.conf import USUAL_PATH, SlurmConf, read_text
 
 CONFIG_NAME = "fraction.yaml"
+#: What systemd gives a service.
+SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 
 
 @dataclass
@@ -64,6 +67,12 @@ def installation(
         editor.extend("SelectTypeParameters", [*default, "MULTIPLE_SHARING_GRES_PJ"])
     notes = gres_lines.edit(editor, conf, config, found.slots)
     notes += billing.edit(editor, conf, config, found.inventory)
+    notes += (
+        f"All {'untyped' if name == UNTYPED else name} GPUs are taken to have the "
+        f"{format_mib(model.memory_mib)} measured on one node. Where they differ, give those nodes a model "
+        "in fraction.yaml."
+        for name, model in found.measured.items()
+    )
     for name in found.inventory.foreign_gres:
         instead = "users ask for vram:20G instead" if name == "gpu_mem" else "fractions cannot use that name"
         notes.append(f"Nodes already have a GRES named {name}. It stays as it is, so {instead}.")
@@ -144,7 +153,7 @@ def _service_environment(config: Config, conf: SlurmConf) -> list[str]:
     if conf.path != USUAL_PATH and not shell_hooks.is_configless(conf):
         variables.append(f"SLURM_CONF={conf.path}")
     if config.paths.mps_bin:
-        variables.append(f"PATH={config.paths.mps_bin}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin")
+        variables.append(f"PATH={config.paths.mps_bin}:{SERVICE_PATH}")
     return variables
 
 

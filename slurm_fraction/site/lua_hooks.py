@@ -10,9 +10,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from slurm_fraction.site.cluster import Cluster
 from slurm_fraction.site.templates import lua_string
 from slurm_fraction.slurm.conf import SlurmConf, read_text
 from slurm_fraction.slurm.conf_syntax import items
+
+MISSING_REMEDY = "install Slurm's Lua plugins, or rebuild it with Lua's headers present"
 
 _MARK = "-- added by slurm-fraction"
 _OUR_LINE = re.compile(rf"^.* {_MARK} \(\w+(, with this file)?\)\r?\n", re.MULTILINE)
@@ -29,7 +32,7 @@ class Plugin:
         paths = [
             item[len(moved) :] for item in items(conf.get("CliFilterParameters")) if item.startswith(moved)
         ]
-        return conf.directory / (paths[0] if paths else f"{self.name}.lua")
+        return conf.named(paths[0] if paths else f"{self.name}.lua")
 
     def is_on(self, conf: SlurmConf) -> bool:
         return conf.has(self.key, "lua") or conf.has(self.key, f"{self.name}/lua")
@@ -45,10 +48,14 @@ class Plugin:
         return None if line and line[1] and not stock.strip() else stock
 
     def _is_ours(self, conf: SlurmConf) -> bool:
-        """Whether the file is one that we make, whatever the admin has added below our line."""
+        """Whether the file is one that we make, whatever the admin has added to it or put in its place."""
         path = self.script(conf)
-        line = path.exists() and _OUR_LINE.search(read_text(path))
-        return bool(line[1]) if line else not path.exists()
+        if not path.exists():
+            return True
+        if line := _OUR_LINE.search(read_text(path)):
+            return bool(line[1])
+        # Our own change to slurm.conf has put these rules in force, so they must stay so.
+        return not self.is_on(conf) and self.is_on(SlurmConf(conf.path))
 
     def is_dormant(self, conf: SlurmConf) -> bool:
         """Whether the site has a script that Slurm did not load before us, and so must not run now."""
@@ -83,6 +90,15 @@ class Plugin:
 JOB_SUBMIT = Plugin("job_submit", "JobSubmitPlugins")
 CLI_FILTER = Plugin("cli_filter", "CliFilterPlugins")
 PLUGINS = (JOB_SUBMIT, CLI_FILTER)
+
+
+def missing_plugins(conf: SlurmConf, cluster: Cluster) -> str | None:
+    """Say so if this host's Slurm was built or packaged without Lua."""
+    present = cluster.plugins(conf.get("PluginDir"))
+    missing = [f"{p.name}_lua.so" for p in PLUGINS if present and f"{p.name}_lua" not in present]
+    if not missing:
+        return None
+    return f"Slurm here lacks {' and '.join(missing)}, so turning Lua on stops all submission"
 
 
 def is_entered(text: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from slurm_fraction.config import Config
@@ -52,7 +53,7 @@ def named_install(conf: SlurmConf) -> Path | None:
 
 def site_scripts(conf: SlurmConf, key: str) -> list[Path]:
     """The site's own scripts for a hook, chained or not, as far as they are on this host."""
-    stock = SlurmConf(conf.path, edits.read_stock)
+    stock = replace(conf, read=edits.read_stock)
     patterns = (str(conf.directory / (line.get(key) or "")) for line in stock.setting(key))
     return [Path(path) for pattern in patterns for path in sorted(glob.glob(pattern))]
 

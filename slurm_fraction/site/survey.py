@@ -88,22 +88,26 @@ def devices(conf: SlurmConf, node: str) -> list[Device]:
 
 
 def node_settings(config: Config, conf: SlurmConf) -> dict[str, NodeGroup]:
-    """Each node's entries under `nodes`, later ones adding to earlier ones."""
-    settings = {name: NodeGroup(name, driver=config.driver) for name in conf.nodes}
+    """Each node's entries under `nodes`, where the last to give a key counts."""
+    settings = {name: NodeGroup(name, driver=config.driver, share=True) for name in conf.nodes}
     for group in config.nodes:
-        for name in hostlist.expand(group.names):
-            if name not in settings:
-                hint = suggest(name, settings) if 0 < len(settings) <= 20 else "check its spelling"
-                raise FractionError(f"fraction.yaml names the node {name}, which {conf.path} lacks; {hint}")
+        for name in settings.keys() & hostlist.expand(group.names):
             known = settings[name]
             settings[name] = NodeGroup(
                 name,
                 group.model or known.model,
                 group.driver or known.driver,
-                group.sm_gpus or known.sm_gpus,
-                group.share and known.share,
+                known.sm_gpus if group.sm_gpus is None else group.sm_gpus,
+                known.share if group.share is None else group.share,
             )
     return settings
+
+
+def _require_known_nodes(config: Config, conf: SlurmConf) -> None:
+    for name in (name for group in config.nodes for name in hostlist.expand(group.names)):
+        if name not in conf.nodes:
+            hint = suggest(name, conf.nodes) if 0 < len(conf.nodes) <= 20 else "check its spelling"
+            raise FractionError(f"fraction.yaml names the node {name}, which {conf.path} lacks; {hint}")
 
 
 def model_name(device: Device, group: NodeGroup) -> str | None:
@@ -115,6 +119,7 @@ def model_name(device: Device, group: NodeGroup) -> str | None:
 def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) -> Survey:
     if config.placement == "planner" and release < (24, 11):
         raise FractionError("placement: planner needs Slurm 24.11 or later; use placement: pools")
+    _require_known_nodes(config, conf)
     sizes = _Sizes(config, conf, measure)
     settings = node_settings(config, conf)
     slots = {name: _slots(config, conf, group, sizes) for name, group in settings.items() if group.share}
@@ -180,14 +185,14 @@ class _Sizes:
 def _slots(config: Config, conf: SlurmConf, group: NodeGroup, sizes: _Sizes) -> list[Slot]:
     node, record = group.names, conf.nodes[group.names]
     autodetect = conf.autodetect(node)
-    if autodetect and not re.search("(?i)nvml|nvidia", autodetect.get("AutoDetect") or ""):
+    if autodetect and not re.search("(?i)nvml|nvidia|full", autodetect.get("AutoDetect") or ""):
         return []
     declared = devices(conf, node)
     # slurmd reports shards of every type on a node, and slurmctld rejects a type that has none.
     if not declared or not all(device.shareable for device in declared):
         return []
     shared = dict(enumerate(declared))
-    sm = set(shared) if group.sm_gpus == "all" else set(group.sm_gpus)
+    sm = set(shared) if group.sm_gpus == "all" else set(group.sm_gpus or ())
     if sm - set(shared):
         raise record.statement.fault(
             f"sm_gpus in fraction.yaml names GPU {min(sm - set(shared))} of {node}, "

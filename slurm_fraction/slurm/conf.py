@@ -83,6 +83,8 @@ class ConfFile:
 class SlurmConf:
     path: Path
     read: Reader = read_text
+    #: For a copy of a configuration: finds the copy of a file that it names, if there is one.
+    locate: Callable[[str], Path | None] | None = None
     #: Every file read so far, by its real path.
     files: dict[Path, ConfFile] = field(default_factory=dict, init=False)
     #: slurm.conf's statements, with those of included files in their place.
@@ -98,6 +100,11 @@ class SlurmConf:
     @property
     def directory(self) -> Path:
         return self.path.parent
+
+    def named(self, name: str) -> Path:
+        """The file that a setting or an Include means."""
+        copy = self.locate(name) if self.locate else None
+        return copy or self.directory / name
 
     def file(self, path: Path) -> ConfFile:
         real = Path(os.path.realpath(path))
@@ -119,7 +126,7 @@ class SlurmConf:
                 if not cluster:
                     raise statement.fault("Include uses %c before ClusterName is set")
                 name = name.replace("%c", cluster.lower())
-            included = self.directory / name
+            included = self._included(statement, name)
             self._includes += 1
             if os.path.realpath(included) in parents:
                 raise statement.fault(f"Include loop: {included} is already being read")
@@ -129,6 +136,15 @@ class SlurmConf:
                 hint = "; Slurm does not expand patterns here" if "*" in name else ""
                 raise statement.fault(f"the included file {included} does not exist{hint}")
             yield from self._walk(included, parents)
+
+    def _included(self, statement: Statement, name: str) -> Path:
+        """Slurm 22.05 looks beside the including file, and later releases beside slurm.conf."""
+        usual, nearby = self.named(name), statement.path.parent / name
+        if os.path.isabs(name) or statement.path.parent == self.directory or not nearby.exists():
+            return usual
+        if usual.exists() and not usual.samefile(nearby):
+            raise statement.fault(f"this is {usual} or {nearby}, by Slurm's release; give the absolute path")
+        return nearby
 
     def beside(self, name: str) -> list[Statement]:
         """The statements of a file such as cgroup.conf. Empty if there is no such file."""

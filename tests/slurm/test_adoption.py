@@ -52,11 +52,13 @@ def systemctl(c, verb, *arguments):
     elif verb == "disable":
         for node in c.nodes:
             c.stop(f"agent-{node}")
-    elif unit == "slurmctld":
-        c.restart(unit)
-    else:
+    elif unit == "slurmd":
         c.restart(*(f"{unit}-{node}" for node in c.nodes))
-        services.wait_for_nodes(c.sandbox)
+    else:
+        getattr(c, verb)(unit)
+        if verb != "stop":
+            # No admin is quick enough to get in before slurmctld has heard from the nodes.
+            services.wait_for_nodes(c.sandbox)
 
 
 def assert_site_hooks_work(c, *options):

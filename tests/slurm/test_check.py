@@ -1,8 +1,11 @@
 """`check` on a running cluster, and as its health check."""
 
+import contextlib
+import re
 import shutil
 
 import pytest
+import yaml
 from support import sites
 
 
@@ -64,6 +67,38 @@ def test_settings_that_the_node_cannot_keep(c):
     found = errors(c, "--config", c.write("wrong.yaml", wrong))
     assert "but 580" in found["driver-version"]["problem"]
     assert "310 shards stand for 155G" in found["shard-count"]["problem"]
+
+
+def test_missing_mps_programs(c, public_tmp):
+    settings = yaml.safe_load(c.sandbox.fraction_yaml.read_text())
+    settings["paths"]["mps_bin"] = str(public_tmp)
+    assert "mps-missing" in errors(c, "--config", c.write("no-mps.yaml", yaml.safe_dump(settings)))
+
+
+@contextlib.contextmanager
+def fewer_shards(path):
+    text = path.read_text()
+    path.write_text(re.sub(r"(shard:h100:|Count=)620", r"\g<1>600", text))
+    try:
+        yield
+    finally:
+        path.write_text(text)
+
+
+def test_controller_with_older_files(c):
+    with fewer_shards(c.etc / "slurm.conf"):
+        assert "stop slurmctld" in errors(c)["restart-needed"]["remedy"]
+
+
+def test_node_that_ran_with_other_files_is_named_until_it_is_resumed(c):
+    with fewer_shards(c.etc / "slurm.conf"), fewer_shards(c.etc / "gres.conf"):
+        c.restart("slurmd-n1")
+        c.wait_for(lambda: c.node_state("n1").startswith("inval"), "slurmctld to reject the node")
+    assert list(errors(c)) == ["node-invalid"]
+    c.restart("slurmd-n1")
+    c.wait_for(lambda: c.node_state("n1").startswith("drain"), "the node to register again")
+    c.run("sh", "-c", errors(c)["node-drained"]["remedy"], user=c.admin)
+    c.wait_for(lambda: c.node_state("n1") == "idle", "the node to resume")
 
 
 def test_gpu_limit_is_named_and_its_remedy_works(c):

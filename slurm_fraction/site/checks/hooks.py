@@ -11,6 +11,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from slurm_fraction.errors import FractionError
 from slurm_fraction.site import lua_hooks, shell_hooks
 from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject
@@ -76,11 +77,19 @@ def files(site: Subject) -> Iterator[Finding]:
             )
 
 
+def hook_paths(install: Path) -> dict[str, Path]:
+    """What hooks.env tells the hooks, such as `python`."""
+    path = install / "hooks.env"
+    found = re.findall(r"(?m)^SF_(\w+)=(.+)$", read_text(path) if path.exists() else "")
+    try:
+        return {name.lower(): Path("".join(shlex.split(value))) for name, value in found}
+    except ValueError:
+        raise FractionError(f"{path} is damaged, so our hooks fail; {CONFIGURE}") from None
+
+
 def programs(site: Subject) -> dict[str, Path]:
     """The interpreter and the package that the hooks run."""
-    path = site.install / "hooks.env"
-    found = re.findall(r"(?m)^SF_(PYTHON|PACKAGE)=(.+)$", read_text(path) if path.exists() else "")
-    return {name.lower(): Path("".join(shlex.split(value))) for name, value in found}
+    return {name: path for name, path in hook_paths(site.install).items() if name in ("python", "package")}
 
 
 def writable(site: Subject) -> Iterator[Finding]:
@@ -95,6 +104,10 @@ def writable(site: Subject) -> Iterator[Finding]:
     paths += (script for key in shell_hooks.OURS for script in shell_hooks.site_scripts(conf, key))
     if "package" in program:
         paths += sorted(program["package"].rglob("*.py"))
+    if conf.locate:
+        # Slurm runs nothing from a copy, which may well lie in the admin's home.
+        paths = [path for path in paths if not path.resolve().is_relative_to(conf.directory.resolve())]
+        paths.append(site.named_install.parent if site.named_install else conf.path)
     chains = ((path, *path.parents) for named in paths if named.exists() for path in (named, named.resolve()))
     reported: list[Path] = []
     for path in sorted({path for chain in chains for path in chain}):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import shutil
 import time
@@ -12,7 +13,7 @@ from typing import Any
 from slurm_fraction import __version__
 from slurm_fraction.node import hook
 from slurm_fraction.nvidia import nvml
-from slurm_fraction.site import shell_hooks, survey
+from slurm_fraction.site import generate, shell_hooks, survey
 from slurm_fraction.site.checks import hooks
 from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject
@@ -99,6 +100,14 @@ def agent(site: Subject, node: str) -> Iterator[Finding]:
         yield Finding("agent-version", node, problem, "systemctl restart slurm-fraction-agent", "warning")
 
 
+def slurm_path(site: Subject, node: str) -> Iterator[Finding]:
+    found = shutil.which("scontrol")
+    if found and not site.config.paths.slurm_bin and not shutil.which("scontrol", path=generate.SERVICE_PATH):
+        problem = "Slurm's commands are on your PATH, but not on the one that the agent and the hooks get"
+        remedy = f"set paths.slurm_bin to {os.path.dirname(found)} in fraction.yaml and {CONFIGURE}"
+        yield Finding("slurm-path", node, problem, remedy, "warning")
+
+
 def _ping(socket: str) -> dict[str, Any] | None:
     deadline = time.monotonic() + _AGENT_PATIENCE
     while True:
@@ -109,4 +118,4 @@ def _ping(socket: str) -> dict[str, Any] | None:
         time.sleep(0.25)
 
 
-CHECKS = (gpus, agent)
+CHECKS = (gpus, slurm_path, agent)

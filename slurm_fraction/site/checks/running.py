@@ -11,11 +11,11 @@ from slurm_fraction.planner import heartbeat
 from slurm_fraction.site import billing
 from slurm_fraction.site.checks.settings import JOBSTATS_REMEDY
 from slurm_fraction.site.checks.subject import Finding, Subject
+from slurm_fraction.site.cluster import RESTART
 from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import Gres
 from slurm_fraction.slurm.conf_syntax import items
 
-_RESTART = "restart slurmctld and then every slurmd"
 _LIMITS = ("GrpTRES", "GrpTRESMins", "GrpTRESRunMins", "MaxTRES", "MaxTRESPerNode", "MaxTRESMins")
 _QOS_LIMITS = (*_LIMITS, "MaxTRESPerUser", "MaxTRESPerAccount")
 _MOST_LISTED = 10
@@ -24,25 +24,32 @@ _MOST_LISTED = 10
 def controller(site: Subject) -> Iterator[Finding]:
     try:
         settings = site.cluster.settings()
-        listing = site.cluster.run("sinfo", "--all", "--noheader", "--Node", "--format=%N|%t|%G")
+        listing = site.cluster.run("sinfo", "--all", "--noheader", "--Node", "--format=%N|%t|%G|%E")
     except CommandError as error:
         yield Finding("slurmctld-down", "slurmctld", str(error), "start it, or check files with --slurm-conf")
         return
-    stale, invalid = {}, {}
-    for node, state, gres in (line.split("|", 2) for line in listing.splitlines()):
+    stale, invalid, drained = {}, {}, {}
+    for node, state, gres, reason in re.findall(r"(?m)^(.*?)\|(.*?)\|(.*?)\|(.*)$", listing):
         if node in site.shared_nodes:
             declared = map(Gres.parse, items(re.sub(r"\(.*?\)", "", gres)))
-            if sum(g.count for g in declared if g.name == "shard") != site.conf.nodes[node].count("shard"):
-                stale[node] = True
-            elif state.startswith("inval"):
+            # First, because a rejected node is listed with the count that it reported.
+            if state.startswith("inval"):
                 invalid[node] = True
+            elif sum(g.count for g in declared if g.name == "shard") != site.conf.nodes[node].count("shard"):
+                stale[node] = True
+            elif reason.startswith("gres/shard "):
+                drained[node] = True
     if stale or (site.named_install and str(site.named_install) not in settings.get("taskprolog", "")):
         problem = "it runs with other shards or hooks than slurm.conf has"
-        yield Finding("restart-needed", "slurmctld", problem, _RESTART)
+        yield Finding("restart-needed", "slurmctld", problem, RESTART)
     if invalid:
         problem = "slurmctld rejects what these nodes report; `sinfo -R` says why"
         remedy = "give them the controller's slurm.conf and gres.conf, and restart their slurmd"
         yield Finding("node-invalid", hostlist.fold(invalid), problem, remedy)
+    if drained:
+        problem = "slurmctld drained these nodes while their slurmd had the old files, and will not undo that"
+        remedy = shlex.join(["scontrol", "update", f"NodeName={hostlist.fold(drained)}", "State=RESUME"])
+        yield Finding("node-drained", hostlist.fold(drained), problem, remedy)
 
 
 def database(site: Subject) -> Iterator[Finding]:

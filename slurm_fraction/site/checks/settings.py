@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_fraction.errors import FractionError
-from slurm_fraction.site import billing, generate, shell_hooks, survey
+from slurm_fraction.site import billing, generate, lua_hooks, shell_hooks, survey
 from slurm_fraction.site.checks.subject import Finding, Subject
+from slurm_fraction.site.cluster import RESTART
 from slurm_fraction.site.lua_settings import GRES_NAMES
 from slurm_fraction.sizes import format_mib
 from slurm_fraction.slurm import hostlist
-from slurm_fraction.slurm.conf import parse_count, read_text
+from slurm_fraction.slurm.conf import Record, parse_count, read_text
 
-CONFIGURE = "run `slurm-fraction configure --apply`, then restart slurmctld and slurmd"
+CONFIGURE = f"run `slurm-fraction configure --apply`; then {RESTART}"
 JOBSTATS_REMEDY = f"set `record_field: SystemComment` in fraction.yaml and {CONFIGURE}"
 
 #: The version that mends each bug.
@@ -51,6 +52,8 @@ def scheduling(site: Subject) -> Iterator[Finding]:
 
 
 def release(site: Subject) -> Iterator[Finding]:
+    if missing := lua_hooks.missing_plugins(site.conf, site.cluster):
+        yield Finding("lua-missing", "Slurm", missing, lua_hooks.MISSING_REMEDY)
     if site.version is None:
         problem = "Slurm's commands are not here, so its version was not checked"
         yield Finding("slurm-version", "Slurm", problem, "give --slurm-version", "warning")
@@ -135,20 +138,32 @@ def partitions(site: Subject) -> Iterator[Finding]:
         statement = partition.statement
         if conf.members(partition).isdisjoint(site.shared_nodes):
             continue
-        value = partition.get("TRESBillingWeights")
-        if billing.weights(value, statement, "gpu") and not billing.weights(value, statement, "shard"):
+        if _has_free_shards(site, partition):
             problem = f"partition {name} bills gres/gpu but not gres/shard, so fractions are free"
             yield Finding("gpu-billing", statement.where, problem, CONFIGURE)
         if (partition.get("OverSubscribe") or "").upper() == "EXCLUSIVE":
             problem = f"partition {name} gives each job whole nodes, so its fractions share nothing"
             remedy = "offer fractions in a partition without OverSubscribe=EXCLUSIVE"
             yield Finding("exclusive-partition", statement.where, problem, remedy, "warning")
-        elif counts_memory and not any(
-            partition.get(k) or conf.get(k) for k in ("DefMemPerCPU", "DefMemPerNode")
-        ):
+        elif counts_memory and not _has_default_memory(site, partition):
             problem = f"in partition {name}, a fraction that names no --mem takes all of its node's RAM"
             remedy = "set DefMemPerCPU; DefMemPerGPU does not apply to shards"
             yield Finding("default-memory", statement.where, problem, remedy, "warning")
+
+
+def _has_default_memory(site: Subject, partition: Record) -> bool:
+    """To Slurm, 0 and UNLIMITED are no default."""
+    values = (where.get(k) for where in (partition, site.conf) for k in ("DefMemPerCPU", "DefMemPerNode"))
+    return any(re.match("0*[1-9]", value or "") for value in values)
+
+
+def _has_free_shards(site: Subject, partition: Record) -> bool:
+    """Whether some type of shared GPU has a price in this partition while its shards have none."""
+    value = partition.get("TRESBillingWeights")
+    gpu, shard = (billing.weights(value, partition.statement, name) for name in ("gpu", "shard"))
+    records = (site.shared_nodes[node] for node in site.conf.members(partition) & site.shared_nodes.keys())
+    types = {(gres.type or "").lower() for record in records for gres in record.gres if gres.name == "shard"}
+    return any((gpu.get("") or gpu.get(name)) and shard.keys().isdisjoint(("", name)) for name in types)
 
 
 def accounting(site: Subject) -> Iterator[Finding]:

@@ -110,9 +110,10 @@ def test_warning_is_named_and_does_not_fail(code, site, make_site):
     assert [(finding["code"], finding["severity"]) for finding in findings] == [(code, "warning")]
 
 
-def test_default_memory_per_gpu_is_not_enough(make_site):
+@pytest.mark.parametrize("line", ["DefMemPerGPU=1024", "DefMemPerCPU=0", "DefMemPerNode=UNLIMITED"])
+def test_default_memory_that_does_not_hold_a_fraction(line, make_site):
     site = make_site()
-    site.edit("DefMemPerCPU", "DefMemPerGPU")
+    site.edit("DefMemPerCPU=1024", line)
     assert [finding["code"] for finding in site.apply().findings()] == ["default-memory"]
 
 
