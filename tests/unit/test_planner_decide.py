@@ -93,6 +93,11 @@ def test_a_heterogeneous_job_is_sent_by_excluding_the_other_nodes():
     assert decisions(nodes, [job])["1+0"].updates == ()
 
 
+def test_the_components_of_a_heterogeneous_job_get_different_nodes():
+    found = decisions([node(0), node(0, name="n2")], [held(1, address="1+0"), held(2, address="1+1")])
+    assert [decision.nodes for decision in found.values()] == [("n1",), ("n2",)]
+
+
 def test_after_a_restart_a_job_that_was_sent_keeps_its_room_and_its_mode():
     found = decisions([node(0)], [sent(1, 60, site_factor=1000), held(2, 10, "sm"), held(3, 50)])
     assert (found["1"].action, found["1"].updates) == ("start", ())

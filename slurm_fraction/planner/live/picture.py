@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slurm_fraction import record
 from slurm_fraction.errors import FractionError
@@ -97,7 +97,7 @@ class Picture:
         self._reach, self._now = Reach(snapshot), now
         #: What each running job has on each node, and when its limit ends.
         self.running = [part for job in snapshot.jobs if not job.pending for part in self._parts(job)]
-        self.pending = [self._pending(job) for job in snapshot.jobs if job.pending and job.gres]
+        self.pending = _parted([self._pending(job) for job in snapshot.jobs if job.pending and job.gres])
         #: The mode that each GPU's running fractions, or those sent to it, commit it to.
         self.modes: dict[GpuId, Mode] = {}
         for shape, slot, _ in self.running:
@@ -232,6 +232,25 @@ class Picture:
                 slots.append(Slot(at, tuple(place for place, gpu in gpus if gpu.gres_type in wanted)))
         complete = len(slots) == job.nodes and all(len(slot.gpus) == len(wanted) for slot in slots)
         return tuple(sorted(slots)) if complete else None
+
+
+def _parted(jobs: list[Pending]) -> list[Pending]:
+    """Slurm starts the components of a heterogeneous job on different nodes, so deal the nodes out."""
+    groups: dict[str, list[Pending]] = {}
+    for job in jobs:
+        if job.steerable and "+" in job.entry.address:
+            groups.setdefault(job.entry.address.partition("+")[0], []).append(job)
+    dealt: dict[int, set[int]] = {job.entry.id: set() for group in groups.values() for job in group}
+    for group in groups.values():
+        takers = {node: [j for j in group if node in j.reach] for job in group for node in job.reach}
+        for node in sorted(takers, key=lambda node: (len(takers[node]), node)):
+            neediest = min(
+                takers[node], key=lambda j: (len(dealt[j.entry.id]) / j.shape.nodes, len(j.reach), j.entry.id)
+            )
+            dealt[neediest.entry.id].add(node)
+    return [
+        replace(job, reach=frozenset(dealt[job.entry.id])) if job.entry.id in dealt else job for job in jobs
+    ]
 
 
 def _model(gres_type: str) -> str:
