@@ -60,7 +60,7 @@ def wait_for(condition, what="the condition", timeout=PATIENCE):
         if time.monotonic() > deadline:
             raise AssertionError(f"waited {timeout:g} s for {what}; the last answer was {result!r}")
         time.sleep(pause)
-        pause = min(pause * 1.3, 0.25)
+        pause = min(pause * 1.3, PATIENCE / 480)
     return result
 
 
@@ -198,6 +198,7 @@ class Cluster:
             stdout, stderr = (os.pread(f.fileno(), 1 << 28, 0).decode(errors="replace") for f in (out, err))
         status = "timed out" if child.returncode is None else f"exit {child.returncode}"
         story = f"{user or self.alice}$ {shlex.join(child.args)}  [{status}]\n{stdout}{stderr}".rstrip()
+        story = "\n".join(line.rstrip() for line in story.splitlines())
         if story != self._last_printed:
             print(time.strftime("%H:%M:%S"), story)
             self._last_printed = story
