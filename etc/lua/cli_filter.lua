@@ -11,7 +11,7 @@ return function(directory)
             return use("client")(options)
         end
         local is_fraction = guard.mentions_fraction(options.gres)
-        if not is_fraction and options.type ~= "srun" then
+        if (options.gres or "") == "" and options.type ~= "srun" then
             return slurm.SUCCESS
         end
         return guard.run(work, is_fraction, slurm.log_error, slurm.log_info) and slurm.SUCCESS or slurm.ERROR

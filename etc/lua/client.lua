@@ -1,44 +1,19 @@
 -- What must happen in sbatch, salloc and srun, because steps never pass through job_submit.
 local use = ...
 local carrier = use("carrier")
+local cli_options = use("cli_options")
 local options = use("options")
 local refusal = use("refusal")
 local request = use("request")
 local settings = use("settings")
-local sizes = use("sizes")
+local step = use("step")
 local tres = use("tres")
+local typos = use("typos")
 local whole_gpu = use("whole_gpu")
 
 -- One shard gives a step its job's GPU, and lets steps run side by side.
 local STAND_IN = "shard:1"
-local GPU_COUNTS = {"gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"}
--- How Slurm shows an option that was not given.
-local UNSET = {
-    [""] = true, ["0"] = true, ["1-0"] = true, ["-2"] = true, ["4294967294"] = true,
-    unset = true, Unknown = true, None = true,
-}
-
-local function given(cli, name)
-    local value = cli[name]
-    return value and not UNSET[value] and value or nil
-end
-
--- The id of the job that this srun is a step of, or else false or nil.
-local function job_of_step(cli)
-    return cli.type == "srun" and (given(cli, "jobid") or os.getenv("SLURM_JOB_ID") or os.getenv("SLURM_JOBID"))
-end
-
--- A variable of the step's job, if that is a fraction. After --jobid or an salloc, and in a heterogeneous job,
--- the variables may describe another.
-local function job_variable(cli, name)
-    local is_own = job_of_step(cli) == os.getenv("SLURM_FRACTION_JOB_ID") and not os.getenv("SLURM_HET_SIZE")
-    return is_own and os.getenv(name) or nil
-end
-
-local function node_count(cli)
-    local least, most = (given(cli, "nodes") or "1"):match("^(%d+)%-?(%d*)$")
-    return (most == "" or most == least) and tonumber(least) or nil
-end
+local given = cli_options.given
 
 -- Move --gpus and --gpus-per-node into --gres: the job's steps would inherit them, and ask for whole GPUs.
 local function fold_gpu_options(cli, items)
@@ -47,75 +22,45 @@ local function fold_gpu_options(cli, items)
             options.refuse(entry[1])
         end
     end
+    local nodes = cli_options.node_count(cli)
     for _, name in ipairs({"gpus-per-node", "gpus"}) do
         for _, part in ipairs(tres.split(given(cli, name))) do
             local item = tres.parse("gpu:" .. part.bare)
-            item = name == "gpus" and options.spread_gpus(item, node_count(cli)) or item
+            item = name == "gpus" and options.spread_gpus(item, nodes) or item
             item.field = name
             options.add(items, item)
             cli[name] = ""
             -- Several tasks could spread the job, and so take more GPUs than it asked for in all.
             if name == "gpus" and not given(cli, "nodes") then
-                cli.nodes = "1"
+                cli.nodes = string.format("%.0f", nodes)
             end
         end
     end
 end
 
--- Limits belong to the job, so a step that names a size must be told what it really gets.
-local function step_notes(cli, wanted)
-    local limit = tonumber(job_variable(cli, "SLURM_FRACTION_LIMIT_MIB") or "")
-    local own = tonumber(job_variable(cli, "SLURM_FRACTION_REQUEST_MIB") or "")
-    local mode = job_variable(cli, "SLURM_FRACTION_MODE")
-    if mode and wanted.said.mode and wanted.mode ~= mode then
-        refusal.raise("%s: this job runs in mode:%s, and so do its steps; drop the mode", wanted.said.mode, mode)
-    elseif not (limit and wanted.size.mib) then
-        return
-    end
-    local mib = sizes.in_shards(wanted.size) * settings.shard_mib
-    if mib > limit then
-        refusal.raise("%s: this job has only %s; ask for no more, or submit a larger job", wanted.said.size,
-            sizes.format(limit))
-    elseif mib ~= own then
-        return {refusal.message("%s: a step has no limit of its own, and shares the job's %s", wanted.said.size,
-            sizes.format(limit))}
-    end
-end
-
--- A step inherits its job's shards per task (see layout.lua), which allow only one task for each GPU.
-local function drop_inherited_shards(cli)
-    local per_task = given(cli, "tres-per-task")
-    if per_task and per_task == os.getenv("SLURM_TRES_PER_TASK") and tres.has_fraction(per_task) then
-        local kept = {}
-        for _, item in ipairs(tres.split(per_task)) do
-            kept[#kept + 1] = item.name ~= "shard" and item or nil
-        end
-        cli["tres-per-task"] = tres.join(kept)
-    end
-end
-
--- Give a step that names no GRES what it would inherit at any other site: all of the node's shards.
-local function filter_plain_step(cli)
-    local shards = job_variable(cli, "SLURM_SHARDS_ON_NODE")
-    if shards and not given(cli, "gres") then
-        drop_inherited_shards(cli)
-        if not tres.has_fraction(given(cli, "tres-per-task"), "gpu") then
-            cli.gres = "shard:" .. shards
+-- Whether the client's own check, which comes after ours, could refuse the items with no word of why. It takes
+-- NAME:TYPE:COUNT with a whole count, and one name either with a type or without.
+local function puzzles_slurm(items)
+    local seen = {}
+    for _, item in ipairs(items) do
+        if tres.is_fraction(item) or item.name == "gpu" then
+            local value = item.value
+            if seen[item.name] or value == "" or (value:find("[:=]") and not value:find("^[%w_-]+:%d+[GM]?$")) then
+                return true
+            end
+            seen[item.name] = true
         end
     end
+    return false
 end
 
--- Slurm fills a step's shards GPU by GPU, so to reach every GPU it must ask for all.
-local function step_shards(cli, wanted)
-    if wanted.gpus == 1 then
-        return STAND_IN
+-- job_submit cannot see --overcommit, and would turn each task into a CPU when it regroups them (see layout.lua).
+local function check_overcommit(cli)
+    local has_tasks = (given(cli, "ntasks") or "1") ~= "1" or (given(cli, "ntasks-per-node") or "1") ~= "1"
+    if settings.multiple_sharing and not settings.planner and has_tasks and given(cli, "overcommit") then
+        refusal.raise("at this site, a fraction's tasks cannot be overcommitted at submission; ask for the CPUs with "
+            .. "--cpus-per-task, and give --overcommit and --ntasks to srun in the job")
     end
-    local shards = job_variable(cli, "SLURM_SHARDS_ON_NODE")
-    if not shards and wanted.size.share then
-        refusal.raise("%s: a step on several GPUs needs the job's size; give it with %s", wanted.said.size,
-            settings.memory_name)
-    end
-    return tres.bare("shard", nil, tonumber(shards or "") or wanted.gpus * sizes.in_shards(wanted.size))
 end
 
 local function only_shards(items)
@@ -128,12 +73,16 @@ local function only_shards(items)
 end
 
 local function filter_fraction(cli)
-    local items, in_job = tres.split(cli.gres), job_of_step(cli)
+    local items, in_job = tres.split(cli.gres), step.job(cli)
     if in_job and settings.multiple_sharing then
-        drop_inherited_shards(cli)
+        step.drop_inherited_shards(cli)
     end
     if in_job and only_shards(items) then
         return
+    end
+    if not in_job then
+        options.check_specialized(tonumber(cli["core-spec"] or "") or tonumber(cli["thread-spec"] or ""))
+        check_overcommit(cli)
     end
     if settings.planner and not in_job and given(cli, "deadline") then
         refusal.raise("--deadline cannot be combined with a fraction that waits for the planner; drop it")
@@ -141,7 +90,7 @@ local function filter_fraction(cli)
     -- Once --gpus-per-node has been seen, 26.05 refuses a --gres with any name that starts with "gpu".
     local is_carried = cli.type == "srun" or given(cli, "gpus-per-node")
     fold_gpu_options(cli, items)
-    if not is_carried then
+    if not (is_carried or puzzles_slurm(items)) then
         cli.gres = tres.join(items, "bare")
         return
     end
@@ -150,23 +99,12 @@ local function filter_fraction(cli)
         table.insert((tres.is_fraction(item) or item.name == "gpu") and ours or plain, item)
     end
     local wanted = request.parse(items)
-    plain[1].bare = in_job and step_shards(cli, wanted) or STAND_IN
+    plain[1].bare = in_job and wanted.gpus > 1 and step.all_shards(cli, wanted) or STAND_IN
     cli.gres = tres.join(plain, "bare")
     if in_job then
-        return step_notes(cli, wanted)
+        return step.notes(cli, wanted)
     end
     cli.comment = carrier.put(cli.comment, cli.type == "srun" and "srun" or "gres", tres.join(ours, "bare"))
-end
-
--- Scripts that were written for whole GPUs often repeat the request in their srun.
-local function check_step_gpus(cli)
-    local names_gpu = tres.has_fraction(cli.gres, "gpu")
-    for _, name in ipairs(GPU_COUNTS) do
-        names_gpu = names_gpu or given(cli, name)
-    end
-    if names_gpu and job_variable(cli, "SLURM_FRACTION_LEVEL") then
-        refusal.raise("this job has a fraction, so its steps cannot ask for whole GPUs; drop srun's GPU options")
-    end
 end
 
 -- A step cannot name a model whose GPUs have other types now. It needs no type: its job has chosen.
@@ -186,20 +124,20 @@ local function filter_whole_gpus(cli)
         end
     end
     strip("gres", "")
-    for _, name in ipairs(GPU_COUNTS) do
+    for _, name in ipairs(cli_options.GPU_COUNTS) do
         strip(name, "gpu:")
     end
     if model and not is_mixed then
         for name, items in pairs(changes) do
             cli[name] = tres.join(items, "bare")
         end
-        if not job_of_step(cli) then
+        if not step.job(cli) then
             cli.comment = carrier.put(cli.comment, "model", model)
         end
     end
 end
 
-return function(cli)
+local function filter(cli)
     -- A component of a heterogeneous job inherits the comment of the one before.
     local comment, key = carrier.take(cli.comment)
     if key then
@@ -208,13 +146,22 @@ return function(cli)
     if tres.has_fraction(cli.gres) then
         return filter_fraction(cli)
     end
-    if job_of_step(cli) then
-        check_step_gpus(cli)
+    if step.job(cli) then
+        step.check_gpus(cli)
         if settings.multiple_sharing and not settings.planner then
-            filter_plain_step(cli)
+            step.inherit_shards(cli)
         end
     end
     if cli.type == "srun" and next(settings.retyped) then
         filter_whole_gpus(cli)
     end
+end
+
+-- Returns notes for the user.
+return function(cli)
+    local notes = typos(cli.gres)
+    for _, note in ipairs(filter(cli) or {}) do
+        notes[#notes + 1] = note
+    end
+    return notes
 end

@@ -95,8 +95,12 @@ local function one_task_per_gpu(job, fraction, rest, counts)
                 .. "or --nodes=%s --ntasks-per-node=%s with --cpus-per-task, and no --ntasks", nodes, gpus)
         end
         regroup_cpus(job, gpus, math.ceil(tasks / nodes), nodes, rest.tres_per_task)
-        notes[1] = refusal.message("Slurm will list this job with one task for each GPU, %s in all; "
-            .. "srun in it still starts %s", gpus * nodes, tasks)
+        notes[1] = refusal.message("Slurm will list this job with one task for each GPU, %s in all, on --nodes=%s; "
+            .. "srun in it still starts %s", gpus * nodes, nodes, tasks)
+    end
+    if (counts.max_nodes or nodes) > nodes then
+        notes[#notes + 1] = refusal.message("at this site a fraction has a fixed number of nodes, here %s; "
+            .. "for another, give --nodes without a range", nodes)
     end
     job.min_nodes, job.max_nodes = nodes, nodes
     job.num_tasks, job.ntasks_per_node = gpus * nodes, gpus
@@ -106,6 +110,14 @@ local function one_task_per_gpu(job, fraction, rest, counts)
         shape.set_flag(job, slurm.GRES_MULT_TASKS_PER_SHARING, false)
     end
     return notes
+end
+
+-- A job with no fraction that was submitted from one inherits its shards per task, and every srun would ask for them.
+function layout.drop_inherited(job)
+    local inherited = IS_PER_TASK and job.script and job.environment.SLURM_TRES_PER_TASK
+    if inherited and tres.has_fraction(inherited) then
+        job.environment.SLURM_TRES_PER_TASK = tres.without_shards(inherited)
+    end
 end
 
 -- `rest` holds the items of each field that are not ours. Returns notes for the user.

@@ -41,6 +41,14 @@ function options.check_partitions(scope, part_list)
     end
 end
 
+-- Slurm gives a job that sets cores aside, even none, its nodes whole. Older releases hide that from job_submit.
+function options.check_specialized(count)
+    if count then
+        refuse("--core-spec and --thread-spec would take the node's GPUs whole; drop them, or use --gres=gpu:1 "
+            .. "instead of a fraction")
+    end
+end
+
 function options.check(job, scope, part_list)
     if names_gpu(job.mem_per_tres) then
         options.refuse("mem-per-gpu")
@@ -53,6 +61,7 @@ function options.check(job, scope, part_list)
     elseif job.shared == 0 then
         refuse("--exclusive would take the node's GPUs whole; drop it, or use --gres=gpu:1 instead of a fraction")
     end
+    options.check_specialized(job.core_spec or job.thread_spec)
     options.check_partitions(scope, part_list)
 end
 
@@ -65,11 +74,16 @@ function options.spread_gpus(item, nodes)
     return tres.parse(tres.bare("gpu", gres_type, count / nodes))
 end
 
--- Clients such as submitit may name the same GPUs twice, in --gres and in --gpus-per-node.
+-- Clients such as submitit may name the same GPUs twice, in --gres and in --gpus-per-node, and the model only once.
 function options.add(items, new)
-    for _, item in ipairs(items) do
-        if new.name == "gpu" and item.name == "gpu" and item.value == new.value and item.field ~= new.field then
-            return
+    for index, item in ipairs(items) do
+        if new.name == "gpu" and item.name == "gpu" and item.field ~= new.field then
+            local model, count = tres.type_and_count(item)
+            local new_model, new_count = tres.type_and_count(new)
+            if count and count == new_count and (model or new_model) == (new_model or model) then
+                items[index] = model and item or new
+                return
+            end
         end
     end
     items[#items + 1] = new

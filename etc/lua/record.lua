@@ -23,7 +23,8 @@ function record.format(fraction, nodes)
     if settings.planner and fraction.gpus > 1 then
         text = text .. string.format(";per_node=%.0f", fraction.gpus)
     end
-    if settings.planner and fraction.model then
+    -- Where no GRES type holds the job to its model, the planner does, or exclusions that an update must restore.
+    if fraction.model and not fraction.gres_type then
         text = text .. ";model=" .. fraction.model
     end
     return text

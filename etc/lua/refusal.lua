@@ -54,18 +54,23 @@ function refusal.names(set)
     return names
 end
 
--- The key of `set` that is nearest to `word`, as a question, or all keys when none is near.
-function refusal.suggest(word, set)
-    local names = refusal.names(set)
+-- The key of `set` that is nearest to `word`, or nil when none is near.
+function refusal.nearest(word, set)
     local nearest, least = nil, math.max(2, math.floor(#word / 2) + 1)
     word = word:sub(1, LONGEST_QUOTE):lower()
-    for _, name in ipairs(names) do
+    for _, name in ipairs(refusal.names(set)) do
         local edits = distance(word, name)
         if edits < least and edits <= #name / 2 then
             nearest, least = name, edits
         end
     end
-    return nearest and "did you mean '" .. nearest .. "'?" or "choose from " .. table.concat(names, ", ")
+    return nearest
+end
+
+-- The nearest key as a question, or else all the keys.
+function refusal.suggest(word, set)
+    local nearest = refusal.nearest(word, set)
+    return nearest and "did you mean '" .. nearest .. "'?" or "choose from " .. table.concat(refusal.names(set), ", ")
 end
 
 return refusal

@@ -12,6 +12,7 @@ local refuse = refusal.raise
 local request = {}
 
 local MODES = {timeslice = "timeslice", ["time-slicing"] = "timeslice", sm = "sm", ["sm-sharing"] = "sm"}
+request.MODES = MODES
 local NOUNS = {
     size = "the size", ceiling = "the burst ceiling", mode = "the mode", gpus = "the number of GPUs",
     model = "the GPU model", sm_max = "the SM ceiling", weight = "the weight",
@@ -38,10 +39,13 @@ local function after_mode(wanted, item)
     if not word then
         return item.value
     end
-    if MODES[rest:lower()] then
+    if MODES[rest:lower()] and sizes.looks_like_size(word) then
         refuse("%s: the mode comes first; write %s:%s:%s", item.bare, item.name, rest, word)
     elseif settings.models[word:lower()] then
         refuse("%s: a model is named apart; write gpu:%s:1,%s:%s", item.bare, word, item.name, rest)
+    elseif word:find("^[%d.]") then
+        refuse("%s: nothing can follow the size; put commas between items, as in gpu:1,%s:20G,mode:sm", item.bare,
+            settings.memory_name)
     end
     set_mode(wanted, word, item.bare)
     return rest

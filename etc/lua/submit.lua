@@ -67,6 +67,7 @@ return function(job, part_list)
             return submit_fraction(job, part_list, per_node, key == "srun")
         end
     end
+    layout.drop_inherited(job)
     if next(settings.retyped) then
         local function scope()
             return reach.scope(job, part_list)

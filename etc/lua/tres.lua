@@ -39,6 +39,14 @@ function tres.join(items, form)
     return table.concat(texts, ",")
 end
 
+function tres.without_shards(list)
+    local kept = {}
+    for _, item in ipairs(tres.split(list)) do
+        kept[#kept + 1] = item.name ~= "shard" and item or nil
+    end
+    return tres.join(kept)
+end
+
 -- The type (or nil) and count of an item such as gpu:h100:2. The count is nil if it is malformed.
 function tres.type_and_count(item)
     if item.value == "" then

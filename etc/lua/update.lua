@@ -66,6 +66,7 @@ local function check_gres(change, job)
     if change.mem_per_tres or change.cpus_per_tres or shape.given16(change.ntasks_per_tres) or change.shared == 0 then
         refuse("options per GPU and whole nodes do not apply to a fractional job" .. RESUBMIT .. " with whole GPUs")
     end
+    options.check_specialized(change.core_spec or change.thread_spec)
 end
 
 local function changes_nodes(change)

@@ -40,3 +40,5 @@ class Inventory:
     slurm_release: tuple[int, int]
     #: Those of our GRES names that nodes really have. They stay the site's.
     foreign_gres: tuple[str, ...] = ()
+    #: The other names in `GresTypes`, which are no misspellings of ours.
+    gres_types: tuple[str, ...] = ()

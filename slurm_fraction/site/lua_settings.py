@@ -98,6 +98,7 @@ def _settings(config: Config, inventory: Inventory) -> dict[str, object]:
         "planner": config.placement == "planner",
         "release": inventory.slurm_release[0] * 100 + inventory.slurm_release[1],
         "gres_names": _set([*ours, "shard"]),
+        "gres_types": _set([*inventory.gres_types, *inventory.foreign_gres]),
         "memory_name": "gpu_mem" if "gpu_mem" in ours else "vram",
         "multiple_sharing": inventory.multiple_sharing,
         "default_partition": inventory.default_partition,

@@ -14,7 +14,7 @@ from slurm_fraction.site.lua_settings import GRES_NAMES
 from slurm_fraction.sizes import format_mib
 from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import SlurmConf
-from slurm_fraction.slurm.conf_syntax import Statement
+from slurm_fraction.slurm.conf_syntax import Statement, items
 
 Release = tuple[int, int]
 #: Finds the size of a model that fraction.yaml does not state, given its name.
@@ -151,7 +151,11 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
     )
     present = {gres.name for record in conf.nodes.values() for gres in record.gres}
     foreign = tuple(name for name in GRES_NAMES if name in present)
-    return Survey(Inventory(nodes, conf.default_partition, several, release, foreign), slots, sizes.measured)
+    others = tuple(
+        name for name in items(conf.get("GresTypes") or "") if name not in ("gpu", "shard", *GRES_NAMES)
+    )
+    inventory = Inventory(nodes, conf.default_partition, several, release, foreign, others)
+    return Survey(inventory, slots, sizes.measured)
 
 
 class _Sizes:

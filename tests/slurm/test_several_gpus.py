@@ -64,8 +64,8 @@ def test_a_job_submitted_from_a_step_keeps_its_task_count(cluster):
 def test_a_step_may_divide_the_cpus_of_one_task(cluster):
     _, output = run_job(cluster, "-c4", "--gres=gpu_mem:20G", script=f"srun -n4 -c1 {SHOW}")
     assert output.count("limit=20480") == 4
-    said = cluster.out("salloc", "-c4", "--gres=vram:20G", "sh", "-c", f"srun -n4 -c1 --gres=vram:20G {SHOW}")
-    assert said.count("limit=20480") == 4
+    steps = f"srun -n4 -c1 --gres=vram:20G {SHOW} && srun -n4 -c1 {SHOW}"
+    assert cluster.out("salloc", "-c4", "--gres=vram:20G", "sh", "-c", steps).count("limit=20480") == 8
 
 
 def test_a_direct_srun_starts_its_tasks_or_says_what_to_type(cluster):
@@ -85,6 +85,8 @@ def test_a_job_submitted_from_a_fraction_is_not_given_its_shards(cluster):
     child = output.strip()
     assert c.wait_ended(child) == "COMPLETED", c.output(child)
     assert c.output(child) == "ran\n"
+    child = c.out("salloc", "-Q", "--gres=vram:2G", "sbatch", "--parsable", "--wrap=srun echo ran").strip()
+    assert c.wait_ended(child) == "COMPLETED", c.output(child)
 
 
 @pytest.mark.parametrize("options", ["--gres=gpu_mem:60G", "--gres=gpu_mem:60G -n4", "--gres=shard:240"])

@@ -24,6 +24,7 @@ def test_any_spelling_of_one_size_gives_the_same_job(watched_cluster):
         "gpu_mem:20GiB,mode:time-slicing",
         "vram:20480M",
         "gpu_mem:timeslice:20g",
+        "vram:timeslice:19.9G",
         "shard:80",
     ]
     jobs = [c.sbatch("--hold", f"--gres={gres}") for gres in spellings]

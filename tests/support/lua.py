@@ -66,7 +66,9 @@ class Site:
     def __init__(self, directory, interpreter, nodes, release=(22, 5), sharing=False, foreign=(), **config):
         self.directory, self.interpreter, self.release = directory, interpreter, release
         self.partitions = {"gpu": {"flag_default": 1, "max_share": 1}, "cpu": {"max_share": 1}}
-        inventory = Inventory(tuple(nodes), "gpu", sharing, release, foreign_gres=foreign)
+        inventory = Inventory(
+            tuple(nodes), "gpu", sharing, release, foreign_gres=foreign, gres_types=("nvme", "nvram")
+        )
         shutil.copytree(resources.shipped("etc/lua"), directory)
         (directory / "settings.lua").write_text(lua_settings.render(Config(**config), inventory))
 

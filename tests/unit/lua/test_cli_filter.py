@@ -86,3 +86,14 @@ def test_steps_share_a_fraction_that_slurm_counts_per_task(make_site):
         assert (sent["gres"], sent["tres-per-task"]) == ("shard:160", "cpu=2")
     assert "gres" not in site.client("srun", None, env, tres_per_task="gres/shard:1").accepted()
     assert "gres" not in site.client("srun", None, IN_JOB).accepted()
+
+
+def test_a_share_or_a_ceiling_in_a_step_is_checked_like_a_size(site, split_site):
+    assert "this job has only 20G" in site.client("srun", "gpu_frac:90", IN_20G_JOB).refusal()
+    assert "shares the job's 20G" in site.client("srun", "gpu_frac:10", IN_20G_JOB).message
+    assert "has only 20G" in site.client("srun", "gpu_mem:20G,gpu_mem_limit:60G", IN_20G_JOB).refusal()
+    assert split_site.client("srun", "gpu_frac:50", IN_20G_JOB).accepted()
+
+
+def test_a_step_may_ask_for_no_gpu(site):
+    assert site.client("srun", "gpu:0", IN_20G_JOB).accepted()["gres"] == "gres:gpu:0"

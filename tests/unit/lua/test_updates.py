@@ -125,3 +125,9 @@ def test_the_planner_takes_no_deadline(planned_site):
     assert (
         "--deadline" in planned_site.client("sbatch", "gpu_mem:2G", deadline="2031-01-01T00:00:00").refusal()
     )
+
+
+def test_new_exclusions_keep_a_job_to_a_model_that_has_no_type(make_site):
+    site = make_site([node("h1", gpus(1, gres_type=None)), node("a1", gpus(1, "a100", gres_type=None))])
+    job = site.submit("gpu:h100:1,gpu_mem:2G").accepted()
+    assert site.modify(job, exc_nodes="x1").accepted()["exc_nodes"] == "a1,x1"

@@ -1,0 +1,28 @@
+-- Hints for a --gres that was meant as a fraction, which Slurm would refuse without saying why. They are never
+-- refusals of ours: the site may have added a GRES since the settings were written.
+local use = ...
+local refusal = use("refusal")
+local request = use("request")
+local settings = use("settings")
+local tres = use("tres")
+
+local function hint(item)
+    local name, value = item.name, item.value
+    if name == "gpu" then
+        if value:find("^%d+[GgMm]$") or value:find("^0?%.%d+$") or settings.gres_names[value:match("^(.-):")] then
+            return refusal.message("%s: gpu counts whole GPUs; for a part of one, write %s:20G or gpu_frac:25",
+                item.bare, settings.memory_name)
+        end
+    elseif name ~= "" and name ~= "none" and not (tres.is_fraction(item) or settings.gres_types[name]) then
+        local nearest = request.MODES[name:lower()] and "mode:" .. name or refusal.nearest(name, settings.gres_names)
+        return nearest and refusal.message("%s: unknown GRES; did you mean '%s'?", item.bare, nearest)
+    end
+end
+
+return function(list)
+    local hints = {}
+    for _, item in ipairs(tres.split(list)) do
+        hints[#hints + 1] = hint(item)
+    end
+    return hints
+end
