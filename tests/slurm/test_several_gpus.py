@@ -64,8 +64,11 @@ def test_a_job_submitted_from_a_step_keeps_its_task_count(cluster):
 def test_a_step_may_divide_the_cpus_of_one_task(cluster):
     _, output = run_job(cluster, "-c4", "--gres=gpu_mem:20G", script=f"srun -n4 -c1 {SHOW}")
     assert output.count("limit=20480") == 4
-    steps = f"srun -n4 -c1 --gres=vram:20G {SHOW} && srun -n4 -c1 {SHOW}"
-    assert cluster.out("salloc", "-c4", "--gres=vram:20G", "sh", "-c", steps).count("limit=20480") == 8
+    # Older releases do not tell the shell of an salloc its shards, so there a step must repeat the request.
+    forms = ["--gres=vram:20G", *([""] if cluster.release >= (26, 5) else [])]
+    steps = " && ".join(f"srun -n4 -c1 {form} {SHOW}" for form in forms)
+    said = cluster.out("salloc", "-c4", "--gres=vram:20G", "sh", "-c", steps)
+    assert said.count("limit=20480") == 4 * len(forms)
 
 
 def test_a_direct_srun_starts_its_tasks_or_says_what_to_type(cluster):
