@@ -121,8 +121,14 @@ def test_a_hundred_jobs_leave_nothing_behind(cluster):
     sizes = {
         c.sbatch(f"--gres=gpu_mem:{gib}G", "--array=1-25%1", script=TOTAL): gib for gib in (9, 12, 15, 18)
     }
+
+    def all_ended():
+        assert not c.node_state("n1").startswith("drain"), "the node was drained"
+        return not c.out("squeue", "--noheader", "--format=%F")
+
+    c.wait_for(all_ended, "the jobs to end", timeout=4 * PATIENCE)
     for job, gib in sizes.items():
-        assert set(c.wait_ended(job, timeout=4 * PATIENCE).split()) == {"COMPLETED"}
+        c.wait_for(lambda job=job: c.sacct(job, "State").split() == ["COMPLETED"] * 25, "sacct to agree")
         assert [int(c.output(f"{job}_{task}")) for task in range(1, 26)] == [gib * 1024] * 25
     c.wait_for(lambda: not traces() or print(traces()), "the jobs' traces to go")
     assert int(c.out("srun", "--gres=gpu:1", *TOTAL.split())) == 81920
