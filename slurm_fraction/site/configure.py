@@ -91,7 +91,7 @@ def install(
         outcome.backup = changes.apply(plan.changes, conf.directory)
     outcome.notes.append(
         f"Copy {directory} and the changed files to every host that does not share {conf.directory}, and "
-        f"(re)start slurm-fraction-agent on the GPU nodes. Then {RESTART}; any other order drains "
+        f"(re)start slurm-fraction-agent on the GPU nodes. Then {RESTART}; the reverse order drains "
         "the GPU nodes. Last, run `slurm-fraction check`."
     )
     return outcome

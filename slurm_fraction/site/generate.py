@@ -103,7 +103,10 @@ def installation(
     changes += (Change.to(install / name, None, 0o644) for name in present if name not in record.files)
     changes.append(Change.to(install / manifest.NAME, record.text(), 0o644))
     if shell_hooks.is_configless(conf):
-        notes.append(f"Configless mode sends slurm.conf and gres.conf to the nodes, but not {install}.")
+        notes.append(
+            f"Configless mode sends slurm.conf and gres.conf to the nodes, but not {install}. It also needs "
+            "slurmctld restarted before slurmd; `slurm-fraction check` then says how to resume the GPU nodes."
+        )
     return Plan(changes, notes), record
 
 
