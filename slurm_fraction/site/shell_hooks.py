@@ -88,7 +88,7 @@ def edit(editor: Editor, conf: SlurmConf, install: Path, release: Release) -> di
             editor.append_setting(key, ours)
         else:
             editor.insert_setting(key, ours, before=conf.setting(key)[0])
-    editor.extend("PrologFlags", _prolog_flags(conf, release))
+    editor.extend("PrologFlags", _prolog_flags(conf))
     return chains
 
 
@@ -104,14 +104,9 @@ def _chain(conf: SlurmConf, key: str, site: str, ours: str) -> str:
     return templates.render(f"templates/{key.lower()}.sh.j2", site=path, ours=ours, is_pattern=is_pattern)
 
 
-def _prolog_flags(conf: SlurmConf, release: Release) -> list[str]:
-    """Alloc runs the prolog before any step. Contain keeps the job's cgroup from its start to its end."""
-    if conf.has("PrologFlags", "NoHold"):
-        return ["Alloc"]
-    # RunInJob would put the site's own root hooks under the job's limits, which is not ours to decide.
-    run_in_job = (
-        release >= RUN_IN_JOB_WORKS
-        and tracks_by_cgroup(conf)
-        and not (conf.has("PrologFlags", "Serial") or conf.get("Prolog") or conf.get("Epilog"))
-    )
-    return ["Alloc", "Contain", *["RunInJob"] * run_in_job]
+def _prolog_flags(conf: SlurmConf) -> list[str]:
+    """Alloc runs the prolog before any step. Contain keeps the job's cgroup from its start to its end.
+
+    RunInJob is not among them. The agent needs it for nothing, and it exposes the epilog to the job's signals.
+    """
+    return ["Alloc"] if conf.has("PrologFlags", "NoHold") else ["Alloc", "Contain"]

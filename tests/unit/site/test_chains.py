@@ -72,7 +72,8 @@ def test_newer_slurm_gets_lines_instead_of_wrappers(make_site):
 @pytest.mark.parametrize(
     ("more", "version", "flags"),
     [
-        ("", "26.05", "Alloc,Contain,RunInJob"),
+        ("", "26.05", "Alloc,Contain"),
+        ("PrologFlags=RunInJob\n", "26.05", "RunInJob,Alloc,Contain"),
         ("", "24.11", "Alloc,Contain"),
         ("Prolog=/site\n", "26.05", "Alloc,Contain"),
         ("PrologFlags=serial,alloc\n", "26.05", "serial,alloc,Contain"),
