@@ -22,7 +22,7 @@ lint: setup
 	shellcheck $(SHELL_SCRIPTS)
 
 test: lint
-	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile --durations 15
+	$(BIN)/pytest -m 'not slow' --numprocesses 3 --dist loadfile --durations 15
 
 test-matrix: setup
 	scripts/test-matrix

@@ -107,6 +107,6 @@ def _chain(conf: SlurmConf, key: str, site: str, ours: str) -> str:
 def _prolog_flags(conf: SlurmConf) -> list[str]:
     """Alloc runs the prolog before any step. Contain keeps the job's cgroup from its start to its end.
 
-    RunInJob is not among them. The agent needs it for nothing, and it exposes the epilog to the job's signals.
+    The agent has no need of RunInJob, which would expose the epilog to the job's signals.
     """
     return ["Alloc"] if conf.has("PrologFlags", "NoHold") else ["Alloc", "Contain"]
