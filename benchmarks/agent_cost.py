@@ -12,11 +12,11 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import re
 import sys
 import time
 
 from support.cluster import start_cluster
+from support.node import resident_mb
 
 from slurm_fraction.processes import read_proc
 
@@ -53,7 +53,7 @@ def measure(cluster, jobs, seconds):
     agent_pct, simulator_pct = (
         100 * (cpu_seconds(p) - b) / seconds for p, b in zip((agent, simulator), before)
     )
-    megabytes = int(re.search(r"VmRSS:\s*(\d+)", read_proc(agent, "status"))[1]) * 1024 / 1e6
+    megabytes = resident_mb(agent)
     assert (holders(), cluster.pid("agent-n1")) == (jobs, agent), "a job or the agent ended meanwhile"
     return agent_pct, megabytes, simulator_pct
 

@@ -21,6 +21,7 @@ import time
 from collections import Counter
 
 from support.cluster import start_cluster
+from support.node import resident_mb
 
 GRES = {"bare": "--gres=shard:80", "flags": "--gres=shard:80", "ours": "--gres=gpu_mem:20G"}
 #: What Slurm's own daemons and this benchmark send. The agent and the hooks send none of these.
@@ -106,7 +107,8 @@ def main():
     def show(title, result, target):
         ratio = result["ours"][0] / result["bare"][0]
         missed.append(ratio > target)
-        print(f"{title}: {ratio:.2f} times bare, target {target}{' MISSED' * missed[-1]}", file=report)
+        verdict = f"{ratio:.2f} times bare, target {target}{' MISSED' * missed[-1]}"
+        print(f"{title}: {verdict}; {result['ours'][0] / result['flags'][0]:.2f} times flags", file=report)
         for name, (seconds, simulator) in result.items():
             print(f"  {name:6}{seconds * 1e3:9.1f} ms, simulator's CPU {simulator * 1e3:.1f} ms", file=report)
 
@@ -125,8 +127,11 @@ def main():
         result = compare(clusters, args.sruns, lambda name, c: one_srun(c, GRES[name]), settle_each=True)
         show("srun true, a fraction", result, 1.25)
         show("srun true, no GPU", compare(clusters, args.sruns, lambda _, c: one_srun(c), False), 1.05)
+        memory_before = resident_mb(ours.pid("agent-n1"))
         result = compare(clusters, args.repeats, lambda name, c: many_jobs(c, GRES[name], args.jobs), True)
         show(f"{args.jobs} fractions by sbatch, first submission to last end", result, 1.15)
+        growth = f"{memory_before:.1f} MB before those runs, {resident_mb(ours.pid('agent-n1')):.1f} MB after"
+        print(f"The agent's memory: {growth}", file=report)
 
         for title, mine, bare, target in [
             ("a fraction", [GRES["ours"]], [GRES["bare"]], 1),

@@ -87,6 +87,10 @@ def view(c, node="n1"):
     return hook.call(str(paths(c, node).socket), {"op": "view"}, 30)["view"]
 
 
+def resident_mb(pid):
+    return int(read_proc(pid, "status").partition("VmRSS:")[2].split()[0]) * 1024 / 1e6
+
+
 def ledger_ids(c, node="n1"):
     with closing(sqlite3.connect(paths(c, node).state_dir / "ledger.sqlite")) as ledger:
         return [job for (job,) in ledger.execute("SELECT id FROM jobs")]
