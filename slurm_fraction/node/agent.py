@@ -7,6 +7,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from slurm_fraction.accounting.part import End, Part
 from slurm_fraction.config import Config
@@ -82,7 +83,7 @@ class Agent:
         with self._job_locks_guard:
             return self._job_locks.setdefault(job_id, threading.Lock())
 
-    def admit(self, job_id: int, uid: int) -> None:
+    def admit(self, job_id: int, uid: int, *, in_prolog: bool = True) -> None:
         """The prolog's call, for every job with a GPU. Whatever goes wrong, the prolog need not fail."""
         with self._lock(job_id):
             directory = self.directory(job_id)
@@ -100,6 +101,8 @@ class Agent:
                 self._remove_directory(job_id)
                 if found and found.holds_resources:
                     self.bystanders.add(job_id)
+                elif in_prolog and found and found.state == "COMPLETING" and self.node in found.shards:
+                    self._report_unstarted(found)
         if found and (whole := found.whole_gpus.get(self.node)):
             self._verify(job for job in self.ledger.jobs() if any(s.index in whole for s in job.shares))
 
@@ -113,7 +116,7 @@ class Agent:
         if job_id is None:
             raise FractionError("this process is in no job")
         if job_id not in self.bystanders and not self.directory(job_id).path.exists():
-            self.admit(job_id, uid)
+            self.admit(job_id, uid, in_prolog=False)
         return job_id
 
     def notice(self, pids: Iterable[int]) -> None:
@@ -158,6 +161,18 @@ class Agent:
             "job %d: admitted: %s, mode %s, level %s", job.id, sizes, request.mode.value, job.level.value
         )
         return job
+
+    def _report_unstarted(self, found: jobs.Job) -> None:
+        """It has ended before its prolog, as `salloc true` can, so nothing of it has run here."""
+        request = request_in(found.admin_comment) or Request()
+        try:
+            shares = self.admission.shares(found, request)
+            with self.gpus.locked([share.uuid for share in shares]):
+                job = self.admission.describe(found, request, shares)
+        except (FractionError, OSError) as error:
+            log.warning("job %d: it never started, and could not have: %s", found.id, describe(error))
+        else:
+            self._report(replace(job.part(self.node), peak_mib=0, avg_mib=0, sm_pct=0))
 
     def _verify(self, in_the_way: Iterable[Job]) -> None:
         """Slurm has given their GPU to another job, so they may have ended without our hearing of it."""

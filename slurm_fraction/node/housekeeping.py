@@ -25,7 +25,8 @@ class Housekeeping:
     def __init__(self, agent: Agent, observer: Observer) -> None:
         self._agent = agent
         self._observer = observer
-        self._without_steps: set[int] = set()
+        #: For how many rounds each job has had no step here.
+        self._idle_rounds: dict[int, int] = {}
 
     def run(self, stop: threading.Event) -> None:
         rounds: list[tuple[float, Callable[[], None]]] = [
@@ -95,11 +96,11 @@ class Housekeeping:
                 self._agent.enforcer.check_cap(job)
 
     def _find_missed_epilogs(self) -> None:
-        """Ask slurmctld only about a job that has had no step here for two rounds."""
+        """Ask slurmctld only about a job that has no step here, and ever less often: it may just be idle."""
         ids = {job.id for job in self._agent.ledger.running()}
         with_steps = jobs_with_steps() if ids or self._agent.bystanders else set()
         self._agent.bystanders &= with_steps
-        without_steps = ids - with_steps
-        for job_id in without_steps & self._without_steps:
-            self._agent.reconcile_soon(job_id)
-        self._without_steps = without_steps
+        self._idle_rounds = {job_id: self._idle_rounds.get(job_id, 0) + 1 for job_id in ids - with_steps}
+        for job_id, rounds in self._idle_rounds.items():
+            if rounds in (2, 8) or rounds % 30 == 0:
+                self._agent.reconcile_soon(job_id)

@@ -26,17 +26,24 @@ def turn_away(
     with contextlib.suppress(OSError, FractionError):
         directory.open_to(uid)
         directory.say(REFUSED, [message])
-    if retry:
+    if not (retry and _requeue(slurm, address)):
         with contextlib.suppress(FractionError):
-            slurm.requeue(address)
-            return
-    with contextlib.suppress(FractionError):
-        slurm.notify(job_id, message)
-        time.sleep(NOTICE_DELAY)
+            slurm.notify(job_id, message)
+            time.sleep(NOTICE_DELAY)
+        try:
+            slurm.cancel(address)
+        except FractionError as error:
+            log.error("job %d: cannot cancel it yet: %s", job_id, describe(error))
+    # Under PrologFlags=NoHold the launch is waiting in slurmd, which drops it once it has heard of this.
+    time.sleep(NOTICE_DELAY)
+
+
+def _requeue(slurm: Controller, address: str) -> bool:
     try:
-        slurm.cancel(address)
-    except FractionError as error:
-        log.error("job %d: cannot cancel it yet: %s", job_id, describe(error))
+        slurm.requeue(address)
+    except FractionError:
+        return False
+    return True
 
 
 def hold_back(slurm: Controller, directory: JobDir, job_id: int, uid: int, error: FractionError) -> None:

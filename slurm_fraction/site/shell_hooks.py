@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from slurm_fraction.config import Config
-from slurm_fraction.site import edits, templates
+from slurm_fraction.site import edits, prolog_flags, templates
 from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.survey import Release
 from slurm_fraction.slurm.conf import SlurmConf
@@ -20,8 +20,6 @@ OURS = {
     "Epilog": "epilog.d/50-slurm-fraction",
     "TaskProlog": "task_prolog",
 }
-#: Earlier, PrologFlags=RunInJob tells the prolog of a job's GPUs only on the job's first node.
-RUN_IN_JOB_WORKS = (26, 5)
 HIDDEN_REMEDY = "set paths.run_dir in fraction.yaml to a directory that jobs can see, such as one under /run"
 
 
@@ -88,7 +86,7 @@ def edit(editor: Editor, conf: SlurmConf, install: Path, release: Release) -> di
             editor.append_setting(key, ours)
         else:
             editor.insert_setting(key, ours, before=conf.setting(key)[0])
-    editor.extend("PrologFlags", _prolog_flags(conf))
+    prolog_flags.edit(editor, conf, release)
     return chains
 
 
@@ -102,11 +100,3 @@ def _chain(conf: SlurmConf, key: str, site: str, ours: str) -> str:
     is_pattern = key != "TaskProlog" and bool(re.search(r"[*?[]", site))
     path = str(conf.directory / site)
     return templates.render(f"templates/{key.lower()}.sh.j2", site=path, ours=ours, is_pattern=is_pattern)
-
-
-def _prolog_flags(conf: SlurmConf) -> list[str]:
-    """Alloc runs the prolog before any step. Contain keeps the job's cgroup from its start to its end.
-
-    The agent has no need of RunInJob, which would expose the epilog to the job's signals.
-    """
-    return ["Alloc"] if conf.has("PrologFlags", "NoHold") else ["Alloc", "Contain"]

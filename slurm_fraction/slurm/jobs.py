@@ -62,7 +62,7 @@ class Controller(Protocol):
         """Look a job up by its raw id. None if slurmctld does not know it."""
 
     def requeue(self, address: str) -> None:
-        """Refused for a job that is not a batch job or was submitted with `--no-requeue`."""
+        """Refused for a job that is not a batch job or has `--no-requeue`. One that has ended is left."""
 
     def cancel(self, address: str) -> None: ...
 
@@ -181,7 +181,8 @@ class CommandController:
         return job if job.id == job_id else None
 
     def requeue(self, address: str) -> None:
-        self._client.run("scontrol", "requeue", address)
+        # Without the word, a job that has ended meanwhile would be run again.
+        self._client.run("scontrol", "requeue", "Incomplete", address)
 
     def cancel(self, address: str) -> None:
         self._client.run("scancel", address)

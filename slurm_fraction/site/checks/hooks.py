@@ -9,10 +9,11 @@ import re
 import shlex
 import stat
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from slurm_fraction.errors import FractionError
-from slurm_fraction.site import lua_hooks, shell_hooks
+from slurm_fraction.site import edits, lua_hooks, prolog_flags, shell_hooks
 from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.manifest import Manifest
@@ -33,19 +34,7 @@ def in_place(site: Subject) -> Iterator[Finding]:
         ours = {str(site.named_install / path) for path in (name, shell_hooks.chain_name(key))}
         if ours.isdisjoint(line.get(key) for line in lines):
             yield Finding("hook-not-run", conf.where(key), f"Slurm does not run our {key}", CONFIGURE)
-    if not any(conf.has("PrologFlags", flag) for flag in ("Alloc", "Contain", "RunInJob", "X11", "NoHold")):
-        problem = "without PrologFlags=Alloc, a fraction can be held with no limit prepared"
-        yield Finding("prolog-flags", conf.where("PrologFlags"), problem, CONFIGURE)
-    elif conf.has("PrologFlags", "NoHold"):
-        problem = "NoHold rules out Contain, so a job's cgroup comes and goes with its steps"
-        remedy = f"remove NoHold and {CONFIGURE}"
-        yield Finding("prolog-flags", conf.where("PrologFlags"), problem, remedy, "warning")
-    if conf.has("PrologFlags", "RunInJob") and site.version and site.version < shell_hooks.RUN_IN_JOB_WORKS:
-        problem = (
-            "before Slurm 26.05, RunInJob can hide a job's GPUs from the prolog on all but its first node"
-        )
-        remedy = "remove RunInJob, or keep fractions to one node"
-        yield Finding("prolog-flags", conf.where("PrologFlags"), problem, remedy, "warning")
+    yield from _prolog_flags(site)
     for plugin in lua_hooks.PLUGINS:
         script = plugin.script(conf)
         # A configless node is sent no job_submit.lua, and needs none.
@@ -54,6 +43,32 @@ def in_place(site: Subject) -> Iterator[Finding]:
             yield Finding("hook-not-run", conf.where(plugin.key), f"{plugin.key} lacks lua", CONFIGURE)
         elif not elsewhere and not (script.exists() and lua_hooks.is_entered(read_text(script))):
             yield Finding("hook-not-run", str(script), "the line that runs our plugin is missing", CONFIGURE)
+
+
+def _prolog_flags(site: Subject) -> Iterator[Finding]:
+    conf, where = site.conf, site.conf.where("PrologFlags")
+    if not prolog_flags.runs_at_allocation(conf):
+        problem = "without PrologFlags=Alloc, a fraction can be held with no limit prepared"
+        yield Finding("prolog-flags", where, problem, CONFIGURE)
+    if conf.has("PrologFlags", "RunInJob") and site.version and site.version < prolog_flags.RUN_IN_JOB_WORKS:
+        problem = (
+            "before Slurm 26.05, RunInJob can hide a job's GPUs from the prolog on all but its first node"
+        )
+        remedy = "remove RunInJob, or keep fractions to one node"
+        yield Finding("prolog-flags", where, problem, remedy, "warning")
+    if not conf.has("PrologFlags", "NoHold"):
+        return
+    for flag in prolog_flags.RULE_OUT_NO_HOLD:
+        if conf.has("PrologFlags", flag):
+            problem = f"Slurm does not start with both NoHold and {flag}"
+            yield Finding("prolog-flags", where, problem, "remove NoHold, which fractions do not need")
+    is_old = site.version and site.version < prolog_flags.NO_HOLD_IS_SAFE
+    if is_old and replace(conf, read=edits.read_stock).get("Prolog"):
+        problem = "before Slurm 23.11, NoHold lets a quick srun skip your own prolog"
+        yield Finding("prolog-flags", where, problem, f"remove NoHold and {CONFIGURE}", "warning")
+    if prolog_flags.launch_is_impatient(conf):
+        problem = "under NoHold, srun gives up on a fraction that must wait for an MPS server to restart"
+        yield Finding("prolog-flags", conf.where("BatchStartTimeout"), problem, CONFIGURE, "warning")
 
 
 def files(site: Subject) -> Iterator[Finding]:

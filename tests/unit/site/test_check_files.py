@@ -59,6 +59,7 @@ FAULTS = [
     ("hook-not-run", lambda s: (s.etc / "job_submit.lua").write_text("-- put back by Puppet\n")),
     ("not-configured", lambda s: s.configure("--remove")),
     ("prolog-flags", lambda s: s.append("PrologFlags=Serial\n")),
+    ("prolog-flags", lambda s: s.edit("PrologFlags=Alloc", "PrologFlags=Contain,Alloc")),
     ("jobstats", with_file("EpilogSlurmctld={}\n", "slurmctldepilog.sh", JOBSTATS)),
     ("jobstats", lambda s: s.append("EpilogSlurmctld=/opt/jobstats/epilog.sh\n")),
     ("gpu-billing", lambda s: s.append(BILLED)),
@@ -96,7 +97,6 @@ WARNINGS = [
     ("slurm-shard-bug", {"version": "23.11.4"}),
     ("slurm-shard-bug", {"version": "22.05.8"}),
     ("no-accounting", {"more": "AccountingStorageType=accounting_storage/none\n"}),
-    ("prolog-flags", {"more": "PrologFlags=NoHold\n"}),
     ("prolog-flags", {"more": "PrologFlags=RunInJob\n"}),
     ("exclusive-partition", {"more": "PartitionName=whole Nodes=n1 OverSubscribe=EXCLUSIVE\n"}),
     ("compute-mode-plugin", {"files": {"plugstack.conf": "required gpu_cmode.so\n"}}),
@@ -140,3 +140,12 @@ def test_text_gives_place_problem_and_remedy_and_a_code_can_be_ignored(make_site
     assert f"error [constrain-devices] {site.etc}/cgroup.conf:1: ConstrainDevices is off" in text
     assert "remedy: set ConstrainDevices=yes" in text
     assert json.loads(site.run("check", "--ignore", "constrain-devices", "--json").output)["ok"]
+
+
+def test_no_hold_is_questioned_where_it_could_skip_a_prolog_or_fail_a_launch(make_site):
+    site = make_site(more="PrologFlags=NoHold\nProlog=/site\n", version="23.02.7").apply()
+    site.append("BatchStartTimeout=10\n")
+    problems = [finding["problem"] for finding in site.findings() if finding["code"] == "prolog-flags"]
+    assert len(problems) == 2
+    assert "skip your own prolog" in problems[0]
+    assert "srun gives up" in problems[1]

@@ -156,7 +156,7 @@ def test_removal_keeps_settings_that_exist_only_as_the_installed_copy(make_site)
 def test_last_line_without_an_end(ending, make_site):
     site = make_site(more=f"PrologFlags=Serial{ending}")
     stock = site.text()
-    assert site.apply().conf().has("PrologFlags", "Contain")
+    assert site.apply().conf().has("PrologFlags", "Alloc")
     assert site.conf().has("CliFilterPlugins", "lua")
     site.configure("--remove")
     assert site.text() == stock
