@@ -27,11 +27,11 @@ UNIT = "slurm-fraction-agent.service"
 TOTAL = "nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits"
 
 
-@pytest.fixture(scope="module", params=["with RunInJob", "without RunInJob"])
+@pytest.fixture(scope="module", params=["Alloc,NoHold", "Alloc,Contain,RunInJob"])
 def cluster(request):
     with start_cluster(nodes=1, sm_gpus=1, real_cgroups=True) as c:
         c.retire("agent-n1")
-        _set_run_in_job(c, request.param == "with RunInJob")
+        _set_prolog_flags(c, request.param)
         _install_unit(c)
         c.run("systemctl", "start", UNIT, user=c.admin)
         yield c
@@ -44,11 +44,10 @@ def agent_log(cluster):
     cluster.run("journalctl", "--unit", UNIT, "--lines=30", "--output=cat", user=cluster.admin)
 
 
-def _set_run_in_job(c, wanted):
+def _set_prolog_flags(c, flags):
     text = c.sandbox.slurm_conf.read_text()
-    if ("RunInJob" in text) != wanted:
-        flags = "PrologFlags=Alloc,Contain" + (",RunInJob" if wanted else "")
-        c.sandbox.slurm_conf.write_text(re.sub(r"(?m)^PrologFlags=.*", flags, text))
+    if f"PrologFlags={flags}" not in text:
+        c.sandbox.slurm_conf.write_text(re.sub(r"(?m)^PrologFlags=.*", f"PrologFlags={flags}", text))
         c.restart("slurmctld", "slurmd-n1")
         services.wait_for_nodes(c.sandbox)
 
@@ -89,6 +88,11 @@ def test_the_limit_is_on_the_jobs_directory_before_its_task_starts(cluster):
 
     c.cancel(job)
     assert c.record(job)["cap"] == "hard"
+
+
+def test_the_limit_holds_for_steps_that_come_and_go(cluster):
+    totals = cluster.out("salloc", "--gres=gpu_mem:12G", "sh", "-c", f"srun {TOTAL}; sleep 3; srun {TOTAL}")
+    assert totals.split() == ["12288", "12288"]
 
 
 @pytest.mark.parametrize("mode", ["timeslice", "sm"])
@@ -137,7 +141,7 @@ def test_a_hundred_jobs_leave_nothing_behind(cluster):
 
 def test_selftest_passes_and_removes_its_cgroups(cluster):
     c = cluster
-    if "RunInJob" not in c.sandbox.slurm_conf.read_text():
+    if "RunInJob" in c.sandbox.slurm_conf.read_text():
         pytest.skip("once is enough, since it uses no Slurm")
     before = set(CGROUPS.glob("*/"))
     report = json.loads(c.out("slurm-fraction", "selftest", "--json", user=c.admin))

@@ -85,6 +85,14 @@ def test_notify_requeue_and_cancel(slurm, c):
     assert c.wait_ended(job) == "CANCELLED"
 
 
+def test_a_job_that_has_ended_is_not_run_again(slurm, c):
+    job = c.sbatch(script="true")
+    c.wait_ended(job)
+    slurm.requeue(job)
+    found = slurm.job(int(job))
+    assert (found.state, found.restart_count) == ("COMPLETED", 0)
+
+
 def test_frozen_controller_costs_only_the_time_limit(slurm, c):
     job = int(running(c))
     c.freeze("slurmctld")
