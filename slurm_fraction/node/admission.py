@@ -72,10 +72,6 @@ class Admission:
         """The caller holds the GPUs' locks."""
         if conflict := self.conflict(shares, request):
             raise FractionError(conflict)
-        return self.describe(found, request, shares)
-
-    def describe(self, found: jobs.Job, request: Request, shares: list[Share]) -> Job:
-        """The job as it would run, neighbours aside. The caller holds the GPUs' locks."""
         uuids = [share.uuid for share in shares]
         levels = {self.level(self._gpus.device(uuid)) for uuid in uuids}
         level = Level.WATCHED if Level.WATCHED in levels else Level.HARD

@@ -7,11 +7,11 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from slurm_fraction.accounting.part import End, Part
 from slurm_fraction.config import Config
 from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.node import whole_gpus
 from slurm_fraction.node.admission import Admission, boot_id
 from slurm_fraction.node.background import Background
 from slurm_fraction.node.caps import Caps
@@ -83,7 +83,7 @@ class Agent:
         with self._job_locks_guard:
             return self._job_locks.setdefault(job_id, threading.Lock())
 
-    def admit(self, job_id: int, uid: int, *, in_prolog: bool = True) -> None:
+    def admit(self, job_id: int, uid: int) -> None:
         """The prolog's call, for every job with a GPU. Whatever goes wrong, the prolog need not fail."""
         with self._lock(job_id):
             directory = self.directory(job_id)
@@ -101,10 +101,18 @@ class Agent:
                 self._remove_directory(job_id)
                 if found and found.holds_resources:
                     self.bystanders.add(job_id)
-                elif in_prolog and found and found.state == "COMPLETING" and self.node in found.shards:
-                    self._report_unstarted(found)
-        if found and (whole := found.whole_gpus.get(self.node)):
-            self._verify(job for job in self.ledger.jobs() if any(s.index in whole for s in job.shares))
+        if found and found.holds_resources and self.node in found.whole_gpus:
+            self._make_way_for(found)
+
+    def _make_way_for(self, whole: jobs.Job) -> None:
+        self._verify(whole_gpus.in_the_way(self.ledger.jobs(), whole, self.node))
+        whole_gpus.wait_or_turn_away(
+            self._slurm,
+            self.directory(whole.id),
+            whole,
+            self.node,
+            lambda: whole_gpus.in_the_way(self.ledger.running(), whole, self.node),
+        )
 
     def check_in(self, pid: int, uid: int) -> int:
         """Return the job that a process is in, and admit it if no prolog has.
@@ -116,7 +124,7 @@ class Agent:
         if job_id is None:
             raise FractionError("this process is in no job")
         if job_id not in self.bystanders and not self.directory(job_id).path.exists():
-            self.admit(job_id, uid, in_prolog=False)
+            self.admit(job_id, uid)
         return job_id
 
     def notice(self, pids: Iterable[int]) -> None:
@@ -161,18 +169,6 @@ class Agent:
             "job %d: admitted: %s, mode %s, level %s", job.id, sizes, request.mode.value, job.level.value
         )
         return job
-
-    def _report_unstarted(self, found: jobs.Job) -> None:
-        """It has ended before its prolog, as `salloc true` can, so nothing of it has run here."""
-        request = request_in(found.admin_comment) or Request()
-        try:
-            shares = self.admission.shares(found, request)
-            with self.gpus.locked([share.uuid for share in shares]):
-                job = self.admission.describe(found, request, shares)
-        except (FractionError, OSError) as error:
-            log.warning("job %d: it never started, and could not have: %s", found.id, describe(error))
-        else:
-            self._report(replace(job.part(self.node), peak_mib=0, avg_mib=0, sm_pct=0))
 
     def _verify(self, in_the_way: Iterable[Job]) -> None:
         """Slurm has given their GPU to another job, so they may have ended without our hearing of it."""

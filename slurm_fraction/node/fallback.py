@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import logging.handlers
 import os
@@ -9,28 +10,48 @@ import sys
 from pathlib import Path
 
 from slurm_fraction import config_file
+from slurm_fraction.config import Config
 from slurm_fraction.errors import FractionError
+from slurm_fraction.node import ledger, whole_gpus
 from slurm_fraction.node.hook import ask_agent
-from slurm_fraction.node.jobdir import JobDir
+from slurm_fraction.node.jobdir import RELEASED, JobDir
 from slurm_fraction.node.refusal import hold_back, turn_away
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import CommandController
+from slurm_fraction.slurm.jobs import CommandController, Controller, Job
 from slurm_fraction.waiting import wait_until
 
 #: Long enough for systemd to restart the agent.
 _RESTART_GRACE = 8.0
 
 
-def _slurm_client(config: Path) -> SlurmClient:
+def _config(path: Path) -> Config:
     # A broken fraction.yaml may be why the agent is down, and must not stop whole-GPU jobs too.
     try:
-        return SlurmClient(config_file.load(config).paths.slurm_bin_dir)
+        return config_file.load(path)
     except FractionError:
-        return SlurmClient()
+        return Config()
+
+
+def _make_way_for(whole: Job, slurm: Controller, run_dir: Path, state_dir: Path, node: str) -> None:
+    def is_running(job_id: int) -> bool:
+        with contextlib.suppress(FractionError):
+            return bool((found := slurm.job(job_id)) and found.holds_resources and node in found.shards)
+        return False
+
+    def has_left(job_id: int) -> bool:
+        directory = JobDir(run_dir, job_id)
+        return directory.has(RELEASED) or not directory.path.exists()
+
+    listed = whole_gpus.in_the_way(ledger.peek(state_dir), whole, node)
+    running = [job for job in listed if not has_left(job.id) and is_running(job.id)]
+    whole_gpus.wait_or_turn_away(
+        slurm, JobDir(run_dir, whole.id), whole, node, lambda: [j for j in running if not has_left(j.id)]
+    )
 
 
 def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> None:
-    slurm = CommandController(_slurm_client(config))
+    paths = _config(config).paths
+    slurm = CommandController(SlurmClient(paths.slurm_bin_dir))
     directory = JobDir(run_dir, job_id)
     try:
         job = slurm.job(job_id)
@@ -39,6 +60,8 @@ def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> Non
         return
     if job is None or node not in job.shards:
         directory.remove()
+        if job and job.holds_resources:
+            _make_way_for(job, slurm, run_dir, paths.on_node(node).state_dir, node)
     elif not wait_until(lambda: ask_agent(str(run_dir), "admit", node, job_id, uid), _RESTART_GRACE):
         reason = f"the slurm-fraction agent on {node} is not running; tell your admin"
         turn_away(slurm, directory, job_id, job.address, uid, reason, retry=True)

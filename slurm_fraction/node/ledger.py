@@ -6,6 +6,7 @@ restarted agent can always finish what an earlier one began.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import sqlite3
@@ -20,15 +21,26 @@ from slurm_fraction.node.job import Job
 log = logging.getLogger(__name__)
 
 _VERSION = 1
+_NAME = "ledger.sqlite"
 
 
 class LedgerError(FractionError):
     """The ledger cannot be read or written."""
 
 
+def peek(state_dir: Path) -> list[Job]:
+    """The running jobs as an agent that is down has left them. Nothing if the ledger cannot be read."""
+    try:
+        with contextlib.closing(sqlite3.connect(f"{(state_dir / _NAME).as_uri()}?mode=ro", uri=True)) as db:
+            jobs = [Job.from_stored(json.loads(text)) for (text,) in db.execute("SELECT job FROM jobs")]
+    except (sqlite3.Error, ValueError, KeyError, TypeError):
+        return []
+    return [job for job in jobs if not job.ending]
+
+
 class Ledger:
     def __init__(self, state_dir: Path) -> None:
-        self._path = state_dir / "ledger.sqlite"
+        self._path = state_dir / _NAME
         self._lock = threading.Lock()
         self._jobs: dict[int, Job] = {}
         try:

@@ -27,7 +27,7 @@ UNIT = "slurm-fraction-agent.service"
 TOTAL = "nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits"
 
 
-@pytest.fixture(scope="module", params=["Alloc,NoHold", "Alloc,Contain,RunInJob"])
+@pytest.fixture(scope="module", params=["Alloc", "Alloc,Contain,RunInJob"])
 def cluster(request):
     with start_cluster(nodes=1, sm_gpus=1, real_cgroups=True) as c:
         c.retire("agent-n1")
@@ -46,7 +46,7 @@ def agent_log(cluster):
 
 def _set_prolog_flags(c, flags):
     text = c.sandbox.slurm_conf.read_text()
-    if f"PrologFlags={flags}" not in text:
+    if not re.search(rf"(?m)^PrologFlags={flags}(\s|$)", text):
         c.sandbox.slurm_conf.write_text(re.sub(r"(?m)^PrologFlags=.*", f"PrologFlags={flags}", text))
         c.restart("slurmctld", "slurmd-n1")
         services.wait_for_nodes(c.sandbox)

@@ -77,6 +77,28 @@ def test_with_the_agent_dead_only_fractions_are_kept_from_starting(c):
     wait_until_clean(c)
 
 
+@pytest.mark.parametrize("agent", ["running", "dead"])
+def test_a_whole_gpu_job_never_starts_on_top_of_a_fraction(c, agent):
+    """Slurm before 23.11.5 takes a GPU for free once one of its fractions has ended."""
+    leaving, staying, _ = (Console(c, f"--gres=gpu_mem:{size}") for size in ("30G", "30G", "70G"))
+    if agent == "dead":
+        c.stop("agent-n1")
+    leaving.finish()
+    whole = c.sbatch("--gres=gpu:1", script=attempt("70G"))
+    if c.release < (23, 11):
+        c.wait_for(lambda: c.squeue(whole, "RestartCnt") == "1" and c.state(whole) == "PENDING")
+    else:
+        c.wait_for(lambda: c.squeue(whole, "Reason") == "Resources")
+    assert "70G=" not in c.output(whole)
+    assert staying.run(attempt("25G")) == "25G=0"
+
+    if agent == "dead":
+        c.start("agent-n1")
+    staying.finish()
+    c.run("scontrol", "update", f"JobId={whole}", "StartTime=now", user=c.admin)
+    c.wait_output(whole, "70G=0")
+
+
 def test_with_the_agent_frozen_other_jobs_still_run(c):
     c.freeze("agent-n1")
     other_jobs_run(c)
@@ -165,8 +187,8 @@ def test_a_corrupt_ledger_is_rebuilt_from_slurm(c):
 def test_a_full_disk_refuses_new_fractions_and_spares_running_ones(c):
     job = Console(c, "--gres=gpu_mem:20G")
     with disk_full(c):
-        assert "ledger.sqlite" in refusal(c)
         other_jobs_run(c)
+        assert "ledger.sqlite" in refusal(c)
         job.run(f"{hold('15G')} & {hold('15G')}; wait")
         assert job.record()["end"] == "over_limit"
     wait_until_clean(c)

@@ -55,17 +55,6 @@ def test_completed_failed_cancelled_and_timed_out(c):
         assert c.sacct(job, "State").split()[0] == state
 
 
-def test_an_allocation_that_ends_before_its_prolog_used_nothing(make_cluster):
-    gate = "#!/bin/sh\ntouch @DIR@/work/in\nuntil [ -e @DIR@/work/go ]; do sleep 0.1; done\n"
-    c = make_cluster(nodes=1, files={"gate": gate}, slurm_conf="Prolog=@ETC@/gate\nPrologFlags=NoHold")
-    script = "until [ -e in ]; do sleep 0.1; done; echo $SLURM_JOB_ID"
-    job = c.out("salloc", "--gres=gpu_mem:10G", "sh", "-c", script)
-    c.wait_state(job, "COMPLETING")
-    c.write("go", "")
-    record = c.record(job)
-    assert (record["req_mib"], record["peak_mib"], record["end"]) == ("10240", "0", "ok")
-
-
 def test_preempted(c):
     job = c.sbatch("--gres=gpu_mem:60G", "-wn1", script=seen_holding(3) + "wait")
     c.wait_output(job, "seen")

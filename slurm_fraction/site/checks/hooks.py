@@ -9,11 +9,10 @@ import re
 import shlex
 import stat
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from slurm_fraction.errors import FractionError
-from slurm_fraction.site import edits, lua_hooks, prolog_flags, shell_hooks
+from slurm_fraction.site import lua_hooks, prolog_flags, shell_hooks
 from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.manifest import Manifest
@@ -58,17 +57,13 @@ def _prolog_flags(site: Subject) -> Iterator[Finding]:
         yield Finding("prolog-flags", where, problem, remedy, "warning")
     if not conf.has("PrologFlags", "NoHold"):
         return
-    for flag in prolog_flags.RULE_OUT_NO_HOLD:
-        if conf.has("PrologFlags", flag):
-            problem = f"Slurm does not start with both NoHold and {flag}"
-            yield Finding("prolog-flags", where, problem, "remove NoHold, which fractions do not need")
-    is_old = site.version and site.version < prolog_flags.NO_HOLD_IS_SAFE
-    if is_old and replace(conf, read=edits.read_stock).get("Prolog"):
-        problem = "before Slurm 23.11, NoHold lets a quick srun skip your own prolog"
-        yield Finding("prolog-flags", where, problem, f"remove NoHold and {CONFIGURE}", "warning")
+    if site.version and site.version < prolog_flags.NO_HOLD_WORKS:
+        problem = "before Slurm 26.05.2, NoHold lets an srun that was refused exit as if it had succeeded"
+        yield Finding("prolog-flags", where, problem, "replace NoHold by Alloc", "warning")
     if prolog_flags.launch_is_impatient(conf):
         problem = "under NoHold, srun gives up on a fraction that must wait for an MPS server to restart"
-        yield Finding("prolog-flags", conf.where("BatchStartTimeout"), problem, CONFIGURE, "warning")
+        remedy = f"set BatchStartTimeout={prolog_flags.LAUNCH_SECONDS}"
+        yield Finding("prolog-flags", conf.where("BatchStartTimeout"), problem, remedy, "warning")
 
 
 def files(site: Subject) -> Iterator[Finding]:

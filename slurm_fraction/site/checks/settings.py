@@ -22,7 +22,7 @@ JOBSTATS_REMEDY = f"set `record_field: SystemComment` in fraction.yaml and {CONF
 #: The version that mends each bug.
 _SHARD_BUGS = {
     (23, 2, 2): "may cancel, hold or misplace jobs with shards when slurmctld restarts",
-    (23, 11, 5): "may give one GPU to a whole-GPU job and a job with shards at once",
+    (23, 11, 5): "may give a shared GPU to a whole-GPU job, which is then requeued or cancelled",
 }
 
 

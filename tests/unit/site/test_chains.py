@@ -70,21 +70,18 @@ def test_newer_slurm_gets_lines_instead_of_wrappers(make_site):
 
 
 @pytest.mark.parametrize(
-    ("more", "version", "flags", "launch_seconds"),
+    ("site", "flags"),
     [
-        ("", "22.05", "Alloc,NoHold", "60"),
-        ("Prolog=/site\n", "23.02", "Alloc", None),
-        ("Prolog=/site\nBatchStartTimeout=300\n", "23.11", "Alloc,NoHold", "300"),
-        ("PrologFlags=Serial\nBatchStartTimeout=20\n", "26.05", "Serial,Alloc,NoHold", "60"),
-        ("PrologFlags=NoHold\n", "24.11", "NoHold", "60"),
-        ("PrologFlags=RunInJob\n", "26.05", "RunInJob", None),
-        ("PrologFlags=x11\n", "26.05", "x11", None),
-        ("PrologFlags=serial,alloc\n", "26.05", "serial,alloc", None),
+        ("", "Alloc"),
+        ("PrologFlags=Serial\n", "Serial,Alloc"),
+        ("PrologFlags=NoHold\n", "NoHold"),
+        ("PrologFlags=RunInJob\n", "RunInJob"),
+        ("PrologFlags=x11\n", "x11"),
+        ("PrologFlags=serial,alloc\n", "serial,alloc"),
     ],
 )
-def test_prolog_flags(more, version, flags, launch_seconds, make_site):
-    conf = make_site(more=more, version=version).apply().conf()
-    assert (conf.get("PrologFlags"), conf.get("BatchStartTimeout")) == (flags, launch_seconds)
+def test_prolog_flags(site, flags, make_site):
+    assert make_site(more=site).apply().conf().get("PrologFlags") == flags
 
 
 def test_hooks_env_holds_paths_as_data(make_site):

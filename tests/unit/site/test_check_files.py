@@ -59,7 +59,6 @@ FAULTS = [
     ("hook-not-run", lambda s: (s.etc / "job_submit.lua").write_text("-- put back by Puppet\n")),
     ("not-configured", lambda s: s.configure("--remove")),
     ("prolog-flags", lambda s: s.append("PrologFlags=Serial\n")),
-    ("prolog-flags", lambda s: s.edit("PrologFlags=Alloc", "PrologFlags=Contain,Alloc")),
     ("jobstats", with_file("EpilogSlurmctld={}\n", "slurmctldepilog.sh", JOBSTATS)),
     ("jobstats", lambda s: s.append("EpilogSlurmctld=/opt/jobstats/epilog.sh\n")),
     ("gpu-billing", lambda s: s.append(BILLED)),
@@ -142,10 +141,12 @@ def test_text_gives_place_problem_and_remedy_and_a_code_can_be_ignored(make_site
     assert json.loads(site.run("check", "--ignore", "constrain-devices", "--json").output)["ok"]
 
 
-def test_no_hold_is_questioned_where_it_could_skip_a_prolog_or_fail_a_launch(make_site):
-    site = make_site(more="PrologFlags=NoHold\nProlog=/site\n", version="23.02.7").apply()
-    site.append("BatchStartTimeout=10\n")
-    problems = [finding["problem"] for finding in site.findings() if finding["code"] == "prolog-flags"]
-    assert len(problems) == 2
-    assert "skip your own prolog" in problems[0]
-    assert "srun gives up" in problems[1]
+@pytest.mark.parametrize(
+    ("version", "seconds", "problems"),
+    [("26.05.1", 60, ["as if it had succeeded"]), ("26.05.2", 10, ["srun gives up"]), ("26.05.2", 60, [])],
+)
+def test_no_hold_needs_a_recent_slurm_and_a_patient_launch(version, seconds, problems, make_site):
+    site = make_site(more=f"PrologFlags=NoHold\nBatchStartTimeout={seconds}\n", version=version).apply()
+    found = [finding["problem"] for finding in site.findings() if finding["code"] == "prolog-flags"]
+    assert len(found) == len(problems)
+    assert all(part in problem for part, problem in zip(problems, found))
