@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import os
 import re
 import statistics
@@ -48,10 +49,10 @@ def one_srun(cluster, *options):
     return seconds
 
 
-def many_jobs(cluster, gres, count):
+def many_jobs(name, cluster, count, command):
     began = time.perf_counter()
     for _ in range(count):
-        timed(cluster, "sbatch", gres, "--output=/dev/null", "--wrap", "true")
+        timed(cluster, "sbatch", GRES[name], "--output=/dev/null", "--wrap", command)
     wait_idle(cluster)
     return time.perf_counter() - began
 
@@ -128,8 +129,11 @@ def main():
         show("srun true, a fraction", result, 1.25)
         show("srun true, no GPU", compare(clusters, args.sruns, lambda _, c: one_srun(c), False), 1.05)
         memory_before = resident_mb(ours.pid("agent-n1"))
-        result = compare(clusters, args.repeats, lambda name, c: many_jobs(c, GRES[name], args.jobs), True)
-        show(f"{args.jobs} fractions by sbatch, first submission to last end", result, 1.15)
+        # Jobs of `true` keep the cores of a small machine busy, so their ratio is one of CPU time.
+        for command in ("true", "sleep 5"):
+            measure = functools.partial(many_jobs, count=args.jobs, command=command)
+            result = compare(clusters, args.repeats, measure, settle_each=True)
+            show(f"{args.jobs} fractions of `{command}`, first sbatch to last end", result, 1.15)
         growth = f"{memory_before:.1f} MB before those runs, {resident_mb(ours.pid('agent-n1')):.1f} MB after"
         print(f"The agent's memory: {growth}", file=report)
 

@@ -125,27 +125,29 @@ class Enforcer:
         self._caps.adjust_borrowers(uuid)
 
     def _cap_on_sight(self, job: Job) -> None:
+        with self._directory(job).keeping_tasks_waiting():
+            try:
+                self._await_cgroup(job)
+            except (FractionError, OSError) as error:
+                self._caps.give_up(job, describe(error))
+                self.on_cap_failure(job)
+
+    def _await_cgroup(self, job: Job) -> None:
         """Slurm makes the cgroup after the prolog, or for an idle allocation much later."""
         began = checked = time.monotonic()
         had_step = False
-        try:
-            scope = None
-            while not job.ending:
-                scope = scope or self._steps.scope()
-                cgroup = self._steps.cgroup_of_job(scope, job.id) if scope else None
-                if cgroup and self._adopt_cgroup(job, cgroup):
-                    return
-                if not cgroup and time.monotonic() - checked > _CGROUP_PATIENCE:
-                    has_step = job.id in jobs_with_steps()
-                    if had_step and has_step:
-                        raise FractionError(
-                            "Slurm makes no cgroup for jobs; set ProctrackType=proctrack/cgroup"
-                        )
-                    checked, had_step = time.monotonic(), has_step
-                time.sleep(min(0.25, max(0.003, (time.monotonic() - began) / 50)))
-        except (FractionError, OSError) as error:
-            self._caps.give_up(job, describe(error))
-            self.on_cap_failure(job)
+        scope = None
+        while not job.ending:
+            scope = scope or self._steps.scope()
+            cgroup = self._steps.cgroup_of_job(scope, job.id) if scope else None
+            if cgroup and self._adopt_cgroup(job, cgroup):
+                return
+            if not cgroup and time.monotonic() - checked > _CGROUP_PATIENCE:
+                has_step = job.id in jobs_with_steps()
+                if had_step and has_step:
+                    raise FractionError("Slurm makes no cgroup for jobs; set ProctrackType=proctrack/cgroup")
+                checked, had_step = time.monotonic(), has_step
+            time.sleep(min(0.25, max(0.005, (time.monotonic() - began) / 20)))
 
     def _adopt_cgroup(self, job: Job, cgroup: Path) -> bool:
         with self._gpus.locked(job.uuids):

@@ -6,15 +6,18 @@ The TaskProlog and the epilog read these names in shell, so they are fixed:
     refused     why the job must not start
     undecided   slurmctld could not say whether the job holds a fraction
     released    the epilog ran while the agent was down
+
+The directory itself is locked while the agent waits to cap the job, so that tasks need not poll for `env`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from slurm_fraction.node.gate import gate
@@ -33,6 +36,16 @@ class JobDir:
     def open_to(self, uid: int) -> None:
         self.path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
         gate(self.path, [uid])
+
+    @contextlib.contextmanager
+    def keeping_tasks_waiting(self) -> Iterator[None]:
+        """Never blocks, since the job's owner can lock the directory too. Tasks then poll."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                handle = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+                stack.callback(os.close, handle)
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
