@@ -72,7 +72,7 @@ def test_with_the_agent_dead_only_fractions_are_kept_from_starting(c):
     assert "12G=" not in c.output(batch)
 
     c.start("agent-n1")
-    c.run("scontrol", "update", f"JobId={batch}", "StartTime=now", user=c.admin)
+    c.hurry(batch)
     c.wait_output(batch, "12G=3")
     wait_until_clean(c)
 
@@ -95,7 +95,7 @@ def test_a_whole_gpu_job_never_starts_on_top_of_a_fraction(c, agent):
     if agent == "dead":
         c.start("agent-n1")
     staying.finish()
-    c.run("scontrol", "update", f"JobId={whole}", "StartTime=now", user=c.admin)
+    c.hurry(whole)
     c.wait_output(whole, "70G=0")
 
 
@@ -279,7 +279,7 @@ def test_an_owner_cannot_requeue_their_way_out_of_the_limit(c):
     c.wait_output(job, "12G=3")
     c.run("scontrol", "requeue", job)
     c.wait_state(job, "PENDING")
-    c.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    c.hurry(job, user=c.alice)
     c.wait_for(lambda: c.output(job).count("12G=") == 2)
     assert c.output(job).count("12G=3") == 2
 

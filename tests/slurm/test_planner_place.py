@@ -96,7 +96,7 @@ def test_holds_dependencies_begin_times_and_array_throttles(c):
     c.cancel(first)
     c.run("scancel", f"{array}_1", f"{array}_2")
     c.run("scontrol", "release", held)
-    c.run("scontrol", "update", f"JobId={later}", "StartTime=now")
+    c.hurry(later, user=c.alice)
     for job in (held, after, later, f"{array}_3", f"{array}_4"):
         c.wait_state(job, "RUNNING")
 
@@ -167,7 +167,7 @@ def test_a_requeued_job_is_placed_anew_within_its_owners_nodes(c):
     other = fraction(c, "gpu_mem:10G,mode:sm", "--nodelist=n2")
     taken = gpus_of(c, other)
     (c.work / f"slurm-{job}.out").unlink()
-    c.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    c.hurry(job, user=c.alice)
     assert gpus_of(c, job) != taken
     assert c.squeue(job, "NodeList") == "n2"
 

@@ -88,8 +88,6 @@ def test_a_jobs_name_forges_no_row(hard_cluster):
 
     c.cancel()
     c.record(honest), c.record(odd)
-    # slurmdbd can hear of a short job's end before it hears of its name.
-    c.wait_for(lambda: all(c.sacct(job, "User") == c.alice for job in (honest, odd)))
     asked = f"--jobs={honest},{int(honest) + 1},{odd}"
     jobs = json.loads(c.out("slurm-fraction", "report", "--json", asked))["jobs"]
     assert [(job["job_id"], job["name"]) for job in jobs] == [(honest, "sbatch"), (odd, "=a|b\x1b[2J[red]")]

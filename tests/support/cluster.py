@@ -263,6 +263,10 @@ class Cluster:
         wait_for(printed, f"job {job} to print {text!r}", timeout)
         return self.output(job)
 
+    def hurry(self, job, user=None):
+        """Spare a requeued job its two minutes. slurmd rejects a run in the requeue's own second."""
+        self.run("scontrol", "update", f"JobId={job}", "StartTime=now+2", user=user or self.admin)
+
     def sacct(self, job, field):
         return self.out("sacct", "-nXP", f"--jobs={job}", f"--format={field}", user=self.admin)
 
@@ -272,7 +276,8 @@ class Cluster:
         def final():
             words = [word for word in self.sacct(job, field).split() if word.startswith("sf1:")]
             pairs = dict(item.split("=", 1) for word in words[:1] for item in word[4:].split(";"))
-            return "end" in pairs and pairs
+            # slurmdbd can hear of a short job's end before its start, and calls it this until then.
+            return "end" in pairs and self.sacct(job, "JobName") != "allocation" and pairs
 
         return wait_for(final, f"the record of job {job}", timeout)
 
