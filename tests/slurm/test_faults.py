@@ -95,7 +95,8 @@ def test_a_whole_gpu_job_never_starts_on_top_of_a_fraction(c, agent):
     if agent == "dead":
         c.start("agent-n1")
     staying.finish()
-    c.hurry(whole)
+    if c.release < (23, 11):
+        c.hurry(whole)
     c.wait_output(whole, "70G=0")
 
 
