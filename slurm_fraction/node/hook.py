@@ -14,7 +14,7 @@ import time
 #: A live agent acknowledges at once. Waiting longer would delay whole-GPU jobs while it is frozen.
 _GREETING_TIMEOUT = 3.0
 _ANSWER_TIMEOUT = 180.0
-_CHECK_IN_PATIENCE = 20.0
+_CHECK_IN_PATIENCE = 60.0
 
 
 def exchange(socket_path: str, line: bytes, timeout: float, greeting_timeout: float = 0) -> bytes:
@@ -54,16 +54,17 @@ def ask_agent(run_dir: str, operation: str, node: str, job_id: int, uid: int) ->
 
 
 def check_in(run_dir: str) -> int:
-    """Print the id of the job that this process is in, once the agent has seen to it."""
+    """Print the id of the job that this process is in, once the agent has seen to it, or else why not."""
     deadline = time.monotonic() + _CHECK_IN_PATIENCE
     while time.monotonic() < deadline:
         try:
-            print(call(f"{run_dir}/agent.sock", {"op": "check_in"}, _ANSWER_TIMEOUT)["job"])
-            return 0
-        except KeyError:
-            break
+            answer = call(f"{run_dir}/agent.sock", {"op": "check_in"}, _ANSWER_TIMEOUT)
         except OSError:
             time.sleep(0.1)  # It is restarting, or busy with this user's other tasks.
+        else:
+            print(answer["job"] if answer["ok"] else " ".join(answer["error"].split()))
+            return 0 if answer["ok"] else 1
+    print("it does not answer")
     return 1
 
 

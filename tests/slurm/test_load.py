@@ -1,6 +1,7 @@
 """Many seeded random jobs, in calm and while daemons are killed. The driver's own history is the judge."""
 
 import random
+import re
 import signal
 import time
 from dataclasses import dataclass
@@ -100,6 +101,14 @@ def test_random_jobs_of_both_modes_get_all_that_they_asked_for_and_no_more(make_
     wait_until_clean(c)
 
 
+def story(c, job):
+    """The job's output, and what the daemons said of it. A failure shows only the end of their logs."""
+    names = ["slurmctld", *(f"{daemon}-{node}" for daemon in ("slurmd", "agent") for node in c.nodes)]
+    mention = re.compile(rf"(?i)(job |JobId=|\[){job}\b|cannot answer")
+    said = [f"{name}: {line}" for name in names for line in c.log(name).splitlines() if mention.search(line)]
+    return "\n".join([f"job {job}: {c.output(job)}", *said])
+
+
 def cause_trouble(c, victim, rng):
     node = rng.choice(c.nodes)
     if victim == "mps":
@@ -152,9 +161,9 @@ def test_soak(make_cluster, count, gpus_per_node):
     for job, wish in jobs.items():
         said = [word for word in c.output(job).split() if word.startswith(("level=", "more="))]
         if wish.kind != "whole":
-            assert said == ["level=hard", "more=3"], f"job {job}: {c.output(job)}"
+            assert said == ["level=hard", "more=3"], story(c, job)
         else:
-            assert "all=0" in c.output(job).split(), f"job {job}: {c.output(job)}"
+            assert "all=0" in c.output(job).split(), story(c, job)
     assert_every_fraction_has_its_record(c, jobs)
     wait_until_clean(c)
     assert not c.out("sinfo", "--noheader", "--states=drain,down", "--format=%N", user=c.admin)
