@@ -68,7 +68,9 @@ def assert_no_gpu_was_overbooked(c, jobs):
 
 def assert_every_fraction_has_its_record(c, jobs):
     def missing():
-        rows = c.out("sacct", "-anXP", "--starttime=now-1days", "--format=JobID,AdminComment", user=c.admin)
+        # By id, since a search by time misses a job that was held.
+        asked = f"--jobs={','.join(map(str, jobs))}"
+        rows = c.out("sacct", "-anXP", asked, "--format=JobID,AdminComment", user=c.admin)
         comments = dict(row.split("|") for row in rows.splitlines())
         expected = {job: f"mode={w.kind};cap=hard;gpus=1;req_mib={w.mib};" for job, w in jobs.items()}
         return {
@@ -81,7 +83,9 @@ def assert_every_fraction_has_its_record(c, jobs):
     try:
         c.wait_for(lambda: not missing())
     except AssertionError:
-        pytest.fail(f"no final record for {missing()}")
+        lacking = list(missing())
+        rows = c.out("sacct", "-aXDP", f"--jobs={lacking[0]}", "--format=State,Submit,Start,End,AdminComment")
+        pytest.fail(f"no final record for {lacking}\n{rows}\n{story(c, lacking[0])}")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +123,7 @@ def cause_trouble(c, victim, rng):
     waiting = ""
     if victim == "slurmctld" and c.release < (24, 11):
         # Until its nodes have registered again, a restarted 22.05 books GPUs twice.
-        waiting = ",".join(c.out("squeue", "--noheader", "--format=%i", user=c.admin).split())
+        waiting = ",".join(c.out("squeue", "-h", "--states=PENDING", "--format=%i", user=c.admin).split())
         c.run("scontrol", "hold", waiting, user=c.admin, check=False)
     # Slurm's own daemons forget jobs when they get SIGKILL, which is no fault of ours to find.
     c.stop(name, signal.SIGKILL if victim in ("agent", "slurmdbd") else signal.SIGTERM)
