@@ -14,6 +14,7 @@ from slurm_fraction.accounting.tally import Tally, nodes_of
 from slurm_fraction.config import RecordField
 from slurm_fraction.record import Record
 from slurm_fraction.slurm.accounting import Accounting, JobRow
+from slurm_fraction.slurm.retention import Retention
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,15 @@ class Timing:
     turn: float = 0.6
     #: How long the record may stand still, beyond the silent nodes' turns, before they count as lost.
     lost_after: float = 60
-    #: How long a delivered record is watched. A write based on an older read cannot land later than this.
+    #: How long a delivered record is watched closely. A write based on an older read cannot land later.
     watch: float = 30
     #: Delivered records are looked at together, on this beat.
     watch_beat: float = 10
+    #: It is then watched on this beat until slurmctld has forgotten the job, or at most for `longest_guard`.
+    guard_beat: float = 60
+    longest_guard: float = 86400
+    #: See `Retention`.
+    purge_margin: float = 120
     #: When to stop waiting for a run's end while slurmdbd answers. A job that shrank can outlive its part.
     abandon_after: float = 30 * 86400
 
@@ -48,9 +54,11 @@ class Write:
 class Delivery:
     """Only the part is durable. The rest is rebuilt from sacct, so a restart merely repeats some waiting."""
 
-    def __init__(self, part: Part, db: Accounting, field: RecordField, timing: Timing, now: float) -> None:
+    def __init__(
+        self, part: Part, db: Accounting, retention: Retention, field: RecordField, timing: Timing, now: float
+    ) -> None:
         self.part = part
-        self._db, self._field, self._timing = db, field, timing
+        self._db, self._retention, self._field, self._timing = db, retention, field, timing
         self._own = self._best = Tally.of_part(part)
         self._nodes = len(nodes_of(part))
         self._created = now
@@ -60,6 +68,8 @@ class Delivery:
         self._pause = timing.pause
         self._has_turn = True
         self._writes = 0
+        #: What another writer has put in AdminComment in place of the request.
+        self._theirs = ""
         self.finished = False
         #: When to look at sacct next.
         self.due = _next(timing.beat, now) + self._ahead(0) * timing.turn
@@ -86,7 +96,11 @@ class Delivery:
         self._best = best
         overdue = overdue or now - self._progress > self._timing.lost_after + 2 * self._remaining_turns()
         record = best.record(self.part, overdue=overdue)
-        return self._retraction(row, job, rows) or self._contribution(record, shown, row, rows, now)
+        return (
+            self._retraction(row, job, rows)
+            or self._restitution(row, rows)
+            or self._contribution(record, shown, row, rows, now)
+        )
 
     def wrote(self, now: float) -> None:
         """Read a write back at once, unless the earlier ones did not hold."""
@@ -111,6 +125,16 @@ class Delivery:
                     target = self._db.target(row, rows)
                     if target and change:
                         return Write(target, change)
+        return None
+
+    def _restitution(self, row: JobRow, rows: Sequence[JobRow]) -> Write | None:
+        """Put back another writer's text, such as Jobstats', over which slurmctld has sent our request."""
+        record = dict(fields.trusted_records(row.comments)).get("AdminComment")
+        if record is None:
+            self._theirs = row.comments["AdminComment"]
+        elif self._theirs and record.number("run") is None and self._db.survives(self._theirs):
+            target = self._db.target(row, rows)
+            return Write(target, {"AdminComment": self._theirs}) if target else None
         return None
 
     def _contribution(
@@ -173,7 +197,9 @@ class Delivery:
         change = fields.clearing("AdminComment", row.comments, self._db.survives) if clears else {}
         if change and target:
             return Write(target, change)
-        self.finished = True
+        guarded = now - self._delivered - self._timing.watch
+        self.finished = guarded >= self._timing.longest_guard or self._retention.has_forgotten(row.end or 0)
+        self.due = _next(self._timing.guard_beat, now)
         return None
 
     def _first_seen(self) -> int:

@@ -15,6 +15,7 @@ from slurm_fraction.config import RecordField
 from slurm_fraction.errors import FractionError, describe
 from slurm_fraction.slurm.accounting import Accounting
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.retention import Retention
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Publisher:
         self._db = Accounting(slurm)
         self._field = field
         self._timing = timing or Timing()
+        self._retention = Retention(slurm, self._timing.purge_margin)
         self._woken = threading.Event()
         self._deliveries: dict[Part, Delivery] = {}
 
@@ -70,7 +72,8 @@ class Publisher:
         """Serve the parts that are due with one sacct call. Return the time until the next is due."""
         now = time.monotonic()
         self._deliveries = {
-            part: self._deliveries.get(part) or Delivery(part, self._db, self._field, self._timing, now)
+            part: self._deliveries.get(part)
+            or Delivery(part, self._db, self._retention, self._field, self._timing, now)
             for part in self._spool.parts()
         }
         waiting = sorted(self._deliveries.values(), key=lambda delivery: delivery.due)

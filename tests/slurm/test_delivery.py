@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import threading
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 
 import pytest
 from support import parts
@@ -17,13 +18,13 @@ from slurm_fraction.record import record_in
 from slurm_fraction.site.cluster import Cluster
 from slurm_fraction.slurm.accounting import Accounting
 
-QUICK = Timing(beat=0.1, pause=0.1, turn=0.2, lost_after=600, watch=0.3, watch_beat=0.2)
+QUICK = Timing(beat=0.1, pause=0.1, turn=0.2, lost_after=600, watch=0.3, watch_beat=0.2, longest_guard=0)
 JOBSTATS = "JS1:H4sIAKxYz2QC/1WNQQ+CMAyF/0vPHDoQ1P0ZQ7YKS9hGuu1gCP/dTqOJp+b1fe+9A0K0lEAfYGa"
 
 
 @pytest.fixture(scope="module")
 def c(make_module_cluster):
-    return make_module_cluster(site="bare")
+    return make_module_cluster(site="bare", slurm_conf="MinJobAge=20")
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,28 @@ def test_nothing_is_written_before_the_end(c, publish):
     c.cancel()
     emptied(spool)
     assert c.sacct(early.run.job_id, "AdminComment") == word(early)
+
+
+def test_a_restart_of_slurmctld_erases_neither_the_record_nor_jobstats_value(c, publish):
+    plain, shared = parts.part(ended(c)), parts.part(ended(c))
+    timing, writes = replace(QUICK, guard_beat=0.2, longest_guard=600, purge_margin=2), []
+    spools = [
+        publish(plain, timing=timing, before_write=lambda: writes.append(1)),
+        publish(shared, timing=timing, field="SystemComment"),
+    ]
+    wait_for(lambda: not c.sacct(shared.run.job_id, "AdminComment") and c.record(plain.run.job_id))
+    c.record(shared.run.job_id, "SystemComment")
+    theirs = JOBSTATS.lower()
+    Accounting(client(c)).write([f"jobid={shared.run.job_id}"], {"AdminComment": theirs})
+    time.sleep(2)  # For the publisher to see it.
+
+    before = len(writes)
+    c.restart("slurmctld")
+    emptied(*spools)
+    assert len(writes) > before, "slurmctld overwrote nothing, so this proved nothing"
+    assert c.sacct(plain.run.job_id, "AdminComment") == word(plain)
+    assert c.sacct(shared.run.job_id, "AdminComment") == theirs
+    assert c.sacct(shared.run.job_id, "SystemComment") == word(shared)
 
 
 def test_other_text_is_kept_byte_for_byte(c, publish):
@@ -205,9 +228,7 @@ def test_a_stale_write_over_the_whole_record_is_undone(c, publish):
 
 def test_a_lost_node_is_declared_and_may_still_report(c, publish):
     run = ended(c, nodes=("n1", "n2"))
-    emptied(
-        publish(parts.part(run, "n1"), timing=Timing(turn=0.1, lost_after=0.5, watch=0.1, watch_beat=0.1))
-    )
+    emptied(publish(parts.part(run, "n1"), timing=replace(QUICK, lost_after=0.5)))
     lost = c.record(run.job_id)
     assert (lost["end"], lost["gpus"], lost["peak_mib"], lost["seen_peak_mib"]) == ("lost", "2", "na", "7680")
     emptied(publish(parts.part(run, "n2", peak_mib=100, avg_mib=88)))

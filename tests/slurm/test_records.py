@@ -2,11 +2,13 @@
 
 import json
 import signal
+import time
 
 import pytest
 from support.cluster import wait_for
 from support.holding import seen_holding
 
+from slurm_fraction.accounting.delivery import Timing
 from slurm_fraction.record import record_in
 
 GIB = 1024
@@ -204,8 +206,8 @@ def test_beside_jobstats_neither_loses_anything(make_cluster):
     written = c.work / f"jobstats-{job}"
     theirs = wait_for(lambda: written.exists() and written.read_text().strip(), "Jobstats to write")
     assert theirs.upper().startswith("JS1:H4SI")
-    spool = c.sandbox.state_dir("n1") / "spool"
-    wait_for(lambda: not list(spool.iterdir()), "the agent to be done with the job")
+    wait_for(lambda: c.sacct(job, "AdminComment") == theirs, "Jobstats' value to be in sacct")
+    time.sleep(Timing.watch + 2 * Timing.watch_beat)  # By then the agent has made its last change.
     assert c.sacct(job, "AdminComment") == theirs
     assert (
         json.loads(c.out("slurm-fraction", "report", "--json", "-j", job))["jobs"][0]["peak_mib"] // GIB == 3

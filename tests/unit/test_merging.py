@@ -15,6 +15,7 @@ from slurm_fraction.record import record_in
 from slurm_fraction.request import Level
 from slurm_fraction.slurm.accounting import Accounting, JobRow
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.retention import Retention
 
 ROW = JobRow(7, "7", "1000", "COMPLETED", 900, 1000, 2000, {})
 
@@ -30,7 +31,8 @@ def parts_of(count):
 def play(parts, latency):
     """Run every node until it is done. A write lands `latency()` after its read. Return the texts written."""
     comments = {"AdminComment": REQUEST, "SystemComment": "", "Comment": ""}
-    nodes = [Delivery(each, Accounting(SlurmClient()), "AdminComment", Timing(), 0) for each in parts]
+    db, retention, timing = Accounting(SlurmClient()), Retention(SlurmClient(), 0), Timing(longest_guard=0)
+    nodes = [Delivery(each, db, retention, "AdminComment", timing, 0) for each in parts]
     events = sorted((node.due, number, None) for number, node in enumerate(nodes))
     written = []
     while events:
