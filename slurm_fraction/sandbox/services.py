@@ -82,6 +82,8 @@ def define(sandbox: Sandbox, name: str) -> Service:
         # Only the sandbox's owner can reach the socket, so there are no accounts.
         argv = [host.program("mariadbd"), *_database_options(sandbox), f"--socket={database}"]
         argv += ["--skip-networking", "--skip-grant-tables"]
+        # On by default from MariaDB 11.6, where slurmdbd then dies when two writes meet.
+        argv += ["--loose-innodb-snapshot-isolation=OFF"]
     elif kind == "slurmd":
         argv = [host.program(kind), "-D", "-N", node]
     else:
