@@ -38,7 +38,7 @@ def test_half_a_gpu_costs_half_and_sreport_shows_it(c):
     half, whole = (c.sbatch(f"--gres={gres}", script="sleep 2") for gres in ("gpu_frac:50", "gpu:1"))
     for job, bill in ((half, "500"), (whole, "1000")):
         assert c.wait_ended(job) == "COMPLETED"
-        c.wait_for(lambda job=job: c.sacct(job, "State") == "COMPLETED", "the job in slurmdbd")
+        c.wait_accounted(job)
         assert re.search(r"billing=(\d+)", c.sacct(job, "AllocTRES"))[1] == bill
 
     # slurmdbd sums up use hour by hour, so have it do the current hour early.

@@ -112,8 +112,7 @@ def test_gpu_limit_is_named_and_its_remedy_works(c):
 
 def test_jobstats_is_recognised_by_what_it_wrote(c):
     job = c.sbatch(script="true")
-    c.wait_ended(job)
-    c.wait_for(lambda: c.sacct(job, "State") == "COMPLETED", "the job in slurmdbd")
+    c.wait_accounted(job)
     modify = ("sacctmgr", "-i", "modify", "job", "where", f"jobid={job}", "cluster=sandbox", "set")
     c.run(*modify, "AdminComment=JS1:Short", user=c.admin)
     found = errors(c)

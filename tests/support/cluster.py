@@ -270,14 +270,24 @@ class Cluster:
     def sacct(self, job, field):
         return self.out("sacct", "-nXP", f"--jobs={job}", f"--format={field}", user=self.admin)
 
+    def _start_is_accounted(self, job):
+        """slurmdbd can hear of a short job's end first. Until its start, no query by time finds it."""
+        return self.sacct(job, "JobName") != "allocation"
+
+    def wait_accounted(self, job):
+        """Wait until slurmdbd has the whole row of a job that completes."""
+        wait_for(
+            lambda: self.sacct(job, "State") == "COMPLETED" and self._start_is_accounted(job),
+            f"job {job} in slurmdbd",
+        )
+
     def record(self, job, field="AdminComment", timeout=PATIENCE):
         """Wait for the job's final record, the one with `end`, and return its keys and values as text."""
 
         def final():
             words = [word for word in self.sacct(job, field).split() if word.startswith("sf1:")]
             pairs = dict(item.split("=", 1) for word in words[:1] for item in word[4:].split(";"))
-            # slurmdbd can hear of a short job's end before its start, and calls it this until then.
-            return "end" in pairs and self.sacct(job, "JobName") != "allocation" and pairs
+            return "end" in pairs and self._start_is_accounted(job) and pairs
 
         return wait_for(final, f"the record of job {job}", timeout)
 
