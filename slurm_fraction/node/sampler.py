@@ -17,6 +17,8 @@ from slurm_fraction.slurm.steps import Steps
 
 #: NVML takes up to a second over each utilisation sample, so asking more often would read as idle.
 _SM_INTERVAL = 2.0
+#: A look that comes this much early still counts, or it would often be put off by a whole beat.
+_JITTER = 0.04
 #: A longer pause between samples is a gap, which is left out of the averages.
 _LONGEST_PAUSE = 5.0
 
@@ -68,12 +70,15 @@ class Sampler:
     def is_current(self) -> bool:
         return time.time() - self._sampled_at <= _LONGEST_PAUSE
 
+    def _sm_is_due(self, now: float) -> bool:
+        return abs(now - self._sm_sampled_at) >= _SM_INTERVAL - _JITTER
+
     def has_news(self) -> bool:
         """Whether a sample is worth its cost. While the GPU's total stands still, one in 2 s will do."""
         used, before = self._device.used_bytes(), self._used_bytes
         self._used_bytes = used
         now = time.time()
-        if used is None or used != before or abs(now - self._sm_sampled_at) >= _SM_INTERVAL:
+        if used is None or used != before or self._sm_is_due(now):
             return True
         self._unchanged_at = now
         return False
@@ -97,7 +102,7 @@ class Sampler:
             jobs = self._ledger.running_on(self._device.uuid)
             held = self._device.processes()
             now = time.time()
-            sm_due = closing or abs(now - self._sm_sampled_at) >= _SM_INTERVAL
+            sm_due = closing or self._sm_is_due(now)
             sample = Sample({job.id: Holding(job) for job in jobs}, 0, [], [], [])
             self._follow_processes(held, jobs, sample, recheck_strangers=sm_due)
             for pid, mib in held.items():

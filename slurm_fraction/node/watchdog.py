@@ -87,7 +87,9 @@ class Watchdog:
                     del self._wakers[uuid]
                     return
             young = time.time() - max(job.admitted_at for job in jobs) < _YOUNG_FOR
-            if waker.wait(min(self._interval, _YOUNG_INTERVAL) if young else self._interval):
+            interval = min(self._interval, _YOUNG_INTERVAL) if young else self._interval
+            # All GPUs' threads wake on the same beat: waking an idle core costs more than the look itself.
+            if waker.wait(interval - time.monotonic() % interval):
                 waker.clear()
                 # Not at once: the job that woke us is starting, and has no use for the competition.
                 time.sleep(_YOUNG_INTERVAL)
