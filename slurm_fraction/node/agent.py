@@ -14,7 +14,7 @@ from slurm_fraction.errors import FractionError, describe
 from slurm_fraction.node import whole_gpus
 from slurm_fraction.node.admission import Admission, boot_id
 from slurm_fraction.node.background import Background
-from slurm_fraction.node.caps import Caps
+from slurm_fraction.node.caps import Caps, LevelUnknown
 from slurm_fraction.node.enforcer import Enforcer
 from slurm_fraction.node.gpus import Gpus
 from slurm_fraction.node.job import Job
@@ -83,15 +83,18 @@ class Agent:
         with self._job_locks_guard:
             return self._job_locks.setdefault(job_id, threading.Lock())
 
-    def admit(self, job_id: int, uid: int) -> None:
-        """The prolog's call, for every job with a GPU. Whatever goes wrong, the prolog need not fail."""
+    def admit(self, job_id: int, uid: int) -> bool:
+        """The prolog's call, for every job with a GPU. Whatever goes wrong, the prolog need not fail.
+
+        Return whether Slurm says that the job is running, and holds no shards here.
+        """
         with self._lock(job_id):
             directory = self.directory(job_id)
             try:
                 found = self._slurm.job(job_id)
             except FractionError as error:
                 hold_back(self._slurm, directory, job_id, uid, error)
-                return
+                return False
             if (earlier := self.ledger.get(job_id)) and (earlier.ending or not _is_run_of(earlier, found)):
                 self._finish_unreleased(earlier)
             if found and found.holds_resources and self.node in found.shards:
@@ -103,6 +106,7 @@ class Agent:
                     self.bystanders.add(job_id)
         if found and found.holds_resources and self.node in found.whole_gpus:
             self._make_way_for(found)
+        return bool(found and found.holds_resources and self.node not in found.shards)
 
     def _make_way_for(self, whole: jobs.Job) -> None:
         self._verify(whole_gpus.in_the_way(self.ledger.jobs(), whole, self.node))
@@ -123,9 +127,18 @@ class Agent:
         job_id = self._steps.job_of(process) if process and process.real_uid() == uid else None
         if job_id is None:
             raise FractionError("this process is in no job")
-        if job_id not in self.bystanders and not self.directory(job_id).path.exists():
-            self.admit(job_id, uid)
+        if not self._see_to(job_id, uid):
+            raise FractionError(f"slurmctld does not confirm that job {job_id} is running")
         return job_id
+
+    def _see_to(self, job_id: int, uid: int) -> bool:
+        """Return whether the job either has no fraction, or has word in its directory for its tasks."""
+        directory = self.directory(job_id)
+
+        def has_word() -> bool:
+            return directory.path.exists() and not directory.has(RELEASED)
+
+        return job_id in self.bystanders or has_word() or self.admit(job_id, uid) or has_word()
 
     def notice(self, pids: Iterable[int]) -> None:
         """Check in processes that are on a GPU, since their TaskProlog may have been subverted."""
@@ -134,8 +147,9 @@ class Agent:
 
     def _notice(self, pid: int) -> None:
         process = Process.find(pid)
-        if process and (uid := process.real_uid()) is not None and self._steps.job_of(process) is not None:
-            self.check_in(pid, uid)
+        job_id = self._steps.job_of(process) if process else None
+        if process and job_id is not None and (uid := process.real_uid()) is not None:
+            self._see_to(job_id, uid)
 
     def _admit(self, found: jobs.Job) -> None:
         directory = self.directory(found.id)
@@ -145,6 +159,8 @@ class Agent:
                 raise FractionError("its previous run on this node has not been cleaned up yet")
             job = job or self._enter(found)
             self.enforcer.enforce(job)
+        except LevelUnknown as error:
+            hold_back(self._slurm, directory, found.id, found.uid, error)
         except Exception as error:
             if not isinstance(error, (FractionError, OSError)):
                 log.exception("job %d: a bug kept it from starting", found.id)

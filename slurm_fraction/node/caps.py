@@ -6,12 +6,13 @@ import logging
 import time
 from pathlib import Path
 
+from slurm_fraction.commands import CommandError
 from slurm_fraction.errors import FractionError, describe
 from slurm_fraction.node.gpus import Gpus
 from slurm_fraction.node.job import Job, Share
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.nvidia.cgroups import Hierarchy
-from slurm_fraction.nvidia.nvml import Device, Limit
+from slurm_fraction.nvidia.nvml import Device, Limit, NvmlError
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.node import caps_device_memory
 from slurm_fraction.slurm.steps import Steps
@@ -20,6 +21,10 @@ log = logging.getLogger(__name__)
 
 _PROBE_AGAIN_AFTER = 60.0
 _DISTRUST_FOR = 600.0
+
+
+class LevelUnknown(FractionError):
+    """The level depends on an answer that slurmctld has yet to give."""
 
 
 class Caps:
@@ -35,7 +40,7 @@ class Caps:
         self._obstacles: dict[str, tuple[float, str | None]] = {}
 
     def obstacle(self, device: Device) -> str | None:
-        """Say why jobs on this GPU cannot have the hard level."""
+        """Say why jobs on this GPU cannot have the hard level. Silence is no reason, so it raises."""
         probed_at, obstacle = self._obstacles.get(device.uuid, (None, None))
         if probed_at is None or (obstacle and time.monotonic() - probed_at > _PROBE_AGAIN_AFTER):
             scope = self._steps.scope()
@@ -60,14 +65,22 @@ class Caps:
         try:
             if not device.offers_limits():
                 return "the driver is older than r615"
-            if self._slurm_caps is None:
-                self._slurm_caps = caps_device_memory(self._client)
-            if self._slurm_caps:
+            if self._slurm_sets_limits():
                 return "Slurm sets the cgroup limit itself (ConstrainDeviceMemory)"
             self._hierarchy.try_limit(scope, device)
         except (FractionError, OSError) as error:
+            if isinstance(error, LevelUnknown) or (isinstance(error, NvmlError) and error.code is None):
+                raise
             return describe(error)
         return None
+
+    def _slurm_sets_limits(self) -> bool:
+        if self._slurm_caps is None:
+            try:
+                self._slurm_caps = caps_device_memory(self._client)
+            except CommandError as error:
+                raise LevelUnknown(describe(error)) from None
+        return self._slurm_caps
 
     def _limit(self, share: Share) -> Limit:
         # A borrower gets an out-of-memory error, not an eviction, where memory is another job's already.

@@ -28,8 +28,11 @@ class MortalAgent:
         self._process = None
         self.deaths = 0
         c.stop("agent-n1")
+        starts = c.log("agent-n1").count("is serving")
         self._keeper = threading.Thread(target=self._keep)
         self._keeper.start()
+        # A prolog waits long enough for one start of the agent, but on a busy machine not for two.
+        c.wait_for(lambda: c.log("agent-n1").count("is serving") > starts)
 
     def _keep(self):
         c = self._c

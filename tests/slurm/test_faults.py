@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -21,7 +22,7 @@ from support.node import (
     wait_until_clean,
 )
 
-from slurm_fraction.processes import Process
+from slurm_fraction.processes import Process, read_proc
 
 
 @pytest.fixture(scope="module")
@@ -273,6 +274,69 @@ def test_a_job_whose_prolog_slurm_skips_is_still_limited(without_prolog):
     c.wait_for(lambda: c.driver.gpu("n1", 0)["limits"])
     c.cancel(job)
     assert c.record(job)["cap"] == "hard"
+
+
+def test_a_job_that_is_cancelled_before_it_checks_in_does_not_start(without_prolog):
+    c = without_prolog
+    script = c.etc / "fraction" / "task_prolog"
+    pause = f"touch {c.work}/in; until [ -e {c.work}/go ]; do sleep 0.05; done"
+    script.write_text(script.read_text().replace("\n", f"\n{pause}\n", 1))
+    job = c.sbatch("--gres=gpu_mem:10G", script=attempt("12G"))
+    c.wait_for((c.work / "in").exists)
+    # So that the cancellation is slow to reach the node.
+    c.freeze("slurmd-n1")
+    c.run("scancel", job)
+    c.write("go", "")
+    said = c.wait_for(lambda: c.output(job))
+    c.thaw("slurmd-n1")
+    assert "has not admitted this job" in said
+    assert "12G=" not in c.output(job)
+
+
+def test_a_requeued_job_does_not_start_on_what_a_dead_agent_left_of_its_last_run(without_prolog):
+    c = without_prolog
+    job = c.sbatch("--gres=gpu_mem:10G", "--open-mode=append", script=f"{attempt('12G')}; sleep 600")
+    c.wait_output(job, "12G=3")
+    c.stop("agent-n1", signal.SIGKILL)
+    c.run("scontrol", "requeue", job)
+    c.wait_state(job, "PENDING")
+    c.hurry(job)
+
+    def is_checking_in(process):
+        return f"\0task\0{paths(c).run_dir}\0" in read_proc(process.pid, "cmdline")
+
+    c.wait_for(lambda: any(map(is_checking_in, Process.all())) or c.output(job).count("12G=") == 2)
+    assert c.output(job).count("12G=") == 1
+    c.start("agent-n1")
+    c.wait_for(lambda: c.output(job).count("12G=") == 2)
+    assert c.output(job).count("12G=3") == 2
+
+
+def test_an_agent_that_starts_without_slurmctld_still_gives_the_hard_level(make_cluster):
+    c = make_cluster(nodes=1, gpus=1, slurm_conf="MessageTimeout=3")
+    c.stop("agent-n1")
+    c.stop("slurmctld")
+    before = len(c.log("agent-n1"))
+    c.start("agent-n1")
+    c.wait_for(lambda: "scontrol" in c.log("agent-n1")[before:])
+    c.start("slurmctld")
+    c.wait_for(lambda: "SlurmdStartTime=None" not in c.out("scontrol", "show", "nodes"))
+    assert c.out("srun", "--gres=gpu_mem:10G", "printenv", "SLURM_FRACTION_LEVEL") == "hard"
+
+
+def test_a_job_waits_for_its_level_when_slurmctld_goes_just_after_the_look_up(make_cluster, public_tmp):
+    gone, scontrol = public_tmp / "gone", public_tmp / "scontrol"
+    public_tmp.chmod(0o755)
+    gone.touch()
+    real = shutil.which("scontrol")
+    scontrol.write_text(f'#!/bin/sh\n[ "$*" = "show config" -a -e {gone} ] && exit 1\nexec {real} "$@"\n')
+    scontrol.chmod(0o755)
+    c = make_cluster(nodes=1, gpus=1, fraction={"paths": {"slurm_bin": str(public_tmp)}})
+    job = c.sbatch("--gres=gpu_mem:10G", "--no-requeue", script="echo $SLURM_FRACTION_LEVEL")
+    c.wait_for((paths(c).run_dir / "jobs" / job / "undecided").exists)
+    gone.unlink()
+    assert c.wait_ended(job) == "COMPLETED"
+    assert c.output(job).split() == ["hard"]
 
 
 def test_an_owner_cannot_requeue_their_way_out_of_the_limit(c):

@@ -60,7 +60,7 @@ def assert_no_gpu_was_overbooked(c, jobs):
             wishes = [jobs[job] for job in present]
             assert len({wish.kind for wish in wishes}) <= 1, present
             assert sum(wish.mib for wish in wishes) <= GPU_MIB, present
-            assert context["peak_mib"] <= jobs[int(context["job"])].mib, context
+            assert context["peak_mib"] <= jobs[int(context["job"])].mib, story(c, context["job"])
             shared += len(wishes) > 1
         assert not [event for event in gpu["events"] if event.get("cause") == "device_full"]
     assert shared, "no GPU was ever shared, so this proved nothing"
@@ -108,7 +108,7 @@ def test_random_jobs_of_both_modes_get_all_that_they_asked_for_and_no_more(make_
 def story(c, job):
     """The job's output, and what the daemons said of it. A failure shows only the end of their logs."""
     names = ["slurmctld", *(f"{daemon}-{node}" for daemon in ("slurmd", "agent") for node in c.nodes)]
-    mention = re.compile(rf"(?i)(job |JobId=|\[){job}\b|cannot answer")
+    mention = re.compile(rf"(?i)(job |JobId=|\[){job}\b|cannot answer|no hard level|is serving")
     said = [f"{name}: {line}" for name in names for line in c.log(name).splitlines() if mention.search(line)]
     return "\n".join([f"job {job}: {c.output(job)}", *said])
 
@@ -125,6 +125,7 @@ def cause_trouble(c, victim, rng):
         # Until its nodes have registered again, a restarted 22.05 books GPUs twice.
         waiting = ",".join(c.out("squeue", "-h", "--states=PENDING", "--format=%i", user=c.admin).split())
         c.run("scontrol", "hold", waiting, user=c.admin, check=False)
+    print(time.strftime("%T"), "stopping", name)
     # Slurm's own daemons forget jobs when they get SIGKILL, which is no fault of ours to find.
     c.stop(name, signal.SIGKILL if victim in ("agent", "slurmdbd") else signal.SIGTERM)
     time.sleep(rng.uniform(0, 2))
