@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -154,11 +155,12 @@ class Agent:
     def _admit(self, found: jobs.Job) -> None:
         directory = self.directory(found.id)
         job = self.ledger.get(found.id)
+        arrived_at = time.monotonic()
         try:
             if job and job.ending:
                 raise FractionError("its previous run on this node has not been cleaned up yet")
             job = job or self._enter(found)
-            self.enforcer.enforce(job)
+            self.enforcer.enforce(job, arrived_at)
         except LevelUnknown as error:
             hold_back(self._slurm, directory, found.id, found.uid, error)
         except Exception as error:

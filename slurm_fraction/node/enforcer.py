@@ -65,14 +65,20 @@ class Enforcer:
         self._background = background
         #: `sm` GPUs that a client has left since their server was last tried.
         self._suspect: set[str] = set()
+        #: When the last trial of each `sm` GPU's server began.
+        self._tried_at: dict[str, float] = {}
         self.on_cap_failure: Callable[[Job], None] = lambda job: None
         watchdog.listeners.append(self._follow)
 
     def _directory(self, job: Job) -> JobDir:
         return JobDir(self._paths.run_dir, job.id)
 
-    def enforce(self, job: Job) -> None:
-        """Bring everything about a job into place. Safe to repeat, from whatever state."""
+    def enforce(self, job: Job, arrived_at: float = 0.0) -> None:
+        """Bring everything about a job into place. Safe to repeat, from whatever state.
+
+        A trial of a shared server serves every job that had arrived when it began, by the monotonic clock.
+        With one each, the jobs of an array would hold the GPU's lock for longer than their tasks wait.
+        """
         with self._gpus.locked(job.uuids):
             if job.ending:
                 return
@@ -83,7 +89,7 @@ class Enforcer:
             if not started:
                 directory.open_to(job.uid)
                 if job.request.mode is Mode.SM:
-                    self._revive(job, try_client=True)
+                    self._revive(job, try_client=self._tried_at.get(job.uuids[0], 0.0) <= arrived_at)
             self._supervisor.ensure(job, started)
             if not started:
                 for uuid in job.uuids:
@@ -202,7 +208,11 @@ class Enforcer:
         uuid = job.uuids[0]
         if try_client:
             self._suspect.discard(uuid)
-        if illness := self._supervisor.revive_shared_server(job, try_client):
+        began = time.monotonic()
+        illness = self._supervisor.revive_shared_server(job, try_client)
+        if try_client:
+            self._tried_at[uuid] = began
+        if illness:
             message = f"slurm-fraction: the MPS server that job {{}} shares was {illness}, and was restarted"
             for neighbour in self._ledger.running_on(uuid):
                 if self._directory(neighbour).has(ENV):

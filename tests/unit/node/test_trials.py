@@ -1,0 +1,60 @@
+"""How often a shared MPS server is tried with a client before jobs start."""
+
+import time
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+
+from slurm_fraction.errors import FractionError
+from slurm_fraction.node.enforcer import Enforcer
+from slurm_fraction.request import Level, Mode, Request
+
+
+class Node:
+    def __init__(self, run_dir):
+        self.trials, self.broken = [], False
+        supervisor = MagicMock(revive_shared_server=self._revive)
+        ledger, gpus, steps, caps, watchdog, slurm, background = (MagicMock() for _ in range(7))
+        paths = SimpleNamespace(run_dir=run_dir)
+        self._enforcer = Enforcer(paths, ledger, gpus, steps, caps, supervisor, watchdog, slurm, background)
+
+    def _revive(self, job, try_client):
+        if self.broken:
+            raise FractionError("the server cannot be restarted")
+        if try_client:
+            self.trials.append(job.id)
+
+    def enforce(self, job_id, *arrived_at, gpu="GPU-1"):
+        job = MagicMock(id=job_id, uid=0, uuids=[gpu], ending=False, cgroup=None, level=Level.HARD)
+        job.request = Request(mode=Mode.SM)
+        self._enforcer.enforce(job, *arrived_at)
+
+
+@pytest.fixture
+def node(tmp_path):
+    return Node(tmp_path)
+
+
+def test_jobs_that_arrive_together_share_a_trial_of_their_gpu(node):
+    together = time.monotonic()
+    for job in (1, 2, 3):
+        node.enforce(job, together)
+    node.enforce(4, together, gpu="GPU-2")
+    node.enforce(5, time.monotonic())
+    assert node.trials == [1, 4, 5]
+
+
+def test_jobs_taken_over_from_an_earlier_agent_share_a_trial(node):
+    for job in (1, 2, 3):
+        node.enforce(job)
+    assert node.trials == [1]
+
+
+def test_a_trial_that_ended_in_an_error_serves_nobody(node):
+    together, node.broken = time.monotonic(), True
+    with pytest.raises(FractionError):
+        node.enforce(1, together)
+    node.broken = False
+    node.enforce(2, together)
+    assert node.trials == [2]
