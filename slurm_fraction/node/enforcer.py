@@ -21,7 +21,7 @@ from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.request import Level, Mode
 from slurm_fraction.slurm.jobs import Controller
-from slurm_fraction.slurm.steps import Steps, jobs_with_steps
+from slurm_fraction.slurm.steps import Steps
 from slurm_fraction.waiting import wait_until
 
 log = logging.getLogger(__name__)
@@ -149,7 +149,7 @@ class Enforcer:
             if cgroup and self._adopt_cgroup(job, cgroup):
                 return
             if not cgroup and time.monotonic() - checked > _CGROUP_PATIENCE:
-                has_step = job.id in jobs_with_steps()
+                has_step = self._caps.has_step(job)
                 if had_step and has_step:
                     raise FractionError("Slurm makes no cgroup for jobs; set ProctrackType=proctrack/cgroup")
                 checked, had_step = time.monotonic(), has_step

@@ -6,7 +6,9 @@ import os
 import re
 from pathlib import Path
 
+from slurm_fraction.commands import CommandError
 from slurm_fraction.processes import Process, read_proc
+from slurm_fraction.slurm.client import SlurmClient
 
 _SLUID = re.compile(r"s[0-9A-Z]{13}")
 _STEPD_TITLE = re.compile(r"slurmstepd: \[(\d+)\.")
@@ -21,13 +23,26 @@ def _job_of_stepd(process: Process) -> int | None:
 
 
 def jobs_with_steps() -> set[int]:
+    """Of every slurmd on this host."""
     return {job for process in Process.all() if (job := _job_of_stepd(process)) is not None}
+
+
+def has_step(client: SlurmClient, node: str, job_id: int) -> bool:
+    """Whether a job has a step on this very node. It costs slurmctld nothing."""
+    if job_id not in jobs_with_steps():
+        return False
+    try:
+        client.run("scontrol", "listpids", str(job_id), node)
+    except CommandError as error:
+        return not re.search("does not exist|no steps", error.output)
+    return True
 
 
 class Steps:
     """The job steps of one node."""
 
     def __init__(self, node: str, cgroup_root: Path) -> None:
+        self.node = node
         self._root = cgroup_root
         self._sluids: dict[str, int | None] = {}
         self._scope_names = (f"{node}_slurmstepd.scope", "slurmstepd.scope")

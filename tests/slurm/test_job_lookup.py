@@ -9,6 +9,7 @@ import pytest
 from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm import jobs, pyslurm_jobs
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.steps import has_step
 
 
 @pytest.fixture
@@ -37,6 +38,15 @@ def running(c, *options):
     job = c.sbatch(*options)
     c.wait_state(job, "RUNNING")
     return job
+
+
+def test_a_step_counts_only_on_its_own_node(client, c):
+    job = c.sbatch("--nodes=2", script="echo on $SLURMD_NODENAME; sleep 600")
+    c.wait_output(job, "on n1")
+    assert [has_step(client, node, int(job)) for node in ("n1", "n2")] == [True, False]
+    other = c.sbatch("--nodelist=n2", script="echo ready; sleep 600")
+    c.wait_output(other, "ready")
+    assert not has_step(client, "n2", int(job))
 
 
 def test_unknown_job(slurm):
