@@ -49,8 +49,9 @@ class Agent:
         self.paths = paths = config.paths.on_node(node)
         client = SlurmClient(config.paths.slurm_bin_dir)
         self._steps = steps = Steps(node, paths.cgroup_root)
-        #: Jobs that Slurm has said hold no shards here. A job's GRES cannot change to shards.
+        #: Jobs that Slurm has said hold no shards here, and that have no claim to show it.
         self.bystanders: set[int] = set()
+        self.claims = whole_gpus.Claims(paths.run_dir, node)
         self._report = report
         self._slurm = jobs.connect(client)
         self._job_locks: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
@@ -98,16 +99,21 @@ class Agent:
                 return False
             if (earlier := self.ledger.get(job_id)) and (earlier.ending or not _is_run_of(earlier, found)):
                 self._finish_unreleased(earlier)
-            if found and found.holds_resources and self.node in found.shards:
+            self.claims.follow(job_id, found)
+            running = found if found and found.holds_resources else None
+            if running and self.node in running.shards:
                 directory.forget(REFUSED, RELEASED)
-                self._admit(found)
-            elif not self.ledger.get(job_id):
+                self._admit(running)
+                return False
+            if not self.ledger.get(job_id):
                 self._remove_directory(job_id)
-                if found and found.holds_resources:
-                    self.bystanders.add(job_id)
-        if found and found.holds_resources and self.node in found.whole_gpus:
-            self._make_way_for(found)
-        return bool(found and found.holds_resources and self.node not in found.shards)
+        if not running:
+            return False
+        if not self.claims.has(job_id):
+            self.bystanders.add(job_id)
+        if self.node in running.whole_gpus:
+            self._make_way_for(running)
+        return True
 
     def _make_way_for(self, whole: jobs.Job) -> None:
         self._verify(whole_gpus.in_the_way(self.ledger.jobs(), whole, self.node))
@@ -139,7 +145,8 @@ class Agent:
         def has_word() -> bool:
             return directory.path.exists() and not directory.has(RELEASED)
 
-        return job_id in self.bystanders or has_word() or self.admit(job_id, uid) or has_word()
+        has_no_fraction = job_id in self.bystanders or self.claims.has(job_id)
+        return has_no_fraction or has_word() or self.admit(job_id, uid) or has_word()
 
     def notice(self, pids: Iterable[int]) -> None:
         """Check in processes that are on a GPU, since their TaskProlog may have been subverted."""
@@ -160,15 +167,24 @@ class Agent:
             if job and job.ending:
                 raise FractionError("its previous run on this node has not been cleaned up yet")
             job = job or self._enter(found)
-            self.enforcer.enforce(job, arrived_at)
+            self._enforce(job, arrived_at)
         except LevelUnknown as error:
             hold_back(self._slurm, directory, found.id, found.uid, error)
         except Exception as error:
             if not isinstance(error, (FractionError, OSError)):
                 log.exception("job %d: a bug kept it from starting", found.id)
             if job and not job.ending:
+                if directory.has(ENV):
+                    # Its tasks may be running, so it keeps what it has until `restore` has put back the rest.
+                    log.error("job %d: cannot renew its limits yet: %s", job.id, describe(error))
+                    return
                 self._roll_back(job)
             turn_away(self._slurm, directory, found.id, found.address, found.uid, describe(error), retry=True)
+
+    def _enforce(self, job: Job, arrived_at: float = 0.0) -> None:
+        if not self.directory(job.id).has(ENV):
+            self.claims.keep_off(job, self._slurm)
+        self.enforcer.enforce(job, arrived_at)
 
     def _enter(self, found: jobs.Job) -> Job:
         request = request_in(found.admin_comment) or Request()
@@ -205,7 +221,7 @@ class Agent:
         with self._lock(job.id):
             directory = self.directory(job.id)
             if not (directory.has(RELEASED) or directory.has(REFUSED)):
-                self.enforcer.enforce(job)
+                self._enforce(job)
 
     def release(self, job_id: int) -> None:
         """The epilog's call."""
@@ -266,7 +282,9 @@ class Agent:
             job, directory = self.ledger.get(job_id), self.directory(job_id)
             if job and (job.ending or directory.has(RELEASED)):
                 self._finish(job)
-            elif not job and (directory.has(RELEASED) or not directory.path.exists()):
+            elif not job and (
+                directory.has(RELEASED) or not (directory.path.exists() or self.claims.has(job_id))
+            ):
                 self._remove_directory(job_id)
             else:
                 self._reconcile_with(self._slurm.job(job_id), job_id)
@@ -274,6 +292,7 @@ class Agent:
     def _reconcile_with(self, found: jobs.Job | None, job_id: int) -> None:
         job, directory = self.ledger.get(job_id), self.directory(job_id)
         running = found if found and found.holds_resources and self.node in found.shards else None
+        self.claims.follow(job_id, found)
         if job:
             # A completing job's epilog is still to come.
             if not (_is_run_of(job, found) and found and (running or found.state == "COMPLETING")):

@@ -60,6 +60,7 @@ def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> Non
         return
     if job is None or node not in job.shards:
         directory.remove()
+        whole_gpus.Claims(run_dir, node).follow(job_id, job)
         if job and job.holds_resources:
             _make_way_for(job, slurm, run_dir, paths.on_node(node).state_dir, node)
     elif not wait_until(lambda: ask_agent(str(run_dir), "admit", node, job_id, uid), _RESTART_GRACE):

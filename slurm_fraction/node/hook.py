@@ -3,7 +3,7 @@
 It is run as a script by `python -IS` at the start of every GPU job, so it imports only what is built into
 the interpreter. `socket` and `json` alone would double its start-up time.
 
-    hook.py prolog|epilog|task RUN_DIR CONFIG
+    hook.py prolog|epilog|task|whole RUN_DIR CONFIG
 """
 
 import _socket
@@ -14,7 +14,8 @@ import time
 #: A live agent acknowledges at once. Waiting longer would delay whole-GPU jobs while it is frozen.
 _GREETING_TIMEOUT = 3.0
 _ANSWER_TIMEOUT = 180.0
-_CHECK_IN_PATIENCE = 60.0
+#: How long a task keeps trying, and how long it waits for an answer. A whole-GPU job then runs anyway.
+_CHECK_IN_LIMITS = {"task": (60.0, _ANSWER_TIMEOUT), "whole": (8.0, 30.0)}
 
 
 def exchange(socket_path: str, line: bytes, timeout: float, greeting_timeout: float = 0) -> bytes:
@@ -53,12 +54,12 @@ def ask_agent(run_dir: str, operation: str, node: str, job_id: int, uid: int) ->
         return False
 
 
-def check_in(run_dir: str) -> int:
+def check_in(run_dir: str, patience: float, timeout: float) -> int:
     """Print the id of the job that this process is in, once the agent has seen to it, or else why not."""
-    deadline = time.monotonic() + _CHECK_IN_PATIENCE
+    deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         try:
-            answer = call(f"{run_dir}/agent.sock", {"op": "check_in"}, _ANSWER_TIMEOUT)
+            answer = call(f"{run_dir}/agent.sock", {"op": "check_in"}, timeout)
         except OSError:
             time.sleep(0.1)  # It is restarting, or busy with this user's other tasks.
         else:
@@ -69,8 +70,8 @@ def check_in(run_dir: str) -> int:
 
 
 def main(hook: str, run_dir: str, config: str) -> None:
-    if hook == "task":
-        sys.exit(check_in(run_dir))
+    if hook in _CHECK_IN_LIMITS:
+        sys.exit(check_in(run_dir, *_CHECK_IN_LIMITS[hook]))
     node = posix.environ[b"SLURMD_NODENAME"].decode()
     job_id, uid = int(posix.environ[b"SLURM_JOB_ID"]), int(posix.environ[b"SLURM_JOB_UID"])
     if ask_agent(run_dir, "admit" if hook == "prolog" else "release", node, job_id, uid):

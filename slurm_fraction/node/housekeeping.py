@@ -97,7 +97,7 @@ class Housekeeping:
 
     def _find_missed_epilogs(self) -> None:
         """Ask slurmctld only about a job that has no step here, and ever less often: it may just be idle."""
-        ids = {job.id for job in self._agent.ledger.running()}
+        ids = {job.id for job in self._agent.ledger.running()}.union(self._agent.claims.ids())
         with_steps = jobs_with_steps() if ids or self._agent.bystanders else set()
         self._agent.bystanders &= with_steps
         self._idle_rounds = {job_id: self._idle_rounds.get(job_id, 0) + 1 for job_id in ids - with_steps}

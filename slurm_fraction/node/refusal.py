@@ -52,7 +52,7 @@ def hold_back(slurm: Controller, directory: JobDir, job_id: int, uid: int, error
         retry = not isinstance(error, AmbiguousJob)
         turn_away(slurm, directory, job_id, error.address, uid, str(error), retry=retry)
         return
-    log.error("job %d: cannot tell yet whether it holds a fraction: %s", job_id, describe(error))
+    log.error("job %d: cannot decide on it yet: %s", job_id, describe(error))
     # Without this mark a task that has shards checks in with the agent, and so is still held back.
     with contextlib.suppress(OSError, FractionError):
         directory.open_to(uid)

@@ -1,12 +1,18 @@
-"""Keeping a whole-GPU job off a GPU that still holds fractions.
+"""Keeping whole-GPU jobs and fractions off each other's GPUs.
 
-Before 23.11.5, Slurm takes a shared GPU for free as soon as any one of its fractions ends.
+Before 23.11.5, Slurm takes a shared GPU for free as soon as any one of its fractions ends, and the
+prologs of the jobs that it then mixes can run in any order. So each side leaves its mark first and looks
+for the other's second: a whole-GPU job a claim, and a fraction its entry in the ledger.
 """
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
+from slurm_fraction.errors import FractionError
 from slurm_fraction.node.job import Job
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.refusal import turn_away
@@ -15,6 +21,49 @@ from slurm_fraction.waiting import wait_until
 
 #: Slurm sends no new fraction to the GPU meanwhile. A longer wait would eat into the job's time limit.
 _PATIENCE = 20.0
+
+
+class Claims:
+    """`run_dir/whole/JOB` lists a job's whole GPUs. The epilog and the TaskProlog know that name too."""
+
+    def __init__(self, run_dir: Path, node: str) -> None:
+        self._directory = run_dir / "whole"
+        self._node = node
+
+    def ids(self) -> list[int]:
+        with contextlib.suppress(FileNotFoundError):
+            return [int(name) for name in os.listdir(self._directory) if name.isdigit()]
+        return []
+
+    def has(self, job_id: int) -> bool:
+        return (self._directory / str(job_id)).exists()
+
+    def follow(self, job_id: int, found: jobs.Job | None) -> None:
+        """Make a job's claim what Slurm says it is. A whole-GPU job must not suffer for a full disk."""
+        indices = found.whole_gpus.get(self._node) if found and found.holds_resources else None
+        with contextlib.suppress(OSError):
+            if indices:
+                self._directory.mkdir(mode=0o755, parents=True, exist_ok=True)
+                unfinished = self._directory / f".{job_id}"
+                unfinished.write_text(" ".join(map(str, indices)))
+                unfinished.replace(self._directory / str(job_id))
+            else:
+                (self._directory / str(job_id)).unlink(missing_ok=True)
+
+    def _indices(self, job_id: int) -> set[int]:
+        with contextlib.suppress(FileNotFoundError):
+            return set(map(int, (self._directory / str(job_id)).read_text().split()))
+        return set()
+
+    def keep_off(self, fraction: Job, slurm: jobs.Controller) -> None:
+        """Raise if a whole-GPU job has one of the fraction's GPUs."""
+        wanted = {share.index for share in fraction.shares}
+        for job_id in self.ids():
+            if wanted & self._indices(job_id):
+                # Its epilog may have been missed.
+                self.follow(job_id, slurm.job(job_id))
+            if taken := wanted & self._indices(job_id):
+                raise FractionError(f"Slurm also gave GPU {min(taken)} of {self._node} to a whole-GPU job")
 
 
 def in_the_way(fractions: Iterable[Job], whole: jobs.Job, node: str) -> list[Job]:

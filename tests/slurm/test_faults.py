@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 import resource
 import shutil
 import signal
@@ -17,11 +18,13 @@ from support.node import (
     ledger_ids,
     mps_processes,
     paths,
+    skipping,
     start_holder,
     view,
     wait_until_clean,
 )
 
+from slurm_fraction.node import hook
 from slurm_fraction.processes import Process, read_proc
 
 
@@ -78,29 +81,6 @@ def test_with_the_agent_dead_only_fractions_are_kept_from_starting(c):
     wait_until_clean(c)
 
 
-@pytest.mark.parametrize("agent", ["running", "dead"])
-def test_a_whole_gpu_job_never_starts_on_top_of_a_fraction(c, agent):
-    """Slurm before 23.11.5 takes a GPU for free once one of its fractions has ended."""
-    leaving, staying, _ = (Console(c, f"--gres=gpu_mem:{size}") for size in ("30G", "30G", "70G"))
-    if agent == "dead":
-        c.stop("agent-n1")
-    leaving.finish()
-    whole = c.sbatch("--gres=gpu:1", script=attempt("70G"))
-    if c.release < (23, 11):
-        c.wait_for(lambda: c.squeue(whole, "RestartCnt") == "1" and c.state(whole) == "PENDING")
-    else:
-        c.wait_for(lambda: c.squeue(whole, "Reason") == "Resources")
-    assert "70G=" not in c.output(whole)
-    assert staying.run(attempt("25G")) == "25G=0"
-
-    if agent == "dead":
-        c.start("agent-n1")
-    staying.finish()
-    if c.release < (23, 11):
-        c.hurry(whole)
-    c.wait_output(whole, "70G=0")
-
-
 def test_with_the_agent_frozen_other_jobs_still_run(c):
     c.freeze("agent-n1")
     other_jobs_run(c)
@@ -126,6 +106,22 @@ def test_running_jobs_keep_their_limits_and_servers_through_a_restart(c):
     wait_until_clean(c)
 
 
+def test_a_repeated_prolog_that_fails_leaves_a_running_job_its_limit(c):
+    job = Console(c, "--gres=gpu_mem:20G")
+    run_dir = paths(c).run_dir
+    directory = run_dir / "jobs" / job.job / "mps"
+    aside = directory.rename(directory.with_name("aside"))
+    directory.touch()
+    try:
+        assert hook.ask_agent(str(run_dir), "admit", "n1", int(job.job), pwd.getpwnam(c.alice).pw_uid)
+    finally:
+        directory.unlink(missing_ok=True)
+    assert f"job {job.job}: cannot renew its limits yet" in c.log("agent-n1")
+    aside.rename(directory)
+    assert job.run(attempt("30G")) == "30G=3"
+    assert job.record()["end"] == "ok"
+
+
 def test_use_that_the_agent_missed_is_not_recorded_as_zero(c):
     job = Console(c, "--gres=gpu_mem:20G")
     c.stop("agent-n1", signal.SIGKILL)
@@ -136,14 +132,9 @@ def test_use_that_the_agent_missed_is_not_recorded_as_zero(c):
 
 
 def test_a_missed_epilog_is_made_up_for(c):
-    epilog = c.etc / "fraction" / "epilog.d" / "50-slurm-fraction"
-    text = epilog.read_text()
     job = start_holder(c, "gpu_mem:70G", "5G")
-    try:
-        epilog.write_text("#!/bin/sh\n")
+    with skipping(c, "epilog"):
         c.cancel(job)
-    finally:
-        epilog.write_text(text)
     assert ledger_ids(c) == [int(job)]
     # The next job on that GPU does not wait for the periodic round.
     assert c.out("srun", "--gres=gpu_mem:70G", "bash", "-c", attempt("60G")) == "60G=0"
@@ -258,8 +249,8 @@ def test_a_job_whose_prolog_cannot_reach_slurmctld_waits_for_its_limit(make_clus
 def without_prolog(make_cluster):
     """As for a requeued job that starts again on the same node within two minutes."""
     c = make_cluster(nodes=1)
-    (c.etc / "fraction" / "prolog.d" / "50-slurm-fraction").write_text("#!/bin/sh\n")
-    return c
+    with skipping(c, "prolog"):
+        yield c
 
 
 def test_a_job_whose_prolog_slurm_skips_is_still_limited(without_prolog):

@@ -50,6 +50,14 @@ def unfinished(c):
     return None if done.returncode else [line.split(None, 1) for line in done.stdout.splitlines()]
 
 
+def hurry_requeued(c, queue):
+    """Slurm makes a requeued job wait for two minutes."""
+    for job, reason in queue or ():
+        if reason == "BeginTime":
+            c.run("scontrol", "update", f"JobId={job}", "StartTime=now", user=c.admin, check=False)
+    return queue
+
+
 def assert_no_gpu_was_overbooked(c, jobs):
     shared = 0
     for gpu in gpus(c):
@@ -58,8 +66,8 @@ def assert_no_gpu_was_overbooked(c, jobs):
             at = context["started"]
             present = {int(o["job"]) for o in contexts if o["started"] <= at < (o["ended"] or time.time())}
             wishes = [jobs[job] for job in present]
-            assert len({wish.kind for wish in wishes}) <= 1, present
-            assert sum(wish.mib for wish in wishes) <= GPU_MIB, present
+            assert len({wish.kind for wish in wishes}) <= 1, story(c, *present)
+            assert sum(wish.mib for wish in wishes) <= GPU_MIB, story(c, *present)
             assert context["peak_mib"] <= jobs[int(context["job"])].mib, story(c, context["job"])
             shared += len(wishes) > 1
         assert not [event for event in gpu["events"] if event.get("cause") == "device_full"]
@@ -94,7 +102,7 @@ def assert_every_fraction_has_its_record(c, jobs):
 def test_random_jobs_of_both_modes_get_all_that_they_asked_for_and_no_more(make_cluster, count):
     c = make_cluster(gpus=4, sm_gpus=2)
     jobs = submit_random_jobs(c, count, random.Random(count))
-    c.wait_for(lambda: unfinished(c) == [], timeout=PATIENCE + 5 * count)
+    c.wait_for(lambda: hurry_requeued(c, unfinished(c)) == [], timeout=PATIENCE + 5 * count)
     for job, wish in jobs.items():
         said = [word for word in c.output(job).split() if "=" in word]
         assert said == (["all=0"] if wish.kind == "whole" else ["level=hard", "all=0", "more=3"]), c.output(
@@ -105,12 +113,13 @@ def test_random_jobs_of_both_modes_get_all_that_they_asked_for_and_no_more(make_
     wait_until_clean(c)
 
 
-def story(c, job):
-    """The job's output, and what the daemons said of it. A failure shows only the end of their logs."""
+def story(c, *jobs):
+    """The jobs' output, and what the daemons said of them. A failure shows only the end of their logs."""
     names = ["slurmctld", *(f"{daemon}-{node}" for daemon in ("slurmd", "agent") for node in c.nodes)]
-    mention = re.compile(rf"(?i)(job |JobId=|\[){job}\b|cannot answer|no hard level|is serving")
+    ids = "|".join(map(str, jobs))
+    mention = re.compile(rf"(?i)(job |JobId=|\[)({ids})\b|cannot answer|no hard level|is serving| started on")
     said = [f"{name}: {line}" for name in names for line in c.log(name).splitlines() if mention.search(line)]
-    return "\n".join([f"job {job}: {c.output(job)}", *said])
+    return "\n".join([*(f"job {job}: {c.output(job)}" for job in jobs), *said])
 
 
 def cause_trouble(c, victim, rng):
@@ -120,9 +129,9 @@ def cause_trouble(c, victim, rng):
             rng.choice(processes).kill()
         return
     name = f"{victim}-{node}" if victim in ("agent", "slurmd") else victim
-    waiting = ""
-    if victim == "slurmctld" and c.release < (24, 11):
-        # Until its nodes have registered again, a restarted 22.05 books GPUs twice.
+    # Until its nodes have registered again, a restarted 22.05 books GPUs twice, or starts jobs with none.
+    pause = victim == "slurmctld" and c.release < (24, 11)
+    if pause:
         waiting = ",".join(c.out("squeue", "-h", "--states=PENDING", "--format=%i", user=c.admin).split())
         c.run("scontrol", "hold", waiting, user=c.admin, check=False)
     print(time.strftime("%T"), "stopping", name)
@@ -130,7 +139,7 @@ def cause_trouble(c, victim, rng):
     c.stop(name, signal.SIGKILL if victim in ("agent", "slurmdbd") else signal.SIGTERM)
     time.sleep(rng.uniform(0, 2))
     c.start(name)
-    if waiting:
+    if pause:
         c.wait_for(lambda: "SlurmdStartTime=None" not in c.out("scontrol", "show", "nodes"))
         c.run("scontrol", "release", waiting, user=c.admin, check=False)
 
@@ -148,10 +157,7 @@ def test_soak(make_cluster, count, gpus_per_node):
         assert time.monotonic() < deadline, queue
         if queue is not None and len(queue) < 40:
             jobs.update(submit_random_jobs(c, min(40, count - len(jobs)), rng))
-        for job, reason in queue or ():
-            if reason == "BeginTime":
-                # Slurm makes a requeued job wait for two minutes.
-                c.run("scontrol", "update", f"JobId={job}", "StartTime=now", user=c.admin, check=False)
+        hurry_requeued(c, queue)
         if not victims:
             victims = rng.sample(
                 ["agent", "agent", "agent", "mps", "mps", "slurmd", "slurmctld", "slurmdbd"], 8

@@ -3,7 +3,7 @@
 import json
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from slurm_fraction import config_file
 from slurm_fraction.node import hook
@@ -83,6 +83,18 @@ def paths(c, node="n1"):
     return config_file.load(c.etc / "fraction" / "fraction.yaml").paths.on_node(node)
 
 
+@contextmanager
+def skipping(c, hook_name):
+    """Have Slurm's call of our `prolog` or `epilog` do nothing."""
+    script = c.etc / "fraction" / f"{hook_name}.d" / "50-slurm-fraction"
+    text = script.read_text()
+    script.write_text("#!/bin/sh\n")
+    try:
+        yield
+    finally:
+        script.write_text(text)
+
+
 def view(c, node="n1"):
     return hook.call(str(paths(c, node).socket), {"op": "view"}, 30)["view"]
 
@@ -124,9 +136,9 @@ def leftovers(c):
         where = paths(c, node)
         left += [f"{node}: ledger entry {job}" for job in ledger_ids(c, node)]
         left += [f"{node}: process {p.pid} {p.name}" for p in mps_processes(c, node)]
-        kept = {"jobs", "agent.sock", "hooks.sock", "agent.lock"}
+        kept = {"jobs", "whole", "agent.sock", "hooks.sock", "agent.lock"}
         left += [f"{node}: {name}" for name in {*os.listdir(where.run_dir)} - kept]
-        left += [f"{node}: jobs/{name}" for name in os.listdir(where.run_dir / "jobs")]
+        left += [f"{node}: {path}" for name in ("jobs", "whole") for path in where.run_dir.glob(f"{name}/*")]
         for pattern in ("job_*", "slurm-fraction*"):
             left += [str(path) for path in where.cgroup_root.glob(f"*.slice/*slurmstepd.scope/{pattern}")]
     return left
