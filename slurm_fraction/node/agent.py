@@ -220,7 +220,7 @@ class Agent:
         """Put back whatever of a running job's enforcement is missing."""
         with self._lock(job.id):
             directory = self.directory(job.id)
-            if not (directory.has(RELEASED) or directory.has(REFUSED)):
+            if not (job.ending or directory.has(RELEASED) or directory.has(REFUSED)):
                 self._enforce(job)
 
     def release(self, job_id: int) -> None:

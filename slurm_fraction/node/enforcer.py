@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from slurm_fraction.commands import CommandError, CommandTimeout
 from slurm_fraction.config import NodePaths
 from slurm_fraction.errors import FractionError, describe
 from slurm_fraction.node.background import Background
@@ -19,6 +20,7 @@ from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.sampler import Sample
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.watchdog import Watchdog
+from slurm_fraction.nvidia.daemon import MpsError, MpsMissing
 from slurm_fraction.request import Level, Mode
 from slurm_fraction.slurm.jobs import Controller
 from slurm_fraction.slurm.steps import Steps
@@ -88,9 +90,14 @@ class Enforcer:
                 self._watchdog.watch(uuid)
             if not started:
                 directory.open_to(job.uid)
-                if job.request.mode is Mode.SM:
-                    self._revive(job, try_client=self._tried_at.get(job.uuids[0], 0.0) <= arrived_at)
-            self._supervisor.ensure(job, started)
+            try:
+                self._prepare_mps(job, started, arrived_at)
+            except (CommandTimeout, MpsMissing):
+                raise
+            except (CommandError, MpsError) as error:
+                # A daemon or server that died under our hands is replaced by going through it again.
+                log.warning("job %d: setting up MPS once more: %s", job.id, describe(error))
+                self._prepare_mps(job, started, arrived_at)
             if not started:
                 for uuid in job.uuids:
                     self._reclaim(uuid)
@@ -102,6 +109,11 @@ class Enforcer:
                 self._renew_cap(job)
             else:
                 self._let_start(job)
+
+    def _prepare_mps(self, job: Job, started: bool, arrived_at: float) -> None:
+        if not started and job.request.mode is Mode.SM:
+            self._revive(job, try_client=self._tried_at.get(job.uuids[0], 0.0) <= arrived_at)
+        self._supervisor.ensure(job, started)
 
     def _environment(self, job: Job) -> Iterator[str]:
         """Lines for the TaskProlog, which builds CUDA_VISIBLE_DEVICES from those that start with `gpu`."""

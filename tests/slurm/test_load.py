@@ -33,6 +33,12 @@ class Wish:
         """
         return c.sbatch(f"--gres=gpu_mem:{self.mib}M,mode:{self.kind}", script=script, user=self.user)
 
+    def kept_its_limit(self, said):
+        """A fraction can lose its work with an MPS server, but never its cap."""
+        if self.kind == "whole":
+            return "all=0" in said
+        return [word for word in said if word.startswith(("level=", "more="))] == ["level=hard", "more=3"]
+
 
 def submit_random_jobs(c, count, rng):
     jobs = {}
@@ -46,15 +52,16 @@ def submit_random_jobs(c, count, rng):
 
 def unfinished(c):
     """None while slurmctld does not answer."""
-    done = c.run("squeue", "--noheader", "--format=%i %r", user=c.admin, check=False)
-    return None if done.returncode else [line.split(None, 1) for line in done.stdout.splitlines()]
+    argv = ["squeue", "--noheader", "--format=%i %S %r"]
+    done = c.run(*argv, user=c.admin, check=False, env={"SLURM_TIME_FORMAT": "%s"})
+    return None if done.returncode else [line.split(None, 2) for line in done.stdout.splitlines()]
 
 
 def hurry_requeued(c, queue):
     """Slurm makes a requeued job wait for two minutes."""
-    for job, reason in queue or ():
-        if reason == "BeginTime":
-            c.run("scontrol", "update", f"JobId={job}", "StartTime=now", user=c.admin, check=False)
+    for job, start, reason in queue or ():
+        if reason == "BeginTime" and start.isdigit() and int(start) > time.time() + 10:
+            c.hurry(job, check=False)
     return queue
 
 
@@ -169,12 +176,8 @@ def test_soak(make_cluster, count, gpus_per_node):
 
     print(f"{count} jobs, {troubles} kills")
     assert_no_gpu_was_overbooked(c, jobs)
-    for job, wish in jobs.items():
-        said = [word for word in c.output(job).split() if word.startswith(("level=", "more="))]
-        if wish.kind != "whole":
-            assert said == ["level=hard", "more=3"], story(c, job)
-        else:
-            assert "all=0" in c.output(job).split(), story(c, job)
+    wrong = [job for job, wish in jobs.items() if not wish.kept_its_limit(c.output(job).split())]
+    assert not wrong, story(c, *wrong)
     assert_every_fraction_has_its_record(c, jobs)
     wait_until_clean(c)
     assert not c.out("sinfo", "--noheader", "--states=drain,down", "--format=%N", user=c.admin)

@@ -263,9 +263,11 @@ class Cluster:
         wait_for(printed, f"job {job} to print {text!r}", timeout)
         return self.output(job)
 
-    def hurry(self, job, user=None):
+    def hurry(self, job, user=None, check=True):
         """Spare a requeued job its two minutes. slurmd rejects a run in the requeue's own second."""
-        self.run("scontrol", "update", f"JobId={job}", "StartTime=now+2", user=user or self.admin)
+        self.run(
+            "scontrol", "update", f"JobId={job}", "StartTime=now+2", user=user or self.admin, check=check
+        )
 
     def sacct(self, job, field):
         return self.out("sacct", "-nXP", f"--jobs={job}", f"--format={field}", user=self.admin)

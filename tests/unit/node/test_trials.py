@@ -1,4 +1,4 @@
-"""How often a shared MPS server is tried with a client before jobs start."""
+"""How often MPS is tried, with a client or after an error, before jobs start."""
 
 import time
 from types import SimpleNamespace
@@ -6,6 +6,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from slurm_fraction.commands import CommandError, CommandTimeout
 from slurm_fraction.errors import FractionError
 from slurm_fraction.node.enforcer import Enforcer
 from slurm_fraction.request import Level, Mode, Request
@@ -14,7 +15,7 @@ from slurm_fraction.request import Level, Mode, Request
 class Node:
     def __init__(self, run_dir):
         self.trials, self.broken = [], False
-        supervisor = MagicMock(revive_shared_server=self._revive)
+        self.supervisor = supervisor = MagicMock(revive_shared_server=self._revive)
         ledger, gpus, steps, caps, watchdog, slurm, background = (MagicMock() for _ in range(7))
         paths = SimpleNamespace(run_dir=run_dir)
         self._enforcer = Enforcer(paths, ledger, gpus, steps, caps, supervisor, watchdog, slurm, background)
@@ -58,3 +59,17 @@ def test_a_trial_that_ended_in_an_error_serves_nobody(node):
     node.broken = False
     node.enforce(2, together)
     assert node.trials == [2]
+
+
+def test_mps_that_dies_while_a_job_is_set_up_costs_the_job_nothing(node):
+    node.supervisor.ensure.side_effect = [CommandError(["control"], "exited 1"), None]
+    node.enforce(1)
+    assert node.supervisor.ensure.call_count == 2
+
+
+@pytest.mark.parametrize(("error", "attempts"), [(CommandError, 2), (CommandTimeout, 1)])
+def test_mps_that_keeps_failing_or_hangs_refuses_the_job(node, error, attempts):
+    node.supervisor.ensure.side_effect = error(["control"], "failed")
+    with pytest.raises(error):
+        node.enforce(1)
+    assert node.supervisor.ensure.call_count == attempts
