@@ -119,7 +119,8 @@ def test_a_hundred_jobs_leave_nothing_behind(cluster):
         directories = {path.name for path in SCOPE.iterdir() if path.is_dir()} - {"slurmd", "system"}
         node = c.driver.state()["nodes"]["n1"]
         contexts = [process for gpu in node["gpus"] for process in gpu["processes"]]
-        return [*directories, *limits(c), *contexts, *(c.sandbox.run_dir("n1") / "jobs").iterdir()]
+        words = [path for name in ("jobs", "whole") for path in c.sandbox.run_dir("n1").glob(f"{name}/*")]
+        return [*directories, *limits(c), *contexts, *words]
 
     # The sizes differ, so a limit that outlived its cgroup would show in a later job.
     sizes = {
@@ -136,7 +137,7 @@ def test_a_hundred_jobs_leave_nothing_behind(cluster):
         assert [int(c.output(f"{job}_{task}")) for task in range(1, 26)] == [gib * 1024] * 25
     c.wait_for(lambda: not traces() or print(traces()), "the jobs' traces to go")
     assert int(c.out("srun", "--gres=gpu:1", *TOTAL.split())) == 81920
-    assert c.node_state("n1") in ("idle", "completing")
+    c.wait_for(lambda: c.node_state("n1") == "idle" and not traces(), "the whole-GPU job to go")
 
 
 def test_selftest_passes_and_removes_its_cgroups(cluster):
