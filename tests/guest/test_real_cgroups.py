@@ -137,7 +137,9 @@ def test_a_hundred_jobs_leave_nothing_behind(cluster):
         assert [int(c.output(f"{job}_{task}")) for task in range(1, 26)] == [gib * 1024] * 25
     c.wait_for(lambda: not traces() or print(traces()), "the jobs' traces to go")
     assert int(c.out("srun", "--gres=gpu:1", *TOTAL.split())) == 81920
-    c.wait_for(lambda: c.node_state("n1") == "idle" and not traces(), "the whole-GPU job to go")
+    # Asked about one node, slurmctld gives the allocation as it was at the last question about all.
+    c.wait_for(lambda: c.out("sinfo", "--noheader", "--format=%T") == "idle", "the node to be idle")
+    assert not traces()
 
 
 def test_selftest_passes_and_removes_its_cgroups(cluster):
