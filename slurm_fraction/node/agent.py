@@ -48,7 +48,7 @@ class Agent:
         self.node = node
         self.paths = paths = config.paths.on_node(node)
         client = SlurmClient(config.paths.slurm_bin_dir)
-        self._steps = steps = Steps(node, paths.cgroup_root)
+        self._steps = steps = Steps(node, paths.cgroup_root, client)
         #: Jobs that Slurm has said hold no shards here, and that have no claim to show it.
         self.bystanders: set[int] = set()
         self.claims = whole_gpus.Claims(paths.run_dir, node)

@@ -15,7 +15,7 @@ from slurm_fraction.nvidia.cgroups import Hierarchy
 from slurm_fraction.nvidia.nvml import Device, Limit, NvmlError
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.node import caps_device_memory
-from slurm_fraction.slurm.steps import Steps, has_step
+from slurm_fraction.slurm.steps import Steps
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +54,6 @@ class Caps:
                 )
             self._obstacles[device.uuid] = time.monotonic(), (obstacle := found)
         return obstacle
-
-    def has_step(self, job: Job) -> bool:
-        """Then it should have a cgroup too. This needs no lock."""
-        return has_step(self._client, self._steps.node, job.id)
 
     def give_up(self, job: Job, reason: str) -> None:
         """The probe passed, but a real job could not be capped."""

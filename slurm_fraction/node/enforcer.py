@@ -161,7 +161,7 @@ class Enforcer:
             if cgroup and self._adopt_cgroup(job, cgroup):
                 return
             if not cgroup and time.monotonic() - checked > _CGROUP_PATIENCE:
-                has_step = self._caps.has_step(job)
+                has_step = self._steps.has_step(job.id)
                 if had_step and has_step:
                     raise FractionError("Slurm makes no cgroup for jobs; set ProctrackType=proctrack/cgroup")
                 checked, had_step = time.monotonic(), has_step

@@ -27,22 +27,12 @@ def jobs_with_steps() -> set[int]:
     return {job for process in Process.all() if (job := _job_of_stepd(process)) is not None}
 
 
-def has_step(client: SlurmClient, node: str, job_id: int) -> bool:
-    """Whether a job has a step on this very node. It costs slurmctld nothing."""
-    if job_id not in jobs_with_steps():
-        return False
-    try:
-        client.run("scontrol", "listpids", str(job_id), node)
-    except CommandError as error:
-        return not re.search("does not exist|no steps", error.output)
-    return True
-
-
 class Steps:
     """The job steps of one node."""
 
-    def __init__(self, node: str, cgroup_root: Path) -> None:
-        self.node = node
+    def __init__(self, node: str, cgroup_root: Path, client: SlurmClient) -> None:
+        self._node = node
+        self._client = client
         self._root = cgroup_root
         self._sluids: dict[str, int | None] = {}
         self._scope_names = (f"{node}_slurmstepd.scope", "slurmstepd.scope")
@@ -51,6 +41,16 @@ class Steps:
             rf"(?m)^0::((?:/[^/]+\.slice)*/(?:{re.escape(node)}_)?slurmstepd\.scope/[^/\n]+)"
         )
         self._v1 = re.compile(r"(?m)^\d+:[^:]*freezer[^:]*:/slurm[^/]*/uid_\d+/job_(\d+)(?:/|$)")
+
+    def has_step(self, job_id: int) -> bool:
+        """Whether a job has a step on this very node. It costs slurmctld nothing."""
+        if job_id not in jobs_with_steps():
+            return False
+        try:
+            self._client.run("scontrol", "listpids", str(job_id), self._node)
+        except CommandError as error:
+            return not re.search("does not exist|no steps", error.output)
+        return True
 
     def scope(self) -> Path | None:
         """The cgroup v2 directory that holds Slurm's jobs. It exists once slurmd has started."""

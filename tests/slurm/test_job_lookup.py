@@ -9,7 +9,7 @@ import pytest
 from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm import jobs, pyslurm_jobs
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.steps import has_step
+from slurm_fraction.slurm.steps import Steps
 
 
 @pytest.fixture
@@ -40,13 +40,14 @@ def running(c, *options):
     return job
 
 
-def test_a_step_counts_only_on_its_own_node(client, c):
+def test_a_step_counts_only_on_its_own_node(client, c, tmp_path):
+    n1, n2 = (Steps(node, tmp_path, client) for node in c.nodes)
     job = c.sbatch("--nodes=2", script="echo on $SLURMD_NODENAME; sleep 600")
     c.wait_output(job, "on n1")
-    assert [has_step(client, node, int(job)) for node in ("n1", "n2")] == [True, False]
+    assert [node.has_step(int(job)) for node in (n1, n2)] == [True, False]
     other = c.sbatch("--nodelist=n2", script="echo ready; sleep 600")
     c.wait_output(other, "ready")
-    assert not has_step(client, "n2", int(job))
+    assert not n2.has_step(int(job))
 
 
 def test_unknown_job(slurm):

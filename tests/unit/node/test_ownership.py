@@ -57,7 +57,7 @@ def test_a_name_cannot_shift_the_fields_of_stat(spawn):
 )
 def test_only_slurms_own_cgroups_name_a_job(monkeypatch, tmp_path, membership, job):
     monkeypatch.setattr(steps, "read_proc", lambda pid, name: membership if name == "cgroup" else "")
-    assert steps.Steps("n1", tmp_path).job_of(Process.find(os.getpid())) == job
+    assert steps.Steps("n1", tmp_path, None).job_of(Process.find(os.getpid())) == job
 
 
 def test_a_cgroup_named_by_sluid_is_known_by_its_slurmstepd(tmp_path, spawn):
@@ -69,7 +69,7 @@ def test_a_cgroup_named_by_sluid_is_known_by_its_slurmstepd(tmp_path, spawn):
         leaf = scope / sluid / "step_extern" / "slurm"
         leaf.mkdir(parents=True)
         (leaf / "cgroup.procs").write_text(f"{process.pid}\n")
-    node = steps.Steps("n1", tmp_path)
+    node = steps.Steps("n1", tmp_path, None)
     assert node.scope() == scope
     assert node.cgroup_of_job(scope, 7) == scope / "s4E1MAP87CAF00"
     assert node.cgroup_of_job(scope, 8) is None
