@@ -137,8 +137,7 @@ def test_a_hundred_jobs_leave_nothing_behind(cluster):
         assert [int(c.output(f"{job}_{task}")) for task in range(1, 26)] == [gib * 1024] * 25
     c.wait_for(lambda: not traces() or print(traces()), "the jobs' traces to go")
     assert int(c.out("srun", "--gres=gpu:1", *TOTAL.split())) == 81920
-    # Asked about one node, slurmctld gives the allocation as it was at the last question about all.
-    c.wait_for(lambda: c.out("sinfo", "--noheader", "--format=%T") == "idle", "the node to be idle")
+    c.wait_for(lambda: c.node_state("n1") == "idle", "the node to be idle")
     assert not traces()
 
 

@@ -307,7 +307,9 @@ class Cluster:
 
     def node_state(self, node):
         """Such as `idle`, `mixed` or `drained`."""
-        return self.out("sinfo", "--noheader", f"--nodes={node}", "--format=%T", user=self.admin)
+        # Asked about one node, slurmctld gives the allocation as it was at the last question about all.
+        listing = self.out("sinfo", "--noheader", "--Node", "--format=%N %T", user=self.admin)
+        return dict(line.split() for line in listing.splitlines())[node]
 
     # Daemons: munged, mariadb, slurmdbd, slurmctld, slurmd-NODE, agent-NODE, planner.
 
