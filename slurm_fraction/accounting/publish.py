@@ -9,7 +9,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from slurm_fraction.accounting.delivery import Delivery, Timing, Write
-from slurm_fraction.accounting.part import Part
 from slurm_fraction.accounting.spool import Spool
 from slurm_fraction.config import RecordField
 from slurm_fraction.errors import FractionError, describe
@@ -35,7 +34,8 @@ class Publisher:
         self._timing = timing or Timing()
         self._retention = Retention(slurm, self._timing.purge_margin)
         self._woken = threading.Event()
-        self._deliveries: dict[Part, Delivery] = {}
+        #: By the part's `id`. A busy node guards thousands, and hashing them all would be most of a pass.
+        self._deliveries: dict[int, Delivery] = {}
 
     def wake(self) -> None:
         """Say that the spool has a new part."""
@@ -72,7 +72,7 @@ class Publisher:
         """Serve the parts that are due with one sacct call. Return the time until the next is due."""
         now = time.monotonic()
         self._deliveries = {
-            part: self._deliveries.get(part)
+            id(part): self._deliveries.get(id(part))
             or Delivery(part, self._db, self._retention, self._field, self._timing, now)
             for part in self._spool.parts()
         }

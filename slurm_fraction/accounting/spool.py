@@ -25,8 +25,8 @@ class Spool:
         self._directory = state_dir / "spool"
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._lock = threading.Lock()
-        self._parts: dict[Path, Part] = {}
-        self._delivered: set[Path] = set()
+        self._parts: dict[str, Part] = {}
+        self._delivered: set[str] = set()
         for unfinished in self._directory.glob("*.tmp"):
             unfinished.unlink()
         for path in sorted(self._directory.glob("*.json")):
@@ -34,13 +34,14 @@ class Spool:
 
     def add(self, part: Part) -> None:
         """Keep a part. The first one for a run and node stays."""
-        path = self._path(part)
+        name = _name(part)
         with self._lock:
-            if path in self._parts:
+            if name in self._parts:
                 return
-            self._parts[path] = part
+            self._parts[name] = part
             try:
-                _write_durably(path, json.dumps({"version": _VERSION, "part": asdict(part)}))
+                text = json.dumps({"version": _VERSION, "part": asdict(part)})
+                _write_durably(self._directory / name, text)
             except OSError as error:
                 log.error("job %s: its usage is kept in memory only: %s", part.run.address, error)
 
@@ -51,15 +52,15 @@ class Spool:
     def mark(self, part: Part, *, delivered: bool) -> None:
         """Note whether sacct shows the part. It stays here a little longer, in case it is overwritten."""
         with self._lock:
-            (self._delivered.add if delivered else self._delivered.discard)(self._path(part))
+            (self._delivered.add if delivered else self._delivered.discard)(_name(part))
 
     def remove(self, part: Part) -> None:
-        path = self._path(part)
+        name = _name(part)
         with self._lock:
-            self._parts.pop(path, None)
-            self._delivered.discard(path)
+            self._parts.pop(name, None)
+            self._delivered.discard(name)
             try:
-                path.unlink(missing_ok=True)
+                (self._directory / name).unlink(missing_ok=True)
             except OSError as error:
                 log.error("job %s: cannot drop it from the spool: %s", part.run.address, error)
 
@@ -68,15 +69,12 @@ class Spool:
         with self._lock:
             return len(self._parts) - len(self._delivered)
 
-    def _path(self, part: Part) -> Path:
-        return self._directory / f"{part.run.job_id}-{part.run.start_time}-{part.node}.json"
-
     def _load(self, path: Path) -> None:
         try:
             part = _decode(path.read_text(encoding="utf-8"))
-            if self._path(part) != path:
+            if _name(part) != path.name:
                 raise ValueError("its name and content disagree")
-            self._parts[path] = part
+            self._parts[path.name] = part
         except (OSError, ValueError, KeyError, TypeError) as error:
             aside = path.with_suffix(".unreadable")
             log.error("cannot read %s (%r); setting it aside as %s", path, error, aside.name)
@@ -84,6 +82,10 @@ class Spool:
                 path.replace(aside)
             except OSError as failure:
                 log.error("cannot set %s aside: %s", path, failure)
+
+
+def _name(part: Part) -> str:
+    return f"{part.run.job_id}-{part.run.start_time}-{part.node}.json"
 
 
 def _decode(text: str) -> Part:
