@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import logging
 import os
@@ -29,6 +30,9 @@ from slurm_fraction.slurm.node import local_node_name
 
 log = logging.getLogger(__name__)
 
+#: From glibc's malloc.h.
+_M_ARENA_MAX = -8
+
 
 def claim_directory(directory: Path, mode: int) -> None:
     """Create a directory, and make sure that no other user could put anything in its place."""
@@ -50,6 +54,15 @@ def _be_the_only_agent(run_dir: Path) -> None:
         fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise FractionError(f"another agent is using {run_dir}") from None
+
+
+def _limit_malloc_arenas() -> None:
+    """glibc allows eight for each core, and every job's threads would leave freed memory in another.
+
+    Not through MALLOC_ARENA_MAX, which the MPS servers would inherit.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 2)
 
 
 def _tell_systemd(state: str) -> None:
@@ -94,6 +107,7 @@ def _listen(agent: Agent, observer: Observer, misnamed: Callable[[str], None]) -
 def serve(config: Config, node: str | None) -> None:
     """Run until SIGTERM or SIGINT. Running jobs keep their limits and their MPS daemons."""
     os.umask(0o022)
+    _limit_malloc_arenas()
     client = SlurmClient(config.paths.slurm_bin_dir)
     # Before slurmd has started, and for `slurmd -N`, only an earlier prolog can have told us the name.
     learned_name = None if node else config.paths.on_node("").state_dir / "node"
