@@ -1,11 +1,11 @@
 """Whether one agent grows while thousands of jobs come and go.
 
-    PYTHONPATH=tests python benchmarks/agent_growth.py [--rounds 10] [--jobs 300] [--driver 615]
+    PYTHONPATH=tests python benchmarks/agent_growth.py [--rounds 20] [--jobs 300] [--driver 615]
 
 The soak kills its agents too often to show this. Here one agent serves 8 GPUs throughout: fractions of
 both modes and whole-GPU jobs, each with a process that holds memory. After every round its resident memory,
-threads and open files are read. A record stays in the spool until slurmctld has forgotten its job, here
-for about three minutes, so the first half of the rounds is the warm-up. Exits 1 if the agent grew after that.
+threads and open files are read. A record stays in the spool until slurmctld has forgotten its job, by
+default for seven minutes, so the first half of the rounds is the warm-up. Exits 1 if the agent grows later.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def run_round(cluster, jobs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--jobs", type=int, default=300, help="in each round; a multiple of 20")
     parser.add_argument("--driver", type=int, default=615)
     args = parser.parse_args()
@@ -56,7 +56,7 @@ def main():
         parser.error("it needs two rounds or more, each of a multiple of 20 jobs")
     report, sizes = sys.stdout, []
 
-    sandbox = start_cluster(nodes=1, gpus=8, sm_gpus=4, driver=args.driver, slurm_conf="MinJobAge=10")
+    sandbox = start_cluster(nodes=1, gpus=8, sm_gpus=4, driver=args.driver)
     with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet), sandbox as cluster:
         agent = cluster.pid("agent-n1")
         for done in range(args.jobs, args.rounds * args.jobs + 1, args.jobs):
