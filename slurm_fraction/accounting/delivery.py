@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from slurm_fraction.accounting import fields
-from slurm_fraction.accounting.part import Part
+from slurm_fraction.accounting.part import Part, Run
 from slurm_fraction.accounting.tally import Tally, nodes_of
 from slurm_fraction.config import RecordField
 from slurm_fraction.record import Record
@@ -81,7 +81,7 @@ class Delivery:
     def step(self, rows: Sequence[JobRow], now: float) -> Write | None:
         """Take in a fresh reading. A returned write is to be made at once, and followed by `wrote`."""
         job = [row for row in rows if row.job_id == self.part.run.job_id]
-        row = _row_of(self.part.run.start_time, job)
+        row = _row_of(self.part.run, job)
         if row is None or row.end is None:
             if now - self._created > self._timing.abandon_after:
                 self._give_up("sacct never showed its end")
@@ -118,7 +118,7 @@ class Delivery:
         """Undo a write that hit the next run, because the job was requeued between our read and our write."""
         for row in job[job.index(own) + 1 :]:
             for field, record in fields.trusted_records(row.comments):
-                if record.number("run") == self.part.run.start_time:
+                if self.part.run.is_named_by(record):
                     change = fields.clearing(field, row.comments, self._db.survives)
                     if self._field == "Comment":
                         change.update(fields.clearing("Comment", row.comments, self._db.survives))
@@ -216,11 +216,11 @@ def _next(beat: float, now: float) -> float:
     return (math.floor(now / beat) + 1) * beat
 
 
-def _row_of(start_time: int, job: Sequence[JobRow]) -> JobRow | None:
-    """The row of the run that started then. A resize adds a row, which may start at the resize."""
-    starts: set[int | None] = {start_time}
+def _row_of(run: Run, job: Sequence[JobRow]) -> JobRow | None:
+    """The run's last row. A resize adds a row, which may start at the resize."""
+    starts: set[int | None] = {run.start_time}
     for row in job:
-        if row.start is not None and row.start in starts:
+        if row.start is not None and row.start in starts and (row.submit or 0) >= run.submit_time:
             if row.state != "RESIZING":
                 return row
             starts.add(row.end)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+from slurm_fraction.record import Record
 from slurm_fraction.request import Level, Request
 
 
@@ -19,7 +20,7 @@ class End(str, Enum):
 
 @dataclass(frozen=True)
 class Run:
-    """One run of a job. A requeued job has several, each with its own start time."""
+    """One run of a job. A requeued job has several, and two of them may start in the same second."""
 
     #: The raw id, which differs for each array task and heterogeneous component.
     job_id: int
@@ -30,6 +31,11 @@ class Run:
     restart_count: int
     #: The nodes that hold a fraction for this run.
     nodes: tuple[str, ...]
+    #: Slurm's SubmitTime, which each requeue advances. Unlike the restart count, every sacct shows it.
+    submit_time: int = 0
+
+    def is_named_by(self, record: Record) -> bool:
+        return (record.number("run"), record.number("restarts") or 0) == (self.start_time, self.restart_count)
 
 
 @dataclass(frozen=True)

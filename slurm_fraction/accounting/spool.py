@@ -85,7 +85,7 @@ class Spool:
 
 
 def _name(part: Part) -> str:
-    return f"{part.run.job_id}-{part.run.start_time}-{part.node}.json"
+    return f"{part.run.job_id}-{part.run.start_time}-{part.run.restart_count}-{part.node}.json"
 
 
 def _decode(text: str) -> Part:
@@ -98,7 +98,8 @@ def _decode(text: str) -> Part:
     fields["request"] = Request(**{**request, "mode": Mode(request["mode"])})
     part = Part(**{**fields, "level": Level(fields["level"]), "end": End(fields["end"])})
     measured = (part.peak_mib, part.avg_mib, part.sm_pct, part.gpu_mib)
-    numbers = (part.run.job_id, part.run.start_time, part.gpus, part.req_mib, part.limit_mib)
+    identity = (part.run.job_id, part.run.start_time, part.run.restart_count, part.run.submit_time)
+    numbers = (*identity, part.gpus, part.req_mib, part.limit_mib)
     if not all(isinstance(n, int) and n >= 0 for n in (*numbers, *(n for n in measured if n is not None))):
         raise ValueError("a figure is no whole number")
     # sacct refuses a whole list for one bad id, which would hold up every other record.

@@ -54,7 +54,7 @@ class Tally:
     def of_record(cls, record: Record, part: Part) -> Tally | None:
         """What `record` sums, or None if it is not a node's record of the run that `part` belongs to."""
         nodes = len(nodes_of(part))
-        if record.number("run") != part.run.start_time or (record.number("nodes") or 1) != nodes:
+        if not part.run.is_named_by(record) or (record.number("nodes") or 1) != nodes:
             return None
         seen, everyone = record.text("seen"), (1 << nodes) - 1
         try:
@@ -113,6 +113,7 @@ class Tally:
             gpu_mib=self.gpu_mib,
             nodes=nodes if nodes > 1 else None,
             run=part.run.start_time,
+            restarts=part.run.restart_count or None,
         )
         if self.count == nodes:
             return record

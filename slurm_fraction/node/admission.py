@@ -75,6 +75,7 @@ class Admission:
         uuids = [share.uuid for share in shares]
         levels = {self.level(self._gpus.device(uuid)) for uuid in uuids}
         level = Level.WATCHED if Level.WATCHED in levels else Level.HARD
-        run = Run(found.id, found.address, found.start_time, found.restart_count, tuple(found.shards))
+        nodes = tuple(found.shards)
+        run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
         layout = self._supervisor.choose(request, level, uuids)
         return Job(run, found.uid, request, level, layout, shares, self._boot_id, time.time())

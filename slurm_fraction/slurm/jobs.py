@@ -42,6 +42,7 @@ class Job:
     address: str
     uid: int
     state: str
+    submit_time: int
     start_time: int
     restart_count: int
     admin_comment: str
@@ -152,6 +153,7 @@ def parse_job(text: str) -> Job:
         address=_address(heading),
         uid=int(only(r"UserId=.*?\((\d+)\) GroupId=")),
         state=only(r"JobState=(\w+)"),
+        submit_time=int(only(r"SubmitTime=(\d+)")),
         start_time=int(start) if start.isdigit() else 0,
         restart_count=int(only(r"Requeue=\d+ Restarts=(\d+)")),
         admin_comment=only(r"AdminComment=(.*)", "").strip(),

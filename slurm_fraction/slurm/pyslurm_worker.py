@@ -39,6 +39,7 @@ def _describe(job: Any) -> dict[str, Any]:
         "address": address,
         "uid": job.user_id,
         "state": job.state,
+        "submit_time": job.submit_time or 0,
         "start_time": job.start_time or 0,
         "restart_count": job.requeue_count or 0,
         "admin_comment": (job.admin_comment or "").strip(),

@@ -66,7 +66,7 @@ def test_allocations(slurm, c):
     for job in (whole, fraction, plain):
         assert (job.address, job.uid, job.restart_count) == (str(job.id), pwd.getpwnam(c.alice).pw_uid, 0)
         assert job.holds_resources
-        assert started - 1 <= job.start_time <= time.time()
+        assert started - 1 <= job.submit_time <= job.start_time <= time.time()
 
 
 def test_each_array_task_and_component_has_its_own_address(slurm, c):

@@ -80,6 +80,7 @@ def test_no_run_of_a_requeued_job_gets_anothers_figures(c):
     # Before 26.05, sacctmgr reaches the first run only until the second has a row.
     assert peaks[0] in ((5,) if c.release >= (26, 5) else (5, None))
     assert peaks[1:] == [2]
+    assert record_in(runs[1]).number("restarts") == 1
 
 
 def test_a_lost_node_leaves_the_request_and_reports_when_it_is_back(c):

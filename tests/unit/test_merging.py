@@ -88,8 +88,28 @@ def test_the_order_of_merging_does_not_matter():
     assert records == {("watched", 4, 20480, 20480, 1002, 2, None, "over_limit")}
 
 
-def test_another_runs_record_is_never_merged():
-    earlier = part(run(start_time=500, nodes=("n1", "n2")))
+def test_two_runs_that_start_in_one_second_each_keep_to_their_own_row():
+    first = part(replace(run(), submit_time=900), peak_mib=5000)
+    second = part(replace(run(), submit_time=1000, restart_count=1), peak_mib=2000)
+    empty = {"AdminComment": REQUEST, "SystemComment": "", "Comment": ""}
+    rows = [
+        replace(ROW, state="REQUEUED", end=1000, comments=dict(empty), sluid="sA"),
+        replace(ROW, submit=1000, comments=dict(empty), sluid="sB"),
+    ]
+    db, retention = Accounting(SlurmClient()), Retention(SlurmClient(), 0)
+    earlier, later = (Delivery(each, db, retention, "AdminComment", Timing(), 0) for each in (first, second))
+    assert later.step(rows[:1], 1) is None
+    for delivery, row in zip((earlier, later), rows):
+        write = delivery.step(rows, 2)
+        assert write.target == (f"jobid={row.sluid}",)
+        row.comments.update(write.comments)
+    assert [record_in(row.comments["AdminComment"]).peak_mib for row in rows] == [5000, 2000]
+    assert (earlier.step(rows, 3), later.step(rows, 3)) == (None, None)
+
+
+@pytest.mark.parametrize("differing", [{"start_time": 500}, {"restart_count": 1}])
+def test_another_runs_record_is_never_merged(differing):
+    earlier = part(replace(run(nodes=("n1", "n2")), **differing))
     assert (
         Tally.of_record(Tally.of_part(earlier).record(earlier), part(run(nodes=("n1", "n2")), "n2")) is None
     )

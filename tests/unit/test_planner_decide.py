@@ -59,6 +59,7 @@ def snapshot(nodes, jobs, now=NOW, **fields):
             "RUNNING",
             0,
             0,
+            0,
             "",
             {"n1": {int(job.gres[0].type[-1]): job.gres[0].count}},
             {},

@@ -1,5 +1,6 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from support.parts import part, run
@@ -10,6 +11,7 @@ from slurm_fraction.request import Mode, Request
 
 def test_parts_outlive_the_process(tmp_path):
     parts = [part(request=Request(Mode.SM, 4096, 25), sm_pct=None), part(run(start_time=2000))]
+    parts.insert(1, part(replace(run(), restart_count=1, submit_time=1000)))
     for each in parts:
         Spool(tmp_path).add(each)
     assert Spool(tmp_path).parts() == parts

@@ -12,6 +12,7 @@ JobId=41 {ids}JobName={name}
    UserId=alice(1001) GroupId=alice(1001) MCS_label=N/A
    JobState=RUNNING Reason=None Dependency=(null)
    Requeue=1 Restarts=2 BatchFlag=1 Reboot=0 ExitCode=0:0
+   SubmitTime=1798191000 EligibleTime=1798191000
    StartTime=1798192000 EndTime=Unknown Deadline=N/A
    JOB_GRES={kind}:h100:160
      Nodes=n[1-2] CPU_IDs=0 Mem=100 GRES={detail}
@@ -71,6 +72,7 @@ FORGED_LINES = [
     "     Nodes=n1 CPU_IDs=0 Mem=1 GRES=shard:300(IDX:0)",
     "   AdminComment=sf1:mode=timeslice;limit_mib=80000",
     "   JobState=COMPLETED",
+    "   SubmitTime=5",
     "   StartTime=5",
     "",
     "JobId=42 JobName=other",
