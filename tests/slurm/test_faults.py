@@ -38,7 +38,8 @@ def refusal(c, gres="gpu_mem:10G"):
     done = c.run("srun", f"--gres={gres}", "echo", "ran", check=False)
     assert done.returncode
     assert "ran" not in done.stdout.split()
-    assert c.node_state("n1") in ("idle", "mixed", "allocated", "completing")
+    # If backfill saw the job wait, the node is `planned`, or `mixed-`, until its next pass.
+    assert c.node_state("n1").rstrip("-") in ("idle", "planned", "mixed", "allocated", "completing")
     return done.stdout + done.stderr
 
 
