@@ -25,6 +25,8 @@ CGROUPS = Path("/sys/fs/cgroup")
 SCOPE = CGROUPS / "system.slice/n1_slurmstepd.scope"
 UNIT = "slurm-fraction-agent.service"
 TOTAL = "nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits"
+#: slurmstepd gives its own cgroup a second to empty, and says so in the job's output if it hears nothing.
+STEPD_TIMEOUT = re.compile(r".*Timeout waiting for \S+/slurm/cgroup\.events to become empty\.")
 
 
 @pytest.fixture(scope="module", params=["Alloc", "Alloc,Contain,RunInJob"])
@@ -134,7 +136,8 @@ def test_a_hundred_jobs_leave_nothing_behind(cluster):
     c.wait_for(all_ended, "the jobs to end", timeout=4 * PATIENCE)
     for job, gib in sizes.items():
         c.wait_for(lambda job=job: c.sacct(job, "State").split() == ["COMPLETED"] * 25, "sacct to agree")
-        assert [int(c.output(f"{job}_{task}")) for task in range(1, 26)] == [gib * 1024] * 25
+        outputs = [STEPD_TIMEOUT.sub("", c.output(f"{job}_{task}")) for task in range(1, 26)]
+        assert [int(output) for output in outputs] == [gib * 1024] * 25
     c.wait_for(lambda: not traces() or print(traces()), "the jobs' traces to go")
     assert int(c.out("srun", "--gres=gpu:1", *TOTAL.split())) == 81920
     c.wait_for(lambda: c.node_state("n1") == "idle", "the node to be idle")
