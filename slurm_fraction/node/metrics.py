@@ -80,7 +80,14 @@ def families(view: NodeView) -> Iterator[Metric]:
         "gpu_fractions", "Jobs that hold a fraction of the GPU.", [(at, len(held)) for at, _, held in gpus]
     )
     yield gauge(
-        "gpu_ready", "1 if a new fraction would be admitted.", [(at, int(bool(g.level))) for at, g, _ in gpus]
+        "gpu_healthy",
+        "1 if no fault keeps fractions off the GPU.",
+        [(at, int(bool(g.level))) for at, g, _ in gpus],
+    )
+    yield gauge(
+        "gpu_ready",
+        "1 if a new fraction would be admitted.",
+        [(at, int(bool(g.level) and not g.full)) for at, g, _ in gpus],
     )
     yield gauge("spool_depth", "Usage records that sacct does not show yet.", [({}, view.spool_depth)])
 

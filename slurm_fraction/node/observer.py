@@ -1,9 +1,11 @@
-"""Building the agent's view from what it already knows, so that asking for it can never hang."""
+"""Building the agent's view. The driver is asked only in the background, so that this can never hang."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,12 +18,18 @@ from slurm_fraction.request import Request
 
 log = logging.getLogger(__name__)
 
+#: How long a view waits for the driver, and so how old a reading may be when it has waited.
+_READING_PATIENCE = 1.0
+
 
 class Observer:
-    def __init__(self, agent: Agent, spool_depth: Callable[[], int]) -> None:
+    def __init__(self, agent: Agent, spool_depth: Callable[[], int], min_mib: int) -> None:
         self._agent = agent
         self._spool_depth = spool_depth
+        self._min_mib = min_mib
         self._gpus: dict[int, GpuView] = {}
+        #: By UUID, when the GPU's memory in use was last read, and the MiB.
+        self._readings: dict[str, tuple[float, int | None]] = {}
         self._noticed: dict[int, set[int]] = {}
         self._troubles: dict[int, str | None] = {}
 
@@ -29,9 +37,7 @@ class Observer:
         """Find out what each GPU offers and who is on it. This also spares the first job the probing."""
         agent = self._agent
         for index, file in enumerate(agent.gpus.files()):
-            # The watchdog is already looking at a GPU that holds fractions.
-            known = self._gpus.get(index)
-            if file.shards and not (known and known.level and agent.ledger.running_on(known.uuid)):
+            if file.shards:
                 agent.background.start(f"survey GPU {index}", functools.partial(self._survey, index))
 
     def _survey(self, index: int) -> None:
@@ -39,31 +45,47 @@ class Observer:
         trouble = None
         try:
             _, device = agent.gpus.at(index)
-            self._gpus.setdefault(index, GpuView(index, device.uuid, device.total_mib, None, None, None))
-            with agent.gpus.locked([device.uuid]):
-                level = agent.admission.level(device)
-                agent.supervisor.choose(Request(), level, [device.uuid])
-            held = device.processes()
-            used_mib = sum(mib or 0 for mib in held.values())
-            self._gpus[index] = GpuView(index, device.uuid, device.total_mib, used_mib, level.value, None)
-            agent.notice(held.keys() - self._noticed.get(index, set()))
-            self._noticed[index] = set(held)
+            known = self._gpus.setdefault(
+                index, GpuView(index, device.uuid, device.total_mib, None, None, None)
+            )
+            # The watchdog is already looking at a GPU that holds fractions, and it has been probed.
+            if not (known.level and agent.ledger.running_on(device.uuid)) or device.obstacle():
+                with agent.gpus.locked([device.uuid]):
+                    level = agent.admission.level(device)
+                    agent.supervisor.choose(Request(), level, [device.uuid])
+                held = device.processes()
+                self._gpus[index] = GpuView(index, device.uuid, device.total_mib, None, level.value, None)
+                agent.notice(held.keys() - self._noticed.get(index, set()))
+                self._noticed[index] = set(held)
         except FractionError as error:
             trouble = describe(error)
             if index in self._gpus:
-                self._gpus[index] = replace(self._gpus[index], used_mib=None, level=None)
+                self._gpus[index] = replace(self._gpus[index], level=None)
         if trouble and trouble != self._troubles.get(index):
             log.error("GPU %d takes no fractions: %s", index, trouble)
         self._troubles[index] = trouble
 
-    def _gpu(self, surveyed: GpuView) -> GpuView:
-        jobs = self._agent.ledger.running_on(surveyed.uuid)
-        sampler = self._agent.watchdog.samplers.get(surveyed.uuid)
-        if not jobs:
-            # What the survey saw may have been fractions that have ended since.
-            return replace(surveyed, used_mib=None) if sampler and surveyed.used_mib else surveyed
-        used_mib = sampler.latest.used_mib if sampler and sampler.is_current() else None
-        return replace(surveyed, used_mib=used_mib, mode=jobs[0].request.mode.value)
+    def _read(self, uuid: str) -> None:
+        # The survey reports a GPU that does not answer.
+        with contextlib.suppress(FractionError):
+            held = self._agent.gpus.device(uuid).processes().values()
+            self._readings[uuid] = time.monotonic(), None if None in held else sum(filter(None, held))
+
+    def _used_mib(self, gpus: list[GpuView]) -> dict[str, int | None]:
+        """What anyone holds on each GPU now. A GPU that does not answer in time is left out."""
+        asked = time.monotonic()
+        start = self._agent.background.start
+        for reader in [start(f"{g.uuid}: read its use", functools.partial(self._read, g.uuid)) for g in gpus]:
+            reader.join(max(0.0, asked + _READING_PATIENCE - time.monotonic()))
+        readings = self._readings.copy().items()
+        return {uuid: mib for uuid, (at, mib) in readings if at > asked - _READING_PATIENCE}
+
+    def _gpu(self, surveyed: GpuView, used_mib: int | None, whole: set[int]) -> GpuView:
+        ledger = self._agent.ledger
+        jobs = ledger.running_on(surveyed.uuid)
+        full = surveyed.index in whole or bool(jobs and ledger.unallocated_mib(surveyed.uuid) < self._min_mib)
+        mode = jobs[0].request.mode.value if jobs else None
+        return replace(surveyed, used_mib=used_mib, mode=mode, full=full)
 
     def _fraction(self, job: Job, share: Share) -> FractionView:
         sampler = self._agent.watchdog.samplers.get(share.uuid)
@@ -87,9 +109,12 @@ class Observer:
     def view(self, only_uid: int | None = None) -> NodeView:
         agent = self._agent
         jobs = [job for job in agent.ledger.running() if only_uid in (None, job.uid)]
+        gpus = [gpu for _, gpu in sorted(self._gpus.copy().items())]
+        # An ordinary user must not be able to keep the driver busy.
+        used, whole = self._used_mib(gpus) if only_uid is None else {}, agent.claims.gpus()
         return NodeView(
             node=agent.node,
-            gpus=tuple(self._gpu(gpu) for _, gpu in sorted(self._gpus.copy().items())),
+            gpus=tuple(self._gpu(gpu, used.get(gpu.uuid), whole) for gpu in gpus),
             fractions=tuple(self._fraction(job, share) for job in jobs for share in job.shares),
             over_limit_total=agent.watchdog.stops[End.OVER_LIMIT],
             evictions_total=agent.watchdog.stops[End.EVICTED],

@@ -127,7 +127,7 @@ def serve(config: Config, node: str | None) -> None:
         publisher.wake()
 
     agent = Agent(config, node, report)
-    observer = Observer(agent, spool.depth)
+    observer = Observer(agent, spool.depth, config.min_size_mib)
     if config.metrics_listen:
         from slurm_fraction.node import metrics
 

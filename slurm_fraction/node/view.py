@@ -30,10 +30,12 @@ class GpuView:
     uuid: str
     total_mib: int
     used_mib: int | None
-    #: The level that a new fraction would get, or None if it would be refused.
+    #: The level that a new fraction would get, or None if a fault keeps fractions off the GPU.
     level: str | None
     #: The mode of the jobs on it, or None if it holds no fraction.
     mode: str | None
+    #: Whether a job has it whole, or its fractions leave no room for another.
+    full: bool = False
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,10 @@ class Claims:
             else:
                 (self._directory / str(job_id)).unlink(missing_ok=True)
 
+    def gpus(self) -> set[int]:
+        """The indices of the GPUs that jobs hold whole."""
+        return {index for job_id in self.ids() for index in self._indices(job_id)}
+
     def _indices(self, job_id: int) -> set[int]:
         with contextlib.suppress(FileNotFoundError):
             return set(map(int, (self._directory / str(job_id)).read_text().split()))

@@ -26,7 +26,7 @@ _FIRST_HARD_DRIVER = 615
 
 
 def gpus(site: Subject, node: str) -> Iterator[Finding]:
-    local = LocalGpus()
+    local, numbers = LocalGpus(), _numbers(site, node)
     try:
         version = local.driver.version()
         for device, shards in site.shards(node):
@@ -35,7 +35,8 @@ def gpus(site: Subject, node: str) -> Iterator[Finding]:
                 problem = f"the driver has no GPU for {device.file or device.type or 'the declared GPUs'}"
                 yield Finding("gpu-missing", node, problem, "see `nvidia-smi`, or correct gres.conf")
             for gpu in found or ():
-                yield from _gpu_faults(site, f"{node} GPU {gpu.index}", gpu, shards)
+                name = f"GPU {numbers[gpu.uuid]} ({gpu.uuid})" if gpu.uuid in numbers else gpu.uuid
+                yield from _gpu_faults(site, f"{node} {name}", gpu, shards)
     except nvml.NvmlError as error:
         yield Finding(
             "driver-down", node, str(error), "see whether `nvidia-smi` works; load or mend the driver"
@@ -54,6 +55,14 @@ def gpus(site: Subject, node: str) -> Iterator[Finding]:
     ):
         remedy = "install the driver's MPS programs, or name their directory in paths.mps_bin"
         yield Finding("mps-missing", node, "nvidia-cuda-mps-control cannot be found", remedy)
+
+
+def _numbers(site: Subject, node: str) -> dict[str, int]:
+    """Slurm's index for each UUID, as the agent has it from slurmd. It need not be nvidia-smi's."""
+    with contextlib.suppress(OSError, KeyError):
+        view = hook.call(str(site.config.paths.on_node(node).socket), {"op": "view"}, _AGENT_PATIENCE)["view"]
+        return {gpu["uuid"]: gpu["index"] for gpu in view["gpus"]}
+    return {}
 
 
 def _gpu_faults(site: Subject, where: str, gpu: nvml.Device, shards: int) -> Iterator[Finding]:

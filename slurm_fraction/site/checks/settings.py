@@ -141,14 +141,20 @@ def partitions(site: Subject) -> Iterator[Finding]:
         if _has_free_shards(site, partition):
             problem = f"partition {name} bills gres/gpu but not gres/shard, so fractions are free"
             yield Finding("gpu-billing", statement.where, problem, CONFIGURE)
-        if (partition.get("OverSubscribe") or "").upper() == "EXCLUSIVE":
+        if exclusive := _whole_nodes(partition):
             problem = f"partition {name} gives each job whole nodes, so its fractions share nothing"
-            remedy = "offer fractions in a partition without OverSubscribe=EXCLUSIVE"
+            remedy = f"offer fractions in a partition without {exclusive}"
             yield Finding("exclusive-partition", statement.where, problem, remedy, "warning")
         elif counts_memory and not _has_default_memory(site, partition):
             problem = f"in partition {name}, a fraction that names no --mem takes all of its node's RAM"
             remedy = "set DefMemPerCPU; DefMemPerGPU does not apply to shards"
             yield Finding("default-memory", statement.where, problem, remedy, "warning")
+
+
+def _whole_nodes(partition: Record) -> str | None:
+    """The setting by which a partition gives out whole nodes. Slurm 26.05 renamed it."""
+    settings = (f"{key}={(partition.get(key) or '').upper()}" for key in ("OverSubscribe", "Exclusive"))
+    return next((s for s in settings if s.endswith(("=EXCLUSIVE", "=NODE", "=TOPO"))), None)
 
 
 def _has_default_memory(site: Subject, partition: Record) -> bool:
