@@ -36,7 +36,7 @@ class NodeGpu:
     index: int
     gres_type: str | None
     shards: int
-    #: None where Slurm says only that some are taken, as it does up to 23.02.
+    #: None where Slurm does not count them for each GPU, as up to 23.02.
     shards_taken: int | None
     whole: bool
 
@@ -52,6 +52,7 @@ class NodeState:
     shards_taken: int | None
     #: Only those with shards.
     gpus: tuple[NodeGpu, ...]
+    gres_names: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,9 @@ def _indices(detail: str) -> set[int]:
 def parse_node_gpus(gres: str, used: str) -> tuple[NodeGpu, ...]:
     """Read a node's `Gres=` and `GresUsed=`.
 
-    Shards in use are `shard:h100:2(IDX:0-1)` up to 23.02, where 2 counts GPUs. Later they are
-    `shard:h100:60(20/80,40/80)`, with `-/80` in 26.05 for a GPU that a job has whole.
+    Shards in use are `shard:h100:60(20/80,40/80)`, with `-/80` in 26.05 for a GPU that a job has whole. Up to
+    23.02 they are `shard:h100:2(IDX:0-1)`, which tells nothing: a GPU leaves that list when any one of its
+    jobs ends.
     """
     types = [kind for kind, count, _ in _gres(gres, "gpu") for _ in range(count)]
     whole = {index for _, _, detail in _gres(used, "gpu") for index in _indices(detail)}
@@ -118,8 +120,8 @@ def parse_node_gpus(gres: str, used: str) -> tuple[NodeGpu, ...]:
             for index, pair in zip(of_type(kind), detail.split(",")):
                 held, _, shards = pair.partition("/")
                 taken[index], offered[index] = int(held) if held.isdigit() else 0, int(shards)
-        elif count:
-            taken.update(dict.fromkeys(_indices(detail) or of_type(kind)))
+        elif count or detail:
+            taken.update(dict.fromkeys(of_type(kind)))
     return tuple(
         NodeGpu(index, types[index], shards, taken.get(index, 0), index in whole)
         for index, shards in sorted(offered.items())
@@ -146,6 +148,7 @@ def parse_node(text: str) -> NodeState:
         and number("AllocMem") < max(number("RealMemory") - number("MemSpecLimit"), 1),
         int(taken) if tracked and taken.isdigit() else None,
         parse_node_gpus(values.get("Gres", ""), values.get("GresUsed", "")),
+        frozenset(re.findall(r"(?:^|,)(\w+):", values.get("Gres", ""))),
     )
 
 
@@ -165,6 +168,12 @@ def partitions(slurm: SlurmClient) -> Mapping[str, Partition] | None:
         return None
     rows = (line.split() for line in text.splitlines())
     return {name.rstrip("*"): Partition(name.endswith("*"), state == "up") for name, state in rows}
+
+
+def hides_jobs(slurm: SlurmClient) -> bool:
+    """Whether `PrivateData` keeps ordinary users from seeing each other's jobs."""
+    settings = slurm.run("scontrol", "show", "config", timeout=_TIMEOUT)
+    return re.search(r"(?m)^PrivateData\s*=.*\bjobs\b", settings) is not None
 
 
 def _unless_private(slurm: SlurmClient, *argv: str) -> str | None:

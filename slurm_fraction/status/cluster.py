@@ -5,17 +5,21 @@ from __future__ import annotations
 import os
 import re
 import time
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
+from slurm_fraction.commands import CommandError
 from slurm_fraction.config import Config
 from slurm_fraction.errors import FractionError, suggest
 from slurm_fraction.planner.heartbeat import Health, health
 from slurm_fraction.site.manifest import Manifest
-from slurm_fraction.slurm import hostlist, queue
+from slurm_fraction.slurm import hostlist, queue, trial
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.queue import Partition, QueuedJob
-from slurm_fraction.status.gpus import Gpu, Room, Site, gpus_of, holders, rooms
+from slurm_fraction.slurm.queue import NodeState, Partition, QueuedJob
+from slurm_fraction.status.gpus import Gpu, Site, gpus_of, holders
+from slurm_fraction.status.offers import Room, accepted, rooms
 from slurm_fraction.status.waiting import Wait, explain
 
 _HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "COMPLETING")
@@ -52,7 +56,9 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
         )
     running = {job.id for job in jobs if job.state in _HOLDING and job.uses_gpus}
     held = holders(jobs, queue.allocations(slurm, running, {job.id for job in jobs}), site, uid)
-    nodes = queue.nodes(slurm)
+    nodes = _nodes(slurm, uid)
+    if any("gpu_mem" in node.gres_names for node in nodes or ()):
+        site = replace(site, memory_name="vram")
     gpus = [gpu for node in nodes or () for gpu in gpus_of(node, held, site)]
     if nodes is None:
         notes.append("This site hides its nodes from you (PrivateData), and so its GPUs.")
@@ -78,7 +84,8 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
     if focus.nodelist and gpus:
         names = _among(hostlist.expand(focus.nodelist), {gpu.node for gpu in gpus}, "node")
         gpus = [gpu for gpu in gpus if gpu.node in names]
-    largest = rooms(gpus, partitions, site)
+    largest, refusals = _offers(slurm, rooms(gpus, partitions, site), partitions, site)
+    notes += refusals
     if focus.job:
         addresses = {job.address for job in chosen}
         gpus = [gpu for gpu in gpus if any(job.job_id in addresses for job in gpu.jobs)]
@@ -89,6 +96,32 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
     if not all(gpu.exact for gpu in gpus):
         notes.append("A size with + is a lower bound: this Slurm does not say which GPU holds a hidden job.")
     return Status(gpus, largest, waiting, health(config) if config else None, notes)
+
+
+def _nodes(slurm: SlurmClient, uid: int) -> list[NodeState] | None:
+    """Where Slurm counts shards neither by GPU nor by node, hidden jobs may hold all of them."""
+    nodes = queue.nodes(slurm)
+
+    def uncounted(node: NodeState) -> bool:
+        return node.shards_taken is None and any(gpu.shards_taken is None for gpu in node.gpus)
+
+    if not (nodes and uid and any(map(uncounted, nodes)) and queue.hides_jobs(slurm)):
+        return nodes
+    return [replace(n, shards_taken=sum(g.shards for g in n.gpus)) if uncounted(n) else n for n in nodes]
+
+
+def _offers(
+    slurm: SlurmClient, found: list[Room], partitions: Mapping[str, Partition], site: Site
+) -> tuple[list[Room], list[str]]:
+    accounts = trial.other_accounts(slurm, os.getuid()) if found else {}
+    barred = [name for name in partitions if name in accounts and not accounts[name]]
+    found = [replace(r, account=accounts.get(r.partition)) for r in found if r.partition not in barred]
+    if barred and not found:
+        return [], [f"None of your accounts may use partition {', '.join(barred)}."]
+    try:
+        return accepted(found, partitions, site, partial(trial.refusal, slurm))
+    except CommandError as error:
+        return [], [f"No fraction is offered, because {error}."]
 
 
 def _site(config: Config | None, install: Path | None) -> tuple[Site, list[str]]:

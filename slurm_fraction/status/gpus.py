@@ -1,4 +1,4 @@
-"""Who holds what on each GPU, and where there is room."""
+"""Who holds what on each GPU."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from slurm_fraction.errors import FractionError
 from slurm_fraction.record import Record, record_in
 from slurm_fraction.request import Mode
 from slurm_fraction.slurm.jobs import Job
-from slurm_fraction.slurm.queue import NodeGpu, NodeState, Partition, QueuedJob
+from slurm_fraction.slurm.queue import NodeGpu, NodeState, QueuedJob
 
 #: The mode of a GPU that takes its first job's.
 ANY_MODE = "any"
@@ -25,6 +25,8 @@ class Site:
     min_mib: int
     #: Node and GPU type to a mode or `any`. Empty where the site's files cannot be read.
     modes: Mapping[tuple[str, str], str]
+    #: What users call GPU memory in `--gres`.
+    memory_name: str = "gpu_mem"
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Gpu:
     partitions: tuple[str, ...]
     #: The jobs that the caller may see.
     jobs: tuple[Holder, ...]
+    #: Unless `exact`, what hidden jobs hold on this GPU and the node's others together.
+    unplaced_mib: int = 0
 
     def serves(self, mode: str) -> bool:
         return self.mode in (mode, ANY_MODE) or (self.mode is None and mode == Mode.TIMESLICE.value)
@@ -63,17 +67,6 @@ class Gpu:
     @property
     def place(self) -> str:
         return f"{self.node} GPU {self.index}"
-
-
-@dataclass(frozen=True)
-class Room:
-    """The largest fraction of one mode that has room in a partition."""
-
-    partition: str
-    mode: str
-    mib: int
-    node: str | None
-    index: int | None
 
 
 def request_of(job: QueuedJob) -> Record | None:
@@ -105,9 +98,9 @@ def holders(
 def gpus_of(node: NodeState, held: Mapping[tuple[str, int], Sequence[Holder]], site: Site) -> list[Gpu]:
     jobs = {gpu.index: tuple(held.get((node.name, gpu.index), ())) for gpu in node.gpus}
     seen = {index: sum(job.mib or 0 for job in here) // site.shard_mib for index, here in jobs.items()}
-    # Old releases count shards per node only. What the visible jobs do not explain may be on any GPU in use.
-    vague = [gpu for gpu in node.gpus if gpu.shards_taken is None]
-    hidden = None if node.shards_taken is None else max(node.shards_taken - sum(seen.values()), 0)
+    # Old releases count shards per node only. What the visible jobs do not explain may be on any shared GPU.
+    vague = [gpu for gpu in node.gpus if gpu.shards_taken is None and not gpu.whole]
+    hidden = max((node.shards_taken or 0) - sum(seen.values()), 0)
     closed = node.closed or (None if node.has_spare_cpu_and_memory else "no spare CPU or memory")
     gpus = []
     for gpu in node.gpus:
@@ -115,8 +108,6 @@ def gpus_of(node: NodeState, held: Mapping[tuple[str, int], Sequence[Holder]], s
             taken, exact = gpu.shards, True
         elif gpu.shards_taken is not None:
             taken, exact = gpu.shards_taken, True
-        elif hidden is None:
-            taken, exact = (seen[gpu.index], True) if seen[gpu.index] else (gpu.shards, False)
         else:
             taken, exact = seen[gpu.index] + hidden, not hidden or len(vague) == 1
         gpus.append(
@@ -133,6 +124,7 @@ def gpus_of(node: NodeState, held: Mapping[tuple[str, int], Sequence[Holder]], s
                 closed,
                 node.partitions,
                 jobs[gpu.index],
+                0 if exact else hidden * site.shard_mib,
             )
         )
     return gpus
@@ -145,19 +137,3 @@ def _mode(node: str, gpu: NodeGpu, jobs: Sequence[Holder], site: Site) -> str | 
     if pool and (pool != ANY_MODE or gpu.shards_taken == 0):
         return pool
     return next((job.mode for job in jobs if job.mode), None)
-
-
-def rooms(gpus: Sequence[Gpu], partitions: Mapping[str, Partition], site: Site) -> list[Room]:
-    """For each partition, the default first, and each mode that it offers."""
-    found = []
-    for name, partition in sorted(partitions.items(), key=lambda item: not item[1].default):
-        for mode in Mode:
-            serving = [gpu for gpu in gpus if name in gpu.partitions and gpu.serves(mode.value)]
-            # A GPU in use whose mode is hidden may be of either.
-            usable = [g for g in serving if not g.closed and (g.mode or not site.modes) and partition.up]
-            best = max(usable, key=lambda gpu: gpu.free_mib, default=None)
-            if best and best.free_mib >= site.min_mib:
-                found.append(Room(name, mode.value, best.free_mib, best.node, best.index))
-            elif serving:
-                found.append(Room(name, mode.value, 0, None, None))
-    return found

@@ -10,8 +10,9 @@ import click
 from slurm_fraction import terminal
 from slurm_fraction.sizes import format_mib
 from slurm_fraction.status.cluster import Status
-from slurm_fraction.status.gpus import Gpu, Holder, Room
+from slurm_fraction.status.gpus import Gpu, Holder
 from slurm_fraction.status.inside import OwnJob
+from slurm_fraction.status.offers import Room
 from slurm_fraction.status.waiting import Wait, moment
 from slurm_fraction.terminal import Column, clip, count, gib, percent, printable
 
@@ -99,12 +100,10 @@ def _room_lines(largest: list[Room]) -> Iterator[str]:
     yield click.style("The largest fraction with room to start now", bold=True)
     several = len({room.partition for room in largest}) > 1
     for room in largest:
-        partition = f"-p {room.partition} " if several else ""
-        if room.mib:
-            request = f"{partition}--gres=gpu_mem:{format_mib(room.mib)},mode:{room.mode}"
-            yield f"  {request}  ({room.node} GPU {room.index})"
+        if room.options:
+            yield f"  {room.options}  ({room.node}{'' if room.index is None else f' GPU {room.index}'})"
         else:
-            yield f"  {partition}mode:{room.mode}: none"
+            yield f"  {f'-p {room.partition} ' if several else ''}mode:{room.mode}: none"
 
 
 def _wait_lines(waiting: list[Wait], width: int | None) -> Iterator[str]:

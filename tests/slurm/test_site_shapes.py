@@ -1,5 +1,6 @@
 """Real slurmctld and slurmd accept what `configure` makes of differently shaped sites."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -48,7 +49,20 @@ def test_slurm_accepts_the_site_and_runs_a_fraction(name, make_cluster):
     assert c.output(job).split() == ["20480"]
     assert c.out("srun", "--gres=gpu:1", "--nodelist=n1", "printenv", "CUDA_VISIBLE_DEVICES")
 
+    # What `status` offers starts, and it then shows the job on a GPU of that size and mode.
+    c.cancel()
+    for room in status(c)["largest"]:
+        job = c.sbatch(*room["options"].split())
+        c.wait_state(job, "RUNNING")
+        (gpu,) = status(c, "-j", job)["gpus"]
+        assert (gpu["mode"], gpu["total_mib"], gpu["free_mib"]) == (room["mode"], room["mib"], 0)
+        c.cancel()
+
     assert sites.errors(c, "slurm-fraction", "check", "--slurm-conf", c.etc / "slurm.conf") == {}
+
+
+def status(c, *options):
+    return json.loads(c.out("slurm-fraction", "status", "--json", *options))
 
 
 def shard_items(gres):

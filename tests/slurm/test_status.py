@@ -5,6 +5,7 @@ import socket
 import urllib.request
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from support.cluster import wait_for
 from support.holding import seen_holding
 
@@ -122,30 +123,80 @@ def test_privatedata_hides_others_jobs_but_not_the_room(private):
     own = running(c, "gpu_mem:20G")
     other = running(c, "gpu_mem:10G", user=c.bob)
     gpu = status(c)["gpus"][0]
-    assert (gpu["free_mib"], gpu["exact"], [job["job_id"] for job in gpu["jobs"]]) == (
-        TOTAL - 30 * GIB,
-        True,
-        [own],
-    )
+    assert (gpu["free_mib"], [job["job_id"] for job in gpu["jobs"]]) == (TOTAL - 30 * GIB, [own])
     text = c.out("slurm-fraction", "status")
-    assert "others 10G" in text
+    assert gpu["exact"] == (c.release >= (23, 11))
+    assert ("others 10G" if gpu["exact"] else "47.5G+") in text
     assert c.bob not in text
     assert "not yours to see" in c.run("slurm-fraction", "status", "-j", other, check=False).stderr
+
+
+def scrape(listen, name, label="gpu"):
+    """One metric's values, by a label."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{listen}/metrics") as page:
+        families = list(text_string_to_metric_families(page.read().decode()))
+    return {
+        s.labels[label]: s.value for f in families if f.name == f"slurm_fraction_{name}" for s in f.samples
+    }
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_gpu_stays_taken_when_one_of_its_jobs_ends(private, hidden):
+    c, _ = private
+    owner = c.bob if hidden else c.alice
+    running(c, "gpu_mem:70G", user=owner)
+    small = running(c, "gpu_mem:5G", user=owner)
+    running(c, "gpu_mem:75G")
+    c.cancel(small)
+    seen = status(c)
+    assert seen["gpus"][0]["free_mib"] == 7.5 * GIB
+    assert [room["mib"] for room in seen["largest"]] == [7.5 * GIB]
+    c.wait_state(c.sbatch(seen["largest"][0]["options"]), "RUNNING")
 
 
 def test_the_agent_serves_its_jobs_metrics(private):
     c, listen = private
     job = running(c, "gpu_mem:20G", script="slurm-fraction probe hold 7G --seconds 600")
+    wait_for(lambda: scrape(listen, "job_memory_used_bytes", "job_id").get(job, 0) >= 7 << 30, "the memory")
 
-    def used():
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"http://{listen}/metrics"
-        ) as page:
-            lines = page.read().decode().splitlines()
-        own = [line for line in lines if "job_memory_used_bytes{" in line and f'job_id="{job}"' in line]
-        return own and float(own[0].split()[-1]) >= 7 << 30
 
-    wait_for(used, "the job's memory in the metrics")
+def test_a_whole_gpu_shows_its_use_and_is_not_ready(private):
+    c, listen = private
+    wait_for(lambda: scrape(listen, "gpu_ready") == {"0": 1, "1": 1}, "both GPUs to be ready")
+    c.run("srun", "--gres=gpu_mem:5G", "slurm-fraction", "probe", "hold", "1G")
+    c.cancel()
+    whole = running(c, "gpu:1", script="slurm-fraction probe hold 70G --seconds 600")
+    c.wait_output(whole, "\n")
+    used = scrape(listen, "gpu_memory_used_bytes")
+    assert (used["0"] // 2**30, used["1"]) == (70, 0)
+    assert scrape(listen, "gpu_ready") == {"0": 0, "1": 1}
+    assert scrape(listen, "gpu_healthy") == {"0": 1, "1": 1}
+
+    c.wait_output(running(c, "gpu_mem:77G", script="echo in; sleep 600"), "in")
+    assert scrape(listen, "gpu_ready") == {"0": 0, "1": 0}
+    c.cancel()
+    assert scrape(listen, "gpu_ready") == {"0": 1, "1": 1}
+    assert scrape(listen, "gpu_memory_used_bytes") == {"0": 0, "1": 0}
+
+
+def test_a_gpu_has_one_number_and_its_fault_shows_under_a_running_fraction(private):
+    c, listen = private
+    job = running(c, "gpu_mem:5G", script="slurm-fraction probe hold 1G --seconds 600")
+    c.wait_output(job, "\n")
+    gpu = c.driver.gpu("n1", 0)
+    assert gpu["nvml_index"] != 0
+    assert [found["index"] for found in status(c, "-j", job)["gpus"]] == [0]
+    assert list(scrape(listen, "job_share_ratio")) == ["0"]
+    assert list(scrape(listen, "job_share_ratio", "uuid")) == [gpu["uuid"]]
+    c.driver.set_exclusive("n1", 0)
+    try:
+        report = c.run("slurm-fraction", "check", "--node=n1", user=c.admin, check=False).stdout
+        assert f"[gpu-unfit] n1 GPU 0 ({gpu['uuid']})" in report
+        wait_for(lambda: scrape(listen, "gpu_healthy") == {"0": 0, "1": 1}, "the fault in the metrics")
+        assert scrape(listen, "gpu_memory_used_bytes")["0"] >= 1 << 30
+    finally:
+        c.driver.set_exclusive("n1", 0, False)
 
 
 def test_privatedata_may_hide_the_nodes_too(make_cluster):

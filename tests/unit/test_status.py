@@ -6,8 +6,11 @@ import pytest
 from support.parts import REQUEST
 
 from slurm_fraction.planner.hold import HOLD_SECONDS
+from slurm_fraction.sizes import parse_mib
 from slurm_fraction.slurm.queue import NodeGpu, Partition, QueuedJob, parse_node, parse_node_gpus
-from slurm_fraction.status.gpus import Gpu, Holder, Site, gpus_of, rooms
+from slurm_fraction.slurm.trial import Refusal
+from slurm_fraction.status.gpus import Gpu, Holder, Site, gpus_of
+from slurm_fraction.status.offers import Room, accepted, rooms
 from slurm_fraction.status.waiting import explain
 
 GIB = 1024
@@ -19,17 +22,17 @@ WHOLE = "gpu:h100:1(IDX:0),gpu:h100_sm:0(IDX:N/A)"
 @pytest.mark.parametrize(
     ("used", "taken"),
     [
-        (f"{WHOLE},shard:h100:1(IDX:1),shard:h100_sm:0(IDX:N/A)", None),
-        (f"{WHOLE},shard:h100:80(0/310,80/310),shard:h100_sm:0(0/310)", 80),
-        (f"{WHOLE},shard:h100:80(-/310,80/310),shard:h100_sm:0(0/310)", 80),
+        (f"{WHOLE},shard:h100:1(IDX:1),shard:h100_sm:0(IDX:N/A)", [None, None, None]),
+        (f"{WHOLE},shard:h100:80(0/310,80/310),shard:h100_sm:0(0/310)", [0, 80, 0]),
+        (f"{WHOLE},shard:h100:80(-/310,80/310),shard:h100_sm:0(0/310)", [0, 80, 0]),
     ],
     ids=["22.05", "24.11", "26.05"],
 )
 def test_each_releases_spelling_of_shards_in_use(used, taken):
     assert parse_node_gpus(GRES, used) == (
-        NodeGpu(0, "h100", 310, 0, whole=True),
-        NodeGpu(1, "h100", 310, taken, whole=False),
-        NodeGpu(2, "h100_sm", 310, 0, whole=False),
+        NodeGpu(0, "h100", 310, taken[0], whole=True),
+        NodeGpu(1, "h100", 310, taken[1], whole=False),
+        NodeGpu(2, "h100_sm", 310, taken[2], whole=False),
     )
 
 
@@ -56,8 +59,32 @@ def test_hidden_jobs_on_an_old_release_make_free_memory_a_lower_bound():
         (48640, False),
         (69120, False),
     ]
-    alone = node(used="shard:h100:1(IDX:0)")
-    assert [(gpu.free_mib, gpu.exact) for gpu in gpus_of(alone, own, SITE)] == [(48640, True), (79360, True)]
+    alone = node(used="gpu:h100:1(IDX:1),shard:h100:1(IDX:0)")
+    assert [(gpu.free_mib, gpu.exact) for gpu in gpus_of(alone, own, SITE)] == [(48640, True), (0, True)]
+
+
+def test_hidden_jobs_leave_one_gpu_at_least_the_mean_free():
+    gpus = gpus_of(node(used="shard:h100:0(IDX:N/A)", taken=401), {}, SITE)
+    assert [gpu.free_mib for gpu in gpus] == [0, 0]
+    assert rooms(gpus, {"gpu": Partition(True, True)}, SITE) == [
+        Room("gpu", "timeslice", 109 * 256, "n1", None)
+    ]
+
+
+@pytest.mark.parametrize("limit", [0, 3, 4, 5, 160, 309])
+def test_a_limit_is_found_exactly_and_cheaply_in_further_partitions(limit):
+    asked = []
+
+    def trial(options):
+        asked.append(options[1])
+        size = parse_mib(options[2].split(":")[1].split(",")[0])
+        return Refusal("QOSMaxGRESPerUser", is_limit=True) if size > limit * 256 else None
+
+    found = [Room(name, "timeslice", 79360, "n1", 0) for name in "ab"]
+    offers, notes = accepted(found, dict.fromkeys("ab", Partition(False, True)), SITE, trial)
+    assert [room.mib for room in offers] == [limit * 256] * (2 if limit >= 4 else 0)
+    assert "QOSMaxGRESPerUser" in notes[0]
+    assert asked.count("b") <= 3
 
 
 @pytest.mark.parametrize(
@@ -65,7 +92,7 @@ def test_hidden_jobs_on_an_old_release_make_free_memory_a_lower_bound():
     [({}, 79360), ({"state": "IDLE+POWERED_DOWN"}, 79360), ({"state": "MIXED+DRAIN"}, 0), ({"cpus": 8}, 0)],
 )
 def test_there_is_room_only_on_a_node_that_takes_jobs(how, mib):
-    gpus = gpus_of(node(used="shard:h100:1(IDX:0)", **how), {}, SITE)
+    gpus = gpus_of(node(used="shard:h100:120(120/310,0/310)", **how), {}, SITE)
     assert [room.mib for room in rooms(gpus, {"gpu": Partition(default=True, up=True)}, SITE)] == [mib]
 
 

@@ -159,7 +159,7 @@ class Picture:
         for at, node in enumerate(self.snapshot.nodes):
             for position, gpu in enumerate(node.gpus):
                 free = cluster.rooms[at].free[position]
-                taken = gpu.shards if gpu.whole else 1 if gpu.shards_taken is None else gpu.shards_taken
+                taken = gpu.shards if gpu.whole else gpu.shards_taken or 0
                 if free > 0 and gpu.shards - free < taken:
                     stranger = Job("", Shape(1, free), limit=_UNEXPLAINED_SECONDS)
                     cluster.start(stranger, (Slot(at, (position,)),), self.snapshot.now)
