@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from pathlib import Path
 
 import click
@@ -37,7 +38,12 @@ from slurm_fraction.slurm.conf import USUAL_PATH
 )
 @click.option("--apply", is_flag=True, help="Change the live files, after a backup.")
 @click.option("--remove", is_flag=True, help="Undo our changes to the live files, and keep all others.")
-@click.option("--force", is_flag=True, help="Do not ask Slurm whether fractional jobs are queued.")
+@click.option("--set-limits", is_flag=True, help="Also change the limits in slurmdbd that need it, as shown.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Do not ask whether fractional jobs are queued, nor insist on slurmdbd's answer.",
+)
 @slurm_version_option
 @json_option
 def command(
@@ -46,13 +52,14 @@ def command(
     output: Path | None,
     apply: bool,
     remove: bool,
+    set_limits: bool,
     force: bool,
     slurm_version: Version | None,
     as_json: bool,
 ) -> None:
     """Generate a site's files from its slurm.conf, gres.conf and fraction.yaml.
 
-    No live file changes without --apply or --remove.
+    No live file changes without --apply or --remove, and no limit without --set-limits.
 
     \b
     Examples:
@@ -63,12 +70,21 @@ def command(
     """
     if apply and remove:
         raise click.UsageError("give --apply or --remove, not both")
+    if set_limits and not (apply or remove):
+        raise click.UsageError("--set-limits needs --apply or --remove")
+    show = partial(click.echo, err=True) if set_limits else None
     config_path = config_path or configure.default_config(slurm_conf)
     if remove:
-        outcome = configure.remove(config_path, slurm_conf, output=output, force=force)
+        outcome = configure.remove(config_path, slurm_conf, output=output, force=force, set_limits=show)
     else:
         outcome = configure.install(
-            config_path, slurm_conf, output=output, apply=apply, force=force, version=slurm_version
+            config_path,
+            slurm_conf,
+            output=output,
+            apply=apply,
+            force=force,
+            version=slurm_version,
+            set_limits=show,
         )
     if as_json:
         click.echo(json.dumps(outcome.as_json(), indent=2))

@@ -67,6 +67,7 @@ def configure(sandbox: Sandbox) -> None:
     """Adopt fractions as an admin would."""
     argv = [str(sandbox.root / "bin" / "slurm-fraction"), "configure", "--config", str(sandbox.fraction_yaml)]
     argv += ["--slurm-conf", str(sandbox.slurm_conf), "--output", str(sandbox.root / "generated"), "--apply"]
+    argv.append("--force")  # No job is queued yet, and slurmdbd may still be starting.
     done = commands.run(argv, timeout=services.READY_SECONDS, env=services.environment(sandbox))
     sandbox.log("configure").write_text(done.stdout + done.stderr)
 

@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Sequence
-from decimal import ROUND_CEILING, Context, Decimal
+from collections.abc import Collection, Iterable, Mapping
+from decimal import Decimal
+from fractions import Fraction
 
 from slurm_fraction.config import Config
+from slurm_fraction.errors import FractionError
+from slurm_fraction.site import priority, weights
 from slurm_fraction.site.edits import Editor
-from slurm_fraction.site.inventory import Gpu, Inventory
-from slurm_fraction.slurm.conf import SlurmConf
-from slurm_fraction.slurm.conf_syntax import Statement, items
+from slurm_fraction.site.kinds import Kind, Kinds
+from slurm_fraction.site.weights import UPWARDS
+from slurm_fraction.slurm.conf import Record, SlurmConf
 
-# Slurm drops the decimals of a job's bill, so a quarter of 100 must not come out as 24.99999.
-_UPWARDS = Context(prec=6, rounding=ROUND_CEILING)
+KEY = "TRESBillingWeights"
+_ZERO = Decimal(0)
+
+
+class CoarseWeights(FractionError):
+    """Fractions would be free, unless every weight is multiplied by `factor`."""
+
+    def __init__(self, message: str, factor: int) -> None:
+        super().__init__(message)
+        self.factor = factor
 
 
 def has_database(conf: SlurmConf) -> bool:
     return (conf.get("AccountingStorageType") or "").lower().endswith("slurmdbd")
 
 
-def weights(value: str | None, statement: Statement, name: str) -> dict[str, Decimal]:
-    """The weights of one GRES in a list such as `CPU=1,GRES/gpu:h100=20`, by type. Untyped is ''."""
-    found = {}
-    for item in items(value):
-        if match := re.fullmatch(rf"(?i)gres/{name}(?::([^=]+))?=(.*)", item):
-            if not re.fullmatch(r"(\d{1,15}\.?\d*|\.\d+)([eE][-+]?\d\d?)?", match[2], re.ASCII):
-                raise statement.fault(f"the weight in {item!r} is not a plain number")
-            found[(match[1] or "").lower()] = Decimal(match[2])
-    return found
-
-
-def edit(editor: Editor, conf: SlurmConf, config: Config, inventory: Inventory) -> list[str]:
+def edit(editor: Editor, conf: SlurmConf, config: Config, kinds: Kinds) -> list[str]:
     """Make the changes, and return what the admin should know about them."""
     if not has_database(conf):
         return ["This site has no slurmdbd, so fractions will run without usage records, quotas or billing."]
@@ -39,62 +38,132 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, inventory: Inventory) 
         editor.extend("AccountingStoreFlags", ["job_comment"])
 
     tracked = ["gres/shard"]
-    for gpu in _kinds(gpu for node in inventory.nodes for gpu in node.gpus):
-        if gpu.gres_type and conf.has("AccountingStorageTRES", f"gres/gpu:{gpu.model}"):
-            tracked += [f"gres/gpu:{gpu.gres_type}", f"gres/shard:{gpu.gres_type}"]
+    for kind in kinds.everywhere():
+        if kind.shards and kind.type and conf.has("AccountingStorageTRES", f"gres/gpu:{kind.model}"):
+            tracked += [f"gres/gpu:{kind.type}", f"gres/shard:{kind.type}"]
 
-    notes = []
+    notes, coarse, rounded = [], {}, []
     for name, partition in conf.partitions.items():
-        value = partition.get("TRESBillingWeights")
-        per_gpu = weights(value, partition.statement, "gpu")
-        gpus = _kinds(gpu for node in inventory.nodes if name in node.partitions for gpu in node.gpus)
-        if not per_gpu or not gpus:
-            continue
-        added = _shard_weights(per_gpu, gpus, conf.has("PriorityFlags", "MAX_TRES"))
-        if not added:
-            continue
-        if len({gpu.shards for gpu in gpus}) > 1 and not _sized_by_type(gpus):
-            notes.append(
-                f"In partition {name}, GPUs of several sizes share a type or have none. Their shards are "
-                "billed at the largest GPU's rate; give each size its own type to bill exactly."
-            )
-        own = [item for item in items(value) if not item.lower().startswith("gres/shard")]
-        new = [*own, *(f"{tres}={weight.normalize():f}" for tres, weight in added.items())]
-        editor.change(partition.statement, "TRESBillingWeights", ",".join(new), partition)
-        tracked += added
+        shared = [kind for kind in kinds.in_partitions(name) if kind.shards] if partition.get(KEY) else []
+        value = partition.get(KEY)
+        if added := _new_weights(conf, partition, shared):
+            value = weights.merged(value, added)
+            editor.change(partition.statement, KEY, value, partition)
+            tracked += added
+            if len({kind.shards for kind in shared}) > 1 and not _sized_by_type(shared):
+                notes.append(
+                    f"In partition {name}, GPUs of several sizes share a type or have none. Their shards are "
+                    "billed at the largest GPU's rate; give each size its own type to bill exactly."
+                )
+        factor, is_free = coarseness(conf, config, partition, value, shared)
+        if is_free:
+            coarse[name] = factor
+        elif factor > 1:
+            rounded.append(name)
+    if coarse:
+        raise _refusal(conf, coarse)
+    if rounded:
+        notes.append(
+            f"In partition {', '.join(rounded)}, the smallest fraction's GPU memory is worth less than 1, "
+            f"and Slurm drops the decimals of a job's bill. Larger {KEY} bill it more exactly."
+        )
+    tracked += priority.edit(editor, conf, kinds, notes)
     editor.extend("AccountingStorageTRES", list({tres.lower(): tres for tres in tracked}.values()))
-
-    # Slurm divides these by the partition's total, so the same weight means the same share.
-    for statement in conf.setting("PriorityWeightTRES")[-1:]:
-        value = statement.get("PriorityWeightTRES")
-        weight = weights(value, statement, "gpu").get("")
-        if weight and not weights(value, statement, "shard"):
-            editor.extend("PriorityWeightTRES", [f"gres/shard={weight:f}"])
     return notes
 
 
-def _kinds(gpus: Iterable[Gpu]) -> list[Gpu]:
-    return list({(gpu.gres_type, gpu.shards): gpu for gpu in gpus if gpu.shards}.values())
+def _sized_by_type(shared: Iterable[Kind]) -> bool:
+    sizes = {(kind.type, kind.shards) for kind in shared}
+    return len({name for name, _ in sizes if name}) == len(sizes)
 
 
-def _sized_by_type(gpus: Sequence[Gpu]) -> bool:
-    types = [gpu.gres_type for gpu in gpus]
-    return None not in types and len(set(types)) == len(types)
+def _together(conf: SlurmConf, *parts: Decimal) -> Decimal:
+    """Slurm adds the parts of a bill, or with MAX_TRES takes the highest."""
+    return max(parts) if conf.has("PriorityFlags", "MAX_TRES") else sum(parts, _ZERO)
 
 
-def _shard_weights(per_gpu: dict[str, Decimal], gpus: Sequence[Gpu], highest: bool) -> dict[str, Decimal]:
-    """Slurm adds a typed weight to the untyped one, or with MAX_TRES takes the higher."""
+def _new_weights(conf: SlurmConf, partition: Record, shared: Collection[Kind]) -> dict[str, Decimal]:
+    """A GPU's shards together cost what the site's own shards did, or else what the GPU does."""
+    gpu, shard = (weights.of(partition.get(KEY), partition.statement, f"gres/{n}") for n in ("gpu", "shard"))
+    usual = max((kind.old_shards for kind in shared), default=0)
+
+    def price(kind: Kind) -> tuple[Decimal, Decimal]:
+        """What the untyped weight and the typed one add."""
+        typed = kind.old_type or None
+        # A line that was copied from one of ours has a weight for the new shards already.
+        is_ours = shard.get("") == UPWARDS.divide(gpu.get("", _ZERO), kind.shards) != 0
+        if usual and ("" in shard or typed in shard) and not is_ours:
+            had = kind.old_shards or usual
+            return shard.get("", _ZERO) * had, (shard.get(typed, _ZERO) * had if typed else _ZERO)
+        return gpu.get("", _ZERO), (gpu.get(typed, _ZERO) if typed else _ZERO)
+
+    prices = {kind: price(kind) for kind in sorted(shared, key=lambda kind: kind.shards)}
+    rates = [UPWARDS.divide(untyped, kind.shards) for kind, (untyped, _) in prices.items()]
+    by_type = len(set(rates)) > 1 and all(kind.type for kind in shared)
     result = {}
-    untyped = per_gpu.get("", Decimal(0))
-    by_type = len({gpu.shards for gpu in gpus}) > 1 and all(gpu.gres_type for gpu in gpus)
-    if untyped and not by_type:
-        result["gres/shard"] = _UPWARDS.divide(untyped, max(gpu.shards for gpu in gpus))
-    for gpu in sorted(gpus, key=lambda gpu: gpu.shards):
-        typed = per_gpu.get(gpu.model.lower(), Decimal(0))
-        if typed and gpu.gres_type and gpu.gres_type != gpu.model:
-            result[f"gres/gpu:{gpu.gres_type}"] = typed
-        if by_type:
-            typed = max(typed, untyped) if highest else typed + untyped
-        if typed and gpu.gres_type:
-            result[f"gres/shard:{gpu.gres_type}"] = _UPWARDS.divide(typed, gpu.shards)
+    # The site's own shards may be free on purpose.
+    if rates and not by_type and (rates[-1] or (usual and "" in shard)):
+        result["gres/shard"] = rates[-1]
+    for kind, (untyped, typed) in prices.items():
+        if kind.old_type and kind.type != kind.old_type and gpu.get(kind.old_type):
+            result[f"gres/gpu:{kind.type}"] = gpu[kind.old_type]
+        worth = _together(conf, untyped, typed) if by_type else typed
+        if kind.type and (worth or (usual and kind.old_type and kind.old_type in shard)):
+            result[f"gres/shard:{kind.type}"] = UPWARDS.divide(worth, kind.shards)
     return result
+
+
+def coarseness(
+    conf: SlurmConf, config: Config, partition: Record, value: str | None, shared: Iterable[Kind]
+) -> tuple[int, bool]:
+    """The power of ten that makes the smallest fraction's memory worth 1, and whether fractions are free.
+
+    They are if the smallest job is billed 0, or half a GPU adds nothing, although a whole GPU is billed.
+    """
+    shard, cpu, node = (
+        weights.of(value, partition.statement, name) for name in ("gres/shard", "cpu", "node")
+    )
+    least = -(-config.min_size_mib // config.shard_mib)
+    factor, is_free = 1, False
+    for kind in shared:
+        rate = _together(conf, shard.get("", _ZERO), shard.get(kind.type, _ZERO) if kind.type else _ZERO)
+        while 0 < rate * least * factor < 1:
+            factor *= 10
+        bill = _together(conf, rate * least, cpu.get("", _ZERO), node.get("", _ZERO))
+        is_free |= rate * kind.shards >= 1 and rate * least < 1 and (bill < 1 or rate * kind.shards < 2)
+    return factor, is_free
+
+
+def _refusal(conf: SlurmConf, coarse: Mapping[str, int]) -> CoarseWeights:
+    """Every partition changes, or their prices would part. One without weights bills 1 for each CPU."""
+    factor = max(coarse.values())
+    lines = [
+        f"Slurm drops the decimals of a job's bill, so fractions would be free in partition "
+        f"{', '.join(coarse)}. Multiply every weight, and every limit on billing, by {factor}. That keeps "
+        "all prices in proportion:"
+    ]
+    for name, partition in conf.partitions.items():
+        value = weights.times(partition.get(KEY) or "CPU=1", partition.statement, factor)
+        lines.append(f'  {partition.statement.where}: PartitionName={name} {KEY}="{value}"')
+    return CoarseWeights("\n".join(lines), factor)
+
+
+def refuse_stale_weights(live: SlurmConf, new: SlurmConf, ratio: Fraction) -> None:
+    """A weight that the admin gave our shards is not ours to work out again when their size changes."""
+    lines = []
+    for name, partition in new.partitions.items():
+        before, after = (
+            weights.of(c.partitions[name].get(KEY), partition.statement, "gres/shard") for c in (live, new)
+        )
+        if before == after and any(after.values()):
+            scaled = {
+                f"gres/shard:{kind}".rstrip(":"): UPWARDS.divide(weight * ratio.denominator, ratio.numerator)
+                for kind, weight in after.items()
+            }
+            value = weights.merged(partition.get(KEY), scaled)
+            lines.append(f'  PartitionName={name} {KEY}="{value}"')
+    if lines:
+        head = (
+            "another shard size would change what fractions cost. Set these weights, and then give --force:"
+        )
+        raise FractionError("\n".join([head, *lines]))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,18 @@ from slurm_fraction import config_file, resources
 from slurm_fraction.commands import CommandError
 from slurm_fraction.config import Config, Model
 from slurm_fraction.errors import FractionError
-from slurm_fraction.site import changes, generate, lua_hooks, manifest, survey
+from slurm_fraction.site import billing, changes, generate, lua_hooks, manifest, shell_hooks, survey
 from slurm_fraction.site.changes import Change
 from slurm_fraction.site.cluster import RESTART, Cluster, Version
 from slurm_fraction.site.generate import CONFIG_NAME
+from slurm_fraction.site.limit_changes import LimitChanges, with_billing_limits
 from slurm_fraction.site.local_gpus import LocalGpus, this_node
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import SlurmConf
+
+Show = Callable[[str], None]
 
 
 @dataclass
@@ -31,24 +35,32 @@ class Outcome:
     applied: bool
     notes: list[str] = field(default_factory=list)
     backup: Path | None = None
+    #: The sacctmgr commands that were run, or that must be.
+    limits: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         return {
             "applied": self.applied,
             "changes": [{"path": str(c.path), "action": c.action, "diff": c.diff()} for c in self.changes],
+            "limits": self.limits,
             "backup": self.backup and str(self.backup),
             "notes": self.notes,
         }
 
     def as_text(self, output: Path | None) -> str:
         if not self.changes:
-            lines = ["Nothing to change.\n"]
+            lines = ["No file needs a change.\n" if self.limits else "Nothing to change.\n"]
         elif self.applied:
             lines = [f"{change.action}d {change.path}\n" for change in self.changes]
         else:
             lines = [change.diff() for change in self.changes if change.mode is None]
             lines += (f"would {c.action} {c.path}\n" for c in self.changes if c.mode is not None)
             lines.append("No live file was changed. To change them, add --apply.\n")
+        if self.limits and not self.applied:
+            lines.append(
+                "These keep the worth of the site's limits. To run them, add --apply --set-limits.\n"
+            )
+            lines += (f"  {command}\n" for command in self.limits)
         lines += [f"The new files and the diffs are in {output}.\n"] if output else []
         lines += [f"The files as they were are in {self.backup}.\n"] if self.backup else []
         return "".join([*lines, *(f"Note: {note}\n" for note in self.notes)])
@@ -68,14 +80,19 @@ def install(
     apply: bool = False,
     force: bool = False,
     version: Version | None = None,
+    set_limits: Show | None = None,
 ) -> Outcome:
+    """With `set_limits`, limits are changed too, and it is told each command before that runs."""
     config = config_file.load(config_path)
     with _locked(slurm_conf) if apply else contextlib.nullcontext():
         conf = generate.stock_conf(slurm_conf)
         directory = generate.install_dir(conf)
         cluster = Cluster(config.paths.slurm_bin_dir, conf.path)
         release = (version or cluster.version())[:2]
-        plan, record = generate.installation(config_path, conf, release, _measurer(config, conf))
+        try:
+            plan, record = generate.installation(config_path, conf, release, _measurer(config, conf))
+        except billing.CoarseWeights as error:
+            raise with_billing_limits(error, cluster, conf) from None
         outcome = Outcome([change for change in plan.changes if change.needed], apply, plan.notes)
         if missing := lua_hooks.missing_plugins(conf, cluster):
             if apply:
@@ -83,12 +100,26 @@ def install(
             outcome.notes.append(f"{missing}. First {lua_hooks.MISSING_REMEDY}.")
         if output:
             changes.write_copies(plan.changes, conf.directory, output)
-        if not apply or not outcome.changes:
+        earlier, live = Manifest.read(directory), SlurmConf(conf.path)
+        planned = generate.planned_conf(conf, {c.path.resolve(): c.new or "" for c in plan.changes})
+        # After --remove, the manifest outlives our shards until the second run.
+        ours = earlier and shell_hooks.named_install(live)
+        ratio = Fraction(earlier.shard_mib, record.shard_mib) if earlier and ours else None
+        limits = LimitChanges.find(cluster, live, planned, ratio)
+        outcome.limits = limits.commands
+        outcome.notes += limits.notes()
+        if not apply:
             return outcome
-        upheaval = _upheaval(conf, Manifest.read(directory), record)
+        upheaval = _upheaval(conf, earlier if ours else None, record) if outcome.changes else None
         if upheaval and not force:
             _refuse_under_jobs(cluster, upheaval, planner=_installed(directory).placement == "planner")
-        outcome.backup = changes.apply(plan.changes, conf.directory)
+        if ratio and ratio != 1 and not force:
+            billing.refuse_stale_weights(live, planned, ratio)
+        limits.require(set_limits=bool(set_limits), force=force)
+        with limits.applied(set_limits or print):
+            outcome.backup = changes.apply(plan.changes, conf.directory)
+    if not outcome.changes:
+        return outcome
     outcome.notes.append(
         f"Copy {directory} and the changed files to every host that does not share {conf.directory}, and "
         f"(re)start slurm-fraction-agent on the GPU nodes. Then {RESTART}; the reverse order drains "
@@ -98,7 +129,12 @@ def install(
 
 
 def remove(
-    config_path: Path, slurm_conf: Path, *, output: Path | None = None, force: bool = False
+    config_path: Path,
+    slurm_conf: Path,
+    *,
+    output: Path | None = None,
+    force: bool = False,
+    set_limits: Show | None = None,
 ) -> Outcome:
     with _locked(slurm_conf):
         conf = generate.stock_conf(slurm_conf)
@@ -111,6 +147,13 @@ def remove(
         outcome = Outcome([change for change in restored if change.needed], applied=True)
         if outcome.changes and not force:
             _refuse_under_jobs(cluster, "remove slurm-fraction", planner=config.placement == "planner")
+        limits = LimitChanges(cluster)
+        if outcome.changes and any(node.count("shard") for node in conf.nodes.values()):
+            # The site's own shards come back, and are larger than ours.
+            limits = LimitChanges.find(cluster, SlurmConf(conf.path), conf, None, add=False)
+            limits.require(set_limits=bool(set_limits), force=force)
+            outcome.limits = limits.commands
+            outcome.notes += limits.notes()
         outcome.notes += (
             f"{plugin.script(conf)} holds rules of yours. To keep them in force, add lua to {plugin.key}."
             for plugin in PLUGINS
@@ -128,7 +171,8 @@ def remove(
             # The installed settings may be the admin's only copy.
             names = [n for n in (*record.files, manifest.NAME) if directory / n != config_path.absolute()]
             outcome.changes = [c for c in (Change.to(directory / n, None, 0o644) for n in names) if c.needed]
-        outcome.backup = changes.apply(outcome.changes, conf.directory)
+        with limits.applied(set_limits or print):
+            outcome.backup = changes.apply(outcome.changes, conf.directory)
         for parent in sorted({directory, *directory.glob("**/")}, reverse=True):
             with contextlib.suppress(OSError):
                 parent.rmdir()

@@ -16,6 +16,7 @@ from slurm_fraction.config import Config, Model
 from slurm_fraction.errors import FractionError
 from slurm_fraction.site import billing, edits, gres_lines, lua_settings, manifest, shell_hooks, templates
 from slurm_fraction.site.changes import Change
+from slurm_fraction.site.kinds import Kinds
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.site.survey import UNTYPED, Measure, Release, survey
@@ -43,6 +44,16 @@ def stock_conf(path: Path) -> SlurmConf:
     return SlurmConf(path, edits.read_stock)
 
 
+def planned_conf(conf: SlurmConf, texts: Mapping[Path, str]) -> SlurmConf:
+    """The configuration once these files, by their real paths, have these texts."""
+
+    def read(path: Path) -> str:
+        text = texts.get(path.resolve())
+        return conf.read(path) if text is None else text
+
+    return SlurmConf(conf.path, read)
+
+
 def has_cons_tres(conf: SlurmConf, release: Release) -> bool:
     default = "cons_tres" if release >= (23, 11) else "linear"
     return (conf.get("SelectType") or default).lower().endswith("cons_tres")
@@ -66,7 +77,7 @@ def installation(
         default = [] if conf.get("SelectTypeParameters") else ["CR_Core_Memory"]
         editor.extend("SelectTypeParameters", [*default, "MULTIPLE_SHARING_GRES_PJ"])
     notes = gres_lines.edit(editor, conf, config, found.slots)
-    notes += billing.edit(editor, conf, config, found.inventory)
+    notes += billing.edit(editor, conf, config, Kinds(conf, planned_conf(conf, editor.texts())))
     notes += (
         f"All {'untyped' if name == UNTYPED else name} GPUs are taken to have the "
         f"{format_mib(model.memory_mib)} measured on one node. Where they differ, give those nodes a model "

@@ -37,7 +37,7 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, slots: Slots) -> list[
     if had := [node for node, record in conf.nodes.items() if record.count("shard")]:
         notes.append(
             f"The site's own shards on {hostlist.fold(had)} are taken off, because a shard now means "
-            f"{config.shard_mib} MiB on every node. Scripts and limits that count shards need new numbers."
+            f"{config.shard_mib} MiB on every node. Scripts that count shards need new numbers."
         )
     left = (node for node in conf.nodes if node not in slots)
     if mixed := [node for node in left if len({device.shareable for device in devices(conf, node)}) > 1]:
@@ -50,7 +50,19 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, slots: Slots) -> list[
             f"The GPUs of {hostlist.fold(retyped)} get new types. Let their GPU jobs finish before "
             "Slurm restarts."
         )
+    moved = {node: _renumbered(conf, node, slots[node]) for node in retyped}
+    for change in dict.fromkeys(filter(None, moved.values())):
+        where = hostlist.fold(node for node in moved if moved[node] == change)
+        notes.append(
+            f"Slurm numbers GPUs type by type, so on {where}, {change}. sm_gpus keeps the old numbers."
+        )
     return notes
+
+
+def _renumbered(conf: SlurmConf, node: str, slots: list[Slot]) -> str:
+    old = devices(conf, node)
+    pairs = sorted((old.index(slot.device), slot.gpu.index) for slot in slots)
+    return ", ".join(f"GPU {was} becomes GPU {now}" for was, now in pairs if was != now)
 
 
 def _item(name: str, gres_type: str | None, count: int) -> str:

@@ -13,7 +13,7 @@ from slurm_fraction.site.inventory import Gpu, Inventory, Node
 from slurm_fraction.site.lua_settings import GRES_NAMES
 from slurm_fraction.sizes import format_mib
 from slurm_fraction.slurm import hostlist
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf import SlurmConf, parse_count
 from slurm_fraction.slurm.conf_syntax import Statement, items
 
 Release = tuple[int, int]
@@ -85,6 +85,20 @@ def devices(conf: SlurmConf, node: str) -> list[Device]:
         found += (replace(device, type=gres.type) for device in taken)
         found += [Device(gres.type, None, None)] * (gres.count - len(taken))
     return found
+
+
+def declared_shards(conf: SlurmConf, node: str) -> list[tuple[Device, int]]:
+    """Each of a node's GPUs with the shards that Slurm gives it."""
+    found = devices(conf, node)
+    by_file = {}
+    for line in conf.gres_lines(node, "shard"):
+        files = line.names("File")
+        for file in files:
+            by_file[file] = (parse_count(line.get("Count") or "") or len(files)) // len(files)
+    if not by_file:
+        total = conf.nodes[node].count("shard")
+        return [(device, total // len(found)) for device in found]
+    return [(device, by_file.get(device.file or "", 0)) for device in found]
 
 
 def node_settings(config: Config, conf: SlurmConf) -> dict[str, NodeGroup]:

@@ -51,3 +51,17 @@ def test_half_a_gpu_costs_half_and_sreport_shows_it(c):
         for row in c.out("sreport", "-nP", "-tseconds", "-Tgres/shard", *report, **utc).splitlines()
     )
     assert int(used[c.alice]) >= 155 * int(c.sacct(half, "ElapsedRaw")) > 0
+
+
+@pytest.mark.parametrize("weight", [8000, -8000])
+def test_half_a_gpu_gets_half_its_priority_where_one_node_of_two_is_shared(make_cluster, weight):
+    c = make_cluster(
+        slurm_conf=f"PriorityWeightTRES=GRES/gpu={weight}",
+        fraction={"nodes": [{"names": "n2", "share": False}]},
+    )
+    # A priority cannot fall below 1, so each job gets a start that the weight cannot use up.
+    half, whole, plain = (
+        int(c.squeue(c.sbatch(f"--gres={gres}", "--nice=-10000", "--time=1", user=c.admin), "PriorityLong"))
+        for gres in ("gpu_frac:50", "gpu:1", "none")
+    )
+    assert (half - plain, whole - plain) == (weight / 8, weight / 4)

@@ -106,7 +106,7 @@ def test_gpu_limit_is_named_and_its_remedy_works(c):
         c.run("sacctmgr", "-i", "add", *change, user=c.admin)
         remedy = errors(c)["gpu-limit"]["remedy"]
         assert remedy.endswith(f"gres/shard={310 * int(change[2][-1])}")
-        c.run("sh", "-c", remedy.replace("sacctmgr", "sacctmgr -i"), user=c.admin)
+        c.run("sh", "-c", remedy, user=c.admin)
     assert errors(c) == {}
 
 

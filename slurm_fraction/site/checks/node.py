@@ -8,6 +8,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from slurm_fraction import __version__
@@ -26,7 +27,7 @@ _FIRST_HARD_DRIVER = 615
 
 
 def gpus(site: Subject, node: str) -> Iterator[Finding]:
-    local, numbers = LocalGpus(), _numbers(site, node)
+    local = LocalGpus()
     try:
         version = local.driver.version()
         for device, shards in site.shards(node):
@@ -35,8 +36,8 @@ def gpus(site: Subject, node: str) -> Iterator[Finding]:
                 problem = f"the driver has no GPU for {device.file or device.type or 'the declared GPUs'}"
                 yield Finding("gpu-missing", node, problem, "see `nvidia-smi`, or correct gres.conf")
             for gpu in found or ():
-                name = f"GPU {numbers[gpu.uuid]} ({gpu.uuid})" if gpu.uuid in numbers else gpu.uuid
-                yield from _gpu_faults(site, f"{node} {name}", gpu, shards)
+                for fault in _gpu_faults(site, node, gpu, shards):
+                    yield replace(fault, where=_place(site, node, gpu.uuid))
     except nvml.NvmlError as error:
         yield Finding(
             "driver-down", node, str(error), "see whether `nvidia-smi` works; load or mend the driver"
@@ -57,12 +58,13 @@ def gpus(site: Subject, node: str) -> Iterator[Finding]:
         yield Finding("mps-missing", node, "nvidia-cuda-mps-control cannot be found", remedy)
 
 
-def _numbers(site: Subject, node: str) -> dict[str, int]:
-    """Slurm's index for each UUID, as the agent has it from slurmd. It need not be nvidia-smi's."""
+def _place(site: Subject, node: str, uuid: str) -> str:
+    """With Slurm's index, which the agent has from slurmd. It need not be nvidia-smi's."""
     with contextlib.suppress(OSError, KeyError):
         view = hook.call(str(site.config.paths.on_node(node).socket), {"op": "view"}, _AGENT_PATIENCE)["view"]
-        return {gpu["uuid"]: gpu["index"] for gpu in view["gpus"]}
-    return {}
+        index = {gpu["uuid"]: gpu["index"] for gpu in view["gpus"]}[uuid]
+        return f"{node} GPU {index} ({uuid})"
+    return f"{node} {uuid}"
 
 
 def _gpu_faults(site: Subject, where: str, gpu: nvml.Device, shards: int) -> Iterator[Finding]:

@@ -8,16 +8,14 @@ from collections.abc import Iterator
 
 from slurm_fraction.commands import CommandError
 from slurm_fraction.planner import heartbeat
-from slurm_fraction.site import billing
+from slurm_fraction.site import billing, quotas
 from slurm_fraction.site.checks.settings import JOBSTATS_REMEDY
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import RESTART
-from slurm_fraction.slurm import hostlist
+from slurm_fraction.slurm import hostlist, limits
 from slurm_fraction.slurm.conf import Gres
 from slurm_fraction.slurm.conf_syntax import items
 
-_LIMITS = ("GrpTRES", "GrpTRESMins", "GrpTRESRunMins", "MaxTRES", "MaxTRESPerNode", "MaxTRESMins")
-_QOS_LIMITS = (*_LIMITS, "MaxTRESPerUser", "MaxTRESPerAccount")
 _MOST_LISTED = 10
 
 
@@ -56,7 +54,7 @@ def database(site: Subject) -> Iterator[Finding]:
     if not billing.has_database(site.conf) or not site.shared_nodes:
         return
     try:
-        limits = list(_gpu_limits(site))
+        escaped = list(_gpu_limits(site))
         comments = ""
         if site.config.record_field == "AdminComment":
             comments = site.cluster.run(
@@ -67,42 +65,22 @@ def database(site: Subject) -> Iterator[Finding]:
             "slurmdbd-down", "slurmdbd", str(error), "start it; records wait on the nodes meanwhile"
         )
         return
-    yield from limits[:_MOST_LISTED]
-    if len(limits) > _MOST_LISTED:
-        problem = f"{len(limits) - _MOST_LISTED} more limits on gres/gpu have no equivalent in gres/shard"
-        yield Finding("gpu-limit", "slurmdbd", problem, "mend those above and check again")
+    yield from escaped[:_MOST_LISTED]
+    if len(escaped) > _MOST_LISTED:
+        problem = f"{len(escaped) - _MOST_LISTED} more limits on gres/gpu have no equivalent in gres/shard"
+        yield Finding("gpu-limit", "slurmdbd", problem, "`slurm-fraction configure` lists them all")
     if re.search(r"(?mi)^JS1:", comments):
         problem = "recent jobs hold Jobstats' data in AdminComment, where it erases our records"
         yield Finding("jobstats", "slurmdbd", problem, JOBSTATS_REMEDY)
 
 
 def _gpu_limits(site: Subject) -> Iterator[Finding]:
-    per_gpu = max((shards for node in site.shared_nodes for _, shards in site.shards(node)), default=0)
-
-    def rows(*query: str, fields: tuple[str, ...]) -> Iterator[dict[str, str]]:
-        output = site.cluster.run("sacctmgr", "-nP", "show", *query, f"format={','.join(fields)}", timeout=60)
-        return (dict(zip(fields, line.split("|"))) for line in output.splitlines())
-
-    def findings(what: str, where: list[str], row: dict[str, str]) -> Iterator[Finding]:
-        for limit, value in row.items():
-            gpus = [int(count) for count in re.findall(r"gres/gpu(?::[^=,]+)?=(\d+)", value)]
-            if gpus and "gres/shard" not in value:
-                command = ["sacctmgr", "modify", what, "where", *where, "set"]
-                remedy = shlex.join([*command, f"{limit}=gres/shard={max(gpus) * per_gpu}"])
-                problem = f"{limit} limits gres/gpu but not gres/shard, so fractions escape it"
-                yield Finding("gpu-limit", " ".join([what, *where]), problem, remedy)
-
-    for row in rows("qos", fields=("Name", *_QOS_LIMITS)):
-        yield from findings("qos", [f"name={row['Name']}"], row)
-    cluster = f"cluster={(site.conf.get('ClusterName') or '').lower()}"
-    for row in rows("assoc", cluster, "WOPLimits", fields=("Account", "User", "Partition", *_LIMITS)):
-        if row["User"]:
-            where = [f"name={row['User']}", f"account={row['Account']}", cluster]
-            yield from findings(
-                "user", where + [f"partition={row['Partition']}"] * bool(row["Partition"]), row
-            )
-        else:
-            yield from findings("account", [f"name={row['Account']}", cluster], row)
+    needs = quotas.needs(limits.read(site.cluster, site.conf.get("ClusterName") or ""), site.conf, site.kinds)
+    for setting in needs.settings:
+        problem = f"{setting.limit.field} does not limit {', '.join(setting.counts)}, so jobs escape it"
+        yield Finding("gpu-limit", " ".join(setting.limit.owner), problem, setting.command)
+    for limit, problem, remedy in needs.obstacles:
+        yield Finding("gpu-limit", " ".join(limit.owner), problem, remedy)
 
 
 def planner(site: Subject) -> Iterator[Finding]:

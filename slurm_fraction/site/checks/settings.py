@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_fraction.errors import FractionError
-from slurm_fraction.site import billing, generate, lua_hooks, shell_hooks, survey
+from slurm_fraction.site import billing, generate, lua_hooks, shell_hooks, survey, weights
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import RESTART
 from slurm_fraction.site.lua_settings import GRES_NAMES
@@ -141,6 +141,16 @@ def partitions(site: Subject) -> Iterator[Finding]:
         if _has_free_shards(site, partition):
             problem = f"partition {name} bills gres/gpu but not gres/shard, so fractions are free"
             yield Finding("gpu-billing", statement.where, problem, CONFIGURE)
+        elif value := partition.get(billing.KEY):
+            factor, is_free = billing.coarseness(
+                conf, site.config, partition, value, site.kinds.in_partitions(name)
+            )
+            if is_free:
+                problem = (
+                    f"Slurm drops the decimals of a job's bill, so fractions are free in partition {name}"
+                )
+                remedy = f"multiply every weight by {factor}; `slurm-fraction configure` gives the lines"
+                yield Finding("gpu-billing", statement.where, problem, remedy)
         if exclusive := _whole_nodes(partition):
             problem = f"partition {name} gives each job whole nodes, so its fractions share nothing"
             remedy = f"offer fractions in a partition without {exclusive}"
@@ -166,7 +176,7 @@ def _has_default_memory(site: Subject, partition: Record) -> bool:
 def _has_free_shards(site: Subject, partition: Record) -> bool:
     """Whether some type of shared GPU has a price in this partition while its shards have none."""
     value = partition.get("TRESBillingWeights")
-    gpu, shard = (billing.weights(value, partition.statement, name) for name in ("gpu", "shard"))
+    gpu, shard = (weights.of(value, partition.statement, name) for name in ("gres/gpu", "gres/shard"))
     records = (site.shared_nodes[node] for node in site.conf.members(partition) & site.shared_nodes.keys())
     types = {(gres.type or "").lower() for record in records for gres in record.gres if gres.name == "shard"}
     return any((gpu.get("") or gpu.get(name)) and shard.keys().isdisjoint(("", name)) for name in types)

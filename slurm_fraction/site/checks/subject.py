@@ -10,7 +10,8 @@ from typing import Literal
 from slurm_fraction.config import Config
 from slurm_fraction.site import survey
 from slurm_fraction.site.cluster import Cluster, Version
-from slurm_fraction.slurm.conf import Record, SlurmConf, parse_count
+from slurm_fraction.site.kinds import Kinds
+from slurm_fraction.slurm.conf import Record, SlurmConf
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,9 @@ class Subject:
     def shared_nodes(self) -> dict[str, Record]:
         return {name: record for name, record in self.conf.nodes.items() if record.count("shard")}
 
+    @cached_property
+    def kinds(self) -> Kinds:
+        return Kinds(self.conf, self.conf)
+
     def shards(self, node: str) -> list[tuple[survey.Device, int]]:
-        """Each of a node's GPUs with the shards that Slurm gives it."""
-        devices = survey.devices(self.conf, node)
-        by_file = {}
-        for line in self.conf.gres_lines(node, "shard"):
-            files = line.names("File")
-            for file in files:
-                by_file[file] = (parse_count(line.get("Count") or "") or len(files)) // len(files)
-        if not by_file:
-            total = self.conf.nodes[node].count("shard")
-            return [(device, total // len(devices)) for device in devices]
-        return [(device, by_file.get(device.file or "", 0)) for device in devices]
+        return survey.declared_shards(self.conf, node)

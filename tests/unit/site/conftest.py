@@ -67,6 +67,7 @@ def make_site(tmp_path, monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "head")
     # The checkout may be its developer's to write, which `check` rightly minds in a real installation.
     monkeypatch.setattr("slurm_fraction.site.checks.hooks.programs", lambda site: {})
+    monkeypatch.setattr("slurm_fraction.site.limit_changes._read", lambda cluster, conf: [])
     umask = os.umask(0o022)
 
     def make(shape=sites.PLAIN, more="", version="24.11.5", directory="etc", **fields):

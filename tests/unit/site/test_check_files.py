@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support.sites import SHAPES
 
-BILLED = "PartitionName=paid Nodes=n1 TRESBillingWeights=gres/gpu=1\n"
+BILLED = "PartitionName=paid Nodes=n1 TRESBillingWeights=gres/gpu=100\n"
 JOBSTATS = '#!/bin/sh\nsacctmgr -i update job where jobid=$JOB set AdminComment="$STATS"\n'
 
 

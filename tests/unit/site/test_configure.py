@@ -206,36 +206,6 @@ def test_site_without_slurmdbd_gets_no_tres(make_site):
     assert site.conf().get("AccountingStorageTRES") is None
 
 
-@pytest.mark.parametrize(
-    ("shape", "weights", "more", "added"),
-    [
-        ("plain", "CPU=1,GRES/gpu=31", "", "gres/shard=0.1"),
-        ("plain", "gres/gpu=100", "", "gres/shard=0.322581"),
-        ("plain", "gres/gpu:h100=62", "", "gres/shard:h100=0.2"),
-        ("mixed-models", "gres/gpu=31", "", "gres/shard:a100=0.2,gres/shard:h100=0.1"),
-        ("mixed-models", "gres/gpu=31,gres/gpu:h100=62", "", "gres/shard:a100=0.2,gres/shard:h100=0.3"),
-        (
-            "mixed-models",
-            "gres/gpu=31,gres/gpu:h100=62",
-            "PriorityFlags=MAX_TRES\n",
-            "gres/shard:a100=0.2,gres/shard:h100=0.2",
-        ),
-        ("untyped", "gres/gpu=31", "", "gres/shard=0.1"),
-    ],
-)
-def test_fraction_is_billed_its_share_of_a_gpu(shape, weights, more, added, make_site):
-    site = make_site(SHAPES[shape], f'{more}PartitionName=paid Nodes=n[1-2] TRESBillingWeights="{weights}"\n')
-    conf = site.apply().conf()
-    assert conf.partitions["paid"].get("TRESBillingWeights") == f"{weights},{added}"
-    assert conf.partitions["gpu"].get("TRESBillingWeights") is None
-    assert all(conf.has("AccountingStorageTRES", item.partition("=")[0]) for item in added.split(","))
-
-
-def test_priority_weight_carries_over(make_site):
-    conf = make_site(more="PriorityWeightTRES=CPU=10,GRES/gpu=3000\n").apply().conf()
-    assert conf.get("PriorityWeightTRES") == "CPU=10,GRES/gpu=3000,gres/shard=3000"
-
-
 def test_measured_sizes_reach_the_installed_settings(make_site):
     site = make_site(SHAPES["mixed-models"], fraction="Models:\n\th100: {memory: 80G}\nmin_size: 2G\n")
     conf = generate.stock_conf(site.slurm_conf)
