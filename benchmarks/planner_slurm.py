@@ -38,7 +38,7 @@ SLURM_CONF = (
     "bf_interval=1,bf_resolution=1,bf_continue,bf_max_job_test=500"
 )
 POLICIES = ("backfill", "planner", "priority")
-SCRIPT = 'echo "${{CUDA_VISIBLE_DEVICES:-none}} $EPOCHREALTIME"; sleep {run:.2f}; echo "$EPOCHREALTIME"'
+SCRIPT = 'echo "${{SLURM_FRACTION_GPU_UUIDS:-none}} $EPOCHREALTIME"; sleep {run:.2f}; echo "$EPOCHREALTIME"'
 
 
 def make_tasks(seed):

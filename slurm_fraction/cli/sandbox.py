@@ -9,6 +9,7 @@ import signal
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from slurm_fraction.cli._options import Size, json_option
 from slurm_fraction.sandbox import enter
@@ -20,7 +21,7 @@ _directory = click.argument("directory", metavar="DIR", type=click.Path(path_typ
 
 @click.group("sandbox")
 def command() -> None:
-    """Run a private, real Slurm with simulated GPUs.
+    """Run a private, real Slurm, with simulated GPUs or with this host's.
 
     \b
     Example:
@@ -53,6 +54,9 @@ def command() -> None:
     help="What gives a GPU its mode.",
 )
 @click.option("--bare", is_flag=True, help="Stock Slurm with shards, and no part of slurm-fraction.")
+@click.option(
+    "--real-gpus", is_flag=True, help="One node with this host's GPUs and driver, and no simulator."
+)
 @json_option
 def up(
     directory: Path,
@@ -63,6 +67,7 @@ def up(
     sm_gpus: int,
     placement: str,
     bare: bool,
+    real_gpus: bool,
     as_json: bool,
 ) -> None:
     """Start a sandbox in DIR, which must be new or empty.
@@ -71,18 +76,27 @@ def up(
     Examples:
       slurm-fraction sandbox up /tmp/box
       slurm-fraction sandbox up /tmp/big --nodes 4 --gpus 8 --sm-gpus 2 --driver 620
+      sudo slurm-fraction sandbox up /tmp/real --real-gpus
     """
     from slurm_fraction.sandbox import lifecycle  # Here, so that `exec` does not pay for it.
+    from slurm_fraction.sandbox.real_gpus import RealGpus
 
-    if sm_gpus > gpus:
-        raise click.UsageError(f"--sm-gpus {sm_gpus} is more than the {gpus} GPUs of a node")
+    options = Options(nodes, gpus, gpu_memory, driver, sm_gpus, placement, "bare" if bare else "fraction")
+    if real_gpus:
+        for name in ("nodes", "gpus", "gpu_memory", "driver"):
+            if click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT:
+                raise click.UsageError(
+                    f"--real-gpus takes no --{name.replace('_', '-')}: the host decides it"
+                )
+        options = RealGpus().options(options)
+    if sm_gpus > options.gpus:
+        raise click.UsageError(f"--sm-gpus {sm_gpus} is more than the {options.gpus} GPUs of a node")
     if bare and (sm_gpus or placement != "pools"):
         raise click.UsageError("--bare has no modes, so it takes neither --sm-gpus nor --placement")
     if not 2 << 10 <= gpu_memory <= 1 << 20:
         raise click.UsageError(f"--gpu-memory {format_mib(gpu_memory)} is not between 2G and 1024G")
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    options = Options(nodes, gpus, gpu_memory, driver, sm_gpus, placement, "bare" if bare else "fraction")
     sandbox = lifecycle.up(directory, options)
     if os.geteuid() == 0 and (closed := closed_to_others(sandbox.slurm_conf)):
         click.echo(f"slurm-fraction: other users cannot enter {closed}, so --user will not work", err=True)
@@ -92,8 +106,8 @@ def up(
         return
     quoted, gres = shlex.quote(str(directory)), "shard:1" if bare else "gpu_frac:50"
     click.echo(
-        f"Slurm is up. Nodes: {nodes}. Simulated GPUs on each: {gpus} x {format_mib(gpu_memory)}, "
-        f"driver {driver}.\n"
+        f"Slurm is up. Nodes: {options.nodes}. {'Real' if real_gpus else 'Simulated'} GPUs on each: "
+        f"{options.gpus} x {format_mib(options.gpu_memory_mib)}, driver {options.driver}.\n"
         f"  try:  slurm-fraction sandbox exec {quoted} -- srun --gres={gres} slurm-fraction probe info\n"
         f"  stop: slurm-fraction sandbox down {quoted}"
     )

@@ -12,11 +12,8 @@ from slurm_fraction.cli._options import json_option
 from slurm_fraction.config import Paths
 from slurm_fraction.selftest import runner
 
-_COLUMNS = (
-    terminal.Column("RESULT", colours={"pass": "green", "fail": "red", "note": "cyan"}),
-    terminal.Column("CLAIM"),
-    terminal.Column("DETAIL"),
-)
+_COLOURS = {"pass": "green", "fail": "red", "note": "cyan"}
+_CLAIM_WIDTH = max(len(claim) for _, claim, _ in runner.CHECKS)
 
 
 @click.command("selftest")
@@ -41,24 +38,24 @@ def command(gpu: str | None, user: str, cgroup_root: Path, as_json: bool) -> Non
 
     Needs no Slurm and changes no GPU setting. It fills the GPU for a moment, so drain the node first.
     Run it as root: other users get only some of the checks. Exits 1 if a check fails.
+    Each result is printed as it comes, with --json to standard error.
 
     \b
     Examples:
       sudo slurm-fraction selftest
       sudo slurm-fraction selftest --gpu 3 --json > selftest.json
     """
-    with terminal.progress("Checking", len(runner.CHECKS)) as advance:
-        report = runner.run(gpu, user, cgroup_root, advance)
+
+    def show(result: runner.Result) -> None:
+        status = click.style(result.status, fg=_COLOURS.get(result.status))
+        line = f"{status}  {result.claim:{_CLAIM_WIDTH}}  {terminal.printable(result.detail)}"
+        click.echo(line.rstrip(), err=as_json)
+
+    report = runner.run(gpu, user, cgroup_root, show)
     if as_json:
         click.echo(json.dumps(asdict(report), indent=2))
     else:
-        _print(report)
+        counts = collections.Counter(result.status for result in report.checks)
+        click.echo(f"\nGPU {report.gpu['index']}: {report.gpu['name']}, driver {report.driver}")
+        click.echo(f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped.")
     raise SystemExit(0 if report.passed else 1)
-
-
-def _print(report: runner.Report) -> None:
-    counts = collections.Counter(result.status for result in report.checks)
-    rows = [(each.status, each.claim, terminal.printable(each.detail)) for each in report.checks]
-    click.echo(f"GPU {report.gpu['index']}: {report.gpu['name']}, driver {report.driver}\n")
-    click.echo("\n".join(terminal.table(_COLUMNS, rows)))
-    click.echo(f"\n{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped.")

@@ -10,9 +10,10 @@ from slurm_fraction.config import Config
 from slurm_fraction.errors import FractionError
 from slurm_fraction.node.caps import Caps
 from slurm_fraction.node.gpus import Gpus
-from slurm_fraction.node.job import Job, Share
+from slurm_fraction.node.job import Job, Layout, Share
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.node.trials import Trials
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.request import Level, Request
 from slurm_fraction.sizes import format_mib
@@ -25,7 +26,14 @@ def boot_id() -> str:
 
 class Admission:
     def __init__(
-        self, config: Config, node: str, ledger: Ledger, gpus: Gpus, caps: Caps, supervisor: Supervisor
+        self,
+        config: Config,
+        node: str,
+        ledger: Ledger,
+        gpus: Gpus,
+        caps: Caps,
+        supervisor: Supervisor,
+        trials: Trials,
     ) -> None:
         self._config = config
         self._node = node
@@ -33,18 +41,21 @@ class Admission:
         self._gpus = gpus
         self._caps = caps
         self._supervisor = supervisor
+        self._trials = trials
         self._boot_id = boot_id()
 
     def shares(self, found: jobs.Job, request: Request) -> list[Share]:
         """The size comes from the allocated shards, which the user cannot forge."""
         shares = []
-        for index, shards in sorted(found.shards[self._node].items()):
+        for index, shards in found.shards[self._node].items():
             file, device = self._gpus.at(index)
             mib = shards * self._config.shard_mib
             gpu_mib = min(max(file.shards, shards) * self._config.shard_mib, device.usable_mib)
             limit_mib = max(mib, min(request.burst_mib or 0, gpu_mib))
-            shares.append(Share(index, device.uuid, file.path, mib, limit_mib, gpu_mib))
-        return shares
+            spare_mib = (device.usable_mib - gpu_mib) * mib // gpu_mib
+            shares.append(Share(index, device.uuid, file.path, mib, limit_mib, gpu_mib, spare_mib=spare_mib))
+        # MPS numbers a job's GPUs in this order, which must be NVML's for a number to mean one GPU.
+        return sorted(shares, key=lambda share: self._gpus.device(share.uuid).index)
 
     def level(self, device: Device) -> Level:
         """The best on offer. Raises if a fraction cannot run on this GPU. The caller holds its lock."""
@@ -78,4 +89,17 @@ class Admission:
         nodes = tuple(found.shards)
         run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
         layout = self._supervisor.choose(request, level, uuids)
+        for share in shares:
+            share.overhead_mib = self._overhead(share.uuid, level, layout)
         return Job(run, found.uid, request, level, layout, shares, self._boot_id, time.time())
+
+    def _overhead(self, uuid: str, level: Level, layout: Layout) -> int:
+        """Raises if no client can run on this GPU."""
+        neighbours = self._ledger.running_on(uuid)
+        if neighbours and not self._trials.passed(uuid) and not self._trials.in_doubt(uuid):
+            # An earlier agent has tried this GPU, and another trial would disturb its jobs.
+            return neighbours[0].share(uuid).overhead_mib
+        trial = self._trials.require(self._gpus.device(uuid))
+        if level is Level.WATCHED:
+            return trial.server_mib + trial.excess_mib
+        return trial.server_mib if layout is Layout.OWN_SERVER else 0

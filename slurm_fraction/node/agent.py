@@ -23,8 +23,10 @@ from slurm_fraction.node.jobdir import ENV, REFUSED, RELEASED, JobDir
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.refusal import hold_back, turn_away
 from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.node.trials import Trials
 from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.nvidia.mps2 import Mps2
+from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.processes import Process
 from slurm_fraction.record import request_in
 from slurm_fraction.request import Request
@@ -64,7 +66,8 @@ class Agent:
             config.sample_interval, ledger, gpus, steps, supervisor, self._slurm, background
         )
         caps = Caps(paths.cgroup_root, ledger, gpus, steps, client)
-        self.admission = Admission(config, node, ledger, gpus, caps, supervisor)
+        self.trials = Trials(paths.run_dir, supervisor)
+        self.admission = Admission(config, node, ledger, gpus, caps, supervisor, self.trials)
         self.enforcer = Enforcer(
             paths, ledger, gpus, steps, caps, supervisor, watchdog, self._slurm, background
         )
@@ -124,6 +127,19 @@ class Agent:
             self.node,
             lambda: whole_gpus.in_the_way(self.ledger.running(), whole, self.node),
         )
+
+    def try_gpu(self, index: int, device: Device) -> bool:
+        """Run a trial client if no job would notice, and return whether the GPU is known to take fractions.
+
+        Raises if it is known not to. The caller holds the GPU's lock.
+        """
+        uuid = device.uuid
+        if self.trials.passed(uuid) or (self.ledger.running_on(uuid) and not self.trials.in_doubt(uuid)):
+            return True
+        if self.ledger.running_on(uuid) or self.claims.on(index) or device.processes():
+            return False
+        self.trials.require(device)
+        return True
 
     def check_in(self, pid: int, uid: int) -> int:
         """Return the job that a process is in, and admit it if no prolog has.

@@ -64,7 +64,7 @@ class Caps:
     def _probe(self, scope: Path, device: Device) -> str | None:
         try:
             if not device.offers_limits():
-                return "the driver is older than r615"
+                return "the driver is older than r615, or nvidia-ml-py than 13.615"
             if self._slurm_sets_limits():
                 return "Slurm sets the cgroup limit itself (ConstrainDeviceMemory)"
             self._hierarchy.try_limit(scope, device)
@@ -84,7 +84,8 @@ class Caps:
 
     def _limit(self, share: Share) -> Limit:
         # A borrower gets an out-of-memory error, not an eviction, where memory is another job's already.
-        return Limit(share.mib, min(share.limit_mib, share.mib + self._ledger.unallocated_mib(share.uuid)))
+        ceiling = min(share.limit_mib, share.mib + self._ledger.unallocated_mib(share.uuid))
+        return Limit(share.mib - share.charge_mib, ceiling - share.charge_mib)
 
     def apply(self, job: Job) -> list[str]:
         """Put the job's limits in force. Return the GPUs on which it had none."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from slurm_fraction.commands import CommandError, CommandTimeout
 from slurm_fraction.config import NodePaths
 from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.node import environment
 from slurm_fraction.node.background import Background
 from slurm_fraction.node.caps import Caps
 from slurm_fraction.node.gpus import Gpus
@@ -21,6 +22,7 @@ from slurm_fraction.node.sampler import Sample
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.nvidia.daemon import MpsError, MpsMissing
+from slurm_fraction.nvidia.trial import CONTEXT_MIB
 from slurm_fraction.request import Level, Mode
 from slurm_fraction.slurm.jobs import Controller
 from slurm_fraction.slurm.steps import Steps
@@ -32,15 +34,6 @@ _EVICTION_TIMEOUT = 30.0
 #: A step that has run for this long outside any job cgroup will not get one.
 _CGROUP_PATIENCE = 10.0
 _CAP_ATTEMPTS = 3
-#: The trial client needs room for a CUDA context that is guaranteed to nobody.
-_CANARY_MIB = 1024
-
-#: A job can inherit these from the fraction that submitted it. A stray GPU in the first cancels every limit.
-_INHERITED = (
-    "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
-    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
-    "CUDA_MPS_PIPE_DIRECTORY",
-)
 
 
 class Enforcer:
@@ -115,21 +108,6 @@ class Enforcer:
             self._revive(job, try_client=self._tried_at.get(job.uuids[0], 0.0) <= arrived_at)
         self._supervisor.ensure(job, started)
 
-    def _environment(self, job: Job) -> Iterator[str]:
-        """Lines for the TaskProlog, which builds CUDA_VISIBLE_DEVICES from those that start with `gpu`."""
-        env = {
-            **self._supervisor.environment(job),
-            "SLURM_FRACTION_JOB_ID": job.id,
-            "SLURM_FRACTION_LEVEL": job.level.value,
-            "SLURM_FRACTION_MODE": job.request.mode.value,
-            "SLURM_FRACTION_REQUEST_MIB": min(share.mib for share in job.shares),
-            "SLURM_FRACTION_LIMIT_MIB": min(share.limit_mib for share in job.shares),
-            "SLURM_FRACTION_SOCKET": self._paths.socket,
-        }
-        yield from (f"unset {name}" for name in _INHERITED if name not in env)
-        yield from (f"export {name}={value}" for name, value in env.items())
-        yield from (f"gpu {share.uuid} {share.device_file}" for share in job.shares)
-
     def _reclaim(self, uuid: str) -> None:
         """Free a newcomer's guarantee now. The driver would evict only for a client that reaches MPS."""
         if not any(job.request.burst_mib for job in self._ledger.running_on(uuid)):
@@ -192,7 +170,10 @@ class Enforcer:
 
     def _let_start(self, job: Job) -> None:
         self._end_early_processes(job, self._caps.apply(job))
-        self._directory(job).say(ENV, self._environment(job))
+        mps, gpus = self._supervisor.environment(job), self._gpus
+        self._directory(job).say(
+            ENV, environment.lines(job, mps, self._paths.socket, gpus.devices(), gpus.files())
+        )
 
     def _end_early_processes(self, job: Job, uuids: list[str]) -> bool:
         """Memory that was allocated before the limit existed is never charged to it."""
@@ -234,7 +215,8 @@ class Enforcer:
     def check_shared_server(self, uuid: str) -> None:
         with self._gpus.locked([uuid]):
             if jobs := [job for job in self._ledger.running_on(uuid) if job.request.mode is Mode.SM]:
-                room = self._ledger.unallocated_mib(uuid) >= _CANARY_MIB
+                # A trial client needs room for a CUDA context that is guaranteed to nobody.
+                room = self._ledger.unallocated_mib(uuid) >= CONTEXT_MIB
                 self._revive(jobs[0], try_client=room and uuid in self._suspect)
 
     def take_last_sample(self, job: Job) -> None:

@@ -43,6 +43,9 @@ class Gpus:
             raise FractionError(f"the NVIDIA driver has no working GPU at {file.path}")
         return file, device
 
+    def devices(self) -> list[Device]:
+        return self._driver.devices()
+
     def device(self, uuid: str) -> Device:
         device = self._driver.find(lambda device: device.uuid == uuid)
         if not device:

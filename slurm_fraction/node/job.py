@@ -70,6 +70,15 @@ class Share:
     #: All the GPU's shards.
     gpu_mib: int
     usage: Usage = field(default_factory=Usage)
+    #: Its part of the GPU's memory that no shard stands for.
+    spare_mib: int = 0
+    #: What the job takes that no limit counts: its MPS server, and part of a context.
+    overhead_mib: int = 0
+
+    @property
+    def charge_mib(self) -> int:
+        """What comes off its limit, so that a GPU full of small jobs still keeps every guarantee."""
+        return max(0, self.overhead_mib - self.spare_mib)
 
 
 def _mean(values: list[float | None]) -> int | None:

@@ -43,9 +43,10 @@ class Observer:
             with agent.gpus.locked([device.uuid]):
                 level = agent.admission.level(device)
                 agent.supervisor.choose(Request(), level, [device.uuid])
+                offered = level.value if agent.try_gpu(index, device) else None
             held = device.processes()
             used_mib = sum(mib or 0 for mib in held.values())
-            self._gpus[index] = GpuView(index, device.uuid, device.total_mib, used_mib, level.value, None)
+            self._gpus[index] = GpuView(index, device.uuid, device.total_mib, used_mib, offered, None)
             agent.notice(held.keys() - self._noticed.get(index, set()))
             self._noticed[index] = set(held)
         except FractionError as error:
@@ -57,6 +58,8 @@ class Observer:
         self._troubles[index] = trouble
 
     def _gpu(self, surveyed: GpuView) -> GpuView:
+        if surveyed.uuid in self._agent.trials.failures:
+            surveyed = replace(surveyed, level=None)
         jobs = self._agent.ledger.running_on(surveyed.uuid)
         sampler = self._agent.watchdog.samplers.get(surveyed.uuid)
         if not jobs:

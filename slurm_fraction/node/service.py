@@ -95,7 +95,7 @@ def _listen(agent: Agent, observer: Observer, misnamed: Callable[[str], None]) -
         return {"job": agent.check_in(caller.pid, caller.uid)}
 
     def ping(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
-        return {"version": __version__}
+        return {"version": __version__, "failed_trials": dict(agent.trials.failures)}
 
     def view(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
         return {"view": asdict(observer.view(None if is_privileged(caller.uid) else caller.uid))}

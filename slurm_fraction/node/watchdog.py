@@ -17,6 +17,7 @@ from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.refusal import NOTICE_DELAY
 from slurm_fraction.node.sampler import Holding, Sample, Sampler
 from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.nvidia.trial import CONTEXT_MIB
 from slurm_fraction.processes import Process
 from slurm_fraction.request import Mode
 from slurm_fraction.sizes import format_mib
@@ -25,8 +26,10 @@ from slurm_fraction.slurm.steps import Steps
 
 log = logging.getLogger(__name__)
 
-#: NVML and the limit count a context a little differently, and a job at its limit must not die of that.
+#: NVML's figures move by a few pages as the driver works, and a job at its limit must not die of that.
 TOLERANCE_MIB = 32
+#: A process that the driver holds to its limit must never die of NVML's count, which may add its context.
+LIMITED_TOLERANCE_MIB = CONTEXT_MIB
 
 #: Many jobs are quick trials, so a new job is sampled more often.
 _YOUNG_FOR, _YOUNG_INTERVAL = 3.0, 0.1
@@ -131,7 +134,7 @@ class Watchdog:
                 found.append((holding, End.OVER_LIMIT, f"it used {uuid}, which was not allocated to it"))
                 continue
             share = job.share(uuid)
-            if holding.mib > share.limit_mib + TOLERANCE_MIB:
+            if self._is_over(holding, uuid):
                 held, limit = format_mib(holding.mib), format_mib(share.limit_mib)
                 reason = f"it held {held} of GPU memory, over its limit of {limit}; ask for more with --gres"
                 found.append((holding, End.OVER_LIMIT, reason))
@@ -143,6 +146,16 @@ class Watchdog:
                 reason = f"it held {held} with {request} guaranteed, and another job needs what it borrowed"
                 found.append((holding, End.EVICTED, reason))
         return found
+
+    def _is_over(self, holding: Holding, uuid: str) -> bool:
+        excess = holding.mib - holding.job.share(uuid).limit_mib
+        if not TOLERANCE_MIB < excess <= LIMITED_TOLERANCE_MIB:
+            return excess > TOLERANCE_MIB
+        if holding.job.cgroup:
+            return False
+        # An MPS limit is for each process, so only a job with one process is held by it.
+        first, *others = holding.processes
+        return bool(others) or not self._gpus.device(uuid).is_mps_client(first.pid)
 
     def _announce(self, job: Job, end: End | None, reason: str) -> threading.Thread:
         log.warning("job %d: stopping its GPU processes: %s", job.id, reason)

@@ -55,6 +55,10 @@ class Claims:
             return set(map(int, (self._directory / str(job_id)).read_text().split()))
         return set()
 
+    def on(self, index: int) -> bool:
+        """Whether a whole-GPU job has the GPU with this index of Slurm's."""
+        return any(index in self._indices(job_id) for job_id in self.ids())
+
     def keep_off(self, fraction: Job, slurm: jobs.Controller) -> None:
         """Raise if a whole-GPU job has one of the fraction's GPUs."""
         wanted = {share.index for share in fraction.shares}

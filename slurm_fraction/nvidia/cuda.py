@@ -6,20 +6,26 @@ import ctypes
 import uuid
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
+from typing import Literal
 
 from slurm_fraction.errors import FractionError
 from slurm_fraction.sizes import MIB
 
 OUT_OF_MEMORY = 2
 CLIENT_TERMINATED = 810
+#: The MPS server did not start, has gone, or is not ready.
+SERVER_FAILURES = (805, 806, 807)
+
+#: cuMemAlloc, cuMemAllocManaged, cuMemAllocAsync (which cudaMallocAsync calls), and cuMemCreate.
+Allocator = Literal["plain", "managed", "async", "virtual"]
 
 _MULTIPROCESSOR_COUNT = 16
-_ATTACH_GLOBAL = 1
+_ATTACH_GLOBAL = _PINNED = _ON_DEVICE = 1
 _KERNEL_NANOSECONDS = 50_000_000
 _HINTS = {
     46: "the GPU's compute mode shuts this process out",
     100: "this process can see no GPU",
-    805: "the MPS server did not start",
+    805: "the MPS server did not start, or this process has another /dev/shm than it",
     806: "the MPS server has gone",
     807: "the MPS server is recovering from a fault",
     808: "the MPS server has no room for another client",
@@ -120,14 +126,21 @@ class Context:
         name = f"GPU-{uuid.UUID(bytes=identity.raw)}"
         return DeviceInfo(name, total.value // MIB, free.value // MIB, sm_count.value)
 
-    def allocate(self, mib: int, *, managed: bool = False) -> None:
+    def allocate(self, mib: int, allocator: Allocator = "plain") -> None:
         """Take memory until the context is closed. Managed memory is written, since only that places it."""
         # ctypes would wrap an absurd size around to a small one.
         address, size = c_uint64(), c_size_t(min(mib * MIB, 1 << 62))
-        if managed:
+        if allocator == "managed":
             self._call("cuMemAllocManaged", byref(address), size, c_uint(_ATTACH_GLOBAL))
             self._call("cuMemsetD8_v2", address, ctypes.c_ubyte(1), size)
             self.synchronize()
+        elif allocator == "async":
+            self._call("cuMemAllocAsync", byref(address), size, None)
+            self.synchronize()
+        elif allocator == "virtual":
+            # CUmemAllocationProp: its type, no handle types, and its location's type and id.
+            properties = (c_int * 8)(_PINNED, 0, _ON_DEVICE, self._device.value)
+            self._call("cuMemCreate", byref(address), size, properties, c_uint64(0))
         else:
             self._call("cuMemAlloc_v2", byref(address), size)
 

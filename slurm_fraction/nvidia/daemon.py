@@ -16,11 +16,13 @@ from slurm_fraction.processes import Process, read_proc
 from slurm_fraction.waiting import wait_until
 
 CONTROL = "nvidia-cuda-mps-control"
+SERVER = "nvidia-cuda-mps-server"
 COMMAND_TIMEOUT = 15.0
 
 #: With a longer one the daemon exits in silence.
 _LONGEST_PIPE_DIR = 87
 _LARGEST_LOG = 4 << 20
+_SERVER_FAILURE = re.compile(r"(?i)exited with status [1-9]|failed to start")
 
 # The daemon's own pid file is writable by anyone. This shell records its identity and then becomes the
 # daemon, so there is no moment at which a crash of ours leaves a daemon that cannot be found.
@@ -42,6 +44,13 @@ class MpsStartError(MpsError):
     """The daemon exited as it started, as it does on a flag that its driver lacks."""
 
 
+def _end_of(log: Path) -> str:
+    with contextlib.suppress(OSError), open(log, "rb") as file:
+        file.seek(max(0, log.stat().st_size - 65536))
+        return file.read().decode(errors="replace")
+    return ""
+
+
 class Daemon:
     """The daemon whose files are in `directory`. It is found through them, so it outlives its starter."""
 
@@ -49,6 +58,7 @@ class Daemon:
         self.directory = directory
         self.pipe_dir = directory / "pipe"
         self.log_dir = directory / "log"
+        self._output = self.log_dir / "daemon.log"
         self._identities = directory / "processes"
 
     def _environment(self) -> dict[str, str]:
@@ -96,9 +106,8 @@ class Daemon:
         env = self._environment()
         if uuids is not None:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
-        output = self.log_dir / "daemon.log"
         # Some releases exit at the end of their input. A FIFO that is open both ways has no end.
-        with open(stdin, "r+b", buffering=0) as endless, open(output, "ab") as log:
+        with open(stdin, "r+b", buffering=0) as endless, open(self._output, "ab") as log:
             child = subprocess.Popen(
                 ["/bin/sh", "-c", _LAUNCHER, str(self._identities), program, "-f", *flags],
                 stdin=endless,
@@ -114,7 +123,7 @@ class Daemon:
             raise MpsError(f"{CONTROL} opened no socket in {COMMAND_TIMEOUT:g} s")
         if child.poll() is not None:
             _children.pop(child.pid, None)
-            said = output.read_text(errors="replace").strip().rpartition("\n")[2]
+            said = self.last_words(1)
             raise MpsStartError(f"{CONTROL} {' '.join(flags)} exited {child.returncode} at its start: {said}")
 
     def close_pid_file(self) -> None:
@@ -171,15 +180,18 @@ class Daemon:
     def _logs(self) -> list[Path]:
         return [*self.log_dir.glob("*.log"), *self.log_dir.glob("*/*.log")]
 
+    def last_words(self, lines: int = 8) -> str:
+        """The end of the daemon's output, on one line. In the foreground it keeps no other log."""
+        return " | ".join(_end_of(self._output).splitlines()[-lines:])
+
+    def lost_a_server(self) -> bool:
+        """Whether the recent output tells of a server that failed."""
+        return bool(_SERVER_FAILURE.search(_end_of(self._output)))
+
     def logged_eviction(self, pid: int) -> bool:
         """Whether the recent log ties an eviction to this pid. The wording is not documented."""
-        mention = re.compile(rf"(?im)^(?=.*evict).*\b{pid}\b".encode())
-        for path in self._logs():
-            with open(path, "rb") as log:
-                log.seek(max(0, path.stat().st_size - 65536))
-                if mention.search(log.read()):
-                    return True
-        return False
+        mention = re.compile(rf"(?im)^(?=.*evict).*\b{pid}\b")
+        return any(mention.search(_end_of(path)) for path in self._logs())
 
     def trim_logs(self) -> None:
         """The daemon logs every command and never rotates, and its logs are in memory."""

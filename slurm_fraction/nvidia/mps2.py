@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from slurm_fraction.nvidia.daemon import Daemon, MpsError
+from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT, Daemon, MpsError
+from slurm_fraction.waiting import wait_until
 
 
 def shows_size(shown: str, mib: int) -> bool:
@@ -39,22 +40,34 @@ class Mps2:
         """Limit each client's memory on the daemon's GPUs, in their order."""
         for ordinal, mib in enumerate(limits_mib):
             # By ordinal and in whole MiB: a UUID is dropped in silence, and 1.5G is read as 1M.
-            self._set("default_device_pinned_mem_limit", str(ordinal), mib)
+            complaint = self._ask(f"set_default_device_pinned_mem_limit {ordinal} {mib}M")
+            shown = self._ask(f"get_default_device_pinned_mem_limit {ordinal}")
+            if not shows_size(shown, mib):
+                raise MpsError(f"MPS did not take a limit of {mib}M: it shows {shown or complaint!r}")
 
     def limit_running_servers(self, limits_mib: Sequence[int]) -> None:
         """A default reaches only later servers. A waiting client can start one before it is set."""
         for server in self.servers():
             for ordinal, mib in enumerate(limits_mib):
-                self._set("device_pinned_mem_limit", f"{server} {ordinal}", mib)
+                self._limit_server(server, ordinal, mib)
 
-    def _set(self, setting: str, target: str, mib: int) -> None:
-        complaint = self._ask(f"set_{setting} {target} {mib}M")
-        shown = self._ask(f"get_{setting} {target}")
-        if not shows_size(shown, mib):
-            raise MpsError(f"MPS did not take a limit of {mib}M: it shows {shown or complaint!r}")
+    def _limit_server(self, server: int, ordinal: int, mib: int) -> None:
+        def settled() -> bool:
+            self._ask(f"set_device_pinned_mem_limit {server} {ordinal} {mib}M")
+            return shows_size(self.server_limit(server, ordinal), mib) or server not in self.servers()
+
+        # A server that is still starting shows no limit, and r535 has no command that says so.
+        if not wait_until(settled, COMMAND_TIMEOUT):
+            raise MpsError(f"MPS server {server} did not take a limit of {mib}M")
+
+    def server_limit(self, server: int, ordinal: int) -> str:
+        return self._ask(f"get_device_pinned_mem_limit {server} {ordinal}")
+
+    def server_status(self, server: int) -> str:
+        return self._ask(f"get_server_status {server}")
 
     def faulted(self) -> bool:
-        return any("FAULT" in self._ask(f"get_server_status {pid}").upper() for pid in self.servers())
+        return any("FAULT" in self.server_status(pid).upper() for pid in self.servers())
 
     def clients(self) -> dict[int, int]:
         """Each client's pid, with its server's."""

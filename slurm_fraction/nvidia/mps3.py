@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import re
 from collections.abc import Sequence
@@ -58,6 +59,18 @@ class Mps3:
     def stop(self) -> None:
         self.daemon.stop("-p", "3", "-q")
 
+    def answers(self) -> bool:
+        """Whether the daemon speaks v3. An older one may have skipped the flags that it did not know."""
+        # The manual does not say whether an empty list has its header, so there are two questions.
+        for question, answer in (
+            ("server list --format=csv", r"name, ?uid, ?pid"),
+            ("memacct describe", "audit"),
+        ):
+            with contextlib.suppress(CommandError):
+                if re.search(answer, self._ask(*question.split()), re.IGNORECASE):
+                    return True
+        return False
+
     def confirm_polling(self) -> None:
         shown = self._ask("memacct", "describe")
         found = re.search(r"force.polling\W+(\w+)", shown, re.IGNORECASE)
@@ -66,7 +79,8 @@ class Mps3:
     def timeslice(self) -> str | None:
         """The base length of a time slice. None where the driver cannot weight them (before r620)."""
         try:
-            return self._ask("compute-policy", "get", "timeslice")
+            shown = self._ask("compute-policy", "get", "timeslice")
+            return shown if re.fullmatch(r"\w+", shown) else None
         except CommandTimeout:
             raise
         except CommandError:

@@ -26,7 +26,9 @@ def probe_mps(scratch: Path, uuid: str) -> MpsFeatures:
     v3.stop()
     try:
         v3.start(uuids=[uuid])
-        return MpsFeatures(multiuser=True, v3=True, weights=v3.timeslice() is not None)
+        if v3.answers():
+            return MpsFeatures(multiuser=True, v3=True, weights=v3.timeslice() is not None)
+        v3.daemon.kill()
     except MpsStartError:
         pass
     finally:

@@ -117,6 +117,9 @@ class Device:
         return self._call("read its settings", self._obstacle)
 
     def _obstacle(self) -> str | None:
+        version = pynvml.nvmlSystemGetDriverVersion()
+        if version.startswith("535.") and int(version.split(".")[1]) < 104:
+            return f"driver {version} garbles NVML's list of processes; upgrade it to 535.104 or later"
         major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(self._handle)
         if major < 7:
             return f"it has compute capability {major}.{minor}, and sharing needs Volta (7.0) or later"
@@ -159,6 +162,13 @@ class Device:
                 held[process.pid] = max(held.get(process.pid) or 0, -(-process.usedGpuMemory // MIB))
         return held
 
+    def is_mps_client(self, pid: int) -> bool:
+        clients = self._call(
+            "list its MPS clients",
+            lambda: _if_offered(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, self._handle),
+        )
+        return any(client.pid == pid for client in clients or ())
+
     def sm_use(self, since: float) -> dict[int, float] | None:
         """Each busy pid's mean SM percentage since a Unix time. None if the GPU does not measure it."""
         return self._call("read its utilisation", lambda: self._sm_use(int(since * 1e6)))
@@ -186,7 +196,9 @@ class Device:
         return None
 
     def offers_limits(self) -> bool:
-        """Whether the driver has the calls for cgroup limits. Only setting one shows that they work."""
+        """Whether the driver and pynvml have the calls for cgroup limits. Only setting one shows more."""
+        if not hasattr(pynvml, "nvmlDeviceGetMemoryLimits_v1"):
+            return False
         asked = pynvml.c_nvmlGetMemoryLimits_v1_t(b"/")
         try:
             self._call("read a limit", lambda: pynvml.nvmlDeviceGetMemoryLimits_v1(self._handle, asked))

@@ -14,7 +14,6 @@ SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 #: Each program, and the Debian or Ubuntu package that has it.
 _PACKAGES = {
-    "cc": "gcc libc6-dev",
     "mariadb-install-db": "mariadb-server",
     "mariadbd": "mariadb-server",
     "munged": "munge",
@@ -50,11 +49,15 @@ def require_programs() -> None:
         )
 
 
-@functools.cache
 def slurm_release() -> tuple[int, int]:
     """Such as (24, 11)."""
+    return slurm_version()[:2]
+
+
+@functools.cache
+def slurm_version() -> tuple[int, int, int]:
     output = commands.run([program("slurmd"), "-V"], timeout=60).stdout
-    match = re.search(r"(\d+)\.(\d+)", output)
+    match = re.search(r"(\d+)\.(\d+)\.(\d+)", output)
     if not match:
         raise FractionError(f"`slurmd -V` printed no version: {output.strip()!r}")
-    return int(match[1]), int(match[2])
+    return int(match[1]), int(match[2]), int(match[3])

@@ -30,6 +30,9 @@ class Options:
     backend: str = "misc"
     #: Let Slurm use the host's cgroup v2, which takes root and systemd.
     real_cgroups: bool = False
+    #: Use the host's own GPUs and driver. `RealGpus.options` then fills in what they are.
+    real_gpus: bool = False
+    model: str = "h100"
 
     @property
     def node_names(self) -> list[str]:
@@ -46,7 +49,7 @@ class Sandbox:
     ports: dict[str, int] = field(default_factory=dict)
     #: An interpreter with this package, which every user of the sandbox can run.
     python: str = ""
-    #: What the simulated driver adds to the environment, by node. The key "" is for users and jobs.
+    #: What the driver adds to the environment, by node. The key "" is for users and jobs.
     driver_environment: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @classmethod

@@ -14,11 +14,13 @@ from pathlib import Path
 
 from slurm_fraction import commands
 from slurm_fraction.errors import FractionError
-from slurm_fraction.sandbox import host, interpreter, services, site_files, supervisor
+from slurm_fraction.sandbox import compiler, host, interpreter, real_gpus, services, site_files, supervisor
 from slurm_fraction.sandbox.driver import SimulatedDriver
 from slurm_fraction.sandbox.layout import SOCKETS_PREFIX, Options, Sandbox
 from slurm_fraction.sandbox.members import kill_members, members
 from slurm_fraction.waiting import wait_until
+
+PRELOAD_SOURCE = Path(__file__).with_name("preload.c")
 
 
 def up(
@@ -111,7 +113,7 @@ def _reserve_port() -> socket.socket:
 
 def _start(sandbox: Sandbox, edit: Callable[[Sandbox], None] | None, owner: int | None) -> None:
     options = sandbox.options
-    _build_preload(sandbox)
+    compiler.build(PRELOAD_SOURCE, sandbox.preload, compiler.LIBRARY)
     with ThreadPoolExecutor() as pool:
         database = pool.submit(services.create_database, sandbox)
         sandbox.python = interpreter.provide(sandbox.root / "lib" / "python")
@@ -129,10 +131,11 @@ def _start(sandbox: Sandbox, edit: Callable[[Sandbox], None] | None, owner: int 
             services.start(sandbox, "slurmdbd")
 
         accounting = pool.submit(start_accounting)
-        driver = _install_gpus(sandbox)
+        gpus = _use_real_gpus(sandbox) if options.real_gpus else _simulate_gpus(sandbox)
         sandbox.save()
-        site_files.write_cluster(sandbox, driver)
-        services.start(sandbox, "driver")
+        site_files.write_cluster(sandbox, gpus)
+        if not options.real_gpus:
+            services.start(sandbox, "driver")
         if edit:
             edit(sandbox)
         if options.site == "fraction":
@@ -147,13 +150,15 @@ def _start(sandbox: Sandbox, edit: Callable[[Sandbox], None] | None, owner: int 
     services.wait_for_nodes(sandbox)
 
 
-def _build_preload(sandbox: Sandbox) -> None:
-    argv = [host.program("cc"), "-shared", "-fPIC", f'-DSLURM_CONF="{sandbox.slurm_conf}"']
-    argv += ["-o", str(sandbox.preload), str(Path(__file__).with_name("preload.c")), "-ldl"]
-    commands.run(argv, timeout=services.READY_SECONDS)
+def _use_real_gpus(sandbox: Sandbox) -> site_files.Gpus:
+    [node] = sandbox.options.node_names
+    sandbox.driver_environment = dict.fromkeys(("", node), real_gpus.environment())
+    # Jobs here have no cgroups, and those of the host's own Slurm are not the agent's to touch.
+    no_cgroups = sandbox.root / "state" / "no-cgroups"
+    return site_files.Gpus({node: real_gpus.RealGpus().device_files()}, [], str(no_cgroups))
 
 
-def _install_gpus(sandbox: Sandbox) -> SimulatedDriver:
+def _simulate_gpus(sandbox: Sandbox) -> site_files.Gpus:
     options = sandbox.options
     driver = SimulatedDriver.install(
         sandbox.driver_dir,
@@ -168,4 +173,5 @@ def _install_gpus(sandbox: Sandbox) -> SimulatedDriver:
         node: {**driver.environment(node or None), "PATH": str(driver.bin_dir)}
         for node in ("", *options.node_names)
     }
-    return driver
+    files = {node: driver.device_files(node) for node in options.node_names}
+    return site_files.Gpus(files, driver.plugstack_lines(), driver.cgroup_root_pattern)

@@ -2,16 +2,25 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <limits.h>
 #include <netdb.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-/* Programs such as Snakemake drop every SLURM_ variable, and Slurm would then read /etc/slurm. */
+/* Programs such as Snakemake drop every SLURM_ variable, and Slurm would then read /etc/slurm.
+ * This library lies in the sandbox's lib directory. */
 __attribute__((constructor)) static void name_the_configuration(void)
 {
-	if (!getenv("SLURM_CONF_SERVER"))
-		setenv("SLURM_CONF", SLURM_CONF, 0);
+	char conf[PATH_MAX];
+	Dl_info self;
+
+	if (getenv("SLURM_CONF_SERVER") || !dladdr(name_the_configuration, &self))
+		return;
+	int root_length = strrchr(self.dli_fname, '/') - self.dli_fname - strlen("/lib");
+	snprintf(conf, sizeof conf, "%.*s/etc/slurm.conf", root_length, self.dli_fname);
+	setenv("SLURM_CONF", conf, 0);
 }
 
 /* Slurm listens either on every interface or on the address of the host's own name. */
@@ -27,7 +36,8 @@ int gethostname(char *name, size_t size)
 	return 0;
 }
 
-/* Slurm asks with AI_ADDRCONFIG, which finds nothing, not even 127.0.0.1, on a host with no network. */
+/* Slurm asks with AI_ADDRCONFIG, which finds nothing, not even 127.0.0.1, on a host with no network.
+ * Such a host may have no /etc/hosts either. */
 int getaddrinfo(const char *node, const char *service, const struct addrinfo *hints, struct addrinfo **found)
 {
 	__typeof__(getaddrinfo) *real = dlsym(RTLD_NEXT, "getaddrinfo");
@@ -37,6 +47,8 @@ int getaddrinfo(const char *node, const char *service, const struct addrinfo *hi
 		relaxed = *hints;
 		relaxed.ai_flags &= ~AI_ADDRCONFIG;
 		hints = &relaxed;
+		if (node && !strcmp(node, "localhost") && !(hints->ai_flags & AI_CANONNAME))
+			node = "127.0.0.1";
 	}
 	return real(node, service, hints, found);
 }

@@ -86,6 +86,8 @@ def define(sandbox: Sandbox, name: str) -> Service:
         argv += ["--loose-innodb-snapshot-isolation=OFF"]
     elif kind == "slurmd":
         argv = [host.program(kind), "-D", "-N", node]
+        if (stepd := Path(argv[0]).with_name("slurmstepd")).exists():
+            argv += ["-d", str(stepd)]
     else:
         argv = [host.program(kind), "-D"]
         env["MYSQL_UNIX_PORT"] = database

@@ -7,18 +7,24 @@ import pwd
 import secrets
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from slurm_fraction.config import Config, Model
 from slurm_fraction.sandbox import host
-from slurm_fraction.sandbox.driver import SimulatedDriver
 from slurm_fraction.sandbox.layout import Sandbox, is_search_path
 from slurm_fraction.sizes import format_mib
 
 CLUSTER = "sandbox"
-MODEL = "h100"
+
+
+class Gpus(NamedTuple):
+    """What Slurm and the agent must be told about the GPUs, simulated or real."""
+
+    device_files: dict[str, list[Path]]
+    plugstack_lines: list[str]
+    cgroup_root: str
 
 
 def shards_per_gpu(gpu_memory_mib: int) -> int:
@@ -44,14 +50,14 @@ StorageType=accounting_storage/mysql
 StorageHost=localhost
 StorageUser={CLUSTER}
 StorageLoc={CLUSTER}
-"""
+{_plugin_dir()}"""
     _write(sandbox.etc / "slurmdbd.conf", settings, 0o600)
 
 
-def write_cluster(sandbox: Sandbox, driver: SimulatedDriver) -> None:
+def write_cluster(sandbox: Sandbox, gpus: Gpus) -> None:
     _write(sandbox.slurm_conf, _slurm_conf(sandbox))
-    _write(sandbox.etc / "gres.conf", _gres_conf(sandbox, driver))
-    _write(sandbox.etc / "plugstack.conf", "".join(f"{line}\n" for line in driver.plugstack_lines()))
+    _write(sandbox.etc / "gres.conf", _gres_conf(sandbox, gpus))
+    _write(sandbox.etc / "plugstack.conf", "".join(f"{line}\n" for line in gpus.plugstack_lines))
     if sandbox.options.real_cgroups:
         # No ConstrainDevices: the GPUs' files are links to /dev/null, which jobs would then be denied.
         _write(sandbox.etc / "cgroup.conf", "CgroupPlugin=cgroup/v2\n")
@@ -63,12 +69,18 @@ def write_cluster(sandbox: Sandbox, driver: SimulatedDriver) -> None:
     _write(sandbox.etc / "site_task_prolog", _task_prolog(sandbox), 0o755)
     _write(sandbox.root / "bin" / "slurm-fraction", _shim(sandbox), 0o755)
     if sandbox.options.site != "bare":
-        _write(sandbox.fraction_yaml, _fraction_yaml(sandbox, driver.cgroup_root_pattern))
+        _write(sandbox.fraction_yaml, _fraction_yaml(sandbox, gpus.cgroup_root))
 
 
 def _write(path: Path, text: str, mode: int = 0o644) -> None:
     path.touch(mode)
     path.write_text(text, encoding="utf-8")
+
+
+def _plugin_dir() -> str:
+    """A Slurm that was moved after it was built would look for its plugins in the old place."""
+    beside = Path(host.program("slurmd")).parents[1] / "lib" / "slurm"
+    return f"PluginDir={beside}\n" if beside.joinpath("auth_munge.so").exists() else ""
 
 
 def _user() -> str:
@@ -77,9 +89,9 @@ def _user() -> str:
 
 def _slurm_conf(sandbox: Sandbox) -> str:
     options = sandbox.options
-    gres, names = f"gpu:{MODEL}:{options.gpus}", ["gpu"]
+    gres, names = f"gpu:{options.model}:{options.gpus}", ["gpu"]
     if options.site == "bare":
-        gres += f",shard:{MODEL}:{options.gpus * shards_per_gpu(options.gpu_memory_mib)}"
+        gres += f",shard:{options.model}:{options.gpus * shards_per_gpu(options.gpu_memory_mib)}"
         names.append("shard")
     nodes = "\n".join(
         f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={sandbox.ports[node]} "
@@ -97,7 +109,7 @@ SlurmdUser={_user()}
 AuthType=auth/munge
 AuthInfo=socket={sandbox.sockets}/munge.sock
 MailProg=/bin/true
-
+{_plugin_dir()}
 StateSaveLocation={sandbox.root}/state/slurmctld
 SlurmdSpoolDir={sandbox.sockets}/spool/%n
 SlurmctldPidFile={sandbox.private}/slurmctld.pid
@@ -136,15 +148,15 @@ PartitionName=gpu Nodes={",".join(options.node_names)} Default=YES MaxTime=INFIN
 """
 
 
-def _gres_conf(sandbox: Sandbox, driver: SimulatedDriver) -> str:
+def _gres_conf(sandbox: Sandbox, gpus: Gpus) -> str:
     kinds = ["Name=gpu"]
     if sandbox.options.site == "bare":
         kinds.append(f"Name=shard Count={shards_per_gpu(sandbox.options.gpu_memory_mib)}")
     return "".join(
-        f"NodeName={node} {kind} Type={MODEL} File={file}\n"
+        f"NodeName={node} {kind} Type={sandbox.options.model} File={file}\n"
         for node in sandbox.options.node_names
         for kind in kinds
-        for file in driver.device_files(node)
+        for file in gpus.device_files[node]
     )
 
 
@@ -188,7 +200,7 @@ def _fraction_yaml(sandbox: Sandbox, cgroup_root: str) -> str:
         paths["slurm_bin"] = slurm_bin
     settings: dict[str, Any] = {
         "version": 1,
-        "models": {MODEL: {"memory": format_mib(options.gpu_memory_mib)}},
+        "models": {options.model: {"memory": format_mib(options.gpu_memory_mib)}},
         "driver": options.driver,
         "placement": options.placement,
         "several_gpus": True,

@@ -7,22 +7,23 @@ import itertools
 import os
 import pwd
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_fraction.errors import FractionError
 from slurm_fraction.nvidia.cgroups import CgroupError, Hierarchy
+from slurm_fraction.nvidia.client import Client
 from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT, CONTROL
 from slurm_fraction.nvidia.mps2 import Mps2
 from slurm_fraction.nvidia.mps3 import Mps3
 from slurm_fraction.nvidia.mps_features import MpsFeatures
 from slurm_fraction.nvidia.nvml import Device, Limit
-from slurm_fraction.selftest.client import Client
 
-#: The limit that the checks set, and the most of it that a CUDA context may take.
+#: The limit that the checks set.
 LIMIT_MIB = 3072
-CONTEXT_MIB = 1024
+#: No limit counts managed memory, so the checks take little of it, under a limit that is smaller still.
+MANAGED_MIB = 1024
 #: One process can hold this under the limit, and two cannot.
 OVER_HALF_MIB = 1792
 
@@ -44,7 +45,8 @@ def require(holds: object, otherwise: str) -> None:
 class Setup:
     driver: str
     device: Device
-    features: MpsFeatures
+    #: Or why MPS cannot be tried.
+    features: MpsFeatures | str
     cgroups: Hierarchy
     #: The ordinary user to try things as. None unless we are root.
     user: pwd.struct_passwd | None
@@ -53,10 +55,16 @@ class Setup:
 class Bench(contextlib.ExitStack):
     def __init__(self, setup: Setup, directory: Path) -> None:
         super().__init__()
-        self.device, self.features, self.cgroups = setup.device, setup.features, setup.cgroups
-        self.driver = setup.driver
+        self.device, self.driver, self.cgroups = setup.device, setup.driver, setup.cgroups
+        self._features = setup.features
         self._user, self._directory = setup.user, directory
         self._numbers = itertools.count()
+
+    @property
+    def features(self) -> MpsFeatures:
+        if isinstance(self._features, str):
+            raise Unavailable(self._features)
+        return self._features
 
     @property
     def user(self) -> pwd.struct_passwd:
@@ -78,9 +86,10 @@ class Bench(contextlib.ExitStack):
         cgroup: Path | None = None,
         user: pwd.struct_passwd | None = None,
         env: Mapping[str, str] | None = None,
+        launcher: Sequence[str] = (),
     ) -> Client:
-        client = Client({**self._environment(pipes), **(env or {})}, user)
-        self.callback(client.end)
+        client = Client({**self._environment(pipes), **(env or {})}, user, launcher=launcher)
+        self.callback(client.close)
         if cgroup:
             (cgroup / "cgroup.procs").write_text(str(client.pid))
         return client
@@ -98,13 +107,13 @@ class Bench(contextlib.ExitStack):
             timeout=COMMAND_TIMEOUT,
         )
 
-    def mps2(self, limit_mib: int = LIMIT_MIB, *, multiuser: bool = False) -> Mps2:
-        if multiuser and not self.features.multiuser:
+    def mps2(self, limit_mib: int | None = LIMIT_MIB, *, multiuser: bool = False) -> Mps2:
+        if multiuser > self.features.multiuser:
             raise Unavailable("needs root and driver 555")
         mps = Mps2(self._directory / str(next(self._numbers)))
         self.callback(mps.stop)
         mps.start([self.device.uuid], multiuser)
-        mps.limit_clients([limit_mib])
+        mps.limit_clients([limit_mib] if limit_mib else [])
         return mps
 
     def mps3(self, *, weights: bool = False) -> Mps3:
@@ -118,7 +127,7 @@ class Bench(contextlib.ExitStack):
     def parent_cgroup(self) -> Path:
         """A new cgroup below the root, to stand for Slurm's scope."""
         if not self.device.offers_limits():
-            raise Unavailable("needs driver 615")
+            raise Unavailable("needs driver 615, and nvidia-ml-py 13.615")
         root = self.cgroups.root
         try:
             controller = self.cgroups.controller()

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from slurm_fraction.commands import CommandError
 from slurm_fraction.config import SmPartition
+from slurm_fraction.nvidia.client import STEP_MIB, Client
 from slurm_fraction.nvidia.cuda import CLIENT_TERMINATED
 from slurm_fraction.nvidia.nvml import NO_LIMIT, Limit, NvmlError
-from slurm_fraction.selftest.bench import CONTEXT_MIB, LIMIT_MIB, OVER_HALF_MIB, Bench, require
-from slurm_fraction.selftest.client import STEP_MIB, Client
+from slurm_fraction.nvidia.trial import CONTEXT_MIB
+from slurm_fraction.selftest.bench import LIMIT_MIB, MANAGED_MIB, OVER_HALF_MIB, Bench, require
+from slurm_fraction.selftest.limit_checks import excess_when_full, managed_past_limit, require_first_device
 from slurm_fraction.selftest.mps_checks import SM_PCT, require_ceiling, require_limit, summed
 
 _STRICT = Limit(LIMIT_MIB, LIMIT_MIB)
@@ -59,11 +61,12 @@ def cap_without_controller(bench: Bench) -> str:
 
 
 def managed_memory(bench: Bench) -> str:
-    task = bench.task(bench.job(bench.parent_cgroup(), _STRICT))
-    if not task.takes(LIMIT_MIB + 1024, managed=True):
-        return "no"
-    shown = bench.device.processes().get(task.pid) or 0
-    return f"yes: a task got {LIMIT_MIB + 1024} MiB under a cap of {LIMIT_MIB}, and NVML shows {shown}"
+    job = bench.job(bench.parent_cgroup(), Limit(MANAGED_MIB, MANAGED_MIB))
+    return managed_past_limit(bench, bench.task(job))
+
+
+def cap_full(bench: Bench) -> str:
+    return excess_when_full(bench, bench.task(bench.job(bench.parent_cgroup(), _STRICT)))
 
 
 def _contend(bench: Bench, borrower_meets_mps: bool) -> tuple[Client, bool]:
@@ -100,6 +103,10 @@ def _namespace(bench: Bench, sm_pct: int | None, mib: int | None) -> Path:
 def namespace_ceiling(bench: Bench) -> str:
     wish = {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "100"}
     return require_ceiling(bench, bench.client(_namespace(bench, SM_PCT, None), env=wish))
+
+
+def namespace_number(bench: Bench) -> str:
+    return require_first_device(bench, _namespace(bench, None, None))
 
 
 def namespace_user(bench: Bench) -> str:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import time
 from collections.abc import Collection
 from dataclasses import asdict
+from pathlib import Path
 
-from slurm_fraction.nvidia.cuda import CLIENT_TERMINATED
+from slurm_fraction.node.gate import gate
+from slurm_fraction.nvidia.client import STEP_MIB, Client
+from slurm_fraction.nvidia.cuda import CLIENT_TERMINATED, Allocator
 from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT
 from slurm_fraction.nvidia.mps2 import Mps2
-from slurm_fraction.selftest.bench import CONTEXT_MIB, LIMIT_MIB, OVER_HALF_MIB, Bench, Unavailable, require
-from slurm_fraction.selftest.client import STEP_MIB, Client
+from slurm_fraction.nvidia.trial import CONTEXT_MIB
+from slurm_fraction.selftest.bench import LIMIT_MIB, OVER_HALF_MIB, Bench, Unavailable, require
 from slurm_fraction.waiting import wait_until
 
 SM_PCT = 25
@@ -20,9 +24,9 @@ _OFFERED_SINCE = {"multiuser": 555, "v3": 615, "weights": 620}
 _NO_SUCH_GPU = "GPU-00000000-0000-0000-0000-000000000000"
 
 
-def require_limit(client: Client, limit_mib: int = LIMIT_MIB) -> int:
+def require_limit(client: Client, limit_mib: int = LIMIT_MIB, allocator: Allocator = "plain") -> int:
     """Fill a process up, and return what it got if that fits the limit."""
-    held = client.fill(limit_mib + STEP_MIB)
+    held = client.fill(limit_mib + STEP_MIB, allocator)
     require(held <= limit_mib, f"a process took more than its limit of {limit_mib} MiB")
     require(held >= limit_mib - CONTEXT_MIB, f"a process got only {held} of its {limit_mib} MiB")
     return held
@@ -74,15 +78,13 @@ def features(bench: Bench) -> str:
     """Without this, a broken installation would only have its checks skipped."""
     if os.geteuid():
         raise Unavailable("needs root")
-    found = asdict(bench.features)
-    missing = [
-        name
-        for name, since in _OFFERED_SINCE.items()
-        if not found[name] and int(bench.driver.partition(".")[0]) >= since
-    ]
+    found, branch = asdict(bench.features), int(bench.driver.partition(".")[0])
+    missing = [name for name, since in _OFFERED_SINCE.items() if not found[name] and branch >= since]
     require(
         not missing, f"no daemon with {', '.join(missing)} would start; is MPS from driver {bench.driver}?"
     )
+    early = [name for name in found if found[name] and name != "multiuser" and branch < _OFFERED_SINCE[name]]
+    require(not early, f"the daemon of driver {bench.driver} passed for one with {', '.join(early)}")
     return ", ".join(["v2", *filter(found.get, found)])
 
 
@@ -152,6 +154,49 @@ def closed_pipes(bench: Bench) -> str:
     return ""
 
 
+def access_list(bench: Bench) -> str:
+    user, mps = bench.user, bench.mps2(multiuser=bench.features.multiuser)
+    for guests in ([], [user.pw_uid]):
+        gate(mps.daemon.directory, guests)
+        client = bench.client(mps.daemon.pipe_dir, user=user)
+        client.info()
+        wrong = "kept out" if guests else "let in"
+        require((client.pid in mps.clients()) == bool(guests), f"{user.pw_name} was {wrong}")
+    return ""
+
+
+def server_status(bench: Bench) -> str:
+    mps = bench.mps2()
+    bench.client(mps.daemon.pipe_dir).info()
+    require(mps.servers(), "the process did not become a client")
+    require(not mps.faulted(), "a server with a working client says that it has faulted")
+    return mps.server_status(mps.servers()[0])
+
+
+def private_shm(bench: Bench) -> str:
+    if os.geteuid():
+        raise Unavailable("needs root")
+    mps = bench.mps2()
+    launcher = ("unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh")
+    client = bench.client(mps.daemon.pipe_dir, launcher=launcher)
+    if code := client.error():
+        return f"no: CUDA error {code}"
+    return "yes" if client.pid in mps.clients() else "no: it ran without MPS"
+
+
+def shm_cleanup(bench: Bench) -> str:
+    handle, name = tempfile.mkstemp(prefix="sf-selftest-cuda-", dir="/dev/shm")
+    os.close(handle)
+    bench.callback(Path(name).unlink, missing_ok=True)
+    mps = bench.mps2()
+    client = bench.client(mps.daemon.pipe_dir)
+    client.info()
+    client.close()
+    mps.stop()
+    require(os.path.exists(name), f"the daemon deleted {name}, and would delete other jobs' files too")
+    return ""
+
+
 def two_daemons(bench: Bench) -> str:
     for user in (bench.user, None):
         mps = bench.mps2(multiuser=bench.features.multiuser)
@@ -205,7 +250,7 @@ def terminate(bench: Bench) -> str:
     require(
         (code := leaving.error()) == CLIENT_TERMINATED, f"the client's next call gave {code or 0}, not 810"
     )
-    leaving.end()
+    leaving.close()
     require((code := staying.error()) is None, f"its neighbour got CUDA error {code}")
     require(bench.client(mps.daemon.pipe_dir).takes(1024), "the next client could not take 1024 MiB")
     drain(mps)

@@ -7,9 +7,8 @@ import os
 import platform
 import pwd
 import signal
-import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -17,9 +16,10 @@ from typing import Literal
 from slurm_fraction import __version__
 from slurm_fraction.errors import FractionError, describe
 from slurm_fraction.nvidia.cgroups import Hierarchy
-from slurm_fraction.nvidia.mps_features import probe_mps
+from slurm_fraction.nvidia.daemon import MpsMissing
+from slurm_fraction.nvidia.mps_features import MpsFeatures, probe_mps
 from slurm_fraction.nvidia.nvml import Device, Driver
-from slurm_fraction.selftest import cap_checks, mps_checks
+from slurm_fraction.selftest import cap_checks, limit_checks, mps_checks
 from slurm_fraction.selftest.bench import LIMIT_MIB, Bench, Setup, Unavailable
 from slurm_fraction.waiting import wait_until
 
@@ -36,17 +36,30 @@ CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
     ("mps_memory", "NVML shows what an MPS client holds", mps_checks.client_memory),
     ("mps_utilization", "Whom does NVML credit with a client's work?", mps_checks.client_utilization),
     ("mps_limit", "An MPS limit refuses memory past it", mps_checks.limit),
+    ("mps_full", "The watchdog spares a client that has filled its limit", limit_checks.full),
+    ("mps_limit_variable", "A limit in the client's variable holds", limit_checks.variable),
+    ("mps_limit_live", "A running server takes a limit", limit_checks.live_server),
+    ("mps_limit_async", "An MPS limit counts cudaMallocAsync", limit_checks.asynchronous),
+    ("mps_limit_virtual", "An MPS limit counts cuMemCreate", limit_checks.virtual),
+    ("mps_limit_managed", "Does managed memory get past an MPS limit?", limit_checks.managed),
+    ("mps_limit_shown", "A client sees its limit as free, not as total", limit_checks.shown),
     ("mps_limit_exact", "An MPS limit is not rounded to GiB", mps_checks.limit_exact),
     ("mps_limit_scope", "How is an MPS limit counted?", mps_checks.limit_scope),
     ("mps_limit_escape", "Does naming an absent GPU cancel it?", mps_checks.limit_escape),
     ("mps_user", "An ordinary user's client is limited", mps_checks.user_client),
     ("mps_closed_pipes", "Directory permissions keep a user out", mps_checks.closed_pipes),
+    ("mps_access_list", "An access list lets one user in", mps_checks.access_list),
+    ("mps_status", "A working server reports no fault", mps_checks.server_status),
+    ("mps_number", "A client's device 0 is its daemon's first GPU", limit_checks.number),
+    ("mps_private_shm", "Can a client have a /dev/shm of its own?", mps_checks.private_shm),
+    ("mps_shm_cleanup", "A daemon leaves others' files in /dev/shm", mps_checks.shm_cleanup),
     ("mps_two_daemons", "Two users' daemons share the GPU", mps_checks.two_daemons),
     ("mps_shared_server", "Two users share one server", mps_checks.shared_server),
     ("mps_settings", "A user can neither raise limits nor end clients", mps_checks.user_cannot_command),
     ("mps_sm_variable", "A client's own SM ceiling applies", mps_checks.sm_variable),
     ("mps_terminate", "Ending a busy client spares its neighbour", mps_checks.terminate),
     ("cap", "A cgroup cap holds without MPS", cap_checks.cap),
+    ("cap_full", "The watchdog spares a task that has filled it", cap_checks.cap_full),
     ("cap_summed", "It counts a job's steps together", cap_checks.cap_summed),
     ("cap_shown", "A task sees the cap as the GPU's size", cap_checks.cap_shown),
     ("cap_under_mps", "It holds for a client of a shared server", cap_checks.cap_under_mps),
@@ -60,6 +73,7 @@ CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
     ("eviction", "A borrower is evicted for a guarantee", cap_checks.eviction),
     ("eviction_without_mps", "Is a borrower that avoids MPS evicted too?", cap_checks.eviction_of_stranger),
     ("namespace_ceiling", "A client cannot raise a namespace's SM ceiling", cap_checks.namespace_ceiling),
+    ("namespace_number", "A client's device 0 is its server's first GPU", cap_checks.namespace_number),
     ("namespace_user", "An ordinary user's client joins a namespace", cap_checks.namespace_user),
     ("namespace_limit_scope", "How is a namespace's memory limit counted?", cap_checks.namespace_limit_scope),
     (
@@ -93,8 +107,17 @@ class Report:
     checks: list[Result]
 
 
-def run(gpu: str | None, user: str, cgroup_root: Path, advance: Callable[[int], None]) -> Report:
-    """Try every claim on the GPU with this NVML index or UUID, or with None on the first idle one."""
+def run(
+    gpu: str | None,
+    user: str,
+    cgroup_root: Path,
+    on_result: Callable[[Result], None],
+    only: Collection[str] | None = None,
+) -> Report:
+    """Try the claims on the GPU with this NVML index or UUID, or with None on the first idle one.
+
+    Once the first check has begun there is always a report. In it a check that was not reached has failed.
+    """
     driver = Driver()
     device, account = _choose(driver.devices(), gpu), _account(user)
     results: list[Result] = []
@@ -104,21 +127,17 @@ def run(gpu: str | None, user: str, cgroup_root: Path, advance: Callable[[int], 
         stack.callback(os.umask, os.umask(0o022))
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sf-selftest-", dir="/tmp")))
         directory.chmod(0o755)
-        setup = Setup(
-            driver.version(),
-            device,
-            probe_mps(directory / "probe", device.uuid),
-            Hierarchy(cgroup_root),
-            account,
-        )
-        for name, claim, trial in CHECKS:
-            # Nothing keeps Slurm from starting a job here meanwhile, and some checks fill the GPU.
-            if not wait_until(lambda: not device.processes(), _SETTLE_SECONDS):
-                raise FractionError(f"stopped before {name}: {_obstacle(device) or 'the GPU was in use'}")
-            advance(len(results))
-            results.append(_try(name, claim, trial, Bench(setup, directory)))
-            if signals:
-                raise FractionError(f"stopped by {signal.Signals(signals[0]).name} after the check {name}")
+        features, trouble = _probe(directory, device)
+        setup = Setup(driver.version(), device, features, Hierarchy(cgroup_root), account)
+        stop = None
+        for name, claim, trial in (check for check in CHECKS if only is None or check[0] in only):
+            if stop := stop or _reason_to_stop(device, signals):
+                results.append(Result(name, claim, "fail", f"not tried: {stop}"))
+            elif trouble and name == "mps_features":
+                results.append(Result(name, claim, "fail", trouble))
+            else:
+                results.append(_try(name, claim, trial, Bench(setup, directory)))
+            on_result(results[-1])
     return Report(
         version=REPORT_VERSION,
         slurm_fraction=__version__,
@@ -131,6 +150,26 @@ def run(gpu: str | None, user: str, cgroup_root: Path, advance: Callable[[int], 
     )
 
 
+def _probe(directory: Path, device: Device) -> tuple[MpsFeatures | str, str | None]:
+    """What MPS offers or why it cannot be tried, and the fault in that, if it is one."""
+    try:
+        return probe_mps(directory / "probe", device.uuid), None
+    except MpsMissing as error:
+        return str(error), None
+    except (FractionError, OSError) as error:
+        return "no MPS daemon starts", describe(error)
+
+
+def _reason_to_stop(device: Device, signals: list[int]) -> str | None:
+    if signals:
+        return f"stopped by {signal.Signals(signals[0]).name}"
+    try:
+        # Nothing keeps Slurm from starting a job here meanwhile, and some checks fill the GPU.
+        return None if wait_until(lambda: not device.processes(), _SETTLE_SECONDS) else _obstacle(device)
+    except FractionError as error:
+        return describe(error)
+
+
 def _try(name: str, claim: str, trial: Callable[[Bench], str], bench: Bench) -> Result:
     question = claim.endswith("?")
     try:
@@ -138,7 +177,7 @@ def _try(name: str, claim: str, trial: Callable[[Bench], str], bench: Bench) -> 
             return Result(name, claim, "note" if question else "pass", trial(bench))
     except Unavailable as reason:
         return Result(name, claim, "skip", str(reason))
-    except (FractionError, OSError, subprocess.SubprocessError) as error:
+    except Exception as error:
         return Result(name, claim, "note" if question else "fail", describe(error))
 
 

@@ -14,7 +14,16 @@ import yaml
 from slurm_fraction import config_file, resources, text_file, yaml_values
 from slurm_fraction.config import Config, Model
 from slurm_fraction.errors import FractionError
-from slurm_fraction.site import billing, edits, gres_lines, lua_settings, manifest, shell_hooks, templates
+from slurm_fraction.site import (
+    billing,
+    edits,
+    gres_lines,
+    lua_settings,
+    manifest,
+    private_dirs,
+    shell_hooks,
+    templates,
+)
 from slurm_fraction.site.changes import Change
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
@@ -54,9 +63,11 @@ def installation(
     config = config_file.load(config_path)
     install = install_dir(conf)
     _refuse_unfit(conf, release)
-    if hidden := shell_hooks.hidden_run_dir(conf, config):
-        raise FractionError(f"{config_path}: {hidden}; {shell_hooks.HIDDEN_REMEDY}")
+    if hidden := private_dirs.hidden_run_dir(conf, config):
+        raise FractionError(f"{config_path}: {hidden}; {private_dirs.RUN_DIR_REMEDY}")
     found = survey(config, conf, release, measure)
+    if hidden := private_dirs.hidden_shm(conf, config, found.slots):
+        raise FractionError(f"{conf.path}: {hidden}; {private_dirs.SHM_REMEDY}")
 
     lua_settings.check_profiles(config, found.inventory)
 

@@ -7,12 +7,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from slurm_fraction.config import Config
 from slurm_fraction.site import edits, prolog_flags, templates
 from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.survey import Release
 from slurm_fraction.slurm.conf import SlurmConf
-from slurm_fraction.slurm.conf_syntax import items
 
 #: Our script for each of Slurm's settings, below the installation's directory.
 OURS = {
@@ -20,7 +18,6 @@ OURS = {
     "Epilog": "epilog.d/50-slurm-fraction",
     "TaskProlog": "task_prolog",
 }
-HIDDEN_REMEDY = "set paths.run_dir in fraction.yaml to a directory that jobs can see, such as one under /run"
 
 
 def chain_name(key: str) -> str:
@@ -54,16 +51,6 @@ def site_scripts(conf: SlurmConf, key: str) -> list[Path]:
     stock = replace(conf, read=edits.read_stock)
     patterns = (str(conf.directory / (line.get(key) or "")) for line in stock.setting(key))
     return [Path(path) for pattern in patterns for path in sorted(glob.glob(pattern))]
-
-
-def hidden_run_dir(conf: SlurmConf, config: Config) -> str | None:
-    """Say so if each job gets a private copy of the directory that holds the agent's sockets and pipes."""
-    if not re.search("(?i)tmpfs|linux", conf.get("NamespaceType") or conf.get("JobContainerType") or ""):
-        return None
-    lines = [*conf.beside("job_container.conf"), *conf.beside("namespace.conf")]
-    private = [path for line in lines for path in items(line.get("Dirs"))] or ["/tmp", "/dev/shm"]
-    hiding = next((path for path in private if Path(config.paths.run_dir).is_relative_to(path)), None)
-    return hiding and f"each job gets its own {hiding}, so it cannot reach {config.paths.run_dir}"
 
 
 def edit(editor: Editor, conf: SlurmConf, install: Path, release: Release) -> dict[str, str]:

@@ -30,7 +30,7 @@ def look(environ: Mapping[str, str]) -> OwnJob:
         return int(environ[name]) if environ.get(name, "").isdecimal() else 0
 
     job_id, node = number("SLURM_JOB_ID"), environ.get("SLURMD_NODENAME", "")
-    uuids = environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    uuids = environ.get("SLURM_FRACTION_GPU_UUIDS", "").split(",")
     sizes = (number("SLURM_FRACTION_REQUEST_MIB"), number("SLURM_FRACTION_LIMIT_MIB"))
     components = {number(name) for name in environ if name.startswith("SLURM_JOB_ID_HET_GROUP_")}
 

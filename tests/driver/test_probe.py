@@ -3,7 +3,7 @@ import sys
 
 import pytest
 from support.cluster import wait_for
-from support.rig import CONTEXT_MIB, MEMORY_MIB
+from support.rig import CONTEXT_MIB, COUNTED_MIB, MEMORY_MIB
 
 BRANCH = 580
 PROBE = (sys.executable, "-m", "slurm_fraction", "probe")
@@ -11,7 +11,7 @@ PROBE = (sys.executable, "-m", "slurm_fraction", "probe")
 
 def test_info_shows_each_gpu_through_its_limits(rig):
     daemon = rig.daemon(CUDA_MPS_PINNED_DEVICE_MEM_LIMIT="0=4G", CUDA_MPS_ACTIVE_THREAD_PERCENTAGE="50")
-    device = {"uuid": rig.uuids[0], "total_mib": MEMORY_MIB, "free_mib": 4096 - CONTEXT_MIB, "sm_count": 66}
+    device = {"uuid": rig.uuids[0], "total_mib": MEMORY_MIB, "free_mib": 4096 - COUNTED_MIB, "sm_count": 66}
     assert json.loads(rig.cli("probe", "info", pipes=daemon.pipes).stdout) == {"devices": [device]}
 
 

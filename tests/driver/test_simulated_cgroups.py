@@ -5,7 +5,6 @@ import shutil
 import signal
 
 import pytest
-from support.cluster import wait_for
 from support.rig import CONTEXT_MIB, MEMORY_MIB, needs_root
 
 from slurm_fraction.sandbox.driver.cgroups import HostTree
@@ -71,7 +70,7 @@ def test_a_cap_sums_steps_and_adopted_processes(either):
     rig.driver.adopt(outsider.pid, "n1", 1)
     assert (first.takes(7168), second.takes(7168), outsider.takes(7168)) == (True, False, False)
     assert second.info().total_mib == 10240
-    assert second.takes(20000, managed=True)
+    assert second.takes(20000, "managed")
     shown = rig.run(
         "nvidia-smi", "memory-limits", "--get", "-n", rig.job_cgroup(1), "-i", rig.uuids[0]
     ).stdout
@@ -152,8 +151,7 @@ def test_a_borrower_is_evicted_only_for_a_guarantee_and_only_through_the_daemon(
     assert borrower.error() is None
     assert job(daemon.pipes, 40960, 40960).takes(30000)
     assert borrower.error() == 810
-    log = daemon.pipes.parent / "control.log"
-    wait_for(lambda: f"evicted client {borrower.pid} " in log.read_text(), "the audit line")
+    assert any(f"evicted client {borrower.pid} " in line for line in daemon.stdout)
 
 
 def test_on_the_hosts_tree_a_new_cgroup_takes_a_removed_ones_address(tmp_path):

@@ -8,8 +8,8 @@ from support.cluster import wait_for
 from support.rig import CONTEXT_MIB, MEMORY_MIB
 
 from slurm_fraction.errors import FractionError
+from slurm_fraction.nvidia.client import ClientError
 from slurm_fraction.sandbox.driver import SimulatedDriver
-from slurm_fraction.selftest.client import ClientError
 
 BRANCH = 580
 EVERY_GPU = "[{} for g in map(nvmlDeviceGetHandleByIndex, range(nvmlDeviceGetCount()))]"
@@ -50,7 +50,7 @@ def test_a_context_costs_memory_and_a_dead_process_frees_it_at_once(rig):
     assert first.takes(70000)
     assert rig.nvml(HELD.format("Compute")) == {str(first.pid): 70000 + CONTEXT_MIB}
     assert not second.takes(70000)
-    first.end()
+    first.close()
     assert second.takes(70000)
     assert rig.gpu()["events"][-1]["cause"] == "device_full"
 
@@ -71,7 +71,7 @@ def test_accounting_is_off_at_first_and_then_outlives_the_process(make_rig):
     assert rig.nvml(stats) == "error 3"
     rig.nvml("nvmlDeviceSetAccountingMode(h, 1)")
     assert client.takes(1000)
-    client.end()
+    client.close()
     assert rig.nvml(stats) == [1000 + CONTEXT_MIB, 0]
     assert rig.nvml("nvmlDeviceGetAccountingPids(h)") == [client.pid]
 

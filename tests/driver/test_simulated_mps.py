@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.cluster import wait_for
-from support.rig import CONTEXT_MIB, CONTROL, MEMORY_MIB, Rig, needs_root
+from support.rig import CONTROL, COUNTED_MIB, MEMORY_MIB, Rig, needs_root
 
 from slurm_fraction.processes import Process
 from slurm_fraction.sandbox.driver import SimulatedDriver
@@ -53,7 +53,7 @@ def assert_waits_for(rig, client, release):
 
 def test_a_limit_counts_each_process_alone_and_its_context(rig, limited):
     first, second = rig.client(limited.pipes), rig.client(limited.pipes)
-    assert (first.info().total_mib, first.info().free_mib) == (MEMORY_MIB, 4096 - CONTEXT_MIB)
+    assert (first.info().total_mib, first.info().free_mib) == (MEMORY_MIB, 4096 - COUNTED_MIB)
     assert not first.takes(4096)
     assert first.takes(3000)
     assert second.takes(3000)
@@ -78,7 +78,8 @@ def test_ordinals_count_the_daemons_gpus(rig, limited):
 def test_a_daemon_without_a_gpu_starts_and_then_fails_its_clients(rig):
     daemon = rig.daemon(CUDA_VISIBLE_DEVICES="GPU-none")
     assert rig.client(daemon.pipes).error() == 805
-    assert "no CUDA-capable device" in (daemon.pipes.parent / "server.log").read_text()
+    assert any("no CUDA-capable device" in line for line in daemon.stdout)
+    assert not list(daemon.pipes.parent.glob("*.log"))
 
 
 def test_a_client_is_in_both_process_lists_and_its_server_gets_the_credit(rig, limited):
@@ -105,7 +106,7 @@ def test_a_second_user_waits_for_a_single_user_server(rig, limited):
     first = rig.client(limited.pipes, uid=4201)
     first.info()
     assert "Uid:\t4201\t" in Path(f"/proc/{rig.v2(limited, 'get_server_list')}/status").read_text()
-    assert assert_waits_for(rig, rig.client(limited.pipes, uid=4202), first.end) is None
+    assert assert_waits_for(rig, rig.client(limited.pipes, uid=4202), first.close) is None
     assert [server["uid"] for server in rig.gpu()["servers"]] == [4202]
 
 
@@ -129,7 +130,7 @@ def test_quit_waits_for_the_last_client(rig, limited):
     quitting = rig.popen("sh", "-c", f"echo quit | {CONTROL}", pipes=limited.pipes)
     wait_for(lambda: rig.client(limited.pipes).error() == 805, "new clients to be turned away")
     assert (quitting.poll(), client.error()) == (None, None)
-    client.end()
+    client.close()
     assert (quitting.wait(), limited.wait()) == (0, 0)
 
 
@@ -177,8 +178,8 @@ def test_a_fault_reaches_the_servers_other_clients_and_nobody_else(rig, v3, kind
     rig.driver.inject_fault(clients[0].pid, kind)
     assert [client.error() for client in clients] == errors
     assert rig.client(v3.pipes / "s/a").error() == (None if kind == "assert" else 807)
-    clients[0].end()
-    clients[1].end()
+    clients[0].close()
+    clients[1].close()
     assert rig.client(v3.pipes / "s/a").error() is None
 
 
@@ -199,10 +200,10 @@ def test_killing_a_busy_client_can_wedge_a_server_that_still_says_ready(rig, v3)
     drained.work()
     rig.v3(v3, f"client terminate {drained.pid}")
     assert drained.error() == 810
-    drained.end()
+    drained.close()
     assert not rig.gpu()["servers"][0]["wedged"]
     killed.work()
-    killed.end()
+    killed.close()
     assert rig.gpu()["servers"][0]["wedged"]
     assert rig.v3(v3, "server get s status") == "Ready"
     assert assert_waits_for(rig, rig.client(v3.pipes / "s/b"), lambda: rig.v3(v3, "server delete s")) == 805
@@ -296,5 +297,40 @@ def test_the_state_remembers_when_both_modes_met(make_rig):
     assert not rig.gpu()["mixed_modes"]
     plain = rig.client(job=3)
     plain.info()
-    plain.end()
+    plain.close()
     assert rig.gpu()["mixed_modes"]
+
+
+@needs_root
+def test_r535_lets_any_user_change_roots_default_limit(make_rig):
+    rig = make_rig(branch=535)
+    daemon = rig.daemon()
+    rig.v2(daemon, "set_default_device_pinned_mem_limit 0 70G", user=4242)
+    assert rig.v2(daemon, "get_default_device_pinned_mem_limit 0") == "70G"
+
+
+def test_early_r535_garbles_every_process_but_the_first(make_rig):
+    rig = make_rig(branch=535)
+    rig.driver.set_version("535.54.03")
+    clients = [rig.client(), rig.client()]
+    assert all(client.takes(100) for client in clients)
+    first, second = rig.nvml("[p.pid for p in nvmlDeviceGetComputeRunningProcesses(h)]")
+    assert (first, second != clients[1].pid) == (clients[0].pid, True)
+
+
+def test_r580_skips_flags_that_it_does_not_know_and_stays_v2(make_rig):
+    rig = make_rig(branch=580)
+    assert rig.daemon("-M", "-p", "3").poll() is None
+    [daemon] = rig.driver.state()["nodes"]["n1"]["daemons"]
+    assert (daemon["protocol"], daemon["multiuser"]) == (2, True)
+
+
+def test_a_starting_server_takes_no_limit(make_rig):
+    rig = make_rig(branch=580)
+    rig.driver.set_server_start(600)
+    daemon = rig.daemon()
+    rig.v2(daemon, f"start_server -uid {os.getuid()}")
+    server = rig.v2(daemon, "get_server_list")
+    rig.v2(daemon, f"set_device_pinned_mem_limit {server} 0 4G")
+    assert rig.v2(daemon, f"get_server_status {server}") == "INITIALIZING"
+    assert rig.v2(daemon, f"get_device_pinned_mem_limit {server} 0") == ""

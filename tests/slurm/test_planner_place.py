@@ -10,7 +10,7 @@ from slurm_fraction.sandbox import host
 
 pytestmark = pytest.mark.skipif(host.slurm_release() < (24, 11), reason="Place needs Slurm 24.11 or later")
 
-SHOW_GPUS = "echo gpus=$CUDA_VISIBLE_DEVICES.; sleep 600"
+SHOW_GPUS = "echo gpus=$SLURM_FRACTION_GPU_UUIDS.; sleep 600"
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def test_fractions_over_several_gpus_and_nodes(c):
     two = fraction(c, "gpu:2,gpu_mem:30G", script="srun slurm-fraction probe info; echo done; sleep 600")
     devices = json.loads(c.wait_output(two, "done").rpartition("done")[0])["devices"]
     assert len({device["uuid"] for device in devices}) == 2
-    spread = fraction(c, "gpu_mem:20G", "--nodes=2", script="srun printenv CUDA_VISIBLE_DEVICES")
+    spread = fraction(c, "gpu_mem:20G", "--nodes=2", script="srun printenv SLURM_FRACTION_GPU_UUIDS")
     assert c.wait_ended(spread) == "COMPLETED"
     assert len(set(c.output(spread).split())) == 2
     assert c.out("srun", "--gres=gpu_mem:5G", "printenv", "SLURM_FRACTION_LIMIT_MIB") == "5120"

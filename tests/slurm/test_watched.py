@@ -68,6 +68,9 @@ def test_a_job_is_on_the_gpu_that_slurm_allocated_and_one_that_does_not_fit_wait
     [
         pytest.param(f"{hold('12G')} & {hold('12G')}; wait", id="two processes together"),
         pytest.param(f"{NO_MPS} {hold('30G')}", id="one outside MPS"),
+        pytest.param(f"{NO_MPS} {hold('20G')}", id="one just over, outside MPS"),
+        pytest.param(f"{hold('10G')} & {hold('9.5G')}; wait", id="two just over"),
+        pytest.param(f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=7=1G {hold('21G')}", id="one that cancels its limit"),
         pytest.param(f"(setsid {NO_MPS} {hold('30G')} &) | cat", id="one that leaves its parent"),
     ],
 )
@@ -89,14 +92,14 @@ def test_a_job_over_its_limit_is_stopped_and_told_why(c, script):
     assert 15360 <= int(record["peak_mib"]) <= 16384
 
 
-def test_a_process_at_its_limit_is_left_alone(c):
-    job = Console(c, "--gres=gpu_mem:2G")
+def test_a_process_at_its_limit_is_left_alone_although_nvml_counts_more(c):
+    job = Console(c, "--gres=gpu_mem:20G")
     free = job.devices()[0]["free_mib"]
     pid = job.start_holding(f"{free}M")
     job.run("sleep 1.5")
     assert Process.find(pid)
     record = job.record()
-    assert (record["end"], record["peak_mib"]) == ("ok", "2048")
+    assert (record["end"], record["peak_mib"]) == ("ok", "20576")
 
 
 def test_a_second_user_cannot_reach_a_jobs_pipes(c):

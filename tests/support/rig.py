@@ -21,13 +21,15 @@ from pathlib import Path
 
 import pytest
 
+from slurm_fraction.nvidia.client import Client
 from slurm_fraction.sandbox.driver import SimulatedDriver
-from slurm_fraction.selftest.client import Client
 from support.cluster import PATIENCE, public_directory, wait_for
 
 CONTROL = "nvidia-cuda-mps-control"
 MEMORY_MIB = 81920
 CONTEXT_MIB = 448
+#: The part of it that an MPS limit counts.
+COUNTED_MIB = 352
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as several users")
 
@@ -120,7 +122,7 @@ class Rig(contextlib.ExitStack):
         """A CUDA process that sees Slurm's GPU 0. It does nothing until it is told to."""
         variables = self.env(pipes, **{"CUDA_VISIBLE_DEVICES": self.uuids[0], **env})
         client = Client(variables, account(uid) if uid else None)
-        self.callback(client.end)
+        self.callback(client.close)
         if job:
             self.driver.start_step(client.pid, "n1", job, step)
         return client

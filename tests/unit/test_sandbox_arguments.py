@@ -23,6 +23,7 @@ def sandbox(*args):
         ("--gpu-memory 80", "not a size"),
         ("--gpu-memory 1M", "not between"),
         ("--bare --sm-gpus 1", "--bare has no modes"),
+        ("--real-gpus --gpu-memory 80G", "--real-gpus takes no --gpu-memory"),
         ("--placement anywhere", "pools"),
     ],
 )

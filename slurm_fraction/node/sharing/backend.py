@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from slurm_fraction.node.job import Job
+from slurm_fraction.nvidia.daemon import Daemon
 from slurm_fraction.processes import Process
 
 #: Ending a client waits for its kernels. After this it is killed all the same.
@@ -18,6 +19,8 @@ class Backend(Protocol):
 
     def ensure(self, job: Job, started: bool) -> list[Process]:
         """Set up whatever is missing, and return the processes that must stay alive."""
+
+    def daemon(self, job: Job) -> Daemon: ...
 
     def environment(self, job: Job) -> dict[str, str]: ...
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import os
-import sys
 import threading
 from collections.abc import Collection
 from pathlib import Path
@@ -17,15 +16,15 @@ from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.sharing import v3
 from slurm_fraction.node.sharing.backend import Backend
 from slurm_fraction.node.sharing.v2 import V2Backend
+from slurm_fraction.nvidia import trial
+from slurm_fraction.nvidia.client import ClientError, ClientHangs
+from slurm_fraction.nvidia.cuda import SERVER_FAILURES
 from slurm_fraction.nvidia.daemon import MpsMissing
 from slurm_fraction.nvidia.mps_features import MpsFeatures, probe_mps
 from slurm_fraction.processes import Process
 from slurm_fraction.request import Level, Mode, Request
 
 log = logging.getLogger(__name__)
-
-#: A restart ends the GPU work of every job on the server, so a slow answer must not pass for none.
-_CANARY_TIMEOUT = 20.0
 
 
 class Supervisor:
@@ -42,6 +41,8 @@ class Supervisor:
         self._needed: dict[int, list[Process]] = {}
         self._lost: set[Process] = set()
         self.restarts = 0
+        #: GPUs on which an MPS server has failed since their last trial.
+        self.lost_servers: set[str] = set()
 
     def features(self, uuid: str) -> MpsFeatures:
         with self._probing:
@@ -112,7 +113,16 @@ class Supervisor:
     def remove(self, job: Job) -> None:
         self._needed.pop(job.id, None)
         if backend := self._backend(job):
+            last = not self._ledger.running_on(job.uuids[0])
+            ends_daemon = job.layout is Layout.OWN_DAEMON or (job.layout is Layout.GPU_DAEMON and last)
+            if ends_daemon and backend.daemon(job).lost_a_server():
+                self._note_lost_server(job, backend)
             backend.remove(job)
+
+    def _note_lost_server(self, job: Job, backend: Backend) -> None:
+        """The daemon's log is about to be deleted, or lies where nobody looks."""
+        log.error("job %d: an MPS server failed. The log ends: %s", job.id, backend.daemon(job).last_words())
+        self.lost_servers.update(job.uuids)
 
     def end_clients(self, job: Job, pids: Collection[int]) -> None:
         try:
@@ -136,14 +146,15 @@ class Supervisor:
             return None
         uuid = job.uuids[0]
         try:
-            if backend.faulted(job):
-                illness = "faulted"
-            elif try_client and _canary_hangs(pipe_dir, uuid):
-                illness = "wedged"
-            else:
-                return None
+            illness = "faulted" if backend.faulted(job) else None
         except commands.CommandTimeout:
             illness = "wedged"
+        if try_client and not illness:
+            illness = _illness_of_server(pipe_dir, uuid)
+        if not illness:
+            return None
+        if backend.daemon(job).lost_a_server():
+            self._note_lost_server(job, backend)
         log.warning("%s: its MPS server is %s; restarting it", uuid, illness)
         neighbours = self._ledger.running_on(uuid)
         for neighbour in neighbours:
@@ -158,12 +169,15 @@ class Supervisor:
         self._v3.tidy()
 
 
-def _canary_hangs(pipe_dir: Path, uuid: str) -> bool:
+def _illness_of_server(pipe_dir: Path, uuid: str) -> str | None:
     """A wedged server still lists as ready and logs nothing. Only a new client shows it, by hanging."""
-    env = {**os.environ, "CUDA_MPS_PIPE_DIRECTORY": str(pipe_dir), "CUDA_VISIBLE_DEVICES": uuid}
-    canary = [sys.executable, "-I", "-m", "slurm_fraction", "probe", "hold", "1M", "--seconds", "0"]
     try:
-        commands.run(canary, timeout=_CANARY_TIMEOUT, env=env, check=False)
-    except commands.CommandTimeout:
-        return True
-    return False
+        with contextlib.closing(trial.client_of(pipe_dir, uuid)) as client:
+            client.info()
+    except ClientHangs:
+        return "wedged"
+    except ClientError as error:
+        # A restart ends the GPU work of every job on the server, and cures nothing else, such as a full GPU.
+        if error.code in SERVER_FAILURES:
+            return "refusing clients"
+    return None

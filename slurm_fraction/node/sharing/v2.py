@@ -11,7 +11,7 @@ from slurm_fraction.node.job import Job, Layout
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.sharing.backend import TERMINATE_TIMEOUT
-from slurm_fraction.nvidia.daemon import MpsError
+from slurm_fraction.nvidia.daemon import Daemon, MpsError
 from slurm_fraction.nvidia.mps2 import Mps2
 from slurm_fraction.nvidia.mps_features import MpsFeatures
 from slurm_fraction.processes import Process
@@ -42,7 +42,7 @@ class V2Backend:
             # A multi-user server belongs to root, so the job's owner cannot raise its limits.
             mps.start(job.uuids, multiuser=self._features(job.uuids[0]).multiuser)
         if job.layout is Layout.OWN_DAEMON:
-            limits = [share.limit_mib for share in job.shares]
+            limits = [share.limit_mib - share.charge_mib for share in job.shares]
             mps.limit_clients(limits)
             if started:
                 mps.limit_running_servers(limits)
@@ -52,11 +52,15 @@ class V2Backend:
         mps.daemon.close_pid_file()
         return [daemon]
 
+    def daemon(self, job: Job) -> Daemon:
+        return self._mps(job).daemon
+
     def environment(self, job: Job) -> dict[str, str]:
         env = {"CUDA_MPS_PIPE_DIRECTORY": str(self._mps(job).daemon.pipe_dir)}
         if job.layout is Layout.GPU_DAEMON:
             # v2 has nothing between the server and the client, so only the client can be told.
-            env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={job.shares[0].limit_mib}M"
+            [share] = job.shares
+            env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={share.limit_mib - share.charge_mib}M"
             env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(job.sm_ceiling(self._config.max_gpu_sm))
         return env
 

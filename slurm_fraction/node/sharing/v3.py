@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections import Counter
@@ -15,7 +14,7 @@ from slurm_fraction.node.gate import gate
 from slurm_fraction.node.job import Job, Layout
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.sharing.backend import TERMINATE_TIMEOUT
-from slurm_fraction.nvidia.daemon import MpsError
+from slurm_fraction.nvidia.daemon import Daemon, MpsError
 from slurm_fraction.nvidia.mps3 import Mps3
 from slurm_fraction.nvidia.mps_features import MpsFeatures
 from slurm_fraction.processes import Process
@@ -121,8 +120,8 @@ class V3Backend:
                 self._ledger.save(job)
             if job.request.sm_max_pct or not job.sm_partition:
                 ceiling = job.sm_ceiling(self._config.max_gpu_sm)
-        pinned = max(share.limit_mib for share in job.shares) if job.level is Level.WATCHED else None
-        self._mps.ensure_namespace(server, namespace, ceiling, pinned)
+        limit = max(share.limit_mib - share.charge_mib for share in job.shares)
+        self._mps.ensure_namespace(server, namespace, ceiling, limit if job.level is Level.WATCHED else None)
         if job.sm_partition:
             self._mps.bind_partition(server, namespace, job.uuids[0], job.sm_partition)
         gate(self._mps.namespace_dir(server, namespace), [job.uid])
@@ -133,6 +132,9 @@ class V3Backend:
             needed.append(self._ensure_server(job))
             self._ensure_namespace(job)
         return needed
+
+    def daemon(self, job: Job) -> Daemon:
+        return self._mps.daemon
 
     def environment(self, job: Job) -> dict[str, str]:
         plain = job.layout is Layout.PLAIN
@@ -188,9 +190,7 @@ class V3Backend:
             self._mps.delete_server(_server(job))
 
     def evicted(self, pid: int) -> bool:
-        with contextlib.suppress(OSError):
-            return self._mps.daemon.logged_eviction(pid)
-        return False
+        return self._mps.daemon.logged_eviction(pid)
 
     def tidy(self) -> None:
         """Stop the daemon once it has been idle for a while. Replace one that no longer answers."""

@@ -111,8 +111,11 @@ def _memory(world: World, peer: Peer, ordinal: str) -> str:
     context = _context(world, peer, ordinal)
     total, _, free, _ = nvml_calls.memory_seen(world, peer.pid, context.gpu)
     # An MPS limit lowers what is free, and leaves the total alone.
-    pinned = context.client.pinned.get(context.gpu)
-    return fields(free if pinned is None else max(0, min(free, pinned - context.used)), total)
+    return fields(max(0, min(free, _room_under_mps(world, context))), total)
+
+
+def _room_under_mps(world: World, context: Context) -> int:
+    return context.client.pinned.get(context.gpu, 1 << 70) + world.uncounted_mib * MIB - context.used
 
 
 @operation("cuda.allocate")
@@ -166,7 +169,7 @@ def _charge(world: World, context: Context, address: int, size: int) -> None:
     client, gpu = context.client, context.gpu
     budgets = world.budgets(client.pid, gpu)
     cause = None
-    if not world.rigged and context.used + size > client.pinned.get(gpu, 1 << 70):
+    if not world.rigged and size > _room_under_mps(world, context):
         cause = "pinned_limit"
     elif not world.rigged and any(b.hard is not None and b.used + size > b.hard for b in budgets):
         cause = "cgroup_limit"

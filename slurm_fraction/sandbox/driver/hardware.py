@@ -21,6 +21,8 @@ CAPABILITY = (9, 0)
 SM_COUNT = 132
 SMS_PER_CHUNK = 8
 CONTEXT_BYTES = 448 * MIB
+#: The part of a context that NVML counts and an MPS limit does not. No figure is known: it is made up.
+UNCOUNTED_MIB = 96
 SERVER_BYTES = 30 * MIB
 PAGE_BYTES = 2 * MIB
 HISTORY_SIZE = 4000

@@ -7,6 +7,7 @@ import datetime
 import re
 import secrets
 import socket
+import time
 from dataclasses import dataclass, field
 
 from slurm_fraction.sandbox.driver import hardware, seats, wire
@@ -95,6 +96,12 @@ class Server:
     #: It takes no new client, and ends with its last one.
     draining: bool = False
     wedged: bool = False
+    #: Until this monotonic time it is listed, but takes neither clients nor limits.
+    ready_at: float = 0
+
+    @property
+    def initializing(self) -> bool:
+        return time.monotonic() < self.ready_at
 
     @property
     def faulted(self) -> bool:
@@ -102,7 +109,9 @@ class Server:
 
     @property
     def answers(self) -> bool:
-        return self.ended or not (self.wedged or seats.state_and_parent(self.pid)[0] == "T")
+        return self.ended or not (
+            self.wedged or self.initializing or seats.state_and_parent(self.pid)[0] == "T"
+        )
 
     def directory(self, namespace: str | None = None) -> str:
         return "/".join(filter(None, (self.daemon.directory, self.name, namespace)))
@@ -313,6 +322,15 @@ def _stop(world: World, peer: Peer) -> None:
     peer.daemon.quit(force=True)
 
 
+@operation("mps.server_forked")
+def _server_forked(world: World, peer: Peer, key: str) -> str:
+    server = world.servers.get(key)
+    if server is None:
+        raise Refusal(1)
+    world.on_hangup(peer, lambda: server.end(1))
+    return ""
+
+
 @operation("mps.server")
 def _server_started(world: World, peer: Peer, key: str) -> str:
     server = world.servers.get(key)
@@ -331,9 +349,8 @@ def _server_started(world: World, peer: Peer, key: str) -> str:
         server.log(f"Failed to start : {problem}")
         server.end(1)
         raise Refusal(1)
-    server.line = peer.line
+    server.line, server.ready_at = peer.line, time.monotonic() + world.server_start_seconds
     for gpu in server.gpus:
         gpu.servers.append(server.pid)
-    world.on_hangup(peer, lambda: server.end(1))
     server.log("Server has started")
     return ""

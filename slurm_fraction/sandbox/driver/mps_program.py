@@ -27,6 +27,7 @@ class _Arguments:
 def _parse(settings: Settings, peer: Peer, argv: Sequence[str]) -> _Arguments:
     known = {"-d", "-f", "-h"}
     known |= {"-multiuser-server"} if settings.has_multiuser else set()
+    known |= {"-M"} if settings.branch >= 580 else set()
     known |= {"-S", "-v"} if settings.branch >= 590 else set()
     known |= set(_LONG.values()) if settings.has_v3 else set()
     parsed, words = _Arguments(), iter(argv)
@@ -36,8 +37,9 @@ def _parse(settings: Settings, peer: Peer, argv: Sequence[str]) -> _Arguments:
             parsed.flags[flag] = next(words, "") if flag in ("-p", "-a") else ""
         elif settings.has_v3 and not word.startswith("-"):
             parsed.command = [word, *words]
-        else:
-            # A flag that this branch does not know is no error: the program just acts as a client.
+        elif not 580 <= settings.branch < 615:
+            # Nobody has seen what r580's parser does with an unknown word. Here it skips it, the worse case.
+            # To the other branches such a word is no error either: the program just acts as a client.
             return _Arguments()
     if settings.has_v3 and peer.env.get("CUDA_MPS_PROTOCOL_VERSION", parsed.flags.get("-p")) == "3":
         parsed.protocol = 3
@@ -62,7 +64,7 @@ def _main(world: World, peer: Peer, *argv: str) -> str:
 @operation("mps.daemon")
 def _start_daemon(world: World, peer: Peer, directory: str, config: str, *argv: str) -> None:
     parsed = _parse(world.settings, peer, argv)
-    multiuser = "-m" in parsed.flags or "-multiuser-server" in parsed.flags
+    multiuser = not parsed.flags.keys().isdisjoint(("-m", "-M", "-multiuser-server"))
     if multiuser and not peer.privileged:
         raise mps_v3.failure("multiuser mode needs root")
     if "-a" in parsed.flags and parsed.protocol != 3:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from slurm_fraction.sandbox.driver import hardware, mps
 from slurm_fraction.sandbox.driver.mps import Client, Daemon, Door, Namespace, Server
 from slurm_fraction.sandbox.driver.wire import Refusal
@@ -54,7 +56,18 @@ def _server_behind(world: World, peer: Peer, door: Door) -> Server | None:
         raise Refusal(mps.CONNECTION_FAILED)
     if server.faulted:
         raise Refusal(mps.NOT_READY)
+    # Before r575 a client opens a file that its server has made there.
+    if world.settings.branch < 575 and _dev_shm(peer.pid) != _dev_shm(daemon.peer.pid):
+        raise Refusal(mps.CONNECTION_FAILED)
     return server
+
+
+def _dev_shm(pid: int) -> tuple[int, int] | None:
+    try:
+        found = os.stat(f"/proc/{pid}/root/dev/shm")
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
 
 
 def _turn_has_come(daemon: Daemon, uid: int) -> bool:

@@ -55,7 +55,7 @@ class _Commands:
         raise _Complaint(f"Server {pid if pid.isdecimal() else 0} not found")
 
     def _require(self, uid: int, rule: str) -> None:
-        if self._peer.uid not in (0, uid):
+        if self._peer.uid not in (0, uid) and self._daemon.world.settings.branch >= 550:
             raise _Complaint(f"Insufficient privileges for UID {self._peer.uid}. {rule}")
 
     def _own_server(self, pid: str, deed: str = "change settings for") -> Server:
@@ -77,7 +77,8 @@ class _Commands:
     def get_server_status(self, pid: str = "") -> str:
         if not pid:
             return "A server PID is required"
-        return "FAULT" if self._server(pid).faulted else "ACTIVE"
+        server = self._server(pid)
+        return "INITIALIZING" if server.initializing else "FAULT" if server.faulted else "ACTIVE"
 
     def ps(self, flag: str = "", pid: str = "") -> str:
         if not self._servers():
@@ -149,14 +150,18 @@ class _Commands:
     def set_device_pinned_mem_limit(self, pid: str = "", device: str = "", value: str = "") -> str:
         server = self._own_server(pid)
         gpu, size = hardware.find(device, server.gpus), mps.parse_size(value)
-        if gpu and size:
+        if gpu and size and not server.initializing:
             server.namespaces["default"].pinned[gpu] = size
         return ""
 
     def get_device_pinned_mem_limit(self, pid: str = "", device: str = "") -> str:
         server = self._server(pid)
         gpu = hardware.find(device, server.gpus)
-        return _shown_size(server.namespaces["default"].pinned.get(gpu)) if gpu else ""
+        return (
+            _shown_size(server.namespaces["default"].pinned.get(gpu))
+            if gpu and not server.initializing
+            else ""
+        )
 
     def set_default_client_priority(self, value: str = "") -> str:
         self._require_owner()

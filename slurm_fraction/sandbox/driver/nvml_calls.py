@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import struct
 import time
 
 from slurm_fraction.sandbox.driver import hardware
@@ -50,7 +51,7 @@ def _count(world: World, peer: Peer) -> str:
 
 @operation("nvml.version")
 def _version(world: World, peer: Peer) -> str:
-    return world.settings.version
+    return world.version
 
 
 @operation("nvml.by_index")
@@ -136,15 +137,15 @@ def _memory_v2(world: World, peer: Peer, handle: str) -> str:
 def _processes(world: World, peer: Peer, handle: str, kind: str) -> str:
     gpu = _gpu(world, peer, handle)
     clients = {context.client.pid: context.used for context in gpu.contexts if context.client.server}
+    # A client is in both lists, so adding them up counts it twice.
     compute = dict.fromkeys(gpu.servers, hardware.SERVER_BYTES)
-    compute.update(
-        (context.client.pid, context.used) for context in gpu.contexts if not context.client.server
-    )
-    if world.settings.has_v3:
-        # From r615 a client is in both lists, so adding them up counts it twice.
-        compute.update(clients)
-    listed = {"Compute": compute, "MPSCompute": clients, "Graphics": gpu.graphics}[kind]
-    return fields(len(listed), *(number for pair in listed.items() for number in pair))
+    compute.update((context.client.pid, context.used) for context in gpu.contexts)
+    listed = list({"Compute": compute, "MPSCompute": clients, "Graphics": gpu.graphics}[kind].items())
+    if [int(part) for part in world.version.split(".")[:2]] < [535, 104]:
+        # These releases write longer records than their callers read.
+        written = b"".join(struct.pack("I4xQqQ", pid, used, -1, 0) for pid, used in listed)
+        listed = [struct.unpack_from("I4xQ", written, 24 * at) for at in range(len(listed))]
+    return fields(len(listed), *(number for pair in listed for number in pair))
 
 
 @operation("nvml.samples")

@@ -34,9 +34,11 @@ class SimulatedDriver:
     - Looking: `state`, `gpu`.
     - Jobs: `adopt`; without Slurm, `start_step` and `end_step`.
     - Faults: `inject_fault`, `wedge`, `set_unsafe_kill`, `set_lost`, `set_hung`, `set_loaded`.
-    - Set-ups: `set_exclusive`, `set_mig`, `set_graphics`, `set_rigged`.
+    - Set-ups: `set_exclusive`, `set_mig`, `set_graphics`, `set_rigged`, `set_version`, `set_uncounted`,
+      `set_server_start`, `set_constrain_devices`.
 
-    A context costs 448 MiB, an MPS server 30 MiB on each of its GPUs, and the driver keeps 1/160.
+    A context costs 448 MiB, of which an MPS limit overlooks 96. An MPS server costs 30 MiB on each of its
+    GPUs, and the driver keeps 1/160.
     """
 
     def __init__(self, root: Path) -> None:
@@ -224,6 +226,22 @@ class SimulatedDriver:
     def set_rigged(self, rigged: bool = True) -> None:
         """Accept and report every limit, and enforce none."""
         self._control("set_world", "rigged", rigged)
+
+    def set_constrain_devices(self, constrain: bool) -> None:
+        """Choose whether a task can open only the GPUs that Slurm gave it."""
+        self._control("set_world", "constrain_devices", constrain)
+
+    def set_version(self, version: str) -> None:
+        """Be another release of the same branch. Those of r535 before 535.104 garble NVML's process lists."""
+        self._control("set_world", "version", version)
+
+    def set_uncounted(self, mib: int) -> None:
+        """Choose how much of each context an MPS limit overlooks."""
+        self._control("set_world", "uncounted_mib", mib)
+
+    def set_server_start(self, seconds: float) -> None:
+        """Keep each new MPS server INITIALIZING for this long."""
+        self._control("set_world", "server_start_seconds", seconds)
 
     def _control(self, name: str, *arguments: object) -> Any:
         try:

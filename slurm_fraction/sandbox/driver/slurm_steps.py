@@ -70,6 +70,15 @@ def _task_start(world: World, peer: Peer, node: str, job: str, step: str, task: 
     return str(world.seating.mark(peer.pid, task_seat(world, node, job, step, task, devices)))
 
 
+@operation("slurm.may_open")
+def _may_open(world: World, peer: Peer, minor: str) -> str:
+    """The device cgroup's verdict on a GPU's file."""
+    given = world.gpus_of(peer)
+    if any(gpu.minor == int(minor) and gpu not in given for gpu in world.gpus[world.node_of(peer.pid)]):
+        raise Refusal(errno.EPERM)
+    return ""
+
+
 def adoption_seat(world: World, node: str, job: str) -> Seat:
     """pam_slurm_adopt uses the extern step. Without `PrologFlags=Contain` there is none, so any step does."""
     record = _job(world, node, job)

@@ -77,7 +77,11 @@ class World:
         self.servers: dict[str, Server] = {}
         self.unloaded: set[str] = set()
         self.rigged = False
+        self.constrain_devices = True
         self.unsafe_kill = "harmless"
+        self.version = settings.version
+        self.server_start_seconds = 0.0
+        self.uncounted_mib = hardware.UNCOUNTED_MIB
         self.waiting: set[Peer] = set()
         self.calls = 0
         self.cpu_seconds = 0.0
@@ -132,7 +136,9 @@ class World:
         seat, node = self.seating.of(peer.pid), self.node_of(peer.pid, peer.env)
         if node in self.unloaded:
             return []
-        return [gpu for gpu in self.gpus[node] if seat is None or seat.gpus is None or gpu in seat.gpus]
+        if seat is None or seat.gpus is None or not self.constrain_devices:
+            return list(self.gpus[node])
+        return [gpu for gpu in self.gpus[node] if gpu in seat.gpus]
 
     def cgroup_of(self, pid: int, node: str) -> Cgroup:
         if self.host_tree:

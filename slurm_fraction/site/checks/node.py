@@ -12,8 +12,8 @@ from typing import Any
 
 from slurm_fraction import __version__
 from slurm_fraction.node import hook
-from slurm_fraction.nvidia import nvml
-from slurm_fraction.site import generate, shell_hooks, survey
+from slurm_fraction.nvidia import daemon, nvml
+from slurm_fraction.site import generate, private_dirs, shell_hooks, survey
 from slurm_fraction.site.checks import hooks
 from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject
@@ -49,11 +49,12 @@ def gpus(site: Subject, node: str) -> Iterator[Finding]:
     if stated and branch < stated:
         problem = f"fraction.yaml promises driver {stated}, but {version} is loaded"
         yield Finding("driver-version", node, problem, f"upgrade it, or correct `driver` and {CONFIGURE}")
-    if not shutil.which(
-        "nvidia-cuda-mps-control", path=site.config.paths.mps_bin or site.cluster.environment()["PATH"]
-    ):
+    if hidden := private_dirs.hidden_shm(site.conf, site.config, [node], branch):
+        yield Finding("private-shm", node, hidden, private_dirs.SHM_REMEDY)
+    path = site.config.paths.mps_bin or site.cluster.environment()["PATH"]
+    if missing := [name for name in (daemon.CONTROL, daemon.SERVER) if not shutil.which(name, path=path)]:
         remedy = "install the driver's MPS programs, or name their directory in paths.mps_bin"
-        yield Finding("mps-missing", node, "nvidia-cuda-mps-control cannot be found", remedy)
+        yield Finding("mps-missing", node, f"{' and '.join(missing)} cannot be found", remedy)
 
 
 def _gpu_faults(site: Subject, where: str, gpu: nvml.Device, shards: int) -> Iterator[Finding]:
@@ -95,7 +96,11 @@ def agent(site: Subject, node: str) -> Iterator[Finding]:
             "systemctl enable --now slurm-fraction-agent; if it fails, journalctl -u slurm-fraction-agent"
         )
         yield Finding("agent-down", node, problem, remedy)
-    elif reply.get("version") != __version__:
+        return
+    for uuid, problem in reply.get("failed_trials", {}).items():
+        remedy = f"run `slurm-fraction selftest --gpu {uuid}`; the agent tries again by itself"
+        yield Finding("cuda-client", f"{node} {uuid}", problem, remedy)
+    if reply.get("version") != __version__:
         problem = f"the agent runs version {reply.get('version')}, but {__version__} is installed"
         yield Finding("agent-version", node, problem, "systemctl restart slurm-fraction-agent", "warning")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_fraction.errors import FractionError
-from slurm_fraction.site import billing, generate, lua_hooks, shell_hooks, survey
+from slurm_fraction.site import billing, generate, lua_hooks, private_dirs, shell_hooks, survey
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import RESTART
 from slurm_fraction.site.lua_settings import GRES_NAMES
@@ -47,8 +47,10 @@ def scheduling(site: Subject) -> Iterator[Finding]:
     if missing and site.named_install:
         problem = f"GresTypes lacks {', '.join(missing)}, so sbatch refuses jobs that ask for them"
         yield Finding("gres-types", conf.where("GresTypes"), problem, CONFIGURE)
-    if hidden := shell_hooks.hidden_run_dir(conf, site.config):
-        yield Finding("private-tmp", str(site.config_path), hidden, shell_hooks.HIDDEN_REMEDY)
+    if hidden := private_dirs.hidden_run_dir(conf, site.config):
+        yield Finding("private-tmp", str(site.config_path), hidden, private_dirs.RUN_DIR_REMEDY)
+    if hidden := private_dirs.hidden_shm(conf, site.config, site.shared_nodes):
+        yield Finding("private-shm", conf.where("JobContainerType"), hidden, private_dirs.SHM_REMEDY)
 
 
 def release(site: Subject) -> Iterator[Finding]:

@@ -72,6 +72,13 @@ FAULTS = [
         ),
     ),
     (
+        "private-shm",
+        lambda s: (
+            setting("nodes: [{names: n1, driver: 570}]")(s),
+            s.append("JobContainerType=job_container/tmpfs\n"),
+        ),
+    ),
+    (
         "planner-setup",
         lambda s: (setting("planner: {order: true}")(s), s.append("PriorityType=priority/basic\n")),
     ),

@@ -293,9 +293,39 @@ def test_refusal_names_its_cause(cause, make_site):
     assert cause in make_site(**REFUSALS[cause]).refusal()
 
 
-def test_private_tmp_is_no_obstacle_with_the_default_paths(make_site):
-    site = make_site(more="JobContainerType=job_container/tmpfs\nPrologFlags=Contain\n").apply()
-    assert site.findings() == []
+NO_DRIVER = "models: {h100: {memory: 80G}}\n"
+N1_SHM = "{nodes: [n1], options: {dirs: /dev/shm}}"
+TMPFS, LINUX = "JobContainerType=job_container/tmpfs\n", "NamespaceType=namespace/linux\n"
+
+
+@pytest.mark.parametrize(
+    ("plugin", "driver", "files"),
+    [
+        (TMPFS, 575, {}),
+        (TMPFS, 535, {"job_container.conf": "BasePath=/x\nDirs=/tmp,/var/tmp\n"}),
+        (LINUX, 535, {"namespace.yaml": "defaults: {dir_confs: [{path: /tmp}]}"}),
+    ],
+)
+def test_private_directories_that_hide_nothing_are_no_obstacle(make_site, plugin, driver, files):
+    more = f"{plugin}PrologFlags=Contain\n"
+    assert (
+        make_site(more=more, fraction=f"{NO_DRIVER}driver: {driver}\n", files=files).apply().findings() == []
+    )
+
+
+@pytest.mark.parametrize(
+    ("plugin", "driver", "files"),
+    [
+        (TMPFS, "", {}),
+        (TMPFS, "driver: 570", {"job_container.conf": "Dirs=/tmp,/dev/shm\n"}),
+        (TMPFS, "driver: 570", {"job_container.conf": "BasePath=/x\nNodeName=elsewhere Dirs=/tmp\n"}),
+        (LINUX, "driver: 550", {"namespace.yaml": f"defaults: {{dirs: /tmp}}\nnode_confs: [{N1_SHM}]"}),
+    ],
+)
+def test_a_private_dev_shm_is_refused_before_r575(make_site, plugin, driver, files):
+    refusal = make_site(more=plugin, fraction=f"{NO_DRIVER}{driver}\n", files=files).refusal()
+    assert "each job gets its own /dev/shm" in refusal
+    assert "`Dirs=`" in refusal
 
 
 def test_hook_that_lost_our_comment_is_not_chained_to_itself(make_site):

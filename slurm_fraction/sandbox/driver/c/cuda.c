@@ -87,6 +87,13 @@ int cuMemAllocManaged(u64 *out, size_t size, unsigned flags)
 	ANSWER(*out = NEXT, "cuda.allocate_managed" FS "%d", CURRENT);
 }
 
+int cuMemAllocAsync(u64 *out, size_t size, void *stream) { return cuMemAlloc_v2(out, size); }
+
+int cuMemCreate(u64 *out, size_t size, const void *properties, u64 flags)
+{
+	return size % (2 << 20) ? INVALID_VALUE : cuMemAlloc_v2(out, size);
+}
+
 int cuMemFree_v2(u64 address) { ANSWER(, "cuda.free" FS "%d" FS "%llu", CURRENT, address); }
 int cuMemsetD8_v2(u64 address, unsigned char value, size_t size) { ANSWER(, "cuda.check" FS "%d", CURRENT); }
 

@@ -39,7 +39,7 @@ static void take_mark(int code, char *text)
 
 static void add_to_path(spank_t spank, const char *variable, const char *subdirectory)
 {
-	char ours[PATH_MAX + 8], *both;
+	char ours[PATH_MAX + 32], *both;
 	const char *theirs = job_variable(spank, variable);
 	sprintf(ours, "%s/%s", root, subdirectory);
 	if (!strstr(theirs, ours) && asprintf(&both, "%s%s%s", ours, *theirs ? ":" : "", theirs) > 0) {
@@ -74,6 +74,7 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv)
 		sprintf(strchr(ordinals, 0), count ? ",%d" : "%d", count);
 	if (*ordinals)
 		spank_setenv(spank, "CUDA_VISIBLE_DEVICES", ordinals, 1);
+	add_to_path(spank, "LD_PRELOAD", "lib/libsimulated-devices.so");
 	add_to_path(spank, "LD_LIBRARY_PATH", "lib");
 	if (*job_variable(spank, "PATH"))
 		add_to_path(spank, "PATH", "bin");

@@ -1,4 +1,4 @@
-/* Stand-in for nvidia-smi and nvidia-cuda-mps-control, by the name it is called under.
+/* Stand-in for nvidia-smi, nvidia-cuda-mps-control and nvidia-cuda-mps-server, by the name it is called under.
  *
  * The simulator reads the arguments and writes the replies. What must be real is done here: an MPS daemon
  * and its servers are processes, with sockets and logs made under their own uid. */
@@ -8,9 +8,10 @@
 #include <poll.h>
 #include <signal.h>
 #include <sys/file.h>
-#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+
+#define SERVER "nvidia-cuda-mps-server"
 
 /* Replies to "mps.main" that are not exit codes, and the orders that a daemon takes. See mps*.py. */
 enum { BE_DAEMON = 1000, BE_CLIENT };
@@ -86,26 +87,34 @@ static void close_door(const char *directory)
 		}
 }
 
-/* A server does nothing but exist, until the simulator hangs up on it. */
-static void spawn_server(const char *key, uid_t uid)
+/* The daemon finds the server's program through PATH. The line is its input, so the simulator sees it end. */
+static void spawn_server(const char *key, const char *uid)
 {
 	if (fork())
 		return;
-	for (int i = 0; i < watching; i++)
-		close(watched[i].fd);
-	close(lock);
-	close(ready);
-	prctl(PR_SET_NAME, "nvidia-cuda-mps-server");
 	int line = dial();
+	if (!ask(line, NULL, "mps.server_forked" FS "%s", key) && dup2(line, 0) == 0)
+		execlp(SERVER, SERVER, key, uid, NULL);
+	_exit(1);
+}
+
+/* A server does nothing but exist, until the simulator hangs up on it. */
+static int be_server(const char *key, uid_t uid)
+{
 	if (uid != geteuid() && !geteuid() && (setgroups(0, NULL) || setuid(uid)))
-		_exit(1);
-	if (!ask(line, NULL, "mps.server" FS "%s", key))
-		hear(line, NULL);
-	_exit(0);
+		return 1;
+	if (!ask(0, NULL, "mps.server" FS "%s", key))
+		hear(0, NULL);
+	return 0;
 }
 
 static void write_log(const char *subdirectory, const char *name, const char *text)
 {
+	/* In the foreground the vendor's daemon writes no log files. */
+	if (ready < 0) {
+		dprintf(1, "%s\n", text);
+		return;
+	}
 	char *directory = join(logs, "/", subdirectory);
 	if (*subdirectory)
 		mkdir(directory, 0755);
@@ -138,7 +147,7 @@ static void obey(void)
 		close_door(first);
 		break;
 	case SPAWN:
-		spawn_server(first, atol(second));
+		spawn_server(first, second);
 		break;
 	case LOG:
 		write_log(first, second, next_field(&rest));
@@ -275,6 +284,8 @@ static int be_client(char *plan, const char *arguments)
 int main(int argc, char **argv)
 {
 	char *arguments = "", *reply;
+	if (!strcmp(basename(argv[0]), SERVER))
+		return argc == 3 ? be_server(argv[1], atol(argv[2])) : 1;
 	for (int i = 1; i < argc; i++)
 		arguments = join(arguments, FS, argv[i]);
 	int smi = !strcmp(basename(argv[0]), "nvidia-smi");

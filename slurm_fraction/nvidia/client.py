@@ -8,15 +8,19 @@ import pwd
 import select
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from slurm_fraction.errors import FractionError
-from slurm_fraction.nvidia.cuda import OUT_OF_MEMORY, DeviceInfo
+from slurm_fraction.nvidia.cuda import OUT_OF_MEMORY, Allocator, DeviceInfo
+from slurm_fraction.resources import PACKAGE_DIR
 
 #: A first CUDA call can take many seconds on a GPU that is not in persistence mode.
 ANSWER_TIMEOUT = 60.0
 STEP_MIB = 64
+
+# However this package was installed, the worker imports this very copy and nothing else.
+_WORKER = "import sys; sys.path.append(sys.argv.pop(1)); import slurm_fraction.nvidia.worker as w; w.main()"
 
 
 class ClientError(FractionError):
@@ -27,13 +31,25 @@ class ClientError(FractionError):
         self.code = code
 
 
-class Client:
-    """A process that opens its first visible GPU with its first order."""
+class ClientHangs(ClientError):
+    """The process gave no answer in time."""
 
-    def __init__(self, env: Mapping[str, str], user: pwd.struct_passwd | None) -> None:
+
+class Client:
+    """A process that opens its first visible GPU with its first order. `launcher` is a command to run it."""
+
+    def __init__(
+        self,
+        env: Mapping[str, str],
+        user: pwd.struct_passwd | None = None,
+        *,
+        timeout: float = ANSWER_TIMEOUT,
+        launcher: Sequence[str] = (),
+    ) -> None:
+        self._timeout = timeout
         identity = [str(user.pw_uid), str(user.pw_gid)] if user else []
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-m", "slurm_fraction.selftest.worker", *identity],
+            [*launcher, sys.executable, "-IS", "-c", _WORKER, str(PACKAGE_DIR.parent), *identity],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=env,
@@ -43,14 +59,14 @@ class Client:
         )
         self.pid = self._process.pid
 
-    def _order(self, order: str, mib: int = 0) -> dict[str, Any]:
+    def _order(self, order: str, *arguments: object) -> dict[str, Any]:
         orders, replies = self._process.stdin, self._process.stdout
         assert orders is not None
         assert replies is not None
         with contextlib.suppress(BrokenPipeError):
-            print(json.dumps([order, mib]), file=orders, flush=True)
-        if not select.select([replies], [], [], ANSWER_TIMEOUT)[0]:
-            raise ClientError(f"a CUDA process gave no answer in {ANSWER_TIMEOUT:g} s")
+            print(json.dumps([order, *arguments]), file=orders, flush=True)
+        if not select.select([replies], [], [], self._timeout)[0]:
+            raise ClientHangs(f"a CUDA process gave no answer in {self._timeout:g} s")
         reply: dict[str, Any] = json.loads(replies.readline() or '{"error": "a CUDA process died"}')
         if "error" in reply:
             raise ClientError(reply["error"], reply.get("code"))
@@ -59,21 +75,22 @@ class Client:
     def info(self) -> DeviceInfo:
         return DeviceInfo(**self._order("info"))
 
-    def takes(self, mib: int, *, managed: bool = False) -> bool:
+    def takes(self, mib: int, allocator: Allocator = "plain") -> bool:
         """Ask for more memory. False means out-of-memory; any other failure is raised."""
         try:
-            self._order("allocate_managed" if managed else "allocate", mib)
+            self._order("allocate", mib, allocator)
         except ClientError as error:
             if error.code != OUT_OF_MEMORY:
                 raise
             return False
         return True
 
-    def fill(self, most_mib: int) -> int:
-        """Take memory in small steps until it is refused, and return how much it got."""
+    def fill(self, most_mib: int, allocator: Allocator = "plain") -> int:
+        """Take memory until even one page of 2 MiB is refused, and return how much it got."""
         held = 0
-        while held < most_mib and self.takes(STEP_MIB):
-            held += STEP_MIB
+        for step in (STEP_MIB, 2):
+            while held < most_mib and self.takes(step, allocator):
+                held += step
         return held
 
     def work(self) -> None:
@@ -90,8 +107,12 @@ class Client:
             return error.code
         return None
 
-    def end(self) -> None:
-        self._process.kill()
-        # A process stuck in the driver outlives SIGKILL.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.communicate(timeout=ANSWER_TIMEOUT)
+    def close(self) -> None:
+        """Let it exit at the end of its input, or else kill it."""
+        if self._process.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.communicate(timeout=1)
+            self._process.kill()
+            # A process stuck in the driver outlives SIGKILL.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(self._timeout)

@@ -1,4 +1,4 @@
-"""A CUDA process that does as it is told, one JSON line at a time: `python -m ... [UID GID]`."""
+"""A CUDA process that does as it is told, one JSON line at a time. Its arguments are [UID GID]."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ def _serve() -> None:
     # The first order comes once the process is in its cgroup: memory taken earlier would not be charged.
     context = None
     for line in sys.stdin:
-        order, mib = json.loads(line)
+        order, *arguments = json.loads(line)
         try:
             context = context or Cuda().open(0)
-            if order in ("allocate", "allocate_managed"):
-                context.allocate(mib, managed=order == "allocate_managed")
+            if order == "allocate":
+                context.allocate(*arguments)
             elif order == "work":
                 context.launch()
                 threading.Thread(target=_keep_busy, args=(context,), daemon=True).start()
@@ -43,7 +43,7 @@ def _serve() -> None:
         print(json.dumps(reply), flush=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
     if len(sys.argv) > 1:
         # Only now, with everything imported: the user may be unable to read this installation.
         os.setgroups([])

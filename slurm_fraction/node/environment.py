@@ -1,0 +1,87 @@
+"""What a fraction's tasks are told, as lines for the TaskProlog. etc/task_prolog explains each kind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from slurm_fraction.node.job import Job, Layout
+from slurm_fraction.nvidia.nvml import Device
+from slurm_fraction.request import Level
+from slurm_fraction.sizes import MIB
+from slurm_fraction.slurm.node import GpuFile
+
+#: What a process cannot allocate of its limit, because its CUDA context and libraries take it.
+_CONTEXT_ALLOWANCE_MIB = 768
+
+#: A job can inherit these from the fraction that submitted it. A stray GPU in the first cancels every limit.
+_INHERITED = (
+    "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+    "CUDA_MPS_PIPE_DIRECTORY",
+)
+
+
+def lines(
+    job: Job, mps: Mapping[str, str], socket: Path, devices: Sequence[Device], files: Sequence[GpuFile]
+) -> Iterator[str]:
+    """`devices` are the node's GPUs that answer, in NVML's order, and `files` are those that Slurm has."""
+    variables = {
+        **mps,
+        "SLURM_FRACTION_JOB_ID": job.id,
+        "SLURM_FRACTION_LEVEL": job.level.value,
+        "SLURM_FRACTION_MODE": job.request.mode.value,
+        "SLURM_FRACTION_REQUEST_MIB": min(share.mib for share in job.shares),
+        "SLURM_FRACTION_LIMIT_MIB": min(share.limit_mib for share in job.shares),
+        "SLURM_FRACTION_SHARE": _share_of_total(job, devices),
+        "SLURM_FRACTION_SOCKET": socket,
+    }
+    yield from (f"unset {name}" for name in _INHERITED if name not in variables)
+    yield from (f"export {name}={value}" for name, value in variables.items())
+    yield from (f"default {name} {value}" for name, value in _framework_defaults(job).items())
+    yield from _gpus(job, devices, files)
+
+
+def _share_of_total(job: Job, devices: Sequence[Device]) -> str:
+    """Under a cgroup limit CUDA calls the limit the total, and otherwise the whole GPU."""
+    whole = {device.uuid: device.total_mib for device in devices}
+    parts = (
+        max(0, share.mib - share.charge_mib - _CONTEXT_ALLOWANCE_MIB)
+        * 10_000
+        // (share.limit_mib if job.level is Level.HARD else whole[share.uuid])
+        for share in job.shares
+    )
+    return f"{min(parts) / 10_000:.4f}"
+
+
+def _framework_defaults(job: Job) -> dict[str, object]:
+    """Left alone, these programs size themselves by the whole GPU, or use memory that no limit counts."""
+    limit_mib = min(share.limit_mib - share.charge_mib for share in job.shares)
+    gib = sum(share.mib for share in job.shares) / 1024
+    return {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "CUDF_PANDAS_RMM_MODE": "async",
+        "CUPY_GPU_MEMORY_LIMIT": max(limit_mib - _CONTEXT_ALLOWANCE_MIB, limit_mib // 4) * MIB,
+        # What Ollama would choose for a GPU of the fraction's size.
+        "OLLAMA_CONTEXT_LENGTH": 262144 if gib >= 47 else 32768 if gib >= 23 else 4096,
+    }
+
+
+def _gpus(job: Job, devices: Sequence[Device], files: Sequence[GpuFile]) -> Iterator[str]:
+    """NVML counts by bus. CUDA does so only among GPUs of one model, and an MPS server in its own order."""
+    own = [device for device in devices if device.uuid in job.uuids]
+    if [device.uuid for device in own] != job.uuids or len({device.name for device in own}) > 1:
+        yield from (f"gpu {share.uuid} {share.device_file}" for share in job.shares)
+        return
+    yield f"numbers {'plain' if job.layout in (Layout.NONE, Layout.PLAIN) else 'server'}"
+    directory = Path(job.shares[0].device_file).parent
+    for device in devices:
+        if device in own:
+            yield f"gpu {device.uuid} {job.share(device.uuid).device_file}"
+        else:
+            kind = "alike" if device.name == own[0].name else "unlike"
+            yield f"other {kind} {directory}/nvidia{device.minor}"
+    # NVML still counts a GPU that is lost, and CUDA may not.
+    known = {device.minor for device in devices}
+    yield from (f"other unlike {file.path}" for file in files if file.minor not in known)

@@ -1,0 +1,68 @@
+"""Which GPUs have run a real CUDA client since the agent started. Only those take fractions."""
+
+from __future__ import annotations
+
+import logging
+import time
+from pathlib import Path
+
+from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.node.watchdog import LIMITED_TOLERANCE_MIB, TOLERANCE_MIB
+from slurm_fraction.nvidia import trial
+from slurm_fraction.nvidia.daemon import MpsMissing
+from slurm_fraction.nvidia.nvml import Device
+from slurm_fraction.nvidia.trial import Trial
+
+log = logging.getLogger(__name__)
+
+_TRY_AGAIN_AFTER = 20.0
+
+
+class Trials:
+    """Callers hold the lock of the GPU concerned."""
+
+    def __init__(self, run_dir: Path, supervisor: Supervisor) -> None:
+        self._run_dir = run_dir
+        self._supervisor = supervisor
+        self._passed: dict[str, Trial] = {}
+        self._failed_at: dict[str, float] = {}
+        #: Why each GPU's last trial failed, by UUID.
+        self.failures: dict[str, str] = {}
+
+    def passed(self, uuid: str) -> Trial | None:
+        return None if self.in_doubt(uuid) else self._passed.get(uuid)
+
+    def in_doubt(self, uuid: str) -> bool:
+        return uuid in self.failures or uuid in self._supervisor.lost_servers
+
+    def require(self, device: Device) -> Trial:
+        """Run a client unless one has run. Raises if it fails."""
+        uuid = device.uuid
+        if known := self.passed(uuid):
+            return known
+        if uuid not in self.failures or time.monotonic() - self._failed_at[uuid] > _TRY_AGAIN_AFTER:
+            self._supervisor.lost_servers.discard(uuid)
+            try:
+                self._passed[uuid] = found = self._run(device)
+            except FractionError as error:
+                self._failed_at[uuid] = time.monotonic()
+                self.failures[uuid] = f"a trial CUDA client failed: {describe(error)}"
+            else:
+                log.info("%s: a trial client ran: %s", uuid, found)
+                self.failures.pop(uuid, None)
+                return found
+        raise FractionError(f"{uuid} cannot be shared: {self.failures[uuid]}")
+
+    def _run(self, device: Device) -> Trial:
+        scratch = self._run_dir / f"trial{device.index}"
+        try:
+            found = trial.under_mps(scratch, device, self._supervisor.features(device.uuid).multiuser)
+        except MpsMissing:
+            return trial.without_mps(scratch, device)
+        if found.excess_mib > (LIMITED_TOLERANCE_MIB if found.listed_as_client else TOLERANCE_MIB):
+            raise FractionError(
+                f"NVML counted {found.excess_mib} MiB more than its MPS limit, so the watchdog would end "
+                "jobs that keep to theirs"
+            )
+        return found

@@ -1,0 +1,62 @@
+"""Running a real CUDA client on a GPU. Nothing less shows that its MPS server can start."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_fraction.nvidia.client import STEP_MIB, Client, ClientError
+from slurm_fraction.nvidia.daemon import MpsError
+from slurm_fraction.nvidia.mps2 import Mps2
+from slurm_fraction.nvidia.nvml import Device
+
+#: The most that a CUDA context takes. It is also the trial's limit.
+CONTEXT_MIB = 1024
+#: The most that public outputs of nvidia-smi show for an MPS server.
+_SERVER_MIB = 60
+#: A slow answer must not pass for none.
+_TIMEOUT = 20.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What NVML showed while one client had filled its MPS limit."""
+
+    server_mib: int = 0
+    #: By how much the client's figure was above its limit.
+    excess_mib: int = 0
+    listed_as_client: bool = False
+
+
+def client_of(pipe_dir: Path, uuid: str) -> Client:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
+    env.update(CUDA_MPS_PIPE_DIRECTORY=str(pipe_dir), CUDA_VISIBLE_DEVICES=uuid)
+    return Client(env, timeout=_TIMEOUT)
+
+
+def without_mps(scratch: Path, device: Device) -> Trial:
+    with contextlib.closing(client_of(scratch, device.uuid)) as client:
+        client.info()
+    return Trial()
+
+
+def under_mps(scratch: Path, device: Device, multiuser: bool) -> Trial:
+    """Start a daemon in `scratch`, fill a limit with one client, and leave nothing behind."""
+    mps = Mps2(scratch)
+    mps.stop()
+    try:
+        mps.start([device.uuid], multiuser)
+        mps.limit_clients([CONTEXT_MIB])
+        with contextlib.closing(client_of(mps.daemon.pipe_dir, device.uuid)) as client:
+            client.fill(2 * CONTEXT_MIB + STEP_MIB)
+            if not (servers := mps.servers()):
+                raise ClientError("it did not reach MPS")
+            held = device.processes()
+            excess = max(0, (held.get(client.pid) or 0) - CONTEXT_MIB)
+            return Trial(held.get(servers[0]) or _SERVER_MIB, excess, device.is_mps_client(client.pid))
+    except ClientError as error:
+        raise MpsError(f"{error}. The MPS daemon's log ends: {mps.daemon.last_words()}") from None
+    finally:
+        mps.stop()
