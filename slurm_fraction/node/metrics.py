@@ -82,7 +82,7 @@ def families(view: NodeView) -> Iterator[Metric]:
     yield gauge(
         "gpu_healthy",
         "1 if no fault keeps fractions off the GPU.",
-        [(at, int(bool(g.level))) for at, g, _ in gpus],
+        [(at, int(not g.faulty)) for at, g, _ in gpus],
     )
     yield gauge(
         "gpu_ready",

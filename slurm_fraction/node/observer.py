@@ -53,8 +53,9 @@ class Observer:
                 with agent.gpus.locked([device.uuid]):
                     level = agent.admission.level(device)
                     agent.supervisor.choose(Request(), level, [device.uuid])
+                    offered = level.value if agent.try_gpu(index, device) else None
                 held = device.processes()
-                self._gpus[index] = GpuView(index, device.uuid, device.total_mib, None, level.value, None)
+                self._gpus[index] = GpuView(index, device.uuid, device.total_mib, None, offered, None)
                 agent.notice(held.keys() - self._noticed.get(index, set()))
                 self._noticed[index] = set(held)
         except FractionError as error:
@@ -80,12 +81,19 @@ class Observer:
         readings = self._readings.copy().items()
         return {uuid: mib for uuid, (at, mib) in readings if at > asked - _READING_PATIENCE}
 
-    def _gpu(self, surveyed: GpuView, used_mib: int | None, whole: set[int]) -> GpuView:
+    def _gpu(self, surveyed: GpuView, used_mib: int | None) -> GpuView:
         ledger = self._agent.ledger
         jobs = ledger.running_on(surveyed.uuid)
-        full = surveyed.index in whole or bool(jobs and ledger.unallocated_mib(surveyed.uuid) < self._min_mib)
-        mode = jobs[0].request.mode.value if jobs else None
-        return replace(surveyed, used_mib=used_mib, mode=mode, full=full)
+        packed = jobs and ledger.unallocated_mib(surveyed.uuid) < self._min_mib
+        faulty = bool(self._troubles.get(surveyed.index)) or surveyed.uuid in self._agent.trials.failures
+        return replace(
+            surveyed,
+            used_mib=used_mib,
+            level=None if faulty else surveyed.level,
+            mode=jobs[0].request.mode.value if jobs else None,
+            full=bool(packed or self._agent.claims.on(surveyed.index)),
+            faulty=faulty,
+        )
 
     def _fraction(self, job: Job, share: Share) -> FractionView:
         sampler = self._agent.watchdog.samplers.get(share.uuid)
@@ -111,10 +119,10 @@ class Observer:
         jobs = [job for job in agent.ledger.running() if only_uid in (None, job.uid)]
         gpus = [gpu for _, gpu in sorted(self._gpus.copy().items())]
         # An ordinary user must not be able to keep the driver busy.
-        used, whole = self._used_mib(gpus) if only_uid is None else {}, agent.claims.gpus()
+        used = self._used_mib(gpus) if only_uid is None else {}
         return NodeView(
             node=agent.node,
-            gpus=tuple(self._gpu(gpu, used.get(gpu.uuid), whole) for gpu in gpus),
+            gpus=tuple(self._gpu(gpu, used.get(gpu.uuid)) for gpu in gpus),
             fractions=tuple(self._fraction(job, share) for job in jobs for share in job.shares),
             over_limit_total=agent.watchdog.stops[End.OVER_LIMIT],
             evictions_total=agent.watchdog.stops[End.EVICTED],

@@ -50,14 +50,14 @@ class Claims:
             else:
                 (self._directory / str(job_id)).unlink(missing_ok=True)
 
-    def gpus(self) -> set[int]:
-        """The indices of the GPUs that jobs hold whole."""
-        return {index for job_id in self.ids() for index in self._indices(job_id)}
-
     def _indices(self, job_id: int) -> set[int]:
         with contextlib.suppress(FileNotFoundError):
             return set(map(int, (self._directory / str(job_id)).read_text().split()))
         return set()
+
+    def on(self, index: int) -> bool:
+        """Whether a whole-GPU job has the GPU with this index of Slurm's."""
+        return any(index in self._indices(job_id) for job_id in self.ids())
 
     def keep_off(self, fraction: Job, slurm: jobs.Controller) -> None:
         """Raise if a whole-GPU job has one of the fraction's GPUs."""

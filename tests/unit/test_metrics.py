@@ -16,7 +16,7 @@ VIEW = NodeView(
     'n"1\\\n',
     (
         GpuView(0, "GPU-a", 81920, 9216, "hard", "timeslice"),
-        GpuView(1, "GPU-b", 81920, None, None, None),
+        GpuView(1, "GPU-b", 81920, None, None, None, faulty=True),
         GpuView(2, "GPU-c", 81920, 1024, "hard", None, full=True),
     ),
     (
