@@ -58,9 +58,8 @@ class LimitChanges:
 
     def notes(self) -> list[str]:
         if self.failure:
-            return [
-                f"The limits in slurmdbd were not looked at, so fractions may escape them: {self.failure}"
-            ]
+            cause = self.failure.output.rpartition("\n")[2] or self.failure
+            return [f"The limits in slurmdbd were not looked at, so fractions may escape them: {cause}"]
         return self.first
 
     def require(self, *, set_limits: bool, force: bool) -> None:

@@ -31,16 +31,15 @@ def needs(
     Without `add`, the limits on shards are converted and no new one is asked for.
     """
     result, everywhere = Needs(), kinds.everywhere()
-    scopes: dict[tuple[str, ...], Collection[Kind]] = {}
+    scopes: dict[tuple[str | None, str | None], Collection[Kind]] = {}
     for limit in limits:
-        names = _partitions(limit, conf)
-        if names not in scopes:
-            local = kinds.in_partitions(*names)
-            scopes[names] = local if any(kind.shards for kind in local) else everywhere
-        converted = {} if limit.is_relative else _converted(limit.counts, scopes[names], ratio)
+        if (key := (limit.qos, limit.partition)) not in scopes:
+            local = kinds.in_partitions(*_partitions(limit, conf))
+            scopes[key] = local if any(kind.shards for kind in local) else everywhere
+        converted = {} if limit.is_relative else _converted(limit.counts, scopes[key], ratio)
         counts = {**limit.counts, **converted}
         if add and limit.field != "MinTRESPerJob":
-            counts.update(_added(limit, counts, scopes[names], result))
+            counts.update(_added(limit, counts, scopes[key], result))
         if changed := {tres: n for tres, n in counts.items() if limit.counts.get(tres) != n}:
             result.settings.append(Setting(limit, changed))
             result.converts |= not changed.keys().isdisjoint(converted)
