@@ -23,7 +23,6 @@ from slurm_fraction.planner.live.snapshot import Gres, Node, QueueEntry, Snapsho
 from slurm_fraction.planner.model import Job, Slot
 from slurm_fraction.planner.scheduler import Scheduler
 from slurm_fraction.planner.simulator import trace, views, workload
-from slurm_fraction.planner.simulator.csv_table import read_text
 from slurm_fraction.planner.simulator.pack import pack
 from slurm_fraction.planner.simulator.scenario import Scenario
 from slurm_fraction.planner.simulator.study import Setup, study_packing, study_replay
@@ -171,7 +170,7 @@ def on_trace(nodes, job_list):
         show("Replay", study_replay(setup, LOADS, TRACE_BEGINS, 24 * workload.HOUR))
     for mixing in (True, False):
         show("Packing", study_packing(Setup(RULES, nodes=nodes, jobs=job_list, mixing=mixing), runs=10))
-    entries = trace.read_jobs(job_list, read_text(job_list)).entries
+    entries = trace.read_jobs(job_list).entries
     resampled(trace.read_nodes(nodes), [entry.shape for entry in entries])
 
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from slurm_fraction.errors import FractionError
 from slurm_fraction.sizes import MIB
 
 
-def read_bytes(path: Path, limit_mib: int) -> bytes:
-    """Return a regular file's content. A larger file is refused unread, and a pipe without waiting on it."""
+@contextlib.contextmanager
+def opened(path: Path, limit_mib: int) -> Iterator[BinaryIO]:
+    """Open a regular file. A larger file is refused unread, and a pipe without waiting on it."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -22,11 +26,16 @@ def read_bytes(path: Path, limit_mib: int) -> bytes:
             if status.st_size > limit_mib * MIB:
                 raise FractionError(f"{path}: larger than the limit of {limit_mib} MiB")
             with open(descriptor, "rb", closefd=False) as file:
-                return file.read()
+                yield file
         finally:
             os.close(descriptor)
     except OSError as error:
         raise FractionError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_bytes(path: Path, limit_mib: int) -> bytes:
+    with opened(path, limit_mib) as file:
+        return file.read()
 
 
 def decode(data: bytes, path: Path) -> str:

@@ -126,7 +126,7 @@ class Value:
 def read(path: Path) -> Value | None:
     """Parse a file. None if it holds only comments."""
     text = text_file.decode(text_file.read_bytes(path, MAX_FILE_MIB), path).lstrip("\ufeff")
-    tabbed = re.search(r"(?m)^ *\t\s*[^\s#]", text)
+    tabbed = re.search(r"(?m)^ *\t[ \t]*[^\s#]", text)
     # YAML trips over tabs, no-break spaces and stray bytes. No value of ours holds any, and a comment may.
     text = re.sub("[\udc80-\udcff]", "\ufffd", text.expandtabs(8).replace("\xa0", " "))
     try:

@@ -32,6 +32,10 @@ class _Subcommands(click.Group):
         except (FractionError, OSError) as error:
             click.echo(f"slurm-fraction: {describe(error)}", err=True)
             ctx.exit(1)
+        except MemoryError as error:
+            error.__traceback__ = None  # Its frames hold the memory that printing needs.
+            click.echo("slurm-fraction: out of memory; give it less input, or raise `ulimit -v`", err=True)
+            ctx.exit(1)
 
 
 @click.group(cls=_Subcommands, context_settings={"help_option_names": ["-h", "--help"]})

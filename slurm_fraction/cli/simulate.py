@@ -18,7 +18,7 @@ from slurm_fraction.cli._options import json_option
 from slurm_fraction.planner import policies
 from slurm_fraction.planner.simulator import views
 from slurm_fraction.planner.simulator.study import Setup, Study, study_packing, study_replay
-from slurm_fraction.planner.simulator.trace import MOST_GPUS_PER_NODE
+from slurm_fraction.planner.simulator.trace import MOST_GPUS, MOST_GPUS_PER_NODE
 from slurm_fraction.planner.simulator.workload import HOUR
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -40,6 +40,8 @@ def _cluster(ctx: click.Context, param: click.Parameter, value: str | None) -> t
     match = re.fullmatch(r"([1-9][0-9]{0,4})[xX]([1-9][0-9]{0,2})", value)
     if not match or int(match[2]) > MOST_GPUS_PER_NODE:
         raise click.BadParameter("give the nodes and the GPUs on each, such as 4x8")
+    if int(match[1]) * int(match[2]) > MOST_GPUS:
+        raise click.BadParameter(f"that is more than the limit of {MOST_GPUS:,} GPUs")
     return int(match[1]), int(match[2])
 
 

@@ -13,6 +13,7 @@ from typing import Literal
 from slurm_fraction.config import Config
 
 _VERSION = 1
+_LONGEST = 1 << 20
 #: A pass may wait this long for a busy slurmctld without being taken for dead.
 _GRACE_SECONDS = 120
 
@@ -52,7 +53,8 @@ def health(config: Config) -> Health | None:
         return None
     path = path_of(config)
     try:
-        note = json.loads(path.read_text())
+        with path.open() as file:
+            note = json.loads(file.read(_LONGEST))
         host, pid, age = str(note["host"]), int(note["pid"]), time.time() - float(note["time"])
         problem, stopped = note["problem"], note["stopped"]
     except FileNotFoundError:

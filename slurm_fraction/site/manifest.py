@@ -7,12 +7,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from slurm_fraction import text_file
 from slurm_fraction.errors import FractionError
 from slurm_fraction.site.inventory import Inventory
 from slurm_fraction.slurm import hostlist
 
 NAME = "manifest.json"
 _FORMAT = 1
+_MOST_MIB = 8
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Manifest:
         if not path.exists():
             return None
         try:
-            data = json.loads(path.read_bytes())
+            data = json.loads(text_file.read_bytes(path, _MOST_MIB))
             if data["version"] != _FORMAT:
                 raise FractionError(f"{path} was written by a newer slurm-fraction; use that release")
             layout = {node: gpus for names, gpus in data["layout"].items() for node in hostlist.expand(names)}

@@ -10,12 +10,16 @@ from functools import cached_property
 from pathlib import Path
 
 from slurm_fraction import text_file
+from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm import conf_syntax, hostlist
 from slurm_fraction.slurm.conf_syntax import BOM, Statement, items
 
 USUAL_PATH = Path("/etc/slurm/slurm.conf")
 
 MAX_FILE_MIB = 8
+#: Of all files together.
+MAX_TOTAL_MIB = 32
+MAX_TOTAL_LINES = 200_000
 MAX_INCLUDE_DEPTH = 16
 MAX_INCLUDES = 4096
 
@@ -27,7 +31,16 @@ Reader = Callable[[Path], str]
 
 
 def read_text(path: Path) -> str:
-    return text_file.decode(text_file.read_bytes(path, MAX_FILE_MIB), path)
+    text = text_file.decode(text_file.read_bytes(path, MAX_FILE_MIB), path)
+    _refuse_excess(path, len(text), text.count("\n"))
+    return text
+
+
+def _refuse_excess(path: Path, size: int, lines: int) -> None:
+    if size > MAX_TOTAL_MIB << 20 or lines > MAX_TOTAL_LINES:
+        raise FractionError(
+            f"{path}: the files pass the limit of {MAX_TOTAL_LINES:,} lines or {MAX_TOTAL_MIB} MiB together"
+        )
 
 
 def parse_count(text: str) -> int | None:
@@ -92,10 +105,12 @@ class SlurmConf:
 
     def __post_init__(self) -> None:
         self.path = Path(os.path.abspath(self.path))
-        self._includes = 0
+        self._includes = self._size = self._lines = 0
         # One by one, because an Include's %c needs the ClusterName before it.
         for statement in self._walk(self.path, ()):
             self.statements.append(statement)
+            # A file that is included many times is read only once.
+            _refuse_excess(statement.path, 0, len(self.statements))
 
     @property
     def directory(self) -> Path:
@@ -110,6 +125,8 @@ class SlurmConf:
         real = Path(os.path.realpath(path))
         if real not in self.files:
             text = self.read(path)
+            self._size, self._lines = self._size + len(text), self._lines + text.count("\n")
+            _refuse_excess(path, self._size, self._lines)
             self.files[real] = ConfFile(text.startswith(BOM), conf_syntax.parse(text.removeprefix(BOM), path))
         return self.files[real]
 

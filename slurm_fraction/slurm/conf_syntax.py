@@ -11,6 +11,8 @@ from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm import hostlist
 
 BOM = "\ufeff"
+#: With the lines that continue it.
+LONGEST_LINE = 1 << 20
 
 _PAIR = re.compile(r'\s*([\w.]+)\s*[-*+/]?=\s*("[^"]*"(?!\S)|\S*)', re.ASCII)
 _INCLUDE = re.compile(r"\s*include\s+(\S+)\s*", re.IGNORECASE)
@@ -88,6 +90,8 @@ def parse(text: str, path: Path) -> list[Statement]:
     offsets: list[int] = []
     physical = lines(text)
     for number, line in enumerate(physical, 1):
+        if len(raw) + len(line) > LONGEST_LINE:
+            raise FractionError(f"{path}:{first}: longer than the limit of {LONGEST_LINE:,} characters")
         part = _CODE.match(line)[0]  # type: ignore[index]
         if "\r" in line.strip():
             raise FractionError(
@@ -100,7 +104,8 @@ def parse(text: str, path: Path) -> list[Statement]:
         continued = _CONTINUED.search(part) if "\\" in part else None
         part = part[: continued.start(1)] if continued else part
         offsets += range(len(raw), len(raw) + len(part))
-        raw, code = raw + line, code + part
+        raw += line
+        code += part
         if not continued or number == len(physical):
             statements.append(_statement(path, first, raw, code, offsets))
             first, raw, code, offsets = number + 1, "", "", []

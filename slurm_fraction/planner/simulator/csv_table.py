@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
-from slurm_fraction import text_file
 from slurm_fraction.errors import FractionError
+from slurm_fraction.planner.simulator.input_file import LONGEST_LINE
 
-_LIMIT_MIB = 512
+MOST_COLUMNS = 1000
 _HEADER_WITHIN = 20
 # Three digits after a point could be thousands, so `1.000` does not match.
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,15})(?:[.,]0{1,2}|[.,]0{4,})?")
 _EXPONENT = re.compile(r"[0-9](?:\.[0-9]{1,15})?e\+?[0-9]{1,2}", re.IGNORECASE)
 _TOTALS = ("total", "totals", "sum", "grand total")
 _EMPTY = ("", "na", "n/a", "nan", "null", "none")
-
-
-def read_text(path: Path) -> str:
-    data = text_file.read_bytes(path, _LIMIT_MIB)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", "replace")
 
 
 def whole_number(name: str, text: str) -> int:
@@ -64,13 +57,18 @@ class Row:
 class CsvTable:
     """Columns may come in any order and letter case, under a title, split by commas, semicolons or tabs."""
 
-    def __init__(self, path: Path, text: str, required: Sequence[str]) -> None:
+    def __init__(self, path: Path, text: TextIO, required: Sequence[str]) -> None:
         self._path = path
-        self._stream = io.StringIO(text, newline=None)
+        self._stream = text
+        self._row_length = 0
         nearest: tuple[int, int, list[str]] = (0, 1, [])
         for self._header_line in range(1, _HEADER_WITHIN + 1):
             line = self._stream.readline()
             for self._delimiter in ",;\t|":
+                if line.count(self._delimiter) >= MOST_COLUMNS:
+                    raise FractionError(
+                        f"{path}:{self._header_line}: more than the limit of {MOST_COLUMNS:,} columns"
+                    )
                 self.columns = [_key(name) for name in line.split(self._delimiter)]
                 found = sum(name in self.columns for name in required)
                 if found == len(required):
@@ -86,11 +84,20 @@ class CsvTable:
             if name and self.columns.count(name) > 1:
                 raise FractionError(f"{self._path}:{self._header_line}: the column {name} appears twice")
 
+    def _lines(self) -> Iterator[str]:
+        """Quotes can join any number of lines into one row."""
+        for line in self._stream:
+            self._row_length += len(line)
+            if self._row_length > LONGEST_LINE:
+                raise csv.Error(f"the row is longer than the limit of {LONGEST_LINE:,} characters")
+            yield line
+
     def rows(self) -> Iterator[Row]:
-        reader = csv.reader(self._stream, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        reader = csv.reader(self._lines(), delimiter=self._delimiter, skipinitialspace=True, strict=True)
         width = max(at for at, name in enumerate(self.columns, 1) if name)
         try:
             for values in reader:
+                self._row_length = 0
                 if not "".join(values).strip() or all(map(_same, values, self.columns)):
                     continue
                 row = Row(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 from slurm_fraction import record
 from slurm_fraction.errors import FractionError
 from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Shape, weight_of
+from slurm_fraction.planner.simulator import input_file
 from slurm_fraction.planner.simulator.csv_table import whole_number
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload
 from slurm_fraction.request import Mode
@@ -22,13 +23,15 @@ _HEADER = re.compile(
 _NO_LIMIT = ("", "unlimited", "partition_limit", "invalid")
 
 
-def is_history(text: str) -> bool:
-    start = text[:4096]
+def is_history(file: BinaryIO) -> bool:
+    with input_file.decoded(file) as text:
+        start = text.read(4096)
     return _HEADER.search(start) is not None and "gpu_milli" not in start.lower()
 
 
-def read_jobs(path: Path, text: str, shards_per_gpu: int | None) -> Workload:
-    table = SacctTable(io.BytesIO(text.encode()), str(path))
+def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None) -> Workload:
+    input_file.refuse_excess(path, file, "rows with a GRES", mark="gres/")
+    table = SacctTable(file, str(path))
     name, tres = table.require("JobID", "JobIDRaw"), table.require("AllocTRES")
     times = [table.require(column) for column in ("Submit", "Start", "End")]
     limit, priority = table.require("Timelimit"), table.column("Priority")
@@ -51,7 +54,7 @@ def read_jobs(path: Path, text: str, shards_per_gpu: int | None) -> Workload:
             raise FractionError(f"{path}:{table.line}: {error}") from None
         if shape:
             unrecorded += bool(shape.size) and not any(record.PREFIX in values[at] for at in comments)
-            entries.append(Entry(values[name].strip(), shape, rank, timing))
+            entries.append(Entry(values[name].strip()[:40], shape, rank, timing))
     if table.broken:
         raise FractionError(f"{path}:{table.first_broken_line}: the row does not have the header's columns")
     highest = max((entry.weight for entry in entries), default=0)

@@ -12,8 +12,7 @@ from typing import Any
 from slurm_fraction.errors import FractionError
 from slurm_fraction.planner.chooser import possible
 from slurm_fraction.planner.model import Hardware
-from slurm_fraction.planner.simulator import history, trace
-from slurm_fraction.planner.simulator.csv_table import read_text
+from slurm_fraction.planner.simulator import history, input_file, trace
 from slurm_fraction.planner.simulator.pack import pack
 from slurm_fraction.planner.simulator.replay import measure, replay, timeline
 from slurm_fraction.planner.simulator.scenario import Scenario, suggest_sm_gpus
@@ -113,13 +112,18 @@ def _gpus(nodes: Sequence[Hardware]) -> int:
     return sum(len(hardware.units) for hardware in nodes)
 
 
+def _read_jobs(path: Path, shards_per_gpu: int | None) -> Workload:
+    with input_file.opened(path) as file:
+        if history.is_history(file):
+            return history.read_jobs(path, file, shards_per_gpu)
+    return trace.read_jobs(path)
+
+
 def _read(setup: Setup, default_nodes: int) -> tuple[list[Hardware], Workload]:
     if setup.jobs is None:
         workload = generated_jobs(_GENERATED_JOBS, setup.seed)
-    elif history.is_history(text := read_text(setup.jobs)):
-        workload = history.read_jobs(setup.jobs, text, setup.shards_per_gpu)
     else:
-        workload = trace.read_jobs(setup.jobs, text)
+        workload = _read_jobs(setup.jobs, setup.shards_per_gpu)
     if not any(entry.shape.gpus for entry in workload.entries):
         raise FractionError(f"{setup.jobs} lists no job with a GPU")
     if setup.nodes:

@@ -2,34 +2,53 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from slurm_fraction.errors import FractionError, suggest
 from slurm_fraction.planner.model import TOP_WEIGHT, Hardware, Shape
-from slurm_fraction.planner.simulator.csv_table import CsvTable, Row, read_text
+from slurm_fraction.planner.simulator import input_file
+from slurm_fraction.planner.simulator.csv_table import CsvTable, Row
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload, node
 from slurm_fraction.request import Mode
 
 MOST_GPUS_PER_NODE = 256
+MOST_GPUS = 100_000
+_LONGEST_SPEC = 500
 _WEIGHTS = {"ls": TOP_WEIGHT, "guaranteed": TOP_WEIGHT, "burstable": 2, "be": 1, "": 1}
 _MODES = {mode.value: mode for mode in Mode}
 
 
+@contextlib.contextmanager
+def _table(path: Path, required: list[str]) -> Iterator[CsvTable]:
+    with input_file.opened(path) as file:
+        input_file.refuse_excess(path, file, "rows")
+        with input_file.decoded(file) as text:
+            yield CsvTable(path, text, required)
+
+
 def read_nodes(path: Path) -> list[Hardware]:
-    nodes = []
-    for row in CsvTable(path, read_text(path), ["gpu", "cpu_milli", "memory_mib"]).rows():
-        gpus = row.number("gpu")
-        if gpus > MOST_GPUS_PER_NODE:
-            raise row.fault(f"gpu is {gpus}, but a node can have at most {MOST_GPUS_PER_NODE}")
-        nodes.append(node(gpus, row.number("cpu_milli"), row.number("memory_mib"), row.text("model").lower()))
-    if not any(hardware.units for hardware in nodes):
+    nodes, total = [], 0
+    with _table(path, ["gpu", "cpu_milli", "memory_mib"]) as table:
+        for row in table.rows():
+            gpus = row.number("gpu")
+            total += gpus
+            if gpus > MOST_GPUS_PER_NODE:
+                raise row.fault(f"gpu is {gpus}, but a node can have at most {MOST_GPUS_PER_NODE}")
+            if total > MOST_GPUS:
+                raise row.fault(f"the nodes have more than the limit of {MOST_GPUS:,} GPUs")
+            model = row.text("model").lower()
+            nodes.append(node(gpus, row.number("cpu_milli"), row.number("memory_mib"), model))
+    if not total:
         raise FractionError(f"{path} lists no node with a GPU")
     return nodes
 
 
-def read_jobs(path: Path, text: str) -> Workload:
-    table = CsvTable(path, text, ["num_gpu", "gpu_milli"])
-    entries = [_entry(row) for row in table.rows()]
+def read_jobs(path: Path) -> Workload:
+    with _table(path, ["num_gpu", "gpu_milli"]) as table:
+        entries = [_entry(row) for row in table.rows()]
     workload = Workload(entries, modes_known="mode" in table.columns)
     for column, assumed in (("cpu_milli", "CPUs"), ("memory_mib", "RAM")):
         if column not in table.columns:
@@ -52,7 +71,9 @@ def _entry(row: Row) -> Entry:
     if mode and mode not in _MODES:
         raise row.fault(f"unknown mode {mode[:40]!r}; {suggest(mode, _MODES)}")
     size = milli % UNITS
-    models = frozenset(filter(None, map(str.strip, row.text("gpu_spec").lower().split("|"))))
+    if len(row.text("gpu_spec")) > _LONGEST_SPEC:
+        raise row.fault(f"gpu_spec is longer than the limit of {_LONGEST_SPEC} characters")
+    models = _models(row.text("gpu_spec"))
     shape = Shape(
         gpus,
         size,
@@ -61,7 +82,12 @@ def _entry(row: Row) -> Entry:
         _MODES.get(mode, Mode.SM if qos == "ls" else Mode.TIMESLICE) if size else None,
         models=models if models and gpus else None,
     )
-    return Entry(row.text("name"), shape, _WEIGHTS[qos], _timing(row))
+    return Entry(row.text("name")[:40], shape, _WEIGHTS[qos], _timing(row))
+
+
+@lru_cache(maxsize=1024)
+def _models(spec: str) -> frozenset[str]:
+    return frozenset(filter(None, map(str.strip, spec.lower().split("|"))))
 
 
 def _timing(row: Row) -> Timing | None:

@@ -1,0 +1,51 @@
+"""Opening a job or node list, and its limits. It is never held in memory whole."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import io
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, TextIO
+
+from slurm_fraction import text_file
+from slurm_fraction.errors import FractionError
+
+MOST_MIB = 512
+MOST_LINES = 5_000_000
+#: A replay of this many jobs takes about 700 MB.
+MOST_ROWS = 500_000
+LONGEST_LINE = 1 << 20
+
+
+def opened(path: Path) -> AbstractContextManager[BinaryIO]:
+    return text_file.opened(path, MOST_MIB)
+
+
+def refuse_excess(path: Path, file: BinaryIO, rows: str, mark: str = "") -> None:
+    """Many times quicker than parsing. Only lines that hold `mark` can become `rows`."""
+    marked = 0
+    with decoded(file) as text:
+        for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):
+            marked += mark in line.lower()
+            if len(line) > LONGEST_LINE:
+                raise FractionError(f"{path}:{number}: longer than the limit of {LONGEST_LINE:,} characters")
+            if marked > MOST_ROWS + (not mark):
+                raise FractionError(f"{path}: more than the limit of {MOST_ROWS:,} {rows}")
+            if number > MOST_LINES:
+                raise FractionError(f"{path}: more than the limit of {MOST_LINES:,} lines")
+
+
+@contextlib.contextmanager
+def decoded(file: BinaryIO) -> Iterator[TextIO]:
+    """The text from its start. Afterwards the file is still open, and at its start again."""
+    wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    file.seek(0)
+    text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors="replace")
+    try:
+        yield text
+    finally:
+        text.detach().seek(0)
