@@ -4,9 +4,9 @@ BIN := $(VENV)/bin
 export VENV
 
 SHELL_SCRIPTS = $(shell grep -rlE '^\#! ?/(usr/)?bin/(env )?(ba)?sh' --exclude='*.py' --exclude='*.j2' \
-	.ci epilog.d etc prolog.d scripts)
+	.ci epilog.d etc prolog.d scripts gpu_kit/run)
 
-.PHONY: demo setup lint test test-matrix bench
+.PHONY: demo setup lint test test-matrix bench gpu-kit
 
 demo: setup
 	@PATH="$(abspath $(BIN)):$$PATH" scripts/demo
@@ -26,6 +26,9 @@ test: lint
 
 test-matrix: setup
 	scripts/test-matrix
+
+gpu-kit: setup
+	scripts/build-gpu-kit
 
 bench: setup
 	@status=0; for benchmark in benchmarks/[!_]*.py; do \

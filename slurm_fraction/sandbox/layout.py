@@ -33,6 +33,7 @@ class Options:
     #: Use the host's own GPUs and driver. `RealGpus.options` then fills in what they are.
     real_gpus: bool = False
     model: str = "h100"
+    device_dir: str = "/dev"
 
     @property
     def node_names(self) -> list[str]:

@@ -151,11 +151,13 @@ def _start(sandbox: Sandbox, edit: Callable[[Sandbox], None] | None, owner: int 
 
 
 def _use_real_gpus(sandbox: Sandbox) -> site_files.Gpus:
-    [node] = sandbox.options.node_names
+    options = sandbox.options
+    [node] = options.node_names
+    files = real_gpus.RealGpus(options.device_dir).device_files()[: options.gpus]
     sandbox.driver_environment = dict.fromkeys(("", node), real_gpus.environment())
     # Jobs here have no cgroups, and those of the host's own Slurm are not the agent's to touch.
     no_cgroups = sandbox.root / "state" / "no-cgroups"
-    return site_files.Gpus({node: real_gpus.RealGpus().device_files()}, [], str(no_cgroups))
+    return site_files.Gpus({node: files}, [], str(no_cgroups))
 
 
 def _simulate_gpus(sandbox: Sandbox) -> site_files.Gpus:

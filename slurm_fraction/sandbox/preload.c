@@ -47,8 +47,7 @@ int getaddrinfo(const char *node, const char *service, const struct addrinfo *hi
 		relaxed = *hints;
 		relaxed.ai_flags &= ~AI_ADDRCONFIG;
 		hints = &relaxed;
-		if (node && !strcmp(node, "localhost") && !(hints->ai_flags & AI_CANONNAME))
-			node = "127.0.0.1";
 	}
-	return real(node, service, hints, found);
+	int error = real(node, service, hints, found);
+	return error && node && !strcmp(node, "localhost") ? real("127.0.0.1", service, hints, found) : error;
 }
