@@ -199,6 +199,15 @@ def test_a_gpu_has_one_number_and_its_fault_shows_under_a_running_fraction(priva
         c.driver.set_exclusive("n1", 0, False)
 
 
+def test_a_hung_gpu_has_no_figure_and_holds_up_no_other(private):
+    c, listen = private
+    c.driver.set_hung("n1", 0)
+    try:
+        wait_for(lambda: scrape(listen, "gpu_memory_used_bytes") == {"1": 0}, "only GPU 1 to have a figure")
+    finally:
+        c.driver.set_hung("n1", 0, False)
+
+
 def test_privatedata_may_hide_the_nodes_too(make_cluster):
     c = make_cluster(nodes=1, slurm_conf="PrivateData=jobs,nodes,partitions")
     if c.alice == c.admin:

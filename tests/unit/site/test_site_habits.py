@@ -129,3 +129,9 @@ def test_damaged_hooks_env_is_named(make_site):
     site = make_site().apply()
     site.edit("SF_PYTHON=", "SF_PYTHON='", "fraction/hooks.env")
     assert "hooks.env is damaged" in site.findings()[0]["problem"]
+
+
+@pytest.mark.parametrize(("value", "codes"), [("NODE", ["exclusive-partition"]), ("USER", [])])
+def test_the_newer_spelling_of_an_exclusive_partition(value, codes, make_site):
+    site = make_site(more=f"PartitionName=whole Nodes=n1 Exclusive={value}\n", version="26.05").apply()
+    assert [finding["code"] for finding in site.findings()] == codes
