@@ -28,6 +28,7 @@ from slurm_fraction.processes import Process
 from slurm_fraction.sandbox.driver import SimulatedDriver
 from slurm_fraction.waiting import wait_until
 
+_PACKAGES = Path(__file__).parents[1]
 #: For a step to tidy up once it is told to stop.
 _GRACE = 10.0
 _PR_SET_CHILD_SUBREAPER = 36
@@ -106,7 +107,7 @@ def _run_step(name: str, work: Path, seconds: float, results: Results) -> None:
     argv = [sys.executable, "-m", "gpu_kit.steps", name, str(work)]
     with (work / "log" / f"{name}.log").open("w") as log:
         step = subprocess.Popen(
-            argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, cwd=work, text=True
+            argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, cwd=_PACKAGES, text=True
         )
 
     def collect() -> None:

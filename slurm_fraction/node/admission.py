@@ -99,7 +99,7 @@ class Admission:
         if neighbours and not self._trials.passed(uuid) and not self._trials.in_doubt(uuid):
             # An earlier agent has tried this GPU, and another trial would disturb its jobs.
             return neighbours[0].share(uuid).overhead_mib
-        trial = self._trials.require(self._gpus.device(uuid))
+        trial = self._trials.require(self._gpus.device(uuid), level)
         if level is Level.WATCHED:
             return trial.server_mib + trial.excess_mib
         return trial.server_mib if layout is Layout.OWN_SERVER else 0

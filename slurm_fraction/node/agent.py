@@ -29,7 +29,7 @@ from slurm_fraction.nvidia.mps2 import Mps2
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.processes import Process
 from slurm_fraction.record import request_in
-from slurm_fraction.request import Request
+from slurm_fraction.request import Level, Request
 from slurm_fraction.sizes import format_mib
 from slurm_fraction.slurm import jobs
 from slurm_fraction.slurm.client import SlurmClient
@@ -128,7 +128,7 @@ class Agent:
             lambda: whole_gpus.in_the_way(self.ledger.running(), whole, self.node),
         )
 
-    def try_gpu(self, index: int, device: Device) -> bool:
+    def try_gpu(self, index: int, device: Device, level: Level) -> bool:
         """Run a trial client if no job would notice, and return whether the GPU is known to take fractions.
 
         Raises if it is known not to. The caller holds the GPU's lock.
@@ -138,7 +138,7 @@ class Agent:
             return True
         if self.ledger.running_on(uuid) or self.claims.on(index) or device.processes():
             return False
-        self.trials.require(device)
+        self.trials.require(device, level)
         return True
 
     def check_in(self, pid: int, uid: int) -> int:

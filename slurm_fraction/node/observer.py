@@ -43,7 +43,7 @@ class Observer:
             with agent.gpus.locked([device.uuid]):
                 level = agent.admission.level(device)
                 agent.supervisor.choose(Request(), level, [device.uuid])
-                offered = level.value if agent.try_gpu(index, device) else None
+                offered = level.value if agent.try_gpu(index, device, level) else None
             held = device.processes()
             used_mib = sum(mib or 0 for mib in held.values())
             self._gpus[index] = GpuView(index, device.uuid, device.total_mib, used_mib, offered, None)

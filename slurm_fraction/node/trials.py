@@ -10,13 +10,20 @@ from slurm_fraction.errors import FractionError, describe
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.watchdog import LIMITED_TOLERANCE_MIB, TOLERANCE_MIB
 from slurm_fraction.nvidia import trial
-from slurm_fraction.nvidia.daemon import MpsMissing
+from slurm_fraction.nvidia.daemon import Daemon, MpsMissing
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.nvidia.trial import Trial
+from slurm_fraction.request import Level
 
 log = logging.getLogger(__name__)
 
 _TRY_AGAIN_AFTER = 20.0
+
+
+def _suits(found: Trial, level: Level) -> bool:
+    """Only the watched level rests on MPS's limit."""
+    tolerance_mib = LIMITED_TOLERANCE_MIB if found.listed_as_client else TOLERANCE_MIB
+    return level is Level.HARD or found.excess_mib <= tolerance_mib
 
 
 class Trials:
@@ -29,6 +36,10 @@ class Trials:
         self._failed_at: dict[str, float] = {}
         #: Why each GPU's last trial failed, by UUID.
         self.failures: dict[str, str] = {}
+        # An agent that was killed in mid-trial has left a daemon, and perhaps a server on the GPU.
+        for scratch in run_dir.glob("trial*"):
+            Daemon(scratch).kill()
+            Daemon(scratch).stop()
 
     def passed(self, uuid: str) -> Trial | None:
         return None if self.in_doubt(uuid) else self._passed.get(uuid)
@@ -36,15 +47,15 @@ class Trials:
     def in_doubt(self, uuid: str) -> bool:
         return uuid in self.failures or uuid in self._supervisor.lost_servers
 
-    def require(self, device: Device) -> Trial:
+    def require(self, device: Device, level: Level) -> Trial:
         """Run a client unless one has run. Raises if it fails."""
         uuid = device.uuid
-        if known := self.passed(uuid):
+        if (known := self.passed(uuid)) and _suits(known, level):
             return known
         if uuid not in self.failures or time.monotonic() - self._failed_at[uuid] > _TRY_AGAIN_AFTER:
             self._supervisor.lost_servers.discard(uuid)
             try:
-                self._passed[uuid] = found = self._run(device)
+                self._passed[uuid] = found = self._run(device, level)
             except FractionError as error:
                 self._failed_at[uuid] = time.monotonic()
                 self.failures[uuid] = f"a trial CUDA client failed: {describe(error)}"
@@ -54,15 +65,15 @@ class Trials:
                 return found
         raise FractionError(f"{uuid} cannot be shared: {self.failures[uuid]}")
 
-    def _run(self, device: Device) -> Trial:
+    def _run(self, device: Device, level: Level) -> Trial:
         scratch = self._run_dir / f"trial{device.index}"
         try:
             found = trial.under_mps(scratch, device, self._supervisor.features(device.uuid).multiuser)
         except MpsMissing:
             return trial.without_mps(scratch, device)
-        if found.excess_mib > (LIMITED_TOLERANCE_MIB if found.listed_as_client else TOLERANCE_MIB):
+        if not _suits(found, level):
             raise FractionError(
-                f"NVML counted {found.excess_mib} MiB more than its MPS limit, so the watchdog would end "
-                "jobs that keep to theirs"
+                f"NVML counted {found.excess_mib} MiB more than its MPS limit, which either does not hold or "
+                "lets jobs take so much that the watchdog ends them"
             )
         return found
