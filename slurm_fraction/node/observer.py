@@ -53,7 +53,7 @@ class Observer:
                 with agent.gpus.locked([device.uuid]):
                     level = agent.admission.level(device)
                     agent.supervisor.choose(Request(), level, [device.uuid])
-                    offered = level.value if agent.try_gpu(index, device) else None
+                    offered = level.value if agent.try_gpu(index, device, level) else None
                 held = device.processes()
                 self._gpus[index] = GpuView(index, device.uuid, device.total_mib, None, offered, None)
                 agent.notice(held.keys() - self._noticed.get(index, set()))
