@@ -53,6 +53,18 @@ class Record(NamedTuple):
         value = self.extra.partition(f";{key}=")[2].partition(";")[0]
         return int(value) if value.isdecimal() and len(value) < 19 else None
 
+    @property
+    def least_mib(self) -> int:
+        """What the job is known to have used on one GPU: its peak, or else a lower bound of that."""
+        if self.peak_mib is not None:
+            return self.peak_mib
+        return self.number("seen_mib") or self.number("seen_peak_mib") or 0
+
+    @property
+    def oom(self) -> bool:
+        """Whether the job ran out of GPU memory, whatever its exit status."""
+        return ";oom=" in self.extra and self.number("oom") == 1
+
     def plus(self, **keys: int | str | None) -> Record:
         """This record with more optional keys. Those that are None are left out."""
         more = "".join(f";{key}={value}" for key, value in keys.items() if value is not None)

@@ -55,3 +55,7 @@ class Part:
     end: End
     #: What one whole GPU offers: all its shards. Reports take the job's share of the GPU from it.
     gpu_mib: int | None = None
+    #: The most that was seen on any GPU, where `peak_mib` is None because the job may have used more.
+    seen_mib: int | None = None
+    #: The job ran out of GPU memory, whatever its exit status.
+    oom: bool = False

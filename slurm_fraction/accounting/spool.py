@@ -97,7 +97,7 @@ def _decode(text: str) -> Part:
     fields["run"] = Run(**{**run, "nodes": tuple(run["nodes"])})
     fields["request"] = Request(**{**request, "mode": Mode(request["mode"])})
     part = Part(**{**fields, "level": Level(fields["level"]), "end": End(fields["end"])})
-    measured = (part.peak_mib, part.avg_mib, part.sm_pct, part.gpu_mib)
+    measured = (part.peak_mib, part.avg_mib, part.sm_pct, part.gpu_mib, part.seen_mib)
     identity = (part.run.job_id, part.run.start_time, part.run.restart_count, part.run.submit_time)
     numbers = (*identity, part.gpus, part.req_mib, part.limit_mib)
     if not all(isinstance(n, int) and n >= 0 for n in (*numbers, *(n for n in measured if n is not None))):

@@ -34,6 +34,9 @@ class Tally:
     #: Averages are kept as sums over GPUs, so that the order of merging does not change them.
     mib_sum: int | None
     sm_sum: int | None
+    #: The highest use that any node saw, whether or not that is known to be the peak.
+    seen_mib: int
+    oom: bool
 
     @classmethod
     def of_part(cls, part: Part) -> Tally:
@@ -48,6 +51,8 @@ class Tally:
             part.peak_mib,
             _times(part.avg_mib, part.gpus),
             _times(part.sm_pct, part.gpus),
+            part.peak_mib or part.seen_mib or 0,
+            part.oom,
         )
 
     @classmethod
@@ -62,13 +67,13 @@ class Tally:
             if seen is None:
                 sums = (_times(record.avg_mib, record.gpus), _times(record.sm_pct, record.gpus))
                 level, end = Level(record.cap), End(record.end)
-                return cls(everyone, record.gpus, level, end, *sizes, record.peak_mib, *sums)
+                return cls(everyone, record.gpus, level, end, *sizes, record.peak_mib, *sums, record.least_mib, record.oom)
             gpus = record.number("seen_gpus")
             if not gpus or not 0 < int(seen, 16) < everyone:
                 return None
             peak, mib, sm = (record.number(f"seen_{key}") for key in ("peak_mib", "mib_sum", "sm_sum"))
             level, end = Level(record.text("seen_cap")), End(record.text("seen_end"))
-            return cls(int(seen, 16), gpus, level, end, *sizes, peak, mib, sm)
+            return cls(int(seen, 16), gpus, level, end, *sizes, peak, mib, sm, record.least_mib, record.oom)
         except ValueError:
             return None
 
@@ -95,6 +100,8 @@ class Tally:
             None if self.peak_mib is None or other.peak_mib is None else max(self.peak_mib, other.peak_mib),
             _plus(self.mib_sum, other.mib_sum),
             _plus(self.sm_sum, other.sm_sum),
+            max(self.seen_mib, other.seen_mib),
+            self.oom or other.oom,
         )
 
     def record(self, part: Part, *, overdue: bool = False) -> Record:
@@ -114,6 +121,8 @@ class Tally:
             nodes=nodes if nodes > 1 else None,
             run=part.run.start_time,
             restarts=part.run.restart_count or None,
+            seen_mib=self.seen_mib if self.seen_mib and record.peak_mib is None else None,
+            oom=1 if self.oom else None,
         )
         if self.count == nodes:
             return record

@@ -88,6 +88,16 @@ def test_the_order_of_merging_does_not_matter():
     assert records == {("watched", 4, 20480, 20480, 1002, 2, None, "over_limit")}
 
 
+def test_one_unsure_peak_leaves_a_lower_bound_and_one_refusal_marks_the_run():
+    a, b, c = parts_of(3)
+    parts = [replace(a, peak_mib=None, seen_mib=700), replace(b, oom=True), c]
+    for first, *rest in itertools.permutations(parts):
+        record = Tally.of_part(first).record(first)
+        for each in rest:
+            record = Tally.of_record(record, each).merged(Tally.of_part(each)).record(each)
+        assert (record.peak_mib, record.number("seen_mib"), record.text("oom")) == (None, 1002, "1")
+
+
 def test_two_runs_that_start_in_one_second_each_keep_to_their_own_row():
     first = part(replace(run(), submit_time=900), peak_mib=5000)
     second = part(replace(run(), submit_time=1000, restart_count=1), peak_mib=2000)
