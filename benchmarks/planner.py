@@ -65,7 +65,7 @@ def as_snapshot(nodes, running, waiting):
         shape = job.shape
         gres = Gres("shard", None, shape.size) if shape.size else Gres("gpu", None, shape.gpus)
         comment = str(Record(shape.mode.value, "na", 1, shape.size, shape.size)) if shape.size else ""
-        needs = {"cpus": shape.cpu, "ram_mib": shape.ram, "gres": (gres,), "admin_comment": comment}
+        needs = {"cpus": shape.cpu, "ram_mib": shape.ram, "gres": (gres,), "submitted_record": comment}
         times = {"submit": job.submit, "limit": job.limit, "end": job.limit}
         rank = {"priority": job.weight, "partitions": frozenset("p"), "reason": "Priority"}
         return QueueEntry(number, str(number), **needs, **times, **rank, **fields)

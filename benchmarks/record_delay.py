@@ -3,6 +3,7 @@
     PYTHONPATH=tests python benchmarks/record_delay.py
 
 The clock starts just before scancel, so it includes Slurm's own time to end the jobs. Exits 1 past 10 s.
+For 100 nodes it runs each node's publisher as a thread, with real sacct and sacctmgr calls, and allows 20 s.
 """
 
 from __future__ import annotations
@@ -11,11 +12,20 @@ import contextlib
 import io
 import statistics
 import sys
+import tempfile
+import threading
 import time
+from pathlib import Path
 
+from support import parts
 from support.cluster import start_cluster, wait_for
 
+from slurm_fraction.accounting.publish import Publisher
+from slurm_fraction.accounting.spool import Spool
+from slurm_fraction.site.cluster import Cluster
+
 TARGET_SECONDS = 10
+MANY_NODES, MANY_NODES_SECONDS = 100, 20
 SCRIPT = "echo up; exec sleep 600"
 #: Name, sbatch's options, how many records that makes, and how often to try.
 CASES = (
@@ -37,15 +47,41 @@ def delay(cluster, options: tuple[str, ...], records: int) -> float:
     return time.monotonic() - began
 
 
+def delay_of_many_nodes(cluster) -> float:
+    job = cluster.sbatch()
+    cluster.wait_state(job, "RUNNING")
+    start = int(cluster.out("squeue", "-hj", job, "-o%S", env={"SLURM_TIME_FORMAT": "%s"}))
+    run = parts.run(job, start, [f"n{number}" for number in range(MANY_NODES)])
+    stop, threads = threading.Event(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        for node in run.nodes:
+            spool = Spool(Path(scratch, node))
+            spool.add(parts.part(run, node))
+            publisher = Publisher(spool, Cluster(slurm_conf=cluster.sandbox.slurm_conf), "AdminComment")
+            threads.append(threading.Thread(target=publisher.run, args=[stop]))
+        began = time.monotonic()
+        cluster.run("scancel", job)
+        for thread in threads:
+            thread.start()
+        try:
+            wait_for(lambda: ";end=ok" in cluster.sacct(job, "AdminComment"), "the record")
+            return time.monotonic() - began
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join()
+
+
 def main() -> int:
     with contextlib.redirect_stdout(io.StringIO()), start_cluster(nodes=4) as cluster:
         delays = {
             name: [delay(cluster, options, records) for _ in range(repeats)]
             for name, options, records, repeats in CASES
         }
-    for name, seconds in delays.items():
+        many = [delay_of_many_nodes(cluster) for _ in range(5)]
+    for name, seconds in {**delays, f"one job on {MANY_NODES} nodes": many}.items():
         print(f"{name:26} median {statistics.median(seconds):4.1f} s, longest {max(seconds):4.1f} s")
-    return int(max(map(max, delays.values())) > TARGET_SECONDS)
+    return int(max(map(max, delays.values())) > TARGET_SECONDS or max(many) > MANY_NODES_SECONDS)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,15 @@ from slurm_fraction.errors import FractionError
 from slurm_fraction.request import Mode, Request
 
 PREFIX = "sf1:"
+#: Marks the record of an earlier run of the same job, on a row that is not that run's own.
+EARLIER_PREFIX = "sf1-earlier:"
 NOT_MEASURED = "na"
 
 _WORD = re.compile(rf"(?<!\S){PREFIX}\S*")
 _LATER_WORD = re.compile(rf"\s{PREFIX}\S*")
+_EARLIER_WORD = re.compile(rf"(?<!\S){EARLIER_PREFIX}(\S*)")
+# As etc/lua/record.lua writes it.
+_SUBMITTED = re.compile(r"(?:^|,)sf1/mode/(\w+);(gpus/\d+;req_mib/\d+;limit_mib/\d+)([^\s,]*):0$")
 _NAME, _NUMBER = "[a-z_]{1,20}", "[0-9]{1,12}"
 _MEASURED = f"(?:({_NUMBER})|na)"
 # Keys keep this order, and new ones go at the end. One match per record keeps reports quick.
@@ -54,6 +59,11 @@ class Record(NamedTuple):
         return int(value) if value.isdecimal() and len(value) < 19 else None
 
     @property
+    def run(self) -> tuple[int | None, int]:
+        """Which run of its job this is: the start, and how many times the job was requeued before."""
+        return self.number("run"), self.number("restarts") or 0
+
+    @property
     def least_mib(self) -> int:
         """What the job is known to have used on one GPU: its peak, or else a lower bound of that."""
         if self.peak_mib is not None:
@@ -85,8 +95,26 @@ def record_in(comment: str) -> Record | None:
     return tuple.__new__(Record, (mode, cap, int(gpus), int(req), int(limit), *usage, end, extra))
 
 
+def earlier_runs_in(comment: str) -> list[Record]:
+    """The records of earlier runs that a comment carries. `FractionError` if one is damaged."""
+    return [record for text in _EARLIER_WORD.findall(comment) if (record := record_in(PREFIX + text))]
+
+
+def submitted_record(tres_per_socket: str, admin_comment: str) -> str:
+    """A queued or running job's request, as a record without usage. Empty if it has none.
+
+    A job that was queued before an upgrade has it in AdminComment.
+    """
+    match = _SUBMITTED.search(tres_per_socket)
+    if match is None:
+        word = _WORD.search(admin_comment)
+        return word[0] if word else ""
+    mode, sizes, options = match.groups()
+    return f"{PREFIX}mode={mode};cap=na;{sizes};peak_mib=na;avg_mib=na;sm_pct=na{options}".replace("/", "=")
+
+
 def request_in(comment: str) -> Request | None:
-    """Read the options of a job from its AdminComment. None if it has no record."""
+    """Read the options of a job from its `submitted_record`. None if it has no record."""
     record = record_in(comment)
     if record is None:
         return None
@@ -112,3 +140,12 @@ def with_record(comment: str, record: Record) -> str:
 def without_record(comment: str) -> str:
     """Take every record out of `comment`, each with the one blank that set it apart."""
     return _LATER_WORD.sub("", f" {comment}").removeprefix(" ")
+
+
+def with_earlier_run(comment: str, record: Record) -> str:
+    """Carry `record` in `comment`, in place of what that already carries of the same run."""
+    word = EARLIER_PREFIX + str(record).removeprefix(PREFIX)
+    for match in _EARLIER_WORD.finditer(comment):
+        if record._replace(extra=f";{match[1]}").run == record.run:
+            return comment[: match.start()] + word + comment[match.end() :]
+    return f"{comment} {word}" if comment else word

@@ -1,4 +1,8 @@
--- The request record in AdminComment: a valid usage record whose usage is not yet known.
+-- The request that a fraction carries from its submission to the planner, `status` and its nodes.
+--
+-- It travels as the last entry of TresPerSocket, with the count 0. Slurm keeps and shows such an entry and otherwise
+-- ignores it, provided that it has no "=", comma or second colon. AdminComment would not do: each start of slurmctld
+-- sends that field to slurmdbd again, over whatever was written there after the job's end.
 local use = ...
 local settings = use("settings")
 
@@ -9,31 +13,42 @@ function record.strip(comment)
     return ((" " .. comment):gsub("%ssf1:%S*", ""):gsub("^%s", ""))
 end
 
-function record.format(fraction, nodes)
-    local text = string.format(
-        "sf1:mode=%s;cap=na;gpus=%.0f;req_mib=%.0f;limit_mib=%.0f;peak_mib=na;avg_mib=na;sm_pct=na",
-        fraction.mode, fraction.gpus * nodes, fraction.shards * settings.shard_mib,
-        fraction.limit * settings.shard_mib)
+local function format(fraction, nodes)
+    local text = string.format("sf1/mode/%s;gpus/%.0f;req_mib/%.0f;limit_mib/%.0f", fraction.mode,
+        fraction.gpus * nodes, fraction.shards * settings.shard_mib, fraction.limit * settings.shard_mib)
     if fraction.sm_max then
-        text = text .. string.format(";sm_max=%.0f", fraction.sm_max)
+        text = text .. string.format(";sm_max/%.0f", fraction.sm_max)
     end
     if fraction.weight then
-        text = text .. string.format(";weight=%.0f", fraction.weight)
+        text = text .. string.format(";weight/%.0f", fraction.weight)
     end
     if settings.planner and fraction.gpus > 1 then
-        text = text .. string.format(";per_node=%.0f", fraction.gpus)
+        text = text .. string.format(";per_node/%.0f", fraction.gpus)
     end
     -- Where no GRES type holds the job to its model, the planner does, or exclusions that an update must restore.
     if fraction.model and not fraction.gres_type then
-        text = text .. ";model=" .. fraction.model
+        text = text .. ";model/" .. fraction.model
     end
-    return text
+    return text .. ":0"
 end
 
--- What a record says of where its job may run. A job without a record is in the default mode.
-function record.parse(comment)
+-- Only plain GRES stay in the list, so that no text of the user's can pass for the request.
+function record.attach(job, fraction, nodes)
+    local entries = {}
+    for entry in (job.tres_per_socket or ""):gmatch("[^,]+") do
+        entries[#entries + 1] = entry:match("^gres[:/][%w_.:=+-]+$")
+    end
+    entries[#entries + 1] = format(fraction, nodes)
+    job.tres_per_socket = table.concat(entries, ",")
+end
+
+-- What a job's request says of where it may run. A job without one is in the default mode, and a job that was
+-- queued before an upgrade has it in AdminComment.
+function record.parse(job)
+    local text = (job.tres_per_socket or ""):match("sf1/([^,]*):0$")
+        or (" " .. (job.admin_comment or "")):match("%ssf1:(%S*)")
     local keys = {}
-    for key, value in ((" " .. (comment or "")):match("%ssf1:(%S*)") or ""):gmatch("([%w_]+)=([^;]*)") do
+    for key, value in (text or ""):gmatch("([%w_]+)[/=]([^;]*)") do
         keys[key] = value
     end
     local shards = math.ceil((tonumber(keys.req_mib or "") or 0) / settings.shard_mib)

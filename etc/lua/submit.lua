@@ -40,8 +40,7 @@ local function submit_fraction(job, part_list, per_node, from_srun)
     local notes = layout.apply(job, fraction, rest, counts)
     reach.exclude(job, fraction.excluded)
     local nodes = counts.nodes or counts.min_nodes or 1
-    local comment = job.admin_comment or ""
-    job.admin_comment = (comment == "" and "" or comment .. " ") .. record.format(fraction, nodes)
+    record.attach(job, fraction, nodes)
     if fraction.partial and not fraction.model and (job.features or job.prefer) then
         notes[#notes + 1] = refusal.message("this job is kept to one GPU type; if your constraint means "
             .. "another, name its model, as in gpu:MODEL:1")

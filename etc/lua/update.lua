@@ -59,7 +59,8 @@ end
 local function check_gres(change, job)
     for _, field in ipairs(tres.FIELDS) do
         local new = change[field]
-        if new and new ~= job[field] and (shard_item(job[field]) or tres.has_fraction(new, "gpu")) then
+        local holds_request = field == "tres_per_socket" or shard_item(job[field])
+        if new and new ~= job[field] and (holds_request or tres.has_fraction(new, "gpu")) then
             refuse("the GRES of a fractional job cannot be changed" .. RESUBMIT)
         end
     end
@@ -86,7 +87,7 @@ local function update_fraction(change, job, part_list, shards, per_task)
     if change.partition then
         options.check_partitions(reach.scope(change, part_list), part_list)
     end
-    local need = placement.need(record.parse(job.admin_comment))
+    local need = placement.need(record.parse(job))
     if settings.planner then
         if is_pending and (change.req_nodes or changes_nodes(change)) then
             refuse("the planner chooses this job's nodes" .. RESUBMIT)

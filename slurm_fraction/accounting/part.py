@@ -35,7 +35,7 @@ class Run:
     submit_time: int = 0
 
     def is_named_by(self, record: Record) -> bool:
-        return (record.number("run"), record.number("restarts") or 0) == (self.start_time, self.restart_count)
+        return record.run == (self.start_time, self.restart_count)
 
 
 @dataclass(frozen=True)

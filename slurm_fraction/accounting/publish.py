@@ -8,13 +8,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from slurm_fraction.accounting.delivery import Delivery, Timing, Write
+from slurm_fraction.accounting.delivery import Delivery, Write
 from slurm_fraction.accounting.spool import Spool
 from slurm_fraction.config import RecordField
 from slurm_fraction.errors import FractionError, describe
 from slurm_fraction.slurm.accounting import Accounting
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.retention import Retention
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +26,12 @@ _LONGEST_RETRY = 15.0
 class Publisher:
     """Does nothing, and calls no command, while the spool is empty."""
 
-    def __init__(self, spool: Spool, slurm: SlurmClient, field: RecordField, timing: Timing | None = None):
+    def __init__(self, spool: Spool, slurm: SlurmClient, field: RecordField) -> None:
         self._spool = spool
         self._db = Accounting(slurm)
         self._field = field
-        self._timing = timing or Timing()
-        self._retention = Retention(slurm, self._timing.purge_margin)
         self._woken = threading.Event()
-        #: By the part's `id`. A busy node guards thousands, and hashing them all would be most of a pass.
+        #: By the part's `id`. Thousands wait after an outage, and hashing them would be most of a pass.
         self._deliveries: dict[int, Delivery] = {}
 
     def wake(self) -> None:
@@ -72,8 +69,7 @@ class Publisher:
         """Serve the parts that are due with one sacct call. Return the time until the next is due."""
         now = time.monotonic()
         self._deliveries = {
-            id(part): self._deliveries.get(id(part))
-            or Delivery(part, self._db, self._retention, self._field, self._timing, now)
+            id(part): self._deliveries.get(id(part)) or Delivery(part, self._db, self._field, now)
             for part in self._spool.parts()
         }
         waiting = sorted(self._deliveries.values(), key=lambda delivery: delivery.due)
@@ -95,19 +91,21 @@ class Publisher:
                 log.exception("job %s: cannot work out its record", delivery.part.run.address)
                 delivery.postpone(now)
                 continue
-            if delivery.finished:
-                self._spool.remove(delivery.part)
-                continue
-            self._spool.mark(delivery.part, delivered=delivery.delivered)
             if write and len(writes) < _WRITES_PER_READ:
                 writes[delivery] = write
         if writes:
             with ThreadPoolExecutor(len(writes), "sacctmgr") as pool:
                 list(pool.map(self._write, writes, writes.values()))
+        for delivery in due:
+            if delivery.finished:
+                self._spool.remove(delivery.part)
+            else:
+                self._spool.mark(delivery.part, delivered=delivery.delivered)
 
     def _write(self, delivery: Delivery, write: Write) -> None:
         try:
-            self._db.write(write.target, write.comments)
+            landed = self._db.write(write.row, write.target, write.comments)
         except FractionError as error:
             log.warning("job %s: will retry its record: %s", delivery.part.run.address, describe(error))
-        delivery.wrote(time.monotonic())
+            landed = False
+        delivery.wrote(time.monotonic(), landed=landed)

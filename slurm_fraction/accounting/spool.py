@@ -27,30 +27,32 @@ class Spool:
         self._lock = threading.Lock()
         self._parts: dict[str, Part] = {}
         self._delivered: set[str] = set()
+        self._unsaved: set[str] = set()
         for unfinished in self._directory.glob("*.tmp"):
             unfinished.unlink()
         for path in sorted(self._directory.glob("*.json")):
             self._load(path)
 
     def add(self, part: Part) -> None:
-        """Keep a part. The first one for a run and node stays."""
+        """Keep a part. The first one for a run and node stays.
+
+        After an `OSError` it is delivered all the same, but only another call can get it onto the disk.
+        """
         name = _name(part)
         with self._lock:
-            if name in self._parts:
+            if name in self._parts and name not in self._unsaved:
                 return
-            self._parts[name] = part
-            try:
-                text = json.dumps({"version": _VERSION, "part": asdict(part)})
-                _write_durably(self._directory / name, text)
-            except OSError as error:
-                log.error("job %s: its usage is kept in memory only: %s", part.run.address, error)
+            self._unsaved.add(name)
+            stored = {"version": _VERSION, "part": asdict(self._parts.setdefault(name, part))}
+            _write_durably(self._directory / name, json.dumps(stored))
+            self._unsaved.remove(name)
 
     def parts(self) -> list[Part]:
         with self._lock:
             return list(self._parts.values())
 
     def mark(self, part: Part, *, delivered: bool) -> None:
-        """Note whether sacct shows the part. It stays here a little longer, in case it is overwritten."""
+        """Note whether sacct shows the part. It stays here while another node may overwrite it."""
         with self._lock:
             (self._delivered.add if delivered else self._delivered.discard)(_name(part))
 
@@ -59,6 +61,7 @@ class Spool:
         with self._lock:
             self._parts.pop(name, None)
             self._delivered.discard(name)
+            self._unsaved.discard(name)
             try:
                 (self._directory / name).unlink(missing_ok=True)
             except OSError as error:

@@ -187,7 +187,7 @@ class Agent:
         self.enforcer.enforce(job, arrived_at)
 
     def _enter(self, found: jobs.Job) -> Job:
-        request = request_in(found.admin_comment) or Request()
+        request = request_in(found.submitted_record) or Request()
         shares = self.admission.shares(found, request)
         uuids = [share.uuid for share in shares]
         if self.admission.conflict(shares, request):
@@ -254,10 +254,12 @@ class Agent:
 
     def _clean_up(self, job: Job) -> None:
         """A failure leaves the job in the ledger, to be tried again."""
-        if not job.refused:
-            self._report(job.part(self.node))
         try:
-            self.enforcer.dismantle(job)
+            try:
+                if not job.refused:
+                    self._report(job.part(self.node))
+            finally:
+                self.enforcer.dismantle(job)
             if not job.refused:
                 self.directory(job.id).remove()
             self.ledger.drop(job)

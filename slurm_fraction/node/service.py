@@ -123,8 +123,10 @@ def serve(config: Config, node: str | None) -> None:
     publisher = Publisher(spool, client, config.record_field)
 
     def report(part: Part) -> None:
-        spool.add(part)
-        publisher.wake()
+        try:
+            spool.add(part)
+        finally:
+            publisher.wake()
 
     agent = Agent(config, node, report)
     observer = Observer(agent, spool.depth)

@@ -15,14 +15,17 @@ from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
 
 COMMENT_FIELDS = ("AdminComment", "SystemComment", "Comment")
-_TIMEOUT = 15
+#: In seconds, for each read and each write.
+TIMEOUT = 15
 _EXPORT_TIMEOUT = 3600
 
 # sacctmgr turns quotes into backticks, drops a leading `=` and trims blanks. What it does to backslashes,
 # control characters and other alphabets depends on the database.
 _SURVIVES = re.compile(r"(?![ =])[ !#-&(-\[\]-~]*(?<! )")
+_LONGEST_COMMENT = 65535
 _KEEPS_CASE = (23, 2)
 _ADDRESSES_RUNS = (26, 5)
+_MODIFIED = re.compile(r" submitted at \S+T\d\d:(\d\d):(\d\d)")
 
 
 def unguessable_delimiter() -> str:
@@ -50,6 +53,7 @@ class JobRow:
     submit: int | None
     start: int | None
     end: int | None
+    nodes: int
     comments: Mapping[str, str]
     #: Names this row alone. None on releases whose sacctmgr reaches only a job's newest row.
     sluid: str | None = None
@@ -71,17 +75,18 @@ class Accounting:
 
     def rows(self, addresses: Collection[str]) -> list[JobRow]:
         """Every row that one of the addresses has ever named, oldest first."""
-        fields = ["JobIDRaw", "JobID", "UID", "State", "Submit", "Start", "End", *COMMENT_FIELDS]
+        fields = ["JobIDRaw", "JobID", "UID", "State", "Submit", "Start", "End", "NNodes", *COMMENT_FIELDS]
         if self._release >= _ADDRESSES_RUNS:
             fields.append("SLUID")
         delimiter = unguessable_delimiter()
         printed = self._slurm.run(
             "sacct",
             *("--local", "--allusers", "--allocations", "--duplicates", "--noheader", "--parsable"),
+            "--noconvert",
             f"--delimiter={delimiter}",
             f"--format={','.join(fields)}",
             f"--jobs={','.join(sorted(addresses))}",
-            timeout=_TIMEOUT,
+            timeout=TIMEOUT,
         )
         rows = [_job_row(values) for values in split_rows(printed, delimiter, len(fields))]
         return sorted(rows, key=lambda row: row.submit or 0)
@@ -130,29 +135,25 @@ class Accounting:
 
     def survives(self, text: str) -> bool:
         """Whether sacctmgr would store `text` byte for byte."""
-        return bool(_SURVIVES.fullmatch(text)) and (text == text.lower() or self._release >= _KEEPS_CASE)
+        if len(text) > _LONGEST_COMMENT or not _SURVIVES.fullmatch(text):
+            return False
+        return text == text.lower() or self._release >= _KEEPS_CASE
 
-    def write(self, target: Sequence[str], comments: Mapping[str, str]) -> None:
-        """Replace whole comment fields."""
+    def write(self, row: JobRow, target: Sequence[str], comments: Mapping[str, str]) -> bool:
+        """Replace whole comment fields. Return whether that reached `row`, and not the row of a later run."""
         for field, text in comments.items():
             if not self.survives(text):
                 raise FractionError(f"sacctmgr would damage the {field} {text!r}")
         values = (f"{field}={text}" for field, text in comments.items())
-        self._slurm.run(
-            "sacctmgr",
-            "--immediate",
-            "modify",
-            "job",
-            "where",
-            *target,
-            "set",
-            *values,
-            timeout=_TIMEOUT,
-        )
+        change = ("modify", "job", "where", *target, "set", *values)
+        printed = self._slurm.run("sacctmgr", "--immediate", *change, timeout=TIMEOUT)
+        # These times are in slurmdbd's zone, which differs from UTC by whole quarters of an hour.
+        submitted = {(int(minute) * 60 + int(second)) % 900 for minute, second in _MODIFIED.findall(printed)}
+        return bool(row.sluid) or (row.submit or 0) % 900 in submitted
 
 
 def _job_row(values: Sequence[str]) -> JobRow:
     raw_id, address, uid, state = values[:4]
-    submit, start, end = (int(time) if time.isdecimal() else None for time in values[4:7])
-    comments = dict(zip(COMMENT_FIELDS, values[7:10]))
-    return JobRow(int(raw_id), address, uid, state, submit, start, end, comments, *values[10:])
+    submit, start, end, nodes = (int(text) if text.isdecimal() else None for text in values[4:8])
+    comments = dict(zip(COMMENT_FIELDS, values[8:11]))
+    return JobRow(int(raw_id), address, uid, state, submit, start, end, nodes or 0, comments, *values[11:])

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from slurm_fraction.commands import CommandError
 from slurm_fraction.errors import FractionError
+from slurm_fraction.record import submitted_record
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.hostlist import expand
 
@@ -45,7 +46,8 @@ class Job:
     submit_time: int
     start_time: int
     restart_count: int
-    admin_comment: str
+    #: The request, as a record without usage. Empty if the job has none.
+    submitted_record: str
     #: Node name to GPU index to shards.
     shards: Mapping[str, Mapping[int, int]]
     #: Node name to the indices of whole GPUs.
@@ -147,6 +149,15 @@ def parse_job(text: str) -> Job:
                 shards[node] = on_shards
             if on_whole:
                 whole_gpus[node] = on_whole
+    tres_per_socket, admin_comment = (
+        only(rf"{key}=(.*)", "").strip() for key in ("TresPerSocket", "AdminComment")
+    )
+    if has_shards and submitted_record(tres_per_socket, "") and submitted_record("", admin_comment):
+        raise AmbiguousJob(
+            "the job has a request in both TresPerSocket and AdminComment, or a line break in its name, comment "
+            "or a path imitates one",
+            _address(heading),
+        )
     start = only(r"StartTime=(\S+)")
     return Job(
         id=int(heading["id"]),
@@ -156,7 +167,7 @@ def parse_job(text: str) -> Job:
         submit_time=int(only(r"SubmitTime=(\d+)")),
         start_time=int(start) if start.isdigit() else 0,
         restart_count=int(only(r"Requeue=\d+ Restarts=(\d+)")),
-        admin_comment=only(r"AdminComment=(.*)", "").strip(),
+        submitted_record=submitted_record(tres_per_socket, admin_comment),
         shards=shards,
         whole_gpus=whole_gpus,
     )

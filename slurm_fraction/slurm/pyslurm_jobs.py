@@ -78,8 +78,12 @@ class PyslurmController:
             placed = {node: parse_gres_detail(gres) for node, gres in found.pop("gres").items()}
         except FractionError:
             return self._commands.job(job_id)
+        # pyslurm does not show TresPerSocket, which holds a fraction's request.
+        if any(shards for shards, _ in placed.values()):
+            return self._commands.job(job_id)
         return Job(
-            shards={node: shards for node, (shards, _) in placed.items() if shards},
+            submitted_record="",
+            shards={},
             whole_gpus={node: whole for node, (_, whole) in placed.items() if whole},
             **found,
         )

@@ -42,7 +42,6 @@ def _describe(job: Any) -> dict[str, Any]:
         "submit_time": job.submit_time or 0,
         "start_time": job.start_time or 0,
         "restart_count": job.requeue_count or 0,
-        "admin_comment": (job.admin_comment or "").strip(),
         "gres": _placement(job),
     }
 

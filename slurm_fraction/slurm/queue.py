@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from slurm_fraction.commands import CommandError
 from slurm_fraction.errors import FractionError
+from slurm_fraction.record import submitted_record
 from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
@@ -27,7 +28,7 @@ _CLOSED = re.compile(
 _QUEUE_FIELDS = (
     *("JobID", "JobArrayID", "State", "Reason", "UserID", "UserName", "Name", "Partition", "QOS"),
     *("ReqNodes", "Dependency", "tres-per-node", "tres-per-task", "tres-alloc", "admin_comment"),
-    *("StartTime", "EligibleTime"),
+    *("tres-per-socket", "StartTime", "EligibleTime"),
 )
 
 
@@ -77,7 +78,7 @@ class QueuedJob:
     shard_types: frozenset[str | None]
     #: Whether it holds, or asks for, GPUs or shards.
     uses_gpus: bool
-    admin_comment: str
+    submitted_record: str
     #: For a waiting job, Slurm's estimate.
     start_time: int | None
     eligible_time: int | None
@@ -207,7 +208,7 @@ def _queued(row: list[str]) -> QueuedJob:
         job["Dependency"],
         frozenset(kind for kind, _, _ in asked),
         bool(asked) or "gpu" in job["tres-alloc"] + job["tres-per-node"] + job["tres-per-task"],
-        job["admin_comment"],
+        submitted_record(job["tres-per-socket"], job["admin_comment"]),
         start,
         eligible,
     )

@@ -78,7 +78,7 @@ class Room:
 
 def request_of(job: QueuedJob) -> Record | None:
     try:
-        return record_in(job.admin_comment)
+        return record_in(job.submitted_record)
     except FractionError:
         return None
 

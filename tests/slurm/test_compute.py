@@ -93,8 +93,8 @@ def test_a_dead_daemon_comes_back_with_every_namespace(c):
 def test_the_agent_keeps_the_modes_apart_when_slurm_does_not(c):
     timeslice = Console(c, "--gres=gpu_mem:10G", "-w", "n1")
     job = c.sbatch("--hold", "--gres=gpu_mem:10G", "-w", "n1", script="echo started")
-    forged = c.squeue(job, "admin_comment").replace("mode=timeslice", "mode=sm")
-    c.run("scontrol", "update", f"JobId={job}", f"AdminComment={forged}", user=c.admin)
+    forged = c.squeue(job, "tres-per-socket").replace("mode/timeslice", "mode/sm")
+    c.run("scontrol", "update", f"JobId={job}", f"TresPerSocket={forged}", user=c.admin)
     c.run("scontrol", "release", job, user=c.admin)
     c.wait_for(lambda: c.squeue(job, "RestartCnt") == "1" and c.state(job) == "PENDING")
     assert "started" not in c.output(job).split()

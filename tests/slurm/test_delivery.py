@@ -3,44 +3,51 @@
 import contextlib
 import itertools
 import threading
-import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 from support import parts
 from support.cluster import wait_for
 
-from slurm_fraction.accounting.delivery import Timing
+from slurm_fraction.accounting import delivery
 from slurm_fraction.accounting.publish import Publisher
 from slurm_fraction.accounting.spool import Spool
 from slurm_fraction.accounting.tally import Tally
-from slurm_fraction.record import record_in
+from slurm_fraction.record import earlier_runs_in, record_in
 from slurm_fraction.site.cluster import Cluster
 from slurm_fraction.slurm.accounting import Accounting
 
-QUICK = Timing(beat=0.1, pause=0.1, turn=0.2, lost_after=600, watch=0.3, watch_beat=0.2, longest_guard=0)
 JOBSTATS = "JS1:H4sIAKxYz2QC/1WNQQ+CMAyF/0vPHDoQ1P0ZQ7YKS9hGuu1gCP/dTqOJp+b1fe+9A0K0lEAfYGa"
 
 
 @pytest.fixture(scope="module")
 def c(make_module_cluster):
-    return make_module_cluster(site="bare", slurm_conf="MinJobAge=20")
+    return make_module_cluster(site="bare")
+
+
+@pytest.fixture(autouse=True)
+def _short_waits(monkeypatch):
+    monkeypatch.setattr(delivery, "SETTLED_AFTER", 2)
+    monkeypatch.setattr(delivery, "LOST_AFTER", 600)
 
 
 @dataclass(frozen=True)
-class Interrupted(Cluster):
-    """Slurm's real commands, with something happening just before each change."""
+class Observed(Cluster):
+    """Slurm's real commands, with something happening just before each read and each change."""
 
     before_write: object = None
+    before_read: object = None
 
     def run(self, name, *args, timeout=20):
         if self.before_write and "modify" in args:
             self.before_write()
+        if self.before_read and name != "sacctmgr":
+            self.before_read()
         return super().run(name, *args, timeout=timeout)
 
 
-def client(c, before_write=None):
-    return Interrupted(slurm_conf=c.sandbox.slurm_conf, before_write=before_write)
+def client(c, **hooks):
+    return Observed(slurm_conf=c.sandbox.slurm_conf, **hooks)
 
 
 @pytest.fixture
@@ -49,13 +56,11 @@ def publish(c, tmp_path):
     numbers, stop = itertools.count(), threading.Event()
     with contextlib.ExitStack() as stack:
 
-        def start(*held, field="AdminComment", timing=QUICK, before_write=None):
+        def start(*held, field="AdminComment", **hooks):
             spool = Spool(tmp_path / str(next(numbers)))
             for part in held:
                 spool.add(part)
-            thread = threading.Thread(
-                target=Publisher(spool, client(c, before_write), field, timing).run, args=[stop]
-            )
+            thread = threading.Thread(target=Publisher(spool, client(c, **hooks), field).run, args=[stop])
             thread.start()
             stack.callback(thread.join)
             return spool
@@ -72,10 +77,11 @@ def rows(c, job):
     return Accounting(client(c)).rows([job])
 
 
-def running(c, *options, admin_comment=parts.REQUEST, nodes=("n1",)):
+def running(c, *options, admin_comment=None, nodes=("n1",)):
     job = c.sbatch(*options)
     c.wait_state(job, "RUNNING")
-    c.run("scontrol", "update", f"job={job}", f"AdminComment={admin_comment}", user=c.admin)
+    if admin_comment:
+        c.run("scontrol", "update", f"job={job}", f"AdminComment={admin_comment}", user=c.admin)
     start = c.out("squeue", "-hj", job, "-o%S", env={"SLURM_TIME_FORMAT": "%s"})
     return parts.run(job, int(start), nodes)
 
@@ -83,6 +89,7 @@ def running(c, *options, admin_comment=parts.REQUEST, nodes=("n1",)):
 def ended(c, *options, **how):
     run = running(c, *options, **how)
     c.cancel(run.job_id)
+    wait_for(lambda: any(row.end for row in rows(c, run.address)), "the end to reach sacct")
     return run
 
 
@@ -100,26 +107,25 @@ def test_nothing_is_written_before_the_end(c, publish):
     assert c.sacct(early.run.job_id, "AdminComment") == word(early)
 
 
-def test_a_restart_of_slurmctld_erases_neither_the_record_nor_jobstats_value(c, publish):
-    plain, shared = parts.part(ended(c)), parts.part(ended(c))
-    timing, writes = replace(QUICK, guard_beat=0.2, longest_guard=600, purge_margin=2), []
-    spools = [
-        publish(plain, timing=timing, before_write=lambda: writes.append(1)),
-        publish(shared, timing=timing, field="SystemComment"),
-    ]
-    wait_for(lambda: not c.sacct(shared.run.job_id, "AdminComment") and c.record(plain.run.job_id))
-    c.record(shared.run.job_id, "SystemComment")
-    theirs = JOBSTATS.lower()
-    Accounting(client(c)).write([f"jobid={shared.run.job_id}"], {"AdminComment": theirs})
-    time.sleep(2)  # For the publisher to see it.
+def test_a_job_of_one_node_costs_one_write_and_at_most_one_read(c, publish):
+    calls = []
+    hooks = {"before_read": lambda: calls.append("read"), "before_write": lambda: calls.append("write")}
+    alone, *together = held = [parts.part(ended(c)) for _ in range(4)]
+    emptied(publish(alone, **hooks))
+    assert calls == ["read", "write"]
+    emptied(publish(*together, **hooks))
+    assert calls[2:] == ["read", "write", "write", "write"]
+    for part in held:
+        assert c.sacct(part.run.job_id, "AdminComment,SystemComment") == f"{word(part)}|{word(part)}"
 
-    before = len(writes)
+
+def test_a_job_that_was_queued_before_an_upgrade_gets_a_record_that_lasts(c, publish):
+    part = parts.part(ended(c, admin_comment=parts.REQUEST))
+    emptied(publish(part))
+    assert c.sacct(part.run.job_id, "AdminComment") == word(part)
     c.restart("slurmctld")
-    emptied(*spools)
-    assert len(writes) > before, "slurmctld overwrote nothing, so this proved nothing"
-    assert c.sacct(plain.run.job_id, "AdminComment") == word(plain)
-    assert c.sacct(shared.run.job_id, "AdminComment") == theirs
-    assert c.sacct(shared.run.job_id, "SystemComment") == word(shared)
+    wait_for(lambda: c.sacct(part.run.job_id, "AdminComment") == parts.REQUEST, "the job to be sent again")
+    assert c.sacct(part.run.job_id, "SystemComment") == word(part)
 
 
 def test_other_text_is_kept_byte_for_byte(c, publish):
@@ -132,7 +138,7 @@ def test_other_text_is_kept_byte_for_byte(c, publish):
         "two\nlines",
         "caf\u00e9",
     ]
-    held = [parts.part(running(c, admin_comment=f"{text} {parts.REQUEST}")) for text in texts]
+    held = [parts.part(running(c, admin_comment=text)) for text in texts]
     held.append(parts.part(running(c, admin_comment=JOBSTATS)))
     c.cancel()
 
@@ -145,37 +151,18 @@ def test_other_text_is_kept_byte_for_byte(c, publish):
     in_place = texts[:2] if c.release >= (23, 2) else texts[:1]
     for text, part, old, new in zip([*texts, JOBSTATS], held, before, stored()):
         if text in in_place:
-            assert new == {**old, "AdminComment": f"{text} {word(part)}"}
+            assert new == {**old, "AdminComment": f"{text} {word(part)}", "SystemComment": word(part)}
         else:
             assert new == {**old, "SystemComment": word(part)}
     assert before[-1]["AdminComment"] == JOBSTATS
 
 
-def test_a_record_that_jobstats_replaces_moves_to_systemcomment(c, publish):
+def test_the_record_goes_to_admincomment_where_systemcomment_cannot_take_it(c, publish):
     part = parts.part(ended(c))
-    publish(part, timing=Timing(watch=600, watch_beat=0.2))
-    c.record(part.run.job_id)
-    c.run(
-        "sacctmgr",
-        "-i",
-        "modify",
-        "job",
-        "where",
-        f"jobid={part.run.job_id}",
-        "set",
-        f"AdminComment={JOBSTATS}",
-        user=c.admin,
-    )
-    theirs = c.sacct(part.run.job_id, "AdminComment")
-    assert c.record(part.run.job_id, "SystemComment")["peak_mib"] == "7680"
-    assert c.sacct(part.run.job_id, "AdminComment") == theirs
-
-
-@pytest.mark.parametrize(("before", "after"), [(parts.REQUEST, ""), (f"note {parts.REQUEST}", "note")])
-def test_with_systemcomment_the_request_is_cleared(c, publish, before, after):
-    part = parts.part(ended(c, admin_comment=before))
+    change = ("modify", "job", "where", f"jobid={part.run.job_id}", "set", "SystemComment=js1:theirs")
+    c.run("sacctmgr", "-i", *change, user=c.admin)
     emptied(publish(part, field="SystemComment"))
-    assert c.sacct(part.run.job_id, "AdminComment,SystemComment") == f"{after}|{word(part)}"
+    assert c.sacct(part.run.job_id, "AdminComment,SystemComment") == f"{word(part)}|js1:theirs"
 
 
 def test_a_users_comment_is_kept_and_never_obeyed(c, publish):
@@ -196,7 +183,7 @@ def test_a_part_in_a_users_comment_is_not_merged(c, publish):
 
 
 @pytest.mark.parametrize("field", ["AdminComment", "SystemComment"])
-def test_a_requeue_between_read_and_write_leaves_the_next_run_clean(c, publish, field):
+def test_a_requeue_between_read_and_write_loses_nothing_and_gives_no_run_anothers_record(c, publish, field):
     part = parts.part(ended(c))
     job = part.run.address
 
@@ -208,27 +195,43 @@ def test_a_requeue_between_read_and_write_leaves_the_next_run_clean(c, publish, 
 
     emptied(publish(part, field=field, before_write=requeue))
     first, second = rows(c, job)
-    assert "end=" not in " ".join(second.comments.values())
-    assert (first.comments[field] == word(part)) == (c.release >= (26, 5))
+    assert not any(map(record_in, second.comments.values()))
+    if c.release >= (26, 5):
+        assert first.comments[field] == word(part)
+    else:
+        assert list(map(str, earlier_runs_in(second.comments["SystemComment"]))) == [word(part)]
 
 
-def test_a_stale_write_over_the_whole_record_is_undone(c, publish):
+def test_a_part_that_a_stale_write_erases_is_added_again(c, publish):
     run = ended(c, nodes=("n1", "n2"))
-    stale, other = parts.part(run, "n1"), parts.part(run, "n2", peak_mib=9000)
-    watching = publish(other, timing=Timing(turn=0.1, watch=600, watch_beat=0.2))
-    emptied(publish(stale))
-    wait_for(lambda: watching.depth() == 0, "both nodes to have seen the whole record")
-    whole = c.sacct(run.job_id, "AdminComment")
-    Accounting(client(c)).write(
-        [f"jobid={run.job_id}"], {"AdminComment": str(Tally.of_part(other).record(other))}
-    )
-    assert record_in(whole).peak_mib == 9000
-    wait_for(lambda: c.sacct(run.job_id, "AdminComment") == whole, "the whole record to be back")
+    slow, other = parts.part(run, "n1"), parts.part(run, "n2", peak_mib=9000)
+    has_read, may_write = threading.Event(), threading.Event()
+
+    def hesitate():
+        has_read.set()
+        may_write.wait(120)
+
+    stale = publish(slow, field="SystemComment", before_write=hesitate)
+    wait_for(has_read.is_set, "the slow node to have read an empty field")
+    waiting = publish(other, field="SystemComment")
+    wait_for(lambda: "seen=2;" in c.sacct(run.job_id, "SystemComment"), "the other node's part alone")
+    may_write.set()
+    emptied(stale, waiting)
+    assert record_in(c.sacct(run.job_id, "SystemComment"))[2:9] == (2, 20480, 20480, 9000, 7012, 43, "ok")
 
 
-def test_a_lost_node_is_declared_and_may_still_report(c, publish):
+def test_a_hundred_nodes_that_end_at_once_give_one_whole_record(c, publish):
+    run = ended(c, nodes=[f"n{number}" for number in range(100)])
+    held = [parts.part(run, node, peak_mib=1000 + at, avg_mib=2 * at) for at, node in enumerate(run.nodes)]
+    emptied(*map(publish, held))
+    for field in ("AdminComment", "SystemComment"):
+        assert record_in(c.sacct(run.job_id, field))[2:9] == (100, 20480, 20480, 1099, 99, 43, "ok")
+
+
+def test_a_lost_node_is_declared_and_may_still_report(c, publish, monkeypatch):
+    monkeypatch.setattr(delivery, "LOST_AFTER", 0.5)
     run = ended(c, nodes=("n1", "n2"))
-    emptied(publish(parts.part(run, "n1"), timing=replace(QUICK, lost_after=0.5)))
+    emptied(publish(parts.part(run, "n1")))
     lost = c.record(run.job_id)
     assert (lost["end"], lost["gpus"], lost["peak_mib"], lost["seen_peak_mib"]) == ("lost", "2", "na", "7680")
     emptied(publish(parts.part(run, "n2", peak_mib=100, avg_mib=88)))
@@ -246,3 +249,4 @@ def test_a_job_that_shrank_gets_its_record_on_its_last_row(c, publish):
     *earlier, last = rows(c, run.address)
     assert [row.state for row in earlier] == ["RESIZING"]
     assert record_in(last.comments["AdminComment"])[2:9] == (2, 20480, 20480, 7680, 7012, 43, "ok")
+    assert record_in(last.comments["AdminComment"]).text("resized") == "2,1"

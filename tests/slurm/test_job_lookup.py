@@ -61,8 +61,8 @@ def test_allocations(slurm, c):
     plain = slurm.job(int(running(c)))
     assert (whole.whole_gpus, whole.shards) == ({"n1": (0,)}, {})
     assert (fraction.whole_gpus, fraction.shards) == ({}, {"n1": {1: 80}, "n2": {0: 80}})
-    assert (plain.whole_gpus, plain.shards, plain.admin_comment) == ({}, {}, "")
-    assert fraction.admin_comment.startswith("sf1:mode=timeslice")
+    assert (plain.whole_gpus, plain.shards, plain.submitted_record) == ({}, {}, "")
+    assert fraction.submitted_record.startswith("sf1:mode=timeslice")
     for job in (whole, fraction, plain):
         assert (job.address, job.uid, job.restart_count) == (str(job.id), pwd.getpwnam(c.alice).pw_uid, 0)
         assert job.holds_resources

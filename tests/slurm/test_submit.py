@@ -6,6 +6,8 @@ import re
 
 import pytest
 
+from slurm_fraction.record import submitted_record
+
 SHOW = "echo limit=$SLURM_FRACTION_LIMIT_MIB mode=$SLURM_FRACTION_MODE"
 
 
@@ -13,7 +15,7 @@ def request_of(cluster, job):
     return (
         cluster.squeue(job, "tres-per-node"),
         cluster.squeue(job, "tres-per-task"),
-        cluster.squeue(job, "admin_comment"),
+        submitted_record(cluster.squeue(job, "tres-per-socket"), ""),
     )
 
 
@@ -124,6 +126,10 @@ def test_an_owner_cannot_change_a_job_to_or_from_a_fraction(watched_cluster):
     before = request_of(c, fraction), request_of(c, whole)
     attempts = [(fraction, f"Gres={gres}") for gres in ("gpu:1", "shard:300", "gpu_mem:70G")]
     attempts += [(fraction, f"TresPerJob={prefix}gpu:1"), (fraction, "AdminComment=sf1:mode=sm")]
+    attempts += [
+        (fraction, "TresPerSocket=sf1/weight/9:0"),
+        (fraction, "TresPerSocket="),
+    ]
     attempts += [(whole, "Gres=shard:1"), (whole, "Gres=gpu_mem:2G"), (whole, f"TresPerTask={prefix}shard:1")]
     for job, change in attempts:
         done = c.run("scontrol", "update", f"JobId={job}", change, check=False)

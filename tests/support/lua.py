@@ -11,6 +11,7 @@ from pathlib import Path
 
 from slurm_fraction import resources
 from slurm_fraction.config import Config
+from slurm_fraction.record import submitted_record
 from slurm_fraction.request import Mode
 from slurm_fraction.site import lua_settings
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
@@ -58,6 +59,11 @@ class Outcome:
         assert not self.log, self
         assert self.message.startswith("slurm-fraction: "), self
         return self.message
+
+
+def request_of(job):
+    """The request as the agent reads it from a job that the plugin has accepted."""
+    return submitted_record(job.get("tres_per_socket", ""), "")
 
 
 class Site:

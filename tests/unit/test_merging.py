@@ -6,18 +6,18 @@ import random
 from dataclasses import replace
 
 import pytest
-from support.parts import REQUEST, part, run
+from support.parts import part, run
 
-from slurm_fraction.accounting.delivery import Delivery, Timing
+from slurm_fraction.accounting.delivery import Delivery
+from slurm_fraction.accounting.fields import trusted_records
 from slurm_fraction.accounting.part import End
 from slurm_fraction.accounting.tally import Tally
-from slurm_fraction.record import record_in
+from slurm_fraction.record import earlier_runs_in, record_in
 from slurm_fraction.request import Level
-from slurm_fraction.slurm.accounting import Accounting, JobRow
+from slurm_fraction.slurm.accounting import COMMENT_FIELDS, Accounting, JobRow
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.retention import Retention
 
-ROW = JobRow(7, "7", "1000", "COMPLETED", 900, 1000, 2000, {})
+ROW = JobRow(7, "7", "1000", "COMPLETED", 900, 1000, 2000, 1, dict.fromkeys(COMMENT_FIELDS, ""))
 
 
 def parts_of(count):
@@ -28,52 +28,108 @@ def parts_of(count):
     ]
 
 
-def play(parts, latency):
-    """Run every node until it is done. A write lands `latency()` after its read. Return the texts written."""
-    comments = {"AdminComment": REQUEST, "SystemComment": "", "Comment": ""}
-    db, retention, timing = Accounting(SlurmClient()), Retention(SlurmClient(), 0), Timing(longest_guard=0)
-    nodes = [Delivery(each, db, retention, "AdminComment", timing, 0) for each in parts]
-    events = sorted((node.due, number, None) for number, node in enumerate(nodes))
-    written = []
-    while events:
-        now, number, write = heapq.heappop(events)
-        assert now < 3600
-        if write:
-            comments.update(write.comments)
-            written.append(comments["AdminComment"])
-            nodes[number].wrote(now)
-            write = None
-        else:
-            write = nodes[number].step([replace(ROW, comments=dict(comments))], now)
-        if not nodes[number].finished:
-            heapq.heappush(events, (now + latency() if write else nodes[number].due, number, write))
-    return written
+class Play:
+    """Runs nodes until they are done. A write lands on the job's newest row, `latency()` after its read.
+
+    `rows` and `arrivals` say when each row appears and each part reaches its spool.
+    """
+
+    def __init__(self, parts, latency, rows=((0, ROW),), arrivals=None, field="AdminComment"):
+        self.rows = [replace(row, comments=dict(row.comments)) for _, row in rows]
+        self.reads, self.writes = 0, []
+        db = Accounting(SlurmClient())
+        nodes = [Delivery(each, db, field, at) for each, at in zip(parts, arrivals or itertools.repeat(0))]
+        events = sorted((node.due, number, None) for number, node in enumerate(nodes))
+        while events:
+            now, number, write = heapq.heappop(events)
+            assert now < 3600
+            present = [row for row, (since, _) in zip(self.rows, rows) if since <= now]
+            if write:
+                present[-1].comments.update(write.comments)
+                self.writes.append((now, present[-1].comments["SystemComment"]))
+                nodes[number].wrote(now, landed=present[-1].submit == write.row.submit)
+                write = None
+            else:
+                self.reads += 1
+                write = nodes[number].step(
+                    [replace(row, comments=dict(row.comments)) for row in present], now
+                )
+            if not nodes[number].finished:
+                heapq.heappush(events, (now + latency() if write else nodes[number].due, number, write))
+        self.texts = [text for _, text in self.writes]
 
 
+def test_one_node_reads_once_and_writes_once():
+    play = Play(parts_of(1), lambda: 0.3)
+    assert (play.reads, len(play.writes)) == (1, 1)
+    assert play.rows[0].comments == {
+        "AdminComment": play.texts[0],
+        "SystemComment": play.texts[0],
+        "Comment": "",
+    }
+
+
+@pytest.mark.parametrize("field", ["AdminComment", "SystemComment"])
 @pytest.mark.parametrize("seed", range(40))
-def test_writes_that_land_late_and_erase_each_other_still_end_in_the_whole_record(seed):
+def test_writes_that_land_late_and_erase_each_other_still_end_in_the_whole_record(seed, field):
     random.seed(seed)
-    written = play(parts_of(6), lambda: random.choice([0.05, 0.3, 0.7, 3, 14]))
-    final = record_in(written[-1])
-    assert final[2:9] == (6, 20480, 20480, 1005, 5, 25, "ok")
-    assert {text for text in written if record_in(text).peak_mib is not None} == {written[-1]}
+    play = Play(parts_of(6), lambda: random.choice([0.05, 0.3, 0.7, 3, 14]), field=field)
+    assert record_in(play.rows[0].comments[field])[2:9] == (6, 20480, 20480, 1005, 5, 25, "ok")
+    assert {text for text in play.texts if record_in(text).peak_mib is not None} == {play.texts[-1]}
 
 
-def test_hundreds_of_nodes_need_few_writes_and_a_short_record():
-    random.seed(0)
-    written = play(parts_of(400), lambda: random.uniform(0.1, 0.9))
-    assert record_in(written[-1])[2:9] == (400, 20480, 20480, 1399, 399, 25, "ok")
-    assert len(written[-1]) < 160
-    assert max(map(len, written)) < 360
-    assert len(written) < 2 * 400
-    assert not any("end=lost" in text for text in written)
+@pytest.mark.parametrize("seed", range(5))
+def test_the_record_of_a_hundred_nodes_is_whole_within_twenty_virtual_seconds(seed):
+    random.seed(seed)
+    play = Play(parts_of(100), lambda: random.uniform(0.1, 0.9))
+    last_write, text = play.writes[-1]
+    assert record_in(text)[2:9] == (100, 20480, 20480, 1099, 99, 25, "ok")
+    assert last_write < 20
+    assert len(text) < 160
+    assert len(play.writes) < 5 * 100
+    assert not any("end=lost" in text for text in play.texts)
 
 
 def test_a_silent_node_makes_the_record_say_lost_and_claim_no_figure():
     random.seed(0)
-    record = record_in(play(parts_of(4)[:3], lambda: 0.3)[-1])
+    record = record_in(Play(parts_of(4)[:3], lambda: 0.3).rows[0].comments["AdminComment"])
     assert record[2:9] == (4, 20480, 20480, None, None, None, "lost")
     assert (record.text("seen"), record.number("seen_peak_mib")) == ("7", 1002)
+
+
+@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize("seed", range(40))
+def test_every_run_of_a_requeued_job_is_kept_and_no_row_shows_anothers(seed, nodes):
+    random.seed(seed)
+    starts = list(itertools.accumulate(random.choice([1, 2, 3, 20]) for _ in range(6)))
+    parts, arrivals, rows = [], [], []
+    for restarts, (start, end) in enumerate(zip(starts, starts[1:])):
+        rows.append((start, replace(ROW, submit=start, start=start, end=end)))
+        for each in parts_of(nodes):
+            of = replace(each.run, start_time=start, submit_time=start, restart_count=restarts)
+            parts.append(replace(each, run=of, peak_mib=restarts))
+            arrivals.append(start + 0.5)
+    play = Play(parts, lambda: random.choice([0.05, 0.3, 0.7, 3]), rows, arrivals)
+    kept = {(r.run, r.peak_mib, r.gpus) for row in play.rows for r in trusted_records(row.comments) if r.end}
+    assert kept == {((start, at), at, nodes) for at, start in enumerate(starts[:-1])}
+    assert {record_in(play.rows[-1].comments[field]).peak_mib for field in COMMENT_FIELDS[:2]} == {4}
+
+
+def test_an_earlier_run_is_carried_by_the_newest_row():
+    first, second = part(peak_mib=5000), part(replace(run(start_time=3000), restart_count=1), peak_mib=2000)
+    rows = [(0, replace(ROW, state="REQUEUED")), (0, replace(ROW, submit=2000, start=3000, end=4000))]
+    earlier, later = Play([first, second], lambda: 0.3, rows, [0, 100]).rows
+    assert earlier.comments == ROW.comments
+    assert [record.peak_mib for record in earlier_runs_in(later.comments["SystemComment"])] == [5000]
+    assert later.comments["AdminComment"] == str(record_in(later.comments["SystemComment"]))
+
+
+@pytest.mark.parametrize("seen_each", ["1.0.0", "1.0.0,1.3.50", "1.0,1.2.50", "x"])
+def test_an_unfinished_record_that_does_not_add_up_is_not_merged(seen_each):
+    a, b, c = parts_of(3)
+    text = str(Tally.of_part(a).merged(Tally.of_part(b)).record(a))
+    assert Tally.of_record(record_in(text), c)
+    assert not Tally.of_record(record_in(text.replace("1.0.0,1.2.50", seen_each)), c)
 
 
 def test_the_order_of_merging_does_not_matter():
@@ -101,13 +157,12 @@ def test_one_unsure_peak_leaves_a_lower_bound_and_one_refusal_marks_the_run():
 def test_two_runs_that_start_in_one_second_each_keep_to_their_own_row():
     first = part(replace(run(), submit_time=900), peak_mib=5000)
     second = part(replace(run(), submit_time=1000, restart_count=1), peak_mib=2000)
-    empty = {"AdminComment": REQUEST, "SystemComment": "", "Comment": ""}
     rows = [
-        replace(ROW, state="REQUEUED", end=1000, comments=dict(empty), sluid="sA"),
-        replace(ROW, submit=1000, comments=dict(empty), sluid="sB"),
+        replace(ROW, state="REQUEUED", end=1000, comments=dict(ROW.comments), sluid="sA"),
+        replace(ROW, submit=1000, comments=dict(ROW.comments), sluid="sB"),
     ]
-    db, retention = Accounting(SlurmClient()), Retention(SlurmClient(), 0)
-    earlier, later = (Delivery(each, db, retention, "AdminComment", Timing(), 0) for each in (first, second))
+    db = Accounting(SlurmClient())
+    earlier, later = (Delivery(each, db, "AdminComment", 0) for each in (first, second))
     assert later.step(rows[:1], 1) is None
     for delivery, row in zip((earlier, later), rows):
         write = delivery.step(rows, 2)

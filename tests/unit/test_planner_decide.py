@@ -32,7 +32,7 @@ def node(*taken, name="n1", model="h100", shards=100):
 def held(number, shards=40, mode="timeslice", extra="", ceiling=0, **fields):
     comment = str(Record(mode, "na", 1, shards * 256, max(shards, ceiling) * 256, extra=extra))
     gres = (Gres("shard", None, shards),)
-    entry = QueueEntry(number, str(number), gres=gres, admin_comment=comment, partitions=PARTITIONS)
+    entry = QueueEntry(number, str(number), gres=gres, submitted_record=comment, partitions=PARTITIONS)
     return replace(entry, **{"submit": NOW, "begin": NOW + HOLD_SECONDS, "limit": 600, **fields})
 
 

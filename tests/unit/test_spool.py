@@ -54,9 +54,12 @@ def test_a_damaged_file_is_set_aside_and_costs_only_itself(tmp_path, damage):
     assert path.with_suffix(".unreadable").exists()
 
 
-def test_a_part_that_cannot_be_stored_is_still_published(tmp_path, caplog):
+def test_a_part_that_cannot_be_stored_is_still_published_and_is_stored_by_the_next_try(tmp_path):
     spool = Spool(tmp_path)
     shutil.rmtree(tmp_path / "spool")
-    spool.add(part())
+    with pytest.raises(FileNotFoundError):
+        spool.add(part())
     assert spool.parts() == [part()]
-    assert "job 7: its usage is kept in memory only" in caplog.text
+    (tmp_path / "spool").mkdir()
+    spool.add(part())
+    assert Spool(tmp_path).parts() == [part()]

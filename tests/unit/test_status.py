@@ -94,7 +94,7 @@ JOB = QueuedJob(
         ({}, ROOMY, "n1 GPU 1 has room, so it waits for something else"),
         ({"reason": "Priority"}, ROOMY, "jobs of higher priority go first"),
         (
-            {"admin_comment": REQUEST.replace("gpus=1", "gpus=2")},
+            {"submitted_record": REQUEST.replace("gpus=1", "gpus=2")},
             ROOMY,
             "each of 2 timeslice GPUs, and only 1",
         ),

@@ -70,7 +70,7 @@ def throttle(address: str) -> int | None:
 
 def _record(job: QueueEntry) -> record.Record | None:
     try:
-        return record.record_in(job.admin_comment)
+        return record.record_in(job.submitted_record)
     except FractionError:
         return None
 

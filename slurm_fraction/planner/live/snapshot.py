@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from slurm_fraction.planner.model import NO_LIMIT
+from slurm_fraction.record import submitted_record
 from slurm_fraction.sizes import parse_mib
 from slurm_fraction.slurm import hostlist, queue
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
@@ -76,7 +77,7 @@ class QueueEntry:
     cpus: int = 0
     ram_mib: int = 0
     gres: tuple[Gres, ...] = ()
-    admin_comment: str = ""
+    submitted_record: str = ""
     submit: int = 0
     begin: int = 0
     end: int = 0
@@ -207,7 +208,7 @@ def _entry(row: dict[str, str], factors: dict[int, tuple[int, int]], counts_ram:
         cpus=-(-_number(tres.get("cpu", "")) // nodes),
         ram_mib=(parse_mib(memory) if memory[-1] in "KMGT" else _number(memory)) // nodes,
         gres=tuple(item for item in gres if item.count),
-        admin_comment=row["admin_comment"],
+        submitted_record=submitted_record(row["tres-per-socket"], row["admin_comment"]),
         submit=_number(row["SubmitTime"]),
         begin=_number(row["EligibleTime"]),
         end=_number(row["EndTime"]),

@@ -72,7 +72,7 @@ def database(site: Subject) -> Iterator[Finding]:
         problem = f"{len(limits) - _MOST_LISTED} more limits on gres/gpu have no equivalent in gres/shard"
         yield Finding("gpu-limit", "slurmdbd", problem, "mend those above and check again")
     if re.search(r"(?mi)^JS1:", comments):
-        problem = "recent jobs hold Jobstats' data in AdminComment, where it erases our records"
+        problem = "recent jobs hold the data of Jobstats, which needs AdminComment to itself"
         yield Finding("jobstats", "slurmdbd", problem, JOBSTATS_REMEDY)
 
 

@@ -184,7 +184,7 @@ def accounting(site: Subject) -> Iterator[Finding]:
         if re.search(
             r"(?i)jobstats|JS1:|AdminComment *=", f"{script.parent.name}/{script.name} {_code(script)}"
         ):
-            problem = f"{script} looks like Jobstats, which replaces AdminComment and so erases our records"
+            problem = f"{script} looks like Jobstats, which needs AdminComment to itself"
             yield Finding("jobstats", line.where, problem, JOBSTATS_REMEDY)
 
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.lua import gpus, node
+from support.lua import gpus, node, request_of
 
 from slurm_fraction.config import Config, Model
 from slurm_fraction.errors import FractionError
@@ -45,7 +45,7 @@ def test_any_request_is_refused_or_becomes_shards_with_a_record(site, gres, comm
     job = outcome.accepted()
     names_left = {re.split("[:=]", item.split("gres:")[-1])[0] for item in job["tres_per_node"].split(",")}
     assert not names_left & set(lua_settings.GRES_NAMES)
-    assert ("shard" in names_left) == (request_in(job.get("admin_comment", "")) is not None)
+    assert ("shard" in names_left) == (request_in(request_of(job)) is not None)
     assert not {"shard", "gpu"} <= names_left
 
 
@@ -56,7 +56,7 @@ def test_clients_and_updates_never_throw(split_site, gres, nodes, command, in_jo
         command, gres, {"SLURM_JOB_ID": "1"} if in_job else None, gpus=nodes, nodes=nodes
     )
     assert "internal error" not in sent.message
-    record = {"tres_per_node": "gres/shard:8", "admin_comment": f"sf1:{gres}"}
+    record = {"tres_per_node": "gres/shard:8", "tres_per_socket": f"sf1/{gres}:0"}
     assert split_site.modify(record, exc_nodes=nodes, req_nodes=nodes).log == ""
     assert split_site.modify({}, tres_per_node=gres).log == ""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pytest
-from support.lua import gpus, node
+from support.lua import gpus, node, request_of
 
 ONE_TASK_PER_SHARING, MULTIPLE_TASKS_PER_SHARING = 1 << 38, 1 << 39
 BATCH = {"script": "#!/bin/sh", "environment": {}}
@@ -11,7 +11,9 @@ TRES_FIELDS = ("tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socke
 
 
 def tres(job):
-    return {field[9:]: job[field] for field in TRES_FIELDS if field in job}
+    """The job's resources, less the entry that carries its request."""
+    lists = {field[9:]: job[field] for field in TRES_FIELDS if field in job}
+    return {scope: text for scope, text in lists.items() if not text.startswith("sf1/")}
 
 
 def nodes(count):
@@ -41,7 +43,7 @@ def sharing_site(make_site):
 def test_what_can_be_said_per_node_is_translated(site, gres, fields, shards):
     job = site.submit(gres, **fields).accepted()
     assert tres(job) == {"node": f"gres:shard:{shards}"}
-    assert f"req_mib={shards * 256};" in job["admin_comment"]
+    assert f"req_mib={shards * 256};" in request_of(job)
 
 
 @pytest.mark.parametrize(
@@ -93,12 +95,12 @@ def test_each_task_gets_a_gpu_of_its_own(sharing_site):
     job = outcome.accepted()
     assert tres(job) == {"task": "gres/shard:160"}
     assert (job["num_tasks"], job["bitflags"], outcome.message) == (2, ONE_TASK_PER_SHARING | 16, "")
-    assert ";gpus=2;req_mib=40960;" in job["admin_comment"]
+    assert ";gpus=2;req_mib=40960;" in request_of(job)
 
 
 def test_hand_typed_shards_with_a_gpu_per_task_are_several_gpus(sharing_site):
     fields = {"tres_per_task": "gres/shard:8", "ntasks_per_node": 3, "bitflags": ONE_TASK_PER_SHARING}
-    assert ";gpus=3;req_mib=2048;" in sharing_site.submit(**fields).accepted()["admin_comment"]
+    assert ";gpus=3;req_mib=2048;" in request_of(sharing_site.submit(**fields).accepted())
 
 
 @pytest.mark.parametrize(

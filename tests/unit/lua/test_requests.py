@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pytest
-from support.lua import gpus, node
+from support.lua import gpus, node, request_of
 
 from slurm_fraction.record import request_in
 from slurm_fraction.request import Mode, Request
@@ -29,7 +29,7 @@ RECORD_20G = "sf1:mode=timeslice;cap=na;gpus=1;req_mib=20480;limit_mib=20480;pea
 )
 def test_every_spelling_of_one_size_gives_the_same_job(site, gres):
     job = site.submit(gres).accepted()
-    assert (job["tres_per_node"], job["exc_nodes"], job["admin_comment"]) == (
+    assert (job["tres_per_node"], job["exc_nodes"], request_of(job)) == (
         "gres:shard:80",
         "n3",
         RECORD_20G,
@@ -68,8 +68,8 @@ def test_the_prefix_may_be_missing_as_from_slurmrestd(site, text):
 def test_the_agent_reads_what_the_user_asked_for(site, gres, shards, wanted):
     job = site.submit(gres).accepted()
     assert job["tres_per_node"] == f"gres:shard:{shards}"
-    assert f";req_mib={shards * 256};" in job["admin_comment"]
-    assert request_in(job["admin_comment"]) == wanted
+    assert f";req_mib={shards * 256};" in request_of(job)
+    assert request_in(request_of(job)) == wanted
 
 
 @pytest.mark.parametrize(
@@ -157,15 +157,19 @@ def test_a_job_without_a_fraction_is_untouched(site, gres):
     assert "admin_comment" not in outcome.job
 
 
-def test_a_record_that_came_with_the_job_is_replaced_and_other_text_kept(site):
+def test_a_record_that_came_with_the_job_is_dropped_and_other_text_kept(site):
     forged = "note sf1:mode=sm;limit_mib=80000 more"
-    assert site.submit("gpu_mem:20G", admin_comment=forged).job["admin_comment"] == f"note more {RECORD_20G}"
-    assert site.submit("gpu:1", admin_comment=forged).job["admin_comment"] == "note more"
-    assert site.submit("gpu_mem:20G", comment=forged).job["admin_comment"] == RECORD_20G
+    for gres in ("gpu_mem:20G", "gpu:1"):
+        assert site.submit(gres, admin_comment=forged).job["admin_comment"] == "note more"
+    forged_request = site.submit("gpu_mem:20G,gpu_mem_limit:70G").accepted()["tres_per_socket"]
+    job = site.submit("gpu_mem:20G", comment=forged, tres_per_socket=f"gres:nvme:1,{forged_request}\n:0").job
+    assert job["tres_per_socket"] == "gres:nvme:1,sf1/mode/timeslice;gpus/1;req_mib/20480;limit_mib/20480:0"
+    assert request_of(job) == RECORD_20G
+    assert "admin_comment" not in job
 
 
 def test_the_record_counts_fractions_over_all_nodes(site):
-    assert ";gpus=2;" in site.submit("gpu_mem:20G", min_nodes=2, max_nodes=2).accepted()["admin_comment"]
+    assert ";gpus=2;" in request_of(site.submit("gpu_mem:20G", min_nodes=2, max_nodes=2).accepted())
 
 
 def test_a_real_gres_named_gpu_mem_stays_the_sites_own(make_site):

@@ -6,7 +6,7 @@ import os
 import time
 
 import pytest
-from support.lua import gpus, node
+from support.lua import gpus, node, request_of
 
 from slurm_fraction.planner.hold import HOLD_SECONDS, is_held
 
@@ -35,6 +35,7 @@ def test_an_owner_cannot_make_a_job_a_fraction(site, field, gres):
         *({field: "gres:gpu:1"} for field in TRES_FIELDS),
         *({"tres_per_node": gres} for gres in ("", "gres:nvme:1", "gres:shard:300", "gres:gpu_mem:70G")),
         {"tres_per_task": "gres:shard:8"},
+        *({"tres_per_socket": text} for text in ("", "sf1/weight/9:0")),
         {"mem_per_tres": "gres:gpu:100"},
         {"ntasks_per_tres": 1},
         {"shared": 0},
@@ -99,7 +100,7 @@ def test_a_whole_gpu_job_can_still_be_changed(site, split_site):
 def test_a_fraction_waits_for_the_planner(planned_site):
     job = planned_site.submit("gpu:h100:2,gpu_mem:40G").accepted()
     assert (job["tres_per_node"], job["exc_nodes"]) == ("gres/shard:160", "a1")
-    assert job["admin_comment"].endswith(";per_node=2;model=h100")
+    assert request_of(job).endswith(";per_node=2;model=h100")
     assert is_held(job["begin_time"], time.time())
     later = int(time.time()) + 86400
     assert planned_site.submit("gpu_mem:2G", begin_time=later).job["begin_time"] == later + HOLD_SECONDS

@@ -1,9 +1,14 @@
 """Reading what scontrol and `slurmd -G` print."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.parts import REQUEST
 
+from slurm_fraction.record import request_in
+from slurm_fraction.request import Mode, Request
 from slurm_fraction.slurm.jobs import AmbiguousJob, UnreadableJob, parse_gres_detail, parse_job
 from slurm_fraction.slurm.node import parse_gpu_files
 
@@ -18,8 +23,8 @@ JobId=41 {ids}JobName={name}
      Nodes=n[1-2] CPU_IDs=0 Mem=100 GRES={detail}
      Nodes=n7 CPU_IDs=0 Mem=100 GRES={detail}
    MinCPUsNode=1 MinMemoryCPU=100M MinTmpDiskNode=0
-   AdminComment=sf1:mode=sm;cap=na
    Comment={comment}
+   TresPerSocket=sf1/mode/sm;gpus/3;req_mib/20480;limit_mib/40960;sm_max/25:0
 """
 
 
@@ -62,15 +67,24 @@ def test_a_job_is_read_with_the_address_that_names_only_it(ids, address):
     assert (job.id, job.address, job.uid, job.restart_count) == (41, address, 1001, 2)
     assert job.start_time == 1798192000
     assert job.shards == {"n1": {1: 80}, "n2": {1: 80}, "n7": {1: 80}}
-    assert job.admin_comment == "sf1:mode=sm;cap=na"
+    assert request_in(job.submitted_record) == Request(Mode.SM, burst_mib=40960, sm_max_pct=25)
 
 
+def test_a_job_that_was_queued_before_an_upgrade_keeps_its_request():
+    older = re.sub("TresPerSocket=.*", f"AdminComment=note {REQUEST};weight=2", text())
+    assert request_in(parse_job(older).submitted_record) == Request(weight=2)
+    with pytest.raises(AmbiguousJob, match="line break"):
+        parse_job(older.replace("JobName=job", f"JobName=x\n{FORGED_REQUEST}"))
+
+
+FORGED_REQUEST = "   TresPerSocket=sf1/mode/sm;gpus/1;req_mib/256;limit_mib/80000:0"
 FORGED_LINES = [
     "   UserId=root(0) GroupId=root(0)",
     "   JOB_GRES=shard:300\n     Nodes=n1 CPU_IDs=0 Mem=1 GRES=shard:300(IDX:0)",
     "   JOB_GRES=(null)",
     "     Nodes=n1 CPU_IDs=0 Mem=1 GRES=shard:300(IDX:0)",
     "   AdminComment=sf1:mode=timeslice;limit_mib=80000",
+    FORGED_REQUEST,
     "   JobState=COMPLETED",
     "   SubmitTime=5",
     "   StartTime=5",
