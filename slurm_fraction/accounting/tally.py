@@ -1,7 +1,7 @@
 """The sum of some nodes' parts of one run, and the record that carries it.
 
-slurmdbd cannot compare and swap, so one node's write may erase another's. An unfinished record therefore lists
-what each of its nodes adds to the sums. Any two such records can then be merged, and no node counts twice.
+slurmdbd cannot compare and swap, so one node's write may erase another's. An unfinished record therefore
+lists what each of its nodes adds to the sums. Any two can then be merged, and no node counts twice.
 """
 
 from __future__ import annotations

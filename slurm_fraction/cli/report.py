@@ -30,9 +30,12 @@ from slurm_fraction.slurm.client import SlurmClient
 @click.option("-M", "--clusters", metavar="NAMES", help="Jobs of these clusters.")
 @click.option("--name", metavar="NAMES", help="Jobs with these names.")
 @click.option(
-    "-S", "--starttime", metavar="TIME", help=f"Jobs since then.  [default for sacct: {DEFAULT_START}]"
+    "-S",
+    "--starttime",
+    metavar="TIME",
+    help=f"Count only time since then.  [default for sacct: jobs since {DEFAULT_START}]",
 )
-@click.option("-E", "--endtime", metavar="TIME", help="Jobs before then.")
+@click.option("-E", "--endtime", metavar="TIME", help="Count only time before then.")
 @click.option(
     "--by",
     type=click.Choice(["job", "user", "account"]),
@@ -71,7 +74,7 @@ def command(
       slurm-fraction report -j 1234
       slurm-fraction report -u alice -S 2026-01-01 --csv
       slurm-fraction report --by account -S now-30days --html usage.html
-      sacct -aXDP -S 2026-01-01 -o JobID,User,State,Submit,Start,End,AdminComment >jobs.txt
+      sacct -aXDP -S 2026-01-01 -o JobID,User,State,Submit,Start,End,AllocTRES,SystemComment >jobs.txt
       slurm-fraction report jobs.txt --by user
     """
     if as_csv + as_json + bool(html) > 1:
@@ -80,7 +83,7 @@ def command(
         raise click.UsageError(f"--html would overwrite {saved}, which is the input")
     config = site_config(config_path)[0] or Config()
     selection = Selection(**{**filters, "allusers": filters["allusers"] or by != "job"})
-    assume = source.Assumptions(config.min_size_mib, gpu_memory, trust_comment)
+    assume = source.Assumptions(config.min_size_mib, config.shard_mib, gpu_memory, trust_comment)
     summary = Summary(by)
     with (
         source.from_file(saved, selection, assume)

@@ -15,6 +15,8 @@ from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
 
 COMMENT_FIELDS = ("AdminComment", "SystemComment", "Comment")
+#: What slurmdbd keeps of a comment.
+LONGEST_COMMENT = 65535
 #: In seconds, for each read and each write.
 TIMEOUT = 15
 _EXPORT_TIMEOUT = 3600
@@ -22,7 +24,6 @@ _EXPORT_TIMEOUT = 3600
 # sacctmgr turns quotes into backticks, drops a leading `=` and trims blanks. What it does to backslashes,
 # control characters and other alphabets depends on the database.
 _SURVIVES = re.compile(r"(?![ =])[ !#-&(-\[\]-~]*(?<! )")
-_LONGEST_COMMENT = 65535
 _KEEPS_CASE = (23, 2)
 _ADDRESSES_RUNS = (26, 5)
 _MODIFIED = re.compile(r" submitted at \S+T\d\d:(\d\d):(\d\d)")
@@ -96,6 +97,7 @@ class Accounting:
         argv = [
             self._slurm.program("sacct"),
             *("--allocations", "--duplicates", "--parsable2", f"--delimiter={unguessable_delimiter()}"),
+            "--noconvert",
             f"--format={','.join(columns)}",
             *filters,
         ]
@@ -135,7 +137,7 @@ class Accounting:
 
     def survives(self, text: str) -> bool:
         """Whether sacctmgr would store `text` byte for byte."""
-        if len(text) > _LONGEST_COMMENT or not _SURVIVES.fullmatch(text):
+        if len(text) > LONGEST_COMMENT or not _SURVIVES.fullmatch(text):
             return False
         return text == text.lower() or self._release >= _KEEPS_CASE
 

@@ -154,8 +154,8 @@ def parse_job(text: str) -> Job:
     )
     if has_shards and submitted_record(tres_per_socket, "") and submitted_record("", admin_comment):
         raise AmbiguousJob(
-            "the job has a request in both TresPerSocket and AdminComment, or a line break in its name, comment "
-            "or a path imitates one",
+            "the job has a request in both TresPerSocket and AdminComment, or a line break in its name, "
+            "comment or a path imitates one",
             _address(heading),
         )
     start = only(r"StartTime=(\S+)")

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
+from itertools import islice
 from typing import BinaryIO
 
 from slurm_fraction.errors import FractionError
@@ -19,7 +20,8 @@ _JOB_ID = ("jobid", "jobidraw")
 _DELIMITER = re.compile(r"\|[0-9a-f]{8,}\||[|,;\t]")
 _SPREADSHEET = (",", ";", "\t")
 _HEADER_WITHIN = 20
-_LONGEST_LINE = 1 << 20
+_LONGEST_ROW = 1 << 20
+_MOST_LINES_IN_ROW = 1000
 _NO_TIME = ("", "unknown", "none", "n/a")
 _DURATION = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,6}):)?(\d{1,2}):(\d\d)(?:\.\d+)?")
 # sacct's times and durations end like this. Looking the end up, and the hour before it, is several times
@@ -41,7 +43,9 @@ class SacctTable:
         #: Rows that could not be split into the header's columns, and where the first one was.
         self.broken = 0
         self.first_broken_line: int | None = None
-        self._text = _decoded(stream)
+        #: How much of the current row has been read.
+        self._length = 0
+        self._lines = self._read_lines(_decoded(stream))
         self._delimiter, self._header, self._quoting = self._find_header()
         self._keys = [_key(column) for column in self._header]
         self._free = [at for at, key in enumerate(self._keys) if key in _FREE_TEXT]
@@ -68,6 +72,7 @@ class SacctTable:
         header, width = self._header, len(self._header)
         job_id = next(at for at, key in enumerate(self._keys) if key in _JOB_ID)
         head: list[str] | None = None
+        head_line = 0
         for values in self._split():
             if head is not None:
                 # A line break in a free-text column: the row goes on here, unless this is a whole row.
@@ -75,6 +80,7 @@ class SacctTable:
                     values = [*head[:-1], f"{head[-1]}\n{values[0]}", *values[1:]]
                 else:
                     self._count_broken()
+                    head_line = 0
                 head = None
             if len(values) == width:
                 if (values[0] or any(values)) and values != header:
@@ -82,18 +88,29 @@ class SacctTable:
             elif len(values) > width and (mended := self._mend(values)):
                 yield mended
             elif any(value.strip() for value in values):
-                if len(values) < width and self._may_go_on(values):
+                head_line = head_line or self.line
+                if len(values) < width and self._may_go_on(values, self.line - head_line):
                     head = values
-                else:
-                    self._count_broken()
+                    continue
+                self._count_broken()
+            self._length = head_line = 0
         if head is not None:
             self._count_broken()
 
+    def _read_lines(self, text: io.TextIOWrapper) -> Iterator[str]:
+        while line := text.readline(_LONGEST_ROW + 1):
+            self.line += 1
+            self._length += len(line)
+            if self._length > _LONGEST_ROW:
+                raise FractionError(
+                    f"{self.name}:{self.line}: the row is over the limit of {_LONGEST_ROW:,} characters"
+                )
+            yield line
+
     def _find_header(self) -> tuple[str, list[str], bool]:
         """The delimiter, the columns, and whether values may be quoted, which sacct itself never does."""
-        for _ in range(_HEADER_WITHIN):
-            line = self._text.readline(_LONGEST_LINE).rstrip("\n")
-            self.line += 1
+        for whole_line in islice(self._lines, _HEADER_WITHIN):
+            line, self._length = whole_line.rstrip("\n"), 0
             delimiter = _DELIMITER.search(line)
             if delimiter:
                 header = [column.strip('" ') for column in line.split(delimiter[0])]
@@ -106,20 +123,17 @@ class SacctTable:
     def _split(self) -> Iterator[list[str]]:
         delimiter = self._delimiter
         if self._quoting:
-            reader, above = csv.reader(self._text, delimiter=delimiter, skipinitialspace=True), self.line
             try:
-                for values in reader:
-                    self.line = above + reader.line_num
+                for values in csv.reader(self._lines, delimiter=delimiter, skipinitialspace=True):
                     yield values or [""]
             except csv.Error as error:
-                raise FractionError(f"{self.name}:{above + reader.line_num}: {error}") from None
+                raise FractionError(f"{self.name}:{self.line}: {error}") from None
         else:
-            for line in self._text:
-                self.line += 1
+            for line in self._lines:
                 yield line.rstrip("\n").split(delimiter)
 
-    def _may_go_on(self, head: list[str]) -> bool:
-        return bool(self._free) and len(head) > self._free[0] and len(head[-1]) < _LONGEST_LINE
+    def _may_go_on(self, head: list[str], lines: int) -> bool:
+        return bool(self._free) and len(head) > self._free[0] and lines < _MOST_LINES_IN_ROW
 
     def _mend(self, values: list[str]) -> list[str] | None:
         """Give the surplus delimiters back to the free text, if that leaves no doubt about a used column."""
@@ -143,12 +157,30 @@ def _decoded(stream: BinaryIO) -> io.TextIOWrapper:
     return io.TextIOWrapper(buffered, "utf-16" if wide else "utf-8-sig", errors="replace")
 
 
+class RepeatedTime(int):
+    """The first of the two moments that a local time means when the clocks have gone back."""
+
+    later: int
+
+
+def _local_or_offset(text: str) -> int:
+    moment = datetime.fromisoformat(text)
+    first, second = (int(moment.replace(fold=fold).timestamp()) for fold in (0, 1))
+    if second <= first:
+        return first
+    repeated = RepeatedTime(first)
+    repeated.later = second
+    return repeated
+
+
 @lru_cache(maxsize=1024)
 def _hour(text: str) -> int | None:
+    """When an hour begins. None if the clocks change in it."""
     try:
-        return int(datetime.fromisoformat(f"{text}:00").timestamp())
+        first, last = _local_or_offset(f"{text}:00"), _local_or_offset(f"{text}:59")
     except (ValueError, OverflowError, OSError):
         return None
+    return first if last - first == 59 * 60 and RepeatedTime not in (type(first), type(last)) else None
 
 
 def parse_time(text: str) -> int | None:
@@ -159,8 +191,10 @@ def parse_time(text: str) -> int | None:
             return hour + seconds
     if text.isdecimal() and len(text) < 12:
         return int(text)
+    if text in ("", "Unknown", "None"):
+        return None
     try:
-        return int(datetime.fromisoformat(text).timestamp())
+        return _local_or_offset(text)
     except (ValueError, OverflowError, OSError):
         bare = text.strip()
         if bare.lower() in _NO_TIME:

@@ -19,15 +19,16 @@ JOB_KEYS = (
     *("job_id", "name", "user", "account", "state", "start", "elapsed_s", "wait_s"),
     *("mode", "cap", "gpus", "req_mib", "limit_mib", "peak_mib", "avg_mib", "sm_pct", "end"),
     *("peak_pct", "sm_of_share_pct", "gib_hours", "gpu_hours_saved", "idle", "next_gres"),
+    *("seen_mib", "oom"),
 )
 GROUP_KEYS = (
     *("jobs", "req_mib", "peak_mib", "peak_pct", "sm_pct", "sm_of_share_pct"),
     *("gib_hours", "spare_gib_hours", "gpu_hours_saved", "mean_wait_s", "max_wait_s"),
-    *("idle_jobs", "idle_gib_hours", "stopped_jobs", "unmeasured_jobs"),
+    *("idle_jobs", "idle_gib_hours", "stopped_jobs", "unmeasured_jobs", "oom_jobs"),
 )
 
 _TEXTS: Final = 5
-_FIGURES = {key: "%.4f" if key == "gib_hours" else "%s" for key in JOB_KEYS[_TEXTS:-1]}
+_FIGURES = dict.fromkeys(JOB_KEYS[_TEXTS : JOB_KEYS.index("next_gres")], "%s")
 _CSV_FIGURES = ",".join(_FIGURES.values())
 _JSON_TEXTS = ", ".join(f'"{key}": %s' for key in JOB_KEYS[:_TEXTS])
 _JSON_FIGURES = ", ".join(
@@ -50,19 +51,26 @@ def _hours(value: float | None) -> float | None:
 def _figures(usage: Usage, template: str, missing: str) -> str:
     """The values from `start` to `idle`. None needs quoting, and one format is far quicker than a library."""
     peak_pct, sm_pct, saved = usage.peak_pct, usage.sm_of_share_pct, usage.gpu_hours_saved
+    held = usage.gib_hours
     values = (
         usage[_TEXTS:8]
         + usage.record[:9]
         + (
             None if peak_pct is None else round(peak_pct),
             None if sm_pct is None else round(sm_pct),
-            usage.gib_hours,
+            None if held is None else f"{held:.4f}",
             None if saved is None else f"{saved:.4f}",
             "true" if usage.finding == IDLE else "false",
         )
     )
     text = template % values
     return text.replace("None", missing) if None in values else text
+
+
+def _evidence(usage: Usage, missing: str) -> tuple[int | str, str]:
+    """The values of `seen_mib` and `oom`."""
+    record = usage.record
+    return (record.peak_mib is None and record.least_mib) or missing, "true" if record.oom else "false"
 
 
 def _group(totals: Totals) -> tuple[float | None, ...]:
@@ -90,7 +98,10 @@ def write_csv(source: Source, summary: Summary, out: TextIO) -> None:
         texts = ",".join(usage[:_TEXTS])
         if not _HARMLESS.fullmatch(texts):
             texts = ",".join(_cell(_inert(text)) for text in usage[:_TEXTS])
-        out.write(f"{texts},{_figures(usage, _CSV_FIGURES, '')},{_cell(usage.next_gres or '')}\n")
+        seen, oom = _evidence(usage, "")
+        out.write(
+            f"{texts},{_figures(usage, _CSV_FIGURES, '')},{_cell(usage.next_gres or '')},{seen},{oom}\n"
+        )
 
 
 def _json_job(usage: Usage) -> str:
@@ -98,7 +109,8 @@ def _json_job(usage: Usage) -> str:
     if usage.record.end is None:
         figures = figures.replace('"end": "null"', '"end": null')
     texts = _JSON_TEXTS % tuple(map(encode_basestring_ascii, usage[:_TEXTS]))
-    return f'{{{texts}, {figures}, "next_gres": {encode_basestring_ascii(gres) if gres else "null"}}}'
+    advised, (seen, oom) = encode_basestring_ascii(gres) if gres else "null", _evidence(usage, "null")
+    return f'{{{texts}, {figures}, "next_gres": {advised}, "seen_mib": {seen}, "oom": {oom}}}'
 
 
 def write_json(source: Source, summary: Summary, out: TextIO) -> None:

@@ -12,9 +12,10 @@ import jinja2
 
 from slurm_fraction import terminal
 from slurm_fraction.accounting.report import text
+from slurm_fraction.accounting.report.advice import HEADROOM_PCT
 from slurm_fraction.accounting.report.source import Source
 from slurm_fraction.accounting.report.totals import Summary
-from slurm_fraction.accounting.report.usage import HEADROOM_PCT, Usage
+from slurm_fraction.accounting.report.usage import Usage
 
 _JOBS_LISTED = 500
 _JOBS_TO_SHRINK = 10
@@ -61,13 +62,13 @@ def render(source: Source, summary: Summary) -> str:
     fits = [0] * 11
     days: defaultdict[date, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     for number, usage in enumerate(summary.passing(source)):
-        held, peak_pct, mean = usage.gib_hours, usage.peak_pct, usage.record.avg_mib
+        held, peak_pct, mean = usage.gib_hours or 0, usage.peak_pct, usage.record.avg_mib
         biggest.offer(held, number, usage)
         if spare := usage.spare_gib_hours:
             roomiest.offer(spare, number, usage)
         if peak_pct is not None:
             fits[10 if peak_pct > 100 else min(int(peak_pct // 10), 9)] += 1
-        if usage.start and 0 < usage.start < _YEAR_3000:
+        if usage.held_hours is not None and usage.start and 0 < usage.start < _YEAR_3000:
             sums = days[_day(usage.start // _QUARTER)]
             sums[0] += held
             if mean is None:
@@ -103,7 +104,7 @@ def render(source: Source, summary: Summary) -> str:
         step=step,
         periods=periods,
         dates=(min(days), max(days)) if days else None,
-        omissions=list(text.omissions(source)),
+        omissions=[*text.gaps(summary.total), *text.omissions(source)],
         headroom=HEADROOM_PCT,
     )
 

@@ -1,76 +1,78 @@
-"""From sacct, or a file of its output, to a stream of `Usage`. No row is kept."""
+"""From sacct, or a file of its output, to a stream of `Usage`, in bounded memory."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
 from slurm_fraction import terminal
-from slurm_fraction.accounting.fields import TRUSTED
-from slurm_fraction.accounting.report.selection import Selection
-from slurm_fraction.accounting.report.usage import Usage, finding_of, in_blocks, next_mib
-from slurm_fraction.errors import FractionError
-from slurm_fraction.record import PREFIX, Record, record_in
+from slurm_fraction.accounting.report import advice
+from slurm_fraction.accounting.report.rows import COLUMNS, Row, Rows
+from slurm_fraction.accounting.report.runs import Span, may_have_more, runs_of
+from slurm_fraction.accounting.report.selection import UNFINISHED, Selection
+from slurm_fraction.accounting.report.usage import Usage, finding_of, in_blocks
+from slurm_fraction.record import Record
 from slurm_fraction.slurm.accounting import Accounting
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.sacct_table import SacctTable, parse_duration, parse_time
+from slurm_fraction.slurm.sacct_table import SacctTable
 
-_COLUMNS = ("JobID", "JobName", "User", "Account", "State", "Submit", "Start", "ElapsedRaw", "AllocTRES")
-_ROWS_PER_TICK = 8192
 _QUICK_BYTES = 4 << 20
-_UNFINISHED = ("RUNNING", "SUSPENDED", "COMPLETING")
+#: Every job waits for this many others, in case it has another row. One that seems to waits longer.
+_LOOK_AHEAD = 1000
+#: What the waiting rows may take, in bytes. Past that, their jobs are reported as they stand.
+_MOST_HELD = 200 << 20
+_JOBS_PER_LOOK_UP = 1000
+_ADDRESS = re.compile(r"[1-9][0-9]*([_+][0-9]+)?")
 
-
-@dataclass
-class Skipped:
-    """The rows that a report leaves out, by reason."""
-
-    #: No record and no comment: CPU and whole-GPU jobs.
-    other: int = 0
-    #: A comment that is somebody else's.
-    foreign: int = 0
-    damaged: int = 0
-    #: A record in `Comment` alone, which the job's owner could have written.
-    untrusted: int = 0
-    #: Fractions that are still running, and those that ended without starting.
-    running: int = 0
-    never_started: int = 0
-    #: Rows with the wrong number of columns, or a time that is none.
-    unreadable: int = 0
+#: By cluster, job id and user. Ids wrap round.
+Jobs = dict[tuple[str, str, str], list[Row]]
 
 
 @dataclass(frozen=True)
 class Assumptions:
     #: The least that the site lets a job ask for.
     min_mib: int
+    #: The size of a shard, for runs without a record.
+    shard_mib: int
     #: What a GPU offers, for records that do not say.
     gpu_mib: int | None = None
     trust_comment: bool = False
 
 
 class Source:
-    """Iterate once; `skipped` and `first_problem` are complete afterwards."""
+    """Iterate once; the counts are complete afterwards.
 
-    def __init__(self, stream: BinaryIO, name: str, selection: Selection, assume: Assumptions) -> None:
-        self.table = table = SacctTable(stream, name)
-        self.skipped = Skipped()
-        #: How many jobs have been read.
-        self.jobs = 0
-        self.first_problem: str | None = None
-        self._stream, self._assume, self._tests = stream, assume, selection.row_tests(table)
-        table.require(*TRUSTED, "Comment")
-        self._comment = table.column("Comment")
-        # Where the agent writes Comment it writes SystemComment too, and then only that one counts.
-        believed = assume.trust_comment or table.column("SystemComment") is None
-        columns = [*map(table.column, TRUSTED), self._comment if believed else None]
-        self._fields = [at for at in columns if at is not None]
-        self._tres = table.column("AllocTRES")
+    `look_up` gives every row of some jobs. Without it the stream is a saved file, which nothing has filtered.
+    """
+
+    def __init__(
+        self,
+        stream: BinaryIO,
+        name: str,
+        selection: Selection,
+        assume: Assumptions,
+        look_up: Callable[[list[str]], list[Row]] | None = None,
+    ) -> None:
+        table = SacctTable(stream, name)
+        self._tests = [] if look_up else selection.row_tests(table)
+        self._rows = Rows(table, selection, trust_comment=assume.trust_comment)
+        self._stream, self._selection, self._look_up = stream, selection, look_up
+        self.assume, self.skipped = assume, self._rows.skipped
+        #: How many runs have been read, how many of them have no record, and how many have no certain length.
+        self.jobs = self.sized_from_shards = self.ambiguous = 0
+
+    @property
+    def first_problem(self) -> str | None:
+        return self._rows.first_problem
 
     def __iter__(self) -> Iterator[Usage]:
         return in_blocks(self._with_progress())
@@ -79,116 +81,132 @@ class Source:
         stream = self._stream
         size = _size(stream)
         if size is not None and size < _QUICK_BYTES:
-            yield from self._usages(lambda: None)
+            yield from self._usages(self._rows.read(self._tests, lambda: None))
             return
         with terminal.progress("Reading jobs", size) as show:
-            yield from self._usages(lambda: show(stream.tell() if size else 0))
+            yield from self._usages(self._rows.read(self._tests, lambda: show(stream.tell() if size else 0)))
 
-    def _usages(self, tick: Callable[[], None]) -> Iterator[Usage]:
-        table, tests, min_mib, default_mib = (
-            self.table,
-            self._tests,
-            self._assume.min_mib,
-            self._assume.gpu_mib,
+    def _usages(self, rows: Iterator[Row]) -> Iterator[Usage]:
+        """sacct lists rows by their submission, so a requeued job's may be far apart."""
+        recent: Jobs = {}
+        held: Jobs = {}
+        size = 0
+        for row in rows:
+            key = (row.cluster, row.job_id, row.user)
+            job = held.get(key) or recent.setdefault(key, [])
+            if job or row.earlier:
+                size += _bytes(row)
+            job.append(row)
+            if len(recent) == 2 * _LOOK_AHEAD:
+                for key in list(islice(recent, _LOOK_AHEAD)):
+                    job = recent.pop(key)
+                    if may_have_more(job):
+                        held[key] = job
+                        size += _bytes(job[0])
+                    elif usage := self._of_lone_row(job[0]):
+                        yield usage
+            if size > _MOST_HELD:
+                yield from self._of_jobs({**held, **recent})
+                held, recent, size = {}, {}, 0
+        yield from self._of_jobs({**held, **recent})
+
+    def _of_lone_row(self, row: Row) -> Usage | None:
+        """A shortcut for most jobs: one row, with its finished record."""
+        record = row.record
+        if record is None or row.never_started or row.state in UNFINISHED:
+            return next(self._of_job([row], [row]), None)
+        advised = advice.next_mib(record, row.state, row.seconds, self.assume.min_mib)
+        return self._usage(row, row, record, [(row.start, row.seconds, record.gpus)], record, advised)
+
+    def _of_jobs(self, jobs: Jobs) -> Iterator[Usage]:
+        """A job's other rows may lie outside what sacct was asked for, and are then looked up."""
+        whole: Jobs = defaultdict(list)
+        ids = sorted(
+            {key[1] for key, rows in jobs.items() if may_have_more(rows) and _ADDRESS.fullmatch(key[1])}
         )
-        job_id = table.require("JobID", "JobIDRaw")
-        has_start = table.column("Start") is not None
-        # A column that the table lacks reads as the empty value that is added to each row.
-        name, user, account, state_at, submit_at, start_at, end_at, elapsed_at = (
-            -1 if (at := table.column(*names.split())) is None else at
-            for names in (
-                "JobName",
-                "User UID",
-                "Account",
-                "State",
-                "Submit",
-                "Start",
-                "End",
-                "ElapsedRaw Elapsed",
-            )
-        )
-        for number, row in enumerate(table.rows()):
-            if not number % _ROWS_PER_TICK:
-                tick()
-            if "." in row[job_id] and not any(row[at] for at in self._fields):
-                continue  # A step.
-            row.append("")
-            try:
-                if tests and not all(test(row) for test in tests):
-                    continue
-                state = row[state_at].strip().partition(" ")[0]
-                record = self._record(row, state)
-                if record is None:
-                    continue
-                start, submit = parse_time(row[start_at]), parse_time(row[submit_at])
-                if row[elapsed_at]:
-                    elapsed: int | None = parse_duration(row[elapsed_at])
-                else:
-                    end = parse_time(row[end_at])
-                    elapsed = max(end - start, 0) if start and end else None
-            except ValueError as error:
-                self.skipped.unreadable += 1
-                self._problem(table.line, str(error))
-                continue
-            if record.end is None and not elapsed and (state == "CANCELLED" or (has_start and not start)):
+        for first in range(0, len(ids), _JOBS_PER_LOOK_UP):
+            for row in self._look_up(ids[first : first + _JOBS_PER_LOOK_UP]) if self._look_up else ():
+                whole[row.cluster, row.job_id, row.user].append(row)
+        for key, rows in jobs.items():
+            yield from self._of_job(whole.get(key, rows), rows)
+
+    def _of_job(self, rows: Sequence[Row], asked_for: Sequence[Row]) -> Iterator[Usage]:
+        runs, rowless = runs_of(rows, self.assume.shard_mib)
+        submits = {row.submit for row in asked_for}
+        for row in asked_for:
+            if (
+                row.never_started
+                and not runs
+                and self._selection.admits(row.state, row.start or row.submit, 0)
+            ):
                 self.skipped.never_started += 1
+        records = sorted(rowless, key=lambda record: record.run) + [run.record for run in runs if run.record]
+        basis = advised = None
+        if runs and records:
+            last = runs[-1].rows[-1]
+            basis = advice.of_all_runs(records, every_run=len(records) > max(r.run[1] for r in records))
+            advised = advice.next_mib(basis, last.state, last.seconds, self.assume.min_mib)
+        for run in runs:
+            first, last = run.rows[0], run.rows[-1]
+            if not any(row.submit in submits for row in run.rows):
                 continue
-            gpu_mib = record.number("gpu_mib") or default_mib
-            self.jobs += 1
-            values = (
-                row[job_id].strip(),
-                row[name].strip(),
-                row[user].strip(),
-                row[account].strip(),
-                state,
-                start,
-                elapsed,
-                (start - submit if start > submit else 0) if start and submit else None,
-                record,
-                (record.req_mib / gpu_mib if record.req_mib < gpu_mib else 1) if gpu_mib else None,
-                record.gpus * elapsed / 3600 if elapsed else 0,
-                finding_of(record),
-                next_mib(record, state, elapsed, min_mib),
-                gpu_mib,
-            )
-            yield tuple.__new__(Usage, values)
-        self.skipped.unreadable += table.broken
-        if table.first_broken_line:
-            self._problem(table.first_broken_line, "the row does not have the header's columns")
+            if run.record and basis:
+                if usage := self._usage(first, last, run.record, run.spans(run.record), basis, advised):
+                    self.sized_from_shards += run.from_shards
+                    yield usage
+            elif self._selection.admits(last.state, first.start, first.seconds):
+                self.skipped.other += 1
 
-    def _record(self, row: list[str], state: str) -> Record | None:
-        """The finished record if a field has one, else the request. Counts the row if it has neither."""
-        request = damage = None
-        for at in self._fields:
-            if PREFIX in row[at]:
-                try:
-                    record = record_in(row[at])
-                except FractionError as error:
-                    damage = str(error)
-                    continue
-                if record and record.end:
-                    return record
-                request = request or record
-        comment = "" if self._comment is None else row[self._comment]
-        if damage:
-            self.skipped.damaged += 1
-            self._problem(self.table.line, damage)
-        elif state in _UNFINISHED and (
-            request or (self._tres is not None and "gres/shard" in row[self._tres])
-        ):
+    def _usage(
+        self, first: Row, last: Row, record: Record, spans: Sequence[Span], basis: Record, advised: int | None
+    ) -> Usage | None:
+        """What a run held within the period. None if the selection leaves it out."""
+        job_id, name, user, account, _, _, submit, start, _, _, _, _, _, ambiguous = first
+        selection, state = self._selection, last.state
+        elapsed, gpu_seconds = _totals(spans)
+        if selection.filters_runs and not selection.admits(state, start, elapsed):
+            return None
+        if state in UNFINISHED and not (selection.until and elapsed is not None):
             self.skipped.running += 1
-        elif request:
-            return request
-        elif PREFIX in comment:
-            self.skipped.untrusted += 1
-        elif comment.strip() or any(row[at].strip() for at in self._fields):
-            self.skipped.foreign += 1
-        else:
-            self.skipped.other += 1
-        return None
+            return None
+        wait = (start - submit if start > submit else 0) if start and submit else None
+        if selection.filters_runs and start:
+            clipped = [
+                (begin, selection.within(begin or start, length), gpus) for begin, length, gpus in spans
+            ]
+            elapsed, gpu_seconds = _totals(clipped)
+            start = max(start, selection.since or 0)
+        gpu_mib = record.number("gpu_mib") or self.assume.gpu_mib
+        self.jobs += 1
+        self.ambiguous += ambiguous or last.ambiguous
+        values = (
+            *(job_id, name, user, account, state, start, elapsed, wait, record),
+            (record.req_mib / gpu_mib if record.req_mib < gpu_mib else 1) if gpu_mib else None,
+            None if gpu_seconds is None else gpu_seconds / 3600,
+            finding_of(record),
+            advised,
+            gpu_mib,
+            basis,
+        )
+        return tuple.__new__(Usage, values)
 
-    def _problem(self, line: int, cause: str) -> None:
-        self.first_problem = self.first_problem or f"{self.table.name}:{line}: {cause}"
+
+def _totals(spans: Sequence[Span]) -> tuple[int | None, float | None]:
+    """The seconds, and the seconds times the GPUs. Each is None unless every span has it."""
+    elapsed = 0
+    gpu_seconds: float | None = 0
+    for _, seconds, gpus in spans:
+        if seconds is None:
+            return None, None
+        elapsed += seconds
+        gpu_seconds = None if gpus is None or gpu_seconds is None else gpu_seconds + seconds * gpus
+    return elapsed, gpu_seconds
+
+
+def _bytes(row: Row) -> int:
+    """Roughly what keeping a row costs."""
+    texts = "".join((*row[:6], row.tres or "", *(r.extra for r in (row.record, *(row.earlier or ())) if r)))
+    return sys.getsizeof(texts) + 1000 * (1 + len(row.earlier or ()))
 
 
 @contextlib.contextmanager
@@ -204,12 +222,23 @@ def from_file(path: Path, selection: Selection, assume: Assumptions) -> Iterator
 @contextlib.contextmanager
 def from_sacct(slurm: SlurmClient, selection: Selection, assume: Assumptions) -> Iterator[Source]:
     """Ask sacct. Its output goes through a file, so memory stays flat however much there is."""
-    columns = [*_COLUMNS, *TRUSTED, *(["Comment"] if assume.trust_comment else [])]
+    columns = [*COLUMNS, *(["Comment"] if assume.trust_comment else [])]
+
+    def export(wanted: Selection, stream: BinaryIO) -> None:
+        Accounting(slurm).export(columns, wanted.sacct_flags(), stream)
+        stream.seek(0)
+
+    def look_up(ids: list[str]) -> list[Row]:
+        wanted = Selection(jobs=",".join(ids), clusters=selection.clusters, allusers=True)
+        with tempfile.TemporaryFile() as stream:
+            export(wanted, stream)
+            rows = Rows(SacctTable(stream, "sacct"), wanted, trust_comment=assume.trust_comment)
+            return list(rows.read([], lambda: None))
+
     with tempfile.TemporaryFile() as stream:
         with terminal.progress("Asking sacct"):
-            Accounting(slurm).export(columns, selection.sacct_flags(), stream)
-        stream.seek(0)
-        yield Source(stream, "sacct", Selection(), assume)
+            export(selection, stream)
+        yield Source(stream, "sacct", selection, assume, look_up)
 
 
 def _size(stream: BinaryIO) -> int | None:

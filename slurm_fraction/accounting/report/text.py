@@ -10,14 +10,16 @@ from itertools import chain, islice
 import click
 
 from slurm_fraction import terminal
+from slurm_fraction.accounting.report.advice import HEADROOM_PCT
 from slurm_fraction.accounting.report.source import Source
 from slurm_fraction.accounting.report.totals import Summary, Totals
-from slurm_fraction.accounting.report.usage import EVICTED, HEADROOM_PCT, IDLE, LOST, OVER_LIMIT, Usage
+from slurm_fraction.accounting.report.usage import EVICTED, IDLE, LOST, OUT_OF_MEMORY, OVER_LIMIT, Usage
+from slurm_fraction.record import NOT_MEASURED, Record
 from slurm_fraction.terminal import MISSING, Column, amount, clip, count, printable
 
 # With -j, up to this many runs are shown in full.
 _IN_FULL = 3
-_COLOURS = {IDLE: "yellow", OVER_LIMIT: "red", EVICTED: "red", LOST: "red"}
+_COLOURS = {IDLE: "yellow", OVER_LIMIT: "red", EVICTED: "red", LOST: "red", OUT_OF_MEMORY: "red"}
 
 _JOB_COLUMNS = (
     Column("JOB"),
@@ -83,8 +85,14 @@ def _bar(pct: float | None) -> str:
     return "" if pct is None else f"{terminal.bar(pct / 100, 8)} {pct:3.0f}%"
 
 
+def _peak(record: Record) -> str:
+    if record.peak_mib is None and record.least_mib:
+        return f">={terminal.gib(record.least_mib)}"
+    return terminal.gib(record.peak_mib)
+
+
 def _job_cells(usage: Usage) -> tuple[str, ...]:
-    job_id, name, user, _, state, _, elapsed, wait, record, _, _, finding, _, _ = usage
+    job_id, name, user, _, state, _, elapsed, wait, record, _, _, finding, _, _, _ = usage
     peak_pct, sm_pct = usage.peak_pct, usage.sm_of_share_pct
     return (
         printable(job_id),
@@ -94,7 +102,7 @@ def _job_cells(usage: Usage) -> tuple[str, ...]:
         duration(wait),
         duration(elapsed if not elapsed or elapsed < 3600 else elapsed - elapsed % 60),
         gib(record.req_mib) if record.gpus == 1 else f"{record.gpus}x{gib(record.req_mib)}",
-        terminal.gib(record.peak_mib),
+        _peak(record),
         _bar(peak_pct and round(peak_pct)),
         percent(record.sm_pct),
         percent(sm_pct and round(sm_pct)),
@@ -122,21 +130,33 @@ def _group_cells(totals: Totals) -> tuple[str, ...]:
 
 
 def _conclusions(total: Totals) -> Iterator[str]:
-    held = f"{count(total.jobs, 'job')} held {amount(total.gib_hours)} GiB-hours"
+    did = [] if total.gib_hours is None else [f"held {amount(total.gib_hours)} GiB-hours"]
     if total.peak_pct is not None:
-        held += f" and peaked at {percent(total.peak_pct)} of the memory asked for"
-    yield held + "."
+        did.append(f"peaked at {percent(total.peak_pct)} of the memory asked for")
+    yield f"{count(total.jobs, 'job')} {' and '.join(did) or 'ran'}."
     if total.gpu_hours_saved is not None:
         yield f"Against a whole GPU each, sharing saved {amount(total.gpu_hours_saved)} GPU-hours."
-    if total.sized_jobs < total.jobs:
-        unsized = count(total.jobs - total.sized_jobs, "job")
-        yield f"GPU-hours saved leave out {unsized} on a GPU of unknown size; --gpu-memory supplies it."
+    yield from gaps(total)
     if total.spare_gib_hours:
         yield f"Asking for the suggested sizes would have freed {amount(total.spare_gib_hours)} GiB-hours."
     if total.idle_jobs:
-        yield f"{count(total.idle_jobs, 'job')} sat idle on {amount(total.idle_gib_hours)} GiB-hours."
+        held = "" if total.idle_gib_hours is None else f" on {amount(total.idle_gib_hours)} GiB-hours"
+        yield f"{count(total.idle_jobs, 'job')} sat idle{held}."
+    if total.oom_jobs:
+        yield f"{count(total.oom_jobs, 'job')} ran out of GPU memory."
     if total.mean_wait_s is not None:
         yield f"The mean wait was {duration(total.mean_wait_s)}, the longest {duration(total.max_wait_s)}."
+
+
+def gaps(total: Totals) -> Iterator[str]:
+    """Which jobs the sums of hours do not cover."""
+    if total.timed_jobs < total.jobs:
+        untimed = count(total.jobs - total.timed_jobs, "job")
+        yield f"Hours leave out {untimed} of unknown length or size; Start, End and AllocTRES supply them."
+    if total.saving_jobs < total.timed_jobs:
+        unknown = count(total.timed_jobs - total.saving_jobs, "job")
+        remedy = "; --gpu-memory supplies a size" if total.sized_jobs < total.jobs else ""
+        yield f"GPU-hours saved leave out {unknown} whose SM use or GPU size is unknown{remedy}."
 
 
 def omissions(source: Source) -> Iterator[str]:
@@ -156,6 +176,16 @@ def omissions(source: Source) -> Iterator[str]:
     ]
     if reasons:
         yield f"Skipped {', '.join(reasons)}."
+    if source.ambiguous:
+        yield (
+            f"The length of {count(source.ambiguous, 'job')} is ambiguous, because the clocks went back "
+            "and repeated an hour. Save the file with SLURM_TIME_FORMAT=%s, or add ElapsedRaw."
+        )
+    if source.sized_from_shards:
+        yield (
+            f"Without a record, {count(source.sized_from_shards, 'job')} counted at "
+            f"{terminal.gib(source.assume.shard_mib)} for each shard held."
+        )
     if source.first_problem:
         yield f"The first fault: {printable(source.first_problem)}"
 
@@ -167,11 +197,15 @@ def _in_full(usage: Usage, width: int | None) -> Iterator[str]:
     held = f"{gib(record.req_mib)} on " + ("one GPU" if record.gpus == 1 else f"each of {record.gpus} GPUs")
     if record.limit_mib > record.req_mib:
         held += f", bursting to {gib(record.limit_mib)}"
-    held += f", mode {record.mode}" + ("" if record.cap == "na" else f", {record.cap} limit")
+    if record.mode != NOT_MEASURED:
+        held += f", mode {record.mode}" + ("" if record.cap == NOT_MEASURED else f", {record.cap} limit")
+    peak = _memory(record.peak_mib, record.req_mib)
+    if record.peak_mib is None and record.least_mib:
+        peak += f"; at least {gib(record.least_mib)}"
     sm = None if record.sm_pct is None else _meter(record.sm_pct, 100, f"{record.sm_pct}% of the time")
     if sm and usage.share and usage.sm_of_share_pct is not None:
         sm += f", {percent(usage.sm_of_share_pct)} of its {percent(100 * usage.share)} share"
-    cost = f"{amount(usage.gib_hours)} GiB-hours"
+    cost = "" if usage.gib_hours is None else f"{amount(usage.gib_hours)} GiB-hours"
     if usage.gpu_hours_saved is not None:
         cost += f"; {amount(usage.gpu_hours_saved)} GPU-hours saved against whole GPUs"
     gres = usage.next_gres
@@ -180,7 +214,7 @@ def _in_full(usage: Usage, width: int | None) -> Iterator[str]:
         ("State", ", ".join(filter(None, (printable(usage.state), usage.finding)))),
         ("Time", f"waited {duration(usage.wait_s)}, ran {duration(usage.elapsed_s)}"),
         ("Held", held),
-        ("Peak memory", _memory(record.peak_mib, record.req_mib)),
+        ("Peak memory", peak),
         ("Mean memory", _memory(record.avg_mib, record.req_mib)),
         ("SM use", sm or "not measured"),
         ("Cost", cost),
@@ -207,29 +241,35 @@ def _memory(mib: int | None, req_mib: int) -> str:
 
 
 def _advice(usage: Usage) -> str:
-    record, advised = usage.record, usage.next_mib
-    asked = f"You asked for {gib(record.req_mib)} and peaked at {gib(record.peak_mib)}."
-    if usage.finding == LOST:
-        return "A node was lost, and its measurements with it."
-    if record.end is None:
-        return (
-            "Only the request is on record. Usage arrives within seconds of a job's end, "
-            "unless its node was lost or the run was requeued."
-        )
-    if record.peak_mib is None:
-        return "The driver did not tell this job's memory use."
-    if usage.finding == OVER_LIMIT:
+    own, record, advised = usage.record, usage.basis, usage.next_mib
+    asked = f"You asked for {gib(record.req_mib)} and peaked at {_peak(record)}"
+    asked += "." if record.least_mib == own.least_mib else " in another run."
+    if record.end == "over_limit":
         return (
             f"The job was stopped for passing its limit of {gib(record.limit_mib)}. It may need more still."
         )
-    if usage.finding == EVICTED:
+    if record.oom:
+        return (
+            f"The job ran out of GPU memory with a limit of {gib(record.limit_mib)}. It may need more still."
+        )
+    if record.end == "evicted":
         return f"{asked} A neighbour took the burst memory back: have the peak guaranteed."
+    if (advised or 0) > record.req_mib and usage.state == "FAILED":
+        return f"{asked} It failed close to its limit, so it probably ran out of GPU memory."
+    if usage.finding == LOST:
+        return "A node was lost, and its measurements with it."
+    if own.end is None:
+        return "No usage is on record. It arrives within seconds of a job's end, unless its node was lost."
+    if own.peak_mib is None:
+        return "The job may have used more memory than was measured, so there is no advice."
+    if record.peak_mib is None:
+        return "The peak of another run of this job is not known, so there is no advice."
     if advised is None:
         return f"{asked} The job did not complete, so the peak may be less than it needs."
     if advised == 0:
         return "The job never touched the GPU. Without --gres it would wait less."
     if advised > record.req_mib:
-        return f"{asked} It failed close to its limit, so it probably ran out of GPU memory."
+        return f"{asked} Memory past the guarantee is not certain to be there: have the peak guaranteed."
     if advised < record.req_mib:
         asked += f" {gib(advised)} leaves at least {HEADROOM_PCT}% to spare, and fits on more GPUs."
         if record.mode == "sm" and not record.number("sm_max"):

@@ -16,9 +16,11 @@ from slurm_fraction.accounting.report.usage import (
     Usage,
     in_blocks,
 )
+from slurm_fraction.errors import FractionError
 
 By = Literal["job", "user", "account"]
 
+_MOST_GROUPS = 100_000
 # Means are weighted by time held. A job of no known length still counts, as one second.
 _LEAST_HOURS = 1 / 3600
 
@@ -30,16 +32,19 @@ def _ratio(part: float, whole: float) -> float | None:
 @dataclass
 class Totals:
     jobs: int = 0
-    gib_hours: float = 0
-    spare_gib_hours: float = 0
+    #: The jobs whose time held is known, and its sums.
+    timed_jobs: int = 0
+    held_sum: float = 0
+    spare_sum: float = 0
     idle_jobs: int = 0
-    idle_gib_hours: float = 0
+    idle_sum: float = 0
     stopped_jobs: int = 0
     unmeasured_jobs: int = 0
-    #: The jobs whose share of a GPU is known, and their hours.
+    oom_jobs: int = 0
+    #: The jobs whose share of a GPU is known, and those whose saving is.
     sized_jobs: int = 0
-    sized_hours: float = 0
-    share_hours: float = 0
+    saving_jobs: int = 0
+    saved_sum: float = 0
     waits: int = 0
     wait_sum: int = 0
     wait_max: int = 0
@@ -52,19 +57,22 @@ class Totals:
     sized_sm_share: float = 0
 
     def add(self, usage: Usage) -> None:
-        _, _, _, _, _, _, _, wait, record, share, hours, finding, advised, _ = usage
+        _, _, _, _, _, _, _, wait, record, share, hours, finding, advised, _, _ = usage
         _, _, _, req, _, peak, _, sm, _, _ = record
         weight = hours or _LEAST_HOURS
         self.jobs += 1
-        self.gib_hours += hours * req / 1024
-        if advised is not None and advised < req:
-            self.spare_gib_hours += hours * (req - advised) / 1024
+        if hours is not None:
+            self.timed_jobs += 1
+            self.held_sum += hours * req / 1024
+            if advised is not None and advised < req:
+                self.spare_sum += hours * (req - advised) / 1024
         if finding == IDLE:
             self.idle_jobs += 1
-            self.idle_gib_hours += usage.gib_hours
+            self.idle_sum += usage.gib_hours or 0
         elif finding:
             self.stopped_jobs += finding in (OVER_LIMIT, EVICTED)
             self.unmeasured_jobs += finding in (LOST, UNMEASURED)
+            self.oom_jobs += record.oom
         if wait is not None:
             self.waits += 1
             self.wait_sum += wait
@@ -79,8 +87,9 @@ class Totals:
             self.sm_sum += weight * sm
         if share is not None:
             self.sized_jobs += 1
-            self.sized_hours += hours
-            self.share_hours += hours * share
+            if (saved := usage.gpu_hours_saved) is not None:
+                self.saving_jobs += 1
+                self.saved_sum += saved
             if sm is not None:
                 self.sized_sm_sum += weight * sm
                 self.sized_sm_share += weight * share
@@ -93,6 +102,21 @@ class Totals:
                 so_far = getattr(total, key)
                 setattr(total, key, max(so_far, value) if key == "wait_max" else so_far + value)
         return total
+
+    def _if_timed(self, total: float) -> float | None:
+        return total if self.timed_jobs or not self.jobs else None
+
+    @property
+    def gib_hours(self) -> float | None:
+        return self._if_timed(self.held_sum)
+
+    @property
+    def spare_gib_hours(self) -> float | None:
+        return self._if_timed(self.spare_sum)
+
+    @property
+    def idle_gib_hours(self) -> float | None:
+        return self._if_timed(self.idle_sum)
 
     @property
     def req_mib(self) -> float | None:
@@ -116,7 +140,7 @@ class Totals:
 
     @property
     def gpu_hours_saved(self) -> float | None:
-        return self.sized_hours - self.share_hours if self.sized_jobs else None
+        return self.saved_sum if self.saving_jobs else None
 
     @property
     def mean_wait_s(self) -> float | None:
@@ -141,6 +165,9 @@ class Summary:
         groups, by_account = self._groups, self.by == "account"
         for usage in usages:
             groups[usage.account if by_account else usage.user].add(usage)
+            if len(groups) > _MOST_GROUPS:
+                noun = "accounts" if by_account else "users"
+                raise FractionError(f"the jobs have more than the limit of {_MOST_GROUPS:,} {noun}")
             yield usage
 
     def take(self, usages: Iterable[Usage]) -> None:
@@ -150,7 +177,7 @@ class Summary:
     @property
     def groups(self) -> list[tuple[str, Totals]]:
         """The biggest first."""
-        return sorted(self._groups.items(), key=lambda group: (-group[1].gib_hours, group[0]))
+        return sorted(self._groups.items(), key=lambda group: (-group[1].held_sum, group[0]))
 
     @property
     def total(self) -> Totals:

@@ -1,4 +1,4 @@
-"""One run of a fractional job as reports see it, and what to ask for next time."""
+"""One run of a fractional job as reports see it."""
 
 from __future__ import annotations
 
@@ -10,13 +10,10 @@ from typing import NamedTuple
 from slurm_fraction.record import Record
 from slurm_fraction.sizes import format_mib
 
-#: Suggestions leave this much above the peak, which sampling may have missed part of.
-HEADROOM_PCT = 15
 NO_GPU = "no GPU"
-# Notebooks and servers end by being cancelled. A job that is cancelled sooner was probably a mistake.
-_SERVED_SECONDS = 600
 
 IDLE, OVER_LIMIT, EVICTED, LOST, UNMEASURED = "idle", "over limit", "evicted", "node lost", "not measured"
+OUT_OF_MEMORY = "out of memory"
 _FINDINGS = {"over_limit": OVER_LIMIT, "evicted": EVICTED, "lost": LOST}
 
 
@@ -26,7 +23,7 @@ class Usage(NamedTuple):
     user: str
     account: str
     state: str
-    #: Unix seconds.
+    #: Unix seconds. This and every figure of time held cover only the period asked for.
     start: int | None
     elapsed_s: int | None
     #: From submission to start.
@@ -35,21 +32,26 @@ class Usage(NamedTuple):
     #: The request over what one GPU offers, from 0 to 1.
     share: float | None
     #: Elapsed hours times the fractions held.
-    held_hours: float
+    held_hours: float | None
     #: One of the findings above, or empty.
     finding: str
     #: The guarantee to ask for next time: 0 for no GPU, None for no advice.
     next_mib: int | None
     gpu_mib: int | None
+    #: What the advice rests on: the worst of all the job's runs.
+    basis: Record
 
     @property
-    def gib_hours(self) -> float:
-        return self.held_hours * self.record.req_mib / 1024
+    def gib_hours(self) -> float | None:
+        return None if self.held_hours is None else self.held_hours * self.record.req_mib / 1024
 
     @property
     def gpu_hours_saved(self) -> float | None:
-        """Against a whole GPU for each fraction."""
-        return None if self.share is None else self.held_hours * (1 - self.share)
+        """The part of its GPUs that the job neither held nor kept busy, and so left to others."""
+        hours, share, sm_pct = self.held_hours, self.share, self.record.sm_pct
+        if hours is None or share is None or sm_pct is None:
+            return None
+        return hours * max(1 - max(share, sm_pct / 100), 0)
 
     @property
     def peak_pct(self) -> float | None:
@@ -63,7 +65,7 @@ class Usage(NamedTuple):
     @property
     def spare_gib_hours(self) -> float:
         """What following the advice would have freed."""
-        if self.next_mib is None:
+        if self.next_mib is None or self.held_hours is None:
             return 0
         return self.held_hours * max(self.record.req_mib - self.next_mib, 0) / 1024
 
@@ -103,29 +105,10 @@ def in_blocks(usages: Iterator[Usage]) -> Iterator[Usage]:
 
 
 def finding_of(record: Record) -> str:
+    if record.oom and record.end not in ("over_limit", "evicted"):
+        return OUT_OF_MEMORY
     if record.end != "ok":
         return _FINDINGS.get(record.end, "") if record.end else UNMEASURED
     if record.peak_mib is None:
         return UNMEASURED
     return IDLE if record.peak_mib == 0 or record.sm_pct == 0 else ""
-
-
-def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) -> int | None:
-    """How much memory to ask for next time. Only a job that got to do its work shows that less is enough."""
-    peak = record.peak_mib
-    if peak is None:
-        return None
-    fits = -(-peak * (100 + HEADROOM_PCT) // 102400) * 1024
-    if fits < min_mib:
-        fits = min_mib
-    if record.end == "evicted":
-        return max(fits, record.req_mib)
-    if record.end == "over_limit" or (state == "FAILED" and peak * 10 >= record.limit_mib * 9):
-        # The peak is where the job was stopped, not what it needs.
-        return max(fits, -(-record.limit_mib * 3 // 2048) * 1024)
-    served = state == "CANCELLED" and (elapsed_s or 0) >= _SERVED_SECONDS
-    if record.end != "ok" or not (served or state in ("COMPLETED", "TIMEOUT", "")):
-        return None
-    if peak == 0:
-        return 0
-    return fits if fits * 10 <= record.req_mib * 9 else record.req_mib

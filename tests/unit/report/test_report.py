@@ -9,23 +9,10 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.parts import REQUEST
+from support.reports import HEADER, TIMES, record, row
 
 from slurm_fraction import terminal
 from slurm_fraction.cli import main
-from slurm_fraction.record import Record
-
-HEADER = "JobID|JobName|User|Account|State|Submit|Start|End|AdminComment"
-TIMES = "2026-03-02T09:50:00|2026-03-02T10:00:00|2026-03-02T12:00:00"
-
-
-def record(req=40960, peak=9216, sm=20, end="ok", gpus=1, mode="timeslice", limit=None, **extra):
-    usage = (peak, peak and peak // 2, sm, end)
-    return Record(mode, "hard", gpus, req, limit or req, *usage).plus(**{"gpu_mib": 81920, **extra})
-
-
-def row(job=1, comment=None, name="train", user="alice", state="COMPLETED", times=TIMES):
-    return f"{job}|{name}|{user}|lab|{state}|{times}|{record() if comment is None else comment}"
-
 
 LINES = [
     HEADER,
@@ -40,27 +27,6 @@ LINES = [
     row(4, record(10240, 10000, 50, gpus=2, nodes=2), user="bob", state="CANCELLED by 0"),
     row(5, REQUEST, user="bob", state="NODE_FAIL"),
 ]
-
-
-@pytest.fixture
-def report(tmp_path):
-    def run(content, *options, exits=0):
-        text = "\n".join(content) + "\n" if isinstance(content, list) else content
-        (tmp_path / "jobs.txt").write_bytes(text if isinstance(text, bytes) else text.encode())
-        result = CliRunner().invoke(
-            main, ["report", str(tmp_path / "jobs.txt"), *options], catch_exceptions=False
-        )
-        assert result.exit_code == exits, result.output
-        return result
-
-    return run
-
-
-@pytest.fixture
-def data(report):
-    return lambda content, *options, **how: json.JSONDecoder().raw_decode(
-        report(content, "--json", *options, **how).stdout
-    )[0]
 
 
 def test_a_jobs_figures(data):
@@ -89,6 +55,8 @@ def test_a_jobs_figures(data):
         "gpu_hours_saved": 1,
         "idle": False,
         "next_gres": "gpu_mem:11G",
+        "seen_mib": None,
+        "oom": False,
     }
 
 
@@ -111,15 +79,18 @@ def test_means_are_weighted_by_time_and_leave_out_what_was_not_measured(data):
         "idle_gib_hours": 20,
         "stopped_jobs": 0,
         "unmeasured_jobs": 0,
+        "oom_jobs": 0,
     }
     assert (bob["gib_hours"], bob["peak_mib"], bob["gpu_hours_saved"], bob["unmeasured_jobs"]) == (
         80,
         10000,
-        3.5,
+        2,
         1,
     )
     assert data(LINES, "--by", "account")["accounts"] == [{"account": "lab", **data(LINES)["total"]}]
-    assert data(LINES, "--gpu-memory", "80G")["total"]["gpu_hours_saved"] == 1.75 + 3.5 + 1.5
+    unsized = [HEADER, row(1, record(gpu_mib=None))]
+    assert data(unsized)["total"]["gpu_hours_saved"] is None
+    assert data(unsized, "--gpu-memory", "80G")["total"]["gpu_hours_saved"] == 1
 
 
 @pytest.mark.parametrize("by", ["job", "user"])
@@ -130,30 +101,6 @@ def test_csv_and_json_say_the_same(report, data, by):
     rows = list(csv.DictReader(io.StringIO(report(LINES[:-1], "--csv", "--by", by).stdout)))
     numbers = [{k: cell(float(v)) if "hours" in k else v for k, v in row.items()} for row in rows]
     assert numbers == [{k: cell(v) for k, v in job.items()} for job in data(LINES[:-1], "--by", by)[f"{by}s"]]
-
-
-@pytest.mark.parametrize(
-    ("comment", "state", "gres"),
-    [
-        (record(peak=100), "COMPLETED", "gpu_mem:1G"),
-        (record(peak=39000), "COMPLETED", "gpu_mem:40G"),
-        (record(peak=0, sm=0), "COMPLETED", "no GPU"),
-        (record(peak=None), "COMPLETED", None),
-        (record(peak=500), "FAILED", None),
-        (record(), "CANCELLED", "gpu_mem:11G"),
-        (record(peak=40000), "FAILED", "gpu_mem:60G"),
-        (record(end="lost"), "NODE_FAIL", None),
-        (record(peak=41000, end="over_limit"), "CANCELLED", "gpu_mem:60G"),
-        (record(req=61440, peak=62000, end="over_limit"), "CANCELLED", "gpu:1"),
-        (record(req=8192, limit=40960, peak=20480, end="evicted"), "FAILED", "gpu_mem:23G,gpu_mem_limit:40G"),
-        (record(gpus=4, nodes=2, weight=2), "COMPLETED", "gpu:2,gpu_mem:11G,gpu_weight:2"),
-        (record(mode="sm", sm_max=25), "TIMEOUT", "gpu_mem:11G,mode:sm,gpu_sm:25"),
-    ],
-)
-def test_what_to_ask_for_next_time(report, data, comment, state, gres):
-    lines = [HEADER, row(1, comment, state=state)]
-    assert data(lines)["jobs"][0]["next_gres"] == gres
-    assert (gres or "Job 1") in report(lines, "-j", "1").stdout
 
 
 def test_one_job_in_full(report):
@@ -170,6 +117,7 @@ def test_one_job_in_full(report):
         (["--name", "idle", "-A", "lab"], ["2_3"]),
         (["-S", "2026-03-03"], ["2_3"]),
         (["-E", "2026-03-03T00:00", "-u", "alice"], ["1"]),
+        (["-S", "03/04/26-10:30"], ["2_3"]),
         (["-S", "now+9000weeks"], []),
     ],
 )
@@ -184,6 +132,9 @@ def test_filters_work_on_a_saved_file(data, options, jobs):
         (LINES[1:], [], "without --noheader"),
         (["JobID|User", "1|alice"], [], "has no column AdminComment or SystemComment or Comment"),
         (LINES, ["-r", "gpu"], "has no column Partition"),
+        (LINES, ["-s", "faild"], "did you mean 'failed'?"),
+        (LINES, ["-S", "2026-03-02", "-E", "2026-03-01"], "ends (2026-03-01) before it starts"),
+        (LINES, ["-S", "13/45"], "'13/45' is not a time"),
         (LINES, ["-S", "0302"], "'0302' is not a time"),
         ([HEADER, row(times="a|02/03/2026 10:00|b")], [], "jobs.txt:2: '02/03/2026 10:00' is not a time"),
         (LINES, ["-j", "99"], "No finished fractional job"),
@@ -215,7 +166,13 @@ def test_the_record_is_found_in_any_field_but_a_users_own_is_not_believed(data):
     assert [job["peak_mib"] for job in data(lines)["jobs"]] == [9216, 9216]
     assert data(lines)["skipped"]["untrusted"] == 1
     assert [job["peak_mib"] for job in data(lines, "--trust-comment")["jobs"]] == [9216] * 3
-    assert data(["JobID|Comment", f"3|mine {record()}"])["total"]["jobs"] == 1
+
+
+@pytest.mark.parametrize("others", ["", "|AdminComment", "|SystemComment"])
+def test_a_record_in_comment_is_believed_only_on_request(data, others):
+    lines = [f"JobID|Comment{others}", f"3|mine {record()}{others[:1]}"]
+    assert (data(lines)["total"]["jobs"], data(lines)["skipped"]["untrusted"]) == (0, 1)
+    assert data(lines, "--trust-comment")["total"]["jobs"] == 1
 
 
 def respelt(delimiter, **how):

@@ -1,0 +1,28 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from slurm_fraction.cli import main
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """Runs `report` on a saved file that holds these lines, this text or these bytes."""
+    saved = tmp_path_factory.mktemp("report") / "jobs.txt"
+
+    def run(content, *options, exits=0):
+        text = "\n".join(content) + "\n" if isinstance(content, list) else content
+        saved.write_bytes(text if isinstance(text, bytes) else text.encode())
+        result = CliRunner().invoke(main, ["report", str(saved), *options], catch_exceptions=False)
+        assert result.exit_code == exits, result.output
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def data(report):
+    return lambda content, *options, **how: json.JSONDecoder().raw_decode(
+        report(content, "--json", *options, **how).stdout
+    )[0]
