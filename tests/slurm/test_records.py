@@ -2,13 +2,12 @@
 
 import json
 import signal
-import time
 
 import pytest
 from support.cluster import wait_for
+from support.database import JOBS, sql
 from support.holding import seen_holding
 
-from slurm_fraction.accounting.delivery import Timing
 from slurm_fraction.record import record_in
 
 GIB = 1024
@@ -17,12 +16,13 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 PartitionName=urgent Nodes=n1 PriorityTier=9 State=UP
 """
-# As Jobstats does it, but straight after the pause: its summary is made by a service that is not here.
+# As Jobstats does it. Its summary is made by a service that is not here.
 JOBSTATS = """#!/bin/sh
 sleep 5
 export SLURM_CONF=@ETC@/slurm.conf PATH=/usr/bin:/bin:/usr/local/bin
-sacctmgr -i modify job where jobid="$SLURM_JOB_ID" set AdminComment=JS1:H4sIAKxYz2QC/1WNQQ+CMAyF
-sacct -nXP -j "$SLURM_JOB_ID" -o AdminComment >@DIR@/work/jobstats-"$SLURM_JOB_ID"
+[ "$SLURM_JOB_NAME" = missed ] ||
+    sacctmgr -i modify job where jobid="$SLURM_JOB_ID" set AdminComment=JS1:H4sIAbCdEf
+touch @DIR@/work/jobstats-"$SLURM_JOB_ID"
 """
 
 
@@ -34,6 +34,21 @@ def c(make_module_cluster):
 def peak_gib(record):
     """Less the CUDA context, which takes under a GiB."""
     return int(record["peak_mib"]) // GIB
+
+
+def reported(c, job):
+    return json.loads(c.out("slurm-fraction", "report", "--json", "-j", job, check=False))
+
+
+def restart_slurmctld(c):
+    """Restart it, and wait until it has sent its finished jobs to slurmdbd again."""
+    witness = c.sbatch("--hold")
+    c.run("scontrol", "update", f"job={witness}", "AdminComment=sent", user=c.admin)
+    c.cancel(witness)
+    wait_for(lambda: c.sacct(witness, "AdminComment") == "sent", "the witness to reach sacct")
+    sql(c, f"update {JOBS} set admin_comment='changed' where id_job={witness}")
+    c.restart("slurmctld")
+    wait_for(lambda: c.sacct(witness, "AdminComment") == "sent", "slurmctld to send its jobs again")
 
 
 def test_completed_failed_cancelled_and_timed_out(c):
@@ -75,33 +90,72 @@ def test_no_run_of_a_requeued_job_gets_anothers_figures(c):
     c.run("scontrol", "update", f"job={job}", "ReqNodeList=n2", "StartTime=now", user=c.admin)
     assert c.wait_ended(job) == "COMPLETED"
     assert peak_gib(c.record(job)) == 2
-    runs = c.out("sacct", "-nXDP", "-j", job, "-o", "AdminComment").splitlines()
-    peaks = [record.peak_mib and record.peak_mib // GIB for record in map(record_in, runs)]
-    # Before 26.05, sacctmgr reaches the first run only until the second has a row.
+    runs = c.run("sacct", "-nXDP", "-j", job, "-o", "AdminComment").stdout.splitlines()
+    peaks = [record and record.peak_mib // GIB for record in map(record_in, runs)]
+    # Before 26.05, sacctmgr reaches the first run only until the second has a row, which then carries it.
     assert peaks[0] in ((5,) if c.release >= (26, 5) else (5, None))
+    wait_for(
+        lambda: [(run["peak_mib"] or 0) // GIB for run in reported(c, job)["jobs"]] == [5, 2], "both runs"
+    )
     assert peaks[1:] == [2]
     assert record_in(runs[1]).number("restarts") == 1
 
 
-def test_a_lost_node_leaves_the_request_and_reports_when_it_is_back(c):
+def test_a_lost_node_is_counted_by_its_shards_and_reports_when_it_is_back(c):
     job = c.sbatch("--gres=gpu_mem:10G", "--no-requeue", "-wn4", script=seen_holding(3) + "wait")
     c.wait_output(job, "seen")
     c.stop("agent-n4", signal.SIGKILL)
     c.stop("slurmd-n4", signal.SIGKILL)
     c.run("scontrol", "update", "NodeName=n4", "State=DOWN", "Reason=lost", user=c.admin)
     wait_for(lambda: c.sacct(job, "State") == "NODE_FAIL", "the failure to reach sacct")
-    assert record_in(c.sacct(job, "AdminComment"))[3:9] == (10240, 10240, None, None, None, None)
+    assert [(run["req_mib"], run["peak_mib"]) for run in reported(c, job)["jobs"]] == [(10240, None)]
     c.start("agent-n4", "slurmd-n4")
     assert peak_gib(c.record(job)) == 3
 
 
-def test_a_job_cancelled_before_it_starts_keeps_its_request(c):
+def test_a_job_cancelled_before_it_starts_is_told_apart_from_one_without_a_fraction(c):
     job = c.sbatch("--gres=gpu_mem:10G", "--hold")
     c.cancel(job)
-    comment = wait_for(lambda: c.sacct(job, "AdminComment"), "the job to reach sacct")
-    assert record_in(comment)[3:9] == (10240, 10240, None, None, None, None)
-    done = c.run("slurm-fraction", "report", "--json", "-j", job, check=False)
-    assert json.loads(done.stdout)["skipped"]["never_started"] == 1
+    wait_for(lambda: reported(c, job)["skipped"]["never_started"] == 1, "the job to reach sacct")
+    assert reported(c, job)["jobs"] == []
+
+
+def test_records_outlast_a_restart_of_slurmctld_with_no_agent_to_help(c):
+    array = c.sbatch(
+        "--gres=gpu_mem:10G", "--array=0-1", script='[ "$SLURM_ARRAY_TASK_ID" = 1 ] || sleep 600'
+    )
+    jobs = [f"{array}_1", c.sbatch("--gres=gpu_mem:10G", script="true")]
+    written = [c.record(job) for job in jobs]
+    for node in c.nodes:
+        c.stop(f"agent-{node}")
+    restart_slurmctld(c)
+    for field in ("AdminComment", "SystemComment"):
+        assert [c.record(job, field, timeout=0) for job in jobs] == written
+
+
+def test_a_note_in_admincomment_changes_no_request(c):
+    job = c.sbatch("--gres=gpu_mem:10G,gpu_mem_limit:40G", "--hold", script="true")
+    c.run("scontrol", "update", f"job={job}", "AdminComment=ticket 4711", user=c.admin)
+    c.run("scontrol", "release", job)
+    assert c.record(job)["limit_mib"] == "40960"
+    assert c.sacct(job, "AdminComment").startswith("ticket 4711 sf1:")
+
+
+def test_a_part_that_the_spool_cannot_take_stays_in_the_ledger(c):
+    job = c.sbatch("--gres=gpu_mem:10G", "-wn3", script=seen_holding(3) + "wait")
+    c.wait_output(job, "seen")
+    start = c.out("squeue", "-hj", job, "-o%S", env={"SLURM_TIME_FORMAT": "%s"})
+    # The spool writes its file under this name first, and so gets ENOSPC.
+    full = c.sandbox.state_dir("n3") / "spool" / f"{job}-{start}-0-n3.tmp"
+    full.symlink_to("/dev/full")
+    c.freeze("slurmdbd")
+    c.cancel(job)
+    assert "No space left on device" in c.log("agent-n3")
+    c.stop("agent-n3", signal.SIGKILL)
+    full.unlink()
+    c.start("agent-n3")
+    c.thaw("slurmdbd")
+    assert peak_gib(c.record(job)) == 3
 
 
 def test_each_array_task_and_each_component_has_its_own(c):
@@ -195,21 +249,20 @@ def test_fifty_records_outlast_slurmdbd_and_the_agent(c):
         assert peak_gib(record) == 1 if gib % 5 == 0 else record["peak_mib"] in ("0", "na")
 
 
-def test_beside_jobstats_neither_loses_anything(make_cluster):
-    c = make_cluster(
-        nodes=1,
-        slurm_conf="EpilogSlurmctld=@ETC@/jobstats",
-        files={"jobstats": JOBSTATS},
-        fraction={"record_field": "SystemComment"},
+@pytest.mark.parametrize("settings", [None, {"record_field": "SystemComment"}], ids=["default", "own field"])
+def test_beside_jobstats_neither_loses_anything_when_slurmctld_restarts(make_cluster, settings):
+    conf, files = "EpilogSlurmctld=@ETC@/jobstats", {"jobstats": JOBSTATS}
+    c = make_cluster(nodes=1, slurm_conf=conf, files=files, fraction=settings)
+    job, missed = (
+        c.sbatch("--gres=gpu_mem:10G", f"-J{name}", script=seen_holding(3)) for name in ("a", "missed")
     )
-    job = c.sbatch("--gres=gpu_mem:10G", script=seen_holding(3))
-    assert peak_gib(c.record(job, "SystemComment")) == 3
-    written = c.work / f"jobstats-{job}"
-    theirs = wait_for(lambda: written.exists() and written.read_text().strip(), "Jobstats to write")
-    assert theirs.upper().startswith("JS1:H4SI")
-    wait_for(lambda: c.sacct(job, "AdminComment") == theirs, "Jobstats' value to be in sacct")
-    time.sleep(Timing.watch + 2 * Timing.watch_beat)  # By then the agent has made its last change.
-    assert c.sacct(job, "AdminComment") == theirs
-    assert (
-        json.loads(c.out("slurm-fraction", "report", "--json", "-j", job))["jobs"][0]["peak_mib"] // GIB == 3
-    )
+    c.record(job, "SystemComment"), c.record(missed, "SystemComment")
+    wait_for((c.work / f"jobstats-{job}").exists, "Jobstats to write")
+    wait_for(lambda: c.sacct(job, "AdminComment").upper() == "JS1:H4SIABCDEF", "its value to be in sacct")
+    # Before 23.02 sacctmgr would change the case, so Jobstats writes to the database itself.
+    sql(c, f"update {JOBS} set admin_comment='JS1:H4sIAbCdEf' where id_job={job}")
+    restart_slurmctld(c)
+    assert c.sacct(job, "AdminComment") == "JS1:H4sIAbCdEf"
+    assert reported(c, job)["jobs"][0]["peak_mib"] // GIB == 3
+    if settings:
+        assert sql(c, f"select id_job from {JOBS} where admin_comment is null") == missed

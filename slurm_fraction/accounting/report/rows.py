@@ -149,17 +149,17 @@ class Rows:
             or (self._has_start and not start)
             or (state == "CANCELLED" and not (record and record.end))
         )
-        row = (
-            *(job_id.strip(), name.strip(), user.strip(), account.strip(), cluster, state),
-            *(submit, start, seconds, record, earlier, tres, never_started, ambiguous),
-        )
-        return tuple.__new__(Row, row)
+        names = (job_id.strip(), name.strip(), user.strip(), account.strip(), cluster, state)
+        rest = (submit, start, seconds, record, earlier, tres, never_started, ambiguous)
+        return tuple.__new__(Row, names + rest)
 
     def _records(self, row: list[str]) -> tuple[Record | None, list[Record] | None, str | None]:
         """The most complete record in any field, those of earlier runs, and any damage that matters."""
         best = earlier = damage = None
         for at in self._fields:
             text = row[at]
+            if not text:
+                continue
             if len(text) > LONGEST_COMMENT:
                 damage = f"a comment is longer than the limit of {LONGEST_COMMENT:,} characters"
                 continue

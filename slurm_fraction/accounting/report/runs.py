@@ -75,10 +75,9 @@ def runs_of(rows: Sequence[Row], shard_mib: int) -> tuple[list[Run], list[Record
         waiting.setdefault(restarts if None in starts else start, []).append(record)
     runs = []
     for at, (group, best) in enumerate(zip(groups, records)):
-        first = group[0]
-        if not (best and best.run[0]) and (
-            carried := waiting.get(first.start + shift if first.start else at)
-        ):
+        start = group[0].start
+        carried = (waiting.get(start) or waiting.get(start + shift)) if start else waiting.get(at)
+        if carried and not (best and best.run[0]):
             best = carried.pop()
         runs.append(Run(group, best) if best else _without_record(group, found, shard_mib))
     return runs, [record for records in waiting.values() for record in records]

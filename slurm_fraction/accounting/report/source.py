@@ -27,7 +27,7 @@ from slurm_fraction.slurm.sacct_table import SacctTable
 
 _QUICK_BYTES = 4 << 20
 #: Every job waits for this many others, in case it has another row. One that seems to waits longer.
-_LOOK_AHEAD = 1000
+_LOOK_AHEAD = 500
 #: What the waiting rows may take, in bytes. Past that, their jobs are reported as they stand.
 _MOST_HELD = 200 << 20
 _JOBS_PER_LOOK_UP = 1000
@@ -91,12 +91,13 @@ class Source:
         recent: Jobs = {}
         held: Jobs = {}
         size = 0
-        for row in rows:
+        for row in in_blocks(rows):
             key = (row.cluster, row.job_id, row.user)
-            job = held.get(key) or recent.setdefault(key, [])
-            if job or row.earlier:
+            if key in recent or key in held or row.earlier:
+                (held.get(key) or recent.setdefault(key, [])).append(row)
                 size += _bytes(row)
-            job.append(row)
+            else:
+                recent[key] = [row]
             if len(recent) == 2 * _LOOK_AHEAD:
                 for key in list(islice(recent, _LOOK_AHEAD)):
                     job = recent.pop(key)
@@ -112,11 +113,11 @@ class Source:
 
     def _of_lone_row(self, row: Row) -> Usage | None:
         """A shortcut for most jobs: one row, with its finished record."""
-        record = row.record
-        if record is None or row.never_started or row.state in UNFINISHED:
+        _, _, _, _, _, state, _, start, seconds, record, _, _, never_started, _ = row
+        if record is None or never_started or state in UNFINISHED:
             return next(self._of_job([row], [row]), None)
-        advised = advice.next_mib(record, row.state, row.seconds, self.assume.min_mib)
-        return self._usage(row, row, record, [(row.start, row.seconds, record.gpus)], record, advised)
+        advised = advice.next_mib(record, state, seconds, self.assume.min_mib)
+        return self._usage(row, row, record, ((start, seconds, record.gpus),), record, advised)
 
     def _of_jobs(self, jobs: Jobs) -> Iterator[Usage]:
         """A job's other rows may lie outside what sacct was asked for, and are then looked up."""
@@ -164,13 +165,14 @@ class Source:
         job_id, name, user, account, _, _, submit, start, _, _, _, _, _, ambiguous = first
         selection, state = self._selection, last.state
         elapsed, gpu_seconds = _totals(spans)
-        if selection.filters_runs and not selection.admits(state, start, elapsed):
+        filtered = selection.filters_runs
+        if filtered and not selection.admits(state, start, elapsed):
             return None
         if state in UNFINISHED and not (selection.until and elapsed is not None):
             self.skipped.running += 1
             return None
         wait = (start - submit if start > submit else 0) if start and submit else None
-        if selection.filters_runs and start:
+        if filtered and start:
             clipped = [
                 (begin, selection.within(begin or start, length), gpus) for begin, length, gpus in spans
             ]
@@ -180,7 +182,15 @@ class Source:
         self.jobs += 1
         self.ambiguous += ambiguous or last.ambiguous
         values = (
-            *(job_id, name, user, account, state, start, elapsed, wait, record),
+            job_id,
+            name,
+            user,
+            account,
+            state,
+            start,
+            elapsed,
+            wait,
+            record,
             (record.req_mib / gpu_mib if record.req_mib < gpu_mib else 1) if gpu_mib else None,
             None if gpu_seconds is None else gpu_seconds / 3600,
             finding_of(record),

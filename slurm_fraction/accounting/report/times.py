@@ -20,7 +20,7 @@ def times_of(texts: Sequence[str], record: Record | None) -> Times:
     """
     start_text, submit_text, end_text, elapsed_text, suspended_text = texts
     start, submit, end = parse_time(start_text), parse_time(submit_text), parse_time(end_text)
-    repeated = RepeatedTime in (type(start), type(submit), type(end))
+    repeated = type(start) is RepeatedTime or type(end) is RepeatedTime or type(submit) is RepeatedTime
     if start and end and not repeated:
         return submit, start, end - start if end >= start else None, False
     elapsed = parse_duration(elapsed_text) + parse_duration(suspended_text or "0") if elapsed_text else None

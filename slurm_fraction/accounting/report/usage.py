@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from slurm_fraction.record import Record
 from slurm_fraction.sizes import format_mib
+
+_T = TypeVar("_T")
 
 NO_GPU = "no GPU"
 
@@ -51,7 +53,8 @@ class Usage(NamedTuple):
         hours, share, sm_pct = self.held_hours, self.share, self.record.sm_pct
         if hours is None or share is None or sm_pct is None:
             return None
-        return hours * max(1 - max(share, sm_pct / 100), 0)
+        taken = share if 100 * share > sm_pct else sm_pct / 100
+        return hours * (1 - taken) if taken < 1 else 0
 
     @property
     def peak_pct(self) -> float | None:
@@ -99,9 +102,9 @@ def _per_node(record: Record) -> int:
     return max(record.gpus // (record.number("nodes") or 1), 1)
 
 
-def in_blocks(usages: Iterator[Usage]) -> Iterator[Usage]:
-    """The same jobs, fetched ahead. A stage that runs many times in a row takes a quarter less time."""
-    return chain.from_iterable(iter(lambda: list(islice(usages, 250)), []))
+def in_blocks(items: Iterator[_T]) -> Iterator[_T]:
+    """The same items, fetched ahead. A stage that runs many times in a row takes a quarter less time."""
+    return chain.from_iterable(iter(lambda: list(islice(items, 250)), []))
 
 
 def finding_of(record: Record) -> str:

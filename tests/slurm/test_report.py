@@ -1,0 +1,148 @@
+"""`report` on real jobs: live, from a saved file, and beside sreport."""
+
+import json
+import time
+from datetime import datetime, timedelta
+
+import pytest
+from support.cluster import wait_for
+from support.database import EVENTS, JOBS, sql
+from support.holding import seen_holding
+
+GIB = 1024
+UNIX = {"SLURM_TIME_FORMAT": "%s"}
+SAVED = "JobID,JobName,User,Account,State,Submit,Start,End,AllocTRES,AdminComment,SystemComment"
+
+
+@pytest.fixture(scope="module")
+def c(make_module_cluster):
+    c = make_module_cluster(nodes=2)
+    c.run("sacctmgr", "-i", "add", "account", "lab", user=c.admin)
+    c.run("sacctmgr", "-i", "add", "user", c.alice, "account=lab", user=c.admin, check=False)
+    wait_for(
+        lambda: c.alice in c.out("scontrol", "show", "assoc_mgr", "flags=assoc", user=c.admin), "the user"
+    )
+    return c
+
+
+def live(c, *options):
+    return json.loads(c.out("slurm-fraction", "report", "--json", *options, check=False))
+
+
+def reported(c, job, *options, columns=SAVED):
+    """The job's runs, which a saved file must give just as sacct does."""
+    found = live(c, "-j", job, *options)
+    saved = c.out("sacct", "-XDP", "-j", job, "-o", columns)
+    from_file = json.loads(c.out("slurm-fraction", "report", "-", "--json", *options, input=saved))
+    assert (from_file["jobs"], from_file["total"]) == (found["jobs"], found["total"])
+    return found["jobs"]
+
+
+def times(c, job, field):
+    argv = ("sacct", "-nXDP", "-j", job, "-o", field)
+    return [int(text) for text in c.out(*argv, env=UNIX).split()]
+
+
+def let_a_second_pass():
+    second = int(time.time())
+    wait_for(lambda: time.time() > second + 2)
+
+
+def test_a_suspended_job_is_counted_for_as_long_as_it_held_its_memory(c):
+    job = c.sbatch("--gres=gpu_mem:60G", script="echo up; sleep 600")
+    c.wait_output(job, "up")
+    c.run("scontrol", "suspend", job, user=c.admin)
+    let_a_second_pass()
+    c.run("scontrol", "resume", job, user=c.admin)
+    c.cancel(job)
+    c.record(job)
+    (start,), (end,), (elapsed,) = (times(c, job, field) for field in ("Start", "End", "ElapsedRaw"))
+    assert elapsed < end - start
+    assert [run["gib_hours"] for run in reported(c, job)] == [round(60 * (end - start) / 3600, 4)]
+
+
+@pytest.mark.parametrize("columns", [SAVED, SAVED.replace("AllocTRES,", "")])
+def test_a_job_that_shrank_is_one_job_at_each_size_in_turn(c, columns):
+    job = c.sbatch("--gres=gpu_mem:10G", "-N2", script="echo up; sleep 600")
+    c.wait_output(job, "up")
+    let_a_second_pass()
+    c.run("scontrol", "update", f"job={job}", "NumNodes=1")
+    let_a_second_pass()
+    c.cancel(job)
+    c.record(job, "SystemComment")
+    start, (shrunk, end) = times(c, job, "Start")[0], times(c, job, "End")
+    expected = round(10 * (2 * (shrunk - start) + (end - shrunk)) / 3600, 4)
+    assert [run["gib_hours"] for run in reported(c, job, columns=columns)] == [expected]
+
+
+def test_every_run_of_requeued_jobs_is_reported_and_the_advice_holds_them_all(c):
+    task = c.write("task", "#!/bin/bash\ngib=$1\n" + seen_holding("$gib") + "kill %1")
+    script = f"run=${{SLURM_RESTART_COUNT:-0}}\nsrun {task} $((8 - 2 * run))\n"
+    script += '[ "$run" = 3 ] || { scontrol requeue "$SLURM_JOB_ID"; sleep 600; }'
+    jobs = [c.sbatch("--gres=gpu_mem:20G", "--requeue", f"-N{nodes}", script=script) for nodes in (1, 1, 2)]
+
+    def completed():
+        for job in jobs:
+            begins = c.out("squeue", "-h", "-tPD", "-j", job, "-OEligibleTime", env=UNIX)
+            if begins.isdecimal() and int(begins) > time.time() + 10:
+                c.hurry(job, check=False)
+        return all(c.state(job) == "COMPLETED" for job in jobs)
+
+    wait_for(completed, "the last runs", 280)
+    for job in jobs:
+        c.record(job)
+        wait_for(lambda job=job: all(run["end"] for run in live(c, "-j", job)["jobs"]), "every run's figures")
+        runs = reported(c, job)
+        assert [(run["peak_mib"] // GIB, run["next_gres"]) for run in runs] == [
+            (gib, "gpu_mem:10G") for gib in (8, 6, 4, 2)
+        ]
+        # This period ends before the rows that may carry the first run's figures.
+        until = datetime.fromtimestamp(runs[0]["start"] + 1).isoformat()
+        (first,) = reported(c, job, "-E", until)
+        assert (first["peak_mib"], first["next_gres"]) == (runs[0]["peak_mib"], "gpu_mem:10G")
+
+
+def test_months_agree_with_sreport(c):
+    plain = c.sbatch("--gres=gpu_mem:5G", "-Jmonthly", script="true")
+    c.record(plain)
+    c.wait_accounted(plain)
+    # The sandbox has no past, so the job is moved into one: two days around the end of a month.
+    this_month = datetime.now().replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+    first = (this_month - timedelta(1)).replace(day=1)
+    days = [first + timedelta(days) for days in (-2, 0, 2)]
+    start, end = (int((first + timedelta(days)).timestamp()) for days in (-1, 1))
+    moved = f"time_submit={start}, time_eligible={start}, time_start={start}, time_end={end}"
+    sql(c, f"update {JOBS} set {moved} where id_job={plain}")
+    sql(c, f"update {EVENTS} set time_start={start - 86400} where node_name=''")
+    since, middle, until = (day.isoformat() for day in days)
+    c.run("sacctmgr", "-i", "rollup", since, until, user=c.admin)
+    for period in ((since, middle), (middle, until), (since, until)):
+        report = ("cluster", "AccountUtilizationByUser", f"start={period[0]}", f"end={period[1]}")
+        rows = c.out(
+            "sreport", "-nP", "-tseconds", "-Tgres/shard", *report, "format=Login,Used", user=c.admin
+        )
+        shard_seconds = int(dict(row.split("|") for row in rows.splitlines())[c.alice])
+        window = ("-S", period[0], "-E", period[1])
+        assert live(c, *window)["total"]["gib_hours"] == shard_seconds / 4 / 3600 > 0
+        assert len(reported(c, plain, *window)) == 1
+
+
+def test_a_period_finds_a_runs_record_on_a_row_that_lies_outside_it(c):
+    script = '[ "$SLURM_RESTART_COUNT" ] && exit\n' + seen_holding(3) + "wait"
+    job = c.sbatch("--gres=gpu_mem:10G", "--requeue", "-wn1", script=script)
+    c.wait_output(job, "seen")
+    c.stop("agent-n1")  # Its part then arrives after the next run's row.
+    c.run("scontrol", "requeue", job)
+    c.wait_state(job, "PENDING")
+    c.run("scontrol", "update", f"job={job}", "ReqNodeList=n2", "StartTime=now+2", user=c.admin)
+    c.wait_ended(job)
+    c.wait_accounted(job)
+    c.start("agent-n1")
+    wait_for(
+        lambda: c.out("sacct", "-nXDP", "-j", job, "-oSystemComment").count(";end=") == 2, "both records"
+    )
+    # No query by time finds a row that has no eligible time, as that of a held job.
+    sql(c, f"update {JOBS} set time_eligible=0 where id_job={job} order by time_submit desc limit 1")
+    (first,) = [run for run in live(c, "-S", "now-1hour")["jobs"] if run["job_id"] == job]
+    assert first["state"] == "REQUEUED"
+    assert (first["peak_mib"] or first["seen_mib"]) // GIB == 3

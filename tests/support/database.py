@@ -1,0 +1,11 @@
+"""A sandbox's own accounting database, for what sacct cannot show and Slurm cannot be made to do."""
+
+from slurm_fraction.sandbox import host
+from slurm_fraction.sandbox.site_files import CLUSTER
+
+JOBS, EVENTS = f"{CLUSTER}_job_table", f"{CLUSTER}_event_table"
+
+
+def sql(c, statement):
+    socket = f"--socket={c.sandbox.private}/mariadb.sock"
+    return c.out(host.program("mariadb"), "--no-defaults", socket, "-NBe", statement, CLUSTER, user=c.admin)
