@@ -35,7 +35,7 @@ class Run:
     submit_time: int = 0
 
     def is_named_by(self, record: Record) -> bool:
-        return (record.number("run"), record.number("restarts") or 0) == (self.start_time, self.restart_count)
+        return record.run == (self.start_time, self.restart_count)
 
 
 @dataclass(frozen=True)
@@ -55,3 +55,7 @@ class Part:
     end: End
     #: What one whole GPU offers: all its shards. Reports take the job's share of the GPU from it.
     gpu_mib: int | None = None
+    #: The most that was seen on any GPU, where `peak_mib` is None because the job may have used more.
+    seen_mib: int | None = None
+    #: The job ran out of GPU memory, whatever its exit status.
+    oom: bool = False

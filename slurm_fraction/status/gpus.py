@@ -71,7 +71,7 @@ class Gpu:
 
 def request_of(job: QueuedJob) -> Record | None:
     try:
-        return record_in(job.admin_comment)
+        return record_in(job.submitted_record)
     except FractionError:
         return None
 

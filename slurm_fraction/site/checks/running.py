@@ -70,7 +70,7 @@ def database(site: Subject) -> Iterator[Finding]:
         problem = f"{len(escaped) - _MOST_LISTED} more limits on gres/gpu have no equivalent in gres/shard"
         yield Finding("gpu-limit", "slurmdbd", problem, "`slurm-fraction configure` lists them all")
     if re.search(r"(?mi)^JS1:", comments):
-        problem = "recent jobs hold Jobstats' data in AdminComment, where it erases our records"
+        problem = "recent jobs hold the data of Jobstats, which needs AdminComment to itself"
         yield Finding("jobstats", "slurmdbd", problem, JOBSTATS_REMEDY)
 
 
