@@ -24,13 +24,18 @@ _JOB_SECONDS = 60
 _UNFINISHED = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING")
 
 
+def _leave_settings_alone(sandbox: Sandbox) -> None:
+    with sandbox.fraction_yaml.open("a") as settings:
+        settings.write("nvml_accounting: false\n")
+
+
 @contextlib.contextmanager
 def start(work: Path, mode: str) -> Iterator[Cluster]:
     """Only the first GPU is Slurm's, so that all jobs meet on it."""
     gpus = RealGpus(os.environ.get("GPU_KIT_DEVICE_DIR", Options.device_dir))
     options = replace(gpus.options(Options()), gpus=1, sm_gpus=int(mode == "sm"))
     directory = Path(tempfile.mkdtemp(prefix=f"sandbox-{mode}-", dir=work))
-    sandbox = lifecycle.up(directory, options, owner=os.getpid())
+    sandbox = lifecycle.up(directory, options, edit=_leave_settings_alone, owner=os.getpid())
     try:
         yield Cluster(work, sandbox, mode, gpus.devices[0].uuid)
     finally:

@@ -123,6 +123,8 @@ class Config:
     record_field: RecordField = "AdminComment"
     #: Seconds between the watchdog's looks at each GPU, which are also the usage samples.
     sample_interval: float = 0.5
+    #: Whether the agent turns on NVML's accounting mode, which shows peaks that fall between samples.
+    nvml_accounting: bool = True
     #: `HOST:PORT` of the agent's Prometheus endpoint; None keeps it off.
     metrics_listen: str | None = None
     mps: Mps = Mps()

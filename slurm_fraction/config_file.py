@@ -234,6 +234,7 @@ _TOP: _Keys = {
     "placement": ("placement", lambda v: v.choice(["pools", "planner"])),
     "record_field": ("record_field", lambda v: v.choice(get_args(RecordField))),
     "sample_interval": ("sample_interval", _seconds),
+    "nvml_accounting": ("nvml_accounting", Value.flag),
     "metrics_listen": ("metrics_listen", _listen),
     "mps": ("mps", _mps),
     "planner": ("planner", _planner),

@@ -61,6 +61,10 @@ class Admission:
         """The best on offer. Raises if a fraction cannot run on this GPU. The caller holds its lock."""
         if obstacle := device.obstacle():
             raise FractionError(f"{device.uuid} cannot be shared: {obstacle}")
+        if self._config.nvml_accounting and not device.keeps_accounts():
+            for job in self._ledger.running_on(device.uuid):
+                job.share(device.uuid).usage.accounted = False
+            device.start_accounts()
         obstacle = self._caps.obstacle(device)
         if obstacle and self._config.enforcement == "hard":
             raise FractionError(f"the site demands the hard level, which {self._node} lacks: {obstacle}")
@@ -90,16 +94,27 @@ class Admission:
         run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
         layout = self._supervisor.choose(request, level, uuids)
         for share in shares:
-            share.overhead_mib = self._overhead(share.uuid, level, layout)
-        return Job(run, found.uid, request, level, layout, shares, self._boot_id, time.time())
+            self._apply_trial(share, level, layout)
+        job = Job(run, found.uid, request, level, layout, shares, self._boot_id, time.time(), gid=found.gid)
+        job.output = list(found.output) if nodes[0] == self._node else []
+        return job
 
-    def _overhead(self, uuid: str, level: Level, layout: Layout) -> int:
+    def _apply_trial(self, share: Share, level: Level, layout: Layout) -> None:
         """Raises if no client can run on this GPU."""
+        uuid, device = share.uuid, self._gpus.device(share.uuid)
         neighbours = self._ledger.running_on(uuid)
         if neighbours and not self._trials.passed(uuid) and not self._trials.in_doubt(uuid):
             # An earlier agent has tried this GPU, and another trial would disturb its jobs.
-            return neighbours[0].share(uuid).overhead_mib
-        trial = self._trials.require(self._gpus.device(uuid), level)
+            like = neighbours[0].share(uuid)
+            share.overhead_mib, share.usage.accounted = like.overhead_mib, like.usage.accounted
+            return
+        trial = self._trials.require(device, level)
         if level is Level.WATCHED:
-            return trial.server_mib + trial.excess_mib
-        return trial.server_mib if layout is Layout.OWN_SERVER else 0
+            share.overhead_mib = trial.server_mib + trial.excess_mib
+        elif layout is Layout.OWN_SERVER:
+            share.overhead_mib = trial.server_mib
+        share.usage.accounted = device.keeps_accounts() and (
+            layout in (Layout.NONE, Layout.PLAIN)
+            or trial.credited == "client"
+            or (trial.credited == "server" and layout in (Layout.OWN_DAEMON, Layout.OWN_SERVER))
+        )

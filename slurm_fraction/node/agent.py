@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from slurm_fraction.accounting.part import End, Part
 from slurm_fraction.config import Config
 from slurm_fraction.errors import FractionError, describe
-from slurm_fraction.node import whole_gpus
+from slurm_fraction.node import output, whole_gpus
 from slurm_fraction.node.admission import Admission, boot_id
 from slurm_fraction.node.background import Background
 from slurm_fraction.node.caps import Caps, LevelUnknown
@@ -76,6 +76,7 @@ class Agent:
         for job in ledger.running():
             for share in job.shares:
                 share.usage.incomplete = True
+                share.usage.accounted &= job.boot_id == boot_id()
             if job.boot_id != boot_id():
                 job.cgroup = None
                 self._close(job, End.LOST)
@@ -211,8 +212,9 @@ class Agent:
         with self.gpus.locked(uuids):
             job = self.admission.decide(found, request, shares)
             for share in shares:
-                # It is running already, and its ledger entry was lost.
-                share.usage.incomplete = self.directory(job.id).has(ENV)
+                if self.directory(job.id).has(ENV):
+                    # It is running already, and its ledger entry was lost.
+                    share.usage.incomplete, share.usage.accounted = True, False
             self.ledger.add(job)
         sizes = ", ".join(f"{format_mib(share.mib)} of {share.uuid}" for share in shares)
         log.info(
@@ -253,11 +255,14 @@ class Agent:
         self._clean_up(job)
 
     def _finish_unreleased(self, job: Job) -> None:
-        self._finish(job, None if self.directory(job.id).has(RELEASED) else End.LOST)
+        """A job that was never let start has lost nothing, and may have had no directory for its epilog."""
+        directory = self.directory(job.id)
+        self._finish(job, End.LOST if directory.has(ENV) and not directory.has(RELEASED) else None)
 
     def _finish(self, job: Job, end: End | None = None) -> None:
         if not job.ending:
             self.enforcer.take_last_sample(job)
+            job.oom = output.tells_of_refusal(job)
             self._close(job, end)
         self._clean_up(job)
 

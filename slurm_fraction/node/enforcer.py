@@ -226,7 +226,7 @@ class Enforcer:
                 holding = self._watchdog.look(share.uuid, closing=True).holdings.get(job.id)
             except FractionError as error:
                 log.error("job %d: no last sample: %s", job.id, describe(error))
-                share.usage.incomplete = True
+                share.usage.incomplete, share.usage.accounted = True, False
                 continue
             if holding and (
                 left := [p for p in holding.processes if self._steps.job_of(p) in (job.id, None)]

@@ -9,6 +9,8 @@ from typing import Any
 from slurm_fraction.accounting.part import End, Part, Run
 from slurm_fraction.request import Level, Mode, Request
 
+_NOISE_MIB = 64
+
 
 class Layout(str, Enum):
     """Which MPS processes stand between a job and its GPUs."""
@@ -35,12 +37,23 @@ class Usage:
     mib_seconds: float = 0
     sm_seconds: float = 0
     sm_pct_seconds: float = 0
-    #: Some use may have gone unseen, so having seen none does not mean that there was none.
+    #: The samples have a gap.
     incomplete: bool = False
+    #: NVML's accounts show all that its processes ever held, so a gap hides no peak.
+    accounted: bool = False
+    #: The most that it can have held, by those accounts that there are.
+    most_mib: int = 0
+
+    @property
+    def peak_is_known(self) -> bool:
+        """Whether it cannot have held clearly more than `peak_mib`. Samples alone never show a zero."""
+        if self.most_mib > self.peak_mib + max(self.peak_mib // 20, _NOISE_MIB):
+            return False
+        return self.accounted or (self.peak_mib > 0 and not self.incomplete)
 
     @property
     def measured(self) -> bool:
-        return self.peak_mib > 0 or (self.seconds > 0 and not self.incomplete)
+        return self.peak_mib > 0 or self.peak_is_known
 
     @property
     def avg_mib(self) -> float | None:
@@ -105,6 +118,11 @@ class Job:
     ending: bool = False
     #: It was turned away before it ran, so it has no figures.
     refused: bool = False
+    #: The files of a batch job's output, on its first node, and the group to read them with.
+    output: list[str] = field(default_factory=list)
+    gid: int = 0
+    #: That output tells of GPU memory that it was refused.
+    oom: bool = False
 
     @property
     def id(self) -> int:
@@ -126,6 +144,7 @@ class Job:
         usages = [share.usage for share in self.shares]
         largest = max(self.shares, key=lambda share: share.mib)
         peak = max(usage.peak_mib for usage in usages)
+        known = all(usage.peak_is_known for usage in usages)
         return Part(
             run=self.run,
             node=node,
@@ -134,11 +153,13 @@ class Job:
             gpus=len(self.shares),
             req_mib=largest.mib,
             limit_mib=largest.limit_mib,
-            peak_mib=peak if peak or all(usage.measured for usage in usages) else None,
+            peak_mib=peak if known else None,
             avg_mib=_mean([usage.avg_mib for usage in usages]),
             sm_pct=_mean([usage.sm_pct for usage in usages]),
             end=self.end,
             gpu_mib=largest.gpu_mib,
+            seen_mib=None if known else peak or None,
+            oom=self.oom,
         )
 
     def to_stored(self) -> dict[str, Any]:

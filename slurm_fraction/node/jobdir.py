@@ -57,7 +57,8 @@ class JobDir:
         """Replace whatever word there was."""
         unfinished = self.path / f".{name}.{os.getpid()}"
         unfinished.write_text("".join(f"{line}\n" for line in lines))
-        self.forget(*{ENV, REFUSED, UNDECIDED, RELEASED} - {name})
+        # An epilog may run while the agent puts a limit in place, and its word must last.
+        self.forget(*{ENV, REFUSED, UNDECIDED, RELEASED} - {name, RELEASED if name == ENV else name})
         unfinished.replace(self.path / name)
 
     def forget(self, *names: str) -> None:

@@ -7,9 +7,11 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from slurm_fraction.node.job import Job, Layout, Usage
+from slurm_fraction.node.job import Job, Usage
 from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.peaks import Holder, Peaks
 from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.nvidia.daemon import SERVER
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.processes import Process
 from slurm_fraction.request import Mode
@@ -19,8 +21,12 @@ from slurm_fraction.slurm.steps import Steps
 _SM_INTERVAL = 2.0
 #: A look that comes this much early still counts, or it would often be put off by a whole beat.
 _JITTER = 0.04
-#: A longer pause between samples is a gap, which is left out of the averages.
+#: A look that comes later than this leaves a gap in which a peak can hide.
+_LATE = 1.0
+#: A longer pause between samples is left out of the averages.
 _LONGEST_PAUSE = 5.0
+#: NVML's accounts are read this often, lest it forget some, and at each job's end.
+_ACCOUNTS_INTERVAL = 30.0
 
 
 @dataclass
@@ -48,12 +54,17 @@ class Sample:
 class _Owner:
     process: Process
     job: Job | None
-    #: The job's own MPS server. The SMs that it uses are the job's, and its memory is the driver's.
+    #: An MPS server, the job's own or a shared one. Its SM use is the job's, and its memory is not.
     is_server: bool = False
 
 
 class Sampler:
-    def __init__(self, device: Device, ledger: Ledger, steps: Steps, supervisor: Supervisor) -> None:
+    def __init__(
+        self, device: Device, ledger: Ledger, steps: Steps, supervisor: Supervisor, interval: float
+    ) -> None:
+        self._gap = interval + _LATE
+        self._longest_pause = max(_LONGEST_PAUSE, self._gap)
+        self._peaks = Peaks(device)
         self._device = device
         self._ledger = ledger
         self._steps = steps
@@ -62,23 +73,27 @@ class Sampler:
         self._owners: dict[int, _Owner] = {}
         #: Also those that have exited since the last utilisation sample.
         self._recent_owners: dict[int, _Owner] = {}
-        self._sampled_at = self._sm_sampled_at = self._unchanged_at = time.time()
+        self._sampled_at = self._sm_sampled_at = self._unchanged_at = self._settled_at = time.time()
         self._used_bytes: int | None = None
         self.latest = Sample({}, 0, [], [], [])
         self.sm_pct: dict[int, float] = {}
 
     def is_current(self) -> bool:
-        return time.time() - self._sampled_at <= _LONGEST_PAUSE
+        return time.time() - self._sampled_at <= self._longest_pause
 
     def _sm_is_due(self, now: float) -> bool:
         return abs(now - self._sm_sampled_at) >= _SM_INTERVAL - _JITTER
+
+    @property
+    def _looked_at(self) -> float:
+        return max(self._sampled_at, self._unchanged_at)
 
     def has_news(self) -> bool:
         """Whether a sample is worth its cost. While the GPU's total stands still, one in 2 s will do."""
         used, before = self._device.used_bytes(), self._used_bytes
         self._used_bytes = used
         now = time.time()
-        if used is None or used != before or self._sm_is_due(now):
+        if used is None or used != before or self._sm_is_due(now) or now - self._looked_at > self._gap:
             return True
         self._unchanged_at = now
         return False
@@ -91,6 +106,8 @@ class Sampler:
                 return _Owner(process, job, is_server=True)
         # Without cgroups a process can leave its job's tree, but it cannot leave its user.
         uid = process.real_uid()
+        if uid == os.getuid() and process.name == SERVER[:15]:
+            return _Owner(process, None, is_server=True)
         candidates = [job for job in jobs if job.uid == uid != os.getuid()]
         if len(candidates) == 1:
             return _Owner(process, candidates[0])
@@ -107,12 +124,18 @@ class Sampler:
             self._follow_processes(held, jobs, sample, recheck_strangers=sm_due)
             for pid, mib in held.items():
                 sample.used_mib += mib or 0
-                owner = self._owners.get(pid)
+                if owner := self._owners.get(pid):
+                    self._peaks.holders[pid] = Holder(owner.job, (mib or 0) if owner.is_server else None)
                 if owner and owner.job and not owner.job.ending:
                     self._count(owner, owner.job, mib, sample)
             for job in jobs:
                 self._add_memory(job, sample.holdings[job.id].mib, now)
             self._sampled_at = now
+            self._peaks.highest_mib = max(self._peaks.highest_mib, sample.used_mib)
+            if closing or abs(now - self._settled_at) > _ACCOUNTS_INTERVAL:
+                self._settled_at = now
+                self._peaks.holders.update(dict.fromkeys(self._supervisor.trial_pids, Holder(None)))
+                self._peaks.settle(jobs, held)
             if sm_due:
                 self._add_utilisation(jobs, now)
             self.latest = sample
@@ -129,7 +152,6 @@ class Sampler:
             owner = self._owners.pop(pid)
             if owner.job and not owner.is_server:
                 sample.left.append((owner.job, pid))
-                self._raise_peak(owner.job, self._device.peak_mib(pid) or 0)
         for pid in held:
             known = self._owners.get(pid)
             # A stranger can be adopted into a job later.
@@ -141,31 +163,25 @@ class Sampler:
                     sample.strangers.append(pid)
 
     def _count(self, owner: _Owner, job: Job, mib: int | None, sample: Sample) -> None:
-        if mib is None or (owner.is_server and job.layout is Layout.OWN_DAEMON):
-            # Such a server starts with the job's first client, which may have been too quick to see.
+        if mib is None:
             self._usage(job).incomplete = True
         if not owner.is_server:
             holding = sample.holdings.get(job.id) or sample.holdings.setdefault(job.id, Holding(job))
             holding.processes.append(owner.process)
             holding.mib += mib or 0
 
-    def _raise_peak(self, job: Job, mib: int) -> None:
-        usage = self._usage(job)
-        if mib > usage.peak_mib and not job.ending:
-            usage.peak_mib = mib
-            self._ledger.save(job)
-
     def _add_memory(self, job: Job, mib: int, now: float) -> None:
         usage = self._usage(job)
         seconds = now - max(self._sampled_at, job.admitted_at)
-        if 0 <= seconds <= _LONGEST_PAUSE:
+        usage.incomplete |= not 0 <= now - max(self._looked_at, job.admitted_at) <= self._gap
+        if 0 <= seconds <= self._longest_pause:
             before = self.latest.holdings.get(job.id)
             changed_for = min(seconds, max(0.0, now - self._unchanged_at))
             usage.seconds += seconds
             usage.mib_seconds += mib * changed_for + (before.mib if before else 0) * (seconds - changed_for)
-        else:
-            usage.incomplete = True
-        self._raise_peak(job, mib)
+        if mib > usage.peak_mib and not job.ending:
+            usage.peak_mib = mib
+            self._ledger.save(job)
 
     def _add_utilisation(self, jobs: list[Job], now: float) -> None:
         since, self._sm_sampled_at = self._sm_sampled_at, now

@@ -109,7 +109,9 @@ class Watchdog:
 
     def _sampler(self, uuid: str) -> Sampler:
         if uuid not in self.samplers:
-            fresh = Sampler(self._gpus.device(uuid), self._ledger, self._steps, self._supervisor)
+            fresh = Sampler(
+                self._gpus.device(uuid), self._ledger, self._steps, self._supervisor, self._interval
+            )
             self.samplers.setdefault(uuid, fresh)
         return self.samplers[uuid]
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import pynvml
 
@@ -16,6 +17,8 @@ from slurm_fraction.errors import FractionError
 from slurm_fraction.sizes import MIB
 
 CALL_TIMEOUT = 10.0
+#: The driver forgets the oldest accounts beyond these.
+ACCOUNTS_KEPT = 4000
 
 _NO_LIMIT = (1 << 64) - 1
 _NOT_OFFERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
@@ -90,6 +93,18 @@ class Limit:
 
 
 NO_LIMIT = Limit(0, None)
+
+
+class Account(NamedTuple):
+    """The most that a process ever held, and its life in Unix time."""
+
+    peak_mib: int
+    start: float
+    end: float
+
+    @property
+    def running(self) -> bool:
+        return self.end == math.inf
 
 
 class Device:
@@ -188,12 +203,33 @@ class Device:
                 seen.setdefault(sample.pid, []).append(sample.smUtil)
         return {pid: sum(values) / len(values) for pid, values in seen.items()}
 
-    def peak_mib(self, pid: int) -> int | None:
-        """The most that a process ever held. Known only while the GPU's accounting mode is on."""
+    def keeps_accounts(self) -> bool:
+        """Whether accounting mode is on."""
+        ask = pynvml.nvmlDeviceGetAccountingMode
+        return bool(self._call("read its accounting mode", lambda: _if_offered(ask, self._handle)))
+
+    def start_accounts(self) -> None:
+        """Turn accounting mode on, where the GPU has it. It lasts until the driver is unloaded."""
         with contextlib.suppress(NvmlError):
-            stats = self._call("read a peak", lambda: pynvml.nvmlDeviceGetAccountingStats(self._handle, pid))
-            return None if stats.maxMemoryUsage is None else int(-(-stats.maxMemoryUsage // MIB))
-        return None
+            self._call("turn accounting on", lambda: pynvml.nvmlDeviceSetAccountingMode(self._handle, 1))
+
+    def accounts(self, known: Mapping[int, Account]) -> dict[int, Account]:
+        """By pid, for running and recent processes. Those that had ended in `known` are not read again."""
+
+        def read() -> dict[int, Account]:
+            pids = _if_offered(pynvml.nvmlDeviceGetAccountingPids, self._handle) or ()
+            ended = {pid: known[pid] for pid in pids if pid in known and not known[pid].running}
+            return {pid: ended.get(pid) or self._account(pid) for pid in pids}
+
+        return self._call("read its accounts", read)
+
+    def _account(self, pid: int) -> Account:
+        stats = pynvml.nvmlDeviceGetAccountingStats(self._handle, pid)
+        if stats.maxMemoryUsage is None:
+            raise NvmlError(f"{self.uuid} does not account for memory")
+        start = stats.startTime / 1e6
+        end = math.inf if stats.isRunning else start + stats.time / 1e3
+        return Account(-(-stats.maxMemoryUsage // MIB), start, end)
 
     def offers_limits(self) -> bool:
         """Whether the driver and pynvml have the calls for cgroup limits. Only setting one shows more."""

@@ -6,11 +6,12 @@ import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from slurm_fraction.nvidia.client import STEP_MIB, Client, ClientError
 from slurm_fraction.nvidia.daemon import MpsError
 from slurm_fraction.nvidia.mps2 import Mps2
-from slurm_fraction.nvidia.nvml import Device
+from slurm_fraction.nvidia.nvml import Device, NvmlError
 
 #: The most that a CUDA context takes. It is also the trial's limit.
 CONTEXT_MIB = 1024
@@ -28,12 +29,23 @@ class Trial:
     #: By how much the client's figure was above its limit.
     excess_mib: int = 0
     listed_as_client: bool = False
+    #: Whose account had the client's memory, if accounting mode was on.
+    credited: Literal["client", "server"] | None = None
 
 
 def client_of(pipe_dir: Path, uuid: str) -> Client:
     env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
     env.update(CUDA_MPS_PIPE_DIRECTORY=str(pipe_dir), CUDA_VISIBLE_DEVICES=uuid)
     return Client(env, timeout=_TIMEOUT)
+
+
+def _credited(
+    device: Device, client: int, server: int, mib: int | None
+) -> Literal["client", "server"] | None:
+    with contextlib.suppress(NvmlError):
+        enough = {pid for pid, account in device.accounts({}).items() if mib and account.peak_mib > mib / 2}
+        return "client" if client in enough else "server" if server in enough else None
+    return None
 
 
 def without_mps(scratch: Path, device: Device) -> Trial:
@@ -55,7 +67,10 @@ def under_mps(scratch: Path, device: Device, multiuser: bool) -> Trial:
                 raise ClientError("it did not reach MPS")
             held = device.processes()
             excess = max(0, (held.get(client.pid) or 0) - CONTEXT_MIB)
-            return Trial(held.get(servers[0]) or _SERVER_MIB, excess, device.is_mps_client(client.pid))
+            credited = _credited(device, client.pid, servers[0], held.get(client.pid))
+            return Trial(
+                held.get(servers[0]) or _SERVER_MIB, excess, device.is_mps_client(client.pid), credited
+            )
     except ClientError as error:
         raise MpsError(f"{error}. The MPS daemon's log ends: {mps.daemon.last_words()}") from None
     finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -52,6 +53,9 @@ class Job:
     shards: Mapping[str, Mapping[int, int]]
     #: Node name to the indices of whole GPUs.
     whole_gpus: Mapping[str, tuple[int, ...]]
+    #: The files of a batch job's standard output and error. Its owner can make them anything.
+    output: tuple[str, ...] = ()
+    gid: int = 0
 
     @property
     def holds_resources(self) -> bool:
@@ -113,6 +117,26 @@ def _address(heading: re.Match[str]) -> str:
     return f"{heading['het']}+{heading['offset']}" if heading["het"] else heading["id"]
 
 
+def _output_files(text: str, heading: re.Match[str]) -> tuple[str, ...]:
+    """scontrol fills in only some of sbatch's filename patterns. The rest are as on the batch host."""
+    numbers = {
+        "j": heading["id"],
+        "J": heading["id"],
+        "A": heading["array"] or heading["id"],
+        "n": "0",
+        "t": "0",
+    }
+    numbers["a"] = heading["task"] or "4294967294"
+    words = {"%": "%", "s": "batch", "N": socket.gethostname().partition(".")[0]}
+
+    def fill(pattern: re.Match[str]) -> str:
+        width, key = pattern.groups()
+        return numbers[key].zfill(min(int(width or 0), 10)) if key in numbers else words.get(key, pattern[0])
+
+    paths = re.findall(r"(?m)^   Std(?:Out|Err)=(/.*)", text)[-2:]
+    return tuple(dict.fromkeys(re.sub(r"%(\d{0,2})(.)", fill, path) for path in paths))
+
+
 def parse_job(text: str) -> Job:
     """Read one job as `scontrol -d show job` prints it, with times in Unix seconds.
 
@@ -170,6 +194,8 @@ def parse_job(text: str) -> Job:
         submitted_record=submitted_record(tres_per_socket, admin_comment),
         shards=shards,
         whole_gpus=whole_gpus,
+        output=_output_files(text, heading) if shards else (),
+        gid=int(only(r"UserId=.*? GroupId=.*?\((\d+)\)")) if shards else 0,
     )
 
 

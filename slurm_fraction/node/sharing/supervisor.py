@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+from collections import deque
 from collections.abc import Collection
 from pathlib import Path
 
@@ -41,6 +42,8 @@ class Supervisor:
         self._needed: dict[int, list[Process]] = {}
         self._lost: set[Process] = set()
         self.restarts = 0
+        #: The latest clients that tried a shared server. What they held is no job's.
+        self.trial_pids: deque[int] = deque(maxlen=1000)
         #: GPUs on which an MPS server has failed since their last trial.
         self.lost_servers: set[str] = set()
 
@@ -150,7 +153,7 @@ class Supervisor:
         except commands.CommandTimeout:
             illness = "wedged"
         if try_client and not illness:
-            illness = _illness_of_server(pipe_dir, uuid)
+            illness = self._illness_of_server(pipe_dir, uuid)
         if not illness:
             return None
         if backend.daemon(job).lost_a_server():
@@ -168,16 +171,16 @@ class Supervisor:
     def tidy(self) -> None:
         self._v3.tidy()
 
-
-def _illness_of_server(pipe_dir: Path, uuid: str) -> str | None:
-    """A wedged server still lists as ready and logs nothing. Only a new client shows it, by hanging."""
-    try:
-        with contextlib.closing(trial.client_of(pipe_dir, uuid)) as client:
-            client.info()
-    except ClientHangs:
-        return "wedged"
-    except ClientError as error:
-        # A restart ends the GPU work of every job on the server, and cures nothing else, such as a full GPU.
-        if error.code in SERVER_FAILURES:
-            return "refusing clients"
-    return None
+    def _illness_of_server(self, pipe_dir: Path, uuid: str) -> str | None:
+        """A wedged server still lists as ready and logs nothing. Only a new client shows it, by hanging."""
+        try:
+            with contextlib.closing(trial.client_of(pipe_dir, uuid)) as client:
+                self.trial_pids.append(client.pid)
+                client.info()
+        except ClientHangs:
+            return "wedged"
+        except ClientError as error:
+            # A restart ends the GPU work of every job on the server, and does not cure a full GPU.
+            if error.code in SERVER_FAILURES:
+                return "refusing clients"
+        return None

@@ -53,6 +53,8 @@ class Context:
     blocks: dict[int, tuple[int, list[Budget]]] = field(default_factory=dict)
     references: int = 1
     peak: int = 0
+    #: The most that its process, or its MPS server with all its clients, held as this context took memory.
+    owner_peak: int = 0
     launches: int = 0
     #: When a kernel was last seen to end. Infinite while one runs.
     worked_until: float = float("-inf")
@@ -74,6 +76,10 @@ class Context:
         for budget in budgets:
             budget.used += size
         self.peak = max(self.peak, self.used)
+        together = sum(
+            c.used for c in {self, *self.gpu.contexts} if c.client.owner_pid == self.client.owner_pid
+        )
+        self.owner_peak = max(self.owner_peak, together + SERVER_BYTES * bool(self.client.server))
 
     def free(self, address: int) -> None:
         size, budgets = self.blocks.pop(address)

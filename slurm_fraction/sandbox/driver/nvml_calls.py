@@ -167,26 +167,28 @@ def _samples(world: World, peer: Peer, handle: str, since: str) -> str:
     return fields(len(rows), *(number for row in rows for number in row))
 
 
-def _accounts(gpu: Gpu) -> dict[int, list[Context]]:
+def _accounts(world: World, gpu: Gpu) -> dict[int, list[Context]]:
     if not gpu.accounting:
         raise Refusal(NOT_SUPPORTED)
     accounts = collections.defaultdict(list)
     for context in gpu.history:
         if context.accounted:
-            accounts[context.client.owner_pid].append(context)
+            accounts[context.client.pid if world.credits_clients else context.client.owner_pid].append(
+                context
+            )
     return accounts
 
 
 @operation("nvml.accounted")
 def _accounted(world: World, peer: Peer, handle: str) -> str:
-    accounts = _accounts(_gpu(world, peer, handle))
+    accounts = _accounts(world, _gpu(world, peer, handle))
     return fields(len(accounts), *accounts)
 
 
 @operation("nvml.account")
 def _account(world: World, peer: Peer, handle: str, pid: str) -> str:
     gpu = _gpu(world, peer, handle)
-    contexts = _accounts(gpu).get(int(pid))
+    contexts = _accounts(world, gpu).get(int(pid))
     if not contexts:
         raise Refusal(NOT_FOUND)
     start, end = contexts[0].started, max(context.ended or time.time() for context in contexts)
@@ -194,7 +196,7 @@ def _account(world: World, peer: Peer, handle: str, pid: str) -> str:
     worked = 0.05 * sum(context.launches for context in contexts)
     return fields(
         min(100, int(100 * worked / max(end - start, 0.05))),
-        max(context.peak for context in contexts),
+        max(context.peak if world.credits_clients else context.owner_peak for context in contexts),
         0 if running else int(1000 * (end - start)),
         int(start * 1e6),
         int(running),

@@ -35,7 +35,7 @@ class SimulatedDriver:
     - Jobs: `adopt`; without Slurm, `start_step` and `end_step`.
     - Faults: `inject_fault`, `wedge`, `set_unsafe_kill`, `set_lost`, `set_hung`, `set_loaded`.
     - Set-ups: `set_exclusive`, `set_mig`, `set_graphics`, `set_rigged`, `set_version`, `set_uncounted`,
-      `set_server_start`, `set_constrain_devices`.
+      `set_server_start`, `set_constrain_devices`, `set_credits_clients`.
 
     A context costs 448 MiB, of which an MPS limit overlooks 96. An MPS server costs 30 MiB on each of its
     GPUs, and the driver keeps 1/160.
@@ -230,6 +230,10 @@ class SimulatedDriver:
     def set_constrain_devices(self, constrain: bool) -> None:
         """Choose whether a task can open only the GPUs that Slurm gave it."""
         self._control("set_world", "constrain_devices", constrain)
+
+    def set_credits_clients(self, clients: bool) -> None:
+        """Choose whether accounting mode credits an MPS client's memory to it, or to its server."""
+        self._control("set_world", "credits_clients", clients)
 
     def set_version(self, version: str) -> None:
         """Be another release of the same branch. Those of r535 before 535.104 garble NVML's process lists."""

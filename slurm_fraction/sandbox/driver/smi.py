@@ -110,6 +110,7 @@ def _facts(world: World, peer: Peer, gpu: Gpu) -> _Row:
         "compute_mode": _MODES[gpu.compute_mode],
         "compute_cap": "{}.{}".format(*gpu.capability),
         "mig.mode.current": "Enabled" if gpu.mig else "Disabled",
+        "accounting.mode": "Enabled" if gpu.accounting else "Disabled",
         "persistence_mode": "Enabled",
     }
     return {

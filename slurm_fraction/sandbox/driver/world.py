@@ -77,6 +77,7 @@ class World:
         self.servers: dict[str, Server] = {}
         self.unloaded: set[str] = set()
         self.rigged = False
+        self.credits_clients = False
         self.constrain_devices = True
         self.unsafe_kill = "harmless"
         self.version = settings.version

@@ -99,13 +99,19 @@ def test_a_late_save_does_not_bring_a_dropped_job_back(tmp_path):
     ("usages", "figures"),
     [
         ([Usage()], (None, None, None)),
-        ([Usage(seconds=5)], (0, 0, 0)),
+        ([Usage(seconds=5)], (None, None, None)),
+        ([Usage(seconds=5, accounted=True)], (0, 0, 0)),
+        ([Usage(seconds=5, accounted=True, most_mib=500)], (None, None, None)),
         ([Usage(seconds=5, incomplete=True)], (None, None, None)),
-        ([Usage(800, 4, 2000, incomplete=True)], (800, 500, None)),
-        ([Usage(800, 4, 2000, 4, 240), Usage(seconds=4)], (800, 250, 30)),
-        ([Usage(800, 4, 2000, 4, 240), Usage()], (800, None, None)),
+        ([Usage(800, 4, 2000, incomplete=True)], (None, 500, None)),
+        ([Usage(800, 4, 2000, incomplete=True, accounted=True)], (800, 500, None)),
+        ([Usage(800, 4, 2000, 4, 240), Usage(seconds=4, accounted=True)], (800, 250, 30)),
+        ([Usage(800, 4, 2000, 4, 240), Usage()], (None, None, None)),
     ],
-    ids=["never sampled", "idle", "idle with a gap", "seen despite a gap", "two GPUs", "one GPU unseen"],
+    ids=[
+        *("never sampled", "nothing sampled", "idle", "idle beside an unseen process", "idle with a gap"),
+        *("a gap", "a gap that accounts cover", "two GPUs", "one GPU unseen"),
+    ],
 )
 def test_what_was_not_measured_is_not_zero(usages, figures):
     part = job(1, *usages).part("n1")

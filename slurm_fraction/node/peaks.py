@@ -1,0 +1,81 @@
+"""Bounding a job's peak with NVML's accounting, which also has the processes that no sample met."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from slurm_fraction.node.job import Job, Layout
+from slurm_fraction.nvidia.nvml import ACCOUNTS_KEPT, Account, Device, NvmlError
+from slurm_fraction.nvidia.trial import CONTEXT_MIB
+
+
+class Holder(NamedTuple):
+    """Whose a sampled process is."""
+
+    job: Job | None
+    #: What it holds itself, if it is an MPS server. Some drivers also credit it with its clients' memory.
+    server_mib: int | None = None
+
+
+def most_at_once(accounts: Iterable[Account]) -> int:
+    """The most that these processes can have held together."""
+    changes = [change for a in accounts for change in ((a.start, a.peak_mib), (a.end, -a.peak_mib))]
+    held = most = 0
+    # A process may start and end within one tick of the clock.
+    for _, mib in sorted(changes, key=lambda change: (change[0], -change[1])):
+        held += mib
+        most = max(most, held)
+    return most
+
+
+def bounds(job: Job, accounts: Iterable[tuple[Account, Holder | None]]) -> tuple[int, int]:
+    """The least and the most that the job's peak can be. A process that no sample met may be anyone's."""
+    clients: list[Account] = []
+    servers: list[Account] = []
+    unknown, least = [], 0
+    for account, holder in accounts:
+        if holder is None:
+            unknown += [account] * (account.end > job.admitted_at)
+        elif holder.job is job:
+            own = account._replace(peak_mib=max(0, account.peak_mib - (holder.server_mib or 0)))
+            (clients if holder.server_mib is None else servers).append(own)
+            least = max(least, own.peak_mib)
+    return least, max(most_at_once(clients + unknown), most_at_once(servers + unknown))
+
+
+class Peaks:
+    """The accounts of one GPU."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._accounts: dict[int, Account] = {}
+        #: Every process that a sample has met, for as long as NVML has its account.
+        self.holders: dict[int, Holder] = {}
+        #: The most that a sample, or else an account, has shown on the GPU since its shared server started.
+        self.highest_mib = 0
+
+    def settle(self, jobs: list[Job], running: Iterable[int]) -> None:
+        """Bring the bounds in each job's usage up to date."""
+        try:
+            self._accounts = accounts = self._device.accounts(self._accounts)
+            complete = self._device.keeps_accounts()
+        except NvmlError:
+            accounts, complete = {}, False
+        kept = {*accounts, *running}
+        self.holders = {pid: holder for pid, holder in self.holders.items() if pid in kept}
+        pairs = [(account, self.holders.get(pid)) for pid, account in accounts.items()]
+        shared = [a.peak_mib for a, h in pairs if h and h.server_mib is not None and not h.job and a.running]
+        # The agent's own trial clients come and go unseen.
+        unexplained = max((mib for mib in shared if mib > self.highest_mib + CONTEXT_MIB), default=0)
+        self.highest_mib = max(self.highest_mib, unexplained) if shared else 0
+        oldest = min((account.end for account in accounts.values()), default=0)
+        for job in jobs:
+            share = job.share(self._device.uuid)
+            usage, (least, most) = share.usage, bounds(job, pairs)
+            if job.layout in (Layout.GPU_DAEMON, Layout.GPU_SERVER):
+                most = max(most, unexplained)
+            usage.peak_mib = max(usage.peak_mib, least)
+            usage.most_mib = max(usage.most_mib, min(most, share.limit_mib) if job.cgroup else most)
+            overflowed = len(accounts) >= ACCOUNTS_KEPT and oldest > job.admitted_at
+            usage.accounted &= complete and not (overflowed and usage.incomplete)

@@ -1,0 +1,49 @@
+"""The bounds that NVML's accounts give for a job's peak."""
+
+from types import SimpleNamespace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slurm_fraction.node.job import Usage
+from slurm_fraction.node.peaks import Holder, bounds
+from slurm_fraction.nvidia.nvml import Account
+
+JOB, OTHER = SimpleNamespace(admitted_at=0), SimpleNamespace(admitted_at=0)
+
+#: Whether it is the job's, whether a sample met it, its first second, and what it holds in each second.
+PROCESSES = st.lists(
+    st.tuples(
+        st.booleans(),
+        st.booleans(),
+        st.integers(1, 8),
+        st.lists(st.integers(448, 9000), min_size=1, max_size=4),
+    ),
+    max_size=6,
+)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(PROCESSES)
+def test_a_peak_that_is_given_is_within_5_percent_of_the_true_one(processes):
+    true = max(
+        sum(held[now - start] for own, _, start, held in processes if own and 0 <= now - start < len(held))
+        for now in range(13)
+    )
+    accounts = [
+        (Account(max(held), start, start + len(held) - 1), Holder(JOB if own else OTHER) if met else None)
+        for own, met, start, held in processes
+    ]
+    least, most = bounds(JOB, accounts)
+    assert least <= true <= most
+    if Usage(least, accounted=True, most_mib=most).peak_is_known:
+        assert true <= max(least * 1.05, least + 64)
+
+
+def test_a_server_that_is_credited_with_its_clients_counts_once_and_without_itself():
+    accounts = [(Account(5030, 1, 9), Holder(JOB, 30)), (Account(3000, 2, 4), Holder(JOB))]
+    assert bounds(JOB, accounts) == (5000, 5000)
+
+
+def test_a_process_that_ended_before_the_job_began_is_not_its():
+    assert bounds(SimpleNamespace(admitted_at=10), [(Account(5000, 1, 9), None)]) == (0, 0)
