@@ -21,8 +21,9 @@ log = logging.getLogger(__name__)
 #: Time for a job's end to reach slurmdbd, so that the first read is usually the only one.
 SHORTEST_PAUSE = 1
 LONGEST_PAUSE = 300
-#: The nodes of a run spread their writes at random over this much for each node that is missing.
-SPREAD = 0.03
+#: The nodes of a run spread their first writes at random over this much for each node, which is about what
+#: slurmdbd needs for one.
+SPREAD = 0.08
 #: How long a record may gain no node before the silent ones count as lost.
 LOST_AFTER = 60
 #: No write that is based on an older read can land later than this.
@@ -55,8 +56,14 @@ class Delivery:
         #: Since when sacct has shown the finished record.
         self._shown_since: float | None = None
         self.finished = False
+        #: The first few nodes of a large run keep reading while the others write. They see most parts before
+        #: those are erased and put them back together, which halves the writes.
+        self._gathers = min(self._own.nodes) < min(self._nodes // 32, 3)
+        spread = 0 if self._gathers else (self._nodes - 1) * SPREAD
+        #: No second try crowds out the other nodes' first.
+        self._retry_from = now + SHORTEST_PAUSE + 1.2 * spread
         #: When to look at sacct next.
-        self.due = now + SHORTEST_PAUSE + random.uniform(0, (self._nodes - 1) * SPREAD)
+        self.due = now + SHORTEST_PAUSE + random.uniform(0, spread)
 
     @property
     def delivered(self) -> bool:
@@ -86,7 +93,7 @@ class Delivery:
         else:
             change = fields.carrying(record, row.comments, self._db.survives)
             self._contested = True
-        if not record.end and is_included:
+        if not record.end and (is_included or (self._gathers and now - self._progress < 4 * SPREAD)):
             self.postpone(now)
         elif change is None:
             self._give_up("its comments hold text that sacctmgr would damage")
@@ -106,17 +113,20 @@ class Delivery:
 
     def postpone(self, now: float) -> None:
         """Pause for longer the longer nothing has happened, and at random, so that writers part company."""
-        missing = self._nodes - len(self._known.nodes)
-        pause = min(max(SHORTEST_PAUSE, (now - self._progress) / 4), LONGEST_PAUSE)
-        self.due = now + random.uniform(pause / 2, pause + missing * SPREAD)
+        idle, missing = now - self._progress, self._nodes - len(self._known.nodes)
+        if self._gathers and self._ended and missing and idle < 2 * SHORTEST_PAUSE:
+            self.due = now
+            return
+        pause = min(max(SHORTEST_PAUSE, idle / 4), LONGEST_PAUSE)
+        self.due = max(now, self._retry_from) + random.uniform(pause / 2, pause + missing * SPREAD / 2)
 
     def _merge(self, records: Iterable[Record], now: float) -> tuple[Record, bool]:
-        """The record of all that this node knows, and whether sacct shows one that includes its part."""
+        """The record of all that this node knows, and whether sacct shows what this node answers for."""
         before, is_included, overdue = len(self._known.nodes), False, False
         for record in records:
             if shown := Tally.of_record(record, self.part):
                 self._known = shown.merged(self._known)
-                is_included |= shown.covers(self._own)
+                is_included |= shown.covers(self._known if self._gathers else self._own)
                 overdue |= record.end is not None
         if not self._ended or len(self._known.nodes) > before:
             self._ended, self._progress = True, now

@@ -31,15 +31,17 @@ def parts_of(count):
 class Play:
     """Runs nodes until they are done. A write lands on the job's newest row, `latency()` after its read.
 
-    `rows` and `arrivals` say when each row appears and each part reaches its spool.
+    `rows` and `arrivals` say when each row appears and each part reaches its spool. With `commit`, writes
+    queue for the row and each holds it that long. A read takes 0.1 s.
     """
 
-    def __init__(self, parts, latency, rows=((0, ROW),), arrivals=None, field="AdminComment"):
+    def __init__(self, parts, latency, rows=((0, ROW),), arrivals=None, field="AdminComment", commit=0):
         self.rows = [replace(row, comments=dict(row.comments)) for _, row in rows]
         self.reads, self.writes = 0, []
         db = Accounting(SlurmClient())
         nodes = [Delivery(each, db, field, at) for each, at in zip(parts, arrivals or itertools.repeat(0))]
         events = sorted((node.due, number, None) for number, node in enumerate(nodes))
+        row_is_free = 0
         while events:
             now, number, write = heapq.heappop(events)
             assert now < 3600
@@ -54,8 +56,12 @@ class Play:
                 write = nodes[number].step(
                     [replace(row, comments=dict(row.comments)) for row in present], now
                 )
-            if not nodes[number].finished:
-                heapq.heappush(events, (now + latency() if write else nodes[number].due, number, write))
+            if write:
+                row_is_free = max(row_is_free, now + latency()) + commit
+                lands = row_is_free if commit else now + latency()
+                heapq.heappush(events, (lands, number, write))
+            elif not nodes[number].finished:
+                heapq.heappush(events, (max(nodes[number].due, now + 0.1), number, None))
         self.texts = [text for _, text in self.writes]
 
 
@@ -81,13 +87,19 @@ def test_writes_that_land_late_and_erase_each_other_still_end_in_the_whole_recor
 @pytest.mark.parametrize("seed", range(5))
 def test_the_record_of_a_hundred_nodes_is_whole_within_twenty_virtual_seconds(seed):
     random.seed(seed)
-    play = Play(parts_of(100), lambda: random.uniform(0.1, 0.9))
+    play = Play(parts_of(100), lambda: random.uniform(0.1, 0.3), commit=0.07)
     last_write, text = play.writes[-1]
     assert record_in(text)[2:9] == (100, 20480, 20480, 1099, 99, 25, "ok")
     assert last_write < 20
     assert len(text) < 160
-    assert len(play.writes) < 5 * 100
+    assert len(play.writes) < 2 * 100
     assert not any("end=lost" in text for text in play.texts)
+
+
+def test_a_large_run_whose_first_nodes_are_silent_keeps_every_other_part():
+    random.seed(0)
+    record = record_in(Play(parts_of(40)[1:], lambda: 0.2, commit=0.07).rows[0].comments["SystemComment"])
+    assert (record.end, record.number("seen_gpus")) == ("lost", 39)
 
 
 def test_a_silent_node_makes_the_record_say_lost_and_claim_no_figure():
