@@ -74,7 +74,7 @@ def command(
       slurm-fraction report -j 1234
       slurm-fraction report -u alice -S 2026-01-01 --csv
       slurm-fraction report --by account -S now-30days --html usage.html
-      sacct -aXDP -S 2026-01-01 -o JobID,User,State,Submit,Start,End,AllocTRES,SystemComment >jobs.txt
+      sacct -aXDP -S 2026-01-01 -o JobID,User,State,Start,End,AllocTRES,AdminComment,SystemComment >jobs.txt
       slurm-fraction report jobs.txt --by user
     """
     if as_csv + as_json + bool(html) > 1:
