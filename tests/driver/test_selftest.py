@@ -109,7 +109,7 @@ def test_results_come_one_by_one_and_outlast_a_process_that_stays_on_the_gpu(mak
     stranger.info()
     checks = json.loads(selftest.communicate()[0])["checks"]
     assert (checks[0]["status"], checks[-1]["status"]) == ("pass", "fail")
-    assert f"not tried: GPU 1 is in use (pid {stranger.pid})" in checks[-1]["detail"]
+    assert f"not tried: {rig.uuids[0]} is in use (pid {stranger.pid})" in checks[-1]["detail"]
 
 
 def test_a_gpu_in_use_is_refused_and_its_process_spared(rig):
@@ -119,8 +119,8 @@ def test_a_gpu_in_use_is_refused_and_its_process_spared(rig):
     rig.callback(rig.driver.set_mig, "n1", 1, False)
     done = rig.cli("selftest", check=False)
     assert (done.returncode, done.stdout, client.error()) == (1, "", None)
-    assert f"GPU 1 is in use (pid {client.pid})" in done.stderr
-    assert "GPU 0 cannot be shared: it is in MIG mode" in done.stderr
+    assert f"{rig.uuids[0]} is in use (pid {client.pid})" in done.stderr
+    assert f"{rig.uuids[1]} cannot be shared: it is in MIG mode" in done.stderr
     assert "there is no GPU '7': choose from 0 (GPU-" in rig.cli("selftest", "--gpu=7", check=False).stderr
 
 

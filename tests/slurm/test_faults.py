@@ -129,7 +129,7 @@ def test_use_that_the_agent_missed_is_not_recorded_as_zero(c):
     job.run(hold("5G", 0))
     job.finish()
     c.start("agent-n1")
-    assert c.record(job.job)["peak_mib"] == "na"
+    assert c.record(job.job)["peak_mib"] == "5568"
 
 
 def test_a_missed_epilog_is_made_up_for(c):
