@@ -28,8 +28,12 @@ class Gpus:
         """In Slurm's order. Read again when Slurm's configuration has changed."""
         with self._reading:
             if (stamp := conf_stamp()) != self._stamp:
-                self._files = gpu_files(self._client, self._node)
-                self._stamp = stamp
+                try:
+                    self._files, self._stamp = gpu_files(self._client, self._node), stamp
+                except FractionError:
+                    # slurmd cannot have started with files that it cannot read, so the last answer stands.
+                    if not self._files:
+                        raise
             return self._files
 
     def at(self, index: int) -> tuple[GpuFile, Device]:

@@ -10,7 +10,7 @@ from slurm_fraction import commands
 
 # Variables such as SQUEUE_FORMAT, SACCT_FORMAT and SLURM_TIME_FORMAT change what the commands print.
 _STEERING = ("SLURM_", "SQUEUE_", "SACCT_", "SINFO_", "SCONTROL_", "SCANCEL_", "SACCTMGR_")
-_NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,24 @@ from pathlib import Path
 from slurm_fraction import commands
 from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf_syntax import quote
 from slurm_fraction.slurm.hostlist import expand
 
 #: Where slurmd keeps the files that it fetched, in configless mode.
 _FETCHED_CONF = Path("/run/slurm/conf/slurm.conf")
 
+_SETTINGS = (
+    "ClusterName",
+    "AuthType",
+    "AuthInfo",
+    "GresTypes",
+    "PluginDir",
+    "SelectType",
+    "SlurmdParameters",
+    "SlurmdUser",
+)
+_HARDWARE = ("Gres", "CPUs", "Boards", "Sockets", "SocketsPerBoard", "CoresPerSocket", "ThreadsPerCore")
 _DEVICE = re.compile(r"Gres Name=(gpu|shard) Type=\S+ Count=(\d+) .*?File=(\S+)")
 
 
@@ -94,12 +107,35 @@ def _without_cgroups(client: SlurmClient, conf: Path, scratch: Path) -> Path:
     return mirror / conf.name
 
 
+def _write_essentials(conf: Path, node: str, copy: Path) -> None:
+    """Replace `copy` by the little of slurm.conf that decides a node's GPUs."""
+    whole = SlurmConf(conf)
+    if node not in whole.nodes:
+        raise FractionError(f"{conf} has no node named {node}")
+    lines = [f"{key}={quote(value)}" for key in _SETTINGS if (value := whole.get(key))]
+    hardware = [f"{key}={quote(value)}" for key in _HARDWARE if (value := whole.nodes[node].get(key))]
+    lines += ["SlurmctldHost=localhost", " ".join([f"NodeName={node}", *hardware])]
+    copy.unlink()
+    copy.write_text("\n".join([*lines, ""]))
+
+
 def gpu_files(client: SlurmClient, node: str) -> list[GpuFile]:
     """Ask slurmd, since with AutoDetect only it knows the order of the GPUs."""
-    argv = [client.program("slurmd"), "-G", "-N", node]
+    # Without -D, 24.11.0 to 24.11.2 go into the background and print nothing.
+    argv = [client.program("slurmd"), "-G", "-D", "-N", node]
     with tempfile.TemporaryDirectory(prefix="slurm-fraction-") as scratch:
-        conf = _without_cgroups(client, _slurm_conf(client), Path(scratch))
-        done = commands.run(argv, timeout=60, env={**client.environment(), "SLURM_CONF": str(conf)})
+        conf = _slurm_conf(client)
+        copy = _without_cgroups(client, conf, Path(scratch))
+        # Without SLURM_CONFIG_FETCH, auth/slurm would take over the running slurmd's SACK socket.
+        env = {**client.environment(), "SLURM_CONF": str(copy), "SLURM_CONFIG_FETCH": "1"}
+        try:
+            done = commands.run(argv, timeout=60, env=env)
+        except commands.CommandTimeout:
+            raise
+        except commands.CommandError:
+            # A typo in slurm.conf does not stop the running slurmd, so it must not stop fractions.
+            _write_essentials(conf, node, copy)
+            done = commands.run(argv, timeout=60, env=env)
     found = parse_gpu_files(done.stderr + done.stdout)
     if not found:
         raise FractionError(f"`slurmd -G` lists no GPU with a device file on {node}")
