@@ -121,6 +121,9 @@ def parse_node_gpus(gres: str, used: str) -> tuple[NodeGpu, ...]:
             for index, pair in zip(of_type(kind), detail.split(",")):
                 held, _, shards = pair.partition("/")
                 taken[index], offered[index] = int(held) if held.isdigit() else 0, int(shards)
+                # From 26.11, `d3/80` or `d/80` is a drained GPU, which has no room.
+                if held.startswith("d"):
+                    taken[index] = offered[index]
         elif count or detail:
             taken.update(dict.fromkeys(of_type(kind)))
     return tuple(

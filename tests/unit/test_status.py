@@ -134,3 +134,8 @@ JOB = QueuedJob(
 )
 def test_why_a_job_waits(job, other, why):
     assert why in explain([replace(JOB, **job)], [GPU, other], now=0)[0].why
+
+
+def test_a_drained_gpu_has_no_room():
+    gpus = parse_node_gpus("gpu:3,shard:930", "gpu:0(IDX:N/A),shard:305(d300/310,d/310,5/310)")
+    assert [gpu.shards - gpu.shards_taken for gpu in gpus] == [0, 0, 305]
