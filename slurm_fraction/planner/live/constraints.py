@@ -47,7 +47,8 @@ class Reach:
         overlapping = tuple(
             window
             for window in self._snapshot.reservations
-            if now and not window.partial and window.start < time + job.limit and window.end > time
+            if now and (window.some_gpus or not window.partial)
+            if window.start < time + job.limit and window.end > time
         )
         needs = (job.partitions, job.features, job.reservation, job.excluded_nodes, job.cpus, job.ram_mib)
         key = (*needs, required, job.nodes, overlapping, now)

@@ -98,6 +98,8 @@ class Window:
     end: float
     nodes: frozenset[str]
     partial: bool = False
+    #: Whether it has GPUs without all their nodes' cores. Slurm would still put shards on those.
+    some_gpus: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ def read(slurm: SlurmClient, *, counts_ram: bool, site_factors: bool) -> Snapsho
     )
     nodes = tuple(node for block in blocks if "shard:" in block and (node := _node(block)).gpus)
     closed = frozenset(name for name, state in (queue.partitions(slurm) or {}).items() if not state.up)
-    return Snapshot(time.time(), nodes, jobs, allocations, _reservations(slurm), closed)
+    return Snapshot(time.time(), nodes, jobs, allocations, reservations(slurm), closed)
 
 
 def _site_factors(slurm: SlurmClient) -> dict[int, tuple[int, int]]:
@@ -236,12 +238,14 @@ def _node(block: str) -> Node:
     )
 
 
-def _reservations(slurm: SlurmClient) -> tuple[Window, ...]:
+def reservations(slurm: SlurmClient) -> tuple[Window, ...]:
     windows = []
     for line in slurm.run("scontrol", "--oneliner", "show", "reservation", timeout=_TIMEOUT).splitlines():
         values = _values(line)
         if "ReservationName" in values:
             nodes = frozenset(hostlist.expand(values.get("Nodes", "").replace("(null)", "")))
             start, end = _number(values["StartTime"]), _number(values["EndTime"]) or math.inf
-            windows.append(Window(values["ReservationName"], start, end, nodes, "CoreIDs" in values))
+            partial = "CoreIDs" in values
+            some_gpus = partial and "gres/gpu" in values.get("TRES", "")
+            windows.append(Window(values["ReservationName"], start, end, nodes, partial, some_gpus))
     return tuple(windows)
