@@ -1,8 +1,8 @@
 """What job_submit.lua costs slurmctld for each submission, with 5,000 nodes configured and with 4.
 
 The target is 0.1 ms at 5,000 nodes. Times are CPU time in a Lua interpreter, where the job is a table that
-forwards each field through a metatable, as Slurm's does. The plugin remembers where each class of request
-can run, so the first of a class after slurmctld starts is shown apart.
+forwards each field through a metatable, as Slurm's does, and the site has a rule of its own. The plugin
+remembers where each class of request can run, so the first of a class after slurmctld starts is shown apart.
 """
 
 from __future__ import annotations
@@ -35,8 +35,9 @@ REQUESTS = (
 TIMER = """
 local directory, gres, nodes = ...
 slurm = {SUCCESS = 0, log_user = error, log_error = error, GRES_ONE_TASK_PER_SHARING = 2 ^ 38}
-local plugin = dofile(directory .. "/job_submit.lua")(directory)
+local plugin = dofile(directory .. "/job_submit.lua")(directory, {submit = function() return 0 end})
 local partitions = {all = {flag_default = 1, max_share = 1}}
+partitions.all.nodes = string.format("gpu[0000-%04d]", dofile(directory .. "/settings.lua").node_count - 1)
 local lists, fields = {}, nil
 for index = 1, 2000 do
     lists[index] = gres ~= "" and gres:gsub("20G", (4096 + index * 17) .. "M") or nil
@@ -69,7 +70,7 @@ print(best * 1000, first * 1000)
 def make_node(number: int, model: str, driver: int, sm_gpus: int) -> Node:
     sm, turns = (f"{model}_sm", SHARDS[model], Mode.SM), (model, SHARDS[model], Mode.TIMESLICE)
     gpus = tuple(Gpu(index, model, *(sm if index < sm_gpus else turns)) for index in range(8))
-    return Node(f"gpu{number:04}", gpus, driver, ("all", model))
+    return Node(f"gpu{number:04}", gpus, driver)
 
 
 def cluster(count: int) -> Inventory:
@@ -80,7 +81,7 @@ def cluster(count: int) -> Inventory:
         if number and number % RACK == 0:
             kind = (chance.choice(list(SHARDS)), chance.choice((580, 615, 620)), chance.choice((0, 2, 8)))
         nodes.append(make_node(number, *kind))
-    return Inventory(tuple(nodes), "all", multiple_sharing=False, slurm_release=(24, 11))
+    return Inventory(tuple(nodes), multiple_sharing=False, slurm_release=(24, 11))
 
 
 def install(directory: Path, count: int) -> Path:

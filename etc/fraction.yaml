@@ -16,12 +16,14 @@ nodes:
 #  - names: gpu[01-04]
 #    model: a100        # for GPUs that have no type in slurm.conf
 #    driver: 580
+#    share: true        # before Slurm 25.05, only these nodes take fractions, and no whole-GPU jobs
 #    sm_gpus: all       # these GPUs run mode:sm; or a list of indices, such as [2, 3]
 
 # Names that users can ask for, as in --gres=gpu_mem:small.
 profiles:
 #  small: gpu_mem:10G
 
+#mix_whole_gpus: true        # a node takes both kinds of job; the default from Slurm 25.05
 #shard_size: 256M
 #min_size: 1G
 #enforcement: best           # or hard: refuse a fraction that the driver cannot cap

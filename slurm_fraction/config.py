@@ -118,6 +118,8 @@ class Config:
     max_gpu_weight: int = 4
     #: Whether to let one job hold fractions of several GPUs on a node, where Slurm can.
     several_gpus: bool = False
+    #: Whether a node may take both fractions and whole-GPU jobs. None leaves that to Slurm's release.
+    mix_whole_gpus: bool | None = None
     enforcement: Literal["best", "hard"] = "best"
     placement: Literal["pools", "planner"] = "pools"
     record_field: RecordField = "AdminComment"

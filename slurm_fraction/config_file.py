@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 
 _CUDA_CONTEXT_MIB = 512
 _LARGEST_GPU_MIB = 4 << 20
+_MOST_NAMES = 500_000
 _LARGEST_SITE_FACTOR = 2147483645
 
 #: For each YAML key, the field that it sets and how to read it.
@@ -81,12 +82,7 @@ def _host_list(value: Value) -> str:
     parts = [value] if value.is_scalar else value.items()
     if not parts:
         raise value.fault("names no node")
-    names = ",".join(part.matching(f"{host}(?:,{host})*", "a host list such as gpu[01-08]") for part in parts)
-    try:
-        hostlist.expand(names)
-    except FractionError as error:
-        raise value.fault(str(error)) from None
-    return names
+    return ",".join(part.matching(f"{host}(?:,{host})*", "a host list such as gpu[01-08]") for part in parts)
 
 
 def _sm_gpus(value: Value) -> tuple[int, ...] | Literal["all"]:
@@ -105,7 +101,16 @@ def _nodes(value: Value) -> tuple[NodeGroup, ...]:
         "sm_gpus": ("sm_gpus", _sm_gpus),
         "share": ("share", Value.flag),
     }
-    return tuple(NodeGroup(**_read(group, keys, ["names"])) for group in value.items())
+    groups, total = [], 0
+    for item in value.items():
+        groups.append(NodeGroup(**_read(item, keys, ["names"])))
+        try:
+            total += len(hostlist.expand(groups[-1].names))
+        except FractionError as error:
+            raise item.fields(keys)["names"].fault(str(error)) from None
+        if total > _MOST_NAMES:
+            raise item.fault(f"the entries pass the limit of {_MOST_NAMES:,} node names together")
+    return tuple(groups)
 
 
 def _plain_name(value: Value) -> str:
@@ -230,6 +235,7 @@ _TOP: _Keys = {
     "max_gpu_sm": ("max_gpu_sm", lambda v: v.integer(1, 100)),
     "max_gpu_weight": ("max_gpu_weight", lambda v: v.integer(1, 100)),
     "several_gpus": ("several_gpus", Value.flag),
+    "mix_whole_gpus": ("mix_whole_gpus", Value.flag),
     "enforcement": ("enforcement", lambda v: v.choice(["best", "hard"])),
     "placement": ("placement", lambda v: v.choice(["pools", "planner"])),
     "record_field": ("record_field", lambda v: v.choice(get_args(RecordField))),

@@ -1,6 +1,9 @@
 -- srun uses one set of options for its job and its step, and only the job passes through job_submit. So
 -- cli_filter gives both a plain request, and the real one travels at the end of the job's comment. What
 -- arrives is the user's word like any other, and is parsed as such.
+local use = ...
+local tres = use("tres")
+
 local carrier = {}
 
 local PATTERN = " ?slurm%-fraction%((%a+)=([^()]*)%)"
@@ -18,6 +21,21 @@ end
 function carrier.put(comment, key, text)
     text = text:gsub("[^%w_:.,/-]", function(char) return string.format("%%%02x", char:byte()) end)
     return ((comment or "") == "" and "" or comment .. " ") .. "slurm-fraction(" .. key .. "=" .. text .. ")"
+end
+
+-- The job's GRES per node, with the request that the client carried in place of its stand-in.
+function carrier.per_node(list, key, carried)
+    if not ((key == "gres" or key == "srun") and tres.has_fraction(carried)) then
+        return list
+    end
+    local items = tres.split(list)
+    for index, item in ipairs(items) do
+        if item.bare == "shard:1" then
+            items[index] = {text = carried}
+            return tres.join(items)
+        end
+    end
+    return list
 end
 
 return carrier

@@ -1,12 +1,23 @@
 -- The cli_filter plugin. Slurm's own cli_filter.lua calls
---   dofile(DIR .. "/cli_filter.lua")(DIR).pre_submit(options, offset)
-return function(directory)
+--   dofile(DIR .. "/cli_filter.lua")(DIR, rules).pre_submit(options, offset)
+-- `rules` may have the site's own `pre_submit`, and `knows_shards` if that speaks of shards.
+return function(directory, rules)
     local use = dofile(directory .. "/modules.lua")(directory)
     local guard = use("guard")
+    rules = rules or {}
 
-    local plugin = {}
+    local function show(options, offset)
+        local shown, finish = options, nil
+        local function work()
+            shown, finish = use("view").options(options, rules.knows_shards)
+        end
+        if guard.mentions_fraction(options.gres) and not guard.run(work, true, slurm.log_error) then
+            return slurm.ERROR
+        end
+        return {shown, offset}, finish
+    end
 
-    function plugin.pre_submit(options)
+    local function pre_submit(options)
         local function work()
             return use("client")(options)
         end
@@ -17,5 +28,5 @@ return function(directory)
         return guard.run(work, is_fraction, slurm.log_error, slurm.log_info) and slurm.SUCCESS or slurm.ERROR
     end
 
-    return plugin
+    return {pre_submit = dofile(directory .. "/chain.lua")(rules.pre_submit, show, pre_submit)}
 end

@@ -87,6 +87,8 @@ local function filter_fraction(cli)
     if settings.planner and not in_job and given(cli, "deadline") then
         refusal.raise("--deadline cannot be combined with a fraction that waits for the planner; drop it")
     end
+    -- scrontab does not show what job_submit says.
+    options.check_cron(cli.type == "scrontab")
     -- Once --gpus-per-node has been seen, 26.05 refuses a --gres with any name that starts with "gpu".
     local is_carried = cli.type == "srun" or given(cli, "gpus-per-node")
     fold_gpu_options(cli, items)
@@ -112,11 +114,11 @@ local function filter_whole_gpus(cli)
     local model, changes, is_mixed = nil, {}, false
     local function strip(name, prefix)
         local items = tres.split(given(cli, name))
-        for _, item in ipairs(items) do
+        for index, item in ipairs(items) do
             local gpu = tres.parse(prefix .. item.bare)
             local gres_type, count = tres.type_and_count(gpu)
             if whole_gpu.model_in(gpu.bare) and count and gres_type == (model or gres_type) then
-                model, item.bare = gres_type, tres.bare("gpu", nil, count):sub(#prefix + 1)
+                model, items[index] = gres_type, {bare = tres.bare("gpu", nil, count):sub(#prefix + 1)}
                 changes[name] = items
             elseif gpu.name == "gpu" and gres_type then
                 is_mixed = true

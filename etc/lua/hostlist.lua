@@ -44,4 +44,26 @@ function hostlist.expand(list, most)
     return depth == 0 and names or nil
 end
 
+-- The reverse of `expand`. Only a name's last number is folded.
+function hostlist.fold(names)
+    local items, head, first, last = {}, nil, nil, nil
+    local function close()
+        if head then
+            items[#items + 1] = first == last and head .. first or head .. "[" .. first .. "-" .. last .. "]"
+        end
+    end
+    for _, name in ipairs(names) do
+        local prefix, digits = name:match("^(.-)(%d*)$")
+        local is_next = prefix == head and last ~= "" and #last < 10
+            and digits == string.format("%0" .. #first .. ".0f", tonumber(last) + 1)
+        if not is_next then
+            close()
+            head, first = prefix, digits
+        end
+        last = digits
+    end
+    close()
+    return table.concat(items, ",")
+end
+
 return hostlist

@@ -1,38 +1,74 @@
 -- The job_submit plugin. Slurm's own job_submit.lua calls
---   local fraction = dofile(DIR .. "/job_submit.lua")(DIR)
--- and then fraction.submit(...) and fraction.modify(...), with the arguments that Slurm gave it.
+--   local fraction = dofile(DIR .. "/job_submit.lua")(DIR, rules)
+-- and then fraction.submit(...) and fraction.modify(...), with the arguments that Slurm gave it. `rules` may have the
+-- site's own `submit` and `modify`, and `knows_shards` if they speak of shards.
 
 -- Slurm 22.05 has no name in Lua for this code.
 local INVALID_GRES_ON_22_05 = 2072
 
-return function(directory)
+return function(directory, rules)
     local use = dofile(directory .. "/modules.lua")(directory)
-    local guard = use("guard")
+    local chain, guard = dofile(directory .. "/chain.lua"), use("guard")
+    local INVALID_GRES = slurm.ESLURM_INVALID_GRES or INVALID_GRES_ON_22_05
+    rules = rules or {}
 
     local function is_fraction(job)
         return guard.mentions_fraction(job.tres_per_node, job.tres_per_job, job.tres_per_task, job.tres_per_socket)
     end
 
-    local plugin = {}
+    local function view_submission(job)
+        return use("view").submission(job, rules.knows_shards)
+    end
 
-    function plugin.submit(job, part_list)
+    local function show_submission(job, part_list, uid)
+        local ok, shown, finish = pcall(view_submission, job)
+        if ok then
+            return {shown, part_list, uid}, finish
+        end
+        local goes_on = guard.run(function() error(shown, 0) end, is_fraction(job), slurm.log_user)
+        return goes_on and {job, part_list, uid} or INVALID_GRES
+    end
+
+    local submit = chain(rules.submit, show_submission, function(job, part_list)
         local function work()
             return use("submit")(job, part_list)
         end
-        if guard.run(work, is_fraction(job), slurm.log_user, slurm.log_user) then
-            return slurm.SUCCESS
-        end
-        return slurm.ESLURM_INVALID_GRES or INVALID_GRES_ON_22_05
+        return guard.run(work, is_fraction(job), slurm.log_user, slurm.log_user) and slurm.SUCCESS or INVALID_GRES
+    end)
+
+    -- Root must be able to mend jobs while our files are broken.
+    local function run_update(work, change, job, uid)
+        return guard.run(work, uid ~= 0 and (is_fraction(change) or is_fraction(job)), slurm.log_user)
     end
 
-    function plugin.modify(change, job, part_list, uid)
+    local function show_update(change, job, part_list, uid)
+        local shown = job
+        local function work()
+            shown = use("view").record(job, rules.knows_shards)
+        end
+        return run_update(work, change, job, uid) and {change, shown, part_list, uid} or slurm.ESLURM_ACCESS_DENIED
+    end
+
+    local plugin = {}
+
+    function plugin.submit(job, part_list, uid)
+        local function work()
+            use("sibling")(job, part_list)
+        end
+        -- slurmctld submits the jobs of a federation's other clusters as root.
+        local is_forwarded = uid == 0 and (job.tres_per_socket or ""):find("sf1/", 1, true)
+        if is_forwarded and not guard.run(work, true, slurm.log_user) then
+            return INVALID_GRES
+        end
+        return submit(job, part_list, uid)
+    end
+
+    plugin.modify = chain(rules.modify, show_update, function(change, job, part_list, uid)
         local function work()
             use("update")(change, job, part_list, uid)
         end
-        -- Root must be able to mend jobs while our files are broken.
-        local is_guarded = uid ~= 0 and (is_fraction(change) or is_fraction(job))
-        return guard.run(work, is_guarded, slurm.log_user) and slurm.SUCCESS or slurm.ESLURM_ACCESS_DENIED
-    end
+        return run_update(work, change, job, uid) and slurm.SUCCESS or slurm.ESLURM_ACCESS_DENIED
+    end)
 
     return plugin
 end

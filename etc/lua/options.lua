@@ -1,10 +1,12 @@
 -- Slurm's other GPU options, beside a fraction. Left alone, each would fail obscurely or add whole GPUs.
 local use = ...
-local refuse = use("refusal").raise
+local reach = use("reach")
+local refusal = use("refusal")
 local settings = use("settings")
 local shape = use("shape")
 local tres = use("tres")
 
+local refuse = refusal.raise
 local options = {}
 
 local LONGEST_LIST = 2048
@@ -33,12 +35,26 @@ local function names_gpu(list)
     return list ~= nil and list:find("%f[%w_]gpu%f[^%w_]") ~= nil
 end
 
-function options.check_partitions(scope, part_list)
+-- Takes out of the job the partitions that give each job whole nodes. Returns its scope, and a note if there were any.
+function options.shared_scope(job, part_list)
+    local scope, kept, dropped = reach.scope(job, part_list), {}, nil
     for _, name in ipairs(scope.partitions or {}) do
-        if part_list[name] and part_list[name].max_share == 0 then
-            refuse("partition '%s' gives each job whole nodes; choose another, or use --gres=gpu:1", name)
+        if part_list[name].max_share == 0 then
+            dropped = name
         end
     end
+    if not dropped then
+        return scope
+    end
+    for name in (job.partition or ""):gmatch("[^,]+") do
+        kept[#kept + 1] = not (part_list[name] and part_list[name].max_share == 0) and name or nil
+    end
+    if #kept == 0 then
+        refuse("partition '%s' gives each job whole nodes; choose another, or use --gres=gpu:1", dropped)
+    end
+    job.partition = table.concat(kept, ",")
+    return reach.scope(job, part_list),
+        refusal.message("partition '%s' gives each job whole nodes, so this job keeps to %s", dropped, job.partition)
 end
 
 -- Slurm gives a job that sets cores aside, even none, its nodes whole. Older releases hide that from job_submit.
@@ -49,7 +65,14 @@ function options.check_specialized(count)
     end
 end
 
-function options.check(job, scope, part_list)
+function options.check_cron(is_cron)
+    if is_cron and settings.planner then
+        refuse("Slurm lets nobody change a scrontab job, so the planner cannot place this fraction; have the "
+            .. "entry run `sbatch --gres=...` instead")
+    end
+end
+
+function options.check(job)
     if names_gpu(job.mem_per_tres) then
         options.refuse("mem-per-gpu")
     elseif names_gpu(job.cpus_per_tres) then
@@ -62,7 +85,6 @@ function options.check(job, scope, part_list)
         refuse("--exclusive would take the node's GPUs whole; drop it, or use --gres=gpu:1 instead of a fraction")
     end
     options.check_specialized(job.core_spec or job.thread_spec)
-    options.check_partitions(scope, part_list)
 end
 
 -- --gpus counts over the whole job, and a fraction is per node. Returns the item that says the same per node.

@@ -1,5 +1,6 @@
 -- Finds the GPUs that can honour a request, or says which part of it none can.
 local use = ...
+local cluster = use("cluster")
 local memo = use("memo")
 local reach = use("reach")
 local refusal = use("refusal")
@@ -58,14 +59,6 @@ function placement.need(fraction)
     }
 end
 
-local function describe(scope)
-    if scope.nodes then
-        return "on " .. table.concat(scope.nodes, ",", 1, math.min(#scope.nodes, 4))
-            .. (#scope.nodes > 4 and "..." or "")
-    end
-    return scope.partitions and "in partition '" .. table.concat(scope.partitions, ",") .. "'" or "in this cluster"
-end
-
 local function offers_of(kinds)
     local offers = {}
     for _, kind in ipairs(kinds) do
@@ -93,9 +86,10 @@ end
 -- How to reach the GPUs that pass `test`, if any lie outside the scope; else `otherwise`.
 local function remedy(scope, test, otherwise)
     local partitions = {}
+    cluster.follow_all(scope.part_list)
     for _, offer in ipairs(keep(all_offers, test)) do
         for name in pairs(offer.kind.partitions) do
-            partitions[name] = true
+            partitions[name] = scope.part_list[name] and scope.part_list[name].max_share ~= 0 or nil
         end
     end
     for _, name in ipairs(scope.partitions or {}) do
@@ -109,7 +103,7 @@ end
 
 -- The offers in the scope that pass each test of model, mode and driver in turn.
 local function narrow(wanted, scope)
-    local offers, where = offers_of(scope.kinds), describe(scope)
+    local offers, where = offers_of(scope.kinds), scope.where
     local tests = {}
     local function passes_all(kind, group)
         for _, test in ipairs(tests) do
@@ -174,7 +168,7 @@ local function check_fits(shards, said, found, wanted, scope)
                 and (wanted.model or group.model) == group.model
         end
         local elsewhere = #keep(offers_of(scope.kinds), is_larger) == 0 and remedy(scope, is_larger)
-        refuse("%s: the largest suitable GPU %s offers %s; ask for no more, or %s", said, describe(scope),
+        refuse("%s: the largest suitable GPU %s offers %s; ask for no more, or %s", said, scope.where,
             sizes.format_shards(found.largest), elsewhere or "for whole GPUs with --gres=gpu:N")
     end
 end
@@ -186,7 +180,7 @@ local function measure(wanted, found, scope)
         if not found.gpu_shards then
             local models = refusal.names(found.models)
             refuse("%s: the GPUs %s differ in size (%s); name a model, as in gpu:%s:1, or give a size",
-                wanted.size.share and said.size or said.ceiling, describe(scope), table.concat(models, ", "), models[1])
+                wanted.size.share and said.size or said.ceiling, scope.where, table.concat(models, ", "), models[1])
         end
         wanted.gpu_shards = found.gpu_shards
     end
@@ -230,7 +224,7 @@ local function size_class(shards)
     return passed
 end
 
-local recall_excluded = memo()
+local recall_excluded = memo.new()
 
 local function choose(wanted, scope, class)
     local need = placement.need(wanted)
@@ -241,10 +235,10 @@ local function choose(wanted, scope, class)
     local gres_type, reaches_all = reach.best_type(scope, need, wanted.model ~= nil)
     if gres_type == nil and wanted.gpus > 1 then
         refuse("%s: no node %s has that many GPUs that can honour this fraction; ask for fewer on each node",
-            wanted.said.gpus, describe(scope))
+            wanted.said.gpus, scope.where)
     elseif gres_type == nil then
         refuse("%s: Slurm cannot tell the suitable GPUs %s from the others on their nodes; ask your administrator "
-            .. "to give them types", wanted.said.size, describe(scope))
+            .. "to give them types", wanted.said.size, scope.where)
     end
     gres_type = not settings.planner and gres_type
     local excluded = recall_excluded(class .. " " .. (gres_type or ""), function()

@@ -2,8 +2,9 @@
 -- type, and a list of excluded nodes. (A feature would not: --prefer replaces the constraint.)
 --
 -- The settings group the nodes into kinds, so nothing here grows with the size of the cluster. A kind has
--- `nodes`, `count`, `driver`, `partitions`, and `gpus`: groups with `model`, `type`, `mode`, `shards`, `count`.
+-- `nodes`, `count`, `driver`, and `gpus`: groups with `model`, `type`, `mode`, `shards`, `count`.
 local use = ...
+local cluster = use("cluster")
 local hostlist = use("hostlist")
 local memo = use("memo")
 local settings = use("settings")
@@ -11,23 +12,10 @@ local settings = use("settings")
 local reach = {}
 
 local UNTYPED = false
-local kind_of_node
+local kind_of = cluster.kind_of
 
 function reach.always()
     return true
-end
-
-local function kind_of(node)
-    if not kind_of_node then
-        local kinds = {}
-        for _, kind in ipairs(settings.kinds) do
-            for _, name in ipairs(hostlist.expand(kind.nodes, kind.count)) do
-                kinds[name] = kind
-            end
-        end
-        kind_of_node = kinds
-    end
-    return kind_of_node[node]
 end
 
 local function default_partition(part_list)
@@ -36,11 +24,18 @@ local function default_partition(part_list)
             return name
         end
     end
-    return settings.default_partition
+end
+
+local function describe(names, nodes)
+    if nodes then
+        return "on " .. table.concat(nodes, ",", 1, math.min(#nodes, 4)) .. (#nodes > 4 and "..." or "")
+    end
+    return names and "in partition '" .. names .. "'" or "in this cluster"
 end
 
 local function new_scope(names, nodes)
-    local scope = {kinds = {}, nodes = nodes, partitions = names and {} or nil, recall = memo()}
+    local scope = {kinds = {}, nodes = nodes, partitions = names and {} or nil, recall = memo.new()}
+    scope.where = describe(names, nodes)
     for name in (names or ""):gmatch("[^,]+") do
         table.insert(scope.partitions, name)
     end
@@ -49,7 +44,7 @@ local function new_scope(names, nodes)
         named[kind_of(node) or "none"] = true
     end
     for _, kind in ipairs(settings.kinds) do
-        local inside = not names
+        local inside = not names and kind.present ~= ""
         if not nodes or named[kind] then
             for _, name in ipairs(scope.partitions or {}) do
                 inside = inside or kind.partitions[name]
@@ -60,18 +55,25 @@ local function new_scope(names, nodes)
     return scope
 end
 
-local recall_scope = memo()
+local LONGEST_KEY = 32
+local recall_scope, recall_listed = memo.new(), memo.new()
 
 -- Where a job may run: `partitions` and `nodes` (lists, or nil for any), and the `kinds` that they contain.
--- `recall` is a memo for what follows from those.
+-- `where` says so in words, and `recall` is a memo for what follows from those. `part_list` has the partitions that
+-- the user may use. Slurm has the last word on others.
 function reach.scope(job, part_list)
     -- A reservation may bring its own partition.
     local names = job.partition or (not job.reservation and default_partition(part_list))
-    local nodes = job.req_nodes and hostlist.expand(job.req_nodes, settings.node_count)
-    if nodes and #nodes > 0 then
-        return new_scope(names, nodes)
+    names = cluster.follow(part_list, names)
+    local listed = job.req_nodes or ""
+    local function compute()
+        local nodes = hostlist.expand(listed, settings.node_count)
+        return new_scope(names, nodes and #nodes > 0 and nodes or nil)
     end
-    return recall_scope(names or false, function() return new_scope(names) end)
+    local scope = listed == "" and recall_scope(names, compute)
+        or #listed <= LONGEST_KEY and recall_listed((names or "") .. " " .. listed, compute) or compute()
+    scope.part_list = part_list
+    return scope
 end
 
 -- How many suitable GPUs a node of `kind` offers under `gres_type`, and whether Slurm could pick a wrong one.
@@ -99,8 +101,8 @@ function reach.excluded(gres_type, need)
     local lists = {}
     for _, kind in ipairs(settings.kinds) do
         local _, unsafe = offer(kind, gres_type, need)
-        if unsafe then
-            lists[#lists + 1] = kind.nodes
+        if unsafe and kind.present ~= "" then
+            lists[#lists + 1] = kind.present
         end
     end
     return table.concat(lists, ",")
@@ -110,8 +112,8 @@ end
 function reach.lacking(need)
     local lists = {}
     for _, kind in ipairs(settings.kinds) do
-        if offer(kind, UNTYPED, need) < need.count then
-            lists[#lists + 1] = kind.nodes
+        if offer(kind, UNTYPED, need) < need.count and kind.present ~= "" then
+            lists[#lists + 1] = kind.present
         end
     end
     return table.concat(lists, ",")

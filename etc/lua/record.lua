@@ -5,6 +5,7 @@
 -- sends that field to slurmdbd again, over whatever was written there after the job's end.
 local use = ...
 local settings = use("settings")
+local tres = use("tres")
 
 local record = {}
 
@@ -42,15 +43,37 @@ function record.attach(job, fraction, nodes)
     job.tres_per_socket = table.concat(entries, ",")
 end
 
--- What a job's request says of where it may run. A job without one is in the default mode, and a job that was
--- queued before an upgrade has it in AdminComment.
-function record.parse(job)
+-- A job that was queued before an upgrade has its request in AdminComment.
+local function keys_of(job)
     local text = (job.tres_per_socket or ""):match("sf1/([^,]*):0$")
         or (" " .. (job.admin_comment or "")):match("%ssf1:(%S*)")
     local keys = {}
     for key, value in (text or ""):gmatch("([%w_]+)[/=]([^;]*)") do
         keys[key] = value
     end
+    return keys
+end
+
+-- The request as items per node, as its user could have written them. `shard` is one of the job's own items.
+function record.items(job, shard, nodes)
+    local keys = keys_of(job)
+    if not keys.req_mib then
+        return {shard}
+    end
+    local gres_type = tres.type_and_count(shard)
+    local model = keys.model or (settings.types[gres_type or ""] or {model = gres_type}).model
+    local gpus = math.ceil((tonumber(keys.gpus or "") or 1) / math.max(1, nodes or 1))
+    return tres.split(table.concat({
+        tres.bare("gpu", model, gpus), settings.memory_name .. ":" .. keys.req_mib .. "M",
+        keys.mode == "sm" and "mode:sm" or "",
+        (keys.limit_mib or keys.req_mib) ~= keys.req_mib and "gpu_mem_limit:" .. keys.limit_mib .. "M" or "",
+        keys.sm_max and "gpu_sm:" .. keys.sm_max or "", keys.weight and "gpu_weight:" .. keys.weight or "",
+    }, ","))
+end
+
+-- What a job's request says of where it may run. A job without one is in the default mode.
+function record.parse(job)
+    local keys = keys_of(job)
     local shards = math.ceil((tonumber(keys.req_mib or "") or 0) / settings.shard_mib)
     local limit = math.ceil((tonumber(keys.limit_mib or "") or 0) / settings.shard_mib)
     return {

@@ -186,8 +186,7 @@ local function settle(wanted)
     return wanted
 end
 
--- Returns the request, and the items that are none of our business.
-function request.parse(items)
+local function parse(items)
     local wanted, others = new(), {}
     for _, item in ipairs(items) do
         if tres.is_fraction(item) or item.name == "gpu" then
@@ -199,6 +198,25 @@ function request.parse(items)
         end
     end
     return settle(wanted), others
+end
+
+local previewed
+
+-- The request, for the site's rules to read. Unless they change the items, `parse` need not read them again.
+function request.preview(items)
+    local wanted, others = parse(items)
+    previewed = {text = tres.join(items), wanted = wanted, others = others}
+    return wanted
+end
+
+-- Returns the request, and the items that are none of our business.
+function request.parse(items)
+    local known = previewed
+    previewed = nil
+    if known and known.text == tres.join(items) then
+        return known.wanted, known.others
+    end
+    return parse(items)
 end
 
 return request

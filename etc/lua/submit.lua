@@ -1,5 +1,6 @@
 -- A new job: refuses it, or rewrites its fraction to shards in the right pool and records the request.
 local use = ...
+local apart = use("apart")
 local carrier = use("carrier")
 local hold = use("hold")
 local layout = use("layout")
@@ -14,30 +15,20 @@ local shape = use("shape")
 local tres = use("tres")
 local whole_gpu = use("whole_gpu")
 
--- Put the request that the client carried in place of its stand-in.
-local function with_carried(per_node, carried)
-    local items = tres.split(per_node)
-    for index, item in ipairs(items) do
-        if item.bare == "shard:1" then
-            items[index] = {text = carried}
-            return tres.join(items)
-        end
-    end
-    return per_node
-end
-
 local function submit_fraction(job, part_list, per_node, from_srun)
-    local scope = reach.scope(job, part_list)
+    options.check_cron(job.cron_job)
+    local scope, partition_note = options.shared_scope(job, part_list)
     local counts = shape.of(job, scope.nodes)
     local items, rest = options.gather(job, per_node, counts)
     local fraction
     fraction, rest.tres_per_node = request.parse(items)
     fraction.from_srun = from_srun
-    options.check(job, scope, part_list)
+    options.check(job)
     layout.check(fraction)
     placement.place(fraction, scope, counts.max_nodes or math.huge)
 
     local notes = layout.apply(job, fraction, rest, counts)
+    notes[#notes + 1] = partition_note
     reach.exclude(job, fraction.excluded)
     local nodes = counts.nodes or counts.min_nodes or 1
     record.attach(job, fraction, nodes)
@@ -60,17 +51,20 @@ return function(job, part_list)
     if job.admin_comment and job.admin_comment:find("sf1:", 1, true) then
         job.admin_comment = record.strip(job.admin_comment)
     end
-    local per_node = (key == "gres" or key == "srun") and with_carried(job.tres_per_node, carried) or job.tres_per_node
-    for _, field in ipairs(tres.FIELDS) do
-        if tres.has_fraction(field == "tres_per_node" and per_node or job[field]) then
-            return submit_fraction(job, part_list, per_node, key == "srun")
-        end
+    local per_node = carrier.per_node(job.tres_per_node, key, carried)
+    if tres.job_has_fraction(job, per_node) then
+        return submit_fraction(job, part_list, per_node, key == "srun")
     end
     layout.drop_inherited(job)
+    local function scope()
+        return reach.scope(job, part_list)
+    end
     if next(settings.retyped) then
-        local function scope()
-            return reach.scope(job, part_list)
-        end
         reach.exclude(job, whole_gpu.apply(job, scope, key == "model" and carried or nil))
+    end
+    if settings.apart and apart.wants_gpus(job) then
+        local found = scope()
+        apart.check(found)
+        reach.exclude(job, apart.excluded(found))
     end
 end

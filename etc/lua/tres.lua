@@ -22,10 +22,27 @@ function tres.parse(text)
     return {text = text, bare = bare, name = name, value = value}
 end
 
+-- A submission reads the same list several times.
+local last_list, last_items = "", {}
+
+local function items_of(list)
+    if list ~= last_list then
+        local items = {}
+        for text in list:gmatch("[^,]+") do
+            items[#items + 1] = tres.parse(text)
+        end
+        last_list, last_items = list, items
+    end
+    return last_items
+end
+
+-- The caller may change the list that it gets, but not the text of the items in it.
 function tres.split(list)
     local items = {}
-    for text in (list or ""):gmatch("[^,]+") do
-        items[#items + 1] = tres.parse(text)
+    if list and list ~= "" then
+        for index, item in ipairs(items_of(list)) do
+            items[index] = item
+        end
     end
     return items
 end
@@ -69,7 +86,8 @@ end
 
 -- An item in the form that this release of slurmctld reads.
 function tres.item(name, gres_type, count)
-    return {text = PREFIX .. tres.bare(name, gres_type, count)}
+    local bare = tres.bare(name, gres_type, count)
+    return {text = PREFIX .. bare, bare = bare}
 end
 
 -- Whether an item asks for a fraction. A name that the site's nodes really have is not ours.
@@ -79,8 +97,21 @@ end
 
 -- Whether a list has an item that asks for a fraction, or else one named `also`.
 function tres.has_fraction(list, also)
-    for _, item in ipairs(tres.split(list)) do
+    if not list or list == "" then
+        return false
+    end
+    for _, item in ipairs(items_of(list)) do
         if tres.is_fraction(item) or item.name == also then
+            return true
+        end
+    end
+    return false
+end
+
+-- `per_node` stands for the job's own field of that name.
+function tres.job_has_fraction(job, per_node)
+    for _, field in ipairs(tres.FIELDS) do
+        if tres.has_fraction(field == "tres_per_node" and per_node or job[field]) then
             return true
         end
     end

@@ -1,5 +1,7 @@
 -- `scontrol update`: an owner cannot change a job to or from a fraction, nor take one out of its pool.
 local use = ...
+local apart = use("apart")
+local cluster = use("cluster")
 local hold = use("hold")
 local hostlist = use("hostlist")
 local options = use("options")
@@ -85,8 +87,9 @@ local function update_fraction(change, job, part_list, shards, per_task)
         refuse("this fraction is tied to the job's counts of nodes and tasks" .. RESUBMIT)
     end
     if change.partition then
-        options.check_partitions(reach.scope(change, part_list), part_list)
+        options.shared_scope(change, part_list)
     end
+    cluster.follow(part_list)
     local need = placement.need(record.parse(job))
     if settings.planner then
         if is_pending and (change.req_nodes or changes_nodes(change)) then
@@ -117,6 +120,17 @@ local function update_other(change, job, part_list)
     -- The job's present exclusions cannot be read from here, and new ones would replace them.
     if next(settings.retyped) and whole_gpu.apply(change, scope) ~= "" then
         refuse("this GPU model can be chosen only at submission" .. RESUBMIT)
+    end
+    if settings.apart and (apart.wants_gpus(job) or apart.wants_gpus(change)) then
+        if change.exc_nodes then
+            reach.exclude(change, apart.excluded(scope()))
+        elseif not apart.wants_gpus(job) then
+            refuse("at this site, whole GPUs can be asked for only at submission" .. RESUBMIT)
+        end
+        if change.partition or (change.req_nodes and job.job_state % 256 == 0) then
+            apart.check(reach.scope({partition = change.partition or job.partition, req_nodes = change.req_nodes},
+                part_list))
+        end
     end
 end
 

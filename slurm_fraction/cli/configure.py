@@ -42,7 +42,7 @@ from slurm_fraction.slurm.conf import USUAL_PATH
 @click.option(
     "--force",
     is_flag=True,
-    help="Do not ask whether fractional jobs are queued, nor insist on slurmdbd's answer.",
+    help="Do not ask whether jobs would suffer, nor insist on slurmdbd's answer.",
 )
 @slurm_version_option
 @json_option

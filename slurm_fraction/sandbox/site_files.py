@@ -204,6 +204,7 @@ def _fraction_yaml(sandbox: Sandbox, cgroup_root: str) -> str:
         "driver": options.driver,
         "placement": options.placement,
         "several_gpus": True,
+        "mix_whole_gpus": True,
         "paths": paths,
     }
     if options.sm_gpus:

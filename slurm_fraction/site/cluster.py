@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_fraction import commands
 from slurm_fraction.commands import CommandError
 from slurm_fraction.errors import FractionError
+from slurm_fraction.slurm import hostlist
+from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
 
 Version = tuple[int, int, int]
@@ -60,6 +63,20 @@ class Cluster(SlurmClient):
         output = self.run("squeue", "--all", "--noheader", "--Format", ",".join(f"{f}:|" for f in fields))
         wanted = re.compile(r"[|,](gres[:/])?shard\b")
         return [line.partition("|")[0].strip() for line in output.splitlines() if wanted.search(line)]
+
+    def whole_gpu_jobs(self, nodes: Collection[str], types: Collection[str]) -> list[str]:
+        """The jobs that hold whole GPUs on these nodes, or that wait for GPUs of these types."""
+        fields = ("JobArrayID", "NodeList", *(f"tres-per-{per}" for per in ("node", "job", "task", "socket")))
+        fields += ("tres-alloc",)
+        delimiter = unguessable_delimiter()
+        output = self.run("squeue", "--all", "--noheader", "-O", ",".join(f"{f}:{delimiter}" for f in fields))
+        jobs = []
+        for job, node_list, *lists in split_rows(output, delimiter, len(fields)):
+            asked = re.findall(r"(?:^|,)(?:gres[:/])?gpu\b(?::([^:,=]+))?", ",".join(lists).lower())
+            held = hostlist.expand(node_list)
+            if asked and (not set(held).isdisjoint(nodes) if held else not set(asked).isdisjoint(types)):
+                jobs.append(job.strip())
+        return jobs
 
     def settings(self) -> dict[str, str]:
         """What the controller runs with, by key in lower case. Repeated keys are joined by commas."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -113,6 +114,8 @@ def install(
         upheaval = _upheaval(conf, earlier if ours else None, record) if outcome.changes else None
         if upheaval and not force:
             _refuse_under_jobs(cluster, upheaval, planner=_installed(directory).placement == "planner")
+        if not force:
+            _refuse_retyping(cluster, live, planned)
         if ratio and ratio != 1 and not force:
             billing.refuse_stale_weights(live, planned, ratio)
         limits.require(set_limits=bool(set_limits), force=force)
@@ -147,6 +150,7 @@ def remove(
         outcome = Outcome([change for change in restored if change.needed], applied=True)
         if outcome.changes and not force:
             _refuse_under_jobs(cluster, "remove slurm-fraction", planner=config.placement == "planner")
+            _refuse_retyping(cluster, SlurmConf(conf.path), conf)
         limits = LimitChanges(cluster)
         if outcome.changes and any(node.count("shard") for node in conf.nodes.values()):
             # The site's own shards come back, and are larger than ours.
@@ -252,6 +256,36 @@ def _refuse_under_jobs(cluster: Cluster, what: str, *, planner: bool) -> None:
             f"will not {what} without knowing that no fraction is queued; start slurmctld, or give --force"
         ) from error
     if jobs:
-        listed = ", ".join(jobs[:10]) + (f" and {len(jobs) - 10} more" if len(jobs) > 10 else "")
         release = "stop the planner, run `slurm-fraction planner release`, and " if planner else ""
-        raise FractionError(f"will not {what} under the fractional jobs {listed}; {release}let them finish")
+        raise FractionError(
+            f"will not {what} under the fractional jobs {_listed(jobs)}; {release}let them finish"
+        )
+
+
+def _refuse_retyping(cluster: Cluster, before: SlurmConf, after: SlurmConf) -> None:
+    """slurmctld kills a job whose GPUs change their type, and one that waits for a lost type never starts."""
+
+    def types(conf: SlurmConf, node: str) -> Counter[str]:
+        gpus = (gres for gres in conf.nodes[node].gres if gres.name == "gpu")
+        return Counter((gres.type or "").lower() for gres in gpus for _ in range(gres.count))
+
+    lost = {node: types(before, node) - types(after, node) for node in before.nodes if node in after.nodes}
+    nodes = [node for node in lost if lost[node]]
+    if not nodes:
+        return
+    what = f"change the GPU types of {hostlist.fold(nodes)}"
+    try:
+        jobs = cluster.whole_gpu_jobs(nodes, {name for node in nodes for name in lost[node] if name})
+    except CommandError as error:
+        raise FractionError(
+            f"will not {what} without knowing that no job needs them; start slurmctld, or give --force"
+        ) from error
+    if jobs:
+        raise FractionError(
+            f"will not {what} under the whole-GPU jobs {_listed(jobs)}, which Slurm would kill or never "
+            "start; let them finish, or cancel them"
+        )
+
+
+def _listed(jobs: list[str]) -> str:
+    return ", ".join(jobs[:10]) + (f" and {len(jobs) - 10} more" if len(jobs) > 10 else "")

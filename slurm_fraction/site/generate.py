@@ -18,6 +18,7 @@ from slurm_fraction.site import (
     billing,
     edits,
     gres_lines,
+    hazards,
     lua_settings,
     manifest,
     private_dirs,
@@ -30,6 +31,7 @@ from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.site.survey import UNTYPED, Measure, Release, survey
 from slurm_fraction.sizes import format_mib
+from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import USUAL_PATH, SlurmConf, read_text
 
 CONFIG_NAME = "fraction.yaml"
@@ -89,6 +91,11 @@ def installation(
         editor.extend("SelectTypeParameters", [*default, "MULTIPLE_SHARING_GRES_PJ"])
     notes = gres_lines.edit(editor, conf, config, found.slots)
     notes += billing.edit(editor, conf, config, Kinds(conf, planned_conf(conf, editor.texts())))
+    notes += hazards.edit(editor, conf, found.slots)
+    if found.inventory.apart:
+        whole = hostlist.fold(node.name for node in found.inventory.nodes if node.name not in found.slots)
+        others = f"Whole-GPU jobs keep to {whole}" if whole else "No node is left for whole-GPU jobs"
+        notes.append(f"Only fractions get the GPUs of {hostlist.fold(found.slots)}. {others}.")
     notes += (
         f"All {'untyped' if name == UNTYPED else name} GPUs are taken to have the "
         f"{format_mib(model.memory_mib)} measured on one node. Where they differ, give those nodes a model "
@@ -104,8 +111,6 @@ def installation(
     scripts["health_check.sh"] = templates.render(
         "templates/health_check.sh.j2", python=sys.executable, slurm_conf=conf.path
     )
-    # Only so that a copy of the result is complete enough for `check`.
-    conf.beside("cgroup.conf")
     files = {
         CONFIG_NAME: _config_text(config_path, found.measured),
         **_service_files(config, conf),
@@ -135,6 +140,7 @@ def installation(
 def removal(conf: SlurmConf) -> list[Change]:
     """The site's own files as they would be without us."""
     conf.beside("gres.conf")
+    conf.beside("cgroup.conf")
     changes = _conf_changes(conf, edits.Editor(conf).texts())[::-1]
     return changes + [Change.to(plugin.script(conf), plugin.stock_text(conf)) for plugin in PLUGINS]
 

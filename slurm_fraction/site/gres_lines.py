@@ -47,8 +47,8 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, slots: Slots) -> list[
         )
     if retyped := [node for node in slots if any(s.is_retyped for s in slots[node])]:
         notes.append(
-            f"The GPUs of {hostlist.fold(retyped)} get new types. Let their GPU jobs finish before "
-            "Slurm restarts."
+            f"The GPUs of {hostlist.fold(retyped)} get new types. Let no GPU job start there until "
+            "Slurm has restarted."
         )
     moved = {node: _renumbered(conf, node, slots[node]) for node in retyped}
     for change in dict.fromkeys(filter(None, moved.values())):

@@ -27,13 +27,11 @@ class Node:
     gpus: tuple[Gpu, ...]
     #: The driver branch, such as 615. None if the site has not said.
     driver: int | None
-    partitions: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Inventory:
     nodes: tuple[Node, ...]
-    default_partition: str | None
     #: Whether `SelectTypeParameters` has MULTIPLE_SHARING_GRES_PJ.
     multiple_sharing: bool
     #: Such as (24, 11).
@@ -42,3 +40,5 @@ class Inventory:
     foreign_gres: tuple[str, ...] = ()
     #: The other names in `GresTypes`, which are no misspellings of ours.
     gres_types: tuple[str, ...] = ()
+    #: Whether whole-GPU jobs are kept off the nodes that have shards.
+    apart: bool = False

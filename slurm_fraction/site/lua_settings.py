@@ -57,7 +57,7 @@ def check_profiles(config: Config, inventory: Inventory | None = None) -> None:
         return
     if inventory is None:
         gpus = tuple(Gpu(index, model, model, 1, None) for index, model in enumerate(config.models))
-        inventory = Inventory((Node("any", gpus, None, ()),), None, False, (22, 5))
+        inventory = Inventory((Node("any", gpus, None),), False, (22, 5))
     directory = resources.shipped("etc/lua")
     argv = [interpreter, str(directory / "check_profiles.lua"), str(directory)]
     faults = commands.run(argv, timeout=30, stdin=render(config, inventory)).stdout.strip()
@@ -101,7 +101,7 @@ def _settings(config: Config, inventory: Inventory) -> dict[str, object]:
         "gres_types": _set([*inventory.gres_types, *inventory.foreign_gres]),
         "memory_name": "gpu_mem" if "gpu_mem" in ours else "vram",
         "multiple_sharing": inventory.multiple_sharing,
-        "default_partition": inventory.default_partition,
+        "apart": inventory.apart,
         "node_count": len(inventory.nodes),
         "models": _set(gpu.model.lower() for gpu in gpus if gpu.shards),
         "types": _types(gpus),
@@ -148,7 +148,6 @@ def _kinds(nodes: Iterable[Node]) -> list[dict[str, Any]]:
             "nodes": hostlist.fold(node.name for node in members),
             "count": len(members),
             "driver": driver,
-            "partitions": _set(name for node in members for name in node.partitions),
             "gpus": [
                 {
                     "model": model,

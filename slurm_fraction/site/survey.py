@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from slurm_fraction.config import Config, Model, NodeGroup
 from slurm_fraction.errors import FractionError, suggest
 from slurm_fraction.request import Mode
+from slurm_fraction.site import shard_faults
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
 from slurm_fraction.site.lua_settings import GRES_NAMES
 from slurm_fraction.sizes import format_mib
@@ -103,7 +104,7 @@ def declared_shards(conf: SlurmConf, node: str) -> list[tuple[Device, int]]:
 
 def node_settings(config: Config, conf: SlurmConf) -> dict[str, NodeGroup]:
     """Each node's entries under `nodes`, where the last to give a key counts."""
-    settings = {name: NodeGroup(name, driver=config.driver, share=True) for name in conf.nodes}
+    settings = {name: NodeGroup(name, driver=config.driver) for name in conf.nodes}
     for group in config.nodes:
         for name in settings.keys() & hostlist.expand(group.names):
             known = settings[name]
@@ -136,7 +137,11 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
     _require_known_nodes(config, conf)
     sizes = _Sizes(config, conf, measure)
     settings = node_settings(config, conf)
-    slots = {name: _slots(config, conf, group, sizes) for name, group in settings.items() if group.share}
+    apart = shard_faults.keeps_apart(config, release)
+    chosen = [group for group in settings.values() if (not apart if group.share is None else group.share)]
+    if apart and not chosen and (with_gpus := [n for n, record in conf.nodes.items() if record.count("gpu")]):
+        raise FractionError(shard_faults.question(config, release, with_gpus))
+    slots = {group.names: _slots(config, conf, group, sizes) for group in chosen}
     slots = {name: found for name, found in slots.items() if found}
     split = {model for found in slots.values() for model in _split_models(found)}
     slots = {name: _typed(conf, name, found, split) for name, found in slots.items()}
@@ -145,14 +150,12 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
             f"{conf.path}: no node has a GPU to share; fractions need whole NVIDIA GPUs in a node's Gres=, "
             "such as Gres=gpu:h100:4"
         )
-    members = {name: conf.members(partition) for name, partition in conf.partitions.items()}
     nodes = tuple(
         Node(
             name,
             tuple(slot.gpu for slot in slots.get(name, ()))
             or tuple(Gpu(i, d.type or "", d.type, 0, None) for i, d in enumerate(devices(conf, name))),
             settings[name].driver,
-            tuple(partition for partition in members if name in members[partition]),
         )
         for name, record in conf.nodes.items()
         if record.count("gpu")
@@ -168,7 +171,7 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
     others = tuple(
         name for name in items(conf.get("GresTypes") or "") if name not in ("gpu", "shard", *GRES_NAMES)
     )
-    inventory = Inventory(nodes, conf.default_partition, several, release, foreign, others)
+    inventory = Inventory(nodes, several, release, foreign, others, apart)
     return Survey(inventory, slots, sizes.measured)
 
 

@@ -214,12 +214,6 @@ class SlurmConf:
     def partitions(self) -> dict[str, Record]:
         return {record.statement.pairs[0].value: record for record in self._records("partitionname")}
 
-    @property
-    def default_partition(self) -> str | None:
-        yes = ("yes", "true", "up", "1")
-        marked = [name for name, p in self.partitions.items() if (p.get("Default") or "").lower() in yes]
-        return marked[-1] if marked else None
-
     def members(self, partition: Record) -> set[str]:
         """A partition's nodes, with `ALL` and node sets spelled out."""
         sources = (partition.statement, *reversed(partition.defaults))

@@ -79,7 +79,7 @@ def customise(sandbox):
         file.write("echo export SITE_TASK=yes\n")
     # The guide has the admin write all but the sandbox's own paths.
     paths = re.search(r"(?m)^paths:\n(?: .*\n)+", sandbox.fraction_yaml.read_text())[0]
-    (sandbox.etc / "fraction.yaml").write_text(paths)
+    (sandbox.etc / "fraction.yaml").write_text(paths + "mix_whole_gpus: true\n")
 
 
 def test_adopt_run_and_remove(make_cluster):

@@ -141,9 +141,9 @@ def test_health_check_drains_for_a_dead_agent_and_resumes_only_its_own_drain(c):
 
 
 def test_configure_measures_this_nodes_gpus(c, public_tmp):
-    empty = c.write("empty.yaml", "")
+    settings = c.write("no-models.yaml", "mix_whole_gpus: true\n")
     etc = shutil.copytree(c.etc, public_tmp / "etc", ignore=shutil.ignore_patterns("fraction*"))
-    argv = ["--config", empty, "--slurm-conf", etc / "slurm.conf", "--output", public_tmp / "new"]
+    argv = ["--config", settings, "--slurm-conf", etc / "slurm.conf", "--output", public_tmp / "new"]
     c.run("slurm-fraction", "configure", *argv, user=c.admin, env={"SLURMD_NODENAME": "n1"})
     assert "memory: 81920M" in (public_tmp / "new/fraction/fraction.yaml").read_text()
     assert "shard:h100:620" in (public_tmp / "new/slurm.conf").read_text()

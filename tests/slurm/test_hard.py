@@ -183,3 +183,13 @@ def test_an_eviction_by_the_driver_reaches_the_record(c):
     victim = next(str(event["job"]) for event in reversed(events) if event["event"] == "evicted")
     assert victim == borrowers[0].job
     assert borrowers[0].record()["end"] == "evicted"
+
+
+def test_an_admins_comment_leaves_the_request_alone(hard_cluster):
+    c = hard_cluster
+    job = c.sbatch(
+        "--hold", "--gres=gpu_mem:10G,gpu_mem_limit:40G", script="printenv SLURM_FRACTION_LIMIT_MIB"
+    )
+    c.run("scontrol", "update", f"JobId={job}", "AdminComment=ticket 4711", user=c.admin)
+    c.run("scontrol", "release", job)
+    assert (c.wait_ended(job), c.output(job)) == ("COMPLETED", "40960\n")

@@ -18,6 +18,7 @@ def reshape(sandbox, shape):
     lines = sandbox.slurm_conf.read_text().splitlines(keepends=True)
     settings = "".join(line for line in lines if not line.startswith(_SHAPED))
     paths = yaml.safe_dump({"paths": yaml.safe_load(sandbox.fraction_yaml.read_text())["paths"]})
+    paths += "mix_whole_gpus: true\n"
     ports = [sandbox.ports[node] for node in sandbox.options.node_names]
     if host.slurm_release() >= (24, 11):
         # Debian then keeps the NVML plugin in a package that needs the real driver.

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def cluster(make_module_cluster):
-    return make_module_cluster(placement="planner", nodes=1, driver=615)
+    return make_module_cluster(placement="planner", nodes=1, driver=615, slurm_conf="ScronParameters=enable")
 
 
 def test_an_owner_cannot_start_a_fraction_past_the_planner(cluster):
@@ -49,3 +49,10 @@ def test_steps_reach_every_gpu_of_a_fraction(cluster):
 
 def test_a_model_still_names_whole_gpus(cluster):
     assert cluster.out("srun", "--gres=gpu:h100:2", "printenv", "SLURM_STEP_GPUS") == "0,1"
+
+
+def test_a_scrontab_entry_is_told_to_submit_its_fraction(cluster):
+    table = cluster.write("table", "#SCRON --gres=vram:2G\n0 0 1 1 * true\n")
+    done = cluster.run("scrontab", table, check=False, input="n\n")
+    assert "have the entry run `sbatch" in done.stdout + done.stderr
+    assert cluster.out("squeue", "--noheader") == ""

@@ -15,6 +15,7 @@ from slurm_fraction.record import submitted_record
 from slurm_fraction.request import Mode
 from slurm_fraction.site import lua_settings
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
+from slurm_fraction.slurm import hostlist
 
 INTERPRETERS = ("lua5.1", "lua5.2", "lua5.3", "lua5.4")
 OWNER = 424242
@@ -39,8 +40,13 @@ def gpus(count, model="h100", mode=TIMESLICE, gres_type="", shards=None):
     return [(model, model if gres_type == "" else gres_type, size, mode)] * count
 
 
+@dataclass(frozen=True)
+class PlacedNode(Node):
+    partitions: tuple
+
+
 def node(name, specs, driver=620, partitions=("gpu",)):
-    return Node(name, tuple(Gpu(index, *spec) for index, spec in enumerate(specs)), driver, partitions)
+    return PlacedNode(name, tuple(Gpu(index, *spec) for index, spec in enumerate(specs)), driver, partitions)
 
 
 @dataclass
@@ -72,9 +78,13 @@ class Site:
     def __init__(self, directory, interpreter, nodes, release=(22, 5), sharing=False, foreign=(), **config):
         self.directory, self.interpreter, self.release = directory, interpreter, release
         self.partitions = {"gpu": {"flag_default": 1, "max_share": 1}, "cpu": {"max_share": 1}}
-        inventory = Inventory(
-            tuple(nodes), "gpu", sharing, release, foreign_gres=foreign, gres_types=("nvme", "nvram")
-        )
+        for name in {name for each in nodes for name in each.partitions}:
+            members = hostlist.fold(each.name for each in nodes if name in each.partitions)
+            self.partitions.setdefault(name, {"max_share": 1})["nodes"] = members
+        #: The site's own rules, as the text of a Lua table.
+        self.rules = None
+        apart = config.get("mix_whole_gpus") is False
+        inventory = Inventory(tuple(nodes), sharing, release, foreign, ("nvme", "nvram"), apart)
         shutil.copytree(resources.shipped("etc/lua"), directory)
         (directory / "settings.lua").write_text(lua_settings.render(Config(**config), inventory))
 
@@ -83,10 +93,10 @@ class Site:
         prefix = "gres/" if self.release >= (23, 11) else "gres:"
         return ",".join(prefix + item for item in gres.split(","))
 
-    def submit(self, gres=None, after=(), **fields):
+    def submit(self, gres=None, after=(), uid=OWNER, **fields):
         """`after` lists requests for the same plugin to handle first."""
         job = {**_UNSET, "tres_per_node": gres and self.listed(gres), **fields}
-        return self._call({"call": "submit", "job": job, "uid": OWNER, "earlier": after})
+        return self._call({"call": "submit", "job": job, "uid": uid, "earlier": after})
 
     def modify(self, record, uid=OWNER, **change):
         record = {"job_state": 0, "partition": "gpu", **record}
@@ -99,6 +109,7 @@ class Site:
 
     def _call(self, case, env=None):
         case = {**case, "partitions": self.partitions, "has_sharing_flag": self.release >= (23, 11)}
+        case["rules"] = self.rules
         done = subprocess.run(
             [self.interpreter, _HOST, self.directory],
             input="return " + lua_settings.literal(case),

@@ -45,11 +45,12 @@ local function json(value)
     return '"' .. value:gsub('[%c"\\]', function(char) return string.format("\\u%04x", char:byte()) end) .. '"'
 end
 
+local rules = case.rules and (rawget(_G, "loadstring") or load)("return " .. case.rules)()
 local code
 if case.call == "pre_submit" then
-    code = dofile(directory .. "/cli_filter.lua")(directory).pre_submit(proxy(case.job, true), 0)
+    code = dofile(directory .. "/cli_filter.lua")(directory, rules).pre_submit(proxy(case.job, true), 0)
 else
-    local plugin = dofile(directory .. "/job_submit.lua")(directory)
+    local plugin = dofile(directory .. "/job_submit.lua")(directory, rules)
     if case.call == "modify" then
         code = plugin.modify(proxy(case.job), proxy(case.record), case.partitions, case.uid)
     else

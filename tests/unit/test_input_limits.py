@@ -32,6 +32,8 @@ CASES = {
     "conf-line": (CONFIGURE, "A=", "\\", 7 * MIB, ":1: longer than the limit"),
     "conf-continued": (CHECK, "", "A=" + "1" * 50 + " \\\n", 100_000, ":1: longer than the limit"),
     "yaml": ("status --config", "", None, 400 * MIB, "limit of 1 MiB"),
+    "yaml-names": ("status --config", "nodes:\n", '- {names: "n[1-131000]"}\n', 400, "500,000 node names"),
+    "yaml-tabs": ("status --config", "colour: red\n", "\t\n", 40_000, "unknown key 'colour'"),
 }
 
 

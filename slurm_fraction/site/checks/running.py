@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from slurm_fraction.commands import CommandError
 from slurm_fraction.planner import heartbeat
+from slurm_fraction.planner.live import snapshot
 from slurm_fraction.site import billing, quotas
 from slurm_fraction.site.checks.settings import JOBSTATS_REMEDY
 from slurm_fraction.site.checks.subject import Finding, Subject
@@ -48,6 +49,19 @@ def controller(site: Subject) -> Iterator[Finding]:
         problem = "slurmctld drained these nodes while their slurmd had the old files, and will not undo that"
         remedy = shlex.join(["scontrol", "update", f"NodeName={hostlist.fold(drained)}", "State=RESUME"])
         yield Finding("node-drained", hostlist.fold(drained), problem, remedy)
+
+
+def reservations(site: Subject) -> Iterator[Finding]:
+    """Slurm sets reserved GPUs aside from whole-GPU jobs only."""
+    try:
+        windows = snapshot.reservations(site.cluster)
+    except CommandError:
+        return  # `controller` reports that.
+    for window in windows:
+        if window.some_gpus and (nodes := [node for node in site.shared_nodes if node in window.nodes]):
+            problem = f"it sets GPUs of {hostlist.fold(nodes)} aside, but anyone's fractions still take them"
+            remedy = "reserve those nodes whole, or reserve GPUs on nodes with `share: false`"
+            yield Finding("gpu-reservation", f"reservation {window.name}", problem, remedy)
 
 
 def database(site: Subject) -> Iterator[Finding]:
@@ -92,4 +106,4 @@ def planner(site: Subject) -> Iterator[Finding]:
         yield Finding("planner-down", "planner", problem, remedy, severity)  # type: ignore[arg-type]
 
 
-CHECKS = (controller, database, planner)
+CHECKS = (controller, reservations, database, planner)

@@ -8,7 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_fraction.errors import FractionError
-from slurm_fraction.site import billing, generate, lua_hooks, private_dirs, shell_hooks, survey, weights
+from slurm_fraction.site import (
+    billing,
+    generate,
+    hazards,
+    lua_hooks,
+    private_dirs,
+    shard_faults,
+    shell_hooks,
+    survey,
+    weights,
+)
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import RESTART
 from slurm_fraction.site.lua_settings import GRES_NAMES
@@ -18,12 +28,6 @@ from slurm_fraction.slurm.conf import Record, parse_count, read_text
 
 CONFIGURE = f"run `slurm-fraction configure --apply`; then {RESTART}"
 JOBSTATS_REMEDY = f"set `record_field: SystemComment` in fraction.yaml and {CONFIGURE}"
-
-#: The version that mends each bug.
-_SHARD_BUGS = {
-    (23, 2, 2): "may cancel, hold or misplace jobs with shards when slurmctld restarts",
-    (23, 11, 5): "may give a shared GPU to a whole-GPU job, which is then requeued or cancelled",
-}
 
 
 def scheduling(site: Subject) -> Iterator[Finding]:
@@ -62,10 +66,20 @@ def release(site: Subject) -> Iterator[Finding]:
         return
     name = "Slurm {}.{:02}".format(*site.version)
     if site.version < (22, 5, 0):
-        yield Finding("slurm-version", name, "this release has no shards", "upgrade to 23.11.5 or later")
-    elif bugs := [bug for mended, bug in _SHARD_BUGS.items() if site.version < mended]:
-        problem = f"this version {', and '.join(bugs)}"
-        yield Finding("slurm-shard-bug", name, problem, "upgrade to 23.11.5 or later", "warning")
+        yield Finding("slurm-version", name, "this release has no shards", "upgrade to 25.05 or later")
+    for fault in shard_faults.find(site.version, site.conf, site.config):
+        remedy = "upgrade to {}.{:02}.{} or later".format(*fault.mended)
+        if fault.applies is shard_faults.mixes_kinds:
+            remedy += ", or take mix_whole_gpus out of fraction.yaml"
+        yield Finding("slurm-shard-bug", name, f"this version {fault.harm}", remedy, "warning")
+
+
+def harmful(site: Subject) -> Iterator[Finding]:
+    """The settings of the site's own that `configure` changes, because they would harm jobs or records."""
+    for fix in hazards.find(site.conf, site.shared_nodes):
+        yield Finding(
+            "harmful-setting", fix.line.where if fix.line else str(site.conf.path), fix.problem, CONFIGURE
+        )
 
 
 def nodes(site: Subject) -> Iterator[Finding]:
@@ -248,4 +262,4 @@ def planner(site: Subject) -> Iterator[Finding]:
         )
 
 
-CHECKS = (scheduling, release, nodes, devices, partitions, accounting, neighbours, planner)
+CHECKS = (scheduling, release, harmful, nodes, devices, partitions, accounting, neighbours, planner)

@@ -70,8 +70,10 @@ def make_site(tmp_path, monkeypatch):
     monkeypatch.setattr("slurm_fraction.site.limit_changes._read", lambda cluster, conf: [])
     umask = os.umask(0o022)
 
-    def make(shape=sites.PLAIN, more="", version="24.11.5", directory="etc", **fields):
+    def make(shape=sites.PLAIN, more="", version="25.11.3", directory="etc", mix=True, **fields):
         shape = replace(shape, **fields)
+        if mix and version < "25.05":
+            shape = replace(shape, fraction=shape.fraction + "mix_whole_gpus: true\n")
         return Site(tmp_path / directory, replace(shape, slurm=shape.slurm + more), version)
 
     yield make

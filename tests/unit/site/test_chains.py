@@ -116,12 +116,9 @@ return slurm.SUCCESS"""
 def in_lua(site, name, code):
     """Load one of Slurm's scripts as Slurm does, with our plugin replaced by one that reports what it saw."""
     lua = shutil.which("lua") or shutil.which("lua5.1") or pytest.skip("needs Lua")
-    ours = site.install / "lua" / name
+    ours = site.install / "lua" / {"job_submit.lua": "submit.lua", "cli_filter.lua": "client.lua"}[name]
     if ours.exists():
-        ours.write_text(
-            "return function() local function say(job) print(job.tres_per_node) return 0 end "
-            "return {submit = say, modify = say, pre_submit = say} end"
-        )
+        ours.write_text("return function(job) print(job.tres_per_node) end")
     program = f"slurm = {{SUCCESS = 0}} assert(dofile(arg[1]) == 0) {code}"
     done = subprocess.run([lua, "-", site.etc / name], input=program, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -132,7 +129,9 @@ def in_lua(site, name, code):
 def test_sites_lua_rules_come_first_and_can_refuse(directory, make_site):
     files = {"job_submit.lua": SITE_RULES}
     site = make_site(more="JobSubmitPlugins=lua\n", files=files, directory=directory).apply()
-    calls = "print(slurm_job_submit{}) print(slurm_job_submit{name = 'banned'}) print(slurm_job_modify{})"
+    calls = (
+        "print(slurm_job_submit{}) print(slurm_job_submit{name = 'banned'}) print(slurm_job_modify({}, {}))"
+    )
     assert in_lua(site, "job_submit.lua", calls) == ["gres/gpu_mem:10G", "0", "99", "98"]
 
 
@@ -155,7 +154,9 @@ def test_sites_cli_filter_is_chained(make_site):
     rules = "function slurm_cli_pre_submit(o) o.tres_per_node = 'site' return 0 end\n"
     rules += "function slurm_cli_post_submit() return 7 end\n"
     site = make_site(more="CliFilterPlugins=cli_filter/lua\n", files={"cli_filter.lua": rules}).apply()
-    assert in_lua(site, "cli_filter.lua", "slurm_cli_pre_submit{} print(slurm_cli_post_submit())") == [
+    assert in_lua(
+        site, "cli_filter.lua", "slurm_cli_pre_submit{type = 'srun'} print(slurm_cli_post_submit())"
+    ) == [
         "site",
         "7",
     ]

@@ -84,7 +84,10 @@ FAULTS = [
     ),
     ("byte-order-mark", lambda s: s.edit("Name=gpu", "\ufeffName=gpu", "gres.conf")),
     ("out-of-date", lambda s: s.append("min_size: 2G\n", "fraction.yaml")),
-    ("out-of-date", lambda s: s.append("PartitionName=new Nodes=n1\n")),
+    ("out-of-date", lambda s: s.append("NodeName=n4 Gres=gpu:h100:2\n")),
+    ("harmful-setting", lambda s: s.append("PrologEpilogTimeout=30\n")),
+    ("harmful-setting", lambda s: s.append("SlurmctldHost=head\n") or s.edit("SlurmctldHost=localhost", "")),
+    ("harmful-setting", lambda s: s.append("ConstrainDeviceMemory=yes\n", "cgroup.conf")),
     ("unreadable", lambda s: s.append("Include slurm.conf\n")),
     ("unreadable", setting("shardsize: 1G")),
 ]
@@ -100,8 +103,6 @@ def test_planted_fault_is_named(code, plant, make_site):
 
 
 WARNINGS = [
-    ("slurm-shard-bug", {"version": "23.11.4"}),
-    ("slurm-shard-bug", {"version": "22.05.8"}),
     ("no-accounting", {"more": "AccountingStorageType=accounting_storage/none\n"}),
     ("prolog-flags", {"more": "PrologFlags=RunInJob\n"}),
     ("exclusive-partition", {"more": "PartitionName=whole Nodes=n1 OverSubscribe=EXCLUSIVE\n"}),

@@ -210,7 +210,7 @@ def test_measured_sizes_reach_the_installed_settings(make_site):
     site = make_site(SHAPES["mixed-models"], fraction="Models:\n\th100: {memory: 80G}\nmin_size: 2G\n")
     conf = generate.stock_conf(site.slurm_conf)
     plan, record = generate.installation(
-        site.etc / "fraction.yaml", conf, (24, 11), {"a100": Model(40960)}.get
+        site.etc / "fraction.yaml", conf, (25, 11), {"a100": Model(40960)}.get
     )
     assert record.layout["n1"].startswith(f"a100:{A100}:")
     (site.etc / "copy.yaml").write_text(plan.changes[0].new)

@@ -70,7 +70,6 @@ def test_defaults_add_up_and_partitions_spell_out_their_nodes(tmp_path):
     )
     assert conf.nodes["b"].count("gpu") == 2
     assert [conf.members(p) for p in conf.partitions.values()] == [{"a1", "a2"}, {"a1", "a2", "b"}, set()]
-    assert conf.default_partition == "p"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,197 @@
+-- What a site's own rules see. They were written for whole GPUs, so every fraction looks like the request for the
+-- GPUs that it lies on, such as gres/gpu:h100:1. The field `fraction` has its size and mode.
+local use = ...
+local carrier = use("carrier")
+local cli_options = use("cli_options")
+local options = use("options")
+local record = use("record")
+local request = use("request")
+local settings = use("settings")
+local shape = use("shape")
+local sizes = use("sizes")
+local tres = use("tres")
+
+local view = {}
+
+-- What a rule sets for each GPU does not apply to a fraction, just as DefMemPerGPU does not.
+local PER_GPU = {}
+for name in ([[mem_per_tres cpus_per_tres ntasks_per_tres ntasks_per_gpu tres_freq tres_bind mem-per-gpu cpus-per-gpu
+    ntasks-per-gpu gpu-freq gpu-bind]]):gmatch("%S+") do
+    PER_GPU[name] = true
+end
+
+-- `real` with the values in `shown` laid over it, where false stands for nil. Changes to those stay in `shown`,
+-- and the second result names them.
+local function overlay(real, shown, alias)
+    local meta, changed = {}, {}
+    -- Slurm's own functions find their data there.
+    for key, value in pairs(getmetatable(real) or {}) do
+        meta[key] = value
+    end
+    function meta.__index(_, name)
+        name = name == "gres" and alias or name
+        if shown[name] == nil then
+            return real[name]
+        end
+        return shown[name] or nil
+    end
+    function meta.__newindex(_, name, value)
+        name = name == "gres" and alias or name
+        if shown[name] ~= nil or (shown.fraction and PER_GPU[name]) then
+            value = value ~= "" and value or false
+            shown[name], changed[name] = value, changed[name] or value ~= shown[name]
+        else
+            real[name] = value
+        end
+    end
+    return setmetatable({}, meta), changed
+end
+
+local function text_of(items)
+    return #items > 0 and tres.join(items)
+end
+
+-- A share counts on the largest GPU that it could get.
+local function shards_of(wanted)
+    local most = 0
+    for _, kind in ipairs(wanted.size.share and settings.kinds or {}) do
+        for _, group in ipairs(kind.gpus) do
+            most = (wanted.model or group.model) == group.model and math.max(most, group.shards) or most
+        end
+    end
+    return sizes.in_shards(wanted.size, most)
+end
+
+-- A request that ours will refuse is shown as one GPU, since the rule may yet mend it.
+local function parse(items)
+    local ok, wanted = pcall(request.preview, items)
+    return ok and wanted or {gpus = 1, mode = "timeslice", size = {shards = 0}}
+end
+
+-- A fraction's items, as the list to show and a function that turns the rule's list into the job's.
+local function disguise(items, wanted, how)
+    local shards = shards_of(wanted)
+    local gpu = not how.has_count and tres.item("gpu", wanted.model, wanted.gpus)
+    local shard = how.knows_shards and tres.item("shard", wanted.model, shards)
+    local list = {gpu or nil}
+    for _, item in ipairs(items) do
+        list[#list + 1] = not (tres.is_fraction(item) or (gpu and item.name == "gpu")) and item or nil
+    end
+    list[#list + 1] = shard or nil
+
+    local function restore(text)
+        local kept, has_gpu, same_gpu, has_own = {}, not gpu, false, false
+        for _, item in ipairs(tres.split(text or nil)) do
+            has_gpu = has_gpu or item.name == "gpu"
+            if gpu and not same_gpu and item.bare == gpu.bare then
+                same_gpu = true
+            elseif not (shard and item.bare == shard.bare) then
+                has_own = has_own or tres.is_fraction(item)
+                kept[#kept + 1] = item
+            end
+        end
+        for _, item in ipairs(items) do
+            if (item.name == "gpu" and same_gpu) or (tres.is_fraction(item) and has_gpu and not has_own) then
+                kept[#kept + 1] = item
+            end
+        end
+        return kept
+    end
+    return text_of(list), restore, {mib = shards * settings.shard_mib, mode = wanted.mode}
+end
+
+-- srun leaves out a model whose GPUs have other types now.
+local function with_model(list, model)
+    local items = tres.split(list)
+    for index, item in ipairs(items) do
+        local gres_type, count = tres.type_and_count(item)
+        items[index] = item.name == "gpu" and count and not gres_type and tres.item("gpu", model, count) or item
+    end
+    return text_of(items)
+end
+
+-- A new job. Returns what to show, and a function that carries the rule's changes over.
+function view.submission(job, knows_shards)
+    local comment, key, carried = carrier.take(job.comment)
+    local per_node = carrier.per_node(job.tres_per_node, key, carried)
+    local is_fraction = tres.job_has_fraction(job, per_node)
+    if not (is_fraction or key) then
+        return job
+    end
+    local shown, restore = {comment = comment ~= "" and comment or false}, nil
+    if is_fraction then
+        local items = tres.split(per_node)
+        for _, field in ipairs(tres.FIELDS) do
+            shown[field] = job[field] or false
+        end
+        if shown.tres_per_job or shown.tres_per_task or shown.tres_per_socket then
+            local ok, gathered, rest = pcall(options.gather, job, per_node, shape.of(job))
+            for _, field in ipairs(ok and tres.FIELDS or {}) do
+                items, shown[field] = gathered, text_of(rest[field])
+            end
+        end
+        shown.tres_per_node, restore, shown.fraction = disguise(items, parse(items), {knows_shards = knows_shards})
+    elseif key == "model" and settings.retyped[carried] then
+        for _, field in ipairs(tres.FIELDS) do
+            shown[field] = with_model(job[field], carried)
+        end
+    end
+    local shown_job, changed = overlay(job, shown, "tres_per_node")
+
+    return shown_job, function()
+        if changed.tres_per_node or changed.tres_per_job or changed.tres_per_task or changed.tres_per_socket then
+            if restore then
+                shown.tres_per_node = text_of(restore(shown.tres_per_node))
+            end
+            for _, field in ipairs(tres.FIELDS) do
+                job[field] = shown[field] or ""
+            end
+            -- The job has the request itself now.
+            carried = ""
+        end
+        if key or changed.comment then
+            job.comment = key and carrier.put(shown.comment or nil, key, carried) or shown.comment or ""
+        end
+    end
+end
+
+-- A job that exists, for the rule on updates.
+function view.record(job, knows_shards)
+    local shown, shard = {}, nil
+    for _, field in ipairs(tres.FIELDS) do
+        local kept = {}
+        for _, item in ipairs(tres.split(job[field])) do
+            shard = shard or (item.name == "shard" and item)
+            kept[#kept + 1] = item.name ~= "shard" and not item.name:find("^sf1/") and item or nil
+        end
+        shown[field] = text_of(kept)
+    end
+    if not shard then
+        return job
+    end
+    local items = record.items(job, shard, job.min_nodes)
+    for _, item in ipairs(tres.split(shown.tres_per_node or nil)) do
+        items[#items + 1] = item
+    end
+    local list, _, fraction = disguise(items, parse(items), {knows_shards = knows_shards})
+    shown.tres_per_node, shown.fraction = list, fraction
+    return (overlay(job, shown, "tres_per_node"))
+end
+
+-- The options of sbatch, salloc or srun.
+function view.options(cli, knows_shards)
+    if not tres.has_fraction(cli.gres) then
+        return cli
+    end
+    local items = tres.split(cli.gres)
+    local has_count = cli_options.given(cli, "gpus") or cli_options.given(cli, "gpus-per-node")
+    local list, restore, fraction = disguise(items, parse(items), {knows_shards = knows_shards, has_count = has_count})
+    local shown = {gres = list, fraction = fraction}
+    return overlay(cli, shown), function()
+        if shown.gres ~= list then
+            cli.gres = tres.join(restore(shown.gres), "bare")
+        end
+    end
+end
+
+return view

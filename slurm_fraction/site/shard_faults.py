@@ -1,0 +1,99 @@
+"""What each version of Slurm gets wrong about shards, and what that means for a site."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from slurm_fraction.config import Config
+from slurm_fraction.slurm import hostlist
+from slurm_fraction.slurm.conf import SlurmConf
+
+#: The first release on which fractions do whole-GPU jobs no harm.
+MIXES_SAFELY = (25, 5)
+
+
+def keeps_apart(config: Config, release: tuple[int, int]) -> bool:
+    """Whether a node takes only one kind of job: fractions, or whole GPUs."""
+    return release < MIXES_SAFELY if config.mix_whole_gpus is None else not config.mix_whole_gpus
+
+
+def question(config: Config, release: tuple[int, int], nodes: Sequence[str]) -> str:
+    """What to ask a site that must keep the two kinds apart, and has not said where."""
+    harm = "can give a GPU that holds fractions to a whole-GPU job"
+    if release > (23, 11):
+        harm = "cannot preempt or backfill properly for a whole-GPU job where fractions run"
+    elif release == (23, 11):
+        harm += " (before 23.11.5), and cannot preempt or backfill properly for one"
+    cause = "mix_whole_gpus is false"
+    if config.mix_whole_gpus is None:
+        cause = "Slurm {}.{:02} {}".format(*release, harm)
+    return (
+        f"{cause}, so each node takes only one kind of job. Which of {hostlist.fold(nodes)} shall take "
+        f"fractions? Name them in fraction.yaml, as in `nodes: [{{names: {nodes[0]}, share: true}}]`; the "
+        "others keep to whole GPUs. To let every node take both kinds, set `mix_whole_gpus: true`"
+    )
+
+
+class Fault(NamedTuple):
+    since: tuple[int, ...]
+    mended: tuple[int, int, int]
+    harm: str
+    applies: Callable[[SlurmConf, bool], bool] = lambda conf, mixes: True
+
+
+def mixes_kinds(conf: SlurmConf, mixes: bool) -> bool:
+    return mixes
+
+
+def _several_gpus(conf: SlurmConf, mixes: bool) -> bool:
+    return conf.has("SelectTypeParameters", "MULTIPLE_SHARING_GRES_PJ")
+
+
+def _restricts_cores(conf: SlurmConf, mixes: bool) -> bool:
+    return any(node.count("shard") and node.get("RestrictedCoresPerGPU") for node in conf.nodes.values())
+
+
+_FAULTS = (
+    Fault((22, 5), (22, 5, 6), "may take a job's shards from several GPUs and then fail to allocate them"),
+    Fault((22, 5), (23, 2, 2), "may cancel, hold or misplace jobs with shards when slurmctld restarts"),
+    Fault(
+        (22, 5),
+        (23, 11, 5),
+        "may give a shared GPU to a whole-GPU job, which is then requeued or cancelled",
+        mixes_kinds,
+    ),
+    Fault((23, 11), (23, 11, 7), "may crash slurmctld when a job with shards gets a node exclusively"),
+    Fault(
+        (22, 5),
+        (24, 5, 4),
+        "may count the shards of a GPU that a job has whole as free when it chooses cores",
+        mixes_kinds,
+    ),
+    Fault(
+        (22, 5),
+        (25, 5, 0),
+        "cannot preempt or backfill properly for a whole-GPU job where fractions run",
+        mixes_kinds,
+    ),
+    Fault(
+        (22, 5),
+        (25, 5, 0),
+        "keeps a wrong count of shards on each GPU after a node has been invalid",
+    ),
+    Fault((23, 11), (25, 5, 2), "may pick a GPU that is too full for a task's shards", _several_gpus),
+    Fault(
+        (24, 5),
+        (25, 11, 3),
+        "does not let every fraction on a GPU use its RestrictedCoresPerGPU",
+        _restricts_cores,
+    ),
+)
+
+
+def find(version: tuple[int, int, int], conf: SlurmConf, config: Config) -> list[Fault]:
+    """The faults of this version that the site can meet."""
+    mixes = not keeps_apart(config, version[:2])
+    return [
+        fault for fault in _FAULTS if fault.since <= version < fault.mended and fault.applies(conf, mixes)
+    ]
