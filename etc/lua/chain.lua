@@ -22,7 +22,7 @@ return function(site, show, ours)
             finish()
         end
         code = ours(...)
-        -- Slurm lets a job through when a rule fails, so the failure had to wait until ours had run.
+        -- Older releases let a job through when a rule fails, so the failure had to wait until ours had run.
         if not ran and code == slurm.SUCCESS then
             error(result, 0)
         end

@@ -88,8 +88,11 @@ def test_a_partition_for_gpu_jobs_takes_fractions(c):
 
 
 def test_a_rule_that_fails_does_not_skip_ours(c):
-    assert c.out("srun", "-Jtypo", "--gres=gpu_mem:20G", *LIMIT) == "20480"
-    assert "nothing" in c.log("slurmctld")
+    assert "below the minimum" in refusal(c, "sbatch", "-Jtypo", "--gres=shard:1", "--wrap=true")
+    # Slurm still hears of the failure. Older releases then take the job, and newer ones refuse it.
+    done = c.run("srun", "-Jtypo", "--gres=gpu_mem:20G", *LIMIT, check=False)
+    assert done.returncode or done.stdout == "20480\n"
+    assert "field 'nothing'" in done.stderr + c.log("slurmctld")
 
 
 def test_a_node_takes_one_kind_of_job(c):

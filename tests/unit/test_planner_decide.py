@@ -133,6 +133,12 @@ def test_a_coming_reservation_stops_only_the_jobs_that_would_reach_into_it():
     assert actions([node(0)], jobs, reservations=(window,)) == {"1": "wait", "2": "start"}
 
 
+def test_reserved_gpus_close_their_node_and_reserved_cores_do_not():
+    cores = Window("few", NOW - 1, NOW + 2000, frozenset(["n1"]), partial=True)
+    assert actions([node(0)], [held(1)], reservations=(cores,)) == {"1": "start"}
+    assert actions([node(0)], [held(1)], reservations=(replace(cores, some_gpus=True),)) == {"1": "wait"}
+
+
 def test_without_order_slurms_priority_decides_and_none_is_changed():
     jobs = [held(1, 80, limit=60, submit=NOW - 99), held(2, 80, limit=9000, priority=5)]
     assert actions([node(0)], jobs)["1"] == "start"
