@@ -66,7 +66,7 @@ def test_a_job_that_shrank_is_one_job_at_each_size_in_turn(c, columns):
     job = c.sbatch("--gres=gpu_mem:10G", "-N2", script="echo up; sleep 600")
     c.wait_output(job, "up")
     let_a_second_pass()
-    c.run("scontrol", "update", f"job={job}", "NumNodes=1")
+    c.run("scontrol", "update", f"job={job}", "NodeList=n1")
     let_a_second_pass()
     c.cancel(job)
     c.record(job, "SystemComment")

@@ -105,7 +105,7 @@ def test_each_component_and_each_array_task_has_its_own_request(watched_cluster)
     c = watched_cluster
     mixed = c.sbatch("--hold", "--gres=gpu_mem:2G", ":", "--gres=gpu:1", ":", "--gres=gpu_frac:50")
     shown = [c.out("scontrol", "show", "job", f"{mixed}+{offset}") for offset in range(3)]
-    assert [re.findall(r"req_mib=(\d+)", text) for text in shown] == [["2048"], [], ["39680"]]
+    assert [re.findall(r"req_mib/(\d+)", text) for text in shown] == [["2048"], [], ["39680"]]
     array = c.sbatch("--array=1-2", "--gres=gpu_mem:3G", script=SHOW)
     c.wait_ended(array)
     assert [c.output(f"{array}_{task}") for task in (1, 2)] == ["limit=3072 mode=timeslice\n"] * 2
