@@ -56,6 +56,6 @@ def command(gpu: str | None, user: str, cgroup_root: Path, as_json: bool) -> Non
         click.echo(json.dumps(asdict(report), indent=2))
     else:
         counts = collections.Counter(result.status for result in report.checks)
-        click.echo(f"\nGPU {report.gpu['index']}: {report.gpu['name']}, driver {report.driver}")
+        click.echo(f"\n{report.gpu['uuid']}: {report.gpu['name']}, driver {report.driver}")
         click.echo(f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped.")
     raise SystemExit(0 if report.passed else 1)

@@ -206,11 +206,11 @@ def _account(name: str) -> pwd.struct_passwd | None:
 def _obstacle(device: Device) -> str | None:
     if pids := device.processes():
         listed = ", ".join(map(str, sorted(pids)))
-        return f"GPU {device.index} is in use (pid {listed}); drain the node, or choose another with --gpu"
+        return f"{device.uuid} is in use (pid {listed}); drain the node, or choose another with --gpu"
     if device.usable_mib < _LEAST_MIB:
-        return f"GPU {device.index} has {device.usable_mib} MiB, and the checks need {_LEAST_MIB}"
+        return f"{device.uuid} has {device.usable_mib} MiB, and the checks need {_LEAST_MIB}"
     problem = device.obstacle()
-    return problem and f"GPU {device.index} cannot be shared: {problem}"
+    return problem and f"{device.uuid} cannot be shared: {problem}"
 
 
 def _choose(devices: list[Device], name: str | None) -> Device:

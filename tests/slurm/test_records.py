@@ -89,6 +89,7 @@ def test_no_run_of_a_requeued_job_gets_anothers_figures(c):
     # Slurm keeps a requeued job off for two minutes, because its old node would not run the prolog again.
     c.run("scontrol", "update", f"job={job}", "ReqNodeList=n2", "StartTime=now", user=c.admin)
     assert c.wait_ended(job) == "COMPLETED"
+    wait_for(lambda: c.record(job).get("restarts") == "1", "the second run's record")
     assert peak_gib(c.record(job)) == 2
     runs = c.run("sacct", "-nXDP", "-j", job, "-o", "AdminComment").stdout.splitlines()
     peaks = [record and record.peak_mib // GIB for record in map(record_in, runs)]

@@ -8,6 +8,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from slurm_fraction import __version__
@@ -35,7 +36,8 @@ def gpus(site: Subject, node: str) -> Iterator[Finding]:
                 problem = f"the driver has no GPU for {device.file or device.type or 'the declared GPUs'}"
                 yield Finding("gpu-missing", node, problem, "see `nvidia-smi`, or correct gres.conf")
             for gpu in found or ():
-                yield from _gpu_faults(site, f"{node} GPU {gpu.index}", gpu, shards)
+                for fault in _gpu_faults(site, node, gpu, shards):
+                    yield replace(fault, where=_place(site, node, gpu.uuid))
     except nvml.NvmlError as error:
         yield Finding(
             "driver-down", node, str(error), "see whether `nvidia-smi` works; load or mend the driver"
@@ -55,6 +57,15 @@ def gpus(site: Subject, node: str) -> Iterator[Finding]:
     if missing := [name for name in (daemon.CONTROL, daemon.SERVER) if not shutil.which(name, path=path)]:
         remedy = "install the driver's MPS programs, or name their directory in paths.mps_bin"
         yield Finding("mps-missing", node, f"{' and '.join(missing)} cannot be found", remedy)
+
+
+def _place(site: Subject, node: str, uuid: str) -> str:
+    """With Slurm's index, which the agent has from slurmd. It need not be nvidia-smi's."""
+    with contextlib.suppress(OSError, KeyError):
+        view = hook.call(str(site.config.paths.on_node(node).socket), {"op": "view"}, _AGENT_PATIENCE)["view"]
+        index = {gpu["uuid"]: gpu["index"] for gpu in view["gpus"]}[uuid]
+        return f"{node} GPU {index} ({uuid})"
+    return f"{node} {uuid}"
 
 
 def _gpu_faults(site: Subject, where: str, gpu: nvml.Device, shards: int) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_fraction.errors import FractionError
-from slurm_fraction.site import billing, generate, lua_hooks, private_dirs, shell_hooks, survey
+from slurm_fraction.site import billing, generate, lua_hooks, private_dirs, shell_hooks, survey, weights
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import RESTART
 from slurm_fraction.site.lua_settings import GRES_NAMES
@@ -143,14 +143,30 @@ def partitions(site: Subject) -> Iterator[Finding]:
         if _has_free_shards(site, partition):
             problem = f"partition {name} bills gres/gpu but not gres/shard, so fractions are free"
             yield Finding("gpu-billing", statement.where, problem, CONFIGURE)
-        if (partition.get("OverSubscribe") or "").upper() == "EXCLUSIVE":
+        elif value := partition.get(billing.KEY):
+            factor, is_free = billing.coarseness(
+                conf, site.config, partition, value, site.kinds.in_partitions(name)
+            )
+            if is_free:
+                problem = (
+                    f"Slurm drops the decimals of a job's bill, so fractions are free in partition {name}"
+                )
+                remedy = f"multiply every weight by {factor}; `slurm-fraction configure` gives the lines"
+                yield Finding("gpu-billing", statement.where, problem, remedy)
+        if exclusive := _whole_nodes(partition):
             problem = f"partition {name} gives each job whole nodes, so its fractions share nothing"
-            remedy = "offer fractions in a partition without OverSubscribe=EXCLUSIVE"
+            remedy = f"offer fractions in a partition without {exclusive}"
             yield Finding("exclusive-partition", statement.where, problem, remedy, "warning")
         elif counts_memory and not _has_default_memory(site, partition):
             problem = f"in partition {name}, a fraction that names no --mem takes all of its node's RAM"
             remedy = "set DefMemPerCPU; DefMemPerGPU does not apply to shards"
             yield Finding("default-memory", statement.where, problem, remedy, "warning")
+
+
+def _whole_nodes(partition: Record) -> str | None:
+    """The setting by which a partition gives out whole nodes. Slurm 26.05 renamed it."""
+    settings = (f"{key}={(partition.get(key) or '').upper()}" for key in ("OverSubscribe", "Exclusive"))
+    return next((s for s in settings if s.endswith(("=EXCLUSIVE", "=NODE", "=TOPO"))), None)
 
 
 def _has_default_memory(site: Subject, partition: Record) -> bool:
@@ -162,7 +178,7 @@ def _has_default_memory(site: Subject, partition: Record) -> bool:
 def _has_free_shards(site: Subject, partition: Record) -> bool:
     """Whether some type of shared GPU has a price in this partition while its shards have none."""
     value = partition.get("TRESBillingWeights")
-    gpu, shard = (billing.weights(value, partition.statement, name) for name in ("gpu", "shard"))
+    gpu, shard = (weights.of(value, partition.statement, name) for name in ("gres/gpu", "gres/shard"))
     records = (site.shared_nodes[node] for node in site.conf.members(partition) & site.shared_nodes.keys())
     types = {(gres.type or "").lower() for record in records for gres in record.gres if gres.name == "shard"}
     return any((gpu.get("") or gpu.get(name)) and shard.keys().isdisjoint(("", name)) for name in types)
