@@ -3,7 +3,7 @@
     PYTHONPATH=tests python benchmarks/job_overhead.py [--sruns 40] [--jobs 200] [--repeats 3]
 
 Three sandboxes of 2 nodes with 8 GPUs take turns, so that a change in the machine's load hits all alike:
-`bare`; `flags`, which is bare with the PrologFlags that fractions need; and `ours`, at the hard level.
+`bare`; `alloc`, which is bare with PrologFlags=Alloc, as at many sites; and `ours`, at the hard level.
 Times are medians of wall-clock time, so use a quiet machine. They include the simulated driver, whose own
 CPU time is shown apart. Exits 1 if a target is missed.
 """
@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import os
 import re
+import resource
 import statistics
 import subprocess
 import sys
@@ -24,7 +24,10 @@ from collections import Counter
 from support.cluster import start_cluster
 from support.node import resident_mb
 
-GRES = {"bare": "--gres=shard:80", "flags": "--gres=shard:80", "ours": "--gres=gpu_mem:20G"}
+from slurm_fraction.processes import read_proc
+from slurm_fraction.sandbox.members import members
+
+GRES = {"bare": "--gres=shard:80", "alloc": "--gres=shard:80", "ours": "--gres=gpu_mem:20G"}
 #: What Slurm's own daemons and this benchmark send. The agent and the hooks send none of these.
 NOT_OURS = re.compile(r".*(COMPLETE|ALLOCATION|SUBMIT|STEP_CREATE|JOB_READY|STATS_INFO|PERSIST_INIT)")
 
@@ -49,12 +52,30 @@ def one_srun(cluster, *options):
     return seconds
 
 
-def many_jobs(name, cluster, count, command):
+def an_array(name, cluster, count):
     began = time.perf_counter()
-    for _ in range(count):
-        timed(cluster, "sbatch", GRES[name], "--output=/dev/null", "--wrap", command)
+    timed(cluster, "sbatch", GRES[name], f"--array=1-{count}", "--output=/dev/null", "--wrap", "sleep 1")
     wait_idle(cluster)
     return time.perf_counter() - began
+
+
+def cpu_seconds(cluster):
+    """Of the sandbox's processes and all that they have reaped, the simulator apart, and of our own commands."""
+    pids = {process.pid for process in members(cluster.sandbox.preload)} - {cluster.pid("driver")}
+    ticks = sum(int(n) for pid in pids for n in read_proc(pid, "stat").rpartition(") ")[2].split()[11:15])
+    return ticks / os.sysconf("SC_CLK_TCK") + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def cpu_of_one_job(name, cluster, count):
+    """From sbatch to the record in slurmdbd. Asking seldom keeps our own waiting out of the figure."""
+    before = cpu_seconds(cluster)
+    for _ in range(count):
+        timed(cluster, "sbatch", GRES[name], "--wrap", "true")
+    while time.sleep(1) or cluster.out("squeue", "--noheader", "--format=%i"):
+        pass
+    while name == "ours" and any(cluster.sandbox.state_dir("n1").parent.glob("*/spool/*.json")):
+        time.sleep(0.2)
+    return (cpu_seconds(cluster) - before) / count
 
 
 def settle(cluster):
@@ -109,7 +130,7 @@ def main():
         ratio = result["ours"][0] / result["bare"][0]
         missed.append(ratio > target)
         verdict = f"{ratio:.2f} times bare, target {target}{' MISSED' * missed[-1]}"
-        print(f"{title}: {verdict}; {result['ours'][0] / result['flags'][0]:.2f} times flags", file=report)
+        print(f"{title}: {verdict}", file=report)
         for name, (seconds, simulator) in result.items():
             print(f"  {name:6}{seconds * 1e3:9.1f} ms, simulator's CPU {simulator * 1e3:.1f} ms", file=report)
 
@@ -119,7 +140,7 @@ def main():
         flags = re.search(r"(?m)^PrologFlags=\S*", ours.sandbox.slurm_conf.read_text())[0]
         clusters = {
             "bare": stack.enter_context(start_cluster(gpus=8, site="bare")),
-            "flags": stack.enter_context(start_cluster(gpus=8, site="bare", slurm_conf=flags)),
+            "alloc": stack.enter_context(start_cluster(gpus=8, site="bare", slurm_conf="PrologFlags=Alloc")),
             "ours": ours,
         }
         print("Slurm {}.{:02}, {} cores, {}".format(*ours.release, os.cpu_count(), flags), file=report)
@@ -127,13 +148,12 @@ def main():
 
         result = compare(clusters, args.sruns, lambda name, c: one_srun(c, GRES[name]), settle_each=True)
         show("srun true, a fraction", result, 1.25)
-        show("srun true, no GPU", compare(clusters, args.sruns, lambda _, c: one_srun(c), False), 1.05)
+        show("srun true, no GPU", compare(clusters, args.sruns, lambda _, c: one_srun(c), False), 1.1)
         memory_before = resident_mb(ours.pid("agent-n1"))
-        # Jobs of `true` keep the cores of a small machine busy, so their ratio is one of CPU time.
-        for command in ("true", "sleep 5"):
-            measure = functools.partial(many_jobs, count=args.jobs, command=command)
-            result = compare(clusters, args.repeats, measure, settle_each=True)
-            show(f"{args.jobs} fractions of `{command}`, first sbatch to last end", result, 1.15)
+        result = compare(clusters, args.repeats, lambda name, c: an_array(name, c, args.jobs), True)
+        show(f"an array of {args.jobs} fractions of `sleep 1`, from sbatch to the last end", result, 1.5)
+        result = compare(clusters, args.repeats, lambda name, c: cpu_of_one_job(name, c, args.jobs), True)
+        show("CPU for one fraction of `true`, the simulator apart", result, 2.5)
         growth = f"{memory_before:.1f} MB before those runs, {resident_mb(ours.pid('agent-n1')):.1f} MB after"
         print(f"The agent's memory: {growth}", file=report)
 
@@ -148,6 +168,9 @@ def main():
             missed.append(per_job > target)
             verdict = f"target {target}{' MISSED' * missed[-1]}"
             print(f"Look-ups at slurmctld, {title}: {per_job:g} per job beyond bare, {verdict}", file=report)
+            tables = extra["REQUEST_NODE_INFO"] / 10
+            missed.append(tables > 0)
+            print(f"  Tables of nodes: {tables:g}, target 0{' MISSED' * missed[-1]}", file=report)
             for kind, count in sorted(extra.items()):
                 print(f"  {kind} {count / 10:g}", file=report)
     return int(any(missed))

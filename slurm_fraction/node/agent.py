@@ -89,7 +89,7 @@ class Agent:
         with self._job_locks_guard:
             return self._job_locks.setdefault(job_id, threading.Lock())
 
-    def admit(self, job_id: int, uid: int) -> bool:
+    def admit(self, job_id: int, uid: int, gpus: str = "") -> bool:
         """The prolog's call, for every job with a GPU. Whatever goes wrong, the prolog need not fail.
 
         Return whether Slurm says that the job is running, and holds no shards here.
@@ -97,7 +97,7 @@ class Agent:
         with self._lock(job_id):
             directory = self.directory(job_id)
             try:
-                found = self._slurm.job(job_id)
+                found = self._slurm.job(job_id, jobs.OnNode(self.node, gpus))
             except FractionError as error:
                 hold_back(self._slurm, directory, job_id, uid, error)
                 return False

@@ -1,7 +1,7 @@
 """The hooks' client of the agent.
 
-It is run as a script by `python -IS` at the start of every GPU job, so it imports only what is built into
-the interpreter. `socket` and `json` alone would double its start-up time.
+It is run as a script by `python -IS` where etc/ask_agent gets no answer, so it imports only what is built
+into the interpreter. `socket` and `json` alone would double its start-up time.
 
     hook.py prolog|epilog|task|whole RUN_DIR CONFIG
 """

@@ -8,7 +8,7 @@ import time
 
 from slurm_fraction.errors import FractionError, describe
 from slurm_fraction.node.jobdir import REFUSED, UNDECIDED, JobDir
-from slurm_fraction.slurm.jobs import AmbiguousJob, Controller, UnreadableJob
+from slurm_fraction.slurm.jobs import Controller, UnreadableJob
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def turn_away(
             slurm.notify(job_id, message)
             time.sleep(NOTICE_DELAY)
         try:
-            slurm.cancel(address)
+            slurm.cancel_unstarted(address)
         except FractionError as error:
             log.error("job %d: cannot cancel it yet: %s", job_id, describe(error))
     # Under PrologFlags=NoHold the launch is waiting in slurmd, which drops it once it has heard of this.
@@ -49,8 +49,7 @@ def _requeue(slurm: Controller, address: str) -> bool:
 def hold_back(slurm: Controller, directory: JobDir, job_id: int, uid: int, error: FractionError) -> None:
     """Deal with a job whose look-up failed, so that it runs only if it turns out to have no fraction."""
     if isinstance(error, UnreadableJob):
-        retry = not isinstance(error, AmbiguousJob)
-        turn_away(slurm, directory, job_id, error.address, uid, str(error), retry=retry)
+        turn_away(slurm, directory, job_id, error.address, uid, str(error), retry=True)
         return
     log.error("job %d: cannot decide on it yet: %s", job_id, describe(error))
     # Without this mark a task that has shards checks in with the agent, and so is still held back.

@@ -22,6 +22,7 @@ from slurm_fraction.accounting.spool import Spool
 from slurm_fraction.config import Config
 from slurm_fraction.errors import FractionError
 from slurm_fraction.node.agent import Agent
+from slurm_fraction.node.fifos import FifoServer
 from slurm_fraction.node.housekeeping import Housekeeping
 from slurm_fraction.node.observer import Observer
 from slurm_fraction.node.server import Caller, Server, is_privileged
@@ -79,15 +80,15 @@ def _number(message: dict[str, Any], key: str) -> int:
 
 
 def _listen(agent: Agent, observer: Observer, misnamed: Callable[[str], None]) -> None:
-    def admit(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
+    def admit(message: dict[str, Any], caller: Caller | None = None) -> dict[str, Any]:
         if message.get("node") != agent.node:
             # Under another name we would find no shards here, and let every fraction pass.
             misnamed(str(message.get("node")))
             raise FractionError(f"slurmd calls this node {message.get('node')}, not {agent.node}")
-        agent.admit(_number(message, "job"), _number(message, "uid"))
+        agent.admit(_number(message, "job"), _number(message, "uid"), str(message.get("gpus", "")))
         return {}
 
-    def release(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
+    def release(message: dict[str, Any], caller: Caller | None = None) -> dict[str, Any]:
         agent.release(_number(message, "job"))
         return {}
 
@@ -100,6 +101,7 @@ def _listen(agent: Agent, observer: Observer, misnamed: Callable[[str], None]) -
     def view(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
         return {"view": asdict(observer.view(None if is_privileged(caller.uid) else caller.uid))}
 
+    FifoServer(agent.paths.run_dir / "hooks", {"admit": admit, "release": release}).start()
     Server(agent.paths.run_dir / "hooks.sock", {"admit": admit, "release": release}, public=False).start()
     Server(agent.paths.socket, {"ping": ping, "view": view, "check_in": check_in}, public=True).start()
 

@@ -1,4 +1,4 @@
-"""When Slurm runs the prolog. It must be at allocation, so that a refused job is never launched."""
+"""When Slurm runs the prolog. It must be at allocation, so that every node of a job admits and records it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ from slurm_fraction.site.edits import Editor
 from slurm_fraction.slurm.conf import SlurmConf
 
 _IMPLY_ALLOC = ("Alloc", "Contain", "ForceRequeueOnFail", "NoHold", "RunInJob", "X11")
-#: Earlier, under NoHold an `srun` whose job is refused in the prolog exits 0.
-NO_HOLD_WORKS = (26, 5, 2)
 #: Earlier, RunInJob tells the prolog of a job's GPUs only on the job's first node.
 RUN_IN_JOB_WORKS = (26, 5)
 #: Under NoHold a launch waits for the prolog, which may have to evict a borrower or restart an MPS server.
@@ -24,5 +22,8 @@ def launch_is_impatient(conf: SlurmConf) -> bool:
 
 
 def edit(editor: Editor, conf: SlurmConf) -> None:
+    """With Alloc alone every srun would poll for the prolog's end. A site that has that already keeps it."""
     if not runs_at_allocation(conf):
-        editor.extend("PrologFlags", ["Alloc"])
+        editor.extend("PrologFlags", ["NoHold"])
+        if launch_is_impatient(conf):
+            editor.set("BatchStartTimeout", str(LAUNCH_SECONDS))

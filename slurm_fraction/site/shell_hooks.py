@@ -18,6 +18,8 @@ OURS = {
     "Epilog": "epilog.d/50-slurm-fraction",
     "TaskProlog": "task_prolog",
 }
+#: All that those run too, which must therefore be there first.
+SCRIPTS = ("ask_agent", *OURS.values())
 
 
 def chain_name(key: str) -> str:

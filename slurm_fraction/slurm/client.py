@@ -32,6 +32,7 @@ class SlurmClient:
         env.setdefault("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
         return {**env, "SLURM_TIME_FORMAT": "%s"}
 
-    def run(self, name: str, *args: str, timeout: float = 20) -> str:
-        """Return the command's standard output, or raise `CommandError`."""
-        return commands.run([self.program(name), *args], timeout=timeout, env=self.environment()).stdout
+    def run(self, name: str, *args: str, timeout: float = 20, mark: str = "") -> str:
+        """Return the command's output, or raise `CommandError`. Each time in it starts with `mark`."""
+        env = {**self.environment(), "SLURM_TIME_FORMAT": f"{mark}%s"}
+        return commands.run([self.program(name), *args], timeout=timeout, env=env).stdout

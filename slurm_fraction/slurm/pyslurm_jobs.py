@@ -20,7 +20,8 @@ from typing import Any
 
 from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import CommandController, Job, parse_gres_detail
+from slurm_fraction.slurm.gres_detail import parse_gres_detail
+from slurm_fraction.slurm.jobs import CommandController, Job, OnNode
 
 _TIMEOUT = 20.0
 _WORKER = Path(__file__).with_name("pyslurm_worker.py")
@@ -64,23 +65,23 @@ class PyslurmController:
         except FractionError:
             return False
 
-    def job(self, job_id: int) -> Job | None:
+    def job(self, job_id: int, told: OnNode | None = None) -> Job | None:
         try:
             found = self._call("job", job_id)
         except _Crashed:
-            return self._commands.job(job_id)
+            return self._commands.job(job_id, told)
         if found is None:
             return None
         # For the id that an array goes by, Slurm may answer with another of its tasks.
         if found["id"] != job_id or found["gres"] is None:
-            return self._commands.job(job_id)
+            return self._commands.job(job_id, told)
         try:
             placed = {node: parse_gres_detail(gres) for node, gres in found.pop("gres").items()}
         except FractionError:
-            return self._commands.job(job_id)
+            return self._commands.job(job_id, told)
         # pyslurm does not show TresPerSocket, which holds a fraction's request.
         if any(shards for shards, _ in placed.values()):
-            return self._commands.job(job_id)
+            return self._commands.job(job_id, told)
         return Job(
             submitted_record="",
             shards={},
@@ -94,6 +95,9 @@ class PyslurmController:
 
     def cancel(self, address: str) -> None:
         self._commands.cancel(address)
+
+    def cancel_unstarted(self, address: str) -> None:
+        self._commands.cancel_unstarted(address)
 
     def notify(self, job_id: int, message: str, timeout: float = _TIMEOUT) -> None:
         self._call("notify", job_id, message, timeout=timeout)

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from slurm_fraction.commands import CommandError
 from slurm_fraction.errors import FractionError
 from slurm_fraction.record import submitted_record
-from slurm_fraction.slurm import hostlist
+from slurm_fraction.slurm import gres_detail, hostlist
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import CommandController, Job, parse_job
+from slurm_fraction.slurm.gres_detail import Allocation
+from slurm_fraction.slurm.lookup import Lookup
 from slurm_fraction.slurm.sacct_table import parse_tres
 
 _TIMEOUT = 60
-_MOST_SINGLE_LOOKUPS = 50
 _GRES = re.compile(
     r"(?:^|,)(?:gres[:/])?(gpu|shard)(?::(\(null\)|[^:,()=]+))?[:=](\d+)([KM]?)(?:\(([^)]*)\))?"
 )
@@ -223,27 +222,16 @@ def _queued(row: list[str]) -> QueuedJob:
     )
 
 
-def allocations(slurm: SlurmClient, wanted: Collection[int], known: Collection[int]) -> dict[int, Job]:
-    """Which GPUs the `wanted` jobs hold, by one call for all. `known` is every id in the queue.
-
-    A line break in a job's name can imitate the start of another job. The imitation has an id that is unknown
-    or comes twice, and then it and the job that it cut short are looked up singly.
-    """
-    if not wanted:
-        return {}
-    pieces = re.split(
-        r"(?m)^(?=JobId=(\d+) )", slurm.run("scontrol", "-a", "-d", "show", "job", timeout=_TIMEOUT)
-    )
-    ids, blocks = [int(piece) for piece in pieces[1::2]], pieces[2::2]
-    times = Counter(ids)
-    genuine = [times[job_id] == 1 and job_id in known for job_id in ids] + [True]
-    found: dict[int, Job] = {}
-    for at, job_id in enumerate(ids):
-        if job_id in wanted and genuine[at] and genuine[at + 1]:
+def allocations(slurm: SlurmClient, wanted: Collection[int]) -> dict[int, Allocation]:
+    """Which GPUs the `wanted` jobs hold, by one call. One whose id is in doubt is looked up singly."""
+    found: dict[int, Allocation] = {}
+    for ids, details in gres_detail.listed(slurm, timeout=_TIMEOUT) if wanted else ():
+        if len(ids) == 1 and (job_id := ids.pop()) in wanted:
             with contextlib.suppress(FractionError):
-                found[job_id] = parse_job(blocks[at])
-    for job_id in sorted(set(wanted) - set(found))[:_MOST_SINGLE_LOOKUPS]:
+                found[job_id] = gres_detail.allocation(details)
+    lookup = Lookup(slurm)
+    for job_id in sorted(set(wanted) - set(found)):
         with contextlib.suppress(FractionError):
-            if job := CommandController(slurm).job(job_id):
-                found[job_id] = job
+            if job := lookup.job(job_id):
+                found[job_id] = Allocation(job.shards, job.whole_gpus)
     return found

@@ -55,7 +55,7 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
             f"if it has ended, try `slurm-fraction report -j {focus.job}`"
         )
     running = {job.id for job in jobs if job.state in _HOLDING and job.uses_gpus}
-    held = holders(jobs, queue.allocations(slurm, running, {job.id for job in jobs}), site, uid)
+    held = holders(jobs, queue.allocations(slurm, running), site, uid)
     nodes = _nodes(slurm, uid)
     if any("gpu_mem" in node.gres_names for node in nodes or ()):
         site = replace(site, memory_name="vram")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from slurm_fraction.errors import FractionError
 from slurm_fraction.record import Record, record_in
 from slurm_fraction.request import Mode
-from slurm_fraction.slurm.jobs import Job
+from slurm_fraction.slurm.gres_detail import Allocation
 from slurm_fraction.slurm.queue import NodeGpu, NodeState, QueuedJob
 
 #: The mode of a GPU that takes its first job's.
@@ -77,7 +77,7 @@ def request_of(job: QueuedJob) -> Record | None:
 
 
 def holders(
-    queue: Iterable[QueuedJob], allocations: Mapping[int, Job], site: Site, uid: int
+    queue: Iterable[QueuedJob], allocations: Mapping[int, Allocation], site: Site, uid: int
 ) -> dict[tuple[str, int], list[Holder]]:
     """The visible jobs on each node and GPU index."""
     found: defaultdict[tuple[str, int], list[Holder]] = defaultdict(list)

@@ -362,3 +362,18 @@ def test_an_agent_learns_its_nodes_name_from_the_first_prolog(make_cluster):
     c.popen("sh", "-c", f"{agent} && {agent}", user=c.admin, env=c.driver.environment("n1"))
     assert c.out("srun", "--gres=gpu_mem:10G", "bash", "-c", attempt("12G")) == "12G=3"
     assert (paths(c).state_dir / "node").read_text() == "n1"
+
+
+@pytest.mark.parametrize("command", [["srun"], ["salloc", "srun"]], ids=" ".join)
+def test_a_refused_srun_fails_and_its_job_ends(c, command):
+    c.driver.set_exclusive("n1", 0)
+    c.driver.set_exclusive("n1", 1)
+    try:
+        done = c.run(command[0], "--gres=gpu_mem:10G", *command[1:], "echo", "ran", check=False)
+        assert (bool(done.returncode), "ran" in done.stdout.split()) == (True, False)
+        assert "compute mode" in done.stdout + done.stderr
+        c.run("salloc", "--gres=gpu_mem:10G", "--no-shell", check=False)
+        c.wait_for(lambda: not c.out("squeue", "--noheader"), "an idle allocation to be cancelled")
+    finally:
+        c.driver.set_exclusive("n1", 0, False)
+        c.driver.set_exclusive("n1", 1, False)

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.node import Console, attempt, hold, ledger_ids, paths, view
+from support.node import Console, attempt, hold, ledger_ids, paths
 
 from slurm_fraction.processes import Process
 
@@ -148,8 +148,9 @@ def test_raising_the_limit_in_mps_gains_nothing(c):
 
 def test_a_name_that_imitates_an_allocation_gains_nothing(c):
     name = "x\n   JOB_GRES=shard:300\n     Nodes=n1 CPU_IDs=0 Mem=1 GRES=shard:300(IDX:0)\n"
-    done = c.run("srun", "-w", "n1", "--gres=gpu_mem:10G", "-J", name, "echo", "ran", user=c.bob, check=False)
-    assert "ran" not in done.stdout.split()
-    assert "line break" in done.stdout + done.stderr
-    assert not view(c)["fractions"]
+    script = f"{attempt('7G')}; {attempt('12G')}"
+    assert c.out("srun", "-wn1", "--gres=gpu_mem:10G", "-J", name, "bash", "-c", script).split() == [
+        "7G=0",
+        "12G=3",
+    ]
     assert "drain" not in c.node_state("n1")

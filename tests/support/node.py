@@ -136,9 +136,13 @@ def leftovers(c):
         where = paths(c, node)
         left += [f"{node}: ledger entry {job}" for job in ledger_ids(c, node)]
         left += [f"{node}: process {p.pid} {p.name}" for p in mps_processes(c, node)]
-        kept = {"jobs", "whole", "agent.sock", "hooks.sock", "agent.lock"}
+        kept = {"jobs", "whole", "agent.sock", "hooks", "hooks.sock", "agent.lock"}
         left += [f"{node}: {name}" for name in {*os.listdir(where.run_dir)} - kept]
-        left += [f"{node}: {path}" for name in ("jobs", "whole") for path in where.run_dir.glob(f"{name}/*")]
+        left += [
+            f"{node}: {path}"
+            for name in ("jobs", "whole", "hooks")
+            for path in where.run_dir.glob(f"{name}/*")
+        ]
         for pattern in ("job_*", "slurm-fraction*"):
             left += [str(path) for path in where.cgroup_root.glob(f"*.slice/*slurmstepd.scope/{pattern}")]
     return left

@@ -15,7 +15,7 @@ from slurm_fraction.sizes import parse_mib
 from slurm_fraction.slurm import hostlist, queue
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import Job as Allocation
+from slurm_fraction.slurm.gres_detail import Allocation
 from slurm_fraction.slurm.sacct_table import parse_duration, parse_tres
 
 _TIMEOUT = 60
@@ -134,7 +134,7 @@ def read(slurm: SlurmClient, *, counts_ram: bool, site_factors: bool) -> Snapsho
     if not any(job.pending and job.gres for job in jobs):
         return Snapshot(time.time(), (), jobs)
     running = {job.id for job in jobs if job.gres and not job.pending}
-    allocations = queue.allocations(slurm, running, {int(row["JobID"]) for row in rows})
+    allocations = queue.allocations(slurm, running)
     blocks = re.split(
         r"(?m)^(?=NodeName=)", slurm.run("scontrol", "-a", "-d", "show", "node", timeout=_TIMEOUT)
     )

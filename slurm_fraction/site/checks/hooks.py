@@ -57,9 +57,10 @@ def _prolog_flags(site: Subject) -> Iterator[Finding]:
         yield Finding("prolog-flags", where, problem, remedy, "warning")
     if not conf.has("PrologFlags", "NoHold"):
         return
-    if site.version and site.version < prolog_flags.NO_HOLD_WORKS:
-        problem = "before Slurm 26.05.2, NoHold lets an srun that was refused exit as if it had succeeded"
-        yield Finding("prolog-flags", where, problem, "replace NoHold by Alloc", "warning")
+    if any(conf.has("PrologFlags", flag) for flag in ("Contain", "RunInJob", "X11")):
+        yield Finding(
+            "prolog-flags", where, "Slurm refuses NoHold beside Contain, RunInJob or X11", CONFIGURE
+        )
     if prolog_flags.launch_is_impatient(conf):
         problem = "under NoHold, srun gives up on a fraction that must wait for an MPS server to restart"
         remedy = f"set BatchStartTimeout={prolog_flags.LAUNCH_SECONDS}"
@@ -76,7 +77,7 @@ def files(site: Subject) -> Iterator[Finding]:
         return
     for name in manifest.files:
         path = site.install / name
-        is_script = name in shell_hooks.OURS.values() or name.startswith("chain/")
+        is_script = name in shell_hooks.SCRIPTS or name.startswith("chain/")
         wanted = 0o555 if is_script else 0o444
         if not path.exists():
             yield Finding("file-missing", str(path), "this file of ours is missing", remedy)

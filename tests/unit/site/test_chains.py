@@ -72,8 +72,8 @@ def test_newer_slurm_gets_lines_instead_of_wrappers(make_site):
 @pytest.mark.parametrize(
     ("site", "flags"),
     [
-        ("", "Alloc"),
-        ("PrologFlags=Serial\n", "Serial,Alloc"),
+        ("", "NoHold"),
+        ("PrologFlags=Serial\n", "Serial,NoHold"),
         ("PrologFlags=NoHold\n", "NoHold"),
         ("PrologFlags=RunInJob\n", "RunInJob"),
         ("PrologFlags=x11\n", "x11"),

@@ -59,6 +59,7 @@ FAULTS = [
     ("hook-not-run", lambda s: (s.etc / "job_submit.lua").write_text("-- put back by Puppet\n")),
     ("not-configured", lambda s: s.configure("--remove")),
     ("prolog-flags", lambda s: s.append("PrologFlags=Serial\n")),
+    ("prolog-flags", lambda s: s.edit("PrologFlags=NoHold", "PrologFlags=NoHold,Contain")),
     ("jobstats", with_file("EpilogSlurmctld={}\n", "slurmctldepilog.sh", JOBSTATS)),
     ("jobstats", lambda s: s.append("EpilogSlurmctld=/opt/jobstats/epilog.sh\n")),
     ("gpu-billing", lambda s: s.append(BILLED)),
@@ -150,9 +151,9 @@ def test_text_gives_place_problem_and_remedy_and_a_code_can_be_ignored(make_site
 
 @pytest.mark.parametrize(
     ("version", "seconds", "problems"),
-    [("26.05.1", 60, ["as if it had succeeded"]), ("26.05.2", 10, ["srun gives up"]), ("26.05.2", 60, [])],
+    [("22.05.8", 60, []), ("26.05.2", 10, ["srun gives up"]), ("26.05.2", 60, [])],
 )
-def test_no_hold_needs_a_recent_slurm_and_a_patient_launch(version, seconds, problems, make_site):
+def test_no_hold_needs_a_patient_launch(version, seconds, problems, make_site):
     site = make_site(more=f"PrologFlags=NoHold\nBatchStartTimeout={seconds}\n", version=version).apply()
     found = [finding["problem"] for finding in site.findings() if finding["code"] == "prolog-flags"]
     assert len(found) == len(problems)

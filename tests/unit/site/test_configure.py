@@ -104,7 +104,7 @@ def test_removal_keeps_what_the_admin_changed_later(make_site):
     site.edit("RealMemory=8000", "RealMemory=9000")
     site.edit("GresTypes=gpu,", "GresTypes=gpu,nic,")
     site.edit("gpu:h100:2,shard:h100:620", "gpu:h100:4,shard:h100:1240")
-    site.edit("PrologFlags=Alloc", "PrologFlags=X11,Alloc")
+    site.edit("PrologFlags=NoHold", "PrologFlags=X11,NoHold")
     site.edit(f"TaskProlog={site.install}/chain/taskprolog", "TaskProlog=/site/new")
     site.append("MaxJobCount=5 # later\n")
     site.configure("--remove")
@@ -156,7 +156,7 @@ def test_removal_keeps_settings_that_exist_only_as_the_installed_copy(make_site)
 def test_last_line_without_an_end(ending, make_site):
     site = make_site(more=f"PrologFlags=Serial{ending}")
     stock = site.text()
-    assert site.apply().conf().has("PrologFlags", "Alloc")
+    assert site.apply().conf().has("PrologFlags", "NoHold")
     assert site.conf().has("CliFilterPlugins", "lua")
     site.configure("--remove")
     assert site.text() == stock

@@ -1,0 +1,84 @@
+"""Which GPUs a job holds on each of its nodes, as Slurm prints it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from slurm_fraction.errors import FractionError
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.hostlist import expand
+
+_GRES_ITEM = re.compile(r"(?:^|,)(?:gres[:/])?(gpu|shard)(?::[^:,()]+)??(?::(\d+))?\(([^)]*)\)")
+
+
+class Allocation(NamedTuple):
+    #: Node name to GPU index to shards.
+    shards: Mapping[str, Mapping[int, int]]
+    #: Node name to the indices of whole GPUs.
+    whole_gpus: Mapping[str, tuple[int, ...]]
+
+
+def _indices(ranges: str) -> list[int]:
+    spans = [[int(end) for end in span.split("-")] for span in ranges.split(",") if span]
+    return [index for span in spans for index in range(span[0], span[-1] + 1)]
+
+
+def parse_gres_detail(detail: str) -> tuple[dict[int, int], tuple[int, ...]]:
+    """Read one node's allocation as shards by GPU index, and the indices of whole GPUs.
+
+    Slurm writes `shard:h100:20(IDX:0)` up to 23.02, and `shard:h100:20(20/80,0/80)` later.
+    """
+    shards: dict[int, int] = {}
+    whole: list[int] = []
+    for name, count, where in _GRES_ITEM.findall(detail):
+        indices = _indices(where[4:]) if where.startswith("IDX:") else []
+        if name == "gpu":
+            whole += indices
+            continue
+        if count == "0":
+            continue
+        placed = {}
+        if indices and count:
+            # Only a job that has every shard of the node (--exclusive) has several indices here.
+            placed = {index: int(count) // len(indices) for index in indices}
+        elif re.fullmatch(r"\d+/\d+(,\d+/\d+)*", where):
+            placed = {index: int(pair.partition("/")[0]) for index, pair in enumerate(where.split(","))}
+        if not any(placed.values()):
+            # As a restarted slurmctld can allocate them before the node has registered.
+            raise FractionError(f"Slurm does not say which GPU the shards in {detail!r} are on")
+        for index, held in placed.items():
+            if held:
+                shards[index] = shards.get(index, 0) + held
+    return shards, tuple(whole)
+
+
+def allocation(details: Iterable[tuple[str, str]]) -> Allocation:
+    """From each node's name and detail."""
+    parsed = {node: parse_gres_detail(detail) for node, detail in details}
+    return Allocation(
+        {node: shards for node, (shards, _) in parsed.items() if shards},
+        {node: whole for node, (_, whole) in parsed.items() if whole},
+    )
+
+
+def listed(
+    client: SlurmClient, *address: str, timeout: float = 20
+) -> Iterator[tuple[set[int], list[tuple[str, str]]]]:
+    """Each job in `scontrol -d show job`: the ids that it may have, and each node's name and detail.
+
+    scontrol prints a job's name, comment and paths as they are, so they can imitate any line. No user can
+    know a mark that we have it put into every time, and between a job's times and its details is no free
+    text. The id comes before the name, so it is certain only if nothing nearby imitates one.
+    """
+    mark = os.urandom(8).hex()
+    text = client.run("scontrol", "--local", "-a", "-d", "show", "job", *address, timeout=timeout, mark=mark)
+    before, *jobs = text.split(f"   SubmitTime={mark}")
+    for job in jobs:
+        found = re.search(r"\n   Socks/Node=.*(?:\n   JOB_GRES=.*((?:\n     Nodes=.*)*))?", job)
+        lines = re.findall(r"Nodes=(\S+) .* GRES=(.*)", (found and found[1]) or "")
+        ids = set(map(int, re.findall(r"(?m)^JobId=([0-9]{1,10}) ", before)))
+        yield ids, [(node, detail) for nodes, detail in lines for node in expand(nodes)]
+        before = job

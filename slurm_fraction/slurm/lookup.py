@@ -1,0 +1,224 @@
+"""Looking one job up at slurmctld, in ways that never take its owner's text for Slurm's."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import socket
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from slurm_fraction.commands import CommandError, CommandTimeout
+from slurm_fraction.errors import FractionError
+from slurm_fraction.record import submitted_record
+from slurm_fraction.slurm import gres_detail
+from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.hostlist import expand
+
+_HOLDING_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
+#: The flags of a state that squeue shows in its place.
+_OVERRIDING = ("COMPLETING", "CONFIGURING")
+_NO_JSON = re.compile(r"(?i)unrecognized option|invalid option|plugin|serializer|data_parser")
+
+#: What we need of a job: each key in Slurm's JSON, and squeue's name for it.
+_FIELDS = {
+    "job_id": "JobID",
+    "array_job_id": "ArrayJobID",
+    "array_task_id": "ArrayTaskID",
+    "het_job_id": "HetJobID",
+    "het_job_offset": "HetJobOffset",
+    "user_id": "UserID",
+    "group_id": "GroupID",
+    "job_state": "State",
+    "submit_time": "SubmitTime",
+    "start_time": "StartTime",
+    "restart_cnt": "RestartCnt",
+    "batch_flag": "BatchFlag",
+    "nodes": "NodeList",
+    "tres_alloc_str": "tres-alloc",
+    "tres_per_node": "tres-per-node",
+    "tres_per_socket": "tres-per-socket",
+    "admin_comment": "admin_comment",
+    "name": "Name",
+    "user_name": "UserName",
+    "current_working_directory": "WorkDir",
+    "standard_output": "StdOut",
+    "standard_error": "StdErr",
+}
+
+
+class UnreadableJob(FractionError):
+    """A job has shards, but there is no telling which. It must not run."""
+
+    def __init__(self, message: str, address: str) -> None:
+        super().__init__(message)
+        self.address = address
+
+
+class OnNode(NamedTuple):
+    """What slurmd told a job's prolog."""
+
+    node: str
+    #: SLURM_JOB_GPUS: the indices of the job's GPUs there, or of those of one type.
+    gpus: str
+
+
+@dataclass(frozen=True)
+class Job:
+    #: The raw id, which differs for each array task and heterogeneous component.
+    id: int
+    #: `N`, `N_task` or `N+offset`. A bare array or heterogeneous id would mean all of its parts.
+    address: str
+    uid: int
+    state: str
+    submit_time: int
+    start_time: int
+    restart_count: int
+    #: The request, as a record without usage. Empty if the job has none.
+    submitted_record: str
+    #: Node name to GPU index to shards. After a look-up with `OnNode`, other nodes' indices may be absent.
+    shards: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
+    #: Node name to the indices of whole GPUs.
+    whole_gpus: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    #: The files of a batch job's standard output and error. Its owner can make them anything.
+    output: tuple[str, ...] = ()
+    gid: int = 0
+
+    @property
+    def holds_resources(self) -> bool:
+        return self.state in _HOLDING_STATES
+
+
+def _text(value: Any) -> str:
+    """A value of any release's JSON, as squeue would print it."""
+    if isinstance(value, dict):
+        value = value.get("number") if value.get("set") else None
+    if isinstance(value, list):
+        value = next((flag for flag in value if flag in _OVERRIDING), value[0] if value else None)
+    return "" if value is None else str(int(value) if isinstance(value, bool) else value)
+
+
+def _output_files(row: Mapping[str, str]) -> tuple[str, ...]:
+    """Releases differ in which filename patterns they fill in. The rest are as on the batch host."""
+    numbers = {"j": row["job_id"], "J": row["job_id"], "n": "0", "t": "0"}
+    numbers["A"] = row["array_job_id"] if row["array_task_id"] else row["job_id"]
+    numbers["a"] = row["array_task_id"] or "4294967294"
+    host = socket.gethostname().partition(".")[0]
+    words = {"%": "%", "s": "batch", "N": host, "x": row["name"], "u": row["user_name"]}
+
+    def fill(pattern: re.Match[str]) -> str:
+        width, key = pattern.groups()
+        return numbers[key].zfill(min(int(width or 0), 10)) if key in numbers else words.get(key, pattern[0])
+
+    default = "slurm-%A_%a.out" if row["array_task_id"] else "slurm-%j.out"
+    names = filter(None, (row["standard_output"] or default, row["standard_error"]))
+    paths = (os.path.join(row["current_working_directory"], re.sub(r"%(\d{0,2})(.)", fill, n)) for n in names)
+    return tuple(path for path in dict.fromkeys(paths) if path != os.devnull)
+
+
+def _job(row: Mapping[str, str]) -> Job:
+    address = row["job_id"]
+    if row["array_task_id"].isdigit():
+        address = f"{row['array_job_id']}_{row['array_task_id']}"
+    elif row["het_job_id"] not in ("", "0"):
+        address = f"{row['het_job_id']}+{row['het_job_offset']}"
+    return Job(
+        id=int(row["job_id"]),
+        address=address,
+        uid=int(row["user_id"]),
+        state=row["job_state"],
+        submit_time=int(row["submit_time"]),
+        start_time=int(row["start_time"]) if row["start_time"].isdigit() else 0,
+        restart_count=int(row["restart_cnt"]),
+        submitted_record=submitted_record(row["tres_per_socket"], row["admin_comment"]),
+        output=_output_files(row) if row["batch_flag"] not in ("", "0") else (),
+        gid=int(row["group_id"]),
+    )
+
+
+def _placed(job: Job, details: Iterable[tuple[str, str]]) -> Job:
+    try:
+        return replace(job, **gres_detail.allocation(details)._asdict())
+    except FractionError as error:
+        raise UnreadableJob(str(error), job.address) from None
+
+
+def _placed_as_told(job: Job, row: Mapping[str, str], told: OnNode) -> Job | None:
+    """None unless the job's counts confirm that the prolog was told of all its GPUs on the node."""
+    nodes = list(expand(row["nodes"]))
+    held = {name: int(n) for name, n in re.findall(r"gres/(gpu|shard)=(\d+)(?:,|$)", row["tres_alloc_str"])}
+    asked = re.findall(r"gres[:/](gpu|shard)(?::[^:,]+)?:(\d+)(?:,|$)", row["tres_per_node"])
+    if told.node not in nodes or not re.fullmatch(r"\d+(,\d+)*", told.gpus):
+        return None
+    indices = tuple(map(int, told.gpus.split(",")))
+    if len(nodes) == 1 and list(held) == ["gpu"]:
+        [(name, count)] = held.items()
+    elif len(asked) == 1 and held == {asked[0][0]: int(asked[0][1]) * len(nodes)}:
+        name, count = asked[0][0], int(asked[0][1])
+    else:
+        return None
+    if name == "gpu":
+        return replace(job, whole_gpus={told.node: indices}) if count == len(indices) else None
+    shards = {node: {indices[0]: count} if node == told.node else {} for node in nodes}
+    return replace(job, shards=shards) if len(indices) == 1 else None
+
+
+class Lookup:
+    def __init__(self, client: SlurmClient) -> None:
+        self._client = client
+        #: scontrol has JSON from 23.02.3 on, if Slurm was built with json-c.
+        self._has_json = True
+
+    def job(self, job_id: int, told: OnNode | None = None) -> Job | None:
+        """None if slurmctld does not know the job."""
+        try:
+            return (self._from_json(job_id) if self._has_json else None) or self._from_squeue(job_id, told)
+        except CommandError as error:
+            if "Invalid job id specified" in error.output:
+                return None
+            raise
+        except (ValueError, KeyError, TypeError) as error:
+            raise FractionError(f"cannot read Slurm's description of job {job_id}") from error
+
+    def _from_json(self, job_id: int) -> Job | None:
+        """None also if slurmctld gave no answer, which scontrol does not tell apart here."""
+        try:
+            text = self._client.run("scontrol", "--local", "--json", "show", "job", str(job_id))
+        except CommandError as error:
+            if isinstance(error, CommandTimeout) or not _NO_JSON.search(error.output):
+                raise
+            self._has_json = False
+            return None
+        # The id that an array or a heterogeneous job goes by brings all of its parts.
+        for found in json.loads(text, strict=False).get("jobs", ()):
+            if found["job_id"] == job_id:
+                row = {key: _text(found.get(key)) for key in _FIELDS}
+                if not row["array_job_id"].strip("0"):
+                    row["array_task_id"] = ""
+                return _placed(_job(row), zip(expand(row["nodes"]), found.get("gres_detail") or ()))
+        return None
+
+    def _from_squeue(self, job_id: int, told: OnNode | None) -> Job | None:
+        delimiter = unguessable_delimiter()
+        text = self._client.run(
+            *("squeue", "--local", "--noheader", "--all", "--states=all", "--sort=i", f"--jobs={job_id}"),
+            "--Format=" + ",".join(f"{name}:{delimiter}" for name in _FIELDS.values()),
+        )
+        for values in split_rows(text, delimiter, len(_FIELDS)):
+            row = {key: "" if value in ("(null)", "N/A") else value for key, value in zip(_FIELDS, values)}
+            if row["job_id"] == str(job_id):
+                job = _job(row)
+                if not job.holds_resources:
+                    return job
+                # Only this asks slurmctld for its table of nodes, which is large and needs a write lock.
+                return (told and _placed_as_told(job, row, told)) or _placed(job, self._details(job))
+        return None
+
+    def _details(self, job: Job) -> list[tuple[str, str]]:
+        found = [details for _, details in gres_detail.listed(self._client, job.address)]
+        if len(found) != 1:
+            raise FractionError(f"scontrol shows {len(found)} jobs for {job.address}")
+        return found[0]

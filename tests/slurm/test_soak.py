@@ -1,0 +1,150 @@
+"""Seeded random jobs, while jobs and daemons are disturbed. Each job says what it really got."""
+
+import random
+import re
+import signal
+import time
+from collections import Counter
+
+import pytest
+from support.cluster import PATIENCE
+from support.node import gpus, mps_processes, wait_until_clean
+from support.queue import hurry_requeued, story, unfinished
+
+from slurm_fraction.record import record_in
+
+#: Holds MIB for SECONDS, and then asks for MORE. It starts ten times as quickly as `probe`.
+CLIENT = """#!/usr/bin/python3 -IS
+import ctypes as c, os, sys, time
+mib, seconds, more = map(float, sys.argv[1:])
+cuda, context, run = c.CDLL("libcuda.so.1"), c.c_void_p(), os.environ.get("SLURM_RESTART_COUNT", 0)
+take = lambda mib: cuda.cuMemAlloc_v2(c.byref(c.c_uint64()), c.c_size_t(int(mib) << 20))
+say = lambda word: os.write(1, f"{run}:{word}\\n".encode())
+say("started")
+cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(c.byref(context), 0), cuda.cuCtxSetCurrent(context)
+say("denied" if take(mib) else "held")
+time.sleep(seconds)
+say("limited" if take(more) else "unlimited")
+"""
+#: What NVML may count for a context.
+CONTEXT_MIB = 448
+TROUBLES = ["kill agent"] * 2 + ["stall agent", "freeze slurmdbd", "kill slurmdbd", "restart slurmctld"]
+TROUBLES += ["restart slurmd", "cancel", "cancel", "requeue", "requeue", "suspend"]
+
+
+def submit(c, client, rng):
+    """Return the job's id, and its kind, size and use."""
+    kind = rng.choices(["timeslice", "sm", "whole"], [9, 9, 2])[0]
+    mib = 1024 * (78 if kind == "whole" else rng.choice([2, 3, 5, 10, 20, 39, 60]))
+    use, seconds = mib - 1024, rng.choice([0, 0.3, 1, 2.5])
+    gres = "gpu:1" if kind == "whole" else f"gpu_mem:{mib}M,mode:{kind}"
+    options = [f"--gres={gres}", "--open-mode=append", "--requeue"]
+    job = c.sbatch(*options, script=f"exec {client} {use} {seconds} 1200", user=rng.choice([c.alice, c.bob]))
+    return int(job), (kind, mib, use)
+
+
+def restart_slurmctld(c, pause):
+    # Until its nodes have registered again, a restarted 22.05 books GPUs twice, or starts jobs with none.
+    hold = c.release < (24, 11)
+    if hold:
+        waiting = ",".join(c.out("squeue", "-h", "--states=PENDING", "--format=%i", user=c.admin).split())
+        c.run("scontrol", "hold", waiting, user=c.admin, check=False)
+    c.stop("slurmctld")
+    time.sleep(pause)
+    c.start("slurmctld")
+    if hold:
+        c.wait_for(lambda: "SlurmdStartTime=None" not in c.out("scontrol", "show", "nodes"))
+        c.run("scontrol", "release", waiting, user=c.admin, check=False)
+
+
+def cause_trouble(c, trouble, rng):
+    print(time.strftime("%T"), trouble)
+    (verb, _, daemon), node, pause = trouble.partition(" "), rng.choice(c.nodes), rng.uniform(0, 2)
+    name = f"{daemon}-{node}" if daemon in ("agent", "slurmd") else daemon
+    if name == "slurmctld":
+        restart_slurmctld(c, pause)
+    elif name == "mps":
+        for process in mps_processes(c, node)[:1]:
+            process.kill()
+    elif verb in ("kill", "restart"):
+        # Slurm's own daemons forget jobs when they get SIGKILL, which is no fault of ours to find.
+        c.stop(name, signal.SIGKILL if verb == "kill" else signal.SIGTERM)
+        time.sleep(pause)
+        c.start(name)
+    elif verb in ("stall", "freeze"):
+        c.freeze(name)
+        time.sleep(2 * pause)
+        c.thaw(name)
+    else:
+        running = c.out("squeue", "-h", "--states=RUNNING", "--format=%i", user=c.admin).split()
+        chosen = ",".join(rng.sample(running, min(3, len(running))))
+        action = {"cancel": ["scancel"], "requeue": ["scontrol", "requeue", "Incomplete"]}
+        c.run(*action.get(verb, ["scontrol", verb]), chosen or "1", user=c.admin, check=False)
+        if verb == "suspend":
+            time.sleep(pause)
+            c.run("scontrol", "resume", chosen or "1", user=c.admin, check=False)
+
+
+def records(c, jobs):
+    """The final record of every run, by job and restart count. A later row may carry an earlier run's."""
+    found = {}
+    for first in range(0, len(jobs), 500):
+        asked = f"--jobs={','.join(map(str, jobs[first : first + 500]))}"
+        for row in c.out("sacct", "-anXDP", asked, "-oJobID,SystemComment", user=c.admin).splitlines():
+            job, _, words = row.partition("|")
+            for record in filter(None, (record_in(word[word.find("sf1:") :]) for word in words.split())):
+                if record.end:
+                    found[int(job), record.number("restarts") or 0] = record
+    return found
+
+
+@pytest.mark.parametrize("driver", [580, 615])
+@pytest.mark.parametrize(
+    ("count", "gpus_per_node"),
+    [(60, 2), pytest.param(2500, 8, marks=[pytest.mark.slow, pytest.mark.timeout(5400)])],
+)
+def test_soak(make_cluster, count, gpus_per_node, driver):
+    c = make_cluster(driver=driver, gpus=gpus_per_node, sm_gpus=gpus_per_node // 2)
+    rng, client = random.Random(count + driver), c.write("client", CLIENT)
+    # Only a cap outlasts the death of a job's MPS daemon.
+    kinds = TROUBLES + ["kill mps"] * (driver == 615)
+    jobs, troubles, caused = {}, rng.sample(kinds, len(kinds)), Counter()
+    deadline = time.monotonic() + 2 * PATIENCE + 2 * count
+    while (queue := unfinished(c)) != [] or len(jobs) < count or troubles:
+        assert time.monotonic() < deadline, queue
+        if queue is not None and len(queue) < 80:
+            jobs.update(submit(c, client, rng) for _ in range(min(max(5, count // 80), count - len(jobs))))
+        hurry_requeued(c, queue)
+        if not troubles and len(jobs) < count:
+            troubles = rng.sample(kinds, len(kinds))
+        if troubles:
+            caused[troubles[-1]] += 1
+            cause_trouble(c, troubles.pop(), rng)
+        time.sleep(rng.uniform(0.1, 0.6))
+
+    said = {}
+    for job, (kind, _, _) in jobs.items():
+        for run, word in re.findall(r"(?m)^(\d+):(\w+)$", c.output(job)) if kind != "whole" else ():
+            said.setdefault((job, int(run)), set()).add(word)
+    assert sum("held" in words for words in said.values()) > count / 2
+    unlimited = [job for (job, _), words in said.items() if {"held", "unlimited"} <= words]
+    assert not unlimited, story(c, *unlimited[:3])
+    assert not [event for gpu in gpus(c) for event in gpu["events"] if event.get("cause") == "device_full"]
+
+    def lost():
+        return sorted(said.keys() - records(c, list(jobs)).keys())
+
+    try:
+        c.wait_for(lambda: not lost())
+    except AssertionError:
+        pytest.fail(f"no record of the runs {lost()}\n{story(c, lost()[0][0])}")
+    found = records(c, list(jobs))
+    for (job, run), words in said.items():
+        record, (kind, mib, use) = found[job, run], jobs[job]
+        assert (record.mode, record.req_mib) == (kind, mib), story(c, job)
+        if "held" in words and record.peak_mib is not None:
+            assert (use + CONTEXT_MIB) / 1.05 <= record.peak_mib <= mib + CONTEXT_MIB, story(c, job)
+    known = sum(found[run].peak_mib is not None for run in said)
+    print(f"{count} jobs, {len(said)} runs of fractions, {known} with a peak; {dict(caused)}")
+    wait_until_clean(c)
+    assert not c.out("sinfo", "--noheader", "--states=drain,down", "--format=%N", user=c.admin)
