@@ -4,7 +4,7 @@
 
 The soak kills its agents too often to show this. Here one agent serves 8 GPUs throughout: fractions of
 both modes and whole-GPU jobs, each with a process that holds memory. After every round its resident memory,
-threads and open files are read. The first half of the rounds is the warm-up. Exits 1 if the agent grows later.
+threads and open files are read. The first half of the rounds is the warm-up. Exits 1 if it grows later.
 """
 
 from __future__ import annotations

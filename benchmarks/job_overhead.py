@@ -60,7 +60,7 @@ def an_array(name, cluster, count):
 
 
 def cpu_seconds(cluster):
-    """Of the sandbox's processes and all that they have reaped, the simulator apart, and of our own commands."""
+    """Of our own commands, and of the sandbox's processes with all they have reaped, but the simulator."""
     pids = {process.pid for process in members(cluster.sandbox.preload)} - {cluster.pid("driver")}
     ticks = sum(int(n) for pid in pids for n in read_proc(pid, "stat").rpartition(") ")[2].split()[11:15])
     return ticks / os.sysconf("SC_CLK_TCK") + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])

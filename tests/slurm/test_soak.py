@@ -92,7 +92,7 @@ def records(c, jobs):
         asked = f"--jobs={','.join(map(str, jobs[first : first + 500]))}"
         for row in c.out("sacct", "-anXDP", asked, "-oJobID,SystemComment", user=c.admin).splitlines():
             job, _, words = row.partition("|")
-            for record in filter(None, (record_in(word[word.find("sf1:") :]) for word in words.split())):
+            for record in filter(None, (record_in(word.replace("-earlier", "")) for word in words.split())):
                 if record.end:
                     found[int(job), record.number("restarts") or 0] = record
     return found
