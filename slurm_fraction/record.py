@@ -75,6 +75,11 @@ class Record(NamedTuple):
         """Whether the job ran out of GPU memory, whatever its exit status."""
         return ";oom=" in self.extra and self.number("oom") == 1
 
+    @property
+    def starved(self) -> bool:
+        """Whether a neighbour took so much that the job may have been refused part of its own share."""
+        return ";starved=" in self.extra and self.number("starved") == 1
+
     def plus(self, **keys: int | str | None) -> Record:
         """This record with more optional keys. Those that are None are left out."""
         more = "".join(f";{key}={value}" for key, value in keys.items() if value is not None)

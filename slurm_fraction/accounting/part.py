@@ -59,3 +59,5 @@ class Part:
     seen_mib: int | None = None
     #: The job ran out of GPU memory, whatever its exit status.
     oom: bool = False
+    #: A neighbour took more than its share, and this job may have been refused part of its own.
+    starved: bool = False

@@ -70,6 +70,7 @@ class Tally:
     #: The highest use that any node saw, whether or not that is known to be the peak.
     seen_mib: int
     oom: bool
+    starved: bool
 
     @classmethod
     def of_part(cls, part: Part) -> Tally:
@@ -83,6 +84,7 @@ class Tally:
             part.peak_mib,
             part.peak_mib or part.seen_mib or 0,
             part.oom,
+            part.starved,
         )
 
     @classmethod
@@ -105,7 +107,7 @@ class Tally:
         except ValueError:
             return None
         sizes = (record.req_mib, record.limit_mib, record.number("gpu_mib"))
-        return cls(nodes, level, end, *sizes, peak, record.least_mib, record.oom)
+        return cls(nodes, level, end, *sizes, peak, record.least_mib, record.oom, record.starved)
 
     def covers(self, other: Tally) -> bool:
         return self.nodes.keys() >= other.nodes.keys()
@@ -125,6 +127,7 @@ class Tally:
             None if self.peak_mib is None or other.peak_mib is None else max(self.peak_mib, other.peak_mib),
             max(self.seen_mib, other.seen_mib),
             self.oom or other.oom,
+            self.starved or other.starved,
         )
 
     def record(self, part: Part, *, overdue: bool = False) -> Record:
@@ -148,6 +151,7 @@ class Tally:
             restarts=part.run.restart_count or None,
             seen_mib=self.seen_mib if self.seen_mib and record.peak_mib is None else None,
             oom=1 if self.oom else None,
+            starved=1 if self.starved else None,
         )
         if whole:
             return record

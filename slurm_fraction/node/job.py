@@ -123,6 +123,10 @@ class Job:
     gid: int = 0
     #: That output tells of GPU memory that it was refused.
     oom: bool = False
+    #: The pids that were stopped when it first took more than its share. A second time ends the job.
+    first_offenders: list[int] = field(default_factory=list)
+    #: A neighbour took more than its share, and this job may have been refused part of its own.
+    starved: bool = False
 
     @property
     def id(self) -> int:
@@ -160,6 +164,7 @@ class Job:
             gpu_mib=largest.gpu_mib,
             seen_mib=None if known else peak or None,
             oom=self.oom,
+            starved=self.starved,
         )
 
     def to_stored(self) -> dict[str, Any]:

@@ -23,7 +23,11 @@ def of_all_runs(records: Sequence[Record], *, every_run: bool) -> Record:
         end=next((end for end in ("over_limit", "evicted") if end in ends), records[-1].end),
         extra="",
     )
-    return worst.plus(seen_mib=least, oom=1 if any(record.oom for record in records) else None)
+    return worst.plus(
+        seen_mib=least,
+        oom=1 if any(record.oom for record in records) else None,
+        starved=1 if any(record.starved for record in records) else None,
+    )
 
 
 def _ran_out(record: Record, state: str) -> bool:
@@ -42,6 +46,8 @@ def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) ->
     fits = -(-(record.least_mib if peak is None else peak) * (100 + HEADROOM_PCT) // 102400) * 1024
     if fits < min_mib:
         fits = min_mib
+    if record.starved and end != "over_limit":
+        return None
     if _ran_out(record, state):
         return max(fits, -(-limit * 3 // 2048) * 1024)
     if end == "evicted":

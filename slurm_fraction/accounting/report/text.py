@@ -248,6 +248,8 @@ def _advice(usage: Usage) -> str:
         return (
             f"The job was stopped for passing its limit of {gib(record.limit_mib)}. It may need more still."
         )
+    if record.starved:
+        return f"{asked} A neighbour took more than its share, so this job may have run short within its own."
     if record.oom:
         return (
             f"The job ran out of GPU memory with a limit of {gib(record.limit_mib)}. It may need more still."
