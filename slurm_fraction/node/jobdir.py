@@ -21,8 +21,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from slurm_fraction.node.gate import gate
+from slurm_fraction.nvidia.mps2 import Mps2
 
 ENV, REFUSED, UNDECIDED, RELEASED = "env", "refused", "undecided", "released"
+#: The mode of a directory of job ids. A task can reach its own job's entry, and nobody can list them.
+UNLISTED = 0o711
 
 
 class JobDir:
@@ -34,7 +37,7 @@ class JobDir:
         return [int(name) for name in os.listdir(run_dir / "jobs") if name.isdigit()]
 
     def open_to(self, uid: int) -> None:
-        self.path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+        self.path.parent.mkdir(mode=UNLISTED, parents=True, exist_ok=True)
         gate(self.path, [uid])
 
     @contextlib.contextmanager
@@ -66,5 +69,7 @@ class JobDir:
             (self.path / name).unlink(missing_ok=True)
 
     def remove(self) -> None:
+        # The job's MPS daemon can be found only through its files here.
+        Mps2(self.path / "mps").stop()
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self.path)

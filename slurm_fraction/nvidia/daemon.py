@@ -195,6 +195,8 @@ class Daemon:
 
     def trim_logs(self) -> None:
         """The daemon logs every command and never rotates, and its logs are in memory."""
-        for path in self._logs():
-            if path.stat().st_blocks * 512 > _LARGEST_LOG:
-                os.truncate(path, 0)
+        # Its job may end meanwhile.
+        with contextlib.suppress(FileNotFoundError):
+            for path in self._logs():
+                if path.stat().st_blocks * 512 > _LARGEST_LOG:
+                    os.truncate(path, 0)

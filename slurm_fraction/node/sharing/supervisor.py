@@ -169,6 +169,9 @@ class Supervisor:
         return illness
 
     def tidy(self) -> None:
+        for job in self._ledger.running():
+            if self._backend(job) is self._v2:
+                self._v2.daemon(job).trim_logs()
         self._v3.tidy()
 
     def _illness_of_server(self, pipe_dir: Path, uuid: str) -> str | None:

@@ -42,6 +42,7 @@ class V3Backend:
         self._config = config
         self._ledger = ledger
         self._features = features
+        #: Every GPU's jobs take this, so a program runs under it only to start or to stop the daemon.
         self._daemon_lock = threading.Lock()
         self._configured: Process | None = None
         self._server_processes: dict[str, Process] = {}
@@ -197,8 +198,9 @@ class V3Backend:
         with self._daemon_lock:
             if not self._mps.daemon.directory.exists():
                 return
-            if any(job.layout in LAYOUTS for job in self._ledger.jobs()):
-                self._mps.daemon.trim_logs()
-                self._mps.daemon.kill_if_silent(self._mps.servers)
-            elif time.monotonic() - self._needed_at > _LINGER:
-                self._mps.stop()
+            if not any(job.layout in LAYOUTS for job in self._ledger.jobs()):
+                if time.monotonic() - self._needed_at > _LINGER:
+                    self._mps.stop()
+                return
+        self._mps.daemon.trim_logs()
+        self._mps.daemon.kill_if_silent(self._mps.servers)
