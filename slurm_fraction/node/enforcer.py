@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from slurm_fraction.node.gpus import Gpus
 from slurm_fraction.node.job import Job
 from slurm_fraction.node.jobdir import ENV, JobDir
 from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.offences import Offence
 from slurm_fraction.node.sampler import Sample
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.watchdog import Watchdog
@@ -109,15 +110,16 @@ class Enforcer:
         self._supervisor.ensure(job, started)
 
     def _reclaim(self, uuid: str) -> None:
-        """Free a newcomer's guarantee now. The driver would evict only for a client that reaches MPS."""
-        if not any(job.request.burst_mib for job in self._ledger.running_on(uuid)):
+        """Free a newcomer's memory and client slots now. The driver evicts only for a client of MPS."""
+        bursting = any(job.request.burst_mib for job in self._ledger.running_on(uuid))
+        if not (bursting or self._watchdog.is_crowded(uuid)):
             return
 
         def settled() -> bool:
-            return not self._watchdog.offenders(uuid, self._watchdog.look(uuid))
+            return not self._watchdog.offences(uuid, self._watchdog.look(uuid))
 
         if not wait_until(settled, _EVICTION_TIMEOUT):
-            raise FractionError(f"another job's processes on {uuid} do not give back their memory")
+            raise FractionError(f"another job's processes on {uuid} do not give back what they borrowed")
         self._caps.adjust_borrowers(uuid)
 
     def _cap_on_sight(self, job: Job) -> None:
@@ -177,11 +179,13 @@ class Enforcer:
 
     def _end_early_processes(self, job: Job, uuids: list[str]) -> bool:
         """Memory that was allocated before the limit existed is never charged to it."""
-        holdings = [self._watchdog.look(uuid).holdings.get(job.id) for uuid in uuids]
-        early = [holding for holding in holdings if holding and holding.processes]
-        for holding in early:
-            self._watchdog.stop(holding, None, "they reached the GPU before its memory limit was in place")
-        return bool(early)
+        found = False
+        for sample in [self._watchdog.look(uuid) for uuid in uuids]:
+            if (holding := sample.holdings.get(job.id)) and holding.processes:
+                reason = "they reached the GPU before its memory limit was in place"
+                self._watchdog.stop(Offence(job, holding.processes, reason), sample)
+                found = True
+        return found
 
     def _follow(self, sample: Sample) -> None:
         self._suspect.update(job.uuids[0] for job, _ in sample.left if job.request.mode is Mode.SM)
@@ -209,8 +213,8 @@ class Enforcer:
             message = f"slurm-fraction: the MPS server that job {{}} shares was {illness}, and was restarted"
             for neighbour in self._ledger.running_on(uuid):
                 if self._directory(neighbour).has(ENV):
-                    with contextlib.suppress(FractionError):
-                        self._slurm.notify(neighbour.id, message.format(neighbour.id), timeout=2)
+                    notify = functools.partial(self._slurm.notify, neighbour.id, message.format(neighbour.id))
+                    self._background.start(f"job {neighbour.id}: tell it of the restart", notify)
 
     def check_shared_server(self, uuid: str) -> None:
         with self._gpus.locked([uuid]):

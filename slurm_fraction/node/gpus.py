@@ -25,12 +25,18 @@ class Gpus:
         self._locks: dict[str, threading.RLock] = {}
 
     def files(self) -> list[GpuFile]:
-        """In Slurm's order. Read again when Slurm's configuration has changed."""
-        with self._reading:
-            if (stamp := conf_stamp()) != self._stamp:
-                self._files = gpu_files(self._client, self._node)
-                self._stamp = stamp
-            return self._files
+        """In Slurm's order. One caller reads them again when Slurm's configuration has changed.
+
+        The others go on with the last list meanwhile, since `slurmd -G` can take a minute.
+        """
+        if self._reading.acquire(blocking=not self._files):
+            try:
+                if (stamp := conf_stamp()) != self._stamp:
+                    self._files = gpu_files(self._client, self._node)
+                    self._stamp = stamp
+            finally:
+                self._reading.release()
+        return self._files
 
     def at(self, index: int) -> tuple[GpuFile, Device]:
         """Slurm's index, NVML's index and the device's minor number can all differ."""
@@ -42,6 +48,9 @@ class Gpus:
         if not device:
             raise FractionError(f"the NVIDIA driver has no working GPU at {file.path}")
         return file, device
+
+    def driver_version(self) -> str:
+        return self._driver.version()
 
     def devices(self) -> list[Device]:
         return self._driver.devices()

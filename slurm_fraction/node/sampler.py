@@ -36,6 +36,8 @@ class Holding:
     job: Job
     processes: list[Process] = field(default_factory=list)
     mib: int = 0
+    #: It holds more than in the sample before.
+    grew: bool = False
 
 
 @dataclass
@@ -129,7 +131,9 @@ class Sampler:
                 if owner and owner.job and not owner.job.ending:
                     self._count(owner, owner.job, mib, sample)
             for job in jobs:
-                self._add_memory(job, sample.holdings[job.id].mib, now)
+                holding, before = sample.holdings[job.id], self.latest.holdings.get(job.id)
+                holding.grew = before is not None and holding.mib > before.mib
+                self._add_memory(job, holding.mib, now)
             self._sampled_at = now
             self._peaks.highest_mib = max(self._peaks.highest_mib, sample.used_mib)
             if closing or abs(now - self._settled_at) > _ACCOUNTS_INTERVAL:
@@ -154,6 +158,9 @@ class Sampler:
                 sample.left.append((owner.job, pid))
         for pid in held:
             known = self._owners.get(pid)
+            if known and known.job and self._ledger.get(known.job.id) not in (None, known.job):
+                # Its job was admitted again, as after a failed cap, and has a new entry in the ledger.
+                known = None
             # A stranger can be adopted into a job later.
             if (not known or (recheck_strangers and not known.job)) and (process := Process.find(pid)):
                 self._owners[pid] = self._recent_owners[pid] = owner = self._identify(process, jobs)

@@ -7,8 +7,9 @@ import time
 from pathlib import Path
 
 from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.node.offences import TOLERANCE_MIB
 from slurm_fraction.node.sharing.supervisor import Supervisor
-from slurm_fraction.node.watchdog import LIMITED_TOLERANCE_MIB, TOLERANCE_MIB
+from slurm_fraction.node.watchdog import LIMITED_TOLERANCE_MIB
 from slurm_fraction.nvidia import trial
 from slurm_fraction.nvidia.daemon import Daemon, MpsMissing
 from slurm_fraction.nvidia.nvml import Device

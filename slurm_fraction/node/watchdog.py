@@ -10,41 +10,31 @@ from collections.abc import Callable, Sequence
 
 from slurm_fraction.accounting.part import End
 from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.node import offences
 from slurm_fraction.node.background import Background
 from slurm_fraction.node.gpus import Gpus
 from slurm_fraction.node.job import Job
 from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.offences import TOLERANCE_MIB, Offence
 from slurm_fraction.node.refusal import NOTICE_DELAY
 from slurm_fraction.node.sampler import Holding, Sample, Sampler
 from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.nvidia.mps_features import FEWEST_CLIENTS, max_clients
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
 from slurm_fraction.processes import Process
-from slurm_fraction.request import Mode
+from slurm_fraction.request import Level, Mode
 from slurm_fraction.sizes import format_mib
 from slurm_fraction.slurm.jobs import Controller
 from slurm_fraction.slurm.steps import Steps
 
 log = logging.getLogger(__name__)
 
-#: NVML's figures move by a few pages as the driver works, and a job at its limit must not die of that.
-TOLERANCE_MIB = 32
 #: A process that the driver holds to its limit must never die of NVML's count, which may add its context.
 LIMITED_TOLERANCE_MIB = CONTEXT_MIB
 
 #: Many jobs are quick trials, so a new job is sampled more often.
 _YOUNG_FOR, _YOUNG_INTERVAL = 3.0, 0.1
 _NOTICE_PATIENCE = 0.5
-
-
-def choose_evictions(borrowed: Sequence[tuple[Holding, int]], unallocated_mib: int) -> list[Holding]:
-    """Of holdings and what each has borrowed, those that must go. The newest jobs lose the least work."""
-    excess = sum(mib for _, mib in borrowed) - unallocated_mib
-    evicted = []
-    for holding, mib in sorted(borrowed, key=lambda pair: -pair[0].job.admitted_at):
-        if excess > TOLERANCE_MIB:
-            evicted.append(holding)
-            excess -= mib
-    return evicted
 
 
 class Watchdog:
@@ -120,34 +110,60 @@ class Watchdog:
         sample = self._sampler(uuid).sample(closing)
         for job, pid in sample.left:
             if job.request.burst_mib and job.end is End.OK and self._supervisor.evicted_by_driver(pid):
-                self._announce(job, End.EVICTED, "the driver took back GPU memory that it had borrowed")
-        for holding, end, reason in self.offenders(uuid, sample):
-            self.stop(holding, end, reason)
+                reason = "the driver took back GPU memory that it had borrowed"
+                self._announce(Offence(job, (), reason, End.EVICTED))
+        for offence in self.offences(uuid, sample):
+            self.stop(offence, sample)
         for listener in self.listeners:
             listener(sample)
         return sample
 
-    def offenders(self, uuid: str, sample: Sample) -> list[tuple[Holding, End, str]]:
+    def offences(self, uuid: str, sample: Sample) -> list[Offence]:
+        return self._memory_offences(uuid, sample) or self._client_offences(uuid, sample)
+
+    def _memory_offences(self, uuid: str, sample: Sample) -> list[Offence]:
+        def offence(holding: Holding, reason: str, end: End, is_own_fault: bool = True) -> Offence:
+            free_mib = max(0, self._gpus.device(uuid).usable_mib - sample.used_mib)
+            starved = offences.short_of_memory(sample.holdings.values(), uuid, free_mib) * is_own_fault
+            return Offence(holding.job, holding.processes, reason, end, is_own_fault, starved)
+
         found = []
         borrowed = []
         for holding in sample.holdings.values():
             job = holding.job
             if uuid not in job.uuids:
-                found.append((holding, End.OVER_LIMIT, f"it used {uuid}, which was not allocated to it"))
+                found.append(
+                    offence(holding, f"it used {uuid}, which was not allocated to it", End.OVER_LIMIT)
+                )
                 continue
             share = job.share(uuid)
             if self._is_over(holding, uuid):
                 held, limit = format_mib(holding.mib), format_mib(share.limit_mib)
                 reason = f"it held {held} of GPU memory, over its limit of {limit}; ask for more with --gres"
-                found.append((holding, End.OVER_LIMIT, reason))
+                found.append(offence(holding, reason, End.OVER_LIMIT))
             elif min(holding.mib, share.limit_mib) > share.mib:
                 borrowed.append((holding, holding.mib - share.mib))
         if borrowed:
-            for holding in choose_evictions(borrowed, self._ledger.unallocated_mib(uuid)):
+            for holding in offences.choose_evictions(borrowed, self._ledger.unallocated_mib(uuid)):
                 held, request = format_mib(holding.mib), format_mib(holding.job.share(uuid).mib)
                 reason = f"it held {held} with {request} guaranteed, and another job needs what it borrowed"
-                found.append((holding, End.EVICTED, reason))
+                # Only a cap keeps a borrower from growing into its neighbours' guarantees.
+                took_it = holding.grew and holding.job.level is Level.WATCHED
+                found.append(offence(holding, reason, End.EVICTED, took_it))
         return found
+
+    def is_crowded(self, uuid: str) -> bool:
+        """Whether the last sample had so many processes that a shared MPS server may be nearly full."""
+        sampler = self.samplers.get(uuid)
+        count = sum(len(holding.processes) for holding in sampler.latest.holdings.values()) if sampler else 0
+        return count > FEWEST_CLIENTS - offences.RESERVED_CLIENTS
+
+    def _client_offences(self, uuid: str, sample: Sample) -> list[Offence]:
+        if not self.is_crowded(uuid):
+            return []
+        sharing = [h for h in sample.holdings.values() if h.job.request.mode is Mode.SM]
+        slots = max_clients(self._gpus.driver_version())
+        return offences.excess_clients(sharing, uuid, slots, self._stopping.copy())
 
     def _is_over(self, holding: Holding, uuid: str) -> bool:
         excess = holding.mib - holding.job.share(uuid).limit_mib
@@ -159,38 +175,75 @@ class Watchdog:
         first, *others = holding.processes
         return bool(others) or not self._gpus.device(uuid).is_mps_client(first.pid)
 
-    def _announce(self, job: Job, end: End | None, reason: str) -> threading.Thread:
-        log.warning("job %d: stopping its GPU processes: %s", job.id, reason)
-        if end:
-            self.stops[end] += 1
-            if job.end is End.OK:
-                job.end = end
-                self._ledger.save(job)
-        message = f"slurm-fraction: stopping the GPU processes of job {job.id}: {reason}"
-        return self._background.start(f"job {job.id}: notify it", lambda: self._slurm.notify(job.id, message))
+    def _notify(self, job: Job, subject: str, message: str) -> threading.Thread:
+        return self._background.start(
+            f"job {job.id}: tell it of {subject}",
+            lambda: self._slurm.notify(job.id, f"slurm-fraction: {message}"),
+        )
 
-    def stop(self, holding: Holding, end: End | None, reason: str) -> None:
-        """Tell the job why, then end its processes on this GPU. Its script runs on, as after any OOM kill."""
+    def _announce(self, offence: Offence, ends_job: bool = False) -> threading.Thread:
+        job, reason = offence.job, offence.reason
+        if offence.end:
+            self.stops[offence.end] += 1
+            if job.end is End.OK:
+                job.end = offence.end
+        if offence.is_own_fault and not job.first_offenders:
+            job.first_offenders = [process.pid for process in offence.processes]
+        self._ledger.save(job)
+        if ends_job:
+            log.warning("job %d: cancelling it for a second offence: %s", job.id, reason)
+            return self._notify(
+                job, "its end", f"cancelling job {job.id}, for this is the second time: {reason}"
+            )
+        log.warning("job %d: stopping its GPU processes: %s", job.id, reason)
+        warning = ". The next time, the job is cancelled" if offence.is_own_fault else ""
+        return self._notify(job, "a stop", f"stopping the GPU processes of job {job.id}: {reason}{warning}")
+
+    def _tell_starved(self, job: Job) -> None:
+        log.warning("job %d: a neighbour may have left it short", job.id)
+        job.starved = True
+        self._ledger.save(job)
+        message = (
+            f"another job took more than its share of the GPU of job {job.id}, and is being stopped. "
+            "If CUDA has just refused this job memory or a context, that is the cause"
+        )
+        self._notify(job, "its neighbour", message)
+
+    def stop(self, offence: Offence, sample: Sample) -> None:
+        """Tell the job why, then end the processes. The first time, its script runs on."""
+        job = offence.job
+        for neighbour in offence.starved:
+            if not neighbour.starved:
+                self._tell_starved(neighbour)
+        # NVML lists a process until the driver has freed its memory, and the first may be on another GPU.
+        still_there = {process.pid for process in sample.holdings[job.id].processes}
+        still_there.update(filter(Process.find, job.first_offenders))
+        ends_job = offences.is_second(offence, still_there)
         with self._lock:
-            victims = [process for process in holding.processes if process not in self._stopping]
+            if self._stopping.issuperset(offence.processes):
+                return
+            # Slurm's signals would meet the job's other MPS clients in mid-kernel.
+            chosen = sample.holdings[job.id].processes if ends_job else offence.processes
+            victims = [process for process in chosen if process not in self._stopping]
             self._stopping.update(victims)
-        if not victims:
-            return
-        notice = self._announce(holding.job, end, reason)
+        notice = self._announce(offence, ends_job)
 
         def finish() -> None:
             try:
                 # The job often ends with these processes, and a notice that comes later is dropped.
                 notice.join(_NOTICE_PATIENCE)
                 time.sleep(NOTICE_DELAY)
-                self.kill(holding.job, victims)
-                # NVML lists a process until the driver has freed its memory.
+                self.kill(job, victims)
+                if ends_job and not job.ending:
+                    self._background.start(
+                        f"job {job.id}: cancel it", lambda: self._slurm.cancel(job.run.address)
+                    )
                 time.sleep(_YOUNG_FOR)
             finally:
                 with self._lock:
                     self._stopping.difference_update(victims)
 
-        self._background.start(f"job {holding.job.id}: stop process {victims[0].pid}", finish)
+        self._background.start(f"job {job.id}: stop process {victims[0].pid}", finish)
 
     def kill(self, job: Job, processes: Sequence[Process]) -> None:
         pids = [process.pid for process in processes]

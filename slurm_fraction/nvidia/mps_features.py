@@ -9,6 +9,8 @@ from slurm_fraction.nvidia.daemon import MpsStartError
 from slurm_fraction.nvidia.mps2 import Mps2
 from slurm_fraction.nvidia.mps3 import Mps3
 
+FEWEST_CLIENTS = 48
+
 
 @dataclass(frozen=True)
 class MpsFeatures:
@@ -18,6 +20,11 @@ class MpsFeatures:
     v3: bool = False
     #: Weighted time slices, and SM partitions that borrow and lend (r620 on).
     weights: bool = False
+
+
+def max_clients(driver_version: str) -> int:
+    """How many CUDA contexts an MPS server takes on one GPU."""
+    return 60 if int(driver_version.partition(".")[0]) >= 580 else FEWEST_CLIENTS
 
 
 def probe_mps(scratch: Path, uuid: str) -> MpsFeatures:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from slurm_fraction.node.watchdog import LIMITED_TOLERANCE_MIB, TOLERANCE_MIB
+from slurm_fraction.node.offences import TOLERANCE_MIB
+from slurm_fraction.node.watchdog import LIMITED_TOLERANCE_MIB
 from slurm_fraction.nvidia.client import Client
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
 from slurm_fraction.selftest.bench import LIMIT_MIB, MANAGED_MIB, Bench, Failed, require

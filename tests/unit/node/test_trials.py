@@ -17,6 +17,7 @@ class Node:
         self.trials, self.broken = [], False
         self.supervisor = supervisor = MagicMock(revive_shared_server=self._revive)
         ledger, gpus, steps, caps, watchdog, slurm, background = (MagicMock() for _ in range(7))
+        watchdog.is_crowded.return_value = False
         paths = SimpleNamespace(run_dir=run_dir)
         self._enforcer = Enforcer(paths, ledger, gpus, steps, caps, supervisor, watchdog, slurm, background)
 
