@@ -16,8 +16,10 @@ from slurm_fraction.node import output, whole_gpus
 from slurm_fraction.node.admission import Admission, boot_id
 from slurm_fraction.node.background import Background
 from slurm_fraction.node.caps import Caps, LevelUnknown
+from slurm_fraction.node.detours import Detours
 from slurm_fraction.node.enforcer import Enforcer
 from slurm_fraction.node.gpus import Gpus
+from slurm_fraction.node.health import Health
 from slurm_fraction.node.job import Job
 from slurm_fraction.node.jobdir import ENV, REFUSED, RELEASED, JobDir
 from slurm_fraction.node.ledger import Ledger
@@ -25,7 +27,6 @@ from slurm_fraction.node.refusal import hold_back, turn_away
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.trials import Trials
 from slurm_fraction.node.watchdog import Watchdog
-from slurm_fraction.nvidia.mps2 import Mps2
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.processes import Process
 from slurm_fraction.record import request_in
@@ -54,6 +55,8 @@ class Agent:
         #: Jobs that Slurm has said hold no shards here, and that have no claim to show it.
         self.bystanders: set[int] = set()
         self.claims = whole_gpus.Claims(paths.run_dir, node)
+        self._detours = Detours(client, paths.state_dir, node)
+        self.health = Health(client, node, self._detours)
         self._report = report
         self._slurm = jobs.connect(client)
         self._job_locks: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
@@ -197,6 +200,7 @@ class Agent:
                     return
                 self._roll_back(job)
             turn_away(self._slurm, directory, found.id, found.address, found.uid, describe(error), retry=True)
+            self._detours.divert(found, describe(error))
 
     def _enforce(self, job: Job, arrived_at: float = 0.0) -> None:
         if not self.directory(job.id).has(ENV):
@@ -292,8 +296,6 @@ class Agent:
     def _remove_directory(self, job_id: int) -> None:
         directory = self.directory(job_id)
         if directory.path.exists():
-            # Only a lost ledger leaves a daemon here.
-            Mps2(directory.path / "mps").stop()
             directory.remove()
 
     def reconcile_soon(self, job_id: int) -> threading.Thread:

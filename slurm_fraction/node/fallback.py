@@ -13,6 +13,7 @@ from slurm_fraction import config_file
 from slurm_fraction.config import Config
 from slurm_fraction.errors import FractionError
 from slurm_fraction.node import ledger, whole_gpus
+from slurm_fraction.node.detours import Detours
 from slurm_fraction.node.hook import ask_agent
 from slurm_fraction.node.jobdir import RELEASED, JobDir
 from slurm_fraction.node.refusal import hold_back, turn_away
@@ -66,6 +67,7 @@ def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> Non
     elif not wait_until(lambda: ask_agent(str(run_dir), "admit", node, job_id, uid), _RESTART_GRACE):
         reason = f"the slurm-fraction agent on {node} is not running; tell your admin"
         turn_away(slurm, directory, job_id, job.address, uid, reason, retry=True)
+        Detours(SlurmClient(paths.slurm_bin_dir), paths.on_node(node).state_dir, node).divert(job, reason)
 
 
 def main(run_dir: str, config: str, node: str, job_id: str, uid: str) -> None:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from slurm_fraction.accounting.part import End
 from slurm_fraction.errors import FractionError, describe
 from slurm_fraction.node.agent import Agent
+from slurm_fraction.node.caps import LevelUnknown
 from slurm_fraction.node.job import Job, Share
 from slurm_fraction.node.view import FractionView, GpuView, NodeView
 from slurm_fraction.request import Request
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 
 #: How long a view waits for the driver, and so how old a reading may be when it has waited.
 _READING_PATIENCE = 1.0
+#: A GPU whose survey takes longer is published in a later round.
+_SURVEY_PATIENCE = 5.0
 
 
 class Observer:
@@ -32,17 +35,23 @@ class Observer:
         self._readings: dict[str, tuple[float, int | None]] = {}
         self._noticed: dict[int, set[int]] = {}
         self._troubles: dict[int, str | None] = {}
+        #: As the troubles, but without those that are no fault of the GPU or the node.
+        self._faults: dict[int, str | None] = {}
 
     def survey(self) -> None:
         """Find out what each GPU offers and who is on it. This also spares the first job the probing."""
         agent = self._agent
-        for index, file in enumerate(agent.gpus.files()):
-            if file.shards:
-                agent.background.start(f"survey GPU {index}", functools.partial(self._survey, index))
+        indices = [index for index, file in enumerate(agent.gpus.files()) if file.shards]
+        start, deadline = agent.background.start, time.monotonic() + _SURVEY_PATIENCE
+        for survey in [start(f"survey GPU {i}", functools.partial(self._survey, i)) for i in indices]:
+            survey.join(max(0.0, deadline - time.monotonic()))
+        if self._faults.keys() >= set(indices):
+            faults = {index: self._faults[index] for index in indices}
+            start("tell Slurm which GPUs are unfit", lambda: agent.health.follow(faults))
 
     def _survey(self, index: int) -> None:
         agent = self._agent
-        trouble = None
+        trouble = fault = None
         try:
             _, device = agent.gpus.at(index)
             known = self._gpus.setdefault(
@@ -58,13 +67,17 @@ class Observer:
                 self._gpus[index] = GpuView(index, device.uuid, device.total_mib, None, offered, None)
                 agent.notice(held.keys() - self._noticed.get(index, set()))
                 self._noticed[index] = set(held)
+            fault = agent.trials.failures.get(device.uuid)
         except FractionError as error:
             trouble = describe(error)
+            # A whole-GPU job may set the compute mode for as long as it runs.
+            says_nothing = isinstance(error, LevelUnknown) or agent.claims.on(index)
+            fault = self._faults.get(index) if says_nothing else trouble
             if index in self._gpus:
                 self._gpus[index] = replace(self._gpus[index], level=None)
         if trouble and trouble != self._troubles.get(index):
             log.error("GPU %d takes no fractions: %s", index, trouble)
-        self._troubles[index] = trouble
+        self._troubles[index], self._faults[index] = trouble, fault
 
     def _read(self, uuid: str) -> None:
         # The survey reports a GPU that does not answer.
@@ -118,12 +131,15 @@ class Observer:
         agent = self._agent
         jobs = [job for job in agent.ledger.running() if only_uid in (None, job.uid)]
         gpus = [gpu for _, gpu in sorted(self._gpus.copy().items())]
-        # An ordinary user must not be able to keep the driver busy.
-        used = self._used_mib(gpus) if only_uid is None else {}
+        fractions = tuple(self._fraction(job, share) for job in jobs for share in job.shares)
+        if only_uid is not None:
+            # The surveyed GPUs say nothing of who uses them, which `PrivateData` may hide.
+            return NodeView(agent.node, tuple(gpus), fractions)
+        used = self._used_mib(gpus)
         return NodeView(
             node=agent.node,
             gpus=tuple(self._gpu(gpu, used.get(gpu.uuid)) for gpu in gpus),
-            fractions=tuple(self._fraction(job, share) for job in jobs for share in job.shares),
+            fractions=fractions,
             over_limit_total=agent.watchdog.stops[End.OVER_LIMIT],
             evictions_total=agent.watchdog.stops[End.EVICTED],
             mps_restarts_total=agent.supervisor.restarts,

@@ -44,8 +44,8 @@ class NodeView:
     node: str
     gpus: tuple[GpuView, ...]
     fractions: tuple[FractionView, ...]
-    #: Counted since the agent started.
-    over_limit_total: int
-    evictions_total: int
-    mps_restarts_total: int
-    spool_depth: int
+    #: Counted since the agent started. These tell of everyone's jobs, so an ordinary user gets None.
+    over_limit_total: int | None = None
+    evictions_total: int | None = None
+    mps_restarts_total: int | None = None
+    spool_depth: int | None = None

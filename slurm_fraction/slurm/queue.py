@@ -6,12 +6,12 @@ import contextlib
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slurm_fraction.commands import CommandError
 from slurm_fraction.errors import FractionError
 from slurm_fraction.record import submitted_record
-from slurm_fraction.slurm import hostlist
+from slurm_fraction.slurm import hostlist, unfit_gpus
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import CommandController, Job, parse_job
@@ -28,7 +28,7 @@ _CLOSED = re.compile(
 _QUEUE_FIELDS = (
     *("JobID", "JobArrayID", "State", "Reason", "UserID", "UserName", "Name", "Partition", "QOS"),
     *("ReqNodes", "Dependency", "tres-per-node", "tres-per-task", "tres-alloc", "admin_comment"),
-    *("tres-per-socket", "StartTime", "EligibleTime"),
+    *("tres-per-socket", "StartTime", "EligibleTime", "Comment"),
 )
 
 
@@ -40,6 +40,8 @@ class NodeGpu:
     #: None where Slurm does not count them for each GPU, as up to 23.02.
     shards_taken: int | None
     whole: bool
+    #: Why it takes no fractions, or None.
+    unfit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class NodeState:
     #: Only those with shards.
     gpus: tuple[NodeGpu, ...]
     gres_names: frozenset[str]
+    features: frozenset[str] = frozenset()
+    #: What jobs can have in all.
+    cpus: int = 0
+    ram_mib: int = 0
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ class QueuedJob:
     #: For a waiting job, Slurm's estimate.
     start_time: int | None
     eligible_time: int | None
+    comment: str = ""
 
 
 def _gres(text: str, name: str) -> list[tuple[str | None, int, str]]:
@@ -141,6 +148,8 @@ def parse_node(text: str) -> NodeState:
     closed = _CLOSED.search(values.get("State", ""))
     tracked = "gres/shard" in values.get("CfgTRES", "")
     taken = parse_tres(values.get("AllocTRES", "")).get("gres/shard", "0")
+    gpus = parse_node_gpus(values.get("Gres", ""), values.get("GresUsed", ""))
+    unfit = unfit_gpus.causes_in(text)
     return NodeState(
         values["NodeName"],
         closed[0].lower().replace("_", " ") if closed else None,
@@ -148,8 +157,11 @@ def parse_node(text: str) -> NodeState:
         number("CPUAlloc") < number("CPUEfctv", "CPUTot")
         and number("AllocMem") < max(number("RealMemory") - number("MemSpecLimit"), 1),
         int(taken) if tracked and taken.isdigit() else None,
-        parse_node_gpus(values.get("Gres", ""), values.get("GresUsed", "")),
+        tuple(replace(gpu, unfit=unfit[gpu.index]) if gpu.index in unfit else gpu for gpu in gpus),
         frozenset(re.findall(r"(?:^|,)(\w+):", values.get("Gres", ""))),
+        frozenset(values.get("ActiveFeatures", "").split(",")),
+        number("CPUEfctv", "CPUTot"),
+        number("RealMemory") - number("MemSpecLimit"),
     )
 
 
@@ -220,6 +232,7 @@ def _queued(row: list[str]) -> QueuedJob:
         submitted_record(job["tres-per-socket"], job["admin_comment"]),
         start,
         eligible,
+        job["Comment"],
     )
 
 

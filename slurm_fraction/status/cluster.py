@@ -93,6 +93,7 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
             notes.append(
                 f"Job {focus.job} is running{'' if nodes is None else ', on no GPU that can be shared'}."
             )
+    notes += [f"{gpu.place} takes no fractions: {gpu.unfit}." for gpu in gpus if gpu.unfit]
     if not all(gpu.exact for gpu in gpus):
         notes.append("A size with + is a lower bound: this Slurm does not say which GPU holds a hidden job.")
     return Status(gpus, largest, waiting, health(config) if config else None, notes)

@@ -60,6 +60,8 @@ class Gpu:
     jobs: tuple[Holder, ...]
     #: Unless `exact`, what hidden jobs hold on this GPU and the node's others together.
     unplaced_mib: int = 0
+    #: The fault that keeps fractions off this GPU, or None.
+    unfit: str | None = None
 
     def serves(self, mode: str) -> bool:
         return self.mode in (mode, ANY_MODE) or (self.mode is None and mode == Mode.TIMESLICE.value)
@@ -121,10 +123,11 @@ def gpus_of(node: NodeState, held: Mapping[tuple[str, int], Sequence[Holder]], s
                 max(gpu.shards - taken, 0) * site.shard_mib,
                 exact,
                 gpu.whole,
-                closed,
+                "unfit" if gpu.unfit else closed,
                 node.partitions,
                 jobs[gpu.index],
                 0 if exact else hidden * site.shard_mib,
+                gpu.unfit,
             )
         )
     return gpus

@@ -11,7 +11,7 @@ from functools import cache, partial
 from slurm_fraction.planner.hold import is_held
 from slurm_fraction.record import Record
 from slurm_fraction.sizes import format_mib
-from slurm_fraction.slurm import hostlist
+from slurm_fraction.slurm import hostlist, unfit_gpus
 from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.status.gpus import Gpu, request_of
 
@@ -66,10 +66,11 @@ def _explain(job: QueuedJob, room: Callable[[QueuedJob, Record, bool], str] | No
         limit = "A limit on GPU memory (gres/shard)" if request and "GRES" in reason else "A limit"
         why = f"{limit} of {whose} holds it back: {reason}."
     elif request and room and (reason == "BeginTime" or _FOR_ROOM.match(reason)):
-        kind = replace(job, id=0, address="", name="", start_time=None, eligible_time=None)
+        kind = replace(job, id=0, address="", name="", comment="", start_time=None, eligible_time=None)
         why = room(kind, request, planned)
     else:
         why = "It waits for the planner." if planned else f"Slurm's reason is {reason or 'None'}."
+    why += "".join(f" It was {note}." for note in unfit_gpus.notes_in(job.comment)[:1])
     start = job.start_time if reason != "BeginTime" and now < (job.start_time or 0) < now + _NEVER else None
     size, mode = (request.req_mib, request.mode) if request else (None, None)
     return Wait(job.address, job.user, job.name, size, mode, reason, why, start)
@@ -111,6 +112,8 @@ def _room(gpus: Sequence[Gpu], job: QueuedJob, request: Record, planned: bool) -
     if fitting:
         return f"{needs}, and only {len(fitting)} of them {'has' if len(fitting) == 1 else 'have'} room."
     shut = next((gpu for gpu in suitable if gpu.closed and gpu.free_mib >= request.req_mib), None)
+    if shut and shut.unfit:
+        return f"{needs}. {shut.place} has room, but is unfit."
     if shut:
         return f"{needs}. {shut.place} has room, but its node takes no job ({shut.closed})."
     if not usable:

@@ -204,3 +204,13 @@ def test_the_heartbeat(tmp_path):
     assert "down: its last pass failed: no slurmctld" in heartbeat.health(config).message
     path.write_text("[")
     assert heartbeat.health(config).state == "unknown"
+
+
+def test_no_fraction_is_sent_to_an_unfit_gpu_or_left_waiting_for_one():
+    def with_fault(*taken):
+        first, *others = node(*taken).gpus
+        return [replace(node(), gpus=(replace(first, unfit="it is lost"), *others))]
+
+    assert decisions(with_fault(0, 0), [held(1)])["1"].gpus == ("h100_g1",)
+    assert actions(with_fault(0), [held(1)]) == {"1": "wait"}
+    assert actions(with_fault(0, 0), [sent(1)]) == {"1": "hold"}

@@ -125,6 +125,8 @@ class _Pass:
             return "it waits for a planner with Place switched on"
         if job.steerable and not job.held and (job.target is None or entry.id in self._picture.misdirected):
             return "it could start beside the other mode"
+        if job.steerable and self._picture.is_unfit(job.target or ()):
+            return "it was sent to a GPU that is unfit"
         if not job.held and not entry.reason.startswith(_ORDINARY):
             if job.steerable and not is_shared_limit(entry.reason):
                 nodes = self._picture.node_names(slot.node for slot in job.target or ())
@@ -182,6 +184,7 @@ class _Pass:
 
     def _queue_or_wait(self, job: Job, reason: str, share: float, placement: Placement | None) -> None:
         steered = self._switches.place and self._source[job].steerable
+        placement = None if self._picture.is_unfit(placement or ()) else placement
         if placement and steered and self._picture.commit(job.shape.mode, placement):
             self._decide(job, "queue", reason, share, placement)
         else:

@@ -13,7 +13,7 @@ from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.live.constraints import Reach
 from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.planner.live.snapshot import QueueEntry, Snapshot
-from slurm_fraction.planner.model import WHOLE, Hardware, Job, Placement, Shape, Slot
+from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Hardware, Job, Placement, Shape, Slot
 from slurm_fraction.request import Mode
 from slurm_fraction.slurm import hostlist
 
@@ -159,10 +159,13 @@ class Picture:
         for at, node in enumerate(self.snapshot.nodes):
             for position, gpu in enumerate(node.gpus):
                 free = cluster.rooms[at].free[position]
-                taken = gpu.shards if gpu.whole else gpu.shards_taken or 0
+                taken = gpu.shards if gpu.whole or gpu.unfit else gpu.shards_taken or 0
                 if free > 0 and gpu.shards - free < taken:
-                    stranger = Job("", Shape(1, free), limit=_UNEXPLAINED_SECONDS)
+                    stranger = Job("", Shape(1, free), limit=NO_LIMIT if gpu.unfit else _UNEXPLAINED_SECONDS)
                     cluster.start(stranger, (Slot(at, (position,)),), self.snapshot.now)
+
+    def is_unfit(self, placement: Placement) -> bool:
+        return any(self.snapshot.nodes[at].gpus[gpu].unfit for at, gpus in placement for gpu in gpus)
 
     def node_names(self, positions: Iterable[int]) -> list[str]:
         return [self.snapshot.nodes[at].name for at in sorted(positions)]

@@ -1,0 +1,59 @@
+"""Keeping a refused batch job away from this node for as long as the fault may last."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from pathlib import Path
+
+from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.slurm import jobs, queue, requeued, unfit_gpus
+from slurm_fraction.slurm.client import SlurmClient
+
+log = logging.getLogger(__name__)
+
+#: Slurm holds a requeued job for two minutes, unless its begin time is still ahead when its epilog has ended.
+_START_AGAIN = "StartTime=now+10"
+
+
+class Detours:
+    """`state_dir/detours` names the jobs that exclude this node because of us. No user can add to it."""
+
+    def __init__(self, slurm: SlurmClient, state_dir: Path, node: str) -> None:
+        self._slurm = slurm
+        self._directory = state_dir / "detours"
+        self._node = node
+
+    def divert(self, refused: jobs.Job, reason: str) -> None:
+        """Tell a requeued job's owner why, and send the job elsewhere if it can run there."""
+        try:
+            job = requeued.find(self._slurm, refused.id)
+            if job and job.restart_count > refused.restart_count:
+                self._exclude_this_node(job, refused)
+                # Text that was not UTF-8 could not be written back as it is.
+                if "\ufffd" not in job.comment:
+                    note = f"not started on {self._node}: {reason[:300]}"
+                    requeued.update(self._slurm, job, f"Comment={unfit_gpus.with_notes(job.comment, [note])}")
+        except FractionError as error:
+            log.error("job %d: cannot send it elsewhere: %s", refused.id, describe(error))
+
+    def _exclude_this_node(self, job: requeued.Requeued, refused: jobs.Job) -> None:
+        if requeued.can_do_without(self._node, job, refused, queue.nodes(self._slurm) or ()):
+            # A full disk may be the very fault.
+            with contextlib.suppress(OSError):
+                self._directory.mkdir(mode=0o700, exist_ok=True)
+                (self._directory / str(refused.id)).touch()
+            requeued.exclude(self._slurm, job, [*job.excluded_nodes, self._node], _START_AGAIN)
+            log.info("job %d: it waits for another node", refused.id)
+
+    def older_than(self, seconds: float) -> list[int]:
+        files = self._directory.glob("*")
+        return [int(file.name) for file in files if time.time() - file.stat().st_mtime >= seconds]
+
+    def lift(self, job_id: int) -> None:
+        """Let a job that still waits use this node again. The other nodes may have gone meanwhile."""
+        job = requeued.find(self._slurm, job_id)
+        if job and self._node in job.excluded_nodes:
+            requeued.exclude(self._slurm, job, (node for node in job.excluded_nodes if node != self._node))
+        (self._directory / str(job_id)).unlink(missing_ok=True)

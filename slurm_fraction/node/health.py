@@ -1,0 +1,36 @@
+"""Keeping Slurm's picture of this node's GPUs in step with the agent's."""
+
+from __future__ import annotations
+
+import time
+
+from slurm_fraction.node.detours import Detours
+from slurm_fraction.slurm import unfit_gpus
+from slurm_fraction.slurm.client import SlurmClient
+
+#: A site's script or a restart of slurmctld can undo what was published.
+_CONFIRM_EVERY = 60.0
+#: A refusal that no unfit GPU explains, such as one for a full disk, gives no sign when its cause has gone.
+_DETOUR_LASTS = 600.0
+
+
+class Health:
+    """A node whose GPUs are all fit asks slurmctld once, as the agent starts."""
+
+    def __init__(self, slurm: SlurmClient, node: str, detours: Detours) -> None:
+        self._slurm = slurm
+        self._node = node
+        self._detours = detours
+        self._published: set[int] | None = None
+        self._published_at = 0.0
+
+    def follow(self, causes: dict[int, str | None]) -> None:
+        """`causes` says why each GPU with shards takes no fractions, or None."""
+        unfit = {index for index, cause in causes.items() if cause}
+        changed = unfit != self._published
+        if changed or (unfit and time.monotonic() - self._published_at > _CONFIRM_EVERY):
+            unfit_gpus.publish(self._slurm, self._node, causes)
+            self._published, self._published_at = unfit, time.monotonic()
+        if not unfit:
+            for job_id in self._detours.older_than(0 if changed else _DETOUR_LASTS):
+                self._detours.lift(job_id)
