@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.errors import FractionError, describe
 from slurm_fraction.node.view import FractionView, NodeView
 from slurm_fraction.sizes import MIB
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
+
+log = logging.getLogger(__name__)
+
+_RETRY_PAUSE = 5.0
 
 
 def _bytes(mib: int | None) -> int | None:
@@ -97,7 +105,8 @@ def families(view: NodeView) -> Iterator[Metric]:
         ("mps_restarts", "MPS daemons that had to be restarted.", view.mps_restarts_total),
     ):
         counter = CounterMetricFamily(f"slurm_fraction_{name}", text, labels=["node"])
-        counter.add_metric([view.node], count)
+        if count is not None:
+            counter.add_metric([view.node], count)
         yield counter
 
 
@@ -117,3 +126,21 @@ def serve(listen: str, view: Callable[[], NodeView]) -> None:
         start_http_server(int(port), host.strip("[]") or "0.0.0.0", registry)
     except (OSError, ValueError, OverflowError) as error:
         raise FractionError(f"cannot serve metrics at {listen} (metrics_listen)") from error
+
+
+def serve_when_possible(listen: str, view: Callable[[], NodeView]) -> None:
+    """As `serve`, but a port that is taken is only logged, and tried again until it is free."""
+
+    def retry() -> None:
+        while True:
+            time.sleep(_RETRY_PAUSE)
+            with contextlib.suppress(FractionError):
+                serve(listen, view)
+                log.info("now serving metrics at %s", listen)
+                return
+
+    try:
+        serve(listen, view)
+    except FractionError as error:
+        log.error("%s; going on without metrics until that works", describe(error))
+        threading.Thread(target=retry, name="metrics", daemon=True).start()

@@ -23,6 +23,7 @@ from slurm_fraction.config import Config
 from slurm_fraction.errors import FractionError
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.housekeeping import Housekeeping
+from slurm_fraction.node.jobdir import UNLISTED
 from slurm_fraction.node.observer import Observer
 from slurm_fraction.node.server import Caller, Server, is_privileged
 from slurm_fraction.slurm.client import SlurmClient
@@ -115,7 +116,9 @@ def serve(config: Config, node: str | None) -> None:
         node = learned_name.read_text() if learned_name and learned_name.exists() else local_node_name(client)
     paths = config.paths.on_node(node)
     claim_directory(paths.run_dir, 0o755)
-    claim_directory(paths.run_dir / "jobs", 0o755)
+    for name in ("jobs", "whole"):
+        claim_directory(paths.run_dir / name, UNLISTED)
+        (paths.run_dir / name).chmod(UNLISTED)
     claim_directory(paths.state_dir, 0o700)
     _be_the_only_agent(paths.run_dir)
 
@@ -133,7 +136,7 @@ def serve(config: Config, node: str | None) -> None:
     if config.metrics_listen:
         from slurm_fraction.node import metrics
 
-        metrics.serve(config.metrics_listen, observer.view)
+        metrics.serve_when_possible(config.metrics_listen, observer.view)
 
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -6,6 +6,7 @@ import pwd
 import resource
 import shutil
 import signal
+import socket
 import sqlite3
 import subprocess
 
@@ -362,3 +363,38 @@ def test_an_agent_learns_its_nodes_name_from_the_first_prolog(make_cluster):
     c.popen("sh", "-c", f"{agent} && {agent}", user=c.admin, env=c.driver.environment("n1"))
     assert c.out("srun", "--gres=gpu_mem:10G", "bash", "-c", attempt("12G")) == "12G=3"
     assert (paths(c).state_dir / "node").read_text() == "n1"
+
+
+def test_a_daemon_is_not_lost_when_its_job_is_cancelled_under_a_dying_agent(c):
+    job = Console(c, "--gres=gpu_mem:20G")
+    (daemon,) = mps_processes(c)
+    c.stop("agent-n1", signal.SIGKILL)
+    c.cancel(job.job)
+    # The prolog of a job that was cancelled while the agent set it up gets here after the job has ended.
+    late = {"SLURM_JOB_ID": job.job, "SLURM_JOB_UID": "0", "SLURMD_NODENAME": "n1", "SLURM_JOB_GPUS": "0"}
+    c.run(c.etc / "fraction" / "prolog.d" / "50-slurm-fraction", user=c.admin, env=late)
+    c.start("agent-n1")
+    wait_until_clean(c)
+    assert not daemon.alive()
+
+
+def test_the_log_of_a_jobs_daemon_is_cut_back(c):
+    job = Console(c, "--gres=gpu_mem:20G")
+    log = paths(c).run_dir / "jobs" / job.job / "mps" / "log" / "daemon.log"
+    with log.open("a") as file:
+        file.write("x" * (5 << 20))
+    c.wait_for(lambda: log.stat().st_size < 1 << 20)
+
+
+def test_an_agent_whose_metrics_port_is_taken_still_runs_fractions(c):
+    settings = c.etc / "fraction" / "fraction.yaml"
+    text = settings.read_text()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        settings.write_text(f"{text}\nmetrics_listen: 127.0.0.1:{taken.getsockname()[1]}\n")
+        try:
+            c.restart("agent-n1")
+            assert c.out("srun", "--gres=gpu_mem:10G", "echo", "ran") == "ran"
+            assert "going on without metrics" in c.log("agent-n1")
+        finally:
+            settings.write_text(text)
+            c.restart("agent-n1")

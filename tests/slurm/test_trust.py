@@ -55,8 +55,13 @@ def ask(c, user, **message):
 def test_a_user_sees_only_their_own_jobs_and_can_change_none(c):
     alices, bobs = (Console(c, "--gres=gpu_mem:10G", "-w", "n1", user=user) for user in (c.alice, c.bob))
     uid = int(alices.run("id -u"))
-    seen = ask(c, c.bob, op="view", uid=uid, job=int(alices.job))["view"]["fractions"]
-    assert [fraction["job_id"] for fraction in seen] == [int(bobs.job)]
+    alices.start_holding("5G")
+    seen = ask(c, c.bob, op="view", uid=uid, job=int(alices.job))["view"]
+    assert [fraction["job_id"] for fraction in seen.pop("fractions")] == [int(bobs.job)]
+    assert {(gpu["used_mib"], gpu["mode"], gpu["full"]) for gpu in seen.pop("gpus")} == {(None, None, False)}
+    assert set(seen.values()) == {"n1", None}
+    for name in ("jobs", "whole"):
+        assert "Permission denied" in c.run("ls", paths(c).run_dir / name, user=c.bob, check=False).stderr
 
     for user in (c.alice, c.bob):
         for op in ("release", "admit"):

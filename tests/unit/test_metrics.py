@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from slurm_fraction.errors import FractionError
 from slurm_fraction.node import metrics
 from slurm_fraction.node.view import FractionView, GpuView, NodeView
+from slurm_fraction.waiting import wait_until
 
 GIB = 1 << 30
 VIEW = NodeView(
@@ -81,6 +82,20 @@ def test_a_port_in_use_is_named():
         pytest.raises(FractionError, match="metrics_listen"),
     ):
         metrics.serve(f"127.0.0.1:{taken.getsockname()[1]}", lambda: VIEW)
+
+
+def test_a_port_that_is_taken_is_served_once_it_is_free(monkeypatch, caplog):
+    monkeypatch.setattr(metrics, "_RETRY_PAUSE", 0.01)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = taken.getsockname()
+        metrics.serve_when_possible(f"127.0.0.1:{address[1]}", lambda: VIEW)
+        assert "going on without metrics" in caplog.text
+
+    def answers():
+        with socket.socket() as link:
+            return link.connect_ex(address) == 0
+
+    assert wait_until(answers, 60)
 
 
 def test_the_agents_accounting_imports_no_heavy_library():
