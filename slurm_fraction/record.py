@@ -8,6 +8,8 @@ from typing import NamedTuple
 from slurm_fraction.errors import FractionError
 from slurm_fraction.request import Mode, Request
 
+#: A peak may lack this much: a CUDA context that came and went unseen, and may have been a neighbour's.
+UNSEEN_MIB = 576
 PREFIX = "sf1:"
 #: Marks the record of an earlier run of the same job, on a row that is not that run's own.
 EARLIER_PREFIX = "sf1-earlier:"
@@ -74,6 +76,11 @@ class Record(NamedTuple):
     def oom(self) -> bool:
         """Whether the job ran out of GPU memory, whatever its exit status."""
         return ";oom=" in self.extra and self.number("oom") == 1
+
+    @property
+    def starved(self) -> bool:
+        """Whether a neighbour took so much that the job may have been refused part of its own share."""
+        return ";starved=" in self.extra and self.number("starved") == 1
 
     def plus(self, **keys: int | str | None) -> Record:
         """This record with more optional keys. Those that are None are left out."""

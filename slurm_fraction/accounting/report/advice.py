@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from slurm_fraction.record import Record
+from slurm_fraction.record import UNSEEN_MIB, Record
 
 #: Suggestions leave this much above the peak, which sampling may have missed part of.
 HEADROOM_PCT = 15
@@ -23,7 +23,11 @@ def of_all_runs(records: Sequence[Record], *, every_run: bool) -> Record:
         end=next((end for end in ("over_limit", "evicted") if end in ends), records[-1].end),
         extra="",
     )
-    return worst.plus(seen_mib=least, oom=1 if any(record.oom for record in records) else None)
+    return worst.plus(
+        seen_mib=least,
+        oom=1 if any(record.oom for record in records) else None,
+        starved=1 if any(record.starved for record in records) else None,
+    )
 
 
 def _ran_out(record: Record, state: str) -> bool:
@@ -39,9 +43,12 @@ def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) ->
     Only a job that got to do its work, and whose peak is known, shows that less is enough.
     """
     _, _, _, req, limit, peak, _, _, end, _ = record
-    fits = -(-(record.least_mib if peak is None else peak) * (100 + HEADROOM_PCT) // 102400) * 1024
+    seen = record.least_mib if peak is None else peak
+    fits = -(-max(seen * (100 + HEADROOM_PCT), seen and (seen + UNSEEN_MIB) * 100) // 102400) * 1024
     if fits < min_mib:
         fits = min_mib
+    if record.starved and end != "over_limit":
+        return None
     if _ran_out(record, state):
         return max(fits, -(-limit * 3 // 2048) * 1024)
     if end == "evicted":

@@ -1,5 +1,6 @@
 """The bounds that NVML's accounts give for a job's peak."""
 
+import math
 from types import SimpleNamespace
 
 from hypothesis import given, settings
@@ -25,7 +26,7 @@ PROCESSES = st.lists(
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(PROCESSES)
-def test_a_peak_that_is_given_is_within_5_percent_of_the_true_one(processes):
+def test_a_peak_that_is_given_is_within_5_percent_or_a_context_of_the_true_one(processes):
     true = max(
         sum(held[now - start] for own, _, start, held in processes if own and 0 <= now - start < len(held))
         for now in range(13)
@@ -34,16 +35,23 @@ def test_a_peak_that_is_given_is_within_5_percent_of_the_true_one(processes):
         (Account(max(held), start, start + len(held) - 1), Holder(JOB if own else OTHER) if met else None)
         for own, met, start, held in processes
     ]
-    least, most = bounds(JOB, accounts)
+    least, most = bounds(JOB, math.inf, accounts)
     assert least <= true <= most
     if Usage(least, accounted=True, most_mib=most).peak_is_known:
-        assert true <= max(least * 1.05, least + 64)
+        assert true <= max(least * 1.05, least and least + 576)
 
 
 def test_a_server_that_is_credited_with_its_clients_counts_once_and_without_itself():
     accounts = [(Account(5030, 1, 9), Holder(JOB, 30)), (Account(3000, 2, 4), Holder(JOB))]
-    assert bounds(JOB, accounts) == (5000, 5000)
+    assert bounds(JOB, math.inf, accounts) == (5000, 5000)
 
 
 def test_a_process_that_ended_before_the_job_began_is_not_its():
-    assert bounds(SimpleNamespace(admitted_at=10), [(Account(5000, 1, 9), None)]) == (0, 0)
+    assert bounds(SimpleNamespace(admitted_at=10), math.inf, [(Account(5000, 1, 9), None)]) == (0, 0)
+
+
+def test_nor_is_one_that_held_more_than_its_cap():
+    assert bounds(JOB, 4096, [(Account(5000, 1, 9), None), (Account(3000, 2, 4), Holder(JOB))]) == (
+        3000,
+        3000,
+    )
