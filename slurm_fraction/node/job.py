@@ -7,9 +7,8 @@ from enum import Enum
 from typing import Any
 
 from slurm_fraction.accounting.part import End, Part, Run
+from slurm_fraction.record import UNSEEN_MIB
 from slurm_fraction.request import Level, Mode, Request
-
-_NOISE_MIB = 64
 
 
 class Layout(str, Enum):
@@ -47,7 +46,7 @@ class Usage:
     @property
     def peak_is_known(self) -> bool:
         """Whether it cannot have held clearly more than `peak_mib`. Samples alone never show a zero."""
-        if self.most_mib > self.peak_mib + max(self.peak_mib // 20, _NOISE_MIB):
+        if self.most_mib > self.peak_mib + max(self.peak_mib // 20, UNSEEN_MIB if self.peak_mib else 0):
             return False
         return self.accounted or (self.peak_mib > 0 and not self.incomplete)
 
@@ -123,6 +122,10 @@ class Job:
     gid: int = 0
     #: That output tells of GPU memory that it was refused.
     oom: bool = False
+    #: The pids that were stopped when it first took more than its share. A second time ends the job.
+    first_offenders: list[int] = field(default_factory=list)
+    #: A neighbour took more than its share, and this job may have been refused part of its own.
+    starved: bool = False
 
     @property
     def id(self) -> int:
@@ -160,6 +163,7 @@ class Job:
             gpu_mib=largest.gpu_mib,
             seen_mib=None if known else peak or None,
             oom=self.oom,
+            starved=self.starved,
         )
 
     def to_stored(self) -> dict[str, Any]:

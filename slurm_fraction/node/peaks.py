@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -29,14 +30,17 @@ def most_at_once(accounts: Iterable[Account]) -> int:
     return most
 
 
-def bounds(job: Job, accounts: Iterable[tuple[Account, Holder | None]]) -> tuple[int, int]:
-    """The least and the most that the job's peak can be. A process that no sample met may be anyone's."""
+def bounds(job: Job, cap_mib: float, accounts: Iterable[tuple[Account, Holder | None]]) -> tuple[int, int]:
+    """The least and the most that the job's peak can be. A process that no sample met may be anyone's.
+
+    A job under a cap, which is otherwise infinite, can have had no process that held more than it.
+    """
     clients: list[Account] = []
     servers: list[Account] = []
     unknown, least = [], 0
     for account, holder in accounts:
         if holder is None:
-            unknown += [account] * (account.end > job.admitted_at)
+            unknown += [account] * (account.end > job.admitted_at and account.peak_mib <= cap_mib)
         elif holder.job is job:
             own = account._replace(peak_mib=max(0, account.peak_mib - (holder.server_mib or 0)))
             (clients if holder.server_mib is None else servers).append(own)
@@ -72,7 +76,8 @@ class Peaks:
         oldest = min((account.end for account in accounts.values()), default=0)
         for job in jobs:
             share = job.share(self._device.uuid)
-            usage, (least, most) = share.usage, bounds(job, pairs)
+            cap_mib = share.limit_mib + CONTEXT_MIB if job.cgroup else math.inf
+            usage, (least, most) = share.usage, bounds(job, cap_mib, pairs)
             if job.layout in (Layout.GPU_DAEMON, Layout.GPU_SERVER):
                 most = max(most, unexplained)
             usage.peak_mib = max(usage.peak_mib, least)

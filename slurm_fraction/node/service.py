@@ -22,7 +22,9 @@ from slurm_fraction.accounting.spool import Spool
 from slurm_fraction.config import Config
 from slurm_fraction.errors import FractionError
 from slurm_fraction.node.agent import Agent
+from slurm_fraction.node.fifos import FifoServer
 from slurm_fraction.node.housekeeping import Housekeeping
+from slurm_fraction.node.jobdir import UNLISTED
 from slurm_fraction.node.observer import Observer
 from slurm_fraction.node.server import Caller, Server, is_privileged
 from slurm_fraction.slurm.client import SlurmClient
@@ -79,15 +81,15 @@ def _number(message: dict[str, Any], key: str) -> int:
 
 
 def _listen(agent: Agent, observer: Observer, misnamed: Callable[[str], None]) -> None:
-    def admit(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
+    def admit(message: dict[str, Any], caller: Caller | None = None) -> dict[str, Any]:
         if message.get("node") != agent.node:
             # Under another name we would find no shards here, and let every fraction pass.
             misnamed(str(message.get("node")))
             raise FractionError(f"slurmd calls this node {message.get('node')}, not {agent.node}")
-        agent.admit(_number(message, "job"), _number(message, "uid"))
+        agent.admit(_number(message, "job"), _number(message, "uid"), str(message.get("gpus", "")))
         return {}
 
-    def release(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
+    def release(message: dict[str, Any], caller: Caller | None = None) -> dict[str, Any]:
         agent.release(_number(message, "job"))
         return {}
 
@@ -100,6 +102,7 @@ def _listen(agent: Agent, observer: Observer, misnamed: Callable[[str], None]) -
     def view(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
         return {"view": asdict(observer.view(None if is_privileged(caller.uid) else caller.uid))}
 
+    FifoServer(agent.paths.run_dir / "hooks", {"admit": admit, "release": release}).start()
     Server(agent.paths.run_dir / "hooks.sock", {"admit": admit, "release": release}, public=False).start()
     Server(agent.paths.socket, {"ping": ping, "view": view, "check_in": check_in}, public=True).start()
 
@@ -115,7 +118,9 @@ def serve(config: Config, node: str | None) -> None:
         node = learned_name.read_text() if learned_name and learned_name.exists() else local_node_name(client)
     paths = config.paths.on_node(node)
     claim_directory(paths.run_dir, 0o755)
-    claim_directory(paths.run_dir / "jobs", 0o755)
+    for name in ("jobs", "whole"):
+        claim_directory(paths.run_dir / name, UNLISTED)
+        (paths.run_dir / name).chmod(UNLISTED)
     claim_directory(paths.state_dir, 0o700)
     _be_the_only_agent(paths.run_dir)
 
@@ -133,7 +138,7 @@ def serve(config: Config, node: str | None) -> None:
     if config.metrics_listen:
         from slurm_fraction.node import metrics
 
-        metrics.serve(config.metrics_listen, observer.view)
+        metrics.serve_when_possible(config.metrics_listen, observer.view)
 
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

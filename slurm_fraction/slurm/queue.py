@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slurm_fraction.commands import CommandError
 from slurm_fraction.errors import FractionError
 from slurm_fraction.record import submitted_record
-from slurm_fraction.slurm import hostlist
+from slurm_fraction.slurm import gres_detail, hostlist, unfit_gpus
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import CommandController, Job, parse_job
+from slurm_fraction.slurm.gres_detail import Allocation
+from slurm_fraction.slurm.lookup import Lookup
 from slurm_fraction.slurm.sacct_table import parse_tres
 
 _TIMEOUT = 60
-_MOST_SINGLE_LOOKUPS = 50
 _GRES = re.compile(
     r"(?:^|,)(?:gres[:/])?(gpu|shard)(?::(\(null\)|[^:,()=]+))?[:=](\d+)([KM]?)(?:\(([^)]*)\))?"
 )
@@ -28,7 +27,7 @@ _CLOSED = re.compile(
 _QUEUE_FIELDS = (
     *("JobID", "JobArrayID", "State", "Reason", "UserID", "UserName", "Name", "Partition", "QOS"),
     *("ReqNodes", "Dependency", "tres-per-node", "tres-per-task", "tres-alloc", "admin_comment"),
-    *("tres-per-socket", "StartTime", "EligibleTime"),
+    *("tres-per-socket", "StartTime", "EligibleTime", "Comment"),
 )
 
 
@@ -40,6 +39,8 @@ class NodeGpu:
     #: None where Slurm does not count them for each GPU, as up to 23.02.
     shards_taken: int | None
     whole: bool
+    #: Why it takes no fractions, or None.
+    unfit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class NodeState:
     #: Only those with shards.
     gpus: tuple[NodeGpu, ...]
     gres_names: frozenset[str]
+    features: frozenset[str] = frozenset()
+    #: What jobs can have in all.
+    cpus: int = 0
+    ram_mib: int = 0
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ class QueuedJob:
     #: For a waiting job, Slurm's estimate.
     start_time: int | None
     eligible_time: int | None
+    comment: str = ""
 
 
 def _gres(text: str, name: str) -> list[tuple[str | None, int, str]]:
@@ -116,18 +122,19 @@ def parse_node_gpus(gres: str, used: str) -> tuple[NodeGpu, ...]:
     for kind, count, _ in _gres(gres, "shard"):
         offered.update({index: count // len(of_type(kind)) for index in of_type(kind)})
     taken: dict[int, int | None] = {}
+    unfit: dict[int, str] = {}
     for kind, count, detail in _gres(used, "shard"):
         if "/" in detail and not detail.startswith("IDX:"):
             for index, pair in zip(of_type(kind), detail.split(",")):
                 held, _, shards = pair.partition("/")
-                taken[index], offered[index] = int(held) if held.isdigit() else 0, int(shards)
-                # From 26.11, `d3/80` or `d/80` is a drained GPU, which has no room.
+                # From 26.11, a drained GPU is `d3/80`, or `d/80` once its jobs have ended.
                 if held.startswith("d"):
-                    taken[index] = offered[index]
+                    held, unfit[index] = held[1:], "it is drained"
+                taken[index], offered[index] = int(held) if held.isdigit() else 0, int(shards)
         elif count or detail:
             taken.update(dict.fromkeys(of_type(kind)))
     return tuple(
-        NodeGpu(index, types[index], shards, taken.get(index, 0), index in whole)
+        NodeGpu(index, types[index], shards, taken.get(index, 0), index in whole, unfit.get(index))
         for index, shards in sorted(offered.items())
         if shards
     )
@@ -144,6 +151,8 @@ def parse_node(text: str) -> NodeState:
     closed = _CLOSED.search(values.get("State", ""))
     tracked = "gres/shard" in values.get("CfgTRES", "")
     taken = parse_tres(values.get("AllocTRES", "")).get("gres/shard", "0")
+    gpus = parse_node_gpus(values.get("Gres", ""), values.get("GresUsed", ""))
+    unfit = unfit_gpus.causes_in(text)
     return NodeState(
         values["NodeName"],
         closed[0].lower().replace("_", " ") if closed else None,
@@ -151,8 +160,11 @@ def parse_node(text: str) -> NodeState:
         number("CPUAlloc") < number("CPUEfctv", "CPUTot")
         and number("AllocMem") < max(number("RealMemory") - number("MemSpecLimit"), 1),
         int(taken) if tracked and taken.isdigit() else None,
-        parse_node_gpus(values.get("Gres", ""), values.get("GresUsed", "")),
+        tuple(replace(gpu, unfit=unfit[gpu.index]) if gpu.index in unfit else gpu for gpu in gpus),
         frozenset(re.findall(r"(?:^|,)(\w+):", values.get("Gres", ""))),
+        frozenset(values.get("ActiveFeatures", "").split(",")),
+        number("CPUEfctv", "CPUTot"),
+        number("RealMemory") - number("MemSpecLimit"),
     )
 
 
@@ -223,30 +235,20 @@ def _queued(row: list[str]) -> QueuedJob:
         submitted_record(job["tres-per-socket"], job["admin_comment"]),
         start,
         eligible,
+        job["Comment"],
     )
 
 
-def allocations(slurm: SlurmClient, wanted: Collection[int], known: Collection[int]) -> dict[int, Job]:
-    """Which GPUs the `wanted` jobs hold, by one call for all. `known` is every id in the queue.
-
-    A line break in a job's name can imitate the start of another job. The imitation has an id that is unknown
-    or comes twice, and then it and the job that it cut short are looked up singly.
-    """
-    if not wanted:
-        return {}
-    pieces = re.split(
-        r"(?m)^(?=JobId=(\d+) )", slurm.run("scontrol", "-a", "-d", "show", "job", timeout=_TIMEOUT)
-    )
-    ids, blocks = [int(piece) for piece in pieces[1::2]], pieces[2::2]
-    times = Counter(ids)
-    genuine = [times[job_id] == 1 and job_id in known for job_id in ids] + [True]
-    found: dict[int, Job] = {}
-    for at, job_id in enumerate(ids):
-        if job_id in wanted and genuine[at] and genuine[at + 1]:
+def allocations(slurm: SlurmClient, wanted: Collection[int]) -> dict[int, Allocation]:
+    """Which GPUs the `wanted` jobs hold, by one call. One whose id is in doubt is looked up singly."""
+    found: dict[int, Allocation] = {}
+    for ids, details in gres_detail.listed(slurm, timeout=_TIMEOUT) if wanted else ():
+        if len(ids) == 1 and (job_id := ids.pop()) in wanted:
             with contextlib.suppress(FractionError):
-                found[job_id] = parse_job(blocks[at])
-    for job_id in sorted(set(wanted) - set(found))[:_MOST_SINGLE_LOOKUPS]:
+                found[job_id] = gres_detail.allocation(details)
+    lookup = Lookup(slurm)
+    for job_id in sorted(set(wanted) - set(found)):
         with contextlib.suppress(FractionError):
-            if job := CommandController(slurm).job(job_id):
-                found[job_id] = job
+            if job := lookup.job(job_id):
+                found[job_id] = Allocation(job.shards, job.whole_gpus)
     return found

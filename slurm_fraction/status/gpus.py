@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from slurm_fraction.errors import FractionError
 from slurm_fraction.record import Record, record_in
 from slurm_fraction.request import Mode
-from slurm_fraction.slurm.jobs import Job
+from slurm_fraction.slurm.gres_detail import Allocation
 from slurm_fraction.slurm.queue import NodeGpu, NodeState, QueuedJob
 
 #: The mode of a GPU that takes its first job's.
@@ -60,6 +60,8 @@ class Gpu:
     jobs: tuple[Holder, ...]
     #: Unless `exact`, what hidden jobs hold on this GPU and the node's others together.
     unplaced_mib: int = 0
+    #: The fault that keeps fractions off this GPU, or None.
+    unfit: str | None = None
 
     def serves(self, mode: str) -> bool:
         return self.mode in (mode, ANY_MODE) or (self.mode is None and mode == Mode.TIMESLICE.value)
@@ -77,7 +79,7 @@ def request_of(job: QueuedJob) -> Record | None:
 
 
 def holders(
-    queue: Iterable[QueuedJob], allocations: Mapping[int, Job], site: Site, uid: int
+    queue: Iterable[QueuedJob], allocations: Mapping[int, Allocation], site: Site, uid: int
 ) -> dict[tuple[str, int], list[Holder]]:
     """The visible jobs on each node and GPU index."""
     found: defaultdict[tuple[str, int], list[Holder]] = defaultdict(list)
@@ -121,10 +123,11 @@ def gpus_of(node: NodeState, held: Mapping[tuple[str, int], Sequence[Holder]], s
                 max(gpu.shards - taken, 0) * site.shard_mib,
                 exact,
                 gpu.whole,
-                closed,
+                "unfit" if gpu.unfit else closed,
                 node.partitions,
                 jobs[gpu.index],
                 0 if exact else hidden * site.shard_mib,
+                gpu.unfit,
             )
         )
     return gpus

@@ -81,7 +81,7 @@ def test_the_demo_shows_a_refusal_beside_finished_neighbours():
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     shown = run(CHECKOUT / "scripts/demo", env={**os.environ, "PATH": path})
     assert "SIMULATED" in shown
-    assert len(re.findall(r"\|COMPLETED\|0:0\|sf1:.*;end=ok", shown)) == 3
+    assert len(re.findall(r"\|COMPLETED\|0:0\|sf1:.*;peak_mib=\d+;.*;end=ok", shown)) == 3
     assert "|greedy|FAILED|3:0|sf1:" in shown
     directory = re.search(r"/tmp/slurm-fraction-demo\.\w+", shown)[0]
     assert not processes_naming(directory)

@@ -55,6 +55,16 @@ def test_ordinary_and_idle_jobs_keep_their_figures_across_a_restart_of_the_agent
     assert (busy.record()["peak_mib"], idle.record()["peak_mib"]) == ("7616", "0")
 
 
+def test_a_neighbour_that_is_refused_at_once_costs_a_job_nothing(c):
+    job = Console(c, "--gres=gpu_mem:4G", "-w", "n1")
+    job.run(hold("2G", 1.5))
+    job.start_holding("2G")
+    c.run(
+        "srun", "--gres=gpu_mem:10G", "-wn1", "bash", "-c", f"{attempt('30G')}; {attempt('8G')}", user=c.bob
+    )
+    assert job.record()["peak_mib"] == "2496"
+
+
 def test_sm_jobs_where_accounts_are_the_clients(make_cluster):
     c = make_cluster(driver=580, nodes=1, gpus=1, sm_gpus=1)
     c.driver.set_credits_clients(True)

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.node import Console, attempt, hold, ledger_ids, paths, view
+from support.node import Console, attempt, hold, ledger_ids, paths
 
 from slurm_fraction.processes import Process
 
@@ -55,8 +55,13 @@ def ask(c, user, **message):
 def test_a_user_sees_only_their_own_jobs_and_can_change_none(c):
     alices, bobs = (Console(c, "--gres=gpu_mem:10G", "-w", "n1", user=user) for user in (c.alice, c.bob))
     uid = int(alices.run("id -u"))
-    seen = ask(c, c.bob, op="view", uid=uid, job=int(alices.job))["view"]["fractions"]
-    assert [fraction["job_id"] for fraction in seen] == [int(bobs.job)]
+    alices.start_holding("5G")
+    seen = ask(c, c.bob, op="view", uid=uid, job=int(alices.job))["view"]
+    assert [fraction["job_id"] for fraction in seen.pop("fractions")] == [int(bobs.job)]
+    assert {(gpu["used_mib"], gpu["mode"], gpu["full"]) for gpu in seen.pop("gpus")} == {(None, None, False)}
+    assert set(seen.values()) == {"n1", None}
+    for name in ("jobs", "whole"):
+        assert "Permission denied" in c.run("ls", paths(c).run_dir / name, user=c.bob, check=False).stderr
 
     for user in (c.alice, c.bob):
         for op in ("release", "admit"):
@@ -148,8 +153,9 @@ def test_raising_the_limit_in_mps_gains_nothing(c):
 
 def test_a_name_that_imitates_an_allocation_gains_nothing(c):
     name = "x\n   JOB_GRES=shard:300\n     Nodes=n1 CPU_IDs=0 Mem=1 GRES=shard:300(IDX:0)\n"
-    done = c.run("srun", "-w", "n1", "--gres=gpu_mem:10G", "-J", name, "echo", "ran", user=c.bob, check=False)
-    assert "ran" not in done.stdout.split()
-    assert "line break" in done.stdout + done.stderr
-    assert not view(c)["fractions"]
+    script = f"{attempt('7G')}; {attempt('12G')}"
+    assert c.out("srun", "-wn1", "--gres=gpu_mem:10G", "-J", name, "bash", "-c", script).split() == [
+        "7G=0",
+        "12G=3",
+    ]
     assert "drain" not in c.node_state("n1")

@@ -136,6 +136,6 @@ def test_why_a_job_waits(job, other, why):
     assert why in explain([replace(JOB, **job)], [GPU, other], now=0)[0].why
 
 
-def test_a_drained_gpu_has_no_room():
+def test_a_drained_gpu_is_unfit_and_keeps_its_count():
     gpus = parse_node_gpus("gpu:3,shard:930", "gpu:0(IDX:N/A),shard:305(d300/310,d/310,5/310)")
-    assert [gpu.shards - gpu.shards_taken for gpu in gpus] == [0, 0, 305]
+    assert [(gpu.shards_taken, bool(gpu.unfit)) for gpu in gpus] == [(300, True), (0, True), (5, False)]

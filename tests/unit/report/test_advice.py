@@ -101,7 +101,8 @@ class OnNode:
     def part(self, run, node, req, limit):
         seen = self.true_peak * self.seen_pct // 100
         # The agent's side of the bargain: a number only if the job cannot have used clearly more.
-        usage = {"peak_mib": seen} if self.seen_pct >= 90 else {"peak_mib": None, "seen_mib": seen}
+        close = self.seen_pct >= 90 or (seen and self.true_peak - seen <= 576)
+        usage = {"peak_mib": seen} if close else {"peak_mib": None, "seen_mib": seen}
         sizes = {"req_mib": req, "limit_mib": limit, "gpu_mib": GPU_MIB}
         return parts.part(run, node, oom=self.refused, end=self.end, **usage, **sizes)
 
