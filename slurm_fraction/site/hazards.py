@@ -12,7 +12,7 @@ from slurm_fraction.slurm.conf import SlurmConf
 from slurm_fraction.slurm.conf_syntax import Statement
 
 #: Longer than our prolog or epilog ever waits for the agent and for slurmctld.
-HOOK_SECONDS = 480
+HOOK_SECONDS = 720
 
 _LOOPBACK = re.compile(r"(?i)localhost(\.localdomain)?|127\.[\d.]+|::1")
 

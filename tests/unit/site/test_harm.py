@@ -65,8 +65,8 @@ def test_check_names_the_faults_that_this_version_and_site_have(version, fractio
 @pytest.mark.parametrize(
     ("lines", "key", "value"),
     [
-        ("PrologEpilogTimeout=30", "PrologEpilogTimeout", "480"),
-        ("PrologTimeout=120 EpilogTimeout=900", "PrologTimeout", "480"),
+        ("PrologEpilogTimeout=30", "PrologEpilogTimeout", "720"),
+        ("PrologTimeout=120 EpilogTimeout=900", "PrologTimeout", "720"),
         ("PrologTimeout=120 EpilogTimeout=900", "EpilogTimeout", "900"),
         ("", "PrologEpilogTimeout", None),
         ("", "AccountingStorageHost", "head"),
