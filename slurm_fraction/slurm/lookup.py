@@ -198,6 +198,11 @@ class Lookup:
                 row = {key: _text(found.get(key)) for key in _FIELDS}
                 if not row["array_job_id"].strip("0"):
                     row["array_task_id"] = ""
+                for key, filled in (
+                    ("standard_output", "stdout_expanded"),
+                    ("standard_error", "stderr_expanded"),
+                ):
+                    row[key] = found.get(filled, "").replace("%", "%%") or row[key]
                 return _placed(_job(row), zip(expand(row["nodes"]), found.get("gres_detail") or ()))
         return None
 
