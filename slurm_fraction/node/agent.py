@@ -35,8 +35,12 @@ from slurm_fraction.sizes import format_mib
 from slurm_fraction.slurm import jobs
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.steps import Steps
+from slurm_fraction.waiting import wait_until
 
 log = logging.getLogger(__name__)
+
+#: How long a whole-GPU job waits for a trial client to leave its GPU.
+_TRIAL_PATIENCE = 20.0
 
 
 def _is_run_of(job: Job, found: jobs.Job | None) -> bool:
@@ -54,6 +58,8 @@ class Agent:
         self._steps = steps = Steps(node, paths.cgroup_root, client)
         #: Jobs that Slurm has said hold no shards here, and that have no claim to show it.
         self.bystanders: set[int] = set()
+        #: Slurm's indices of the idle GPUs on which a trial client may be running.
+        self._on_trial: set[int] = set()
         self.claims = whole_gpus.Claims(paths.run_dir, node)
         self._detours = Detours(client, paths.state_dir, node)
         self.health = Health(client, node, self._detours)
@@ -123,6 +129,7 @@ class Agent:
         return True
 
     def _make_way_for(self, whole: jobs.Job) -> None:
+        wait_until(lambda: self._on_trial.isdisjoint(whole.whole_gpus[self.node]), _TRIAL_PATIENCE)
         self._verify(whole_gpus.in_the_way(self.ledger.jobs(), whole, self.node))
         whole_gpus.wait_or_turn_away(
             self._slurm,
@@ -140,10 +147,15 @@ class Agent:
         uuid = device.uuid
         if self.trials.passed(uuid) or (self.ledger.running_on(uuid) and not self.trials.in_doubt(uuid)):
             return True
-        if self.ledger.running_on(uuid) or self.claims.on(index) or device.processes():
-            return False
-        self.trials.require(device, level)
-        return True
+        # As with a claim, each side leaves its mark before it looks for the other's.
+        self._on_trial.add(index)
+        try:
+            if self.ledger.running_on(uuid) or self.claims.on(index) or device.processes():
+                return False
+            self.trials.require(device, level)
+            return True
+        finally:
+            self._on_trial.discard(index)
 
     def check_in(self, pid: int, uid: int) -> int:
         """Return the job that a process is in, and admit it if no prolog has.

@@ -62,7 +62,8 @@ def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> Non
     if job is None or node not in job.shards:
         directory.remove()
         whole_gpus.Claims(run_dir, node).follow(job_id, job)
-        if job and job.holds_resources:
+        # An agent that has started meanwhile may have begun a trial on the GPU before the claim was there.
+        if job and job.holds_resources and not ask_agent(str(run_dir), "admit", node, job_id, uid):
             _make_way_for(job, slurm, run_dir, paths.on_node(node).state_dir, node)
     elif not wait_until(lambda: ask_agent(str(run_dir), "admit", node, job_id, uid), _RESTART_GRACE):
         reason = f"the slurm-fraction agent on {node} is not running; tell your admin"

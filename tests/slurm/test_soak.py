@@ -85,6 +85,15 @@ def cause_trouble(c, trouble, rng):
             c.run("scontrol", "resume", chosen or "1", user=c.admin, check=False)
 
 
+def assert_no_gpu_ran_full(c, jobs):
+    for gpu in gpus(c):
+        for event in (event for event in gpu["events"] if event.get("cause") == "device_full"):
+            at = event["time"]
+            present = [each for each in gpu["history"] if each["started"] <= at < (each["ended"] or at + 1)]
+            ids = {event["job"], *(each["job"] for each in present)}
+            pytest.fail(f"{event} beside {[(job, jobs.get(job)) for job in ids]}\n{story(c, *ids)}")
+
+
 def records(c, jobs):
     """The final record of every run, by job and restart count. A later row may carry an earlier run's."""
     found = {}
@@ -129,7 +138,7 @@ def test_soak(make_cluster, count, gpus_per_node, driver):
     assert sum("held" in words for words in said.values()) > count / 2
     unlimited = [job for (job, _), words in said.items() if {"held", "unlimited"} <= words]
     assert not unlimited, story(c, *unlimited[:3])
-    assert not [event for gpu in gpus(c) for event in gpu["events"] if event.get("cause") == "device_full"]
+    assert_no_gpu_ran_full(c, jobs)
 
     def lost():
         return sorted(said.keys() - records(c, list(jobs)).keys())

@@ -86,6 +86,14 @@ def test_no_trial_runs_beside_a_whole_gpu_job(c):
     assert len(gpus(c)[0]["history"]) == contexts + 2
 
 
+def test_a_whole_gpu_job_waits_for_a_trial_to_leave(c):
+    c.driver.set_server_start(4)
+    c.restart("agent-n1")
+    c.wait_for(lambda: gpus(c)[0]["servers"])
+    info = json.loads(c.out("srun", "--gres=gpu:1", "slurm-fraction", "probe", "info"))
+    assert info["devices"][0]["free_mib"] == 16384 - 102 - 448
+
+
 def test_a_gpu_on_which_the_watchdog_would_end_innocent_jobs_takes_none(c):
     c.driver.set_uncounted(1100)
     c.restart("agent-n1")
