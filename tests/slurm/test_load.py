@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pytest
 from support.cluster import PATIENCE
+from support.many_jobs import hurry_requeued, story, unfinished
 from support.node import gpus, hold, wait_until_clean
-from support.queue import hurry_requeued, story, unfinished
 
 GPU_MIB = 81920
 CONTEXT_MIB = 448

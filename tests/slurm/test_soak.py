@@ -8,8 +8,8 @@ from collections import Counter
 
 import pytest
 from support.cluster import PATIENCE
+from support.many_jobs import hurry_requeued, story, unfinished
 from support.node import gpus, mps_processes, wait_until_clean
-from support.queue import hurry_requeued, story, unfinished
 
 from slurm_fraction.record import record_in
 
