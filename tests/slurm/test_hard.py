@@ -49,7 +49,7 @@ def test_memory_taken_before_the_cap_is_not_kept(make_cluster):
     c = make_cluster(nodes=1)
     (c.etc / "fraction" / "task_prolog").write_text("#!/bin/sh\n")
     prolog = c.etc / "fraction" / "prolog.d" / "50-slurm-fraction"
-    prolog.write_text(prolog.read_text().replace("\nexec ", "\n") + f"kill -STOP {c.pid('agent-n1')}\n")
+    prolog.write_text(prolog.read_text().replace("&& exit", f"&& kill -STOP {c.pid('agent-n1')} && exit"))
     job = c.sbatch("--gres=gpu_mem:10G", script=f"{hold('7G')}; {attempt('7G')}; {attempt('12G')}; sleep 600")
     c.wait_output(job, "holding")
     c.thaw("agent-n1")

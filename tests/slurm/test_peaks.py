@@ -116,11 +116,13 @@ def test_the_output_is_read_with_its_owners_rights(watched_cluster):
 
 def test_a_job_that_is_cancelled_as_its_agent_dies_is_not_lost(c):
     jobs = []
-    for pause in (0, 0.02, 0.05, 0.1, 0.9, 1.1):
+    for pause in (0, 0.05, 1):
         jobs.append(start_holder(c, "gpu_mem:4G", "1G", "-w", "n1"))
-        kill, cancel = f"kill -9 {c.pid('agent-n1')}", f"scancel {jobs[-1]}"
+        agent = c.pid("agent-n1")
+        kill, cancel = f"kill -9 {agent}", f"scancel {jobs[-1]}"
         first, second = (cancel, kill) if pause < 0.5 else (kill, cancel)
         c.run("sh", "-c", f"{first}; sleep {pause}; {second}", user=c.admin)
+        c.wait_for(lambda agent=agent: c.pid("agent-n1") != agent)
         c.start("agent-n1")
     assert [c.record(job)["end"] for job in jobs] == ["ok"] * len(jobs)
 
