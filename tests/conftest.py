@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 
 import pytest
 from support.cluster import LIVE, public_directory, start_cluster
+
+from slurm_fraction.slurm.client import SlurmClient
 
 _LOG_SIZES = pytest.StashKey[dict]()
 
@@ -30,6 +33,14 @@ def _factory():
 
 make_cluster = pytest.fixture(_factory, name="make_cluster")
 make_module_cluster = pytest.fixture(_factory, name="make_module_cluster", scope="module")
+
+
+@pytest.fixture
+def client(c, monkeypatch):
+    """Slurm's commands, as the test's own process runs them on its module's cluster `c`."""
+    for name, value in c.sandbox.variables().items():
+        monkeypatch.setenv(name, f"{value}:{os.environ[name]}" if name == "PATH" else value)
+    return SlurmClient()
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ class Caps:
     def _limit(self, share: Share) -> Limit:
         # A borrower gets an out-of-memory error, not an eviction, where memory is another job's already.
         ceiling = min(share.limit_mib, share.mib + self._ledger.unallocated_mib(share.uuid))
-        return Limit(share.mib - share.charge_mib, ceiling - share.charge_mib)
+        return Limit(share.net_mib, ceiling - share.charge_mib)
 
     def apply(self, job: Job) -> list[str]:
         """Put the job's limits in force. Return the GPUs on which it had none."""

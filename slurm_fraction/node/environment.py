@@ -46,7 +46,7 @@ def _share_of_total(job: Job, devices: Sequence[Device]) -> str:
     """Under a cgroup limit CUDA calls the limit the total, and otherwise the whole GPU."""
     whole = {device.uuid: device.total_mib for device in devices}
     parts = (
-        max(0, share.mib - share.charge_mib - _CONTEXT_ALLOWANCE_MIB)
+        max(0, share.net_mib - _CONTEXT_ALLOWANCE_MIB)
         * 10_000
         // (share.limit_mib if job.level is Level.HARD else whole[share.uuid])
         for share in job.shares
@@ -56,7 +56,7 @@ def _share_of_total(job: Job, devices: Sequence[Device]) -> str:
 
 def _framework_defaults(job: Job) -> dict[str, object]:
     """Left alone, these programs size themselves by the whole GPU, or use memory that no limit counts."""
-    limit_mib = min(share.limit_mib - share.charge_mib for share in job.shares)
+    limit_mib = min(share.net_limit_mib for share in job.shares)
     gib = sum(share.mib for share in job.shares) / 1024
     return {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

@@ -92,6 +92,14 @@ class Share:
         """What comes off its limit, so that a GPU full of small jobs still keeps every guarantee."""
         return max(0, self.overhead_mib - self.spare_mib)
 
+    @property
+    def net_mib(self) -> int:
+        return self.mib - self.charge_mib
+
+    @property
+    def net_limit_mib(self) -> int:
+        return self.limit_mib - self.charge_mib
+
 
 def _mean(values: list[float | None]) -> int | None:
     known = [value for value in values if value is not None]

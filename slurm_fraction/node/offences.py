@@ -47,7 +47,7 @@ def short_of_memory(holdings: Collection[Holding], uuid: str, free_mib: int) -> 
         holding.job
         for holding in holdings
         for share in holding.job.shares
-        if share.uuid == uuid and share.mib - share.charge_mib - holding.mib > free_mib + TOLERANCE_MIB
+        if share.uuid == uuid and share.net_mib - holding.mib > free_mib + TOLERANCE_MIB
     ]
 
 

@@ -1,6 +1,5 @@
 """One contract for both ways to slurmctld."""
 
-import os
 import pwd
 import time
 
@@ -8,20 +7,12 @@ import pytest
 
 from slurm_fraction.errors import FractionError
 from slurm_fraction.slurm import jobs, pyslurm_jobs
-from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.steps import Steps
 
 
 @pytest.fixture
 def c(watched_cluster):
     return watched_cluster
-
-
-@pytest.fixture
-def client(c, monkeypatch):
-    for name, value in c.sandbox.variables().items():
-        monkeypatch.setenv(name, f"{value}:{os.environ[name]}" if name == "PATH" else value)
-    return SlurmClient()
 
 
 @pytest.fixture(params=["commands", "pyslurm"])

@@ -1,7 +1,6 @@
 """No text that a user can put into a job is taken for Slurm's own."""
 
 import json
-import os
 import pwd
 from dataclasses import replace
 
@@ -11,7 +10,6 @@ from hypothesis import strategies as st
 from support.node import attempt, start_holder
 
 from slurm_fraction.slurm import queue
-from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.lookup import Lookup, OnNode
 
 #: sbatch's options that take free text, and scontrol's names for those that an owner can change.
@@ -45,13 +43,6 @@ forgeries = st.lists(st.sampled_from(FORGED), min_size=1, max_size=6).map(
 @pytest.fixture
 def c(watched_cluster):
     return watched_cluster
-
-
-@pytest.fixture
-def client(c, monkeypatch):
-    for name, value in c.sandbox.variables().items():
-        monkeypatch.setenv(name, f"{value}:{os.environ[name]}" if name == "PATH" else value)
-    return SlurmClient()
 
 
 def quietly(c, *argv):

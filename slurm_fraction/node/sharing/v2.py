@@ -42,7 +42,7 @@ class V2Backend:
             # A multi-user server belongs to root, so the job's owner cannot raise its limits.
             mps.start(job.uuids, multiuser=self._features(job.uuids[0]).multiuser)
         if job.layout is Layout.OWN_DAEMON:
-            limits = [share.limit_mib - share.charge_mib for share in job.shares]
+            limits = [share.net_limit_mib for share in job.shares]
             mps.limit_clients(limits)
             if started:
                 mps.limit_running_servers(limits)
@@ -59,8 +59,7 @@ class V2Backend:
         env = {"CUDA_MPS_PIPE_DIRECTORY": str(self._mps(job).daemon.pipe_dir)}
         if job.layout is Layout.GPU_DAEMON:
             # v2 has nothing between the server and the client, so only the client can be told.
-            [share] = job.shares
-            env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={share.limit_mib - share.charge_mib}M"
+            env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={job.shares[0].net_limit_mib}M"
             env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(job.sm_ceiling(self._config.max_gpu_sm))
         return env
 

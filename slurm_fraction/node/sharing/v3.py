@@ -121,7 +121,7 @@ class V3Backend:
                 self._ledger.save(job)
             if job.request.sm_max_pct or not job.sm_partition:
                 ceiling = job.sm_ceiling(self._config.max_gpu_sm)
-        limit = max(share.limit_mib - share.charge_mib for share in job.shares)
+        limit = max(share.net_limit_mib for share in job.shares)
         self._mps.ensure_namespace(server, namespace, ceiling, limit if job.level is Level.WATCHED else None)
         if job.sm_partition:
             self._mps.bind_partition(server, namespace, job.uuids[0], job.sm_partition)
