@@ -44,8 +44,8 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, kinds: Kinds) -> list[
 
     notes, coarse, rounded = [], {}, []
     for name, partition in conf.partitions.items():
-        shared = [kind for kind in kinds.in_partitions(name) if kind.shards] if partition.get(KEY) else []
         value = partition.get(KEY)
+        shared = [kind for kind in kinds.in_partitions(name) if kind.shards] if value else []
         if added := _new_weights(conf, partition, shared):
             value = weights.merged(value, added)
             editor.change(partition.statement, KEY, value, partition)

@@ -122,12 +122,13 @@ class Source:
     def _of_jobs(self, jobs: Jobs) -> Iterator[Usage]:
         """A job's other rows may lie outside what sacct was asked for, and are then looked up."""
         whole: Jobs = defaultdict(list)
-        ids = sorted(
-            {key[1] for key, rows in jobs.items() if may_have_more(rows) and _ADDRESS.fullmatch(key[1])}
-        )
-        for first in range(0, len(ids), _JOBS_PER_LOOK_UP):
-            for row in self._look_up(ids[first : first + _JOBS_PER_LOOK_UP]) if self._look_up else ():
-                whole[row.cluster, row.job_id, row.user].append(row)
+        if self._look_up:
+            ids = sorted(
+                {key[1] for key, rows in jobs.items() if may_have_more(rows) and _ADDRESS.fullmatch(key[1])}
+            )
+            for first in range(0, len(ids), _JOBS_PER_LOOK_UP):
+                for row in self._look_up(ids[first : first + _JOBS_PER_LOOK_UP]):
+                    whole[row.cluster, row.job_id, row.user].append(row)
         for key, rows in jobs.items():
             yield from self._of_job(whole.get(key, rows), rows)
 
