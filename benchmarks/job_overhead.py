@@ -22,7 +22,7 @@ import time
 from collections import Counter
 
 from support.cluster import start_cluster
-from support.node import resident_mb
+from support.node import resident_mb, view
 
 from slurm_fraction.processes import read_proc
 from slurm_fraction.sandbox.members import members
@@ -73,7 +73,7 @@ def cpu_of_one_job(name, cluster, count):
         timed(cluster, "sbatch", GRES[name], "--wrap", "true")
     while time.sleep(1) or cluster.out("squeue", "--noheader", "--format=%i"):
         pass
-    while name == "ours" and any(cluster.sandbox.state_dir("n1").parent.glob("*/spool/*.json")):
+    while name == "ours" and any(view(cluster, node)["spool_depth"] for node in cluster.nodes):
         time.sleep(0.2)
     return (cpu_seconds(cluster) - before) / count
 

@@ -51,9 +51,9 @@ class Delivery:
         #: When the part arrived, its run's end first showed, or the record last gained a node.
         self._progress = now
         self._ended = False
-        #: Whether another node may write the same row, so that a write must be read back.
+        #: Whether another node may write the same row, so that a write must be read back at once.
         self._contested = self._nodes > 1
-        #: Since when sacct has shown the finished record.
+        #: Since when sacct, or sacctmgr's reply, has shown the finished record.
         self._shown_since: float | None = None
         self.finished = False
         #: The first few nodes of a large run keep reading while the others write. They see most parts before
@@ -107,9 +107,14 @@ class Delivery:
         return None
 
     def wrote(self, now: float, *, landed: bool) -> None:
-        """`landed` says that sacctmgr has changed the row that it was meant to."""
-        self.finished = landed and not self._contested
-        self.postpone(now)
+        """`landed` says that sacctmgr claims to have changed the row that it was meant to.
+
+        It says so before it commits, and exits 0 if slurmdbd dies in between, so only a read ends a delivery.
+        """
+        if landed and not self._contested:
+            self._shown_since, self.due = now, now + SETTLED_AFTER
+        else:
+            self.postpone(now)
 
     def postpone(self, now: float) -> None:
         """Pause for longer the longer nothing has happened, and at random, so that writers part company."""

@@ -77,7 +77,8 @@ class Publisher:
             return None
         if waiting[0].due > now:
             return waiting[0].due - now
-        self._serve([delivery for delivery in waiting[:_JOBS_PER_READ] if delivery.due <= now])
+        # Checking an earlier write costs no read of its own while other jobs keep ending.
+        self._serve([each for each in waiting if each.due <= now or each.delivered][:_JOBS_PER_READ])
         return 0
 
     def _serve(self, due: list[Delivery]) -> None:

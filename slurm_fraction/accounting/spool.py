@@ -52,7 +52,7 @@ class Spool:
             return list(self._parts.values())
 
     def mark(self, part: Part, *, delivered: bool) -> None:
-        """Note whether sacct shows the part. It stays here while another node may overwrite it."""
+        """Note whether sacct shows the part. It stays here until its write is known to last."""
         with self._lock:
             (self._delivered.add if delivered else self._delivered.discard)(_name(part))
 

@@ -9,6 +9,7 @@ import pytest
 from support import parts
 from support.cluster import wait_for
 
+from slurm_fraction import commands
 from slurm_fraction.accounting import delivery
 from slurm_fraction.accounting.publish import Publisher
 from slurm_fraction.accounting.spool import Spool
@@ -50,23 +51,32 @@ def client(c, **hooks):
     return Observed(slurm_conf=c.sandbox.slurm_conf, **hooks)
 
 
+@contextlib.contextmanager
+def publishing(spool, slurm, field="AdminComment"):
+    publisher, stop = Publisher(spool, slurm, field), threading.Event()
+    thread = threading.Thread(target=publisher.run, args=[stop])
+    thread.start()
+    try:
+        yield spool, publisher
+    finally:
+        stop.set()
+        thread.join()
+
+
 @pytest.fixture
 def publish(c, tmp_path):
     """Starts a node's publisher with some parts, and returns its spool."""
-    numbers, stop = itertools.count(), threading.Event()
+    numbers = itertools.count()
     with contextlib.ExitStack() as stack:
 
         def start(*held, field="AdminComment", **hooks):
             spool = Spool(tmp_path / str(next(numbers)))
             for part in held:
                 spool.add(part)
-            thread = threading.Thread(target=Publisher(spool, client(c, **hooks), field).run, args=[stop])
-            thread.start()
-            stack.callback(thread.join)
+            stack.enter_context(publishing(spool, client(c, **hooks), field))
             return spool
 
         yield start
-        stop.set()
 
 
 def emptied(*spools):
@@ -107,16 +117,40 @@ def test_nothing_is_written_before_the_end(c, publish):
     assert c.sacct(early.run.job_id, "AdminComment") == word(early)
 
 
-def test_a_job_of_one_node_costs_one_write_and_at_most_one_read(c, publish):
+def test_a_job_of_one_node_costs_one_write_and_amortised_one_read(c, tmp_path, monkeypatch):
+    monkeypatch.setattr(delivery, "SETTLED_AFTER", 600)
     calls = []
     hooks = {"before_read": lambda: calls.append("read"), "before_write": lambda: calls.append("write")}
-    alone, *together = held = [parts.part(ended(c)) for _ in range(4)]
-    emptied(publish(alone, **hooks))
-    assert calls == ["read", "write"]
-    emptied(publish(*together, **hooks))
-    assert calls[2:] == ["read", "write", "write", "write"]
+    first, second, *together = held = [parts.part(ended(c)) for _ in range(4)]
+    with publishing(Spool(tmp_path), client(c, **hooks)) as (spool, publisher):
+        for batch in ([first], [second], together):
+            for part in batch:
+                spool.add(part)
+            publisher.wake()
+            wait_for(lambda batch=batch: spool.parts() == batch and not spool.depth(), "the earlier to leave")
+    assert calls == ["read", "write", "read", "write", "read", "write", "write"]
     for part in held:
         assert c.sacct(part.run.job_id, "AdminComment,SystemComment") == f"{word(part)}|{word(part)}"
+
+
+def test_a_write_that_slurmdbd_never_commits_is_made_again(c, tmp_path):
+    discarded = []
+
+    class FirstWriteRolledBack(Observed):
+        def run(self, name, *args, timeout=20):
+            if "modify" not in args or discarded:
+                return super().run(name, *args, timeout=timeout)
+            argv = [name, *(arg for arg in args if arg != "--immediate")]
+            discarded.append(commands.run(argv, env=self.environment(), stdin="n\n", timeout=timeout).stdout)
+            return discarded[0]
+
+    part, spool = parts.part(ended(c)), Spool(tmp_path)
+    spool.add(part)
+    with publishing(spool, FirstWriteRolledBack(slurm_conf=c.sandbox.slurm_conf)):
+        emptied(spool)
+    assert " submitted at " in discarded[0]
+    assert "Changes Discarded" in discarded[0]
+    assert c.sacct(part.run.job_id, "SystemComment") == word(part)
 
 
 def test_a_job_that_was_queued_before_an_upgrade_gets_a_record_that_lasts(c, publish):

@@ -65,9 +65,9 @@ class Play:
         self.texts = [text for _, text in self.writes]
 
 
-def test_one_node_reads_once_and_writes_once():
+def test_one_node_writes_once_and_checks_its_write():
     play = Play(parts_of(1), lambda: 0.3)
-    assert (play.reads, len(play.writes)) == (1, 1)
+    assert (play.reads, len(play.writes)) == (2, 1)
     assert play.rows[0].comments == {
         "AdminComment": play.texts[0],
         "SystemComment": play.texts[0],
