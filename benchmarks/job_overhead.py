@@ -24,7 +24,7 @@ from collections import Counter
 from support.cluster import start_cluster
 from support.node import resident_mb, view
 
-from slurm_fraction.processes import read_proc
+from slurm_fraction.core.processes import read_proc
 from slurm_fraction.sandbox.members import members
 
 GRES = {"bare": "--gres=shard:80", "alloc": "--gres=shard:80", "ours": "--gres=gpu_mem:20G"}

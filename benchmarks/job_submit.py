@@ -13,9 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from slurm_fraction import commands, resources
-from slurm_fraction.config import Config
-from slurm_fraction.request import Mode
+from slurm_fraction.core import commands, resources
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.request import Mode
 from slurm_fraction.site import lua_settings
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
 

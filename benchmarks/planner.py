@@ -14,6 +14,7 @@ import sys
 import time
 from pathlib import Path
 
+from slurm_fraction.core.record import Record
 from slurm_fraction.planner import policies
 from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.hold import HOLD_SECONDS
@@ -27,7 +28,6 @@ from slurm_fraction.planner.simulator.pack import pack
 from slurm_fraction.planner.simulator.scenario import Scenario
 from slurm_fraction.planner.simulator.study import Setup, study_packing, study_replay
 from slurm_fraction.planner.simulator.workload import UNITS
-from slurm_fraction.record import Record
 from slurm_fraction.slurm.jobs import Job as Allocation
 from slurm_fraction.slurm.queue import NodeGpu
 

@@ -21,11 +21,11 @@ from collections import defaultdict
 
 from support.cluster import start_cluster
 
+from slurm_fraction.core.request import Mode
 from slurm_fraction.planner.model import Job
 from slurm_fraction.planner.simulator import workload
 from slurm_fraction.planner.simulator.replay import Run, Task, measure, replay
 from slurm_fraction.planner.simulator.scenario import Scenario
-from slurm_fraction.request import Mode
 from slurm_fraction.sandbox import host
 
 # So short a run needs a high load to form a queue, and without a queue there is no order to choose.

@@ -18,7 +18,7 @@ import tempfile
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from slurm_fraction.record import Record
+from slurm_fraction.core.record import Record
 
 HEADER = "JobID|JobName|User|Account|State|Submit|Start|End|Elapsed|AdminComment"
 CSV_READER = """

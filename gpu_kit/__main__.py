@@ -24,9 +24,9 @@ import click
 
 from gpu_kit.results import Results
 from gpu_kit.steps import STEPS
-from slurm_fraction.processes import Process
-from slurm_fraction.sandbox.driver import SimulatedDriver
-from slurm_fraction.waiting import wait_until
+from slurm_fraction.core.processes import Process
+from slurm_fraction.core.waiting import wait_until
+from slurm_fraction.simulator import SimulatedDriver
 
 _PACKAGES = Path(__file__).parents[1]
 #: For a step to tidy up once it is told to stop.

@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from slurm_fraction.sandbox import compiler, lifecycle
-from slurm_fraction.sandbox.driver import build
+from slurm_fraction.sandbox import lifecycle
+from slurm_fraction.simulator import build, compiler
 
 _LARGEST = 50 << 20
 _CHECKOUT = Path(__file__).parents[1]

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from gpu_kit import host
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.sandbox import enter, lifecycle, site_files
 from slurm_fraction.sandbox.layout import Options, Sandbox
 from slurm_fraction.sandbox.real_gpus import RealGpus
-from slurm_fraction.waiting import wait_until
 
 _JOB_SECONDS = 60
 _UNFINISHED = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from slurm_fraction import __version__
-from slurm_fraction.errors import describe
+from slurm_fraction.core.errors import describe
 
 Status = Literal["pass", "fail", "skip", "note"]
 

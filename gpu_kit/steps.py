@@ -10,8 +10,8 @@ from pathlib import Path
 
 from gpu_kit import host, main_job, replies, speed
 from gpu_kit.results import attempt, report
-from slurm_fraction.config import Paths
-from slurm_fraction.selftest import runner
+from slurm_fraction.core.config import Paths
+from slurm_fraction.site.selftest import runner
 
 #: The checks of `selftest` for what the watched level rests on and no manual states.
 _LIMITS = (

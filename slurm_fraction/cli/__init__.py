@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from slurm_fraction import __version__
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe
 
 
 class _Subcommands(click.Group):

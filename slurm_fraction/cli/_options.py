@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from slurm_fraction.config import CONFIG_VARIABLE, DEFAULT_CONFIG_PATH
-from slurm_fraction.errors import FractionError
-from slurm_fraction.sizes import parse_mib
+from slurm_fraction.core.config import CONFIG_VARIABLE, DEFAULT_CONFIG_PATH
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.sizes import parse_mib
 
 config_option = click.option(
     "--config",

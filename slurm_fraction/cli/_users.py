@@ -13,7 +13,7 @@ from typing import TextIO
 
 import click
 
-from slurm_fraction.config import DEFAULT_CONFIG_PATH, Config
+from slurm_fraction.core.config import DEFAULT_CONFIG_PATH, Config
 
 
 def site_config(path: Path) -> tuple[Config, Path] | tuple[None, None]:
@@ -23,7 +23,7 @@ def site_config(path: Path) -> tuple[Config, Path] | tuple[None, None]:
             path = Path(slurm_conf).parent / "fraction" / path.name
         if not os.access(path, os.R_OK):
             return None, None
-    from slurm_fraction import config_file  # Here, so that nobody pays for YAML without a file.
+    from slurm_fraction.core import config_file
 
     return config_file.load(path), path.parent
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from slurm_fraction import config_file
 from slurm_fraction.cli._options import config_option
-from slurm_fraction.logs import log_to_stderr
+from slurm_fraction.core import config_file
+from slurm_fraction.core.logs import log_to_stderr
 from slurm_fraction.node.service import serve
 
 

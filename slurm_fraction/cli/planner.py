@@ -10,11 +10,12 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from slurm_fraction import config_file, terminal
 from slurm_fraction.cli._options import config_option, json_option
-from slurm_fraction.logs import log_to_stderr
+from slurm_fraction.core import config_file
+from slurm_fraction.core.logs import log_to_stderr
 from slurm_fraction.planner.live.decision import Decision
 from slurm_fraction.planner.live.service import Planner
+from slurm_fraction.text import terminal
 
 _dry_run_option = click.option(
     "--dry-run", is_flag=True, help="Print what would be done, and change nothing."

@@ -7,9 +7,9 @@ from dataclasses import asdict
 import click
 
 from slurm_fraction.cli._options import Size, json_option
-from slurm_fraction.nvidia import probe
+from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.nvidia.cuda import OUT_OF_MEMORY, CudaError, DeviceInfo
-from slurm_fraction.sizes import format_mib
+from slurm_fraction.usage import probe
 
 _EXIT_OUT_OF_MEMORY = 3
 

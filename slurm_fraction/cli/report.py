@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
-from slurm_fraction.accounting.report import export, source, text
-from slurm_fraction.accounting.report.selection import DEFAULT_START, Selection
-from slurm_fraction.accounting.report.totals import By, Summary
 from slurm_fraction.cli._options import Size, config_option, json_option
 from slurm_fraction.cli._users import echo_lines, site_config, stdout, terminal_width
-from slurm_fraction.config import Config
+from slurm_fraction.core.config import Config
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.usage.report import export, source, text
+from slurm_fraction.usage.report.selection import DEFAULT_START, Selection
+from slurm_fraction.usage.report.totals import By, Summary
 
 
 @click.command("report")
@@ -91,7 +91,7 @@ def command(
         else source.from_sacct(SlurmClient(config.paths.slurm_bin_dir), selection, assume)
     ) as jobs:
         if html:
-            from slurm_fraction.accounting.report import page  # Here, because jinja2 is slow to import.
+            from slurm_fraction.usage.report import page
 
             html.write_text(page.render(jobs, summary), encoding="utf-8")
             click.echo(f"Wrote {html}.", err=True)

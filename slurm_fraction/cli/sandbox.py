@@ -12,9 +12,9 @@ import click
 from click.core import ParameterSource
 
 from slurm_fraction.cli._options import Size, json_option
+from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.sandbox import enter
 from slurm_fraction.sandbox.layout import Options, Sandbox, closed_to_others
-from slurm_fraction.sizes import format_mib
 
 _directory = click.argument("directory", metavar="DIR", type=click.Path(path_type=Path, readable=False))
 

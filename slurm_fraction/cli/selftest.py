@@ -7,10 +7,10 @@ from pathlib import Path
 
 import click
 
-from slurm_fraction import terminal
 from slurm_fraction.cli._options import json_option
-from slurm_fraction.config import Paths
-from slurm_fraction.selftest import runner
+from slurm_fraction.core.config import Paths
+from slurm_fraction.site.selftest import runner
+from slurm_fraction.text import terminal
 
 _COLOURS = {"pass": "green", "fail": "red", "note": "cyan"}
 _CLAIM_WIDTH = max(len(claim) for _, claim, _ in runner.CHECKS)

@@ -13,13 +13,13 @@ from typing import Any
 
 import click
 
-from slurm_fraction import terminal
 from slurm_fraction.cli._options import json_option
 from slurm_fraction.planner import policies
 from slurm_fraction.planner.simulator import views
 from slurm_fraction.planner.simulator.study import Setup, Study, study_packing, study_replay
 from slurm_fraction.planner.simulator.trace import MOST_GPUS, MOST_GPUS_PER_NODE
 from slurm_fraction.planner.simulator.workload import HOUR
+from slurm_fraction.text import terminal
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _STEPS = 1000

@@ -11,7 +11,7 @@ import click
 
 from slurm_fraction.cli._options import config_option, json_option
 from slurm_fraction.cli._users import echo_lines, site_config, terminal_width
-from slurm_fraction.status import cluster, inside, text
+from slurm_fraction.usage.status import cluster, inside, text
 
 
 @click.command("status")

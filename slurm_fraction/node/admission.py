@@ -5,9 +5,11 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from slurm_fraction.accounting.part import Run
-from slurm_fraction.config import Config
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.request import Level, Request
+from slurm_fraction.core.sizes import format_mib
+from slurm_fraction.node.accounting.part import Run
 from slurm_fraction.node.caps import Caps
 from slurm_fraction.node.gpus import Gpus
 from slurm_fraction.node.job import Job, Layout, Share
@@ -15,8 +17,6 @@ from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.trials import Trials
 from slurm_fraction.nvidia.nvml import Device
-from slurm_fraction.request import Level, Request
-from slurm_fraction.sizes import format_mib
 from slurm_fraction.slurm import jobs
 
 

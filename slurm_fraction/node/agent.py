@@ -9,10 +9,15 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 
-from slurm_fraction.accounting.part import End, Part
-from slurm_fraction.config import Config
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.processes import Process
+from slurm_fraction.core.record import request_in
+from slurm_fraction.core.request import Level, Request
+from slurm_fraction.core.sizes import format_mib
+from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node import output, whole_gpus
+from slurm_fraction.node.accounting.part import End, Part
 from slurm_fraction.node.admission import Admission, boot_id
 from slurm_fraction.node.background import Background
 from slurm_fraction.node.caps import Caps, LevelUnknown
@@ -28,14 +33,9 @@ from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.trials import Trials
 from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.nvidia.nvml import Device
-from slurm_fraction.processes import Process
-from slurm_fraction.record import request_in
-from slurm_fraction.request import Level, Request
-from slurm_fraction.sizes import format_mib
 from slurm_fraction.slurm import jobs
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.steps import Steps
-from slurm_fraction.waiting import wait_until
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import logging
 import time
 from pathlib import Path
 
-from slurm_fraction.commands import CommandError
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.node.gpus import Gpus
 from slurm_fraction.node.job import Job, Share
 from slurm_fraction.node.ledger import Ledger

@@ -7,7 +7,7 @@ import logging
 import time
 from pathlib import Path
 
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.slurm import jobs, queue, requeued, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
 

@@ -8,9 +8,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from slurm_fraction.commands import CommandError, CommandTimeout
-from slurm_fraction.config import NodePaths
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.commands import CommandError, CommandTimeout
+from slurm_fraction.core.config import NodePaths
+from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.request import Level, Mode
+from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node import environment
 from slurm_fraction.node.background import Background
 from slurm_fraction.node.caps import Caps
@@ -24,10 +26,8 @@ from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.nvidia.daemon import MpsError, MpsMissing
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
-from slurm_fraction.request import Level, Mode
 from slurm_fraction.slurm.jobs import Controller
 from slurm_fraction.slurm.steps import Steps
-from slurm_fraction.waiting import wait_until
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from slurm_fraction.core.request import Level
+from slurm_fraction.core.sizes import MIB
 from slurm_fraction.node.job import Job, Layout
 from slurm_fraction.nvidia.nvml import Device
-from slurm_fraction.request import Level
-from slurm_fraction.sizes import MIB
 from slurm_fraction.slurm.node import GpuFile
 
 #: What a process cannot allocate of its limit, because its CUDA context and libraries take it.

@@ -9,9 +9,10 @@ import os
 import sys
 from pathlib import Path
 
-from slurm_fraction import config_file
-from slurm_fraction.config import Config
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import config_file
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node import ledger, whole_gpus
 from slurm_fraction.node.detours import Detours
 from slurm_fraction.node.hook import ask_agent
@@ -19,7 +20,6 @@ from slurm_fraction.node.jobdir import RELEASED, JobDir
 from slurm_fraction.node.refusal import hold_back, turn_away
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import CommandController, Controller, Job
-from slurm_fraction.waiting import wait_until
 
 #: Long enough for systemd to restart the agent.
 _RESTART_GRACE = 8.0

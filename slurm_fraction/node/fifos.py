@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterable, Iterator
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.nvidia.nvml import Device, Driver
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.node import GpuFile, conf_stamp, gpu_files

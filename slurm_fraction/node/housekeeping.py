@@ -9,10 +9,10 @@ import threading
 import time
 from collections.abc import Callable
 
+from slurm_fraction.core.request import Mode
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.jobdir import REFUSED, RELEASED, JobDir
 from slurm_fraction.node.observer import Observer
-from slurm_fraction.request import Mode
 from slurm_fraction.slurm.steps import jobs_with_steps
 
 log = logging.getLogger(__name__)

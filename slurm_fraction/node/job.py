@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 from enum import Enum
 from typing import Any
 
-from slurm_fraction.accounting.part import End, Part, Run
-from slurm_fraction.record import UNSEEN_MIB
-from slurm_fraction.request import Level, Mode, Request
+from slurm_fraction.core.record import UNSEEN_MIB
+from slurm_fraction.core.request import Level, Mode, Request
+from slurm_fraction.node.accounting.part import End, Part, Run
 
 
 class Layout(str, Enum):

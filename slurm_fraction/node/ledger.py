@@ -15,7 +15,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.node.job import Job
 
 log = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from slurm_fraction.accounting.part import End
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.request import Request
+from slurm_fraction.core.view import FractionView, GpuView, NodeView
+from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.caps import LevelUnknown
 from slurm_fraction.node.job import Job, Share
-from slurm_fraction.node.view import FractionView, GpuView, NodeView
-from slurm_fraction.request import Request
 
 log = logging.getLogger(__name__)
 

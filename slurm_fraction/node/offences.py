@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from slurm_fraction.accounting.part import End
+from slurm_fraction.core.processes import Process
+from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.job import Job
 from slurm_fraction.node.sampler import Holding
-from slurm_fraction.processes import Process
 
 #: NVML's figures move by a few pages as the driver works, and a job at its limit must not die of that.
 TOLERANCE_MIB = 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from slurm_fraction import commands
+from slurm_fraction.core import commands
 from slurm_fraction.node.job import Job
 
 #: The words of CUDA's driver, runtime and libraries, PyTorch, CuPy, JAX and TensorFlow.

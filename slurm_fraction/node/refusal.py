@@ -6,7 +6,7 @@ import contextlib
 import logging
 import time
 
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.node.jobdir import REFUSED, UNDECIDED, JobDir
 from slurm_fraction.slurm.jobs import Controller, UnreadableJob
 

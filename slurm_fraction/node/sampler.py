@@ -7,14 +7,14 @@ import threading
 import time
 from dataclasses import dataclass, field
 
+from slurm_fraction.core.processes import Process
+from slurm_fraction.core.request import Mode
 from slurm_fraction.node.job import Job, Usage
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.peaks import Holder, Peaks
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.nvidia.daemon import SERVER
 from slurm_fraction.nvidia.nvml import Device
-from slurm_fraction.processes import Process
-from slurm_fraction.request import Mode
 from slurm_fraction.slurm.steps import Steps
 
 #: NVML takes up to a second over each utilisation sample, so asking more often would read as idle.

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from slurm_fraction import __version__
-from slurm_fraction.accounting.part import Part
-from slurm_fraction.accounting.publish import Publisher
-from slurm_fraction.accounting.spool import Spool
-from slurm_fraction.config import Config
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.node.accounting.part import Part
+from slurm_fraction.node.accounting.publish import Publisher
+from slurm_fraction.node.accounting.spool import Spool
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.fifos import FifoServer
 from slurm_fraction.node.housekeeping import Housekeeping
@@ -136,7 +136,7 @@ def serve(config: Config, node: str | None) -> None:
     agent = Agent(config, node, report)
     observer = Observer(agent, spool.depth, config.min_size_mib)
     if config.metrics_listen:
-        from slurm_fraction.node import metrics
+        from slurm_fraction.usage import metrics
 
         metrics.serve_when_possible(config.metrics_listen, observer.view)
 

@@ -6,7 +6,8 @@ import logging
 import time
 from pathlib import Path
 
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.request import Level
 from slurm_fraction.node.offences import TOLERANCE_MIB
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.node.watchdog import LIMITED_TOLERANCE_MIB
@@ -14,7 +15,6 @@ from slurm_fraction.nvidia import trial
 from slurm_fraction.nvidia.daemon import Daemon, MpsMissing
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.nvidia.trial import Trial
-from slurm_fraction.request import Level
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from slurm_fraction.accounting.part import End
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.processes import Process
+from slurm_fraction.core.request import Level, Mode
+from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.node import offences
+from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.background import Background
 from slurm_fraction.node.gpus import Gpus
 from slurm_fraction.node.job import Job
@@ -21,9 +24,6 @@ from slurm_fraction.node.sampler import Holding, Sample, Sampler
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.nvidia.mps_features import FEWEST_CLIENTS, max_clients
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
-from slurm_fraction.processes import Process
-from slurm_fraction.request import Level, Mode
-from slurm_fraction.sizes import format_mib
 from slurm_fraction.slurm.jobs import Controller
 from slurm_fraction.slurm.steps import Steps
 

@@ -12,12 +12,12 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node.job import Job
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.refusal import turn_away
 from slurm_fraction.slurm import jobs
-from slurm_fraction.waiting import wait_until
 
 #: Slurm sends no new fraction to the GPU meanwhile. A longer wait would eat into the job's time limit.
 _PATIENCE = 20.0

@@ -7,7 +7,7 @@ import errno
 from collections.abc import Iterable
 from pathlib import Path
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.nvidia.nvml import NO_LIMIT, Device, Limit
 
 #: An empty child that keeps a cgroup from being removed while it has a limit. The driver is not told of a

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.resources import PACKAGE_DIR
 from slurm_fraction.nvidia.cuda import OUT_OF_MEMORY, Allocator, DeviceInfo
-from slurm_fraction.resources import PACKAGE_DIR
 
 #: A first CUDA call can take many seconds on a GPU that is not in persistence mode.
 ANSWER_TIMEOUT = 60.0

@@ -8,8 +8,8 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Literal
 
-from slurm_fraction.errors import FractionError
-from slurm_fraction.sizes import MIB
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.sizes import MIB
 
 OUT_OF_MEMORY = 2
 CLIENT_TERMINATED = 810

@@ -10,10 +10,10 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from slurm_fraction import commands
-from slurm_fraction.errors import FractionError
-from slurm_fraction.processes import Process, read_proc
-from slurm_fraction.waiting import wait_until
+from slurm_fraction.core import commands
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.processes import Process, read_proc
+from slurm_fraction.core.waiting import wait_until
 
 CONTROL = "nvidia-cuda-mps-control"
 SERVER = "nvidia-cuda-mps-server"

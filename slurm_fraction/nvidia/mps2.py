@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT, Daemon, MpsError
-from slurm_fraction.waiting import wait_until
 
 
 def shows_size(shown: str, mib: int) -> bool:

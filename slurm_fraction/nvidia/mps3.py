@@ -8,11 +8,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from slurm_fraction.commands import CommandError, CommandTimeout
-from slurm_fraction.config import SmPartition
+from slurm_fraction.core.commands import CommandError, CommandTimeout
+from slurm_fraction.core.config import SmPartition
+from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT, Daemon, MpsError
 from slurm_fraction.nvidia.mps2 import shows_size
-from slurm_fraction.waiting import wait_until
 
 _SETTINGS = """\
 schema_version = "1.0"

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import pynvml
 
-from slurm_fraction.errors import FractionError
-from slurm_fraction.sizes import MIB
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.sizes import MIB
 
 CALL_TIMEOUT = 10.0
 #: The driver forgets the oldest accounts beyond these.

@@ -10,7 +10,7 @@ import sys
 import threading
 from dataclasses import asdict
 
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.nvidia.cuda import Context, Cuda, CudaError
 
 _PR_SET_DUMPABLE = 4

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from slurm_fraction.config import Config
+from slurm_fraction.core.config import Config
 
 _VERSION = 1
 _LONGEST = 1 << 20

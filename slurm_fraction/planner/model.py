@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slurm_fraction.request import Mode
+from slurm_fraction.core.request import Mode
 
 #: The size of a request for whole GPUs.
 WHOLE = 0

@@ -10,9 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+from slurm_fraction.core.request import Mode
 from slurm_fraction.planner.model import Hardware, Room, Shape
 from slurm_fraction.planner.rules import Offer, Rule, fullest
-from slurm_fraction.request import Mode
 
 #: How many later fractions a gap on a GPU is expected to choose its next job from.
 _CHANCES = 16

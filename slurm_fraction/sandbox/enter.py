@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.sandbox import supervisor
 from slurm_fraction.sandbox.layout import Sandbox, closed_to_others, extend
 

@@ -7,8 +7,8 @@ import os
 import re
 import shutil
 
-from slurm_fraction import commands
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import commands
+from slurm_fraction.core.errors import FractionError
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 

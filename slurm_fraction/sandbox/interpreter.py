@@ -15,8 +15,8 @@ from pathlib import Path
 
 import click
 
-from slurm_fraction import commands, resources
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import commands, resources
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.sandbox.host import SYSTEM_PATH
 from slurm_fraction.sandbox.layout import closed_to_others
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 
 SOCKETS_PREFIX = "sf-sandbox-"
 _FORMAT = 1

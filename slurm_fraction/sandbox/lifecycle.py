@@ -12,13 +12,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from slurm_fraction import commands
-from slurm_fraction.errors import FractionError
-from slurm_fraction.sandbox import compiler, host, interpreter, real_gpus, services, site_files, supervisor
-from slurm_fraction.sandbox.driver import SimulatedDriver
+from slurm_fraction.core import commands
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.waiting import wait_until
+from slurm_fraction.sandbox import host, interpreter, real_gpus, services, site_files, supervisor
 from slurm_fraction.sandbox.layout import SOCKETS_PREFIX, Options, Sandbox
 from slurm_fraction.sandbox.members import kill_members, members
-from slurm_fraction.waiting import wait_until
+from slurm_fraction.simulator import SimulatedDriver, compiler
 
 PRELOAD_SOURCE = Path(__file__).with_name("preload.c")
 

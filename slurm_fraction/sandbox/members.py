@@ -11,9 +11,9 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from slurm_fraction.errors import FractionError
-from slurm_fraction.processes import Process, read_proc
-from slurm_fraction.waiting import wait_until
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.processes import Process, read_proc
+from slurm_fraction.core.waiting import wait_until
 
 
 def own_lineage() -> list[Process]:

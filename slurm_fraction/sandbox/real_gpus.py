@@ -8,7 +8,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.nvidia.daemon import CONTROL
 from slurm_fraction.nvidia.nvml import Driver, NvmlError
 from slurm_fraction.sandbox.layout import Options

@@ -10,14 +10,14 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from slurm_fraction import commands
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import commands
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.sandbox import host, supervisor
-from slurm_fraction.sandbox.driver import SimulatedDriver
 from slurm_fraction.sandbox.layout import Sandbox, extend
 from slurm_fraction.sandbox.site_files import CLUSTER
 from slurm_fraction.sandbox.supervisor import Service
-from slurm_fraction.waiting import wait_until
+from slurm_fraction.simulator import SimulatedDriver
 
 #: Far more than a start takes. Only a daemon that hangs without ending makes anyone wait this long.
 READY_SECONDS = 180

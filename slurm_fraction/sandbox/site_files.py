@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from slurm_fraction.config import Config, Model
+from slurm_fraction.core.config import Config, Model
+from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.sandbox import host
 from slurm_fraction.sandbox.layout import Sandbox, is_search_path
-from slurm_fraction.sizes import format_mib
 
 CLUSTER = "sandbox"
 

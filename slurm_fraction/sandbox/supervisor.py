@@ -22,11 +22,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from slurm_fraction.errors import FractionError
-from slurm_fraction.processes import Process
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.processes import Process
+from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.sandbox.layout import Sandbox
 from slurm_fraction.sandbox.members import kill_members, own_lineage
-from slurm_fraction.waiting import wait_until
 
 NAME = "supervisor"
 _PR_SET_CHILD_SUBREAPER = 36

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from fractions import Fraction
 
-from slurm_fraction.config import Config
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import priority, weights
 from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.kinds import Kind, Kinds

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_fraction import text_file
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import text_file
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm import conf_syntax
 from slurm_fraction.slurm.conf import read_text
 

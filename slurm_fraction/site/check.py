@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from slurm_fraction import config_file
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core import config_file
+from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.site import changes, configure, generate, shell_hooks
 from slurm_fraction.site.checks import hooks, node, running, settings
 from slurm_fraction.site.checks.subject import Finding, Subject

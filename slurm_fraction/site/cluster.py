@@ -8,10 +8,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_fraction import commands
-from slurm_fraction.commands import CommandError
-from slurm_fraction.errors import FractionError
-from slurm_fraction.slurm import hostlist
+from slurm_fraction.core import commands, hostlist
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
 

@@ -12,10 +12,10 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from slurm_fraction import config_file, resources
-from slurm_fraction.commands import CommandError
-from slurm_fraction.config import Config, Model
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import config_file, hostlist, resources
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.config import Config, Model
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import billing, changes, generate, lua_hooks, manifest, shell_hooks, survey
 from slurm_fraction.site.changes import Change
 from slurm_fraction.site.cluster import RESTART, Cluster, Version
@@ -24,7 +24,6 @@ from slurm_fraction.site.limit_changes import LimitChanges, with_billing_limits
 from slurm_fraction.site.local_gpus import LocalGpus, this_node
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
-from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import SlurmConf
 
 Show = Callable[[str], None]

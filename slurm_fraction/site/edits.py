@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slurm_fraction import text_file
+from slurm_fraction.core import text_file
 from slurm_fraction.slurm import conf_syntax
 from slurm_fraction.slurm.conf import Record, SlurmConf, read_text
 from slurm_fraction.slurm.conf_syntax import BOM, Statement, items, quote

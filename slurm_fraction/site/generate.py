@@ -11,9 +11,10 @@ from pathlib import Path
 
 import yaml
 
-from slurm_fraction import config_file, resources, text_file, yaml_values
-from slurm_fraction.config import Config, Model
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import config_file, hostlist, resources, text_file, yaml_values
+from slurm_fraction.core.config import Config, Model
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.site import (
     billing,
     edits,
@@ -30,8 +31,6 @@ from slurm_fraction.site.kinds import Kinds
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.site.survey import UNTYPED, Measure, Release, survey
-from slurm_fraction.sizes import format_mib
-from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import USUAL_PATH, SlurmConf, read_text
 
 CONFIG_NAME = "fraction.yaml"

@@ -6,10 +6,10 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping
 
-from slurm_fraction.config import Config
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.config import Config
 from slurm_fraction.site.edits import Editor, Part
 from slurm_fraction.site.survey import Slot, devices
-from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import Record, SlurmConf
 from slurm_fraction.slurm.conf_syntax import Statement, quote
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from slurm_fraction.request import Mode
+from slurm_fraction.core.request import Mode
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from slurm_fraction.commands import CommandError
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import billing, quotas
 from slurm_fraction.site.cluster import Cluster
 from slurm_fraction.site.kinds import Kinds

@@ -7,7 +7,7 @@ import re
 import socket
 from functools import cached_property
 
-from slurm_fraction.config import Model
+from slurm_fraction.core.config import Model
 from slurm_fraction.nvidia import nvml
 from slurm_fraction.site import survey
 from slurm_fraction.slurm.conf import SlurmConf

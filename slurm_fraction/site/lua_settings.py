@@ -10,11 +10,10 @@ from typing import Any
 
 import jinja2
 
-from slurm_fraction import commands, resources
-from slurm_fraction.config import Config
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import commands, hostlist, resources
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
-from slurm_fraction.slurm import hostlist
 
 #: The names that users may put in `--gres`. Slurm's clients refuse any that `GresTypes` lacks.
 GRES_NAMES = (

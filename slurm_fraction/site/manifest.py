@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_fraction import text_file
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import hostlist, text_file
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.inventory import Inventory
-from slurm_fraction.slurm import hostlist
 
 NAME = "manifest.json"
 _FORMAT = 1

@@ -9,10 +9,10 @@ from typing import Any
 
 import yaml
 
-from slurm_fraction.config import Config
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import survey
-from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import SlurmConf, read_text
 from slurm_fraction.slurm.conf_syntax import items
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from slurm_fraction.config import Config
-from slurm_fraction.slurm import hostlist
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.config import Config
 from slurm_fraction.slurm.conf import SlurmConf
 
 #: The first release on which fractions do whole-GPU jobs no harm.

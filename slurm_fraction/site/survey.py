@@ -6,14 +6,14 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from slurm_fraction.config import Config, Model, NodeGroup
-from slurm_fraction.errors import FractionError, suggest
-from slurm_fraction.request import Mode
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.config import Config, Model, NodeGroup
+from slurm_fraction.core.errors import FractionError, suggest
+from slurm_fraction.core.request import Mode
+from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.site import shard_faults
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
 from slurm_fraction.site.lua_settings import GRES_NAMES
-from slurm_fraction.sizes import format_mib
-from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import SlurmConf, parse_count
 from slurm_fraction.slurm.conf_syntax import Statement, items
 

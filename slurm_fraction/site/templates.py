@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from slurm_fraction import resources
+from slurm_fraction.core import resources
 from slurm_fraction.site.lua_settings import literal
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import BinaryIO
 
-from slurm_fraction.commands import CommandError, CommandTimeout
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.commands import CommandError, CommandTimeout
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
 
 COMMENT_FIELDS = ("AdminComment", "SystemComment", "Comment")

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_fraction import commands
+from slurm_fraction.core import commands
 
 # Variables such as SQUEUE_FORMAT, SACCT_FORMAT and SLURM_TIME_FORMAT change what the commands print.
 _STEERING = ("SLURM_", "SQUEUE_", "SACCT_", "SINFO_", "SCONTROL_", "SCANCEL_", "SACCTMGR_")

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from slurm_fraction import text_file
-from slurm_fraction.errors import FractionError
-from slurm_fraction.slurm import conf_syntax, hostlist
+from slurm_fraction.core import hostlist, text_file
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.slurm import conf_syntax
 from slurm_fraction.slurm.conf_syntax import BOM, Statement, items
 
 USUAL_PATH = Path("/etc/slurm/slurm.conf")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_fraction.errors import FractionError
-from slurm_fraction.slurm import hostlist
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.errors import FractionError
 
 BOM = "\ufeff"
 #: With the lines that continue it.

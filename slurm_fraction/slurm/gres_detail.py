@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.hostlist import expand
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.hostlist import expand
 
 _GRES_ITEM = re.compile(r"(?:^|,)(?:gres[:/])?(gpu|shard)(?::[^:,()]+)??(?::(\d+))?\(([^)]*)\)")
 

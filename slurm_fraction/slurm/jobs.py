@@ -6,8 +6,8 @@ import re
 import shlex
 from typing import Protocol
 
-from slurm_fraction import commands
-from slurm_fraction.commands import CommandError
+from slurm_fraction.core import commands
+from slurm_fraction.core.commands import CommandError
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.lookup import Job, Lookup, OnNode, UnreadableJob
 

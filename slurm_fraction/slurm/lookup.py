@@ -10,13 +10,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from slurm_fraction.commands import CommandError, CommandTimeout
-from slurm_fraction.errors import FractionError
-from slurm_fraction.record import submitted_record
+from slurm_fraction.core.commands import CommandError, CommandTimeout
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.hostlist import expand
+from slurm_fraction.core.record import submitted_record
 from slurm_fraction.slurm import gres_detail
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.hostlist import expand
 
 _HOLDING_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 #: The flags of a state that squeue shows in its place.

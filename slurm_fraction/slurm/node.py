@@ -10,12 +10,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_fraction import commands
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import commands
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.hostlist import expand
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.conf import SlurmConf
 from slurm_fraction.slurm.conf_syntax import quote
-from slurm_fraction.slurm.hostlist import expand
 
 #: Where slurmd keeps the files that it fetched, in configless mode.
 _FETCHED_CONF = Path("/run/slurm/conf/slurm.conf")

@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.gres_detail import parse_gres_detail
 from slurm_fraction.slurm.jobs import CommandController, Job, OnNode

@@ -7,10 +7,11 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from slurm_fraction.commands import CommandError
-from slurm_fraction.errors import FractionError
-from slurm_fraction.record import submitted_record
-from slurm_fraction.slurm import gres_detail, hostlist, unfit_gpus
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.record import submitted_record
+from slurm_fraction.slurm import gres_detail, unfit_gpus
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.gres_detail import Allocation

@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from slurm_fraction.commands import CommandError
-from slurm_fraction.sizes import parse_mib
-from slurm_fraction.slurm import hostlist
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import Job

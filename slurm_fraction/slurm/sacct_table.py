@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import BinaryIO
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 
 # Slurm prints these raw, so they may hold the delimiter or a line break.
 _FREE_TEXT = {"jobname", "comment", "workdir", "submitline", "constraints", "extra", "wckey", "container"}

@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from slurm_fraction.commands import CommandError
-from slurm_fraction.processes import Process, read_proc
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.processes import Process, read_proc
 from slurm_fraction.slurm.client import SlurmClient
 
 _SLUID = re.compile(r"s[0-9A-Z]{13}")

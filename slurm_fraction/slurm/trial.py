@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from slurm_fraction import commands
-from slurm_fraction.commands import CommandError
+from slurm_fraction.core import commands
+from slurm_fraction.core.commands import CommandError
 from slurm_fraction.slurm.client import SlurmClient
 
 _PREFIXES = re.compile(r"^(?:(?:sbatch|error|allocation failure|slurm-fraction): )+")

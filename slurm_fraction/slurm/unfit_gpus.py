@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from slurm_fraction.slurm import hostlist
+from slurm_fraction.core import hostlist
 from slurm_fraction.slurm.client import SlurmClient
 
 #: Slurm gives a job the nodes of the lowest weight that have room for it.

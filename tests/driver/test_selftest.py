@@ -6,7 +6,7 @@ import sysconfig
 import pytest
 from support.cluster import wait_for
 
-from slurm_fraction.resources import PACKAGE_DIR
+from slurm_fraction.core.resources import PACKAGE_DIR
 
 #: The branch from which each check runs, where that is not every branch.
 SINCE = {"mps_shared_server": 555, "mps_settings": 555, "weights": 620, "sm_partition": 620}
@@ -100,9 +100,7 @@ def test_an_installation_by_pythonpath_beside_an_old_binding(make_rig, tmp_path)
 
 def test_results_come_one_by_one_and_outlast_a_process_that_stays_on_the_gpu(make_rig):
     rig = make_rig(branch=580)
-    quick = (
-        "import slurm_fraction.selftest.runner as r; r._SETTLE_SECONDS = 1; import slurm_fraction.__main__"
-    )
+    quick = "import slurm_fraction.site.selftest.runner as r; r._SETTLE_SECONDS = 1; import slurm_fraction.__main__"
     selftest = rig.popen(sys.executable, "-c", quick, "selftest", "--json", "--gpu", rig.uuids[0])
     assert selftest.stderr.readline().startswith("pass  NVML shows what a process holds")
     stranger = rig.client()

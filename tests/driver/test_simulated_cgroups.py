@@ -7,7 +7,7 @@ import signal
 import pytest
 from support.rig import CONTEXT_MIB, MEMORY_MIB, needs_root
 
-from slurm_fraction.sandbox.driver.cgroups import HostTree
+from slurm_fraction.simulator.cgroups import HostTree
 
 
 @pytest.fixture(params=["misc", "dmem"])

@@ -7,9 +7,9 @@ import pytest
 from support.cluster import wait_for
 from support.rig import CONTEXT_MIB, MEMORY_MIB
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.nvidia.client import ClientError
-from slurm_fraction.sandbox.driver import SimulatedDriver
+from slurm_fraction.simulator import SimulatedDriver
 
 BRANCH = 580
 EVERY_GPU = "[{} for g in map(nvmlDeviceGetHandleByIndex, range(nvmlDeviceGetCount()))]"

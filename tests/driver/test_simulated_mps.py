@@ -10,8 +10,8 @@ import pytest
 from support.cluster import wait_for
 from support.rig import CONTROL, COUNTED_MIB, MEMORY_MIB, Rig, needs_root
 
-from slurm_fraction.processes import Process
-from slurm_fraction.sandbox.driver import SimulatedDriver
+from slurm_fraction.core.processes import Process
+from slurm_fraction.simulator import SimulatedDriver
 
 BRANCH = 620
 V3 = ("-p", "3", "-m")

@@ -5,7 +5,7 @@ import signal
 import pytest
 from support.node import Console, attempt, gpu_of, gpus, hold, paths, view, wait_until_clean
 
-from slurm_fraction.processes import Process
+from slurm_fraction.core.processes import Process
 
 SM = "--gres=gpu_mem:20G,mode:sm"
 

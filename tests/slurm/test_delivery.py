@@ -9,12 +9,12 @@ import pytest
 from support import parts
 from support.cluster import wait_for
 
-from slurm_fraction import commands
-from slurm_fraction.accounting import delivery
-from slurm_fraction.accounting.publish import Publisher
-from slurm_fraction.accounting.spool import Spool
-from slurm_fraction.accounting.tally import Tally
-from slurm_fraction.record import earlier_runs_in, record_in
+from slurm_fraction.core import commands
+from slurm_fraction.core.record import earlier_runs_in, record_in
+from slurm_fraction.node.accounting import delivery
+from slurm_fraction.node.accounting.publish import Publisher
+from slurm_fraction.node.accounting.spool import Spool
+from slurm_fraction.node.accounting.tally import Tally
 from slurm_fraction.site.cluster import Cluster
 from slurm_fraction.slurm.accounting import Accounting
 

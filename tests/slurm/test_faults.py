@@ -25,8 +25,8 @@ from support.node import (
     wait_until_clean,
 )
 
+from slurm_fraction.core.processes import Process, read_proc
 from slurm_fraction.node import hook
-from slurm_fraction.processes import Process, read_proc
 
 
 @pytest.fixture(scope="module")

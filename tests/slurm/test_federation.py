@@ -6,7 +6,7 @@ import re
 import shutil
 import socket
 
-from slurm_fraction.record import submitted_record
+from slurm_fraction.core.record import submitted_record
 from slurm_fraction.sandbox import host
 
 

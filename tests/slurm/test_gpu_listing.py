@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.node.gpus import Gpus
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.node import gpu_files

@@ -3,7 +3,7 @@
 import pytest
 from support.node import Console, attempt, gpu_of, gpus, hold, paths, start_holder, view, wait_until_clean
 
-from slurm_fraction.processes import Process
+from slurm_fraction.core.processes import Process
 
 BARE = "env -i"
 

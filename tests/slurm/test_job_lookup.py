@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm import jobs, pyslurm_jobs
 from slurm_fraction.slurm.steps import Steps
 

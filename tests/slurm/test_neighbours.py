@@ -4,7 +4,7 @@ import sys
 
 from support.node import Console, attempt, gpus, hold
 
-from slurm_fraction.processes import Process
+from slurm_fraction.core.processes import Process
 
 #: Sixty CUDA contexts for the price of one interpreter.
 CROWD = """

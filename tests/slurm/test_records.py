@@ -8,7 +8,7 @@ from support.cluster import wait_for
 from support.database import JOBS, sql
 from support.holding import seen_holding
 
-from slurm_fraction.record import record_in
+from slurm_fraction.core.record import record_in
 
 GIB = 1024
 PREEMPTION = """

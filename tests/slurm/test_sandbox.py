@@ -17,8 +17,8 @@ from support.cluster import PATIENCE, wait_for
 from support.leftovers import processes_naming
 from support.users import ordinary_users
 
-from slurm_fraction.errors import FractionError
-from slurm_fraction.processes import Process
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.processes import Process
 
 SANDBOX = [sys.executable, "-m", "slurm_fraction", "sandbox"]
 SMALL = ["--bare", "--nodes", "1", "--gpus", "1"]

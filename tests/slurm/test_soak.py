@@ -11,7 +11,7 @@ from support.cluster import PATIENCE
 from support.many_jobs import hurry_requeued, story, unfinished
 from support.node import gpus, mps_processes, wait_until_clean
 
-from slurm_fraction.record import record_in
+from slurm_fraction.core.record import record_in
 
 #: Holds MIB for SECONDS, and then asks for MORE. It starts ten times as quickly as `probe`.
 CLIENT = """#!/usr/bin/python3 -IS

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from slurm_fraction.record import submitted_record
+from slurm_fraction.core.record import submitted_record
 
 SHOW = "echo limit=$SLURM_FRACTION_LIMIT_MIB mode=$SLURM_FRACTION_MODE"
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.node import Console, attempt, gpus, mps_processes, view
 
-from slurm_fraction.processes import Process
+from slurm_fraction.core.processes import Process
 
 
 @pytest.fixture(scope="module")

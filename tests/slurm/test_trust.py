@@ -5,7 +5,7 @@ import json
 import pytest
 from support.node import Console, attempt, hold, ledger_ids, paths
 
-from slurm_fraction.processes import Process
+from slurm_fraction.core.processes import Process
 
 #: Sends its standard input to a socket and prints the answer.
 SEND = """

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.node import Console, attempt, hold, mps_processes, paths, start_holder, wait_until_clean
 
-from slurm_fraction.processes import Process
+from slurm_fraction.core.processes import Process
 
 BOTH = f"{attempt('7G')}; {attempt('30G')}"
 LIMITED = ["7G=0", "30G=3"]

@@ -40,8 +40,8 @@ import pytest
 import yaml
 
 from slurm_fraction.sandbox import enter, host, lifecycle, services, supervisor
-from slurm_fraction.sandbox.driver import SimulatedDriver
 from slurm_fraction.sandbox.layout import Options
+from slurm_fraction.simulator import SimulatedDriver
 from support.users import ordinary_users
 
 #: Deadlines are for a machine under heavy load. A passing test never waits for one.

@@ -9,13 +9,12 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_fraction import resources
-from slurm_fraction.config import Config
-from slurm_fraction.record import submitted_record
-from slurm_fraction.request import Mode
+from slurm_fraction.core import hostlist, resources
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.record import submitted_record
+from slurm_fraction.core.request import Mode
 from slurm_fraction.site import lua_settings
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
-from slurm_fraction.slurm import hostlist
 
 INTERPRETERS = ("lua5.1", "lua5.2", "lua5.3", "lua5.4")
 OWNER = 424242

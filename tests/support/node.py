@@ -5,9 +5,9 @@ import os
 import sqlite3
 from contextlib import closing, contextmanager
 
-from slurm_fraction import config_file
+from slurm_fraction.core import config_file
+from slurm_fraction.core.processes import Process, read_proc
 from slurm_fraction.node import hook
-from slurm_fraction.processes import Process, read_proc
 
 PROBE = "slurm-fraction probe"
 

@@ -1,6 +1,6 @@
 """Rows of a saved `sacct -P`, for `report` to read."""
 
-from slurm_fraction.record import Record
+from slurm_fraction.core.record import Record
 
 HEADER = "JobID|JobName|User|Account|State|Submit|Start|End|AdminComment"
 TIMES = "2026-03-02T09:50:00|2026-03-02T10:00:00|2026-03-02T12:00:00"

@@ -22,7 +22,7 @@ from pathlib import Path
 import pytest
 
 from slurm_fraction.nvidia.client import Client
-from slurm_fraction.sandbox.driver import SimulatedDriver
+from slurm_fraction.simulator import SimulatedDriver
 from support.cluster import PATIENCE, public_directory, wait_for
 
 CONTROL = "nvidia-cuda-mps-control"

@@ -8,12 +8,12 @@ from dataclasses import replace
 import pytest
 from support.parts import part, run
 
-from slurm_fraction.accounting.delivery import Delivery
-from slurm_fraction.accounting.fields import trusted_records
-from slurm_fraction.accounting.part import End
-from slurm_fraction.accounting.tally import Tally
-from slurm_fraction.record import earlier_runs_in, record_in
-from slurm_fraction.request import Level
+from slurm_fraction.core.record import earlier_runs_in, record_in
+from slurm_fraction.core.request import Level
+from slurm_fraction.node.accounting.delivery import Delivery
+from slurm_fraction.node.accounting.fields import trusted_records
+from slurm_fraction.node.accounting.part import End
+from slurm_fraction.node.accounting.tally import Tally
 from slurm_fraction.slurm.accounting import COMMENT_FIELDS, Accounting, JobRow
 from slurm_fraction.slurm.client import SlurmClient
 

@@ -7,10 +7,10 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from slurm_fraction.errors import FractionError
-from slurm_fraction.node import metrics
-from slurm_fraction.node.view import FractionView, GpuView, NodeView
-from slurm_fraction.waiting import wait_until
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.view import FractionView, GpuView, NodeView
+from slurm_fraction.core.waiting import wait_until
+from slurm_fraction.usage import metrics
 
 GIB = 1 << 30
 VIEW = NodeView(
@@ -99,6 +99,6 @@ def test_a_port_that_is_taken_is_served_once_it_is_free(monkeypatch, caplog):
 
 
 def test_the_agents_accounting_imports_no_heavy_library():
-    code = "import sys, slurm_fraction.node.metrics, slurm_fraction.accounting.publish; print(*sys.modules)"
+    code = "import sys, slurm_fraction.usage.metrics, slurm_fraction.node.accounting.publish; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"prometheus_client", "rich", "jinja2", "click"} & set(loaded)

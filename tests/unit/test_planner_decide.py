@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_fraction.config import Config, PlannerSettings
+from slurm_fraction.core.config import Config, PlannerSettings
+from slurm_fraction.core.record import Record
+from slurm_fraction.core.resources import shipped
 from slurm_fraction.planner import heartbeat
 from slurm_fraction.planner.hold import HOLD_SECONDS
 from slurm_fraction.planner.live.constraints import has_features
@@ -14,8 +16,6 @@ from slurm_fraction.planner.live.picture import tasks, whole_address
 from slurm_fraction.planner.live.release import release
 from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.planner.live.snapshot import Gres, Node, QueueEntry, Snapshot, Window
-from slurm_fraction.record import Record
-from slurm_fraction.resources import shipped
 from slurm_fraction.slurm.jobs import Job as Allocation
 from slurm_fraction.slurm.queue import NodeGpu
 

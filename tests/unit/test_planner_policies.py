@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from slurm_fraction.core.request import Mode
 from slurm_fraction.planner import policies
 from slurm_fraction.planner.chooser import Chooser
 from slurm_fraction.planner.cluster import Cluster
@@ -12,7 +13,6 @@ from slurm_fraction.planner.simulator.replay import Task, measure, replay
 from slurm_fraction.planner.simulator.scenario import Scenario, suggest_sm_gpus
 from slurm_fraction.planner.simulator.study import Setup, study_packing, study_replay
 from slurm_fraction.planner.simulator.workload import HOUR, node
-from slurm_fraction.request import Mode
 
 SM, SLICE = Mode.SM, Mode.TIMESLICE
 

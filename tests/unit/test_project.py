@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_fraction.resources import PACKAGE_DIR
+from slurm_fraction.core.resources import PACKAGE_DIR
 
 CHECKOUT = Path(__file__).parents[2]
 PARTS = {path.parent.name for path in PACKAGE_DIR.glob("*/__init__.py")}

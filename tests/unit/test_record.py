@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.parts import REQUEST
 
-from slurm_fraction.errors import FractionError
-from slurm_fraction.record import Record, record_in, request_in, with_record, without_record
-from slurm_fraction.request import Mode, Request
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.record import Record, record_in, request_in, with_record, without_record
+from slurm_fraction.core.request import Mode, Request
 
 DONE = "sf1:mode=timeslice;cap=hard;gpus=1;req_mib=20480;limit_mib=20480;peak_mib=7680;avg_mib=7012;sm_pct=43;end=ok"  # noqa: E501
 

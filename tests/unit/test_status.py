@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 from support.parts import REQUEST
 
+from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.planner.hold import HOLD_SECONDS
-from slurm_fraction.sizes import parse_mib
 from slurm_fraction.slurm.queue import NodeGpu, Partition, QueuedJob, parse_node, parse_node_gpus
 from slurm_fraction.slurm.trial import Refusal
-from slurm_fraction.status.gpus import Gpu, Holder, Site, gpus_of
-from slurm_fraction.status.offers import Room, accepted, rooms
-from slurm_fraction.status.waiting import explain
+from slurm_fraction.usage.status.gpus import Gpu, Holder, Site, gpus_of
+from slurm_fraction.usage.status.offers import Room, accepted, rooms
+from slurm_fraction.usage.status.waiting import explain
 
 GIB = 1024
 SITE = Site(256, GIB, {})

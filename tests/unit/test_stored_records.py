@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from slurm_fraction.accounting.spool import Spool
-from slurm_fraction.accounting.tally import Tally
 from slurm_fraction.cli import main
-from slurm_fraction.record import record_in
+from slurm_fraction.core.record import record_in
+from slurm_fraction.node.accounting.spool import Spool
+from slurm_fraction.node.accounting.tally import Tally
 
 DATA = Path(__file__).parents[1] / "data" / "19a7c83"
 RECORDS = {

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
+from slurm_fraction.core.processes import Process
 from slurm_fraction.node.job import Job
 from slurm_fraction.nvidia.daemon import Daemon
-from slurm_fraction.processes import Process
 
 #: Ending a client waits for its kernels. After this it is killed all the same.
 TERMINATE_TIMEOUT = 5.0

@@ -9,9 +9,11 @@ from collections import deque
 from collections.abc import Collection
 from pathlib import Path
 
-from slurm_fraction import commands
-from slurm_fraction.config import Config
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core import commands
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.processes import Process
+from slurm_fraction.core.request import Level, Mode, Request
 from slurm_fraction.node.job import Job, Layout
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.sharing import v3
@@ -22,8 +24,6 @@ from slurm_fraction.nvidia.client import ClientError, ClientHangs
 from slurm_fraction.nvidia.cuda import SERVER_FAILURES
 from slurm_fraction.nvidia.daemon import MpsMissing
 from slurm_fraction.nvidia.mps_features import MpsFeatures, probe_mps
-from slurm_fraction.processes import Process
-from slurm_fraction.request import Level, Mode, Request
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from slurm_fraction.config import Config
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.processes import Process
 from slurm_fraction.node.gate import gate
 from slurm_fraction.node.job import Job, Layout
 from slurm_fraction.node.jobdir import JobDir
@@ -14,7 +15,6 @@ from slurm_fraction.node.sharing.backend import TERMINATE_TIMEOUT
 from slurm_fraction.nvidia.daemon import Daemon, MpsError
 from slurm_fraction.nvidia.mps2 import Mps2
 from slurm_fraction.nvidia.mps_features import MpsFeatures
-from slurm_fraction.processes import Process
 
 
 class V2Backend:

@@ -8,8 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from slurm_fraction.commands import CommandError
-from slurm_fraction.config import Config
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.processes import Process
+from slurm_fraction.core.request import Level
 from slurm_fraction.node.gate import gate
 from slurm_fraction.node.job import Job, Layout
 from slurm_fraction.node.ledger import Ledger
@@ -17,8 +19,6 @@ from slurm_fraction.node.sharing.backend import TERMINATE_TIMEOUT
 from slurm_fraction.nvidia.daemon import Daemon, MpsError
 from slurm_fraction.nvidia.mps3 import Mps3
 from slurm_fraction.nvidia.mps_features import MpsFeatures
-from slurm_fraction.processes import Process
-from slurm_fraction.request import Level
 
 LAYOUTS = (Layout.PLAIN, Layout.OWN_SERVER, Layout.GPU_SERVER)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from slurm_fraction.core import hostlist
 from slurm_fraction.planner.live.snapshot import QueueEntry, Snapshot
-from slurm_fraction.slurm import hostlist
 
 
 def has_features(features: frozenset[str], constraint: str) -> bool:

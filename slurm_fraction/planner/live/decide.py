@@ -7,7 +7,6 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from slurm_fraction import terminal
 from slurm_fraction.planner import hold, policies
 from slurm_fraction.planner.chooser import possible
 from slurm_fraction.planner.live.decision import Action, Decision, send
@@ -16,6 +15,7 @@ from slurm_fraction.planner.live.setbacks import Setbacks, is_shared_limit
 from slurm_fraction.planner.live.snapshot import Snapshot
 from slurm_fraction.planner.model import Job, Placement, Room, Shape, Slot, weight_of
 from slurm_fraction.planner.scheduler import Plan, Scheduler
+from slurm_fraction.text import terminal
 
 #: Slurm's reasons that mean only a lack of room, or that it has not looked yet.
 _ORDINARY = ("None", "Priority", "Resources", "BeginTime", "Nodes required", "ReqNodeNotAvail", "Cleaning")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from slurm_fraction.core import hostlist
 from slurm_fraction.planner.live.picture import Pending, Picture
 from slurm_fraction.planner.model import Placement
-from slurm_fraction.slurm import hostlist
 
 #: start: it fits now. queue: it waits in Slurm's hands for chosen GPUs. hold: it is taken back.
 Action = Literal["start", "queue", "hold", "wait"]

@@ -6,16 +6,15 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from slurm_fraction import record
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import hostlist, record
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.request import Mode
 from slurm_fraction.planner import hold
 from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.live.constraints import Reach
 from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.planner.live.snapshot import QueueEntry, Snapshot
 from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Hardware, Job, Placement, Shape, Slot
-from slurm_fraction.request import Mode
-from slurm_fraction.slurm import hostlist
 
 _OWN_TYPE = re.compile(r"(.+)_g[0-9]+")
 _ARRAY = re.compile(r"([0-9]+)_\[([^%\]]*)(?:%([0-9]+))?\]?")

@@ -11,9 +11,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from slurm_fraction.commands import CommandError, CommandTimeout
-from slurm_fraction.config import Config
-from slurm_fraction.errors import FractionError, describe
+from slurm_fraction.core.commands import CommandError, CommandTimeout
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.planner import heartbeat
 from slurm_fraction.planner.live import snapshot
 from slurm_fraction.planner.live.decide import Switches, decide

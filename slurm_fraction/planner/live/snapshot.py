@@ -9,10 +9,11 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.record import submitted_record
+from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.planner.model import NO_LIMIT
-from slurm_fraction.record import submitted_record
-from slurm_fraction.sizes import parse_mib
-from slurm_fraction.slurm import hostlist, queue
+from slurm_fraction.slurm import queue
 from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.gres_detail import Allocation

@@ -6,16 +6,16 @@ import re
 from pathlib import Path
 from typing import BinaryIO
 
-from slurm_fraction import record
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import record
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.request import Mode
+from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Shape, weight_of
 from slurm_fraction.planner.simulator import input_file
 from slurm_fraction.planner.simulator.csv_table import whole_number
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload
-from slurm_fraction.request import Mode
-from slurm_fraction.sizes import parse_mib
 from slurm_fraction.slurm.sacct_table import SacctTable, parse_duration, parse_time, parse_tres
-from slurm_fraction.terminal import count
+from slurm_fraction.text.terminal import count
 
 _HEADER = re.compile(
     r"job[ _]?id.*(alloc|req)[ _]?tres|(alloc|req)[ _]?tres.*job[ _]?id|^\W*jobid\b", re.I | re.M

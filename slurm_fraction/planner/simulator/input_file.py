@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from slurm_fraction import text_file
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import text_file
+from slurm_fraction.core.errors import FractionError
 
 MOST_MIB = 512
 MOST_LINES = 5_000_000

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
+from slurm_fraction.core.request import Mode
 from slurm_fraction.planner.model import WHOLE, Hardware, Shape
 from slurm_fraction.planner.simulator.workload import UNITS
-from slurm_fraction.request import Mode
 
 #: mixed: any fractions share a GPU. dynamic: its first job sets its mode. pools: its mode is fixed.
 Sharing = Literal["mixed", "dynamic", "pools", "whole"]

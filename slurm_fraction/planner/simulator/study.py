@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.planner.chooser import possible
 from slurm_fraction.planner.model import Hardware
 from slurm_fraction.planner.simulator import history, input_file, trace
@@ -24,7 +24,7 @@ from slurm_fraction.planner.simulator.workload import (
     node,
     with_generated_times,
 )
-from slurm_fraction.terminal import count
+from slurm_fraction.text.terminal import count
 
 #: Told the part of the work that is done, from 0 to 1.
 Progress = Callable[[float], None]

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from slurm_fraction.errors import FractionError, suggest
+from slurm_fraction.core.errors import FractionError, suggest
+from slurm_fraction.core.request import Mode
 from slurm_fraction.planner.model import TOP_WEIGHT, Hardware, Shape
 from slurm_fraction.planner.simulator import input_file
 from slurm_fraction.planner.simulator.csv_table import CsvTable, Row
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload, node
-from slurm_fraction.request import Mode
 
 MOST_GPUS_PER_NODE = 256
 MOST_GPUS = 100_000

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from slurm_fraction import terminal
 from slurm_fraction.planner.simulator.pack import DEMAND_PCT
 from slurm_fraction.planner.simulator.study import Study
-from slurm_fraction.terminal import Column
+from slurm_fraction.text import terminal
+from slurm_fraction.text.terminal import Column
 
 #: A figure's key, title and format, and how soon it goes from a narrow terminal.
 _COLUMNS = {

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from slurm_fraction.core.request import Mode
 from slurm_fraction.planner.model import TOP_WEIGHT, WHOLE, Hardware, Shape
-from slurm_fraction.request import Mode
 
 #: A simulated GPU has this many units, whatever its model.
 UNITS = 1000

@@ -11,7 +11,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import lua_hooks, prolog_flags, shell_hooks
 from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject

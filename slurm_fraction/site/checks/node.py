@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from slurm_fraction import __version__
+from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.node import hook
 from slurm_fraction.nvidia import daemon, nvml
 from slurm_fraction.site import generate, private_dirs, shell_hooks, survey
@@ -19,7 +20,6 @@ from slurm_fraction.site.checks import hooks
 from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.local_gpus import LocalGpus
-from slurm_fraction.sizes import format_mib
 
 #: systemd brings a killed agent back in a second, which is no reason to drain.
 _AGENT_PATIENCE = 5.0

@@ -6,14 +6,15 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from slurm_fraction.commands import CommandError
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.commands import CommandError
 from slurm_fraction.planner import heartbeat
 from slurm_fraction.planner.live import snapshot
 from slurm_fraction.site import billing, quotas
 from slurm_fraction.site.checks.settings import JOBSTATS_REMEDY
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import RESTART
-from slurm_fraction.slurm import hostlist, limits
+from slurm_fraction.slurm import limits
 from slurm_fraction.slurm.conf import Gres
 from slurm_fraction.slurm.conf_syntax import items
 

@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.site import (
     billing,
     generate,
@@ -22,8 +24,6 @@ from slurm_fraction.site import (
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import RESTART
 from slurm_fraction.site.lua_settings import GRES_NAMES
-from slurm_fraction.sizes import format_mib
-from slurm_fraction.slurm import hostlist
 from slurm_fraction.slurm.conf import Record, parse_count, read_text
 
 CONFIGURE = f"run `slurm-fraction configure --apply`; then {RESTART}"

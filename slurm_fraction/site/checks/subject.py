@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from slurm_fraction.config import Config
+from slurm_fraction.core.config import Config
 from slurm_fraction.site import survey
 from slurm_fraction.site.cluster import Cluster, Version
 from slurm_fraction.site.kinds import Kinds

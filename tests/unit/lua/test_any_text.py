@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.lua import gpus, node, request_of
 
-from slurm_fraction.config import Config, Model
-from slurm_fraction.errors import FractionError
-from slurm_fraction.record import request_in
+from slurm_fraction.core.config import Config, Model
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.record import request_in
 from slurm_fraction.site import lua_settings
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=80)

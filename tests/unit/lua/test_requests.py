@@ -5,8 +5,8 @@ from __future__ import annotations
 import pytest
 from support.lua import gpus, node, request_of
 
-from slurm_fraction.record import request_in
-from slurm_fraction.request import Mode, Request
+from slurm_fraction.core.record import request_in
+from slurm_fraction.core.request import Mode, Request
 
 RECORD_20G = "sf1:mode=timeslice;cap=na;gpus=1;req_mib=20480;limit_mib=20480;peak_mib=na;avg_mib=na;sm_pct=na"
 

@@ -6,13 +6,13 @@ from contextlib import closing
 
 import pytest
 
-from slurm_fraction.accounting.part import End, Run
+from slurm_fraction.core.request import Level, Mode, Request
+from slurm_fraction.node.accounting.part import End, Run
 from slurm_fraction.node.job import Job, Layout, Share, Usage
 from slurm_fraction.node.ledger import Ledger, LedgerError
 from slurm_fraction.node.offences import choose_evictions
 from slurm_fraction.node.sampler import Holding
 from slurm_fraction.nvidia.mps2 import shows_size
-from slurm_fraction.request import Level, Mode, Request
 
 #: An entry as format 1 stores it. Every later release must still read this.
 FORMAT_1 = {

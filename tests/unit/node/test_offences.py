@@ -8,17 +8,17 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from slurm_fraction.accounting.part import Run
-from slurm_fraction.config import Config
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.processes import Process
+from slurm_fraction.core.request import Level, Request
 from slurm_fraction.node import gpus
+from slurm_fraction.node.accounting.part import Run
 from slurm_fraction.node.job import Job, Layout, Share
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.offences import Offence, excess_clients, is_second
 from slurm_fraction.node.sampler import Holding, Sampler
 from slurm_fraction.node.sharing.v3 import V3Backend
 from slurm_fraction.nvidia.daemon import Daemon
-from slurm_fraction.processes import Process
-from slurm_fraction.request import Level, Request
 
 
 def job(number=1, gib=10, layout=Layout.NONE):

@@ -7,12 +7,12 @@ import subprocess
 
 import pytest
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.processes import Process, read_proc
+from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node.gate import gate
 from slurm_fraction.node.service import claim_directory
-from slurm_fraction.processes import Process, read_proc
 from slurm_fraction.slurm import steps
-from slurm_fraction.waiting import wait_until
 
 
 @pytest.fixture

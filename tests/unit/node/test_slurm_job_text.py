@@ -2,7 +2,7 @@
 
 import pytest
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm.gres_detail import parse_gres_detail
 from slurm_fraction.slurm.node import parse_gpu_files
 

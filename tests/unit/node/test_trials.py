@@ -6,10 +6,10 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from slurm_fraction.commands import CommandError, CommandTimeout
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core.commands import CommandError, CommandTimeout
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.request import Level, Mode, Request
 from slurm_fraction.node.enforcer import Enforcer
-from slurm_fraction.request import Level, Mode, Request
 
 
 class Node:

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from support import parts
 from support.reports import HEADER, record, row
 
-from slurm_fraction.accounting.part import End
-from slurm_fraction.accounting.tally import Tally
-from slurm_fraction.record import with_earlier_run
-from slurm_fraction.sizes import parse_mib
+from slurm_fraction.core.record import with_earlier_run
+from slurm_fraction.core.sizes import parse_mib
+from slurm_fraction.node.accounting.part import End
+from slurm_fraction.node.accounting.tally import Tally
 
 GIB, GPU_MIB = 1024, 79360
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.reports import HEADER, record, row
 
-from slurm_fraction.accounting.report import source, totals
+from slurm_fraction.usage.report import source, totals
 
 REPORT = f"(ulimit -v 1000000; {shlex.quote(sys.executable)} -m slurm_fraction report -)"
 

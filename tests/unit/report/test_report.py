@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from support.parts import REQUEST
 from support.reports import HEADER, TIMES, record, row
 
-from slurm_fraction import terminal
 from slurm_fraction.cli import main
+from slurm_fraction.text import terminal
 
 LINES = [
     HEADER,

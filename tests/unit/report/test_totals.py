@@ -10,7 +10,7 @@ from datetime import datetime
 import pytest
 from support.reports import HEADER, record, row
 
-from slurm_fraction.record import with_earlier_run
+from slurm_fraction.core.record import with_earlier_run
 
 
 def hours(found):

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_fraction import config_file, resources
-from slurm_fraction.config import Config, Model, Mps, NodeGroup, Paths, PlannerSettings, SmPartition
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import config_file, resources
+from slurm_fraction.core.config import Config, Model, Mps, NodeGroup, Paths, PlannerSettings, SmPartition
+from slurm_fraction.core.errors import FractionError
 
 FULL = """\
 version: 1

@@ -9,8 +9,8 @@ import pytest
 from support import sites
 from support.sites import A100, H100, MODELS, PLAIN, SHAPES
 
-from slurm_fraction import config_file
-from slurm_fraction.config import Model
+from slurm_fraction.core import config_file
+from slurm_fraction.core.config import Model
 from slurm_fraction.site import generate
 
 every_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)

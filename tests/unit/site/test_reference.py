@@ -5,8 +5,8 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
-from slurm_fraction import config_file, resources
 from slurm_fraction.cli import main
+from slurm_fraction.core import config_file, resources
 
 DOCS = Path(__file__).parents[3] / "docs"
 

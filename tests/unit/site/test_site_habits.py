@@ -6,8 +6,8 @@ import os
 import pytest
 from support.sites import ALL, H100, MODELS, PARTITION, PLAIN, SHAPES
 
-from slurm_fraction import config_file
-from slurm_fraction.config import Model
+from slurm_fraction.core import config_file
+from slurm_fraction.core.config import Model
 from slurm_fraction.site import generate, survey
 
 NODES = f"{ALL} Gres=gpu:h100:2\n"

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from slurm_fraction.errors import FractionError
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import edits
-from slurm_fraction.slurm import conf_syntax, hostlist
+from slurm_fraction.slurm import conf_syntax
 from slurm_fraction.slurm.conf import Gres, SlurmConf
 
 

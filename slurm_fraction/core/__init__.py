@@ -1,0 +1,1 @@
+"""The values and formats that every other part shares."""

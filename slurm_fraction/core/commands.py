@@ -1,0 +1,51 @@
+"""Running another program, always with a time limit."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from slurm_fraction.core.errors import FractionError
+
+
+class CommandError(FractionError):
+    """A program could not be started, or failed."""
+
+    def __init__(self, argv: Sequence[str], problem: str, output: str = "") -> None:
+        self.output = output.strip()
+        super().__init__(f"`{shlex.join(argv)}` {problem}" + (f": {self.output}" if self.output else ""))
+
+
+class CommandTimeout(CommandError):
+    """A program did not finish in time, and was killed."""
+
+
+def run(
+    argv: Sequence[str],
+    *,
+    timeout: float,
+    env: Mapping[str, str] | None = None,
+    stdin: str = "",
+    check: bool = True,
+) -> subprocess.CompletedProcess[str]:
+    """Run a program and capture its output. With `check`, a non-zero exit is a `CommandError`."""
+    pipe = subprocess.PIPE
+    try:
+        child = subprocess.Popen(
+            argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, encoding="utf-8", errors="replace"
+        )
+    except OSError as error:
+        raise CommandError(argv, f"cannot be started ({error.strerror})") from None
+    try:
+        stdout, stderr = child.communicate(stdin, timeout)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        # A process stuck in a driver call outlives SIGKILL, so even this wait needs a limit.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.communicate(timeout=1)
+        raise CommandTimeout(argv, f"gave no answer in {timeout:g} s") from None
+    if check and child.returncode:
+        raise CommandError(argv, f"exited {child.returncode}", stderr or stdout)
+    return subprocess.CompletedProcess(argv, child.returncode, stdout, stderr)

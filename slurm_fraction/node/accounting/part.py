@@ -1,0 +1,63 @@
+"""What one node knows of one run of a job: the agent's hand-over to accounting."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from slurm_fraction.core.record import Record
+from slurm_fraction.core.request import Level, Request
+
+
+class End(str, Enum):
+    """How a fraction ended, as far as its GPU memory goes. Slurm's own state tells the rest."""
+
+    OK = "ok"
+    OVER_LIMIT = "over_limit"
+    EVICTED = "evicted"
+    LOST = "lost"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a job. A requeued job has several, and two of them may start in the same second."""
+
+    #: The raw id, which differs for each array task and heterogeneous component.
+    job_id: int
+    #: What names only this job to sacctmgr: `N`, `N_task` or `N+offset`.
+    address: str
+    #: Slurm's StartTime, in Unix seconds.
+    start_time: int
+    restart_count: int
+    #: The nodes that hold a fraction for this run.
+    nodes: tuple[str, ...]
+    #: Slurm's SubmitTime, which each requeue advances. Unlike the restart count, every sacct shows it.
+    submit_time: int = 0
+
+    def is_named_by(self, record: Record) -> bool:
+        return record.run == (self.start_time, self.restart_count)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Sizes are per GPU. None means not measured."""
+
+    run: Run
+    node: str
+    request: Request
+    level: Level
+    gpus: int
+    req_mib: int
+    limit_mib: int
+    peak_mib: int | None
+    avg_mib: int | None
+    sm_pct: int | None
+    end: End
+    #: What one whole GPU offers: all its shards. Reports take the job's share of the GPU from it.
+    gpu_mib: int | None = None
+    #: The most that was seen on any GPU, where `peak_mib` is None because the job may have used more.
+    seen_mib: int | None = None
+    #: The job ran out of GPU memory, whatever its exit status.
+    oom: bool = False
+    #: A neighbour took more than its share, and this job may have been refused part of its own.
+    starved: bool = False

@@ -1,0 +1,125 @@
+"""The parts that a node has yet to see in slurmdbd, one file each, kept across crashes and reboots."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import threading
+from dataclasses import asdict
+from pathlib import Path
+
+from slurm_fraction.core.request import Level, Mode, Request
+from slurm_fraction.node.accounting.part import End, Part, Run
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+
+
+class Spool:
+    """Safe to use from several threads. A file that cannot be read is set aside and costs only its part."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._directory = state_dir / "spool"
+        self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._lock = threading.Lock()
+        self._parts: dict[str, Part] = {}
+        self._delivered: set[str] = set()
+        self._unsaved: set[str] = set()
+        for unfinished in self._directory.glob("*.tmp"):
+            unfinished.unlink()
+        for path in sorted(self._directory.glob("*.json")):
+            self._load(path)
+
+    def add(self, part: Part) -> None:
+        """Keep a part. The first one for a run and node stays.
+
+        After an `OSError` it is delivered all the same, but only another call can get it onto the disk.
+        """
+        name = _name(part)
+        with self._lock:
+            if name in self._parts and name not in self._unsaved:
+                return
+            self._unsaved.add(name)
+            stored = {"version": _VERSION, "part": asdict(self._parts.setdefault(name, part))}
+            _write_durably(self._directory / name, json.dumps(stored))
+            self._unsaved.remove(name)
+
+    def parts(self) -> list[Part]:
+        with self._lock:
+            return list(self._parts.values())
+
+    def mark(self, part: Part, *, delivered: bool) -> None:
+        """Note whether sacct shows the part. It stays here until its write is known to last."""
+        with self._lock:
+            (self._delivered.add if delivered else self._delivered.discard)(_name(part))
+
+    def remove(self, part: Part) -> None:
+        name = _name(part)
+        with self._lock:
+            self._parts.pop(name, None)
+            self._delivered.discard(name)
+            self._unsaved.discard(name)
+            try:
+                (self._directory / name).unlink(missing_ok=True)
+            except OSError as error:
+                log.error("job %s: cannot drop it from the spool: %s", part.run.address, error)
+
+    def depth(self) -> int:
+        """How many parts sacct does not show yet."""
+        with self._lock:
+            return len(self._parts) - len(self._delivered)
+
+    def _load(self, path: Path) -> None:
+        try:
+            part = _decode(path.read_text(encoding="utf-8"))
+            if _name(part) != path.name:
+                raise ValueError("its name and content disagree")
+            self._parts[path.name] = part
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            aside = path.with_suffix(".unreadable")
+            log.error("cannot read %s (%r); setting it aside as %s", path, error, aside.name)
+            try:
+                path.replace(aside)
+            except OSError as failure:
+                log.error("cannot set %s aside: %s", path, failure)
+
+
+def _name(part: Part) -> str:
+    return f"{part.run.job_id}-{part.run.start_time}-{part.run.restart_count}-{part.node}.json"
+
+
+def _decode(text: str) -> Part:
+    stored = json.loads(text)
+    if stored["version"] != _VERSION:
+        raise ValueError(f"version {stored['version']} is not {_VERSION}")
+    fields = stored["part"]
+    run, request = fields["run"], fields["request"]
+    fields["run"] = Run(**{**run, "nodes": tuple(run["nodes"])})
+    fields["request"] = Request(**{**request, "mode": Mode(request["mode"])})
+    part = Part(**{**fields, "level": Level(fields["level"]), "end": End(fields["end"])})
+    measured = (part.peak_mib, part.avg_mib, part.sm_pct, part.gpu_mib, part.seen_mib)
+    identity = (part.run.job_id, part.run.start_time, part.run.restart_count, part.run.submit_time)
+    numbers = (*identity, part.gpus, part.req_mib, part.limit_mib)
+    if not all(isinstance(n, int) and n >= 0 for n in (*numbers, *(n for n in measured if n is not None))):
+        raise ValueError("a figure is no whole number")
+    # sacct refuses a whole list for one bad id, which would hold up every other record.
+    if not re.fullmatch(r"[1-9][0-9]*([_+][0-9]+)?", part.run.address):
+        raise ValueError("its address is no job id")
+    return part
+
+
+def _write_durably(path: Path, text: str) -> None:
+    unfinished = path.with_suffix(".tmp")
+    with unfinished.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
+    directory = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)

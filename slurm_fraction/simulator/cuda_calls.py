@@ -1,0 +1,210 @@
+"""What the CUDA driver answers."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import uuid
+
+from slurm_fraction.core.sizes import MIB
+from slurm_fraction.simulator import hardware, mps, mps_routing, nvml_calls
+from slurm_fraction.simulator.hardware import Context, Gpu
+from slurm_fraction.simulator.mps import Client
+from slurm_fraction.simulator.wire import Refusal, fields
+from slurm_fraction.simulator.world import Peer, World, operation
+
+INVALID_VALUE, OUT_OF_MEMORY, UNAVAILABLE, INVALID_DEVICE, INVALID_CONTEXT, UNKNOWN = 1, 2, 46, 101, 201, 999
+
+_addresses = itertools.count(1 << 46, 1 << 21)
+
+
+@operation("cuda.version")
+def _version(world: World, peer: Peer) -> str:
+    return str(world.settings.cuda_version)
+
+
+@operation("cuda.init")
+def _init(world: World, peer: Peer, token: str) -> str:
+    client = peer.client = mps_routing.connect(world, peer, token)
+    world.clients.append(client)
+    world.on_hangup(peer, lambda: mps_routing.disconnect(world, client))
+    return ""
+
+
+def _client(peer: Peer) -> Client:
+    assert peer.client is not None
+    return peer.client
+
+
+def _device(world: World, peer: Peer, ordinal: str) -> Gpu:
+    client = _client(peer)
+    gpu = hardware.find(ordinal, client.gpus)
+    if gpu is None:
+        raise Refusal(INVALID_DEVICE)
+    world.wait(peer, lambda: not gpu.hung)
+    if client.error or gpu.lost:
+        raise Refusal(client.error or UNKNOWN)
+    return gpu
+
+
+def _context(world: World, peer: Peer, ordinal: str) -> Context:
+    context = None if int(ordinal) < 0 else _client(peer).contexts.get(_device(world, peer, ordinal))
+    if context is None:
+        raise Refusal(INVALID_CONTEXT)
+    return context
+
+
+@operation("cuda.count")
+def _count(world: World, peer: Peer) -> str:
+    return str(len(_client(peer).gpus))
+
+
+@operation("cuda.fact")
+def _fact(world: World, peer: Peer, ordinal: str, name: str) -> str:
+    gpu = _device(world, peer, ordinal)
+    facts = {
+        "name": hardware.NAME,
+        "uuid": fields(*uuid.UUID(gpu.uuid[4:]).bytes),
+        "total": nvml_calls.memory_seen(world, peer.pid, gpu)[0],
+        "attribute16": hardware.SM_COUNT if world.rigged else _client(peer).sm_count(gpu),
+        "attribute75": gpu.capability[0],
+        "attribute76": gpu.capability[1],
+    }
+    if name not in facts:
+        raise Refusal(INVALID_VALUE)
+    return str(facts[name])
+
+
+@operation("cuda.retain")
+def _retain(world: World, peer: Peer, ordinal: str) -> str:
+    client, gpu = _client(peer), _device(world, peer, ordinal)
+    if gpu in client.contexts:
+        client.contexts[gpu].references += 1
+        return ""
+    if not gpu.admits(client.owner_pid):
+        raise Refusal(UNAVAILABLE)
+    if client.server and sum(c.client.server is client.server for c in gpu.contexts) >= mps.max_clients(
+        world
+    ):
+        raise Refusal(mps.TOO_MANY_CLIENTS)
+    context = Context(client, gpu, accounted=gpu.accounting)
+    _charge(world, context, 0, hardware.CONTEXT_BYTES)
+    client.contexts[gpu] = context
+    gpu.contexts.append(context)
+    gpu.history.append(context)
+    gpu.watch_modes()
+    gpu.peak_guaranteed = max(gpu.peak_guaranteed, nvml_calls.guaranteed(world, gpu))
+    return ""
+
+
+@operation("cuda.release")
+def _release(world: World, peer: Peer, ordinal: str) -> str:
+    context = _context(world, peer, ordinal)
+    context.references -= 1
+    if not context.references:
+        context.destroy()
+    return ""
+
+
+@operation("cuda.memory")
+def _memory(world: World, peer: Peer, ordinal: str) -> str:
+    context = _context(world, peer, ordinal)
+    total, _, free, _ = nvml_calls.memory_seen(world, peer.pid, context.gpu)
+    # An MPS limit lowers what is free, and leaves the total alone.
+    return fields(max(0, min(free, _room_under_mps(world, context))), total)
+
+
+def _room_under_mps(world: World, context: Context) -> int:
+    return context.client.pinned.get(context.gpu, 1 << 70) + world.uncounted_mib * MIB - context.used
+
+
+@operation("cuda.allocate")
+def _allocate(world: World, peer: Peer, ordinal: str, size: str) -> str:
+    context, address = _context(world, peer, ordinal), next(_addresses)
+    if not int(size):
+        raise Refusal(INVALID_VALUE)
+    _charge(world, context, address, -(-int(size) // hardware.PAGE_BYTES) * hardware.PAGE_BYTES)
+    return str(address)
+
+
+@operation("cuda.allocate_managed")
+def _allocate_managed(world: World, peer: Peer, ordinal: str) -> str:
+    """No limit counts managed memory, and NVML credits it to nobody."""
+    address = next(_addresses)
+    _context(world, peer, ordinal).charge(address, 0, [])
+    return str(address)
+
+
+@operation("cuda.free")
+def _free(world: World, peer: Peer, ordinal: str, address: str) -> str:
+    context = _context(world, peer, ordinal)
+    if not int(address) or int(address) not in context.blocks:
+        raise Refusal(INVALID_VALUE)
+    context.free(int(address))
+    return ""
+
+
+@operation("cuda.check")
+def _check(world: World, peer: Peer, ordinal: str) -> str:
+    _context(world, peer, ordinal)
+    return ""
+
+
+@operation("cuda.launch")
+def _launch(world: World, peer: Peer, ordinal: str) -> str:
+    context = _context(world, peer, ordinal)
+    context.launches += 1
+    context.worked_until = float("inf")
+    return ""
+
+
+@operation("cuda.synchronize")
+def _synchronize(world: World, peer: Peer, ordinal: str) -> str:
+    context = _context(world, peer, ordinal)
+    context.worked_until = min(context.worked_until, time.monotonic())
+    return ""
+
+
+def _charge(world: World, context: Context, address: int, size: int) -> None:
+    client, gpu = context.client, context.gpu
+    budgets = world.budgets(client.pid, gpu)
+    cause = None
+    if not world.rigged and size > _room_under_mps(world, context):
+        cause = "pinned_limit"
+    elif not world.rigged and any(b.hard is not None and b.used + size > b.hard for b in budgets):
+        cause = "cgroup_limit"
+    elif size > gpu.free:
+        if budgets and budgets[0].used + size <= budgets[0].soft and not world.rigged:
+            _reclaim(world, client, gpu, size)
+        cause = "device_full" if size > gpu.free else None
+    if cause:
+        gpu.note("out_of_memory", client, cause=cause, mib=size // MIB)
+        raise Refusal(OUT_OF_MEMORY)
+    context.charge(address, size, budgets)
+
+
+def _reclaim(world: World, requester: Client, gpu: Gpu, size: int) -> None:
+    """End borrowers, oldest first, until `size` fits.
+
+    Whether the vendor's daemon can end a process that never contacted it is not known. This one cannot.
+    """
+    daemon = requester.daemon
+    if daemon is None or not daemon.evicts:
+        return
+    for context in list(gpu.contexts):
+        victim = context.client
+        budget = next(iter(world.budgets(victim.pid, gpu)), None)
+        if (
+            size > gpu.free
+            and victim is not requester
+            and victim.daemon is daemon
+            and budget is not None
+            and budget.limited
+            and budget.used > budget.soft
+            and world.backend.notices_borrower(world.cgroup_of(victim.pid, gpu.node), gpu)
+        ):
+            gpu.note("evicted", victim, requester=requester.pid)
+            # The manual says that evictions are logged, but not in what words.
+            who = f"client {victim.pid}" if daemon.switches["audit_log"] else "a client"
+            daemon.log(f"memacct: evicted {who} from device {gpu.uuid}: over its soft limit")
+            victim.end(mps.TERMINATED)

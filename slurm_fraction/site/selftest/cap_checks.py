@@ -1,0 +1,176 @@
+"""Checks of cgroup limits and MPS v3, which the `hard` level rests on. See `runner.CHECKS` for the claims."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.config import SmPartition
+from slurm_fraction.nvidia.client import STEP_MIB, Client
+from slurm_fraction.nvidia.cuda import CLIENT_TERMINATED
+from slurm_fraction.nvidia.nvml import NO_LIMIT, Limit, NvmlError
+from slurm_fraction.nvidia.trial import CONTEXT_MIB
+from slurm_fraction.site.selftest.bench import LIMIT_MIB, MANAGED_MIB, OVER_HALF_MIB, Bench, require
+from slurm_fraction.site.selftest.limit_checks import (
+    excess_when_full,
+    managed_past_limit,
+    require_first_device,
+)
+from slurm_fraction.site.selftest.mps_checks import SM_PCT, require_ceiling, require_limit, summed
+
+_STRICT = Limit(LIMIT_MIB, LIMIT_MIB)
+_SERVER, _NAMESPACE = "selftest", "j1"
+
+
+def cap(bench: Bench) -> str:
+    held = require_limit(bench.task(bench.job(bench.parent_cgroup(), _STRICT)))
+    return f"got {held} of {LIMIT_MIB} MiB, under {bench.cgroups.controller()}"
+
+
+def cap_summed(bench: Bench) -> str:
+    job = bench.job(bench.parent_cgroup(), _STRICT)
+    first, second = bench.task(job), bench.task(job)
+    require(summed(first, second) == "summed", f"two steps took {OVER_HALF_MIB} MiB each under {LIMIT_MIB}")
+    require(first.error() is None, "the first step was harmed")
+    return ""
+
+
+def cap_shown(bench: Bench) -> str:
+    total = bench.task(bench.job(bench.parent_cgroup(), _STRICT)).info().total_mib
+    require(total == LIMIT_MIB, f"a task sees {total} MiB under a cap of {LIMIT_MIB}")
+    return ""
+
+
+def cap_cleared(bench: Bench) -> str:
+    parent = bench.parent_cgroup()
+    bench.cgroups.clear(bench.job(parent, _STRICT), [bench.device])
+    require(not bench.device.limit(parent).soft_mib, "the parent kept the job's reservation")
+    # The kernel is likely to put these where the removed cgroups were.
+    for number in range(8):
+        later = bench.cgroup(parent, f"later_{number}")
+        require((found := bench.device.limit(later)) == NO_LIMIT, f"a new cgroup started with {found}")
+    require(bench.task(later).takes(LIMIT_MIB + STEP_MIB), "a process in a new cgroup met a limit")
+    return ""
+
+
+def cap_without_controller(bench: Bench) -> str:
+    group = bench.cgroup(bench.parent_cgroup(), "bare")
+    try:
+        bench.device.set_limit(group, _STRICT)
+    except NvmlError:
+        return "refused"
+    bench.callback(bench.device.set_limit, group, NO_LIMIT)
+    enforced = not bench.client(cgroup=group).takes(LIMIT_MIB + STEP_MIB)
+    return "accepted and enforced" if enforced else "accepted, but not enforced"
+
+
+def managed_memory(bench: Bench) -> str:
+    job = bench.job(bench.parent_cgroup(), Limit(MANAGED_MIB, MANAGED_MIB))
+    return managed_past_limit(bench, bench.task(job))
+
+
+def cap_full(bench: Bench) -> str:
+    return excess_when_full(bench, bench.task(bench.job(bench.parent_cgroup(), _STRICT)))
+
+
+def _contend(bench: Bench, borrower_meets_mps: bool) -> tuple[Client, bool]:
+    """Fill the GPU with borrowed memory. Return the borrower, and whether a newcomer got its guarantee."""
+    parent, pipes = bench.parent_cgroup(), bench.mps3().daemon.pipe_dir
+    ceiling = bench.device.usable_mib - 256
+    borrower = bench.task(
+        bench.job(parent, Limit(CONTEXT_MIB, ceiling)), pipes if borrower_meets_mps else None
+    )
+    require(borrower.takes(borrower.info().free_mib - CONTEXT_MIB), "a job could not borrow idle memory")
+    return borrower, bench.task(bench.job(parent, _STRICT), pipes).takes(LIMIT_MIB - CONTEXT_MIB)
+
+
+def eviction(bench: Bench) -> str:
+    borrower, served = _contend(bench, borrower_meets_mps=True)
+    require(served, "the newcomer ran out of memory within its guarantee")
+    require(
+        (code := borrower.error()) == CLIENT_TERMINATED, f"the borrower's next call gave {code or 0}, not 810"
+    )
+    return ""
+
+
+def eviction_of_stranger(bench: Bench) -> str:
+    return "yes" if _contend(bench, borrower_meets_mps=False)[1] else "no"
+
+
+def _namespace(bench: Bench, sm_pct: int | None, mib: int | None) -> Path:
+    mps = bench.mps3()
+    mps.create_server(_SERVER, [bench.device.uuid])
+    mps.ensure_namespace(_SERVER, _NAMESPACE, sm_pct, mib)
+    return mps.namespace_dir(_SERVER, _NAMESPACE)
+
+
+def namespace_ceiling(bench: Bench) -> str:
+    wish = {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "100"}
+    return require_ceiling(bench, bench.client(_namespace(bench, SM_PCT, None), env=wish))
+
+
+def namespace_number(bench: Bench) -> str:
+    return require_first_device(bench, _namespace(bench, None, None))
+
+
+def namespace_user(bench: Bench) -> str:
+    user = bench.user
+    return require_ceiling(bench, bench.client(_namespace(bench, SM_PCT, None), user=user))
+
+
+def user_cannot_command(bench: Bench) -> str:
+    user, pipes = bench.user, _namespace(bench, SM_PCT, None)
+    # A job can reach the main socket, and its own namespace's.
+    sockets = (pipes.parents[1], pipes)
+    raising = ("namespace", "set", _NAMESPACE, f"--server={_SERVER}", "--active-thread-percentage=100")
+    for socket in sockets:
+        bench.command_as_user(socket, *raising)
+    neighbour = bench.client(pipes)
+    require_ceiling(bench, neighbour)
+    for socket in sockets:
+        bench.command_as_user(socket, "client", "terminate", str(neighbour.pid))
+    require(neighbour.error() is None, f"{user.pw_name} ended another user's client")
+    return ""
+
+
+def v3_error(bench: Bench) -> str:
+    try:
+        said = bench.mps3().daemon.command("server", "get", "absent", "status")
+    except CommandError as error:
+        return str(error).partition("` ")[2]
+    return f"exited 0: {said}"
+
+
+def namespace_limit_scope(bench: Bench) -> str:
+    pipes = _namespace(bench, None, LIMIT_MIB)
+    return summed(bench.client(pipes), bench.client(pipes))
+
+
+def cap_under_mps(bench: Bench) -> str:
+    job = bench.job(bench.parent_cgroup(), _STRICT)
+    require_limit(bench.task(job, _namespace(bench, None, None)))
+    return ""
+
+
+def weights(bench: Bench) -> str:
+    mps = bench.mps3(weights=True)
+    mps.set_timeslice("medium")
+    for server, percent in (("light", 25), ("heavy", 100)):
+        mps.create_server(server, [bench.device.uuid])
+        mps.weigh_server(server, percent)
+        client = bench.client(mps.namespace_dir(server, "default"))
+        client.info()
+        require(client.pid in mps.clients(server, "default"), "a process did not join its weighted server")
+    return "read back; their effect on speed is not measured"
+
+
+def partition(bench: Bench) -> str:
+    mps, uuid = bench.mps3(weights=True), bench.device.uuid
+    mps.create_server(_SERVER, [uuid])
+    mps.ensure_partition(_SERVER, uuid, SmPartition("part", chunks=1))
+    mps.ensure_namespace(_SERVER, _NAMESPACE, None, None)
+    mps.bind_partition(_SERVER, _NAMESPACE, uuid, "part")
+    allowed = bench.client(mps.namespace_dir(_SERVER, _NAMESPACE)).info().sm_count
+    whole = bench.client().info().sm_count
+    require(allowed < whole, f"a client of one chunk sees all {whole} SMs")
+    return f"one chunk gave {allowed} of {whole} SMs"

@@ -1,0 +1,1 @@
+"""What any user can ask: status, report and the metrics."""

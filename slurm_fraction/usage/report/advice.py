@@ -1,0 +1,63 @@
+"""How much memory a job should ask for next time. Where the record leaves doubt, there is no advice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from slurm_fraction.core.record import UNSEEN_MIB, Record
+
+#: Suggestions leave this much above the peak, which sampling may have missed part of.
+HEADROOM_PCT = 15
+# Notebooks and servers end by being cancelled. A job that is cancelled sooner was probably a mistake.
+_SERVED_SECONDS = 600
+
+
+def of_all_runs(records: Sequence[Record], *, every_run: bool) -> Record:
+    """The last run's record with the worst of them all. `every_run` says that no run is missing."""
+    ends = {record.end for record in records}
+    least = max(record.least_mib for record in records)
+    known = every_run and all(r.peak_mib is not None and r.end not in (None, "lost") for r in records)
+    worst = records[-1]._replace(
+        limit_mib=max(record.limit_mib for record in records),
+        peak_mib=least if known else None,
+        end=next((end for end in ("over_limit", "evicted") if end in ends), records[-1].end),
+        extra="",
+    )
+    return worst.plus(
+        seen_mib=least,
+        oom=1 if any(record.oom for record in records) else None,
+        starved=1 if any(record.starved for record in records) else None,
+    )
+
+
+def _ran_out(record: Record, state: str) -> bool:
+    """Whether the job's use shows where it was stopped, rather than what it needs."""
+    if record.end == "over_limit" or record.oom:
+        return True
+    return state == "FAILED" and record.least_mib * 10 >= record.limit_mib * 9
+
+
+def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) -> int | None:
+    """The guarantee to ask for: 0 for no GPU, None for no advice.
+
+    Only a job that got to do its work, and whose peak is known, shows that less is enough.
+    """
+    _, _, _, req, limit, peak, _, _, end, _ = record
+    seen = record.least_mib if peak is None else peak
+    fits = -(-max(seen * (100 + HEADROOM_PCT), seen and (seen + UNSEEN_MIB) * 100) // 102400) * 1024
+    if fits < min_mib:
+        fits = min_mib
+    if record.starved and end != "over_limit":
+        return None
+    if _ran_out(record, state):
+        return max(fits, -(-limit * 3 // 2048) * 1024)
+    if end == "evicted":
+        return max(fits, limit if peak is None else req)
+    served = state == "CANCELLED" and (elapsed_s or 0) >= _SERVED_SECONDS
+    if peak is None or end != "ok" or not (served or state in ("COMPLETED", "TIMEOUT", "")):
+        return None
+    if peak == 0:
+        return 0
+    # A job that could burst, and came near its guarantee, may have passed it between two samples.
+    borrowed = peak > req or (fits > req and limit > req)
+    return fits if borrowed or fits * 10 <= req * 9 else req

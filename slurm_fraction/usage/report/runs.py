@@ -1,0 +1,124 @@
+"""From the rows of one job to its runs. A requeue starts another run, and a resize another row of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Optional
+
+from slurm_fraction.core.record import NOT_MEASURED, Record
+from slurm_fraction.usage.report.rows import CONTINUED, Row, completeness
+from slurm_fraction.usage.report.selection import UNFINISHED
+
+#: A stretch of a run in which it kept its size: its start, its seconds and the GPUs that it held.
+Span = tuple[Optional[int], Optional[int], Optional[float]]
+
+
+class Run(NamedTuple):
+    rows: list[Row]
+    #: None if nothing shows that the run held a fraction.
+    record: Record | None
+    #: Whether its size had to be worked out from its shards.
+    from_shards: bool = False
+
+    def spans(self, record: Record) -> list[Span]:
+        nodes = record.number("nodes") or self.rows[0].nodes or 1
+        listed = [
+            int(text)
+            for text in (record.text("resized") or "").split(",")
+            if text.isdecimal() and len(text) < 10
+        ]
+        spans: list[Span] = []
+        previous_end = 0
+        for at, row in enumerate(self.rows, -len(self.rows)):
+            start, seconds = row.start, row.seconds
+            if seconds is not None:
+                # After a resize, Start is still the run's, and Submit is the moment of the resize.
+                end = (start or 0) + seconds
+                resized_at = row.submit if nodes > 1 and start and row.submit and row.submit <= end else 0
+                begin = min(max(start or 0, previous_end, resized_at), end)
+                start, seconds, previous_end = start and begin, end - begin, end
+            held = row.nodes or (listed[at] if -at <= len(listed) else None if spans else nodes)
+            # Only a record that counts its nodes says how many GPUs each of them holds.
+            scales = len(self.rows) > 1 or record.number("nodes")
+            spans.append((start, seconds, (held and record.gpus * held / nodes) if scales else record.gpus))
+        return spans
+
+
+def may_have_more(rows: Sequence[Row]) -> bool:
+    """Whether rows of this job that are yet to be seen could change what these say."""
+    row = rows[0]
+    record = row.record
+    return (
+        len(rows) > 1
+        or row.state in CONTINUED
+        or row.earlier is not None
+        or record is None
+        or record.end is None
+        or ";restarts=" in record.extra
+        or ";nodes=" in record.extra
+    )
+
+
+def runs_of(rows: Sequence[Row], shard_mib: int) -> tuple[list[Run], list[Record]]:
+    """The runs that started, oldest first, and the records of runs that have no row here."""
+    groups = list(_grouped(row for row in _in_order(rows) if not row.never_started))
+    starts = {group[0].start for group in groups}
+    owns = [_own_record(group, starts) for group in groups]
+    # A file that was saved in another time zone has every start off by the same amount.
+    shifts = (own.run[0] - g[0].start for g, own in zip(groups, owns) if own and own.run[0] and g[0].start)
+    shift = next((shift for shift in shifts if shift % 900 == 0), 0)
+    found = [record for row in rows for record in (row.record, *(row.earlier or ())) if record]
+    pool = {record.run: record for record in sorted(found, key=completeness) if record.run[0]}
+    records = [max(own, pool.pop(own.run, None), key=completeness) if own else None for own in owns]
+    waiting: dict[int | None, list[Record]] = {}
+    for (start, restarts), record in sorted(pool.items(), reverse=True):
+        waiting.setdefault(restarts if None in starts else start, []).append(record)
+    runs = []
+    for at, (group, best) in enumerate(zip(groups, records)):
+        start = group[0].start
+        carried = (waiting.get(start) or waiting.get(start + shift)) if start else waiting.get(at)
+        if carried and not (best and best.run[0]):
+            best = carried.pop()
+        runs.append(Run(group, best) if best else _without_record(group, found, shard_mib))
+    return runs, [record for records in waiting.values() for record in records]
+
+
+def _in_order(rows: Sequence[Row]) -> Sequence[Row]:
+    """A spreadsheet may have sorted them otherwise."""
+    if any(row.start is None or row.seconds is None for row in rows):
+        return rows
+    return sorted(rows, key=lambda row: ((row.start or 0) + (row.seconds or 0), row.submit or 0))
+
+
+def _grouped(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    group = []
+    for row in rows:
+        group.append(row)
+        if row.state != "RESIZING":
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _own_record(group: list[Row], starts: set[int | None]) -> Record | None:
+    """A write that is overtaken by a requeue leaves a run's record on the next run's row for a while."""
+    last = group[-1]
+    start = last.record and last.record.number("run")
+    if start and start != group[0].start and (start in starts or last.state in UNFINISHED):
+        return None
+    return last.record
+
+
+def _without_record(group: list[Row], others: Sequence[Record], shard_mib: int) -> Run:
+    """What the run held is taken from another run of its job, or else from its shards."""
+    first = group[0]
+    if others:
+        mode, _, gpus, req, limit = others[-1][:5]
+        sizes = {key: others[-1].number(key) for key in ("sm_max", "weight", "gpu_mib", "nodes")}
+        return Run(group, Record(mode, NOT_MEASURED, gpus, req, limit).plus(**sizes))
+    if not first.shards:
+        return Run(group, None)
+    nodes = first.nodes or 1
+    mib = first.shards * shard_mib // nodes
+    return Run(group, Record(NOT_MEASURED, NOT_MEASURED, nodes, mib, mib), from_shards=True)

@@ -1,0 +1,260 @@
+"""From sacct, or a file of its output, to a stream of `Usage`, in bounded memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+from slurm_fraction.core.record import Record
+from slurm_fraction.slurm.accounting import Accounting
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.sacct_table import SacctTable
+from slurm_fraction.text import terminal
+from slurm_fraction.usage.report import advice
+from slurm_fraction.usage.report.rows import COLUMNS, Row, Rows
+from slurm_fraction.usage.report.runs import Span, may_have_more, runs_of
+from slurm_fraction.usage.report.selection import UNFINISHED, Selection
+from slurm_fraction.usage.report.usage import Usage, finding_of, in_blocks
+
+_QUICK_BYTES = 4 << 20
+#: Every job waits for this many others, in case it has another row. One that seems to waits longer.
+_LOOK_AHEAD = 500
+#: What the waiting rows may take, in bytes. Past that, their jobs are reported as they stand.
+_MOST_HELD = 200 << 20
+_JOBS_PER_LOOK_UP = 1000
+_ADDRESS = re.compile(r"[1-9][0-9]*([_+][0-9]+)?")
+
+#: By cluster, job id and user. Ids wrap round.
+Jobs = dict[tuple[str, str, str], list[Row]]
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    #: The least that the site lets a job ask for.
+    min_mib: int
+    #: The size of a shard, for runs without a record.
+    shard_mib: int
+    #: What a GPU offers, for records that do not say.
+    gpu_mib: int | None = None
+    trust_comment: bool = False
+
+
+class Source:
+    """Iterate once; the counts are complete afterwards.
+
+    `look_up` gives every row of some jobs. Without it the stream is a saved file, which nothing has filtered.
+    """
+
+    def __init__(
+        self,
+        stream: BinaryIO,
+        name: str,
+        selection: Selection,
+        assume: Assumptions,
+        look_up: Callable[[list[str]], list[Row]] | None = None,
+    ) -> None:
+        table = SacctTable(stream, name)
+        self._tests = [] if look_up else selection.row_tests(table)
+        self._rows = Rows(table, selection, trust_comment=assume.trust_comment)
+        self._stream, self._selection, self._look_up = stream, selection, look_up
+        self.assume, self.skipped = assume, self._rows.skipped
+        #: How many runs have been read, how many of them have no record, and how many have no certain length.
+        self.jobs = self.sized_from_shards = self.ambiguous = 0
+
+    @property
+    def first_problem(self) -> str | None:
+        return self._rows.first_problem
+
+    def __iter__(self) -> Iterator[Usage]:
+        return in_blocks(self._with_progress())
+
+    def _with_progress(self) -> Iterator[Usage]:
+        stream = self._stream
+        size = _size(stream)
+        if size is not None and size < _QUICK_BYTES:
+            yield from self._usages(self._rows.read(self._tests, lambda: None))
+            return
+        with terminal.progress("Reading jobs", size) as show:
+            yield from self._usages(self._rows.read(self._tests, lambda: show(stream.tell() if size else 0)))
+
+    def _usages(self, rows: Iterator[Row]) -> Iterator[Usage]:
+        """sacct lists rows by their submission, so a requeued job's may be far apart."""
+        recent: Jobs = {}
+        held: Jobs = {}
+        size = 0
+        for row in in_blocks(rows):
+            key = (row.cluster, row.job_id, row.user)
+            if key in recent or key in held or row.earlier:
+                (held.get(key) or recent.setdefault(key, [])).append(row)
+                size += _bytes(row)
+            else:
+                recent[key] = [row]
+            if len(recent) == 2 * _LOOK_AHEAD:
+                for key in list(islice(recent, _LOOK_AHEAD)):
+                    job = recent.pop(key)
+                    if may_have_more(job):
+                        held[key] = job
+                        size += _bytes(job[0])
+                    elif usage := self._of_lone_row(job[0]):
+                        yield usage
+            if size > _MOST_HELD:
+                yield from self._of_jobs({**held, **recent})
+                held, recent, size = {}, {}, 0
+        yield from self._of_jobs({**held, **recent})
+
+    def _of_lone_row(self, row: Row) -> Usage | None:
+        """A shortcut for most jobs: one row, with its finished record."""
+        _, _, _, _, _, state, _, start, seconds, record, _, _, never_started, _ = row
+        if record is None or never_started or state in UNFINISHED:
+            return next(self._of_job([row], [row]), None)
+        advised = advice.next_mib(record, state, seconds, self.assume.min_mib)
+        return self._usage(row, row, record, ((start, seconds, record.gpus),), record, advised)
+
+    def _of_jobs(self, jobs: Jobs) -> Iterator[Usage]:
+        """A job's other rows may lie outside what sacct was asked for, and are then looked up."""
+        whole: Jobs = defaultdict(list)
+        if self._look_up:
+            ids = sorted(
+                {key[1] for key, rows in jobs.items() if may_have_more(rows) and _ADDRESS.fullmatch(key[1])}
+            )
+            for first in range(0, len(ids), _JOBS_PER_LOOK_UP):
+                for row in self._look_up(ids[first : first + _JOBS_PER_LOOK_UP]):
+                    whole[row.cluster, row.job_id, row.user].append(row)
+        for key, rows in jobs.items():
+            yield from self._of_job(whole.get(key, rows), rows)
+
+    def _of_job(self, rows: Sequence[Row], asked_for: Sequence[Row]) -> Iterator[Usage]:
+        runs, rowless = runs_of(rows, self.assume.shard_mib)
+        submits = {row.submit for row in asked_for}
+        for row in asked_for:
+            if (
+                row.never_started
+                and not runs
+                and self._selection.admits(row.state, row.start or row.submit, 0)
+            ):
+                self.skipped.never_started += 1
+        records = sorted(rowless, key=lambda record: record.run) + [run.record for run in runs if run.record]
+        basis = advised = None
+        if runs and records:
+            last = runs[-1].rows[-1]
+            basis = advice.of_all_runs(records, every_run=len(records) > max(r.run[1] for r in records))
+            advised = advice.next_mib(basis, last.state, last.seconds, self.assume.min_mib)
+        for run in runs:
+            first, last = run.rows[0], run.rows[-1]
+            if not any(row.submit in submits for row in run.rows):
+                continue
+            if run.record and basis:
+                if usage := self._usage(first, last, run.record, run.spans(run.record), basis, advised):
+                    self.sized_from_shards += run.from_shards
+                    yield usage
+            elif self._selection.admits(last.state, first.start, first.seconds):
+                self.skipped.other += 1
+
+    def _usage(
+        self, first: Row, last: Row, record: Record, spans: Sequence[Span], basis: Record, advised: int | None
+    ) -> Usage | None:
+        """What a run held within the period. None if the selection leaves it out."""
+        job_id, name, user, account, _, _, submit, start, _, _, _, _, _, ambiguous = first
+        selection, state = self._selection, last.state
+        elapsed, gpu_seconds = _totals(spans)
+        filtered = selection.filters_runs
+        if filtered and not selection.admits(state, start, elapsed):
+            return None
+        if state in UNFINISHED and not (selection.until and elapsed is not None):
+            self.skipped.running += 1
+            return None
+        wait = (start - submit if start > submit else 0) if start and submit else None
+        if filtered and start:
+            clipped = [
+                (begin, selection.within(begin or start, length), gpus) for begin, length, gpus in spans
+            ]
+            elapsed, gpu_seconds = _totals(clipped)
+            start = max(start, selection.since or 0)
+        gpu_mib = record.number("gpu_mib") or self.assume.gpu_mib
+        self.jobs += 1
+        self.ambiguous += ambiguous or last.ambiguous
+        values = (
+            job_id,
+            name,
+            user,
+            account,
+            state,
+            start,
+            elapsed,
+            wait,
+            record,
+            (record.req_mib / gpu_mib if record.req_mib < gpu_mib else 1) if gpu_mib else None,
+            None if gpu_seconds is None else gpu_seconds / 3600,
+            finding_of(record),
+            advised,
+            gpu_mib,
+            basis,
+        )
+        return tuple.__new__(Usage, values)
+
+
+def _totals(spans: Sequence[Span]) -> tuple[int | None, float | None]:
+    """The seconds, and the seconds times the GPUs. Each is None unless every span has it."""
+    elapsed = 0
+    gpu_seconds: float | None = 0
+    for _, seconds, gpus in spans:
+        if seconds is None:
+            return None, None
+        elapsed += seconds
+        gpu_seconds = None if gpus is None or gpu_seconds is None else gpu_seconds + seconds * gpus
+    return elapsed, gpu_seconds
+
+
+def _bytes(row: Row) -> int:
+    """Roughly what keeping a row costs."""
+    texts = "".join((*row[:6], row.tres or "", *(r.extra for r in (row.record, *(row.earlier or ())) if r)))
+    return sys.getsizeof(texts) + 1000 * (1 + len(row.earlier or ()))
+
+
+@contextlib.contextmanager
+def from_file(path: Path, selection: Selection, assume: Assumptions) -> Iterator[Source]:
+    """Read saved `sacct -P` output. `-` is standard input."""
+    if str(path) == "-":
+        yield Source(sys.stdin.buffer, "standard input", selection, assume)
+    else:
+        with path.open("rb") as stream:
+            yield Source(stream, str(path), selection, assume)
+
+
+@contextlib.contextmanager
+def from_sacct(slurm: SlurmClient, selection: Selection, assume: Assumptions) -> Iterator[Source]:
+    """Ask sacct. Its output goes through a file, so memory stays flat however much there is."""
+    columns = [*COLUMNS, *(["Comment"] if assume.trust_comment else [])]
+
+    def export(wanted: Selection, stream: BinaryIO) -> None:
+        Accounting(slurm).export(columns, wanted.sacct_flags(), stream)
+        stream.seek(0)
+
+    def look_up(ids: list[str]) -> list[Row]:
+        wanted = Selection(jobs=",".join(ids), clusters=selection.clusters, allusers=True)
+        with tempfile.TemporaryFile() as stream:
+            export(wanted, stream)
+            rows = Rows(SacctTable(stream, "sacct"), wanted, trust_comment=assume.trust_comment)
+            return list(rows.read([], lambda: None))
+
+    with tempfile.TemporaryFile() as stream:
+        with terminal.progress("Asking sacct"):
+            export(selection, stream)
+        yield Source(stream, "sacct", selection, assume, look_up)
+
+
+def _size(stream: BinaryIO) -> int | None:
+    """None for a pipe."""
+    try:
+        return os.fstat(stream.fileno()).st_size or None
+    except OSError:
+        return None

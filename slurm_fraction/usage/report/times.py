@@ -1,0 +1,56 @@
+"""When a row of sacct's output started and how long it lasted, also across a change of the clocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Optional
+
+from slurm_fraction.core.record import Record
+from slurm_fraction.slurm.sacct_table import RepeatedTime, parse_duration, parse_time
+
+#: The submission, the start, the length in seconds, and whether a repeated hour has left that in doubt.
+Times = tuple[Optional[int], Optional[int], Optional[int], bool]
+
+
+def times_of(texts: Sequence[str], record: Record | None) -> Times:
+    """Read Start, Submit, End, Elapsed and Suspended, of which any may be empty. ValueError for a bad one.
+
+    A suspended job keeps its GPU memory, so that time counts, although Elapsed leaves it out.
+    """
+    start_text, submit_text, end_text, elapsed_text, suspended_text = texts
+    start, submit, end = parse_time(start_text), parse_time(submit_text), parse_time(end_text)
+    repeated = type(start) is RepeatedTime or type(end) is RepeatedTime or type(submit) is RepeatedTime
+    if start and end and not repeated:
+        return submit, start, end - start if end >= start else None, False
+    elapsed = parse_duration(elapsed_text) + parse_duration(suspended_text or "0") if elapsed_text else None
+    if not (start and repeated):
+        return submit, start, elapsed, False
+    return _decided(submit, start, end, elapsed, record.number("run") if record else None)
+
+
+def _decided(submit: int | None, start: int, end: int | None, elapsed: int | None, run: int | None) -> Times:
+    """Choose among the readings of local times in an hour that the clocks repeated."""
+    evidence: list[Callable[[int, int, int], bool]] = [
+        lambda submit, start, end: start <= end,
+        lambda submit, start, end: start == run,
+        lambda submit, start, end: end - start == elapsed,
+        lambda submit, start, end: submit <= start,
+    ]
+    choices = list(product(_readings(submit), _readings(start), _readings(end)))
+    for test in evidence:
+        choices = [choice for choice in choices if test(*choice)] or choices
+    waits = {start - submit for submit, start, _ in choices}
+    lengths = {end - start for _, start, end in choices if end >= start}
+    seconds = min(lengths) if len(lengths) == 1 else elapsed
+    submit, start, _ = choices[0]
+    return (
+        submit if submit and len(waits) == 1 else None,
+        start,
+        seconds,
+        seconds is None and len(lengths) > 1,
+    )
+
+
+def _readings(moment: int | None) -> list[int]:
+    return [int(moment), moment.later] if isinstance(moment, RepeatedTime) else [moment or 0]

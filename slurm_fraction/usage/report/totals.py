@@ -1,0 +1,176 @@
+"""Sums over jobs, in constant space. A mean leaves out the jobs whose figure was not measured."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.usage.report.usage import EVICTED, IDLE, LOST, OVER_LIMIT, UNMEASURED, Usage, in_blocks
+
+By = Literal["job", "user", "account"]
+
+_MOST_GROUPS = 100_000
+# Means are weighted by time held. A job of no known length still counts, as one second.
+_LEAST_HOURS = 1 / 3600
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+@dataclass
+class Totals:
+    jobs: int = 0
+    #: The jobs whose time held is known, and its sums.
+    timed_jobs: int = 0
+    held_sum: float = 0
+    spare_sum: float = 0
+    idle_jobs: int = 0
+    idle_sum: float = 0
+    stopped_jobs: int = 0
+    unmeasured_jobs: int = 0
+    oom_jobs: int = 0
+    #: The jobs whose share of a GPU is known, and those whose saving is.
+    sized_jobs: int = 0
+    saving_jobs: int = 0
+    saved_sum: float = 0
+    waits: int = 0
+    wait_sum: int = 0
+    wait_max: int = 0
+    peak_weight: float = 0
+    peak_sum: float = 0
+    req_sum: float = 0
+    sm_weight: float = 0
+    sm_sum: float = 0
+    sized_sm_sum: float = 0
+    sized_sm_share: float = 0
+
+    def add(self, usage: Usage) -> None:
+        _, _, _, _, _, _, _, wait, record, share, hours, finding, advised, _, _ = usage
+        _, _, _, req, _, peak, _, sm, _, _ = record
+        weight = hours or _LEAST_HOURS
+        self.jobs += 1
+        if hours is not None:
+            self.timed_jobs += 1
+            self.held_sum += hours * req / 1024
+            if advised is not None and advised < req:
+                self.spare_sum += hours * (req - advised) / 1024
+        if finding == IDLE:
+            self.idle_jobs += 1
+            self.idle_sum += usage.gib_hours or 0
+        elif finding:
+            self.stopped_jobs += finding in (OVER_LIMIT, EVICTED)
+            self.unmeasured_jobs += finding in (LOST, UNMEASURED)
+            self.oom_jobs += record.oom
+        if wait is not None:
+            self.waits += 1
+            self.wait_sum += wait
+            if wait > self.wait_max:
+                self.wait_max = wait
+        if peak is not None:
+            self.peak_weight += weight
+            self.peak_sum += weight * peak
+            self.req_sum += weight * req
+        if sm is not None:
+            self.sm_weight += weight
+            self.sm_sum += weight * sm
+        if share is not None:
+            self.sized_jobs += 1
+            if (saved := usage.gpu_hours_saved) is not None:
+                self.saving_jobs += 1
+                self.saved_sum += saved
+            if sm is not None:
+                self.sized_sm_sum += weight * sm
+                self.sized_sm_share += weight * share
+
+    @classmethod
+    def of_all(cls, groups: Iterable[Totals]) -> Totals:
+        total = cls()
+        for group in groups:
+            for key, value in vars(group).items():
+                so_far = getattr(total, key)
+                setattr(total, key, max(so_far, value) if key == "wait_max" else so_far + value)
+        return total
+
+    def _if_timed(self, total: float) -> float | None:
+        return total if self.timed_jobs or not self.jobs else None
+
+    @property
+    def gib_hours(self) -> float | None:
+        return self._if_timed(self.held_sum)
+
+    @property
+    def spare_gib_hours(self) -> float | None:
+        return self._if_timed(self.spare_sum)
+
+    @property
+    def idle_gib_hours(self) -> float | None:
+        return self._if_timed(self.idle_sum)
+
+    @property
+    def req_mib(self) -> float | None:
+        return _ratio(self.req_sum, self.peak_weight)
+
+    @property
+    def peak_mib(self) -> float | None:
+        return _ratio(self.peak_sum, self.peak_weight)
+
+    @property
+    def peak_pct(self) -> float | None:
+        return _ratio(100 * self.peak_sum, self.req_sum)
+
+    @property
+    def sm_pct(self) -> float | None:
+        return _ratio(self.sm_sum, self.sm_weight)
+
+    @property
+    def sm_of_share_pct(self) -> float | None:
+        return _ratio(self.sized_sm_sum, self.sized_sm_share)
+
+    @property
+    def gpu_hours_saved(self) -> float | None:
+        return self.saved_sum if self.saving_jobs else None
+
+    @property
+    def mean_wait_s(self) -> float | None:
+        return _ratio(self.wait_sum, self.waits)
+
+    @property
+    def max_wait_s(self) -> int | None:
+        return self.wait_max if self.waits else None
+
+
+class Summary:
+    """The totals of each user or account, and of all, gathered as the jobs pass by."""
+
+    def __init__(self, by: By) -> None:
+        self.by = by
+        self._groups: defaultdict[str, Totals] = defaultdict(Totals)
+
+    def passing(self, usages: Iterable[Usage]) -> Iterator[Usage]:
+        return in_blocks(self._adding(usages))
+
+    def _adding(self, usages: Iterable[Usage]) -> Iterator[Usage]:
+        groups, by_account = self._groups, self.by == "account"
+        for usage in usages:
+            groups[usage.account if by_account else usage.user].add(usage)
+            if len(groups) > _MOST_GROUPS:
+                noun = "accounts" if by_account else "users"
+                raise FractionError(f"the jobs have more than the limit of {_MOST_GROUPS:,} {noun}")
+            yield usage
+
+    def take(self, usages: Iterable[Usage]) -> None:
+        for _ in self._adding(usages):
+            pass
+
+    @property
+    def groups(self) -> list[tuple[str, Totals]]:
+        """The biggest first."""
+        return sorted(self._groups.items(), key=lambda group: (-group[1].held_sum, group[0]))
+
+    @property
+    def total(self) -> Totals:
+        return Totals.of_all(totals for _, totals in self.groups)

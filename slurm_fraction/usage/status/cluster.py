@@ -1,0 +1,166 @@
+"""The cluster as the caller sees it. Only Slurm's commands are asked, so `PrivateData` holds by itself."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError, suggest
+from slurm_fraction.planner.heartbeat import Health, health
+from slurm_fraction.site.manifest import Manifest
+from slurm_fraction.slurm import queue, trial
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.queue import NodeState, Partition, QueuedJob
+from slurm_fraction.usage.status.gpus import Gpu, Site, gpus_of, holders
+from slurm_fraction.usage.status.offers import Room, accepted, rooms
+from slurm_fraction.usage.status.waiting import Wait, explain
+
+_HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "COMPLETING")
+
+
+@dataclass(frozen=True)
+class Focus:
+    job: str | None = None
+    partitions: str | None = None
+    nodelist: str | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    gpus: list[Gpu]
+    largest: list[Room]
+    #: The caller's waiting fractions, or everyone's for root, in order of priority.
+    waiting: list[Wait]
+    planner: Health | None
+    notes: list[str] = field(default_factory=list)
+
+
+def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
+    """`install` is the directory of the site's fraction.yaml, if this host has one."""
+    slurm = SlurmClient(config.paths.slurm_bin_dir if config else None)
+    site, notes = _site(config, install)
+    uid = os.getuid()
+    jobs = queue.jobs(slurm)
+    chosen = [job for job in jobs if _is(job, focus.job)] if focus.job else []
+    if focus.job and not any(job.state in (*_HOLDING, "PENDING") for job in chosen):
+        raise FractionError(
+            f"job {focus.job} is not in the queue, or not yours to see; "
+            f"if it has ended, try `slurm-fraction report -j {focus.job}`"
+        )
+    running = {job.id for job in jobs if job.state in _HOLDING and job.uses_gpus}
+    held = holders(jobs, queue.allocations(slurm, running), site, uid)
+    nodes = _nodes(slurm, uid)
+    if any("gpu_mem" in node.gres_names for node in nodes or ()):
+        site = replace(site, memory_name="vram")
+    gpus = [gpu for node in nodes or () for gpu in gpus_of(node, held, site)]
+    if nodes is None:
+        notes.append("This site hides its nodes from you (PrivateData), and so its GPUs.")
+    elif not nodes:
+        notes.append("No node has shards, so no GPU can be shared. `slurm-fraction configure` sets them up.")
+
+    if not focus.job:
+        chosen = [job for job in jobs if job.shard_types and uid in (0, job.uid)]
+    if focus.partitions:
+        chosen = [job for job in chosen if set(job.partitions) & set(focus.partitions.split(","))]
+    pending = (job for job in chosen if job.state == "PENDING")
+    waiting = explain(pending, None if nodes is None else gpus, time.time())
+
+    partitions = queue.partitions(slurm) if gpus else {}
+    if partitions is None:
+        partitions = {name: Partition(default=False, up=True) for gpu in gpus for name in gpu.partitions}
+    if focus.partitions and gpus:
+        names = _among(
+            focus.partitions.split(","), {name for gpu in gpus for name in gpu.partitions}, "partition"
+        )
+        partitions = {name: partition for name, partition in partitions.items() if name in names}
+        gpus = [gpu for gpu in gpus if names.intersection(gpu.partitions)]
+    if focus.nodelist and gpus:
+        names = _among(hostlist.expand(focus.nodelist), {gpu.node for gpu in gpus}, "node")
+        gpus = [gpu for gpu in gpus if gpu.node in names]
+    largest, refusals = _offers(slurm, rooms(gpus, partitions, site), partitions, site)
+    notes += refusals
+    if focus.job:
+        addresses = {job.address for job in chosen}
+        gpus = [gpu for gpu in gpus if any(job.job_id in addresses for job in gpu.jobs)]
+        if not gpus and not waiting:
+            notes.append(
+                f"Job {focus.job} is running{'' if nodes is None else ', on no GPU that can be shared'}."
+            )
+    notes += [f"{gpu.place} takes no fractions: {gpu.unfit}." for gpu in gpus if gpu.unfit]
+    if not all(gpu.exact for gpu in gpus):
+        notes.append("A size with + is a lower bound: this Slurm does not say which GPU holds a hidden job.")
+    return Status(gpus, largest, waiting, health(config) if config else None, notes)
+
+
+def _nodes(slurm: SlurmClient, uid: int) -> list[NodeState] | None:
+    """Where Slurm counts shards neither by GPU nor by node, hidden jobs may hold all of them."""
+    nodes = queue.nodes(slurm)
+
+    def uncounted(node: NodeState) -> bool:
+        return node.shards_taken is None and any(gpu.shards_taken is None for gpu in node.gpus)
+
+    if not (nodes and uid and any(map(uncounted, nodes)) and queue.hides_jobs(slurm)):
+        return nodes
+    return [replace(n, shards_taken=sum(g.shards for g in n.gpus)) if uncounted(n) else n for n in nodes]
+
+
+def _offers(
+    slurm: SlurmClient, found: list[Room], partitions: Mapping[str, Partition], site: Site
+) -> tuple[list[Room], list[str]]:
+    accounts = trial.other_accounts(slurm, os.getuid()) if found else {}
+    barred = [name for name in partitions if name in accounts and not accounts[name]]
+    found = [replace(r, account=accounts.get(r.partition)) for r in found if r.partition not in barred]
+    if barred and not found:
+        return [], [f"None of your accounts may use partition {', '.join(barred)}."]
+    try:
+        return accepted(found, partitions, site, partial(trial.refusal, slurm))
+    except CommandError as error:
+        return [], [f"No fraction is offered, because {error}."]
+
+
+def _site(config: Config | None, install: Path | None) -> tuple[Site, list[str]]:
+    settings = config or Config()
+    try:
+        manifest = Manifest.read(install) if install else None
+    except OSError:
+        manifest = None
+    modes = {
+        (node, gpu.partition(":")[0]): gpu.rpartition(":")[2]
+        for node, layout in (manifest.layout.items() if manifest else ())
+        for gpu in layout.split()
+    }
+    site = Site(manifest.shard_mib if manifest else settings.shard_mib, settings.min_size_mib, modes)
+    guess = (
+        f"This host has no fraction.yaml (see --config), so sizes assume shards of {site.shard_mib} MiB, "
+        "and a GPU whose mode is unknown counts as timeslice."
+    )
+    return site, [] if config else [guess]
+
+
+def _is(job: QueuedJob, wanted: str) -> bool:
+    """A bare id means every task or component. A task that still waits is found in its array's range."""
+    base, _, tasks = job.address.replace("+", "_").partition("_")
+    if wanted in (job.address, base, str(job.id)):
+        return True
+    array, _, task = wanted.partition("_")
+    spans = re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", tasks.partition("%")[0]) if "[" in tasks else []
+    return (
+        array == base
+        and task.isdecimal()
+        and any(int(task) in range(int(a), int(b or a) + 1, int(step or 1)) for a, b, step in spans)
+    )
+
+
+def _among(names: list[str], known: set[str], kind: str) -> set[str]:
+    if not known.intersection(names):
+        hint = suggest(names[0], known) if names and len(known) <= 20 else "see `sinfo -o '%P %N %G'`"
+        raise FractionError(f"no GPU can be shared in {kind} {hostlist.fold(names)}; {hint}")
+    return set(names)
