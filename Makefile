@@ -6,7 +6,7 @@ export VENV
 SHELL_SCRIPTS = $(shell grep -rlE '^\#! ?/(usr/)?bin/(env )?(ba)?sh' --exclude='*.py' --exclude='*.j2' \
 	.ci epilog.d etc prolog.d scripts gpu_kit/run)
 
-.PHONY: demo setup lint test test-matrix bench gpu-kit
+.PHONY: demo setup lint test test-matrix bench gpu-kit docs
 
 demo: setup
 	@PATH="$(abspath $(BIN)):$$PATH" scripts/demo
@@ -26,6 +26,9 @@ test: lint
 
 test-matrix: setup
 	scripts/test-matrix
+
+docs: setup
+	$(BIN)/python scripts/describe_commands.py >docs/commands.md
 
 gpu-kit: setup
 	scripts/build-gpu-kit

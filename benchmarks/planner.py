@@ -21,15 +21,15 @@ from slurm_fraction.planner.hold import HOLD_SECONDS
 from slurm_fraction.planner.live.decide import Switches, decide
 from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.planner.live.snapshot import Gres, Node, QueueEntry, Snapshot
-from slurm_fraction.planner.model import Job, Slot
+from slurm_fraction.planner.model import PlannedJob, Slot
 from slurm_fraction.planner.scheduler import Scheduler
 from slurm_fraction.planner.simulator import trace, views, workload
 from slurm_fraction.planner.simulator.pack import pack
 from slurm_fraction.planner.simulator.scenario import Scenario
 from slurm_fraction.planner.simulator.study import Setup, study_packing, study_replay
 from slurm_fraction.planner.simulator.workload import UNITS
-from slurm_fraction.slurm.jobs import Job as Allocation
-from slurm_fraction.slurm.queue import NodeGpu
+from slurm_fraction.slurm.lookup import SlurmJob as Allocation
+from slurm_fraction.slurm.nodes import NodeGpu
 
 LOADS = [1.18 + 0.005 * step for step in range(9)]
 #: The trace is nearly empty before this second.
@@ -41,7 +41,8 @@ RULES = ("first-fit", "best-fit", "fgd", "planner")
 def jobs(count, seed):
     entries = workload.with_generated_times(workload.generated_jobs(count, seed).entries, count, seed)
     return [
-        Job(e.name, e.shape, at, workload.usual_limit(e.timing.run), e.weight) for at, e in enumerate(entries)
+        PlannedJob(e.name, e.shape, at, workload.usual_limit(e.timing.run), e.weight)
+        for at, e in enumerate(entries)
     ]
 
 

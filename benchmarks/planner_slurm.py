@@ -22,7 +22,7 @@ from collections import defaultdict
 from support.cluster import start_cluster
 
 from slurm_fraction.core.request import Mode
-from slurm_fraction.planner.model import Job
+from slurm_fraction.planner.model import PlannedJob
 from slurm_fraction.planner.simulator import workload
 from slurm_fraction.planner.simulator.replay import Run, Task, measure, replay
 from slurm_fraction.planner.simulator.scenario import Scenario
@@ -56,7 +56,7 @@ def make_tasks(seed):
     tasks = []
     for entry, shape, length, submit in zip(entries, shapes, lengths, submits):
         minutes = next(limit for limit, longest in LIMITS.items() if length * scale <= longest)
-        tasks.append(Task(Job(entry.name, shape, submit, 60 * minutes, entry.weight), length * scale))
+        tasks.append(Task(PlannedJob(entry.name, shape, submit, 60 * minutes, entry.weight), length * scale))
     return tasks
 
 

@@ -22,7 +22,7 @@ from support.cluster import start_cluster, wait_for
 
 from slurm_fraction.node.accounting.publish import Publisher
 from slurm_fraction.node.accounting.spool import Spool
-from slurm_fraction.site.cluster import Cluster
+from slurm_fraction.slurm.client import SlurmClient
 
 TARGET_SECONDS = 10
 MANY_NODES, MANY_NODES_SECONDS = 100, 20
@@ -57,7 +57,7 @@ def delay_of_many_nodes(cluster) -> float:
         for node in run.nodes:
             spool = Spool(Path(scratch, node))
             spool.add(parts.part(run, node))
-            publisher = Publisher(spool, Cluster(slurm_conf=cluster.sandbox.slurm_conf), "AdminComment")
+            publisher = Publisher(spool, SlurmClient(slurm_conf=cluster.sandbox.slurm_conf), "AdminComment")
             threads.append(threading.Thread(target=publisher.run, args=[stop]))
         began = time.monotonic()
         cluster.run("scancel", job)

@@ -75,7 +75,7 @@ def _add_python(python: Path) -> None:
     unwanted = shutil.ignore_patterns("__pycache__", "build.py", "run")
     shutil.copytree(Path(__file__).parent, python / "gpu_kit", ignore=unwanted)
     # The host may have no compiler.
-    prebuilt = python / "slurm_fraction" / "sandbox" / compiler.PREBUILT.name
+    prebuilt = python / "slurm_fraction" / "simulator" / compiler.PREBUILT.name
     prebuilt.mkdir()
     sources = [(source, flags) for source, _, flags in build.targets(memory_limits=False)]
     for source, flags in [*sources, (lifecycle.PRELOAD_SOURCE, compiler.LIBRARY)]:

@@ -38,7 +38,7 @@ def run(work: Path) -> None:
         except MpsMissing as error:
             report("replies", "skip", str(error))
             return
-        stack.callback(lambda: report("replies.daemon_log", "note", "", log=mps.daemon.last_words(200)))
+        stack.callback(lambda: report("replies.daemon_log", "note", "", log=mps.daemon.log_tail(200)))
         mps.limit_clients([_LIMIT_MIB])
         client = stack.enter_context(contextlib.closing(trial.client_of(mps.daemon.pipe_dir, device.uuid)))
         held, [server] = client.fill(2 * _LIMIT_MIB), mps.servers()

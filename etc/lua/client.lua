@@ -6,6 +6,7 @@ local options = use("options")
 local refusal = use("refusal")
 local request = use("request")
 local settings = use("settings")
+local several_gpus = use("several_gpus")
 local step = use("step")
 local tres = use("tres")
 local typos = use("typos")
@@ -54,15 +55,6 @@ local function puzzles_slurm(items)
     return false
 end
 
--- job_submit cannot see --overcommit, and would turn each task into a CPU when it regroups them (see layout.lua).
-local function check_overcommit(cli)
-    local has_tasks = (given(cli, "ntasks") or "1") ~= "1" or (given(cli, "ntasks-per-node") or "1") ~= "1"
-    if settings.multiple_sharing and not settings.planner and has_tasks and given(cli, "overcommit") then
-        refusal.raise("at this site, a fraction's tasks cannot be overcommitted at submission; ask for the CPUs with "
-            .. "--cpus-per-task, and give --overcommit and --ntasks to srun in the job")
-    end
-end
-
 local function only_shards(items)
     for _, item in ipairs(items) do
         if tres.is_fraction(item) and item.name ~= "shard" then
@@ -75,14 +67,14 @@ end
 local function filter_fraction(cli)
     local items, in_job = tres.split(cli.gres), step.job(cli)
     if in_job and settings.multiple_sharing then
-        step.drop_inherited_shards(cli)
+        several_gpus.drop_inherited_shards(cli)
     end
     if in_job and only_shards(items) then
         return
     end
     if not in_job then
         options.check_specialized(tonumber(cli["core-spec"] or "") or tonumber(cli["thread-spec"] or ""))
-        check_overcommit(cli)
+        several_gpus.check_overcommit(cli)
     end
     if settings.planner and not in_job and given(cli, "deadline") then
         refusal.raise("--deadline cannot be combined with a fraction that waits for the planner; drop it")
@@ -101,7 +93,7 @@ local function filter_fraction(cli)
         table.insert((tres.is_fraction(item) or item.name == "gpu") and ours or plain, item)
     end
     local wanted = request.parse(items)
-    plain[1].bare = in_job and wanted.gpus > 1 and step.all_shards(cli, wanted) or STAND_IN
+    plain[1].bare = in_job and wanted.gpus > 1 and several_gpus.all_shards(cli, wanted) or STAND_IN
     cli.gres = tres.join(plain, "bare")
     if in_job then
         return step.notes(cli, wanted)
@@ -150,8 +142,8 @@ local function filter(cli)
     end
     if step.job(cli) then
         step.check_gpus(cli)
-        if settings.multiple_sharing and not settings.planner then
-            step.inherit_shards(cli)
+        if several_gpus.IS_PER_TASK then
+            several_gpus.inherit_shards(cli)
         end
     end
     if cli.type == "srun" and next(settings.retyped) then

@@ -1,4 +1,4 @@
--- A step in a job: what it may ask for, and the shards that give it the job's GPUs.
+-- A step in a job, and what it may ask for.
 local use = ...
 local cli_options = use("cli_options")
 local refusal = use("refusal")
@@ -16,10 +16,12 @@ end
 
 -- A variable of the step's job, if that is a fraction. After --jobid or an salloc, and in a heterogeneous job,
 -- the variables may describe another.
-local function job_variable(cli, name)
+function step.job_variable(cli, name)
     local is_own = step.job(cli) == os.getenv("SLURM_FRACTION_JOB_ID") and not os.getenv("SLURM_HET_SIZE")
     return is_own and os.getenv(name) or nil
 end
+
+local job_variable = step.job_variable
 
 -- An amount in MiB. A share is unknown, and so nil, where GPUs differ in size.
 local function in_mib(amount)
@@ -55,49 +57,6 @@ function step.notes(cli, wanted)
         return {refusal.message("%s: a step has no limit of its own, and shares the job's %s", said.size,
             sizes.format(limit))}
     end
-end
-
--- A step inherits its job's shards per task (see layout.lua), which allow only one task for each GPU.
-function step.drop_inherited_shards(cli)
-    local per_task = given(cli, "tres-per-task")
-    if per_task and per_task == os.getenv("SLURM_TRES_PER_TASK") and tres.has_fraction(per_task) then
-        cli["tres-per-task"] = tres.without_shards(per_task)
-    end
-end
-
--- The shell of an salloc has no SLURM_SHARDS_ON_NODE, but it has the shards of each task, and a task for each GPU.
-local function shards_of_salloc(cli)
-    if given(cli, "jobid") and cli.jobid ~= os.getenv("SLURM_JOB_ID") or os.getenv("SLURM_HET_SIZE") then
-        return nil
-    end
-    local gpus = tonumber((os.getenv("SLURM_TASKS_PER_NODE") or ""):match("^%d+") or "")
-    for _, item in ipairs(tres.split(os.getenv("SLURM_TRES_PER_TASK"))) do
-        local _, count = tres.type_and_count(item)
-        if item.name == "shard" and count and gpus then
-            return string.format("%.0f", count * gpus)
-        end
-    end
-end
-
--- Give a step that names no GRES what it would inherit at any other site: all of the node's shards.
-function step.inherit_shards(cli)
-    local shards = job_variable(cli, "SLURM_SHARDS_ON_NODE") or shards_of_salloc(cli)
-    if shards and not given(cli, "gres") then
-        step.drop_inherited_shards(cli)
-        if not tres.has_fraction(given(cli, "tres-per-task"), "gpu") then
-            cli.gres = "shard:" .. shards
-        end
-    end
-end
-
--- Slurm fills a step's shards GPU by GPU, so to reach every GPU it must ask for all.
-function step.all_shards(cli, wanted)
-    local shards = job_variable(cli, "SLURM_SHARDS_ON_NODE")
-    if not shards and wanted.size.share then
-        refuse("%s: a step on several GPUs needs the job's size; give it with %s", wanted.said.size,
-            settings.memory_name)
-    end
-    return tres.bare("shard", nil, tonumber(shards or "") or wanted.gpus * sizes.in_shards(wanted.size))
 end
 
 -- Scripts that were written for whole GPUs often repeat the request in their srun. gpu:0 asks for none.

@@ -3,7 +3,6 @@ local use = ...
 local apart = use("apart")
 local carrier = use("carrier")
 local hold = use("hold")
-local layout = use("layout")
 local options = use("options")
 local placement = use("placement")
 local reach = use("reach")
@@ -11,9 +10,28 @@ local record = use("record")
 local refusal = use("refusal")
 local request = use("request")
 local settings = use("settings")
+local several_gpus = use("several_gpus")
 local shape = use("shape")
 local tres = use("tres")
 local whole_gpu = use("whole_gpu")
+
+-- `rest` holds the items of each field that are not ours. Returns notes for the user.
+local function write_shards(job, fraction, rest, counts)
+    local notes = {}
+    if several_gpus.IS_PER_TASK then
+        notes = several_gpus.one_task_per_gpu(job, fraction, rest, counts)
+    end
+    -- A direct srun gives its step the job's GRES per node. For several GPUs, Slurm would heap those on one.
+    if not several_gpus.IS_PER_TASK or (fraction.from_srun and fraction.gpus == 1) then
+        table.insert(rest.tres_per_node, 1, tres.item("shard", fraction.gres_type, fraction.shards))
+    end
+    for _, field in ipairs(tres.FIELDS) do
+        if job[field] or #rest[field] > 0 then
+            job[field] = tres.join(rest[field])
+        end
+    end
+    return notes
+end
 
 local function submit_fraction(job, part_list, per_node, from_srun)
     options.check_cron(job.cron_job)
@@ -24,10 +42,10 @@ local function submit_fraction(job, part_list, per_node, from_srun)
     fraction, rest.tres_per_node = request.parse(items)
     fraction.from_srun = from_srun
     options.check(job)
-    layout.check(fraction)
+    several_gpus.check(fraction)
     placement.place(fraction, scope, counts.max_nodes or math.huge)
 
-    local notes = layout.apply(job, fraction, rest, counts)
+    local notes = write_shards(job, fraction, rest, counts)
     notes[#notes + 1] = partition_note
     reach.exclude(job, fraction.excluded)
     local nodes = counts.nodes or counts.min_nodes or 1
@@ -55,7 +73,7 @@ return function(job, part_list)
     if tres.job_has_fraction(job, per_node) then
         return submit_fraction(job, part_list, per_node, key == "srun")
     end
-    layout.drop_inherited(job)
+    several_gpus.drop_inherited(job)
     local function scope()
         return reach.scope(job, part_list)
     end

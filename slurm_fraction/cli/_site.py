@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.site.cluster import Version, parse_version
+from slurm_fraction.slurm.client import Version, parse_version
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 

@@ -1,13 +1,12 @@
 from __future__ import annotations
 
+import os
+import sys
 from pathlib import Path
 
 import click
 
 from slurm_fraction.cli._options import config_option
-from slurm_fraction.core import config_file
-from slurm_fraction.core.logs import log_to_stderr
-from slurm_fraction.node.service import serve
 
 
 @click.command("agent")
@@ -23,5 +22,6 @@ def command(config_path: Path, node: str | None) -> None:
       systemctl enable --now slurm-fraction-agent
       slurm-fraction agent --config /etc/slurm/fraction/fraction.yaml
     """
-    log_to_stderr()
-    serve(config_file.load(config_path), node)
+    # A new interpreter, so that root keeps nothing of the command line's libraries.
+    argv = [sys.executable, "-I", "-m", "slurm_fraction.node", f"--config={config_path}"]
+    os.execv(sys.executable, [*argv, f"--node={node}"] if node else argv)

@@ -9,7 +9,7 @@ from slurm_fraction.cli._options import json_option
 from slurm_fraction.cli._site import FILE, slurm_version_option
 from slurm_fraction.core import text_file
 from slurm_fraction.site import check
-from slurm_fraction.site.cluster import Version
+from slurm_fraction.slurm.client import Version
 
 
 @click.command()

@@ -44,7 +44,7 @@ def command(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Choose the order and the GPUs of waiting jobs. Runs beside slurmctld, as root or SlurmUser.
+    """Choose the order and the GPUs of waiting jobs. Runs beside slurmctld, as SlurmUser.
 
     \b
     Examples:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shlex
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from slurm_fraction.core.errors import FractionError
+
+_NOBODY = 65534
 
 
 class CommandError(FractionError):
@@ -49,3 +52,10 @@ def run(
     if check and child.returncode:
         raise CommandError(argv, f"exited {child.returncode}", stderr or stdout)
     return subprocess.CompletedProcess(argv, child.returncode, stdout, stderr)
+
+
+def as_nobody(groups: Iterable[int] = ()) -> list[str]:
+    """What to put before a command so that it runs without root."""
+    listed = ",".join(str(group) for group in groups if group)
+    identity = [f"--reuid={_NOBODY}", f"--regid={_NOBODY}", f"--groups={listed or _NOBODY}"]
+    return [] if os.getuid() else ["setpriv", *identity, "--inh-caps=-all"]

@@ -14,6 +14,9 @@ PREFIX = "sf1:"
 #: Marks the record of an earlier run of the same job, on a row that is not that run's own.
 EARLIER_PREFIX = "sf1-earlier:"
 NOT_MEASURED = "na"
+#: Where a record is kept: in the first that can take it. A job's owner can write `Comment`, so nothing is
+#: ever believed or merged from there.
+TRUSTED = ("SystemComment", "AdminComment")
 
 _WORD = re.compile(rf"(?<!\S){PREFIX}\S*")
 _LATER_WORD = re.compile(rf"\s{PREFIX}\S*")

@@ -1,12 +1,11 @@
-"""Reading a small text file that a person wrote, with whatever editor."""
+"""Reading a small text file that a person wrote, and replacing a file in one step."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -40,13 +39,29 @@ def read_bytes(path: Path, limit_mib: int) -> bytes:
 
 def decode(data: bytes, path: Path) -> str:
     """Decode UTF-8, keeping any other byte so that `encode` gives it back. Comments are often Latin-1."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise FractionError(f"{path}:1: the file is saved as UTF-16; save it as UTF-8")
     if b"\0" in data:
         line = data.count(b"\n", 0, data.index(b"\0")) + 1
-        raise FractionError(f"{path}:{line}: holds a NUL byte; save the file as plain UTF-8 text")
+        raise FractionError(f"{path}:{line}: holds a NUL byte, as UTF-16 does; save it as plain UTF-8 text")
     return data.decode("utf-8", "surrogateescape")
 
 
 def encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
+
+
+def _let_all_read(descriptor: int) -> None:
+    os.fchmod(descriptor, 0o644)
+
+
+def replace(path: Path, text: str, finish: Callable[[int], object] = _let_all_read) -> None:
+    """No reader sees half of the text. `finish` gets the descriptor of the new file, which is private."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft.unlink(missing_ok=True)
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(encode(text))
+            file.flush()
+            finish(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -8,14 +8,12 @@ from pathlib import Path
 
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError, describe
-from slurm_fraction.node.gpus import Gpus
-from slurm_fraction.node.job import Job, Share
-from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node import burst
+from slurm_fraction.node.context import Node
+from slurm_fraction.node.entry import LedgerEntry, Share
 from slurm_fraction.nvidia.cgroups import Hierarchy
 from slurm_fraction.nvidia.nvml import Device, Limit, NvmlError
-from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.node import caps_device_memory
-from slurm_fraction.slurm.steps import Steps
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +28,9 @@ class LevelUnknown(FractionError):
 class Caps:
     """Callers hold the locks of the GPUs concerned."""
 
-    def __init__(self, root: Path, ledger: Ledger, gpus: Gpus, steps: Steps, client: SlurmClient) -> None:
-        self._hierarchy = Hierarchy(root)
-        self._ledger = ledger
-        self._gpus = gpus
-        self._steps = steps
-        self._client = client
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._hierarchy = Hierarchy(node.paths.cgroup_root)
         self._slurm_caps: bool | None = None
         self._obstacles: dict[str, tuple[float, str | None]] = {}
 
@@ -43,7 +38,7 @@ class Caps:
         """Say why jobs on this GPU cannot have the hard level. Silence is no reason, so it raises."""
         probed_at, obstacle = self._obstacles.get(device.uuid, (None, None))
         if probed_at is None or (obstacle and time.monotonic() - probed_at > _PROBE_AGAIN_AFTER):
-            scope = self._steps.scope()
+            scope = self._node.steps.scope()
             if not scope:
                 # Not remembered, since slurmd may just not have started yet.
                 return f"Slurm keeps no cgroup v2 directories under {self._hierarchy.root}"
@@ -55,7 +50,7 @@ class Caps:
             self._obstacles[device.uuid] = time.monotonic(), (obstacle := found)
         return obstacle
 
-    def give_up(self, job: Job, reason: str) -> None:
+    def give_up(self, job: LedgerEntry, reason: str) -> None:
         """The probe passed, but a real job could not be capped."""
         log.error("job %d: no hard level on its GPUs for a while: %s", job.id, reason)
         for uuid in job.uuids:
@@ -77,35 +72,33 @@ class Caps:
     def _slurm_sets_limits(self) -> bool:
         if self._slurm_caps is None:
             try:
-                self._slurm_caps = caps_device_memory(self._client)
+                self._slurm_caps = caps_device_memory(self._node.client)
             except CommandError as error:
                 raise LevelUnknown(describe(error)) from None
         return self._slurm_caps
 
     def _limit(self, share: Share) -> Limit:
-        # A borrower gets an out-of-memory error, not an eviction, where memory is another job's already.
-        ceiling = min(share.limit_mib, share.mib + self._ledger.unallocated_mib(share.uuid))
-        return Limit(share.net_mib, ceiling - share.charge_mib)
+        return burst.cgroup_limit(share, self._node.unallocated_mib(share.uuid))
 
-    def apply(self, job: Job) -> list[str]:
+    def apply(self, job: LedgerEntry) -> list[str]:
         """Put the job's limits in force. Return the GPUs on which it had none."""
         uncapped = []
         for share in job.shares if job.cgroup else ():
-            device = self._gpus.device(share.uuid)
+            device = self._node.gpus.device(share.uuid)
             if self._hierarchy.limit(Path(str(job.cgroup)), device, self._limit(share)).hard_mib is None:
                 uncapped.append(share.uuid)
         return uncapped
 
     def adjust_borrowers(self, uuid: str) -> None:
         """Follow a change in what is unallocated. Where that fails the watchdog still evicts."""
-        for job in self._ledger.running_on(uuid):
+        for job in self._node.ledger.running_on(uuid):
             share = job.share(uuid)
             if job.cgroup and share.limit_mib > share.mib:
                 try:
-                    self._hierarchy.limit(Path(job.cgroup), self._gpus.device(uuid), self._limit(share))
+                    self._hierarchy.limit(Path(job.cgroup), self._node.gpus.device(uuid), self._limit(share))
                 except FractionError as error:
                     log.warning("job %d: cannot move its burst ceiling yet: %s", job.id, describe(error))
 
-    def clear(self, job: Job) -> None:
+    def clear(self, job: LedgerEntry) -> None:
         if job.cgroup and Path(job.cgroup).exists():
-            self._hierarchy.clear(Path(job.cgroup), [self._gpus.device(uuid) for uuid in job.uuids])
+            self._hierarchy.clear(Path(job.cgroup), [self._node.gpus.device(uuid) for uuid in job.uuids])

@@ -9,77 +9,52 @@ from collections.abc import Callable
 from pathlib import Path
 
 from slurm_fraction.core.commands import CommandError, CommandTimeout
-from slurm_fraction.core.config import NodePaths
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.request import Level, Mode
 from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node import environment
-from slurm_fraction.node.background import Background
 from slurm_fraction.node.caps import Caps
-from slurm_fraction.node.gpus import Gpus
-from slurm_fraction.node.job import Job
-from slurm_fraction.node.jobdir import ENV, JobDir
-from slurm_fraction.node.ledger import Ledger
-from slurm_fraction.node.offences import Offence
+from slurm_fraction.node.context import Node
+from slurm_fraction.node.entry import LedgerEntry, Phase
+from slurm_fraction.node.jobdir import ENV
 from slurm_fraction.node.sampler import Sample
-from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.node.verdict import Violation
 from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.nvidia.daemon import MpsError, MpsMissing
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
-from slurm_fraction.slurm.jobs import Controller
-from slurm_fraction.slurm.steps import Steps
 
 log = logging.getLogger(__name__)
 
 _EVICTION_TIMEOUT = 30.0
 #: A step that has run for this long outside any job cgroup will not get one.
-_CGROUP_PATIENCE = 10.0
+_CGROUP_TIMEOUT = 10.0
 _CAP_ATTEMPTS = 3
 
 
 class Enforcer:
     def __init__(
-        self,
-        paths: NodePaths,
-        ledger: Ledger,
-        gpus: Gpus,
-        steps: Steps,
-        caps: Caps,
-        supervisor: Supervisor,
-        watchdog: Watchdog,
-        slurm: Controller,
-        background: Background,
+        self, node: Node, caps: Caps, watchdog: Watchdog, on_cap_failure: Callable[[LedgerEntry], None]
     ) -> None:
-        self._paths = paths
-        self._ledger = ledger
-        self._gpus = gpus
-        self._steps = steps
-        self._caps = caps
-        self._supervisor = supervisor
-        self._watchdog = watchdog
-        self._slurm = slurm
-        self._background = background
+        self._node, self._caps, self._watchdog = node, caps, watchdog
+        self._on_cap_failure = on_cap_failure
         #: `sm` GPUs that a client has left since their server was last tried.
         self._suspect: set[str] = set()
         #: When the last trial of each `sm` GPU's server began.
         self._tried_at: dict[str, float] = {}
-        self.on_cap_failure: Callable[[Job], None] = lambda job: None
-        watchdog.listeners.append(self._follow)
 
-    def _directory(self, job: Job) -> JobDir:
-        return JobDir(self._paths.run_dir, job.id)
-
-    def enforce(self, job: Job, arrived_at: float = 0.0) -> None:
+    def enforce(self, job: LedgerEntry, arrived_at: float = 0.0) -> None:
         """Bring everything about a job into place. Safe to repeat, from whatever state.
 
         A trial of a shared server serves every job that had arrived when it began, by the monotonic clock.
         With one each, the jobs of an array would hold the GPU's lock for longer than their tasks wait.
         """
-        with self._gpus.locked(job.uuids):
-            if job.ending:
+        with self._node.gpus.locked(job.uuids):
+            if not job.active:
                 return
-            directory = self._directory(job)
-            started = directory.has(ENV)
+            directory = self._node.directory(job.id)
+            # The file is what lets tasks start, and an earlier agent may have written it.
+            job.enter(Phase.LIMITED if directory.has(ENV) else Phase.ADMITTED)
+            started = job.phase is Phase.LIMITED
             for uuid in job.uuids:
                 self._watchdog.watch(uuid)
             if not started:
@@ -97,62 +72,63 @@ class Enforcer:
                     self._reclaim(uuid)
             if job.level is Level.HARD and not (job.cgroup and Path(job.cgroup).exists()):
                 directory.forget(ENV)
+                job.enter(Phase.ADMITTED)
                 name = f"job {job.id}: cap run {job.run.restart_count}"
-                self._background.start(name, lambda: self._cap_on_sight(job))
+                self._node.background.start(name, lambda: self._cap_on_sight(job))
             elif started:
                 self._renew_cap(job)
             else:
                 self._let_start(job)
 
-    def _prepare_mps(self, job: Job, started: bool, arrived_at: float) -> None:
+    def _prepare_mps(self, job: LedgerEntry, started: bool, arrived_at: float) -> None:
         if not started and job.request.mode is Mode.SM:
-            self._revive(job, try_client=self._tried_at.get(job.uuids[0], 0.0) <= arrived_at)
-        self._supervisor.ensure(job, started)
+            self._check_server(job, try_client=self._tried_at.get(job.uuids[0], 0.0) <= arrived_at)
+        self._node.mps.ensure(job, started)
 
     def _reclaim(self, uuid: str) -> None:
         """Free a newcomer's memory and client slots now. The driver evicts only for a client of MPS."""
-        bursting = any(job.request.burst_mib for job in self._ledger.running_on(uuid))
+        bursting = any(job.request.burst_mib for job in self._node.ledger.running_on(uuid))
         if not (bursting or self._watchdog.is_crowded(uuid)):
             return
 
         def settled() -> bool:
-            return not self._watchdog.offences(uuid, self._watchdog.look(uuid))
+            return not self._watchdog.violations(uuid, self._watchdog.look(uuid))
 
         if not wait_until(settled, _EVICTION_TIMEOUT):
             raise FractionError(f"another job's processes on {uuid} do not give back what they borrowed")
         self._caps.adjust_borrowers(uuid)
 
-    def _cap_on_sight(self, job: Job) -> None:
-        with self._directory(job).keeping_tasks_waiting():
+    def _cap_on_sight(self, job: LedgerEntry) -> None:
+        with self._node.directory(job.id).keeping_tasks_waiting():
             try:
                 self._await_cgroup(job)
             except (FractionError, OSError) as error:
                 self._caps.give_up(job, describe(error))
-                self.on_cap_failure(job)
+                self._on_cap_failure(job)
 
-    def _await_cgroup(self, job: Job) -> None:
+    def _await_cgroup(self, job: LedgerEntry) -> None:
         """Slurm makes the cgroup after the prolog, or for an idle allocation much later."""
         began = checked = time.monotonic()
         had_step = False
         scope = None
-        while not job.ending:
-            scope = scope or self._steps.scope()
-            cgroup = self._steps.cgroup_of_job(scope, job.id) if scope else None
+        while job.active:
+            scope = scope or self._node.steps.scope()
+            cgroup = self._node.steps.cgroup_of_job(scope, job.id) if scope else None
             if cgroup and self._adopt_cgroup(job, cgroup):
                 return
-            if not cgroup and time.monotonic() - checked > _CGROUP_PATIENCE:
-                has_step = self._steps.has_step(job.id)
+            if not cgroup and time.monotonic() - checked > _CGROUP_TIMEOUT:
+                has_step = self._node.steps.has_step(job.id)
                 if had_step and has_step:
                     raise FractionError("Slurm makes no cgroup for jobs; set ProctrackType=proctrack/cgroup")
                 checked, had_step = time.monotonic(), has_step
             time.sleep(min(0.25, max(0.005, (time.monotonic() - began) / 20)))
 
-    def _adopt_cgroup(self, job: Job, cgroup: Path) -> bool:
-        with self._gpus.locked(job.uuids):
-            if job.ending:
+    def _adopt_cgroup(self, job: LedgerEntry, cgroup: Path) -> bool:
+        with self._node.gpus.locked(job.uuids):
+            if not job.active:
                 return True
             job.cgroup = str(cgroup)
-            self._ledger.save(job)
+            self._node.ledger.save(job)
             for _ in range(_CAP_ATTEMPTS):
                 try:
                     self._let_start(job)
@@ -165,65 +141,70 @@ class Enforcer:
                         return False
             raise failure
 
-    def _renew_cap(self, job: Job) -> None:
+    def _renew_cap(self, job: LedgerEntry) -> None:
         """A running job is not to blame for a limit that the driver lost. The watchdog covers the gap."""
         for uuid in self._caps.apply(job):
             log.warning("job %d: %s had lost its limit; is persistence mode on?", job.id, uuid)
 
-    def _let_start(self, job: Job) -> None:
+    def _let_start(self, job: LedgerEntry) -> None:
         self._end_early_processes(job, self._caps.apply(job))
-        mps, gpus = self._supervisor.environment(job), self._gpus
-        self._directory(job).say(
-            ENV, environment.lines(job, mps, self._paths.socket, gpus.devices(), gpus.files())
+        mps, gpus = self._node.mps.environment(job), self._node.gpus
+        self._node.directory(job.id).write(
+            ENV, environment.lines(job, mps, self._node.paths.socket, gpus.devices(), gpus.files())
         )
+        job.enter(Phase.LIMITED)
 
-    def _end_early_processes(self, job: Job, uuids: list[str]) -> bool:
+    def _end_early_processes(self, job: LedgerEntry, uuids: list[str]) -> bool:
         """Memory that was allocated before the limit existed is never charged to it."""
         found = False
         for sample in [self._watchdog.look(uuid) for uuid in uuids]:
             if (holding := sample.holdings.get(job.id)) and holding.processes:
                 reason = "they reached the GPU before its memory limit was in place"
-                self._watchdog.stop(Offence(job, holding.processes, reason), sample)
+                self._watchdog.stop(Violation(job, holding.processes, reason), sample)
                 found = True
         return found
 
-    def _follow(self, sample: Sample) -> None:
+    def follow(self, sample: Sample) -> None:
         self._suspect.update(job.uuids[0] for job, _ in sample.left if job.request.mode is Mode.SM)
         for job in {job for job, _ in sample.arrived if job.cgroup}:
             # A new step may have enabled the controller below the job again.
             self.check_cap(job)
 
-    def check_cap(self, job: Job) -> None:
+    def check_cap(self, job: LedgerEntry) -> None:
         def check() -> None:
-            with self._gpus.locked(job.uuids):
-                if not job.ending:
+            with self._node.gpus.locked(job.uuids):
+                if job.active:
                     self._renew_cap(job)
 
-        self._background.start(f"job {job.id}: check its limit", check)
+        self._node.background.start(f"job {job.id}: check its limit", check)
 
-    def _revive(self, job: Job, try_client: bool) -> None:
+    def _check_server(self, job: LedgerEntry, try_client: bool) -> None:
         uuid = job.uuids[0]
         if try_client:
             self._suspect.discard(uuid)
         began = time.monotonic()
-        illness = self._supervisor.revive_shared_server(job, try_client)
+        health_error = self._node.mps.restart_if_unhealthy(job, try_client)
         if try_client:
             self._tried_at[uuid] = began
-        if illness:
-            message = f"slurm-fraction: the MPS server that job {{}} shares was {illness}, and was restarted"
-            for neighbour in self._ledger.running_on(uuid):
-                if self._directory(neighbour).has(ENV):
-                    notify = functools.partial(self._slurm.notify, neighbour.id, message.format(neighbour.id))
-                    self._background.start(f"job {neighbour.id}: tell it of the restart", notify)
+        if health_error:
+            message = (
+                f"slurm-fraction: the MPS server that job {{}} shares was {health_error}, and was restarted"
+            )
+            for neighbour in self._node.ledger.running_on(uuid):
+                if neighbour.phase is Phase.LIMITED:
+                    notify = functools.partial(
+                        self._node.slurm.notify, neighbour.id, message.format(neighbour.id)
+                    )
+                    self._node.background.start(f"job {neighbour.id}: tell it of the restart", notify)
 
     def check_shared_server(self, uuid: str) -> None:
-        with self._gpus.locked([uuid]):
-            if jobs := [job for job in self._ledger.running_on(uuid) if job.request.mode is Mode.SM]:
+        with self._node.gpus.locked([uuid]):
+            if jobs := [job for job in self._node.ledger.running_on(uuid) if job.request.mode is Mode.SM]:
                 # A trial client needs room for a CUDA context that is guaranteed to nobody.
-                room = self._ledger.unallocated_mib(uuid) >= CONTEXT_MIB
-                self._revive(jobs[0], try_client=room and uuid in self._suspect)
+                room = self._node.unallocated_mib(uuid) >= CONTEXT_MIB
+                self._check_server(jobs[0], try_client=room and uuid in self._suspect)
 
-    def take_last_sample(self, job: Job) -> None:
+    def take_last_sample(self, job: LedgerEntry) -> None:
         """Also ends what the job has left on its GPUs, which must be clean for whoever comes next."""
         for share in job.shares:
             try:
@@ -233,13 +214,13 @@ class Enforcer:
                 share.usage.incomplete, share.usage.accounted = True, False
                 continue
             if holding and (
-                left := [p for p in holding.processes if self._steps.job_of(p) in (job.id, None)]
+                left := [p for p in holding.processes if self._node.steps.job_of(p) in (job.id, None)]
             ):
                 self._watchdog.kill(job, left)
 
-    def dismantle(self, job: Job) -> None:
-        with self._gpus.locked(job.uuids):
-            self._supervisor.remove(job)
+    def dismantle(self, job: LedgerEntry) -> None:
+        with self._node.gpus.locked(job.uuids):
+            self._node.mps.remove(job)
             self._caps.clear(job)
             for uuid in job.uuids:
                 self._caps.adjust_borrowers(uuid)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slurm_fraction.core.request import Level
 from slurm_fraction.core.sizes import MIB
-from slurm_fraction.node.job import Job, Layout
+from slurm_fraction.node.entry import Layout, LedgerEntry
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.slurm.node import GpuFile
 
@@ -23,7 +23,11 @@ _INHERITED = (
 
 
 def lines(
-    job: Job, mps: Mapping[str, str], socket: Path, devices: Sequence[Device], files: Sequence[GpuFile]
+    job: LedgerEntry,
+    mps: Mapping[str, str],
+    socket: Path,
+    devices: Sequence[Device],
+    files: Sequence[GpuFile],
 ) -> Iterator[str]:
     """`devices` are the node's GPUs that answer, in NVML's order, and `files` are those that Slurm has."""
     variables = {
@@ -42,7 +46,7 @@ def lines(
     yield from _gpus(job, devices, files)
 
 
-def _share_of_total(job: Job, devices: Sequence[Device]) -> str:
+def _share_of_total(job: LedgerEntry, devices: Sequence[Device]) -> str:
     """Under a cgroup limit CUDA calls the limit the total, and otherwise the whole GPU."""
     whole = {device.uuid: device.total_mib for device in devices}
     parts = (
@@ -54,7 +58,7 @@ def _share_of_total(job: Job, devices: Sequence[Device]) -> str:
     return f"{min(parts) / 10_000:.4f}"
 
 
-def _framework_defaults(job: Job) -> dict[str, object]:
+def _framework_defaults(job: LedgerEntry) -> dict[str, object]:
     """Left alone, these programs size themselves by the whole GPU, or use memory that no limit counts."""
     limit_mib = min(share.net_limit_mib for share in job.shares)
     gib = sum(share.mib for share in job.shares) / 1024
@@ -68,7 +72,7 @@ def _framework_defaults(job: Job) -> dict[str, object]:
     }
 
 
-def _gpus(job: Job, devices: Sequence[Device], files: Sequence[GpuFile]) -> Iterator[str]:
+def _gpus(job: LedgerEntry, devices: Sequence[Device], files: Sequence[GpuFile]) -> Iterator[str]:
     """NVML counts by bus. CUDA does so only among GPUs of one model, and an MPS server in its own order."""
     own = [device for device in devices if device.uuid in job.uuids]
     if [device.uuid for device in own] != job.uuids or len({device.name for device in own}) > 1:

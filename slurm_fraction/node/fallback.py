@@ -14,12 +14,13 @@ from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node import ledger, whole_gpus
-from slurm_fraction.node.detours import Detours
+from slurm_fraction.node.exclusions import Exclusions
 from slurm_fraction.node.hook import ask_agent
-from slurm_fraction.node.jobdir import RELEASED, JobDir
-from slurm_fraction.node.refusal import hold_back, turn_away
+from slurm_fraction.node.jobdir import JobDir
+from slurm_fraction.node.refusal import block_launch, reject_job
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import CommandController, Controller, Job
+from slurm_fraction.slurm.jobs import Controller
+from slurm_fraction.slurm.lookup import SlurmJob
 
 #: Long enough for systemd to restart the agent.
 _RESTART_GRACE = 8.0
@@ -33,31 +34,30 @@ def _config(path: Path) -> Config:
         return Config()
 
 
-def _make_way_for(whole: Job, slurm: Controller, run_dir: Path, state_dir: Path, node: str) -> None:
+def _make_way_for(whole: SlurmJob, slurm: Controller, run_dir: Path, state_dir: Path, node: str) -> None:
     def is_running(job_id: int) -> bool:
         with contextlib.suppress(FractionError):
             return bool((found := slurm.job(job_id)) and found.holds_resources and node in found.shards)
         return False
 
     def has_left(job_id: int) -> bool:
-        directory = JobDir(run_dir, job_id)
-        return directory.has(RELEASED) or not directory.path.exists()
+        return not JobDir(run_dir, job_id).is_current()
 
     listed = whole_gpus.in_the_way(ledger.peek(state_dir), whole, node)
     running = [job for job in listed if not has_left(job.id) and is_running(job.id)]
-    whole_gpus.wait_or_turn_away(
+    whole_gpus.wait_or_reject(
         slurm, JobDir(run_dir, whole.id), whole, node, lambda: [j for j in running if not has_left(j.id)]
     )
 
 
 def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> None:
     paths = _config(config).paths
-    slurm = CommandController(SlurmClient(paths.slurm_bin_dir))
+    slurm = Controller(SlurmClient(paths.slurm_bin_dir))
     directory = JobDir(run_dir, job_id)
     try:
         job = slurm.job(job_id)
     except FractionError as error:
-        hold_back(slurm, directory, job_id, uid, error)
+        block_launch(slurm, directory, job_id, uid, error)
         return
     if job is None or node not in job.shards:
         directory.remove()
@@ -67,8 +67,8 @@ def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> Non
             _make_way_for(job, slurm, run_dir, paths.on_node(node).state_dir, node)
     elif not wait_until(lambda: ask_agent(str(run_dir), "admit", node, job_id, uid), _RESTART_GRACE):
         reason = f"the slurm-fraction agent on {node} is not running; tell your admin"
-        turn_away(slurm, directory, job_id, job.address, uid, reason, retry=True)
-        Detours(SlurmClient(paths.slurm_bin_dir), paths.on_node(node).state_dir, node).divert(job, reason)
+        reject_job(slurm, directory, job_id, job.address, uid, reason, retry=True)
+        Exclusions(SlurmClient(paths.slurm_bin_dir), paths.on_node(node).state_dir, node).divert(job, reason)
 
 
 def main(run_dir: str, config: str, node: str, job_id: str, uid: str) -> None:

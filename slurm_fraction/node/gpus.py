@@ -21,25 +21,22 @@ class Gpus:
         self._driver = Driver()
         self._files: list[GpuFile] = []
         self._stamp: object = None
-        self._reading = threading.Lock()
         self._locks: dict[str, threading.RLock] = {}
 
     def files(self) -> list[GpuFile]:
-        """In Slurm's order. One caller reads them again when Slurm's configuration has changed.
+        """In Slurm's order. The caller that sees a change in Slurm's configuration reads them again.
 
         The others go on with the last list meanwhile, since `slurmd -G` can take a minute.
         """
-        if self._reading.acquire(blocking=not self._files):
+        if (stamp := conf_stamp()) != self._stamp or not self._files:
+            self._stamp = stamp
             try:
-                if (stamp := conf_stamp()) != self._stamp:
-                    self._files = gpu_files(self._client, self._node)
-                    self._stamp = stamp
+                self._files = gpu_files(self._client, self._node)
             except FractionError:
+                self._stamp = None
                 # slurmd cannot have started with files that it cannot read, so the last answer stands.
                 if not self._files:
                     raise
-            finally:
-                self._reading.release()
         return self._files
 
     def at(self, index: int) -> tuple[GpuFile, Device]:

@@ -37,14 +37,6 @@ def exchange(socket_path: str, line: bytes, timeout: float, greeting_timeout: fl
         link.close()
 
 
-def call(socket_path: str, message: "dict[str, object]", timeout: float) -> "dict[str, Any]":
-    """Ask the agent something, from ordinary code."""
-    import json
-
-    answer: dict[str, Any] = json.loads(exchange(socket_path, json.dumps(message).encode(), timeout))
-    return answer
-
-
 def ask_agent(run_dir: str, operation: str, node: str, job_id: int, uid: int) -> bool:
     """Have the agent admit or release a job. Return whether it did."""
     line = f'{{"op": "{operation}", "node": "{node}", "job": {job_id}, "uid": {uid}}}'.encode()
@@ -55,11 +47,13 @@ def ask_agent(run_dir: str, operation: str, node: str, job_id: int, uid: int) ->
 
 
 def check_in(run_dir: str, patience: float, timeout: float) -> int:
-    """Print the id of the job that this process is in, once the agent has seen to it, or else why not."""
+    """Print the id of the job that this process is in, once the agent has admitted it, or else why not."""
+    import json
+
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         try:
-            answer = call(f"{run_dir}/agent.sock", {"op": "check_in"}, timeout)
+            answer = json.loads(exchange(f"{run_dir}/agent.sock", b'{"op": "check_in"}', timeout))
         except OSError:
             time.sleep(0.1)  # It is restarting, or busy with this user's other tasks.
         else:
@@ -84,10 +78,6 @@ def main(hook: str, run_dir: str, config: str) -> None:
     except OSError:
         pass  # The agent will find out from Slurm instead.
 
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 if __name__ == "__main__":
     main(*sys.argv[1:])

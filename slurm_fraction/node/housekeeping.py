@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from slurm_fraction.core.request import Mode
 from slurm_fraction.node.agent import Agent
+from slurm_fraction.node.context import Node
 from slurm_fraction.node.jobdir import REFUSED, RELEASED, JobDir
 from slurm_fraction.node.observer import Observer
 from slurm_fraction.slurm.steps import jobs_with_steps
@@ -22,8 +23,8 @@ _REFUSAL_GRACE = 10.0
 
 
 class Housekeeping:
-    def __init__(self, agent: Agent, observer: Observer) -> None:
-        self._agent = agent
+    def __init__(self, node: Node, agent: Agent, observer: Observer) -> None:
+        self._node, self._agent = node, agent
         self._observer = observer
         #: For how many rounds each job has had no step here.
         self._idle_rounds: dict[int, int] = {}
@@ -31,14 +32,14 @@ class Housekeeping:
     def run(self, stop: threading.Event) -> None:
         rounds: list[tuple[float, Callable[[], None]]] = [
             (2, self._restore),
-            (5, self._settle_loose_ends),
+            (5, self._reconcile_leftovers),
             (10, self._check_servers),
             (10, self._survey),
             (60, self._save_usage),
             (60, self._find_missed_epilogs),
             (600, self._check_caps),
         ]
-        for job in self._agent.ledger.jobs():
+        for job in self._node.ledger.jobs():
             self._agent.reconcile_soon(job.id)
         due = [0.0] * len(rounds)
         while True:
@@ -55,17 +56,19 @@ class Housekeeping:
     def _restore(self) -> None:
         """Take over the jobs of an earlier agent, and restart MPS processes that have died."""
         agent = self._agent
-        for job in agent.supervisor.neglected(agent.ledger.running()):
+        for job in self._node.mps.in_need_of_repair(self._node.ledger.running()):
             for uuid in job.uuids:
                 agent.watchdog.watch(uuid)
-            agent.background.start(f"job {job.id}: restore its limits", functools.partial(agent.restore, job))
+            self._node.background.start(
+                f"job {job.id}: restore its limits", functools.partial(agent.restore, job)
+            )
 
-    def _settle_loose_ends(self) -> None:
+    def _reconcile_leftovers(self) -> None:
         agent = self._agent
-        running = {job.id for job in agent.ledger.running()}
-        loose = {job.id for job in agent.ledger.jobs()} - running
-        for job_id in JobDir.ids(agent.paths.run_dir):
-            directory = agent.directory(job_id)
+        running = {job.id for job in self._node.ledger.running()}
+        loose = {job.id for job in self._node.ledger.jobs()} - running
+        for job_id in JobDir.ids(self._node.paths.run_dir):
+            directory = self._node.directory(job_id)
             with contextlib.suppress(FileNotFoundError):
                 if directory.has(RELEASED) or (
                     job_id not in running
@@ -77,29 +80,29 @@ class Housekeeping:
 
     def _check_servers(self) -> None:
         agent = self._agent
-        agent.background.start("look after the node's MPS daemon", agent.supervisor.tidy)
-        for uuid in {job.uuids[0] for job in agent.ledger.running() if job.request.mode is Mode.SM}:
+        self._node.background.start("look after the node's MPS daemon", self._node.mps.maintain)
+        for uuid in {job.uuids[0] for job in self._node.ledger.running() if job.request.mode is Mode.SM}:
             check = functools.partial(agent.enforcer.check_shared_server, uuid)
-            agent.background.start(f"{uuid}: check its MPS server", check)
+            self._node.background.start(f"{uuid}: check its MPS server", check)
 
     def _survey(self) -> None:
-        self._agent.background.start("survey the GPUs", self._observer.survey)
+        self._node.background.start("survey the GPUs", self._observer.survey)
 
     def _save_usage(self) -> None:
-        for job in self._agent.ledger.running():
-            self._agent.ledger.save(job)
+        for job in self._node.ledger.running():
+            self._node.ledger.save(job)
 
     def _check_caps(self) -> None:
         """Each new GPU process of a job brings such a check too."""
-        for job in self._agent.ledger.running():
+        for job in self._node.ledger.running():
             if job.cgroup:
                 self._agent.enforcer.check_cap(job)
 
     def _find_missed_epilogs(self) -> None:
         """Ask slurmctld only about a job that has no step here, and ever less often: it may just be idle."""
-        ids = {job.id for job in self._agent.ledger.running()}.union(self._agent.claims.ids())
-        with_steps = jobs_with_steps() if ids or self._agent.bystanders else set()
-        self._agent.bystanders &= with_steps
+        ids = {job.id for job in self._node.ledger.running()}.union(self._agent.claims.ids())
+        with_steps = jobs_with_steps() if ids or self._agent.jobs_without_shards else set()
+        self._agent.jobs_without_shards &= with_steps
         self._idle_rounds = {job_id: self._idle_rounds.get(job_id, 0) + 1 for job_id in ids - with_steps}
         for job_id, rounds in self._idle_rounds.items():
             if rounds in (2, 8) or rounds % 30 == 0:

@@ -1,4 +1,4 @@
-"""A job's directory under `run_dir/jobs`: how the agent, the hooks and the TaskProlog leave word.
+"""A job's directory under `run_dir/jobs`, which the agent, the hooks and the TaskProlog all read.
 
 The TaskProlog and the epilog read these names in shell, so they are fixed:
 
@@ -20,6 +20,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from slurm_fraction.core import text_file
 from slurm_fraction.node.gate import gate
 from slurm_fraction.nvidia.mps2 import Mps2
 
@@ -53,16 +54,18 @@ class JobDir:
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
 
+    def is_current(self) -> bool:
+        """Whether it exists, and is not left from a run that has ended."""
+        return self.path.exists() and not self.has(RELEASED)
+
     def age(self, name: str) -> float:
         return time.time() - (self.path / name).stat().st_mtime
 
-    def say(self, name: str, lines: Iterable[str] = ()) -> None:
-        """Replace whatever word there was."""
-        unfinished = self.path / f".{name}.{os.getpid()}"
-        unfinished.write_text("".join(f"{line}\n" for line in lines))
-        # An epilog may run while the agent puts a limit in place, and its word must last.
+    def write(self, name: str, lines: Iterable[str] = ()) -> None:
+        """Write one of the files, and remove those that it outdates."""
+        # An epilog may run while the agent puts a limit in place, and its file must last.
         self.forget(*{ENV, REFUSED, UNDECIDED, RELEASED} - {name, RELEASED if name == ENV else name})
-        unfinished.replace(self.path / name)
+        text_file.replace(self.path / name, "".join(f"{line}\n" for line in lines))
 
     def forget(self, *names: str) -> None:
         for name in names:

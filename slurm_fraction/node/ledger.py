@@ -13,10 +13,11 @@ import sqlite3
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.node.job import Job
+from slurm_fraction.node.entry import LedgerEntry
 
 log = logging.getLogger(__name__)
 
@@ -28,21 +29,23 @@ class LedgerError(FractionError):
     """The ledger cannot be read or written."""
 
 
-def peek(state_dir: Path) -> list[Job]:
+def peek(state_dir: Path) -> list[LedgerEntry]:
     """The running jobs as an agent that is down has left them. Nothing if the ledger cannot be read."""
     try:
         with contextlib.closing(sqlite3.connect(f"{(state_dir / _NAME).as_uri()}?mode=ro", uri=True)) as db:
-            jobs = [Job.from_stored(json.loads(text)) for (text,) in db.execute("SELECT job FROM jobs")]
+            jobs = [
+                LedgerEntry.from_stored(json.loads(text)) for (text,) in db.execute("SELECT job FROM jobs")
+            ]
     except (sqlite3.Error, ValueError, KeyError, TypeError):
         return []
-    return [job for job in jobs if not job.ending]
+    return [job for job in jobs if job.active]
 
 
 class Ledger:
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / _NAME
         self._lock = threading.Lock()
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, LedgerEntry] = {}
         try:
             self._open()
         except sqlite3.OperationalError as error:
@@ -68,7 +71,7 @@ class Ledger:
         self._db.execute(f"PRAGMA user_version = {_VERSION}")
         for job_id, text in self._db.execute("SELECT id, job FROM jobs").fetchall():
             try:
-                self._jobs[job_id] = Job.from_stored(json.loads(text))
+                self._jobs[job_id] = LedgerEntry.from_stored(json.loads(text))
             except (ValueError, KeyError, TypeError) as error:
                 log.error("job %d: its ledger entry is damaged (%r); asking Slurm again", job_id, error)
                 self._write("DELETE FROM jobs WHERE id = ?", [job_id])
@@ -79,15 +82,15 @@ class Ledger:
         except sqlite3.Error as error:
             raise LedgerError(f"cannot write {self._path}") from error
 
-    def _store(self, job: Job) -> None:
-        self._write("INSERT OR REPLACE INTO jobs VALUES (?, ?)", [job.id, json.dumps(job.to_stored())])
+    def _store(self, job: LedgerEntry) -> None:
+        self._write("INSERT OR REPLACE INTO jobs VALUES (?, ?)", [job.id, json.dumps(asdict(job))])
 
-    def add(self, job: Job) -> None:
+    def add(self, job: LedgerEntry) -> None:
         with self._lock:
             self._store(job)
             self._jobs = {**self._jobs, job.id: job}
 
-    def save(self, job: Job) -> None:
+    def save(self, job: LedgerEntry) -> None:
         """Store a job's changes. A job that is running must not suffer for a full disk, so this only logs."""
         with self._lock:
             try:
@@ -96,7 +99,7 @@ class Ledger:
             except LedgerError as error:
                 log.error("job %d: %s: %s", job.id, error, error.__cause__)
 
-    def drop(self, job: Job) -> None:
+    def drop(self, job: LedgerEntry) -> None:
         with self._lock:
             self._write("DELETE FROM jobs WHERE id = ?", [job.id])
             self._jobs = {job_id: other for job_id, other in self._jobs.items() if job_id != job.id}
@@ -107,20 +110,15 @@ class Ledger:
 
     # Writers replace the dictionary instead of changing it, so readers need no lock.
 
-    def get(self, job_id: int) -> Job | None:
+    def get(self, job_id: int) -> LedgerEntry | None:
         return self._jobs.get(job_id)
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[LedgerEntry]:
         """All of them, those that are being cleaned up too."""
         return list(self._jobs.values())
 
-    def running(self) -> list[Job]:
-        return [job for job in self._jobs.values() if not job.ending]
+    def running(self) -> list[LedgerEntry]:
+        return [job for job in self._jobs.values() if job.active]
 
-    def running_on(self, uuid: str) -> list[Job]:
-        return [job for job in self._jobs.values() for s in job.shares if s.uuid == uuid and not job.ending]
-
-    def unallocated_mib(self, uuid: str) -> int:
-        """What is guaranteed to nobody on a GPU that holds a job, and so may be borrowed."""
-        shares = [job.share(uuid) for job in self.running_on(uuid)]
-        return max(0, shares[0].gpu_mib - sum(share.mib for share in shares)) if shares else 0
+    def running_on(self, uuid: str) -> list[LedgerEntry]:
+        return [job for job in self._jobs.values() for s in job.shares if s.uuid == uuid and job.active]

@@ -15,21 +15,23 @@ from slurm_fraction.core.view import FractionView, GpuView, NodeView
 from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.caps import LevelUnknown
-from slurm_fraction.node.job import Job, Share
+from slurm_fraction.node.context import Node
+from slurm_fraction.node.entry import LedgerEntry, Share
+from slurm_fraction.node.fitness import Fitness
 
 log = logging.getLogger(__name__)
 
 #: How long a view waits for the driver, and so how old a reading may be when it has waited.
-_READING_PATIENCE = 1.0
+_READING_TIMEOUT = 1.0
 #: A GPU whose survey takes longer is published in a later round.
-_SURVEY_PATIENCE = 5.0
+_SURVEY_TIMEOUT = 5.0
 
 
 class Observer:
-    def __init__(self, agent: Agent, spool_depth: Callable[[], int], min_mib: int) -> None:
-        self._agent = agent
+    def __init__(self, node: Node, agent: Agent, spool_depth: Callable[[], int]) -> None:
+        self._node, self._agent = node, agent
         self._spool_depth = spool_depth
-        self._min_mib = min_mib
+        self._fitness = Fitness(node.client, node.name, agent.exclusions)
         self._gpus: dict[int, GpuView] = {}
         #: By UUID, when the GPU's memory in use was last read, and the MiB.
         self._readings: dict[str, tuple[float, int | None]] = {}
@@ -40,28 +42,27 @@ class Observer:
 
     def survey(self) -> None:
         """Find out what each GPU offers and who is on it. This also spares the first job the probing."""
-        agent = self._agent
-        indices = [index for index, file in enumerate(agent.gpus.files()) if file.shards]
-        start, deadline = agent.background.start, time.monotonic() + _SURVEY_PATIENCE
+        indices = [index for index, file in enumerate(self._node.gpus.files()) if file.shards]
+        start, deadline = self._node.background.start, time.monotonic() + _SURVEY_TIMEOUT
         for survey in [start(f"survey GPU {i}", functools.partial(self._survey, i)) for i in indices]:
             survey.join(max(0.0, deadline - time.monotonic()))
         if self._faults.keys() >= set(indices):
             faults = {index: self._faults[index] for index in indices}
-            start("tell Slurm which GPUs are unfit", lambda: agent.health.follow(faults))
+            start("tell Slurm which GPUs are unfit", lambda: self._fitness.follow(faults))
 
     def _survey(self, index: int) -> None:
         agent = self._agent
         trouble = fault = None
         try:
-            _, device = agent.gpus.at(index)
+            _, device = self._node.gpus.at(index)
             known = self._gpus.setdefault(
                 index, GpuView(index, device.uuid, device.total_mib, None, None, None)
             )
             # The watchdog is already looking at a GPU that holds fractions, and it has been probed.
-            if not (known.level and agent.ledger.running_on(device.uuid)) or device.obstacle():
-                with agent.gpus.locked([device.uuid]):
-                    level = agent.admission.level(device)
-                    agent.supervisor.choose(Request(), level, [device.uuid])
+            if not (known.level and self._node.ledger.running_on(device.uuid)) or device.obstacle():
+                with self._node.gpus.locked([device.uuid]):
+                    level = agent.offer.level(device)
+                    agent.offer.layout(Request(), level, [device.uuid])
                     offered = level.value if agent.try_gpu(index, device, level) else None
                 held = device.processes()
                 self._gpus[index] = GpuView(index, device.uuid, device.total_mib, None, offered, None)
@@ -82,22 +83,21 @@ class Observer:
     def _read(self, uuid: str) -> None:
         # The survey reports a GPU that does not answer.
         with contextlib.suppress(FractionError):
-            held = self._agent.gpus.device(uuid).processes().values()
+            held = self._node.gpus.device(uuid).processes().values()
             self._readings[uuid] = time.monotonic(), None if None in held else sum(filter(None, held))
 
     def _used_mib(self, gpus: list[GpuView]) -> dict[str, int | None]:
         """What anyone holds on each GPU now. A GPU that does not answer in time is left out."""
         asked = time.monotonic()
-        start = self._agent.background.start
+        start = self._node.background.start
         for reader in [start(f"{g.uuid}: read its use", functools.partial(self._read, g.uuid)) for g in gpus]:
-            reader.join(max(0.0, asked + _READING_PATIENCE - time.monotonic()))
+            reader.join(max(0.0, asked + _READING_TIMEOUT - time.monotonic()))
         readings = self._readings.copy().items()
-        return {uuid: mib for uuid, (at, mib) in readings if at > asked - _READING_PATIENCE}
+        return {uuid: mib for uuid, (at, mib) in readings if at > asked - _READING_TIMEOUT}
 
     def _gpu(self, surveyed: GpuView, used_mib: int | None) -> GpuView:
-        ledger = self._agent.ledger
-        jobs = ledger.running_on(surveyed.uuid)
-        packed = jobs and ledger.unallocated_mib(surveyed.uuid) < self._min_mib
+        jobs = self._node.ledger.running_on(surveyed.uuid)
+        packed = jobs and self._node.unallocated_mib(surveyed.uuid) < self._node.config.min_size_mib
         faulty = bool(self._troubles.get(surveyed.index)) or surveyed.uuid in self._agent.trials.failures
         return replace(
             surveyed,
@@ -108,7 +108,7 @@ class Observer:
             faulty=faulty,
         )
 
-    def _fraction(self, job: Job, share: Share) -> FractionView:
+    def _fraction(self, job: LedgerEntry, share: Share) -> FractionView:
         sampler = self._agent.watchdog.samplers.get(share.uuid)
         current = sampler if sampler and sampler.is_current() else None
         holding = current.latest.holdings.get(job.id) if current else None
@@ -129,19 +129,19 @@ class Observer:
 
     def view(self, only_uid: int | None = None) -> NodeView:
         agent = self._agent
-        jobs = [job for job in agent.ledger.running() if only_uid in (None, job.uid)]
+        jobs = [job for job in self._node.ledger.running() if only_uid in (None, job.uid)]
         gpus = [gpu for _, gpu in sorted(self._gpus.copy().items())]
         fractions = tuple(self._fraction(job, share) for job in jobs for share in job.shares)
         if only_uid is not None:
             # The surveyed GPUs say nothing of who uses them, which `PrivateData` may hide.
-            return NodeView(agent.node, tuple(gpus), fractions)
+            return NodeView(self._node.name, tuple(gpus), fractions)
         used = self._used_mib(gpus)
         return NodeView(
-            node=agent.node,
+            node=self._node.name,
             gpus=tuple(self._gpu(gpu, used.get(gpu.uuid)) for gpu in gpus),
             fractions=fractions,
             over_limit_total=agent.watchdog.stops[End.OVER_LIMIT],
             evictions_total=agent.watchdog.stops[End.EVICTED],
-            mps_restarts_total=agent.supervisor.restarts,
+            mps_restarts_total=self._node.mps.restarts,
             spool_depth=self._spool_depth(),
         )

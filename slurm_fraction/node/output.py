@@ -6,7 +6,7 @@ import os
 import re
 
 from slurm_fraction.core import commands
-from slurm_fraction.node.job import Job
+from slurm_fraction.node.entry import LedgerEntry
 
 #: The words of CUDA's driver, runtime and libraries, PyTorch, CuPy, JAX and TensorFlow.
 _REFUSAL = re.compile(
@@ -18,7 +18,7 @@ _READ_ENDS = 'for file; do [ ! -f "$file" ] || tail -c 262144 -- "$file"; done'
 _TIMEOUT = 5.0
 
 
-def tells_of_refusal(job: Job) -> bool:
+def tells_of_refusal(job: LedgerEntry) -> bool:
     """The paths are the owner's choice, so a process with the owner's rights opens them."""
     if not job.output:
         return False

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from slurm_fraction.node.job import Job, Layout
+from slurm_fraction.node.entry import Layout, LedgerEntry
 from slurm_fraction.nvidia.nvml import ACCOUNTS_KEPT, Account, Device, NvmlError
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
 
@@ -14,7 +14,7 @@ from slurm_fraction.nvidia.trial import CONTEXT_MIB
 class Holder(NamedTuple):
     """Whose a sampled process is."""
 
-    job: Job | None
+    job: LedgerEntry | None
     #: What it holds itself, if it is an MPS server. Some drivers also credit it with its clients' memory.
     server_mib: int | None = None
 
@@ -30,7 +30,9 @@ def most_at_once(accounts: Iterable[Account]) -> int:
     return most
 
 
-def bounds(job: Job, cap_mib: float, accounts: Iterable[tuple[Account, Holder | None]]) -> tuple[int, int]:
+def bounds(
+    job: LedgerEntry, cap_mib: float, accounts: Iterable[tuple[Account, Holder | None]]
+) -> tuple[int, int]:
     """The least and the most that the job's peak can be. A process that no sample met may be anyone's.
 
     A job under a cap, which is otherwise infinite, can have had no process that held more than it.
@@ -59,7 +61,7 @@ class Peaks:
         #: The most that a sample, or else an account, has shown on the GPU since its shared server started.
         self.highest_mib = 0
 
-    def settle(self, jobs: list[Job], running: Iterable[int]) -> None:
+    def settle(self, jobs: list[LedgerEntry], running: Iterable[int]) -> None:
         """Bring the bounds in each job's usage up to date."""
         try:
             self._accounts = accounts = self._device.accounts(self._accounts)

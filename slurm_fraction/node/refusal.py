@@ -8,7 +8,8 @@ import time
 
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.node.jobdir import REFUSED, UNDECIDED, JobDir
-from slurm_fraction.slurm.jobs import Controller, UnreadableJob
+from slurm_fraction.slurm.jobs import Controller
+from slurm_fraction.slurm.lookup import UnreadableJob
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 NOTICE_DELAY = 0.25
 
 
-def turn_away(
+def reject_job(
     slurm: Controller, directory: JobDir, job_id: int, address: str, uid: int, reason: str, *, retry: bool
 ) -> None:
     """With `retry`, send a batch job back to the queue. Any other job is told why and cancelled."""
@@ -25,7 +26,7 @@ def turn_away(
     # The TaskProlog stops at this, should a task be launched before Slurm has acted.
     with contextlib.suppress(OSError, FractionError):
         directory.open_to(uid)
-        directory.say(REFUSED, [message])
+        directory.write(REFUSED, [message])
     if not (retry and _requeue(slurm, address)):
         with contextlib.suppress(FractionError):
             slurm.notify(job_id, message)
@@ -46,13 +47,13 @@ def _requeue(slurm: Controller, address: str) -> bool:
     return True
 
 
-def hold_back(slurm: Controller, directory: JobDir, job_id: int, uid: int, error: FractionError) -> None:
+def block_launch(slurm: Controller, directory: JobDir, job_id: int, uid: int, error: FractionError) -> None:
     """Deal with a job whose look-up failed, so that it runs only if it turns out to have no fraction."""
     if isinstance(error, UnreadableJob):
-        turn_away(slurm, directory, job_id, error.address, uid, str(error), retry=True)
+        reject_job(slurm, directory, job_id, error.address, uid, str(error), retry=True)
         return
     log.error("job %d: cannot decide on it yet: %s", job_id, describe(error))
     # Without this mark a task that has shards checks in with the agent, and so is still held back.
     with contextlib.suppress(OSError, FractionError):
         directory.open_to(uid)
-        directory.say(UNDECIDED)
+        directory.write(UNDECIDED)

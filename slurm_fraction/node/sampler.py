@@ -5,17 +5,16 @@ from __future__ import annotations
 import os
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Mode
-from slurm_fraction.node.job import Job, Usage
-from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.context import Node
+from slurm_fraction.node.entry import LedgerEntry, Usage
 from slurm_fraction.node.peaks import Holder, Peaks
-from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.node.verdict import Holding
 from slurm_fraction.nvidia.daemon import SERVER
 from slurm_fraction.nvidia.nvml import Device
-from slurm_fraction.slurm.steps import Steps
 
 #: NVML takes up to a second over each utilisation sample, so asking more often would read as idle.
 _SM_INTERVAL = 2.0
@@ -30,47 +29,32 @@ _ACCOUNTS_INTERVAL = 30.0
 
 
 @dataclass
-class Holding:
-    """What one job has on the GPU now."""
-
-    job: Job
-    processes: list[Process] = field(default_factory=list)
-    mib: int = 0
-    #: It holds more than in the sample before.
-    grew: bool = False
-
-
-@dataclass
 class Sample:
     #: By job id. Also has any job that is on this GPU without a share of it.
     holdings: dict[int, Holding]
     used_mib: int
     #: Job and pid of each process that has come or gone since the last sample.
-    arrived: list[tuple[Job, int]]
-    left: list[tuple[Job, int]]
+    arrived: list[tuple[LedgerEntry, int]]
+    left: list[tuple[LedgerEntry, int]]
     #: Pids that have come, and are in no job that we know.
-    strangers: list[int]
+    unknown_pids: list[int]
 
 
 @dataclass(frozen=True)
 class _Owner:
     process: Process
-    job: Job | None
+    job: LedgerEntry | None
     #: An MPS server, the job's own or a shared one. Its SM use is the job's, and its memory is not.
     is_server: bool = False
 
 
 class Sampler:
-    def __init__(
-        self, device: Device, ledger: Ledger, steps: Steps, supervisor: Supervisor, interval: float
-    ) -> None:
-        self._gap = interval + _LATE
+    def __init__(self, device: Device, node: Node) -> None:
+        self._node = node
+        self._gap = node.config.sample_interval + _LATE
         self._longest_pause = max(_LONGEST_PAUSE, self._gap)
         self._peaks = Peaks(device)
         self._device = device
-        self._ledger = ledger
-        self._steps = steps
-        self._supervisor = supervisor
         self._lock = threading.Lock()
         self._owners: dict[int, _Owner] = {}
         #: Also those that have exited since the last utilisation sample.
@@ -100,11 +84,11 @@ class Sampler:
         self._unchanged_at = now
         return False
 
-    def _identify(self, process: Process, jobs: list[Job]) -> _Owner:
-        if (job_id := self._steps.job_of(process)) is not None:
-            return _Owner(process, self._ledger.get(job_id))
+    def _identify(self, process: Process, jobs: list[LedgerEntry]) -> _Owner:
+        if (job_id := self._node.steps.job_of(process)) is not None:
+            return _Owner(process, self._node.ledger.get(job_id))
         for job in jobs:
-            if self._supervisor.serves_only(job, process):
+            if self._node.mps.serves_only(job, process):
                 return _Owner(process, job, is_server=True)
         # Without cgroups a process can leave its job's tree, but it cannot leave its user.
         uid = process.real_uid()
@@ -118,17 +102,17 @@ class Sampler:
     def sample(self, closing: bool = False) -> Sample:
         """Add a sample to the usage of every job on the GPU. `closing` also collects utilisation now."""
         with self._lock:
-            jobs = self._ledger.running_on(self._device.uuid)
+            jobs = self._node.ledger.running_on(self._device.uuid)
             held = self._device.processes()
             now = time.time()
             sm_due = closing or self._sm_is_due(now)
             sample = Sample({job.id: Holding(job) for job in jobs}, 0, [], [], [])
-            self._follow_processes(held, jobs, sample, recheck_strangers=sm_due)
+            self._follow_processes(held, jobs, sample, recheck_unknown=sm_due)
             for pid, mib in held.items():
                 sample.used_mib += mib or 0
                 if owner := self._owners.get(pid):
                     self._peaks.holders[pid] = Holder(owner.job, (mib or 0) if owner.is_server else None)
-                if owner and owner.job and not owner.job.ending:
+                if owner and owner.job and owner.job.active:
                     self._count(owner, owner.job, mib, sample)
             for job in jobs:
                 holding, before = sample.holdings[job.id], self.latest.holdings.get(job.id)
@@ -138,19 +122,19 @@ class Sampler:
             self._peaks.highest_mib = max(self._peaks.highest_mib, sample.used_mib)
             if closing or abs(now - self._settled_at) > _ACCOUNTS_INTERVAL:
                 self._settled_at = now
-                self._peaks.holders.update(dict.fromkeys(self._supervisor.trial_pids, Holder(None)))
+                self._peaks.holders.update(dict.fromkeys(self._node.mps.trial_pids, Holder(None)))
                 self._peaks.settle(jobs, held)
             if sm_due:
                 self._add_utilisation(jobs, now)
             self.latest = sample
             return sample
 
-    def _usage(self, job: Job) -> Usage:
+    def _usage(self, job: LedgerEntry) -> Usage:
         """A throwaway for a job that has no share here."""
         return job.share(self._device.uuid).usage if self._device.uuid in job.uuids else Usage()
 
     def _follow_processes(
-        self, held: dict[int, int | None], jobs: list[Job], sample: Sample, recheck_strangers: bool
+        self, held: dict[int, int | None], jobs: list[LedgerEntry], sample: Sample, recheck_unknown: bool
     ) -> None:
         for pid in self._owners.keys() - held.keys():
             owner = self._owners.pop(pid)
@@ -158,18 +142,18 @@ class Sampler:
                 sample.left.append((owner.job, pid))
         for pid in held:
             known = self._owners.get(pid)
-            if known and known.job and self._ledger.get(known.job.id) not in (None, known.job):
+            if known and known.job and self._node.ledger.get(known.job.id) not in (None, known.job):
                 # Its job was admitted again, as after a failed cap, and has a new entry in the ledger.
                 known = None
-            # A stranger can be adopted into a job later.
-            if (not known or (recheck_strangers and not known.job)) and (process := Process.find(pid)):
+            # A process that is in no job can be adopted into a job later.
+            if (not known or (recheck_unknown and not known.job)) and (process := Process.find(pid)):
                 self._owners[pid] = self._recent_owners[pid] = owner = self._identify(process, jobs)
                 if owner.job and not owner.is_server:
                     sample.arrived.append((owner.job, pid))
                 elif not known and not owner.job:
-                    sample.strangers.append(pid)
+                    sample.unknown_pids.append(pid)
 
-    def _count(self, owner: _Owner, job: Job, mib: int | None, sample: Sample) -> None:
+    def _count(self, owner: _Owner, job: LedgerEntry, mib: int | None, sample: Sample) -> None:
         if mib is None:
             self._usage(job).incomplete = True
         if not owner.is_server:
@@ -177,7 +161,7 @@ class Sampler:
             holding.processes.append(owner.process)
             holding.mib += mib or 0
 
-    def _add_memory(self, job: Job, mib: int, now: float) -> None:
+    def _add_memory(self, job: LedgerEntry, mib: int, now: float) -> None:
         usage = self._usage(job)
         seconds = now - max(self._sampled_at, job.admitted_at)
         usage.incomplete |= not 0 <= now - max(self._looked_at, job.admitted_at) <= self._gap
@@ -186,11 +170,11 @@ class Sampler:
             changed_for = min(seconds, max(0.0, now - self._unchanged_at))
             usage.seconds += seconds
             usage.mib_seconds += mib * changed_for + (before.mib if before else 0) * (seconds - changed_for)
-        if mib > usage.peak_mib and not job.ending:
+        if mib > usage.peak_mib and job.active:
             usage.peak_mib = mib
-            self._ledger.save(job)
+            self._node.ledger.save(job)
 
-    def _add_utilisation(self, jobs: list[Job], now: float) -> None:
+    def _add_utilisation(self, jobs: list[LedgerEntry], now: float) -> None:
         since, self._sm_sampled_at = self._sm_sampled_at, now
         owners, self._recent_owners = self._recent_owners, dict(self._owners)
         self.sm_pct = {}

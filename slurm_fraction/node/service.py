@@ -18,10 +18,12 @@ from typing import Any
 from slurm_fraction import __version__
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.node import metrics_child
 from slurm_fraction.node.accounting.part import Part
 from slurm_fraction.node.accounting.publish import Publisher
 from slurm_fraction.node.accounting.spool import Spool
 from slurm_fraction.node.agent import Agent
+from slurm_fraction.node.context import Node
 from slurm_fraction.node.fifos import FifoServer
 from slurm_fraction.node.housekeeping import Housekeeping
 from slurm_fraction.node.jobdir import UNLISTED
@@ -80,12 +82,12 @@ def _number(message: dict[str, Any], key: str) -> int:
     return value
 
 
-def _listen(agent: Agent, observer: Observer, misnamed: Callable[[str], None]) -> None:
+def _listen(node: Node, agent: Agent, observer: Observer, misnamed: Callable[[str], None]) -> None:
     def admit(message: dict[str, Any], caller: Caller | None = None) -> dict[str, Any]:
-        if message.get("node") != agent.node:
+        if message.get("node") != node.name:
             # Under another name we would find no shards here, and let every fraction pass.
             misnamed(str(message.get("node")))
-            raise FractionError(f"slurmd calls this node {message.get('node')}, not {agent.node}")
+            raise FractionError(f"slurmd calls this node {message.get('node')}, not {node.name}")
         agent.admit(_number(message, "job"), _number(message, "uid"), str(message.get("gpus", "")))
         return {}
 
@@ -102,25 +104,25 @@ def _listen(agent: Agent, observer: Observer, misnamed: Callable[[str], None]) -
     def view(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
         return {"view": asdict(observer.view(None if is_privileged(caller.uid) else caller.uid))}
 
-    FifoServer(agent.paths.run_dir / "hooks", {"admit": admit, "release": release}).start()
-    Server(agent.paths.run_dir / "hooks.sock", {"admit": admit, "release": release}, public=False).start()
-    Server(agent.paths.socket, {"ping": ping, "view": view, "check_in": check_in}, public=True).start()
+    FifoServer(node.paths.run_dir / "hooks", {"admit": admit, "release": release}).start()
+    Server(node.paths.run_dir / "hooks.sock", {"admit": admit, "release": release}, public=False).start()
+    Server(node.paths.socket, {"ping": ping, "view": view, "check_in": check_in}, public=True).start()
 
 
-def serve(config: Config, node: str | None) -> None:
+def serve(config: Config, name: str | None) -> None:
     """Run until SIGTERM or SIGINT. Running jobs keep their limits and their MPS daemons."""
     os.umask(0o022)
     _limit_malloc_arenas()
     client = SlurmClient(config.paths.slurm_bin_dir)
     # Before slurmd has started, and for `slurmd -N`, only an earlier prolog can have told us the name.
-    learned_name = None if node else config.paths.on_node("").state_dir / "node"
-    if not node:
-        node = learned_name.read_text() if learned_name and learned_name.exists() else local_node_name(client)
-    paths = config.paths.on_node(node)
+    learned_name = None if name else config.paths.on_node("").state_dir / "node"
+    if not name:
+        name = learned_name.read_text() if learned_name and learned_name.exists() else local_node_name(client)
+    paths = config.paths.on_node(name)
     claim_directory(paths.run_dir, 0o755)
-    for name in ("jobs", "whole"):
-        claim_directory(paths.run_dir / name, UNLISTED)
-        (paths.run_dir / name).chmod(UNLISTED)
+    for directory in (paths.run_dir / "jobs", paths.run_dir / "whole"):
+        claim_directory(directory, UNLISTED)
+        directory.chmod(UNLISTED)
     claim_directory(paths.state_dir, 0o700)
     _be_the_only_agent(paths.run_dir)
 
@@ -133,12 +135,12 @@ def serve(config: Config, node: str | None) -> None:
         finally:
             publisher.wake()
 
-    agent = Agent(config, node, report)
-    observer = Observer(agent, spool.depth, config.min_size_mib)
+    node = Node(config, name)
+    agent = Agent(node, report)
+    observer = Observer(node, agent, spool.depth)
     if config.metrics_listen:
-        from slurm_fraction.usage import metrics
-
-        metrics.serve_when_possible(config.metrics_listen, observer.view)
+        arguments = (config.metrics_listen, observer.view)
+        threading.Thread(target=metrics_child.keep_running, args=arguments, daemon=True).start()
 
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -151,9 +153,9 @@ def serve(config: Config, node: str | None) -> None:
             learned_name.write_text(name)
             stop.set()
 
-    _listen(agent, observer, misnamed)
-    log.info("agent %s is serving %s, with %d jobs taken over", __version__, node, len(agent.ledger.jobs()))
+    _listen(node, agent, observer, misnamed)
+    log.info("agent %s is serving %s, with %d jobs taken over", __version__, name, len(node.ledger.jobs()))
     _tell_systemd("READY=1")
-    Housekeeping(agent, observer).run(stop)
-    for job in agent.ledger.running():
-        agent.ledger.save(job)
+    Housekeeping(node, agent, observer).run(stop)
+    for job in node.ledger.running():
+        node.ledger.save(job)

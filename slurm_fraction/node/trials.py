@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
-from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.request import Level
-from slurm_fraction.node.offences import TOLERANCE_MIB
-from slurm_fraction.node.sharing.supervisor import Supervisor
-from slurm_fraction.node.watchdog import LIMITED_TOLERANCE_MIB
+from slurm_fraction.node.burst import TOLERANCE_MIB
+from slurm_fraction.node.context import Node
+from slurm_fraction.node.entry import LedgerEntry
+from slurm_fraction.node.verdict import LIMITED_TOLERANCE_MIB
 from slurm_fraction.nvidia import trial
 from slurm_fraction.nvidia.daemon import Daemon, MpsMissing
 from slurm_fraction.nvidia.nvml import Device
@@ -30,23 +30,26 @@ def _suits(found: Trial, level: Level) -> bool:
 class Trials:
     """Callers hold the lock of the GPU concerned."""
 
-    def __init__(self, run_dir: Path, supervisor: Supervisor) -> None:
-        self._run_dir = run_dir
-        self._supervisor = supervisor
+    def __init__(self, node: Node) -> None:
+        self._node = node
         self._passed: dict[str, Trial] = {}
         self._failed_at: dict[str, float] = {}
         #: Why each GPU's last trial failed, by UUID.
         self.failures: dict[str, str] = {}
-        # An agent that was killed in mid-trial has left a daemon, and perhaps a server on the GPU.
-        for scratch in run_dir.glob("trial*"):
+        # An agent that was killed in a trial or a probe has left a daemon, and perhaps a server on the GPU.
+        for scratch in (*node.paths.run_dir.glob("trial*"), *node.paths.run_dir.glob("probe*")):
             Daemon(scratch).kill()
             Daemon(scratch).stop()
 
     def passed(self, uuid: str) -> Trial | None:
-        return None if self.in_doubt(uuid) else self._passed.get(uuid)
+        return None if self._in_doubt(uuid) else self._passed.get(uuid)
 
-    def in_doubt(self, uuid: str) -> bool:
-        return uuid in self.failures or uuid in self._supervisor.lost_servers
+    def _in_doubt(self, uuid: str) -> bool:
+        return uuid in self.failures or uuid in self._node.mps.lost_servers
+
+    def inherited(self, uuid: str) -> list[LedgerEntry]:
+        """The jobs that show that an earlier agent has tried this GPU. Another trial would disturb them."""
+        return [] if self.passed(uuid) or self._in_doubt(uuid) else self._node.ledger.running_on(uuid)
 
     def require(self, device: Device, level: Level) -> Trial:
         """Run a client unless one has run. Raises if it fails."""
@@ -54,7 +57,7 @@ class Trials:
         if (known := self.passed(uuid)) and _suits(known, level):
             return known
         if uuid not in self.failures or time.monotonic() - self._failed_at[uuid] > _TRY_AGAIN_AFTER:
-            self._supervisor.lost_servers.discard(uuid)
+            self._node.mps.lost_servers.discard(uuid)
             try:
                 self._passed[uuid] = found = self._run(device, level)
             except FractionError as error:
@@ -67,9 +70,9 @@ class Trials:
         raise FractionError(f"{uuid} cannot be shared: {self.failures[uuid]}")
 
     def _run(self, device: Device, level: Level) -> Trial:
-        scratch = self._run_dir / f"trial{device.index}"
+        scratch = self._node.paths.run_dir / f"trial{device.index}"
         try:
-            found = trial.under_mps(scratch, device, self._supervisor.features(device.uuid).multiuser)
+            found = trial.under_mps(scratch, device, self._node.mps.features(device.uuid).multiuser)
         except MpsMissing:
             return trial.without_mps(scratch, device)
         if not _suits(found, level):

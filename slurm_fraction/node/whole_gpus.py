@@ -12,15 +12,17 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.waiting import wait_until
-from slurm_fraction.node.job import Job
+from slurm_fraction.node.entry import LedgerEntry
 from slurm_fraction.node.jobdir import JobDir
-from slurm_fraction.node.refusal import turn_away
-from slurm_fraction.slurm import jobs
+from slurm_fraction.node.refusal import reject_job
+from slurm_fraction.slurm.jobs import Controller
+from slurm_fraction.slurm.lookup import SlurmJob
 
 #: Slurm sends no new fraction to the GPU meanwhile. A longer wait would eat into the job's time limit.
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 
 
 class Claims:
@@ -38,15 +40,13 @@ class Claims:
     def has(self, job_id: int) -> bool:
         return (self._directory / str(job_id)).exists()
 
-    def follow(self, job_id: int, found: jobs.Job | None) -> None:
+    def follow(self, job_id: int, found: SlurmJob | None) -> None:
         """Make a job's claim what Slurm says it is. A whole-GPU job must not suffer for a full disk."""
         indices = found.whole_gpus.get(self._node) if found and found.holds_resources else None
         with contextlib.suppress(OSError):
             if indices:
                 self._directory.mkdir(mode=0o755, parents=True, exist_ok=True)
-                unfinished = self._directory / f".{job_id}"
-                unfinished.write_text(" ".join(map(str, indices)))
-                unfinished.replace(self._directory / str(job_id))
+                text_file.replace(self._directory / str(job_id), " ".join(map(str, indices)))
             else:
                 (self._directory / str(job_id)).unlink(missing_ok=True)
 
@@ -59,7 +59,7 @@ class Claims:
         """Whether a whole-GPU job has the GPU with this index of Slurm's."""
         return any(index in self._indices(job_id) for job_id in self.ids())
 
-    def keep_off(self, fraction: Job, slurm: jobs.Controller) -> None:
+    def keep_off(self, fraction: LedgerEntry, slurm: Controller) -> None:
         """Raise if a whole-GPU job has one of the fraction's GPUs."""
         wanted = {share.index for share in fraction.shares}
         for job_id in self.ids():
@@ -70,17 +70,21 @@ class Claims:
                 raise FractionError(f"Slurm also gave GPU {min(taken)} of {self._node} to a whole-GPU job")
 
 
-def in_the_way(fractions: Iterable[Job], whole: jobs.Job, node: str) -> list[Job]:
+def in_the_way(fractions: Iterable[LedgerEntry], whole: SlurmJob, node: str) -> list[LedgerEntry]:
     indices = whole.whole_gpus.get(node, ())
     return [job for job in fractions if any(share.index in indices for share in job.shares)]
 
 
-def wait_or_turn_away(
-    slurm: jobs.Controller, directory: JobDir, whole: jobs.Job, node: str, blockers: Callable[[], list[Job]]
+def wait_or_reject(
+    slurm: Controller,
+    directory: JobDir,
+    whole: SlurmJob,
+    node: str,
+    blockers: Callable[[], list[LedgerEntry]],
 ) -> None:
-    if not wait_until(lambda: not blockers(), _PATIENCE):
+    if not wait_until(lambda: not blockers(), _TIMEOUT):
         reason = (
             f"Slurm gave it a GPU of {node} that still holds fractions, as Slurm before 23.11.5 can; "
             "submit it again"
         )
-        turn_away(slurm, directory, whole.id, whole.address, whole.uid, reason, retry=True)
+        reject_job(slurm, directory, whole.id, whole.address, whole.uid, reason, retry=True)

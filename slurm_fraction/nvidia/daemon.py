@@ -123,7 +123,7 @@ class Daemon:
             raise MpsError(f"{CONTROL} opened no socket in {COMMAND_TIMEOUT:g} s")
         if child.poll() is not None:
             _children.pop(child.pid, None)
-            said = self.last_words(1)
+            said = self.log_tail(1)
             raise MpsStartError(f"{CONTROL} {' '.join(flags)} exited {child.returncode} at its start: {said}")
 
     def close_pid_file(self) -> None:
@@ -180,7 +180,7 @@ class Daemon:
     def _logs(self) -> list[Path]:
         return [*self.log_dir.glob("*.log"), *self.log_dir.glob("*/*.log")]
 
-    def last_words(self, lines: int = 8) -> str:
+    def log_tail(self, lines: int = 8) -> str:
         """The end of the daemon's output, on one line. In the foreground it keeps no other log."""
         return " | ".join(_end_of(self._output).splitlines()[-lines:])
 

@@ -177,12 +177,10 @@ class Device:
                 held[process.pid] = max(held.get(process.pid) or 0, -(-process.usedGpuMemory // MIB))
         return held
 
-    def is_mps_client(self, pid: int) -> bool:
-        clients = self._call(
-            "list its MPS clients",
-            lambda: _if_offered(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, self._handle),
-        )
-        return any(client.pid == pid for client in clients or ())
+    def mps_clients(self) -> set[int]:
+        ask = pynvml.nvmlDeviceGetMPSComputeRunningProcesses
+        clients = self._call("list its MPS clients", lambda: _if_offered(ask, self._handle))
+        return {client.pid for client in clients or ()}
 
     def sm_use(self, since: float) -> dict[int, float] | None:
         """Each busy pid's mean SM percentage since a Unix time. None if the GPU does not measure it."""

@@ -69,9 +69,9 @@ def under_mps(scratch: Path, device: Device, multiuser: bool) -> Trial:
             excess = max(0, (held.get(client.pid) or 0) - CONTEXT_MIB)
             credited = _credited(device, client.pid, servers[0], held.get(client.pid))
             return Trial(
-                held.get(servers[0]) or _SERVER_MIB, excess, device.is_mps_client(client.pid), credited
+                held.get(servers[0]) or _SERVER_MIB, excess, client.pid in device.mps_clients(), credited
             )
     except ClientError as error:
-        raise MpsError(f"{error}. The MPS daemon's log ends: {mps.daemon.last_words()}") from None
+        raise MpsError(f"{error}. The MPS daemon's log ends: {mps.daemon.log_tail()}") from None
     finally:
         mps.stop()

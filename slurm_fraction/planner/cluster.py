@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from slurm_fraction.planner.model import Hardware, Job, Placement, Room, Shape
+from slurm_fraction.planner.model import Hardware, Placement, PlannedJob, Room, Shape
 
 
 class Tenant(NamedTuple):
@@ -22,7 +22,7 @@ class Cluster:
 
     def __init__(self, nodes: Sequence[Hardware]) -> None:
         self.rooms = [Room.empty(hardware) for hardware in nodes]
-        self.tenants: list[dict[Job, Tenant]] = [{} for _ in nodes]
+        self.tenants: list[dict[PlannedJob, Tenant]] = [{} for _ in nodes]
         self.units_per_gpu = max((units for node in nodes for units in node.units), default=1)
         self._smallest_gpu = min((units for node in nodes for units in node.units), default=1)
         #: The most units free on any one GPU of each node.
@@ -32,12 +32,12 @@ class Cluster:
         self.changed = dict.fromkeys(range(len(nodes)), self.clock)
         self._earliest: dict[int, tuple[int, Shape, float]] = {}
 
-    def start(self, job: Job, placement: Placement, now: float) -> None:
+    def start(self, job: PlannedJob, placement: Placement, now: float) -> None:
         for node, gpus in placement:
             self.tenants[node][job] = Tenant(now + job.limit, job.shape, gpus)
             self._set(node, self.rooms[node].take(job.shape, gpus))
 
-    def finish(self, job: Job, placement: Placement) -> None:
+    def finish(self, job: PlannedJob, placement: Placement) -> None:
         for node, gpus in placement:
             del self.tenants[node][job]
             self._set(node, self.rooms[node].give_back(job.shape, gpus))

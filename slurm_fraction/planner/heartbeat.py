@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from slurm_fraction.core import text_file
 from slurm_fraction.core.config import Config
 
 _VERSION = 1
@@ -27,13 +28,12 @@ class Health:
 def path_of(config: Config) -> Path:
     if config.planner.heartbeat:
         return Path(config.planner.heartbeat)
-    return config.paths.on_node("planner").state_dir / "planner.json"
+    # Beside the agent's directory, which only root can enter.
+    return Path(f"{config.paths.on_node('planner').state_dir}-planner", "planner.json")
 
 
 def beat(config: Config, *, problem: str | None = None, stopped: bool = False) -> None:
     """Note that a pass has ended, and what kept it from working, if anything."""
-    path = path_of(config)
-    draft = path.with_name(path.name + ".new")
     note = {
         "version": _VERSION,
         "host": socket.gethostname(),
@@ -42,9 +42,7 @@ def beat(config: Config, *, problem: str | None = None, stopped: bool = False) -
         "problem": problem,
         "stopped": stopped,
     }
-    draft.write_text(json.dumps(note) + "\n")
-    draft.chmod(0o644)
-    draft.replace(path)
+    text_file.replace(path_of(config), json.dumps(note) + "\n")
 
 
 def health(config: Config) -> Health | None:

@@ -39,7 +39,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class PlannedJob:
     """There is no run time here, so no policy can see it."""
 
     name: str

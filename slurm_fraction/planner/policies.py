@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from slurm_fraction.planner.cluster import Cluster
-from slurm_fraction.planner.model import Job, Shape
+from slurm_fraction.planner.model import PlannedJob, Shape
 from slurm_fraction.planner.rules import BestFit, Fgd, Rule
 from slurm_fraction.planner.scheduler import Policy
 from slurm_fraction.planner.waste import LeastWaste
@@ -30,11 +30,11 @@ def named(name: str, cluster: Cluster, workload: Iterable[Shape]) -> Policy:
 
 
 def planner(cluster: Cluster) -> Policy:
-    def merit(job: Job) -> float:
+    def merit(job: PlannedJob) -> float:
         # Weight per unit of time finishes the most weight soonest; large before small leaves fewer gaps.
         return job.weight * math.sqrt(job.shape.demand(cluster.units_per_gpu)) / job.limit
 
-    def pace(job: Job) -> float:
+    def pace(job: PlannedJob) -> float:
         # The root keeps the waits of all kinds of job within a small factor of each other.
         return float((math.sqrt(job.weight) / job.limit) ** (1 / 3))
 

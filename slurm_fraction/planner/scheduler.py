@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from slurm_fraction.planner.chooser import Chooser
 from slurm_fraction.planner.cluster import Cluster
-from slurm_fraction.planner.model import Job, Placement, Room, Shape
+from slurm_fraction.planner.model import Placement, PlannedJob, Room, Shape
 from slurm_fraction.planner.rules import Rule
 
 #: A job is never passed over for one submitted more than this many of its own time limits after it.
@@ -27,9 +27,9 @@ class Policy:
 
     rule: Rule
     #: Backfill tries the highest merit first, then the oldest. None means no backfill.
-    merit: Callable[[Job], float] | None
+    merit: Callable[[PlannedJob], float] | None
     #: How fast a job's wait counts towards its turn. None means oldest first.
-    pace: Callable[[Job], float] | None = None
+    pace: Callable[[PlannedJob], float] | None = None
     #: Whether turns too go by merit, as they go by priority in Slurm.
     merit_first: bool = False
 
@@ -37,17 +37,17 @@ class Policy:
 class Reservation(NamedTuple):
     """The place that is kept for the first job that does not fit, and the latest time it will be free."""
 
-    job: Job
+    job: PlannedJob
     time: float
     placement: Placement
 
 
 @dataclass
 class Plan:
-    starts: list[tuple[Job, Placement]] = field(default_factory=list)
+    starts: list[tuple[PlannedJob, Placement]] = field(default_factory=list)
     reservation: Reservation | None = None
     #: Those of the starts that passed the blocked job.
-    backfilled: set[Job] = field(default_factory=set)
+    backfilled: set[PlannedJob] = field(default_factory=set)
 
 
 class _Line:
@@ -57,7 +57,7 @@ class _Line:
 
     def __init__(self, key: tuple[Shape, float, float], merit: float, pace: float) -> None:
         self.key, self.merit, self.pace = key, merit, pace
-        self.jobs: deque[tuple[int, Job]] = deque()
+        self.jobs: deque[tuple[int, PlannedJob]] = deque()
 
 
 class Scheduler:
@@ -65,10 +65,10 @@ class Scheduler:
         self.cluster, self.policy = cluster, policy
         self._chooser = Chooser(cluster, policy.rule)
         self._lines: dict[tuple[Shape, float, float], _Line] = {}
-        self._by_age: OrderedDict[Job, _Line] = OrderedDict()
+        self._by_age: OrderedDict[PlannedJob, _Line] = OrderedDict()
         self._arrivals = 0
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: PlannedJob) -> None:
         """Add a job, which must be no older than those before it."""
         self.policy.rule.observe(job.shape)
         key = (job.shape, job.limit, job.weight)
@@ -89,7 +89,7 @@ class Scheduler:
             self._backfill(plan, now)
         return plan
 
-    def _start_in_order(self, plan: Plan, now: float) -> Job | None:
+    def _start_in_order(self, plan: Plan, now: float) -> PlannedJob | None:
         while self._by_age:
             if self.policy.merit_first:
                 line = min(self._lines.values(), key=lambda line: (-line.merit, line.jobs[0][0]))
@@ -102,7 +102,7 @@ class Scheduler:
             self._start(plan, line, placement, now)
         return None
 
-    def _start_by_pace(self, plan: Plan, now: float) -> Job | None:
+    def _start_by_pace(self, plan: Plan, now: float) -> PlannedJob | None:
         """Return the first job whose turn it is and that does not fit.
 
         Idle GPUs side by side are dear to gather, so a job that needs several gets an early try at any
@@ -141,7 +141,7 @@ class Scheduler:
         self.cluster.start(job, placement, now)
         plan.starts.append((job, placement))
 
-    def _reserve(self, job: Job, now: float) -> Reservation | None:
+    def _reserve(self, job: PlannedJob, now: float) -> Reservation | None:
         cluster, shape = self.cluster, job.shape
         earliest = [cluster.earliest(node, shape) for node in range(len(cluster.rooms))]
         for time in self._moments(earliest, shape):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import shutil
+from pathlib import Path
 
-from slurm_fraction.core import commands
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.slurm.client import SlurmClient, Version
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -55,9 +55,5 @@ def slurm_release() -> tuple[int, int]:
 
 
 @functools.cache
-def slurm_version() -> tuple[int, int, int]:
-    output = commands.run([program("slurmd"), "-V"], timeout=60).stdout
-    match = re.search(r"(\d+)\.(\d+)\.(\d+)", output)
-    if not match:
-        raise FractionError(f"`slurmd -V` printed no version: {output.strip()!r}")
-    return int(match[1]), int(match[2]), int(match[3])
+def slurm_version() -> Version:
+    return SlurmClient(Path(program("slurmd")).parent).version()

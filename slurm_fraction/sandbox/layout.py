@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError
 
 SOCKETS_PREFIX = "sf-sandbox-"
@@ -70,9 +71,8 @@ class Sandbox:
             raise FractionError(f"{root / 'sandbox.json'} is damaged") from error
 
     def save(self) -> None:
-        draft = self.root / "sandbox.json.new"
-        draft.write_text(json.dumps({"format": _FORMAT, **asdict(self)}, default=str, indent=2) + "\n")
-        draft.replace(self.root / "sandbox.json")
+        text = json.dumps({"format": _FORMAT, **asdict(self)}, default=str, indent=2)
+        text_file.replace(self.root / "sandbox.json", text + "\n")
 
     @property
     def etc(self) -> Path:

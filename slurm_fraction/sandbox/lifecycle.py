@@ -177,4 +177,4 @@ def _simulate_gpus(sandbox: Sandbox) -> site_files.Gpus:
         for node in ("", *options.node_names)
     }
     files = {node: driver.device_files(node) for node in options.node_names}
-    return site_files.Gpus(files, driver.plugstack_lines(), driver.cgroup_root_pattern)
+    return site_files.Gpus(files, driver.plugstack_lines(host.slurm_version()), driver.cgroup_root_pattern)

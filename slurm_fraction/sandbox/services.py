@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -18,6 +19,8 @@ from slurm_fraction.sandbox.layout import Sandbox, extend
 from slurm_fraction.sandbox.site_files import CLUSTER
 from slurm_fraction.sandbox.supervisor import Service
 from slurm_fraction.simulator import SimulatedDriver
+from slurm_fraction.slurm import sinfo
+from slurm_fraction.slurm.client import SlurmClient
 
 #: Far more than a start takes. Only a daemon that hangs without ending makes anyone wait this long.
 READY_SECONDS = 180
@@ -69,7 +72,8 @@ def define(sandbox: Sandbox, name: str) -> Service:
     env = _plain_environment(sandbox) if early else environment(sandbox, node or None)
     database = f"{sandbox.private}/mariadb.sock"
     if kind in ("agent", "planner"):
-        argv = [sandbox.python, "-I", "-m", "slurm_fraction", kind, "--config", str(sandbox.installed_yaml)]
+        program = ["slurm_fraction.node"] if kind == "agent" else ["slurm_fraction", kind]
+        argv = [sandbox.python, "-I", "-m", *program, "--config", str(sandbox.installed_yaml)]
         return Service(name, [*argv, "--node", node] if node else argv, env, restart=True)
     if kind == "driver":
         [command] = SimulatedDriver(sandbox.driver_dir).commands()
@@ -115,14 +119,19 @@ def wait(sandbox: Sandbox, name: str, ready: Callable[[], bool]) -> None:
 def wait_for_nodes(sandbox: Sandbox) -> None:
     """Wait until slurmctld has heard from every slurmd, and has accepted it."""
 
+    class Inside(SlurmClient):
+        def environment(self) -> dict[str, str]:
+            return environment(sandbox)
+
     def registered(node: str) -> bool:
-        argv = [host.program("sinfo"), "--noheader", "--nodes", node, "--format", "%T %E"]
-        answer = commands.run(argv, timeout=READY_SECONDS, env=environment(sandbox), check=False).stdout
-        if answer.startswith(("drain", "inval")):
-            raise FractionError(f"Slurm rejects {node}: {answer.strip()}. {log_tail(sandbox, 'slurmctld')}")
+        state = reason = ""
+        with contextlib.suppress(commands.CommandError, IndexError):
+            _, state, _, reason = sinfo.summaries(Inside(), f"--nodes={node}")[0]
+        if state.startswith(("drain", "drng", "inval")):
+            raise FractionError(f"Slurm rejects {node}: {reason}. {log_tail(sandbox, 'slurmctld')}")
         if "slurmctld" not in supervisor.running(sandbox):
             raise FractionError(f"slurmctld ended. {log_tail(sandbox, 'slurmctld')}")
-        return answer.startswith(("idle ", "mixed ", "allocated "))
+        return state in ("idle", "mix", "alloc")
 
     for node in sandbox.options.node_names:
         wait(sandbox, f"slurmd-{node}", functools.partial(registered, node))

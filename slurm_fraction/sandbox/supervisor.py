@@ -22,6 +22,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.waiting import wait_until
@@ -202,9 +203,7 @@ class _Supervisor:
 
 
 def _write_pid(path: Path, pid: int) -> None:
-    draft = path.with_suffix(".new")
-    draft.write_text(f"{pid}\n")
-    draft.replace(path)
+    text_file.replace(path, f"{pid}\n")
 
 
 def _main(root: str, owner_pid: str) -> None:

@@ -14,8 +14,9 @@ import traceback
 from pathlib import Path
 
 from slurm_fraction.simulator import wire
+from slurm_fraction.simulator.monitor import Peer
 from slurm_fraction.simulator.settings import Settings
-from slurm_fraction.simulator.world import OPERATIONS, Peer, World
+from slurm_fraction.simulator.world import OPERATIONS, World
 
 _MODULES_WITH_OPERATIONS = ("cgroup_files", "controls", "cuda_calls", "mps_program", "slurm_steps", "smi")
 _UNKNOWN_ERROR = 999

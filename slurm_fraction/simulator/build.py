@@ -5,7 +5,6 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from slurm_fraction.sandbox import host
 from slurm_fraction.simulator import compiler
 from slurm_fraction.simulator.compiler import LIBRARY
 from slurm_fraction.simulator.settings import Settings
@@ -41,9 +40,9 @@ def stand_ins(root: Path, settings: Settings) -> None:
         (root / "bin" / name).symlink_to("nvidia-cuda-mps-control")
 
 
-def spank_plugin(root: Path) -> Path:
+def spank_plugin(root: Path, version: tuple[int, int, int]) -> Path:
     """Build the plugin for the installed Slurm, which loads only plugins that carry its own release."""
-    major, minor, micro = host.slurm_version()
+    major, minor, micro = version
     flags = (*LIBRARY, f"-DSLURM_VERSION={major << 16 | minor << 8 | micro}")
     compiler.build(_SOURCES / "spank.c", root / SPANK_PLUGIN, flags)
     return root / SPANK_PLUGIN

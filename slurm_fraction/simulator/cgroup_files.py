@@ -8,9 +8,10 @@ from pathlib import Path
 
 from slurm_fraction.simulator.cgroups import USUAL, Cgroup
 from slurm_fraction.simulator.hardware import Gpu
-from slurm_fraction.simulator.seats import Seat
+from slurm_fraction.simulator.monitor import Peer
+from slurm_fraction.simulator.processes import Membership
 from slurm_fraction.simulator.wire import Refusal
-from slurm_fraction.simulator.world import Peer, World, operation
+from slurm_fraction.simulator.world import World, operation
 
 
 def _find(world: World, directory: str | Path) -> tuple[str, Cgroup]:
@@ -44,9 +45,9 @@ def _read(world: World, peer: Peer, path: str) -> str:
         return f"0::{world.cgroup_of(pid, world.node_of(peer.pid, peer.env)).name}\n"
     node, group, name = _file(world, path)
     if name == "cgroup.procs":
-        return "".join(f"{pid}\n" for pid in world.seating.members(group))
+        return "".join(f"{pid}\n" for pid in world.memberships.members(group))
     if name == "cgroup.events":
-        return f"populated {int(bool(world.seating.members(group, nested=True)))}\nfrozen 0\n"
+        return f"populated {int(bool(world.memberships.members(group, nested=True)))}\nfrozen 0\n"
     if name.startswith("cgroup."):
         names = group.controllers if name == "cgroup.controllers" else group.subtree_control
         return " ".join(name for name in (*USUAL, "misc", "dmem") if name in names) + "\n"
@@ -66,15 +67,15 @@ def _write(world: World, peer: Peer, path: str, text: str) -> str:
     node, group, name = _file(world, path)
     _require_root(peer)
     if name == "cgroup.subtree_control":
-        world.trees[node].control(group, text, has_processes=bool(world.seating.members(group)))
+        world.trees[node].control(group, text, has_processes=bool(world.memberships.members(group)))
     elif name == "cgroup.procs" and text.strip().isdecimal():
         if group.subtree_control and group.parent:
             raise Refusal(errno.EBUSY)
         pid = int(text) or peer.pid
-        former = world.seating.of(pid)
+        former = world.memberships.of(pid)
         try:
-            world.seating.move(
-                pid, Seat(node, former.job if former else None, group, former.gpus if former else None)
+            world.memberships.move(
+                pid, Membership(node, former.job if former else None, group, former.gpus if former else None)
             )
         except OSError as error:
             raise Refusal(error.errno or errno.EPERM) from None
@@ -112,7 +113,7 @@ def _mkdir(world: World, peer: Peer, path: str) -> str:
 def _rmdir(world: World, peer: Peer, path: str) -> str:
     node, group = _find(world, path)
     _require_root(peer)
-    if group.parent is None or group.children or world.seating.members(group):
+    if group.parent is None or group.children or world.memberships.members(group):
         raise Refusal(errno.EBUSY)
     world.trees[node].remove(group)
     return ""

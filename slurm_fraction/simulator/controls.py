@@ -5,14 +5,15 @@ from __future__ import annotations
 import errno
 import json
 import os
-from typing import Any
+from typing import Any, cast
 
 from slurm_fraction.core.sizes import MIB
 from slurm_fraction.simulator import hardware, mps, nvml_calls, slurm_steps
 from slurm_fraction.simulator.hardware import Context, Gpu
-from slurm_fraction.simulator.mps import Server
+from slurm_fraction.simulator.monitor import Peer
+from slurm_fraction.simulator.mps import Client, Server
 from slurm_fraction.simulator.wire import Refusal
-from slurm_fraction.simulator.world import Peer, World, operation
+from slurm_fraction.simulator.world import World, operation
 
 
 @operation("control")
@@ -74,12 +75,14 @@ class _Controls:
         server.wedged = True
 
     def adopt(self, pid: int, node: str, job: int) -> None:
-        self._world.seating.move(pid, slurm_steps.adoption_seat(self._world, node, str(job)))
+        self._world.memberships.move(pid, slurm_steps.adoption_membership(self._world, node, str(job)))
 
     def start_step(self, pid: int, node: str, job: int, step: int, gpus: list[int]) -> None:
         slurm_steps.step_start(self._world, self._peer, node, str(job), str(step))
-        seat = slurm_steps.task_seat(self._world, node, str(job), str(step), "0", ",".join(map(str, gpus)))
-        self._world.seating.move(pid, seat)
+        membership = slurm_steps.task_membership(
+            self._world, node, str(job), str(step), "0", ",".join(map(str, gpus))
+        )
+        self._world.memberships.move(pid, membership)
 
     def end_step(self, node: str, job: int, step: int) -> None:
         slurm_steps.step_end(self._world, self._peer, node, str(job), str(step))
@@ -149,7 +152,7 @@ def _mib(size: int | None) -> int | None:
 
 
 def _process(context: Context) -> dict[str, Any]:
-    client = context.client
+    client = cast(Client, context.client)
     return {
         "pid": client.pid,
         "uid": client.uid,

@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import time
 import uuid
+from typing import cast
 
 from slurm_fraction.core.sizes import MIB
 from slurm_fraction.simulator import hardware, mps, mps_routing, nvml_calls
 from slurm_fraction.simulator.hardware import Context, Gpu
+from slurm_fraction.simulator.monitor import Peer
 from slurm_fraction.simulator.mps import Client
 from slurm_fraction.simulator.wire import Refusal, fields
-from slurm_fraction.simulator.world import Peer, World, operation
+from slurm_fraction.simulator.world import World, operation
 
 INVALID_VALUE, OUT_OF_MEMORY, UNAVAILABLE, INVALID_DEVICE, INVALID_CONTEXT, UNKNOWN = 1, 2, 46, 101, 201, 999
 
@@ -25,19 +27,14 @@ def _version(world: World, peer: Peer) -> str:
 
 @operation("cuda.init")
 def _init(world: World, peer: Peer, token: str) -> str:
-    client = peer.client = mps_routing.connect(world, peer, token)
+    client = world.client_of[peer] = mps_routing.connect(world, peer, token)
     world.clients.append(client)
     world.on_hangup(peer, lambda: mps_routing.disconnect(world, client))
     return ""
 
 
-def _client(peer: Peer) -> Client:
-    assert peer.client is not None
-    return peer.client
-
-
 def _device(world: World, peer: Peer, ordinal: str) -> Gpu:
-    client = _client(peer)
+    client = world.client_of[peer]
     gpu = hardware.find(ordinal, client.gpus)
     if gpu is None:
         raise Refusal(INVALID_DEVICE)
@@ -48,7 +45,7 @@ def _device(world: World, peer: Peer, ordinal: str) -> Gpu:
 
 
 def _context(world: World, peer: Peer, ordinal: str) -> Context:
-    context = None if int(ordinal) < 0 else _client(peer).contexts.get(_device(world, peer, ordinal))
+    context = None if int(ordinal) < 0 else world.client_of[peer].contexts.get(_device(world, peer, ordinal))
     if context is None:
         raise Refusal(INVALID_CONTEXT)
     return context
@@ -56,7 +53,7 @@ def _context(world: World, peer: Peer, ordinal: str) -> Context:
 
 @operation("cuda.count")
 def _count(world: World, peer: Peer) -> str:
-    return str(len(_client(peer).gpus))
+    return str(len(world.client_of[peer].gpus))
 
 
 @operation("cuda.fact")
@@ -66,7 +63,7 @@ def _fact(world: World, peer: Peer, ordinal: str, name: str) -> str:
         "name": hardware.NAME,
         "uuid": fields(*uuid.UUID(gpu.uuid[4:]).bytes),
         "total": nvml_calls.memory_seen(world, peer.pid, gpu)[0],
-        "attribute16": hardware.SM_COUNT if world.rigged else _client(peer).sm_count(gpu),
+        "attribute16": hardware.SM_COUNT if world.rigged else world.client_of[peer].sm_count(gpu),
         "attribute75": gpu.capability[0],
         "attribute76": gpu.capability[1],
     }
@@ -77,7 +74,7 @@ def _fact(world: World, peer: Peer, ordinal: str, name: str) -> str:
 
 @operation("cuda.retain")
 def _retain(world: World, peer: Peer, ordinal: str) -> str:
-    client, gpu = _client(peer), _device(world, peer, ordinal)
+    client, gpu = world.client_of[peer], _device(world, peer, ordinal)
     if gpu in client.contexts:
         client.contexts[gpu].references += 1
         return ""
@@ -175,7 +172,7 @@ def _charge(world: World, context: Context, address: int, size: int) -> None:
         cause = "cgroup_limit"
     elif size > gpu.free:
         if budgets and budgets[0].used + size <= budgets[0].soft and not world.rigged:
-            _reclaim(world, client, gpu, size)
+            _reclaim(world, cast(Client, client), gpu, size)
         cause = "device_full" if size > gpu.free else None
     if cause:
         gpu.note("out_of_memory", client, cause=cause, mib=size // MIB)
@@ -192,7 +189,7 @@ def _reclaim(world: World, requester: Client, gpu: Gpu, size: int) -> None:
     if daemon is None or not daemon.evicts:
         return
     for context in list(gpu.contexts):
-        victim = context.client
+        victim = cast(Client, context.client)
         budget = next(iter(world.budgets(victim.pid, gpu)), None)
         if (
             size > gpu.free

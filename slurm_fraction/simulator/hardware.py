@@ -8,13 +8,10 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from slurm_fraction.core.sizes import MIB
 from slurm_fraction.simulator.settings import Settings
-
-if TYPE_CHECKING:
-    from slurm_fraction.simulator.mps import Client
 
 NAME = "NVIDIA H100 80GB HBM3 (simulated)"
 CAPABILITY = (9, 0)
@@ -28,6 +25,27 @@ PAGE_BYTES = 2 * MIB
 HISTORY_SIZE = 4000
 #: NVML's codes for the compute mode.
 DEFAULT, PROHIBITED, EXCLUSIVE_PROCESS = 0, 2, 3
+
+
+class MpsServer(Protocol):
+    timeslice_pct: int | None
+
+
+class CudaProcess(Protocol):
+    """What a GPU knows of a process that has a context on it."""
+
+    pid: int
+    job: int | None
+    error: int
+    thread_pct: float
+    pinned: dict[Gpu, int]
+    contexts: dict[Gpu, Context]
+
+    @property
+    def owner_pid(self) -> int: ...
+
+    @property
+    def server(self) -> MpsServer | None: ...
 
 
 @dataclass(eq=False)
@@ -47,7 +65,7 @@ class Budget:
 class Context:
     """What one CUDA process has on one GPU."""
 
-    client: Client
+    client: CudaProcess
     gpu: Gpu
     #: Address to size and the budgets that were charged. The context's own cost is at address 0.
     blocks: dict[int, tuple[int, list[Budget]]] = field(default_factory=dict)
@@ -146,7 +164,7 @@ class Gpu:
         others = {*self.servers, *(context.client.owner_pid for context in self.contexts)} - {pid}
         return self.compute_mode == DEFAULT or (self.compute_mode == EXCLUSIVE_PROCESS and not others)
 
-    def note(self, event: str, client: Client, **detail: object) -> None:
+    def note(self, event: str, client: CudaProcess, **detail: object) -> None:
         self.events.append(
             {"event": event, "time": time.time(), "pid": client.pid, "job": client.job, **detail}
         )

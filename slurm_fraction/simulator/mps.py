@@ -10,10 +10,10 @@ import socket
 import time
 from dataclasses import dataclass, field
 
-from slurm_fraction.simulator import hardware, seats, wire
+from slurm_fraction.simulator import hardware, processes, wire
 from slurm_fraction.simulator.hardware import Context, Gpu
-from slurm_fraction.simulator.wire import Refusal
-from slurm_fraction.simulator.world import Peer, World, operation
+from slurm_fraction.simulator.monitor import Monitor, Peer
+from slurm_fraction.simulator.settings import Settings
 
 NO_DEVICE, NOT_PERMITTED, CONNECTION_FAILED, RPC_FAILURE = 100, 800, 805, 806
 NOT_READY, TOO_MANY_CLIENTS, TERMINATED = 807, 808, 810
@@ -21,7 +21,18 @@ FAULTS = {"illegal_address": 700, "assert": 710, "trap": 719}
 LISTEN, CLOSE, SPAWN, LOG, READY, EXIT = range(1, 7)
 
 
-def max_clients(world: World) -> int:
+class Registry(Monitor):
+    """Every MPS process of the simulated nodes."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.daemons: list[Daemon] = []
+        self.sockets: dict[str, ControlSocket] = {}
+        self.servers: dict[str, Server] = {}
+
+
+def max_clients(world: Registry) -> int:
     return 60 if world.settings.branch >= 580 else 48
 
 
@@ -110,7 +121,7 @@ class Server:
     @property
     def answers(self) -> bool:
         return self.ended or not (
-            self.wedged or self.initializing or seats.state_and_parent(self.pid)[0] == "T"
+            self.wedged or self.initializing or processes.state_and_parent(self.pid)[0] == "T"
         )
 
     def directory(self, namespace: str | None = None) -> str:
@@ -141,7 +152,7 @@ class Server:
 
 
 @dataclass(eq=False)
-class Door:
+class ControlSocket:
     """A control socket. The main one belongs to no server."""
 
     daemon: Daemon
@@ -204,11 +215,19 @@ class Client:
 
 
 class Daemon:
-    def __init__(self, world: World, peer: Peer, directory: str, protocol: int, multiuser: bool) -> None:
+    def __init__(
+        self,
+        world: Registry,
+        peer: Peer,
+        node: str,
+        gpus: list[Gpu],
+        directory: str,
+        protocol: int,
+        multiuser: bool,
+    ) -> None:
         self.world, self.peer = world, peer
         self.directory, self.protocol, self.multiuser = directory.rstrip("/"), protocol, multiuser
-        self.node = world.node_of(peer.pid, peer.env)
-        self.gpus = hardware.select(peer.env.get("CUDA_VISIBLE_DEVICES"), usable(world, peer))
+        self.node, self.gpus = node, gpus
         self.servers: dict[str, Server] = {}
         #: v2's defaults for servers yet to start: limits by the name they were given under, and threads.
         self.default_limits: dict[str, int] = {}
@@ -223,7 +242,7 @@ class Daemon:
 
     @property
     def evicts(self) -> bool:
-        stopped = seats.state_and_parent(self.peer.pid)[0] == "T"
+        stopped = processes.state_and_parent(self.peer.pid)[0] == "T"
         return self.protocol == 3 and self.switches["memacct"] and not self.dead and not stopped
 
     def order(self, code: int, *arguments: object) -> None:
@@ -241,24 +260,24 @@ class Daemon:
     def log(self, text: str) -> None:
         self.order(LOG, "", "control.log", _stamped("Control", self.peer.pid, text))
 
-    def open(self, door: Door) -> None:
+    def open(self, control: ControlSocket) -> None:
         token = secrets.token_hex(16)
-        self.world.doors[token] = door
-        self.order(LISTEN, door.directory, token)
+        self.world.sockets[token] = control
+        self.order(LISTEN, control.directory, token)
 
     def close(self, server: Server, namespace: str | None = None) -> None:
-        for token, door in reversed(list(self.world.doors.items())):
-            if door.server is server and namespace in (None, door.namespace):
-                del self.world.doors[token]
-                self.order(CLOSE, door.directory)
+        for token, control in reversed(list(self.world.sockets.items())):
+            if control.server is server and namespace in (None, control.namespace):
+                del self.world.sockets[token]
+                self.order(CLOSE, control.directory)
 
     def start(self, server: Server) -> None:
         """Begin to start a server. It has a pid, or has ended, a moment later."""
         self.servers[server.name] = self.world.servers[server.key] = server
         if self.protocol == 3:
-            self.open(Door(self, server.directory(), server))
+            self.open(ControlSocket(self, server.directory(), server))
             for name in server.namespaces:
-                self.open(Door(self, server.directory(name), server, name))
+                self.open(ControlSocket(self, server.directory(name), server, name))
         self.order(SPAWN, server.key, server.uid)
 
     def start_for(self, uid: int) -> Server:
@@ -295,8 +314,8 @@ class Daemon:
         """Its servers carry on for as long as they have clients."""
         self.dead = True
         self.world.daemons.remove(self)
-        self.world.doors = {
-            token: door for token, door in self.world.doors.items() if door.daemon is not self
+        self.world.sockets = {
+            token: control for token, control in self.world.sockets.items() if control.daemon is not self
         }
         for server in list(self.servers.values()):
             server.drain()
@@ -304,53 +323,3 @@ class Daemon:
 
 def _stamped(role: str, pid: int, text: str) -> str:
     return f"[{datetime.datetime.now().isoformat(' ', 'milliseconds')} {role} {pid}] {text}"
-
-
-def usable(world: World, peer: Peer) -> list[Gpu]:
-    return [gpu for gpu in world.gpus_of(peer) if not gpu.mig and not gpu.lost]
-
-
-@operation("mps.done")
-def _done(world: World, peer: Peer) -> None:
-    assert peer.daemon is not None
-    peer.daemon.obeyed += 1
-
-
-@operation("mps.stop")
-def _stop(world: World, peer: Peer) -> None:
-    assert peer.daemon is not None
-    peer.daemon.quit(force=True)
-
-
-@operation("mps.server_forked")
-def _server_forked(world: World, peer: Peer, key: str) -> str:
-    server = world.servers.get(key)
-    if server is None:
-        raise Refusal(1)
-    world.on_hangup(peer, lambda: server.end(1))
-    return ""
-
-
-@operation("mps.server")
-def _server_started(world: World, peer: Peer, key: str) -> str:
-    server = world.servers.get(key)
-    if server is None:
-        raise Refusal(1)
-    server.pid, daemon = peer.pid, server.daemon
-    daemon.log(f"Starting new server {server.pid} for user {server.uid}")
-    problem = None
-    if not server.gpus or daemon.node in world.unloaded or any(gpu.lost for gpu in server.gpus):
-        problem = "no CUDA-capable device is detected"
-    elif not all(gpu.admits(server.pid) for gpu in server.gpus):
-        problem = "CUDA-capable device(s) is/are busy or unavailable"
-    elif any(gpu.free < hardware.SERVER_BYTES for gpu in server.gpus):
-        problem = "out of memory"
-    if problem:
-        server.log(f"Failed to start : {problem}")
-        server.end(1)
-        raise Refusal(1)
-    server.line, server.ready_at = peer.line, time.monotonic() + world.server_start_seconds
-    for gpu in server.gpus:
-        gpu.servers.append(server.pid)
-    server.log("Server has started")
-    return ""

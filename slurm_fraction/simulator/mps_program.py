@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from slurm_fraction.simulator import mps, mps_config, mps_v2, mps_v3
-from slurm_fraction.simulator.mps import Daemon, Door
+from slurm_fraction.simulator import hardware, mps, mps_config, mps_v2, mps_v3
+from slurm_fraction.simulator.monitor import Peer
+from slurm_fraction.simulator.mps import ControlSocket, Daemon
+from slurm_fraction.simulator.mps_settings import failure
 from slurm_fraction.simulator.settings import Settings
 from slurm_fraction.simulator.wire import Refusal, fields, send
-from slurm_fraction.simulator.world import Peer, World, operation
+from slurm_fraction.simulator.world import World, operation
 
 _BE_DAEMON, _BE_CLIENT = 1000, 1001
 _PROTOCOLS = {2: mps_v2.run, 3: mps_v3.run}
@@ -66,18 +69,19 @@ def _start_daemon(world: World, peer: Peer, directory: str, config: str, *argv: 
     parsed = _parse(world.settings, peer, argv)
     multiuser = not parsed.flags.keys().isdisjoint(("-m", "-M", "-multiuser-server"))
     if multiuser and not peer.privileged:
-        raise mps_v3.failure("multiuser mode needs root")
+        raise failure("multiuser mode needs root")
     if "-a" in parsed.flags and parsed.protocol != 3:
-        raise mps_v3.failure("--apply needs protocol 3")
-    daemon = Daemon(world, peer, directory, parsed.protocol, multiuser)
+        raise failure("--apply needs protocol 3")
+    gpus = hardware.select(peer.env.get("CUDA_VISIBLE_DEVICES"), world.usable(peer))
+    node = world.node_of(peer.pid, peer.env)
+    daemon = Daemon(world, peer, node, gpus, directory, parsed.protocol, multiuser)
     servers = mps_config.apply(daemon, config) if "-a" in parsed.flags else []
     # From here on the line carries orders, so the reply must be on it before them.
     send(peer.line, 0, "")
-    peer.daemon = daemon
     world.daemons.append(daemon)
     world.on_hangup(peer, daemon.died)
     daemon.log(f"Starting control daemon using socket {daemon.directory}/control")
-    daemon.open(Door(daemon, daemon.directory))
+    daemon.open(ControlSocket(daemon, daemon.directory))
     for server in servers:
         daemon.start(server)
     greeting = f"To connect CUDA applications to this daemon, set CUDA_MPS_PIPE_DIRECTORY={directory}\n"
@@ -85,9 +89,9 @@ def _start_daemon(world: World, peer: Peer, directory: str, config: str, *argv: 
 
 
 def _daemon(world: World, token: str) -> Daemon:
-    if token not in world.doors:
+    if token not in world.sockets:
         raise Refusal(1, fields("", "Cannot find MPS control daemon process\n"))
-    return world.doors[token].daemon
+    return world.sockets[token].daemon
 
 
 @operation("mps.input")
@@ -102,3 +106,51 @@ def _arguments(world: World, peer: Peer, token: str, *argv: str) -> str:
     daemon, parsed = _daemon(world, token), _parse(world.settings, peer, argv)
     words = ["quit"] if "-q" in parsed.flags else parsed.command
     return _PROTOCOLS[daemon.protocol](daemon, peer, words)
+
+
+@operation("mps.done")
+def _done(world: World, peer: Peer) -> None:
+    for daemon in world.daemons:
+        if daemon.peer is peer:
+            daemon.obeyed += 1
+
+
+@operation("mps.stop")
+def _stop(world: World, peer: Peer) -> None:
+    for daemon in world.daemons:
+        if daemon.peer is peer:
+            daemon.quit(force=True)
+
+
+@operation("mps.server_forked")
+def _server_forked(world: World, peer: Peer, key: str) -> str:
+    server = world.servers.get(key)
+    if server is None:
+        raise Refusal(1)
+    world.on_hangup(peer, lambda: server.end(1))
+    return ""
+
+
+@operation("mps.server")
+def _server_started(world: World, peer: Peer, key: str) -> str:
+    server = world.servers.get(key)
+    if server is None:
+        raise Refusal(1)
+    server.pid, daemon = peer.pid, server.daemon
+    daemon.log(f"Starting new server {server.pid} for user {server.uid}")
+    problem = None
+    if not server.gpus or daemon.node in world.unloaded or any(gpu.lost for gpu in server.gpus):
+        problem = "no CUDA-capable device is detected"
+    elif not all(gpu.admits(server.pid) for gpu in server.gpus):
+        problem = "CUDA-capable device(s) is/are busy or unavailable"
+    elif any(gpu.free < hardware.SERVER_BYTES for gpu in server.gpus):
+        problem = "out of memory"
+    if problem:
+        server.log(f"Failed to start : {problem}")
+        server.end(1)
+        raise Refusal(1)
+    server.line, server.ready_at = peer.line, time.monotonic() + world.server_start_seconds
+    for gpu in server.gpus:
+        gpu.servers.append(server.pid)
+    server.log("Server has started")
+    return ""

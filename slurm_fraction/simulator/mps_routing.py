@@ -5,23 +5,24 @@ from __future__ import annotations
 import os
 
 from slurm_fraction.simulator import hardware, mps
-from slurm_fraction.simulator.mps import Client, Daemon, Door, Namespace, Server
+from slurm_fraction.simulator.monitor import Peer
+from slurm_fraction.simulator.mps import Client, ControlSocket, Daemon, Namespace, Server
 from slurm_fraction.simulator.wire import Refusal
-from slurm_fraction.simulator.world import Peer, World
+from slurm_fraction.simulator.world import World
 
 
 def connect(world: World, peer: Peer, token: str) -> Client:
     """Initialise CUDA in a process. One that reached no daemon gets plain CUDA, and no word about it."""
-    gpus, door, seat = mps.usable(world, peer), world.doors.get(token), world.seating.of(peer.pid)
+    gpus, control, membership = world.usable(peer), world.sockets.get(token), world.memberships.of(peer.pid)
     names = peer.env.get("CUDA_VISIBLE_DEVICES")
-    client = Client(peer.pid, peer.uid, seat.job if seat else None, hardware.select(names, gpus))
-    if door and door.daemon.node == world.node_of(peer.pid, peer.env):
-        client.daemon = door.daemon
-        client.server = _server_behind(world, peer, door)
-    if client.server and door:
+    client = Client(peer.pid, peer.uid, membership.job if membership else None, hardware.select(names, gpus))
+    if control and control.daemon.node == world.node_of(peer.pid, peer.env):
+        client.daemon = control.daemon
+        client.server = _server_behind(world, peer, control)
+    if client.server and control:
         # Ordinals now count the server's GPUs, not the node's.
         client.gpus = hardware.select(names, [gpu for gpu in client.server.gpus if gpu in gpus])
-        client.namespace = client.server.namespaces.get(door.namespace)
+        client.namespace = client.server.namespaces.get(control.namespace)
     if not client.gpus:
         raise Refusal(mps.NO_DEVICE)
     if client.server:
@@ -33,8 +34,8 @@ def connect(world: World, peer: Peer, token: str) -> Client:
     return client
 
 
-def _server_behind(world: World, peer: Peer, door: Door) -> Server | None:
-    daemon, server = door.daemon, door.server
+def _server_behind(world: World, peer: Peer, control: ControlSocket) -> Server | None:
+    daemon, server = control.daemon, control.server
     uid = daemon.peer.uid if daemon.multiuser else peer.uid
     if server is None:
         if not (daemon.switches["context-share"] and daemon.switches["default_socket"]):

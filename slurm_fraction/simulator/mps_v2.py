@@ -7,10 +7,10 @@ import os
 import time
 from collections.abc import Callable
 
-from slurm_fraction.simulator import hardware, mps, seats
+from slurm_fraction.simulator import hardware, mps, processes
+from slurm_fraction.simulator.monitor import Peer
 from slurm_fraction.simulator.mps import Daemon, Server
 from slurm_fraction.simulator.wire import Refusal
-from slurm_fraction.simulator.world import Peer
 
 _MOST_DEVICES = 32
 
@@ -89,7 +89,7 @@ class _Commands:
             for number, client in enumerate(server.clients):
                 who = (str(client.pid), str(number), str(server.pid))
                 if pid in ("", str(client.pid)):
-                    command = seats.command_line(client.pid).partition(" ")[0]
+                    command = processes.command_line(client.pid).partition(" ")[0]
                     rows += [(*who, gpu.uuid[:17], namespace, command) for gpu in client.contexts]
         return "\n".join("{:<10}{:<5}{:<10}{:<20}{:<14}{}".format(*row) for row in rows)
 

@@ -7,11 +7,11 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from slurm_fraction.simulator import hardware, mps, mps_settings, seats
+from slurm_fraction.simulator import hardware, mps, mps_settings, processes
 from slurm_fraction.simulator.hardware import Gpu
-from slurm_fraction.simulator.mps import Client, Daemon, Door, Namespace, Server
+from slurm_fraction.simulator.monitor import Peer
+from slurm_fraction.simulator.mps import Client, ControlSocket, Daemon, Namespace, Server
 from slurm_fraction.simulator.mps_settings import failure
-from slurm_fraction.simulator.world import Peer
 
 _READING = ("list", "get", "describe")
 _FEATURES = ("memacct", "context-share")
@@ -168,7 +168,7 @@ class _Commands:
     def namespace_create(self, name: str, /, *, server: str) -> str:
         owner = self._server(server)
         mps_settings.new_namespace(owner, name)
-        self._daemon.open(Door(self._daemon, owner.directory(name), owner, name))
+        self._daemon.open(ControlSocket(self._daemon, owner.directory(name), owner, name))
         return ""
 
     def namespace_delete(self, name: str, /, *, server: str, force: str | None = None) -> str:
@@ -229,7 +229,7 @@ class _Commands:
             "server": server.name,
             "device": gpu.uuid,
             "maws-ns": f"{server.name}/{client.namespace.name} ({number})",
-            "cmd": seats.command_line(client.pid).replace("\n", " "),
+            "cmd": processes.command_line(client.pid).replace("\n", " "),
             "pci-id": gpu.bus_id,
             "linux-ns": os.stat("/proc/self/ns/pid").st_ino,
         }

@@ -10,8 +10,9 @@ from slurm_fraction.simulator import hardware
 from slurm_fraction.simulator.cgroups import Cgroup
 from slurm_fraction.simulator.hardware import Context, Gpu
 from slurm_fraction.simulator.limits import INVALID_ARGUMENT, NOT_FOUND, NOT_SUPPORTED
+from slurm_fraction.simulator.monitor import Peer
 from slurm_fraction.simulator.wire import Refusal, fields
-from slurm_fraction.simulator.world import Peer, World, operation
+from slurm_fraction.simulator.world import World, operation
 
 NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, OPERATING_SYSTEM = 4, 9, 15, 17
 NO_LIMIT = 2**64 - 1

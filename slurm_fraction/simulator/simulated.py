@@ -113,10 +113,10 @@ class SimulatedDriver:
             variables["SLURM_FRACTION_CGROUP_ROOT"] = tree
         return variables
 
-    def plugstack_lines(self) -> list[str]:
+    def plugstack_lines(self, slurm_version: tuple[int, int, int]) -> list[str]:
         """Lines for plugstack.conf. Without them jobs have no cgroup, and reach the wrong GPUs."""
         plugin = self.root / build.SPANK_PLUGIN
-        return [f"required {plugin if plugin.exists() else build.spank_plugin(self.root)}"]
+        return [f"required {plugin if plugin.exists() else build.spank_plugin(self.root, slurm_version)}"]
 
     def wait_ready(self, timeout: float = 60) -> None:
         deadline = time.monotonic() + timeout

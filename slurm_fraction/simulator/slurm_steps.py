@@ -6,25 +6,15 @@ import contextlib
 import errno
 import os
 import signal
-from dataclasses import dataclass, field
 
 from slurm_fraction.simulator.cgroups import Cgroup
-from slurm_fraction.simulator.hardware import Gpu
-from slurm_fraction.simulator.seats import Seat
+from slurm_fraction.simulator.monitor import Peer
+from slurm_fraction.simulator.processes import Membership
 from slurm_fraction.simulator.wire import Refusal
-from slurm_fraction.simulator.world import Peer, World, operation
+from slurm_fraction.simulator.world import NodeJob, World, operation
 
 EXTERN = str(0xFFFFFFFC)
 _STEP_NAMES = {EXTERN: "extern", str(0xFFFFFFFB): "batch", str(0xFFFFFFFA): "interactive"}
-
-
-@dataclass
-class Job:
-    """A job on one node. It exists from its first step's start to its last step's end."""
-
-    steps: list[str] = field(default_factory=list)
-    #: Every GPU that one of its tasks has been given.
-    gpus: list[Gpu] = field(default_factory=list)
 
 
 def _cgroup(world: World, node: str, job: int, step: str, *below: str) -> Cgroup | None:
@@ -37,7 +27,7 @@ def _cgroup(world: World, node: str, job: int, step: str, *below: str) -> Cgroup
     return tree.make(group, names[-1])
 
 
-def _job(world: World, node: str, job: str) -> Job:
+def _job(world: World, node: str, job: str) -> NodeJob:
     if (node, int(job)) not in world.jobs:
         raise Refusal(errno.ESRCH)
     return world.jobs[node, int(job)]
@@ -47,27 +37,27 @@ def _job(world: World, node: str, job: str) -> Job:
 def step_start(world: World, peer: Peer, node: str, job: str, step: str) -> str:
     if not peer.privileged or node not in world.gpus:
         raise Refusal(errno.EPERM)
-    world.jobs.setdefault((node, int(job)), Job()).steps.append(step)
-    seat = Seat(node, int(job), _cgroup(world, node, int(job), step, "slurm"), None)
+    world.jobs.setdefault((node, int(job)), NodeJob()).steps.append(step)
+    membership = Membership(node, int(job), _cgroup(world, node, int(job), step, "slurm"), None)
     _cgroup(world, node, int(job), step, "user", "task_special")
-    return str(world.seating.mark(peer.pid, seat))
+    return str(world.memberships.mark(peer.pid, membership))
 
 
-def task_seat(world: World, node: str, job: str, step: str, task: str, devices: str) -> Seat:
+def task_membership(world: World, node: str, job: str, step: str, task: str, devices: str) -> Membership:
     """Where a task sits that Slurm gave these GPUs, by its own indices."""
     record = _job(world, node, job)
     gpus = [gpu for gpu in world.gpus[node] if str(gpu.slurm_index) in devices.split(",")]
     record.gpus += [gpu for gpu in gpus if gpu not in record.gpus]
-    return Seat(node, int(job), _cgroup(world, node, int(job), step, "user", f"task_{task}"), gpus)
+    return Membership(node, int(job), _cgroup(world, node, int(job), step, "user", f"task_{task}"), gpus)
 
 
 @operation("slurm.task_start")
 def _task_start(world: World, peer: Peer, node: str, job: str, step: str, task: str, devices: str) -> str:
     # By now the task runs as its user. What vouches for it is the mark it has from slurmstepd.
-    seat = world.seating.of(peer.pid)
-    if seat is None or seat.job != int(job) or seat.gpus is not None:
+    membership = world.memberships.of(peer.pid)
+    if membership is None or membership.job != int(job) or membership.gpus is not None:
         raise Refusal(errno.EPERM)
-    return str(world.seating.mark(peer.pid, task_seat(world, node, job, step, task, devices)))
+    return str(world.memberships.mark(peer.pid, task_membership(world, node, job, step, task, devices)))
 
 
 @operation("slurm.may_open")
@@ -79,11 +69,11 @@ def _may_open(world: World, peer: Peer, minor: str) -> str:
     return ""
 
 
-def adoption_seat(world: World, node: str, job: str) -> Seat:
+def adoption_membership(world: World, node: str, job: str) -> Membership:
     """pam_slurm_adopt uses the extern step. Without `PrologFlags=Contain` there is none, so any step does."""
     record = _job(world, node, job)
     step = EXTERN if EXTERN in record.steps else record.steps[0]
-    return Seat(
+    return Membership(
         node, int(job), _cgroup(world, node, int(job), step, "user", "task_special"), record.gpus or None
     )
 
@@ -100,7 +90,7 @@ def step_end(world: World, peer: Peer, node: str, job: str, step: str) -> str:
     if tasks is None:
         return ""
     # As with proctrack/cgroup, nothing that a step started outlives it.
-    for pid in world.seating.members(tasks, nested=True):
+    for pid in world.memberships.members(tasks, nested=True):
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGKILL)
     _, of_step, of_job, *_ = tasks.upward()

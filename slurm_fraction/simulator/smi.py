@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from slurm_fraction.core.sizes import MIB
-from slurm_fraction.simulator import hardware, nvml_calls, seats
+from slurm_fraction.simulator import hardware, nvml_calls, processes
 from slurm_fraction.simulator.hardware import Gpu
+from slurm_fraction.simulator.monitor import Peer
 from slurm_fraction.simulator.wire import FS, Refusal
-from slurm_fraction.simulator.world import Peer, World, operation
+from slurm_fraction.simulator.world import World, operation
 
 _MODES = {
     hardware.DEFAULT: "Default",
@@ -128,7 +129,7 @@ def _processes(gpu: Gpu) -> list[tuple[int, str, int]]:
 
 
 def _process_name(gpu: Gpu, pid: int) -> str:
-    return "nvidia-cuda-mps-server" if pid in gpu.servers else seats.command_line(pid).partition(" ")[0]
+    return "nvidia-cuda-mps-server" if pid in gpu.servers else processes.command_line(pid).partition(" ")[0]
 
 
 def _process(gpu: Gpu, pid: int, size: int) -> _Row:

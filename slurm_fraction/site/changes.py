@@ -129,18 +129,14 @@ def _write(path: Path, text: str | None, mode: int | None) -> None:
         return
     path = path.resolve()
     _make_directory(path.parent)
-    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(text_file.encode(text))
-            file.flush()
-            if mode is None and path.exists():
-                _copy_access(path, descriptor)
-            os.fchmod(descriptor, _mode_of(path) if mode is None else mode)
-            os.fsync(descriptor)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+
+    def finish(descriptor: int) -> None:
+        if mode is None and path.exists():
+            _copy_access(path, descriptor)
+        os.fchmod(descriptor, _mode_of(path) if mode is None else mode)
+        os.fsync(descriptor)
+
+    text_file.replace(path, text, finish)
 
 
 def _copy_access(source: Path, descriptor: int) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -15,11 +17,10 @@ from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.site import changes, configure, generate, shell_hooks
 from slurm_fraction.site.checks import hooks, node, running, settings
 from slurm_fraction.site.checks.subject import Finding, Subject
-from slurm_fraction.site.cluster import Cluster, Version
 from slurm_fraction.site.local_gpus import this_node
+from slurm_fraction.slurm import sinfo
+from slurm_fraction.slurm.client import SlurmClient, Version
 from slurm_fraction.slurm.conf import USUAL_PATH, SlurmConf
-
-_REASON = "slurm-fraction: "
 
 
 @dataclass
@@ -34,6 +35,15 @@ class Report:
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def fault(self) -> str | None:
+        """A reason to drain the node. What could not be read is the same on every node, and is none."""
+        return next((f"{f.code}: {f.problem}" for f in self.errors if f.code != "unreadable"), None)
+
+    @property
+    def conclusive(self) -> bool:
+        return bool(self.fault) or not self.errors
 
     def as_json(self) -> dict[str, Any]:
         return {"ok": not self.errors, **asdict(self)}
@@ -62,6 +72,7 @@ def run(
     slurm_conf: Path,
     *,
     files_only: bool = False,
+    node_only: bool = False,
     drain: bool = False,
     config_path: Path | None = None,
     node_name: str | None = None,
@@ -93,7 +104,7 @@ def run(
 
     # A health check runs on every node every few minutes, so it spares slurmdbd, and a fault that the whole
     # cluster shares must not drain the whole cluster.
-    if not drain:
+    if not (drain or node_only):
         look("files", (*settings.CHECKS, *hooks.CHECKS))
         if not report.errors:
             look("files", [_up_to_date])
@@ -102,10 +113,8 @@ def run(
     if report.node in site.shared_nodes:
         assert report.node
         look("node", (partial(check, node=report.node) for check in node.CHECKS))
-    # What could not be read is the same on every node, and says nothing of this one either way.
-    faults = [finding for finding in report.errors if finding.code != "unreadable"]
-    if drain and report.node and (faults or not report.errors):
-        report.action = _set_state(site.cluster, report.node, faults)
+    if drain and report.node and report.conclusive:
+        report.action = sinfo.drain_or_resume(site.cluster, report.node, report.fault)
     return report
 
 
@@ -140,7 +149,7 @@ def _subject(
     installed = install / generate.CONFIG_NAME
     config_path = config_path or (installed if installed.exists() else configure.default_config(conf.path))
     config = config_file.load(config_path)
-    cluster = Cluster(config.paths.slurm_bin_dir, conf.path)
+    cluster = SlurmClient(config.paths.slurm_bin_dir, conf.path)
     with contextlib.suppress(FractionError):
         version = version or cluster.version()
     return Subject(conf, config, config_path, cluster, version, named, install)
@@ -163,17 +172,7 @@ def _up_to_date(site: Subject) -> Iterator[Finding]:
         )
 
 
-def _set_state(cluster: Cluster, name: str, errors: list[Finding]) -> str | None:
-    """Drain or resume the node, unless it is out of service for someone else's reason."""
-    listing = cluster.run("sinfo", "--all", "--noheader", "--Node", f"--nodes={name}", "--format=%E")
-    reason = listing.partition("\n")[0].strip()
-    is_ours = reason.startswith(_REASON)
-    if errors and (is_ours or reason in ("none", "")):
-        wanted = f"{_REASON}{errors[0].code}: {errors[0].problem}".replace('"', "'")[:200]
-        if wanted.strip() != reason:
-            cluster.run("scontrol", "update", f"NodeName={name}", "State=DRAIN", f"Reason={wanted}")
-        return "drained"
-    if is_ours and not errors:
-        cluster.run("scontrol", "update", f"NodeName={name}", "State=UNDRAIN")
-        return "resumed"
-    return None
+if __name__ == "__main__":
+    # As node/health_check.py runs it.
+    found = run(live_slurm_conf(), node_only=True, node_name=sys.argv[1])
+    print(json.dumps({"text": found.as_text(), "fault": found.fault, "conclusive": found.conclusive}))

@@ -18,12 +18,13 @@ from slurm_fraction.core.config import Config, Model
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import billing, changes, generate, lua_hooks, manifest, shell_hooks, survey
 from slurm_fraction.site.changes import Change
-from slurm_fraction.site.cluster import RESTART, Cluster, Version
+from slurm_fraction.site.cluster import RESTART, fractional_jobs, may_run_hooks_in, whole_gpu_jobs
 from slurm_fraction.site.generate import CONFIG_NAME
 from slurm_fraction.site.limit_changes import LimitChanges, with_billing_limits
 from slurm_fraction.site.local_gpus import LocalGpus, this_node
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
+from slurm_fraction.slurm.client import SlurmClient, Version
 from slurm_fraction.slurm.conf import SlurmConf
 
 Show = Callable[[str], None]
@@ -87,7 +88,7 @@ def install(
     with _locked(slurm_conf) if apply else contextlib.nullcontext():
         conf = generate.stock_conf(slurm_conf)
         directory = generate.install_dir(conf)
-        cluster = Cluster(config.paths.slurm_bin_dir, conf.path)
+        cluster = SlurmClient(config.paths.slurm_bin_dir, conf.path)
         release = (version or cluster.version())[:2]
         try:
             plan, record = generate.installation(config_path, conf, release, _measurer(config, conf))
@@ -142,7 +143,7 @@ def remove(
         conf = generate.stock_conf(slurm_conf)
         directory = generate.install_dir(conf)
         config, record = _installed(directory), Manifest.read(directory)
-        cluster = Cluster(config.paths.slurm_bin_dir, conf.path)
+        cluster = SlurmClient(config.paths.slurm_bin_dir, conf.path)
         restored = generate.removal(conf)
         if output:
             changes.write_copies(restored, conf.directory, output)
@@ -163,7 +164,7 @@ def remove(
             if plugin.has_later_rules(conf)
         )
         # A missing prolog drains the node, and slurmd runs ours until its restart.
-        if outcome.changes or (record and not force and cluster.may_run_hooks_in(directory)):
+        if outcome.changes or (record and not force and may_run_hooks_in(cluster, directory)):
             outcome.notes.append(
                 f"Copy the restored files to every host that does not share {conf.directory}. Then "
                 f"{RESTART}. Stop our services. Slurm needs {directory} until then; afterwards, while "
@@ -247,9 +248,9 @@ def _upheaval(conf: SlurmConf, earlier: Manifest | None, new: Manifest) -> str |
     return f"change the GPU types, shards or modes of {hostlist.fold(nodes)}" if nodes else None
 
 
-def _refuse_under_jobs(cluster: Cluster, what: str, *, planner: bool) -> None:
+def _refuse_under_jobs(cluster: SlurmClient, what: str, *, planner: bool) -> None:
     try:
-        jobs = cluster.fractional_jobs()
+        jobs = fractional_jobs(cluster)
     except CommandError as error:
         raise FractionError(
             f"will not {what} without knowing that no fraction is queued; start slurmctld, or give --force"
@@ -261,7 +262,7 @@ def _refuse_under_jobs(cluster: Cluster, what: str, *, planner: bool) -> None:
         )
 
 
-def _refuse_retyping(cluster: Cluster, before: SlurmConf, after: SlurmConf) -> None:
+def _refuse_retyping(cluster: SlurmClient, before: SlurmConf, after: SlurmConf) -> None:
     """slurmctld kills a job whose GPUs change their type, and one that waits for a lost type never starts."""
 
     def types(conf: SlurmConf, node: str) -> Counter[str]:
@@ -274,7 +275,7 @@ def _refuse_retyping(cluster: Cluster, before: SlurmConf, after: SlurmConf) -> N
         return
     what = f"change the GPU types of {hostlist.fold(nodes)}"
     try:
-        jobs = cluster.whole_gpu_jobs(nodes, {name for node in nodes for name in lost[node] if name})
+        jobs = whole_gpu_jobs(cluster, nodes, {name for node in nodes for name in lost[node] if name})
     except CommandError as error:
         raise FractionError(
             f"will not {what} without knowing that no job needs them; start slurmctld, or give --force"

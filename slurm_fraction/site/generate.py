@@ -15,6 +15,7 @@ from slurm_fraction.core import config_file, hostlist, resources, text_file, yam
 from slurm_fraction.core.config import Config, Model
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.sizes import format_mib
+from slurm_fraction.planner import heartbeat
 from slurm_fraction.site import (
     billing,
     edits,
@@ -108,7 +109,10 @@ def installation(
     scripts = shell_hooks.edit(editor, conf, install, release)
     scripts.update((name, read_text(_shipped(name))) for name in shell_hooks.SCRIPTS)
     scripts["health_check.sh"] = templates.render(
-        "templates/health_check.sh.j2", python=sys.executable, slurm_conf=conf.path
+        "templates/health_check.sh.j2",
+        python=sys.executable,
+        slurm_conf=conf.path,
+        slurm_bin=config.paths.slurm_bin or "",
     )
     files = {
         CONFIG_NAME: _config_text(config_path, found.measured),
@@ -189,7 +193,7 @@ def _service_environment(config: Config, conf: SlurmConf) -> list[str]:
 
 def _service_files(config: Config, conf: SlurmConf) -> dict[str, str]:
     install, variables = install_dir(conf), _service_environment(config, conf)
-    program = [*["/usr/bin/env"] * bool(variables), *variables, sys.executable, "-I", "-m", "slurm_fraction"]
+    program = [*["/usr/bin/env"] * bool(variables), *variables, sys.executable, "-I", "-m"]
     files = {
         "hooks.env": templates.render(
             "templates/hooks.env.j2",
@@ -200,9 +204,15 @@ def _service_files(config: Config, conf: SlurmConf) -> dict[str, str]:
         )
     }
     for service in ["agent", *["planner"] * (config.placement == "planner" or config.planner.order)]:
-        words = (*program, service, "--config", install / CONFIG_NAME)
+        entry = ["slurm_fraction.node"] if service == "agent" else ["slurm_fraction", service]
+        words = (*program, *entry, "--config", install / CONFIG_NAME)
         name = f"slurm-fraction-{service}.service"
-        files[name] = templates.render(f"{name}.j2", command=" ".join(map(templates.unit_word, words)))
+        files[name] = templates.render(
+            f"{name}.j2",
+            command=" ".join(map(templates.unit_word, words)),
+            slurm_user=conf.get("SlurmUser") or "root",
+            own_directory=None if config.planner.heartbeat else heartbeat.path_of(config).parent,
+        )
     return files
 
 

@@ -10,9 +10,9 @@ from fractions import Fraction
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import billing, quotas
-from slurm_fraction.site.cluster import Cluster
 from slurm_fraction.site.kinds import Kinds
 from slurm_fraction.slurm import limits
+from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.conf import SlurmConf
 from slurm_fraction.slurm.conf_syntax import items
 from slurm_fraction.slurm.limits import Setting
@@ -20,7 +20,7 @@ from slurm_fraction.slurm.limits import Setting
 
 @dataclass
 class LimitChanges:
-    cluster: Cluster
+    cluster: SlurmClient
     needs: quotas.Needs = field(default_factory=quotas.Needs)
     #: What the admin must do before any of them can be set.
     first: list[str] = field(default_factory=list)
@@ -30,7 +30,13 @@ class LimitChanges:
 
     @classmethod
     def find(
-        cls, cluster: Cluster, live: SlurmConf, new: SlurmConf, ratio: Fraction | None, *, add: bool = True
+        cls,
+        cluster: SlurmClient,
+        live: SlurmConf,
+        new: SlurmConf,
+        ratio: Fraction | None,
+        *,
+        add: bool = True,
     ) -> LimitChanges:
         if not billing.has_database(live):
             return cls(cluster)
@@ -100,11 +106,11 @@ class LimitChanges:
             raise
 
 
-def _read(cluster: Cluster, conf: SlurmConf) -> list[limits.Limit]:
+def _read(cluster: SlurmClient, conf: SlurmConf) -> list[limits.Limit]:
     return limits.read(cluster, conf.get("ClusterName") or "")
 
 
-def with_billing_limits(error: billing.CoarseWeights, cluster: Cluster, conf: SlurmConf) -> FractionError:
+def with_billing_limits(error: billing.CoarseWeights, cluster: SlurmClient, conf: SlurmConf) -> FractionError:
     """Add to the refusal the commands that keep the limits on billing in step with its weights."""
     found = []
     with contextlib.suppress(CommandError):

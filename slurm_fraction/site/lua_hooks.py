@@ -10,8 +10,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_fraction.site.cluster import Cluster
+from slurm_fraction.site.cluster import plugins
 from slurm_fraction.site.templates import lua_string
+from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.conf import SlurmConf, read_text
 from slurm_fraction.slurm.conf_syntax import items
 
@@ -92,9 +93,9 @@ CLI_FILTER = Plugin("cli_filter", "CliFilterPlugins")
 PLUGINS = (JOB_SUBMIT, CLI_FILTER)
 
 
-def missing_plugins(conf: SlurmConf, cluster: Cluster) -> str | None:
+def missing_plugins(conf: SlurmConf, cluster: SlurmClient) -> str | None:
     """Say so if this host's Slurm was built or packaged without Lua."""
-    present = cluster.plugins(conf.get("PluginDir"))
+    present = plugins(cluster, conf.get("PluginDir"))
     missing = [f"{p.name}_lua.so" for p in PLUGINS if present and f"{p.name}_lua" not in present]
     if not missing:
         return None

@@ -14,8 +14,9 @@ from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.site import shard_faults
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
 from slurm_fraction.site.lua_settings import GRES_NAMES
-from slurm_fraction.slurm.conf import SlurmConf, parse_count
+from slurm_fraction.slurm.conf import SlurmConf
 from slurm_fraction.slurm.conf_syntax import Statement, items
+from slurm_fraction.slurm.gres import parse_count
 
 Release = tuple[int, int]
 #: Finds the size of a model that fraction.yaml does not state, given its name.

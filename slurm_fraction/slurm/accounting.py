@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import re
-import subprocess
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import BinaryIO
 
-from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.client import SlurmClient, Version
+from slurm_fraction.slurm.rows import split_rows, unguessable_delimiter
 
 COMMENT_FIELDS = ("AdminComment", "SystemComment", "Comment")
 #: What slurmdbd keeps of a comment.
 LONGEST_COMMENT = 65535
 #: In seconds, for each read and each write.
 TIMEOUT = 15
-_EXPORT_TIMEOUT = 3600
 
 # sacctmgr turns quotes into backticks, drops a leading `=` and trims blanks. What it does to backslashes,
 # control characters and other alphabets depends on the database.
@@ -27,20 +23,6 @@ _SURVIVES = re.compile(r"(?![ =])[ !#-&(-\[\]-~]*(?<! )")
 _KEEPS_CASE = (23, 2)
 _ADDRESSES_RUNS = (26, 5)
 _MODIFIED = re.compile(r" submitted at \S+T\d\d:(\d\d):(\d\d)")
-
-
-def unguessable_delimiter() -> str:
-    """Slurm prints names and comments raw, so only a delimiter that no user knows keeps rows apart."""
-    return f"|{os.urandom(8).hex()}|"
-
-
-def split_rows(text: str, delimiter: str, width: int) -> Iterator[list[str]]:
-    """Split output in which every field, the last too, ends in `delimiter`."""
-    values = text.split(delimiter)
-    if values.pop().strip() or len(values) % width:
-        raise FractionError(f"Slurm printed a row that does not have {width} fields: {text[-200:]!r}")
-    for first in range(0, len(values), width):
-        yield [values[first].removeprefix("\n"), *values[first + 1 : first + width]]
 
 
 @dataclass(frozen=True)
@@ -67,12 +49,8 @@ class Accounting:
         self._slurm = slurm
 
     @cached_property
-    def _release(self) -> tuple[int, int]:
-        printed = self._slurm.run("sacctmgr", "--version")
-        match = re.search(r"(\d+)\.(\d+)", printed)
-        if not match:
-            raise FractionError(f"cannot tell Slurm's release from {printed.strip()!r}")
-        return int(match[1]), int(match[2])
+    def _release(self) -> Version:
+        return self._slurm.version()
 
     def rows(self, addresses: Collection[str]) -> list[JobRow]:
         """Every row that one of the addresses has ever named, oldest first."""
@@ -91,32 +69,6 @@ class Accounting:
         )
         rows = [_job_row(values) for values in split_rows(printed, delimiter, len(fields))]
         return sorted(rows, key=lambda row: row.submit or 0)
-
-    def export(self, columns: Sequence[str], filters: Sequence[str], file: BinaryIO) -> None:
-        """Have sacct write a table of every run that passes its `filters`, however large, into `file`."""
-        argv = [
-            self._slurm.program("sacct"),
-            *("--allocations", "--duplicates", "--parsable2", f"--delimiter={unguessable_delimiter()}"),
-            "--noconvert",
-            f"--format={','.join(columns)}",
-            *filters,
-        ]
-        shown = ["sacct", *filters]
-        try:
-            done = subprocess.run(
-                argv,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=subprocess.PIPE,
-                env=self._slurm.environment(),
-                timeout=_EXPORT_TIMEOUT,
-            )
-        except OSError as error:
-            raise CommandError(shown, f"cannot be started ({error.strerror})") from None
-        except subprocess.TimeoutExpired:
-            raise CommandTimeout(shown, f"gave no answer in {_EXPORT_TIMEOUT} s") from None
-        if done.returncode or not os.fstat(file.fileno()).st_size:
-            raise CommandError(shown, "failed", done.stderr.decode(errors="replace"))
 
     def target(self, row: JobRow, rows: Sequence[JobRow]) -> tuple[str, ...] | None:
         """The sacctmgr conditions that reach `row` and none of the other `rows`. None if there are none."""

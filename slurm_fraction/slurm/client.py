@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_fraction.core import commands
+from slurm_fraction.core.errors import FractionError
 
 # Variables such as SQUEUE_FORMAT, SACCT_FORMAT and SLURM_TIME_FORMAT change what the commands print.
 _STEERING = ("SLURM_", "SQUEUE_", "SACCT_", "SINFO_", "SCONTROL_", "SCANCEL_", "SACCTMGR_")
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
+
+
+Version = tuple[int, int, int]
+
+
+def parse_version(text: str) -> Version:
+    """Read `24.11.5` or `slurm-wlm 24.11.5`. A release alone, such as `24.11`, stands for its last update."""
+    match = re.search(r"\b(\d\d)\.(\d\d?)(?:\.(\d+))?\b", text)
+    if not match:
+        raise FractionError(f"{text.strip()!r} is not a Slurm version such as 24.11.5")
+    return int(match[1]), int(match[2]), int(match[3] or 99)
 
 
 @dataclass(frozen=True)
@@ -18,6 +32,8 @@ class SlurmClient:
     """Where Slurm's commands are. Without `bin_dir` they are looked up on `PATH`."""
 
     bin_dir: Path | None = None
+    #: The cluster to ask, whatever `SLURM_CONF` says.
+    slurm_conf: Path | None = None
 
     def program(self, name: str) -> str:
         if self.bin_dir:
@@ -30,9 +46,40 @@ class SlurmClient:
         """The caller's environment, made to give one output format with times in Unix seconds."""
         env = {k: v for k, v in os.environ.items() if k in _NEEDED or not k.startswith(_STEERING)}
         env.setdefault("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+        if self.slurm_conf:
+            env["SLURM_CONF"] = str(self.slurm_conf)
         return {**env, "SLURM_TIME_FORMAT": "%s"}
 
     def run(self, name: str, *args: str, timeout: float = 20, mark: str = "") -> str:
         """Return the command's output, or raise `CommandError`. Each time in it starts with `mark`."""
         env = {**self.environment(), "SLURM_TIME_FORMAT": f"{mark}%s"}
         return commands.run([self.program(name), *args], timeout=timeout, env=env).stdout
+
+    def run_unless_private(self, name: str, *args: str) -> str | None:
+        """For a long listing. None if `PrivateData` hides it from the caller."""
+        try:
+            return self.run(name, *args, timeout=60)
+        except commands.CommandError as error:
+            if "permission denied" in error.output.lower():
+                return None
+            raise
+
+    def version(self) -> Version:
+        """The installed Slurm's version. No daemon is asked."""
+        for name in ("slurmctld", "slurmd", "sinfo"):
+            with contextlib.suppress(FractionError):
+                return parse_version(self.run(name, "-V"))
+        raise FractionError("cannot find Slurm's commands; set paths.slurm_bin, or give --slurm-version")
+
+    def settings(self) -> dict[str, str]:
+        """What slurmctld runs with, by key in lower case. Repeated keys are joined by commas."""
+        found: dict[str, str] = {}
+        text = self.run("scontrol", "show", "config")
+        for key, value in re.findall(r"(?m)^(\w+)(?:\[\d+\])? *= (.*)$", text):
+            found[key.lower()] = f"{found[key.lower()]},{value}" if key.lower() in found else value
+        return found
+
+
+def pairs(text: str) -> dict[str, str]:
+    """Read scontrol's `Key=value` words. The first of each key counts, since free text comes last."""
+    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", text)))

@@ -13,6 +13,7 @@ from slurm_fraction.core import hostlist, text_file
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm import conf_syntax
 from slurm_fraction.slurm.conf_syntax import BOM, Statement, items
+from slurm_fraction.slurm.gres import Gres
 
 USUAL_PATH = Path("/etc/slurm/slurm.conf")
 
@@ -25,7 +26,6 @@ MAX_INCLUDES = 4096
 
 #: Lines that describe one thing. The keys on every other line are the cluster's settings.
 _RECORDS = ("nodename", "partitionname", "nodeset", "downnodes", "frontendname")
-_COUNT = re.compile(r"([0-9]{1,20})(?:([kmgtp])(?:i?b)?)?", re.IGNORECASE)
 
 Reader = Callable[[Path], str]
 
@@ -41,30 +41,6 @@ def _refuse_excess(path: Path, size: int, lines: int) -> None:
         raise FractionError(
             f"{path}: the files pass the limit of {MAX_TOTAL_LINES:,} lines or {MAX_TOTAL_MIB} MiB together"
         )
-
-
-def parse_count(text: str) -> int | None:
-    """A GRES count such as `4` or `80G`. None if the text is no count."""
-    match = _COUNT.fullmatch(text)
-    return int(match[1]) << 10 * " kmgtp".index((match[2] or " ").lower()) if match else None
-
-
-@dataclass(frozen=True)
-class Gres:
-    """One item of a node's `Gres=`, such as `gpu:h100:4`."""
-
-    name: str
-    type: str | None
-    count: int
-    text: str
-
-    @classmethod
-    def parse(cls, text: str) -> Gres:
-        name, *rest = (word for word in text.partition("(")[0].split(":") if word.lower() != "no_consume")
-        count = parse_count(rest[-1]) if rest else None
-        if count is not None:
-            rest.pop()
-        return cls(name.lower(), ":".join(rest) or None, 1 if count is None else count, text)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.hostlist import expand
+from slurm_fraction.slurm import gres
 from slurm_fraction.slurm.client import SlurmClient
-
-_GRES_ITEM = re.compile(r"(?:^|,)(?:gres[:/])?(gpu|shard)(?::[^:,()]+)??(?::(\d+))?\(([^)]*)\)")
 
 
 class Allocation(NamedTuple):
@@ -21,11 +20,6 @@ class Allocation(NamedTuple):
     whole_gpus: Mapping[str, tuple[int, ...]]
 
 
-def _indices(ranges: str) -> list[int]:
-    spans = [[int(end) for end in span.split("-")] for span in ranges.split(",") if span]
-    return [index for span in spans for index in range(span[0], span[-1] + 1)]
-
-
 def parse_gres_detail(detail: str) -> tuple[dict[int, int], tuple[int, ...]]:
     """Read one node's allocation as shards by GPU index, and the indices of whole GPUs.
 
@@ -33,17 +27,15 @@ def parse_gres_detail(detail: str) -> tuple[dict[int, int], tuple[int, ...]]:
     """
     shards: dict[int, int] = {}
     whole: list[int] = []
-    for name, count, where in _GRES_ITEM.findall(detail):
-        indices = _indices(where[4:]) if where.startswith("IDX:") else []
-        if name == "gpu":
-            whole += indices
+    for item in gres.named(detail, "gpu"):
+        whole += item.indices
+    for item in gres.named(detail, "shard"):
+        if not item.count:
             continue
-        if count == "0":
-            continue
-        placed = {}
-        if indices and count:
+        placed, where = {}, item.detail
+        if indices := item.indices:
             # Only a job that has every shard of the node (--exclusive) has several indices here.
-            placed = {index: int(count) // len(indices) for index in indices}
+            placed = {index: item.count // len(indices) for index in indices}
         elif re.fullmatch(r"\d+/\d+(,\d+/\d+)*", where):
             placed = {index: int(pair.partition("/")[0]) for index, pair in enumerate(where.split(","))}
         if not any(placed.values()):

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.conf import parse_count
-from slurm_fraction.slurm.sacct_table import parse_tres
+from slurm_fraction.slurm.gres import parse_count, parse_tres
 
 _TIMEOUT = 60
 _OF_ANY = ("GrpTRES", "GrpTRESMins", "GrpTRESRunMins", "MaxTRESPerJob", "MaxTRESPerNode", "MaxTRESMinsPerJob")

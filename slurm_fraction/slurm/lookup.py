@@ -14,9 +14,9 @@ from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.hostlist import expand
 from slurm_fraction.core.record import submitted_record
-from slurm_fraction.slurm import gres_detail
-from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
+from slurm_fraction.slurm import gres, gres_detail
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.rows import squeue
 
 _HOLDING_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 #: The flags of a state that squeue shows in its place.
@@ -67,7 +67,7 @@ class OnNode(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     #: The raw id, which differs for each array task and heterogeneous component.
     id: int
     #: `N`, `N_task` or `N+offset`. A bare array or heterogeneous id would mean all of its parts.
@@ -119,13 +119,13 @@ def _output_files(row: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(path for path in dict.fromkeys(paths) if path != os.devnull)
 
 
-def _job(row: Mapping[str, str]) -> Job:
+def _job(row: Mapping[str, str]) -> SlurmJob:
     address = row["job_id"]
     if row["array_task_id"].isdigit():
         address = f"{row['array_job_id']}_{row['array_task_id']}"
     elif row["het_job_id"] not in ("", "0"):
         address = f"{row['het_job_id']}+{row['het_job_offset']}"
-    return Job(
+    return SlurmJob(
         id=int(row["job_id"]),
         address=address,
         uid=int(row["user_id"]),
@@ -139,25 +139,25 @@ def _job(row: Mapping[str, str]) -> Job:
     )
 
 
-def _placed(job: Job, details: Iterable[tuple[str, str]]) -> Job:
+def _placed(job: SlurmJob, details: Iterable[tuple[str, str]]) -> SlurmJob:
     try:
         return replace(job, **gres_detail.allocation(details)._asdict())
     except FractionError as error:
         raise UnreadableJob(str(error), job.address) from None
 
 
-def _placed_as_told(job: Job, row: Mapping[str, str], told: OnNode) -> Job | None:
+def _placed_as_told(job: SlurmJob, row: Mapping[str, str], told: OnNode) -> SlurmJob | None:
     """None unless the job's counts confirm that the prolog was told of all its GPUs on the node."""
     nodes = list(expand(row["nodes"]))
-    held = {name: int(n) for name, n in re.findall(r"gres/(gpu|shard)=(\d+)(?:,|$)", row["tres_alloc_str"])}
-    asked = re.findall(r"gres[:/](gpu|shard)(?::[^:,]+)?:(\d+)(?:,|$)", row["tres_per_node"])
+    held = {i.name: i.count for i in gres.named(row["tres_alloc_str"], "gpu", "shard") if not i.type}
+    asked = gres.named(row["tres_per_node"], "gpu", "shard")
     if told.node not in nodes or not re.fullmatch(r"\d+(,\d+)*", told.gpus):
         return None
     indices = tuple(map(int, told.gpus.split(",")))
     if len(nodes) == 1 and list(held) == ["gpu"]:
         [(name, count)] = held.items()
-    elif len(asked) == 1 and held == {asked[0][0]: int(asked[0][1]) * len(nodes)}:
-        name, count = asked[0][0], int(asked[0][1])
+    elif len(asked) == 1 and held == {asked[0].name: asked[0].count * len(nodes)}:
+        name, count = asked[0].name, asked[0].count
     else:
         return None
     if name == "gpu":
@@ -172,7 +172,7 @@ class Lookup:
         #: scontrol has JSON from 23.02.3 on, if Slurm was built with json-c.
         self._has_json = True
 
-    def job(self, job_id: int, told: OnNode | None = None) -> Job | None:
+    def job(self, job_id: int, told: OnNode | None = None) -> SlurmJob | None:
         """None if slurmctld does not know the job."""
         try:
             return (self._from_json(job_id) if self._has_json else None) or self._from_squeue(job_id, told)
@@ -183,7 +183,7 @@ class Lookup:
         except (ValueError, KeyError, TypeError) as error:
             raise FractionError(f"cannot read Slurm's description of job {job_id}") from error
 
-    def _from_json(self, job_id: int) -> Job | None:
+    def _from_json(self, job_id: int) -> SlurmJob | None:
         """None also if slurmctld gave no answer, which scontrol does not tell apart here."""
         try:
             text = self._client.run("scontrol", "--local", "--json", "show", "job", str(job_id))
@@ -206,14 +206,11 @@ class Lookup:
                 return _placed(_job(row), zip(expand(row["nodes"]), found.get("gres_detail") or ()))
         return None
 
-    def _from_squeue(self, job_id: int, told: OnNode | None) -> Job | None:
-        delimiter = unguessable_delimiter()
-        text = self._client.run(
-            *("squeue", "--local", "--noheader", "--all", "--states=all", "--sort=i", f"--jobs={job_id}"),
-            "--Format=" + ",".join(f"{name}:{delimiter}" for name in _FIELDS.values()),
-        )
-        for values in split_rows(text, delimiter, len(_FIELDS)):
-            row = {key: "" if value in ("(null)", "N/A") else value for key, value in zip(_FIELDS, values)}
+    def _from_squeue(self, job_id: int, told: OnNode | None) -> SlurmJob | None:
+        for found in squeue(
+            self._client, list(_FIELDS.values()), "--states=all", "--sort=i", f"--jobs={job_id}"
+        ):
+            row = {key: found[name] for key, name in _FIELDS.items()}
             if row["job_id"] == str(job_id):
                 job = _job(row)
                 if not job.holds_resources:
@@ -222,7 +219,7 @@ class Lookup:
                 return (told and _placed_as_told(job, row, told)) or _placed(job, self._details(job))
         return None
 
-    def _details(self, job: Job) -> list[tuple[str, str]]:
+    def _details(self, job: SlurmJob) -> list[tuple[str, str]]:
         found = [details for _, details in gres_detail.listed(self._client, job.address)]
         if len(found) != 1:
             raise FractionError(f"scontrol shows {len(found)} jobs for {job.address}")

@@ -6,31 +6,19 @@ import contextlib
 import os
 import re
 import socket
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_fraction.core import commands
+from slurm_fraction.core import commands, text_file
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.hostlist import expand
-from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.conf import SlurmConf
-from slurm_fraction.slurm.conf_syntax import quote
+from slurm_fraction.slurm.client import SlurmClient, parse_version
 
 #: Where slurmd keeps the files that it fetched, in configless mode.
 _FETCHED_CONF = Path("/run/slurm/conf/slurm.conf")
 
-_SETTINGS = (
-    "ClusterName",
-    "AuthType",
-    "AuthInfo",
-    "GresTypes",
-    "PluginDir",
-    "SelectType",
-    "SlurmdParameters",
-    "SlurmdUser",
-)
-_HARDWARE = ("Gres", "CPUs", "Boards", "Sockets", "SocketsPerBoard", "CoresPerSocket", "ThreadsPerCore")
 _DEVICE = re.compile(r"Gres Name=(gpu|shard) Type=\S+ Count=(\d+) .*?File=(\S+)")
 
 
@@ -81,10 +69,10 @@ def _slurm_conf(client: SlurmClient) -> Path:
         if place.exists():
             return place
     # Slurm was built for another place, which its controller knows.
-    found = re.search(r"(?m)^SLURM_CONF\s*=\s*(/.*)", client.run("scontrol", "show", "config"))
-    if not found or not os.path.exists(found[1]):
+    found = client.settings().get("slurm_conf", "")
+    if not os.path.exists(found):
         raise FractionError("cannot find this node's slurm.conf; set SLURM_CONF in the agent's unit")
-    return Path(found[1])
+    return Path(found)
 
 
 def _without_cgroups(client: SlurmClient, conf: Path, scratch: Path) -> Path:
@@ -100,23 +88,10 @@ def _without_cgroups(client: SlurmClient, conf: Path, scratch: Path) -> Path:
     for real, copy, left_out in ((source.parent, scratch, source.name), (source, mirror, "cgroup.conf")):
         for name in set(os.listdir(real)) - {left_out}:
             (copy / name).symlink_to(real / name)
-    release = tuple(map(int, re.findall(r"\d+", client.run("slurmd", "-V"))[:2]))
     # Before 24.05 there must be a plugin, and that for v1 touches nothing until it is used.
-    plugin = "disabled" if release >= (24, 5) else "cgroup/v1"
+    plugin = "disabled" if parse_version(client.run("slurmd", "-V")) >= (24, 5) else "cgroup/v1"
     (mirror / "cgroup.conf").write_text(f"CgroupPlugin={plugin}\n")
     return mirror / conf.name
-
-
-def _write_essentials(conf: Path, node: str, copy: Path) -> None:
-    """Replace `copy` by the little of slurm.conf that decides a node's GPUs."""
-    whole = SlurmConf(conf)
-    if node not in whole.nodes:
-        raise FractionError(f"{conf} has no node named {node}")
-    lines = [f"{key}={quote(value)}" for key in _SETTINGS if (value := whole.get(key))]
-    hardware = [f"{key}={quote(value)}" for key in _HARDWARE if (value := whole.nodes[node].get(key))]
-    lines += ["SlurmctldHost=localhost", " ".join([f"NodeName={node}", *hardware])]
-    copy.unlink()
-    copy.write_text("\n".join([*lines, ""]))
 
 
 def gpu_files(client: SlurmClient, node: str) -> list[GpuFile]:
@@ -134,7 +109,9 @@ def gpu_files(client: SlurmClient, node: str) -> list[GpuFile]:
             raise
         except commands.CommandError:
             # A typo in slurm.conf does not stop the running slurmd, so it must not stop fractions.
-            _write_essentials(conf, node, copy)
+            reduce = [sys.executable, "-I", "-m", "slurm_fraction.slurm.essentials", str(conf), node]
+            essentials = commands.run([*commands.as_nobody(), *reduce], timeout=60).stdout
+            text_file.replace(copy, essentials)
             done = commands.run(argv, timeout=60, env=env)
     found = parse_gpu_files(done.stderr + done.stdout)
     if not found:
@@ -156,4 +133,4 @@ def local_node_name(client: SlurmClient) -> str:
 
 def caps_device_memory(client: SlurmClient) -> bool:
     """Whether Slurm limits GPU memory itself, as it can from 26.11 on."""
-    return bool(re.search(r"(?mi)^ConstrainDeviceMemory\s*=\s*yes", client.run("scontrol", "show", "config")))
+    return client.settings().get("constraindevicememory", "").lower() == "yes"

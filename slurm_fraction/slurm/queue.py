@@ -1,71 +1,39 @@
-"""The cluster's nodes and queue, as far as slurmctld shows them to the caller."""
+"""The cluster's queue, as far as slurmctld shows it to the caller."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from slurm_fraction.core import hostlist
-from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import submitted_record
-from slurm_fraction.slurm import gres_detail, unfit_gpus
-from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
+from slurm_fraction.slurm import gres, gres_detail
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.gres import Gres
 from slurm_fraction.slurm.gres_detail import Allocation
 from slurm_fraction.slurm.lookup import Lookup
-from slurm_fraction.slurm.sacct_table import parse_tres
+from slurm_fraction.slurm.rows import squeue
 
 _TIMEOUT = 60
-_GRES = re.compile(
-    r"(?:^|,)(?:gres[:/])?(gpu|shard)(?::(\(null\)|[^:,()=]+))?[:=](\d+)([KM]?)(?:\(([^)]*)\))?"
+_FIELDS = (
+    *(
+        "JobID",
+        "JobArrayID",
+        "State",
+        "Reason",
+        "PriorityLong",
+        "UserID",
+        "UserName",
+        "Name",
+        "Account",
+        "QOS",
+    ),
+    *("Partition", "Reservation", "Feature", "Dependency", "ReqNodes", "NodeList", "NumNodes", "NumTasks"),
+    *("tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket", "admin_comment"),
+    *("SubmitTime", "EligibleTime", "StartTime", "EndTime", "TimeLimit", "Comment"),
 )
-_CLOSED = re.compile(
-    r"DOWN(?<!POWERED_DOWN)|DRAIN|FAIL|MAINT|RESERVED|NOT_RESPONDING|REBOOT|INVAL|UNKNOWN|FUTURE"
-)
-_QUEUE_FIELDS = (
-    *("JobID", "JobArrayID", "State", "Reason", "UserID", "UserName", "Name", "Partition", "QOS"),
-    *("ReqNodes", "Dependency", "tres-per-node", "tres-per-task", "tres-alloc", "admin_comment"),
-    *("tres-per-socket", "StartTime", "EligibleTime", "Comment"),
-)
-
-
-@dataclass(frozen=True)
-class NodeGpu:
-    index: int
-    gres_type: str | None
-    shards: int
-    #: None where Slurm does not count them for each GPU, as up to 23.02.
-    shards_taken: int | None
-    whole: bool
-    #: Why it takes no fractions, or None.
-    unfit: str | None = None
-
-
-@dataclass(frozen=True)
-class NodeState:
-    name: str
-    #: Why the node takes no job, such as `drain`. None if it does.
-    closed: str | None
-    partitions: tuple[str, ...]
-    has_spare_cpu_and_memory: bool
-    #: Over all its GPUs. None unless the site tracks `gres/shard`.
-    shards_taken: int | None
-    #: Only those with shards.
-    gpus: tuple[NodeGpu, ...]
-    gres_names: frozenset[str]
-    features: frozenset[str] = frozenset()
-    #: What jobs can have in all.
-    cpus: int = 0
-    ram_mib: int = 0
-
-
-@dataclass(frozen=True)
-class Partition:
-    default: bool
-    up: bool
 
 
 @dataclass(frozen=True)
@@ -81,163 +49,106 @@ class QueuedJob:
     qos: str
     required_nodes: str
     dependency: str
-    #: The types of the shards that it asks for, with None for any. Empty if it wants no shard.
-    shard_types: frozenset[str | None]
-    #: Whether it holds, or asks for, GPUs or shards.
-    uses_gpus: bool
+    #: The GPUs and shards that it asks for, each with what it is counted per: node, job, task or socket.
+    gres_per: tuple[tuple[str, Gres], ...]
+    #: What it holds in all, or would hold.
+    tres: str
     submitted_record: str
     #: For a waiting job, Slurm's estimate.
     start_time: int | None
     eligible_time: int | None
     comment: str = ""
+    priority: int = 0
+    account: str = ""
+    reservation: str = ""
+    features: str = ""
+    #: Only where `jobs` was asked for them.
+    excluded_nodes: str = ""
+    node_list: str = ""
+    nodes: int = 1
+    tasks: int = 1
+    submit_time: int | None = None
+    end_time: int | None = None
+    time_limit: str = ""
+
+    def types_of(self, name: str) -> frozenset[str | None]:
+        """The types of the GPUs or shards that it asks for or else holds, with None for any."""
+        asked = [item for _, item in self.gres_per if item.name == name]
+        return frozenset(item.type for item in asked or gres.named(self.tres, name))
+
+    @property
+    def shard_types(self) -> frozenset[str | None]:
+        return self.types_of("shard")
+
+    @property
+    def uses_gpus(self) -> bool:
+        return bool(self.shard_types or self.types_of("gpu"))
 
 
-def _gres(text: str, name: str) -> list[tuple[str | None, int, str]]:
-    """The type, count and bracketed detail of each item of that name."""
-    return [
-        (None if kind in ("", "(null)") else kind, int(count) << {"": 0, "K": 10, "M": 20}[unit], detail)
-        for item, kind, count, unit, detail in _GRES.findall(text)
-        if item == name
-    ]
-
-
-def _indices(detail: str) -> set[int]:
-    ranges = detail.removeprefix("IDX:")
-    return {int(index) for index in hostlist.expand(f"[{ranges}]")} if ranges[:1].isdigit() else set()
-
-
-def parse_node_gpus(gres: str, used: str) -> tuple[NodeGpu, ...]:
-    """Read a node's `Gres=` and `GresUsed=`.
-
-    Shards in use are `shard:h100:60(20/80,40/80)`, with `-/80` in 26.05 for a GPU that a job has whole. Up to
-    23.02 they are `shard:h100:2(IDX:0-1)`, which tells nothing: a GPU leaves that list when any one of its
-    jobs ends.
-    """
-    types = [kind for kind, count, _ in _gres(gres, "gpu") for _ in range(count)]
-    whole = {index for _, _, detail in _gres(used, "gpu") for index in _indices(detail)}
-
-    def of_type(kind: str | None) -> list[int]:
-        return [i for i, own in enumerate(types) if own == kind] or list(range(len(types)))
-
-    offered: dict[int, int] = {}
-    for kind, count, _ in _gres(gres, "shard"):
-        offered.update({index: count // len(of_type(kind)) for index in of_type(kind)})
-    taken: dict[int, int | None] = {}
-    unfit: dict[int, str] = {}
-    for kind, count, detail in _gres(used, "shard"):
-        if "/" in detail and not detail.startswith("IDX:"):
-            for index, pair in zip(of_type(kind), detail.split(",")):
-                held, _, shards = pair.partition("/")
-                # From 26.11, a drained GPU is `d3/80`, or `d/80` once its jobs have ended.
-                if held.startswith("d"):
-                    held, unfit[index] = held[1:], "it is drained"
-                taken[index], offered[index] = int(held) if held.isdigit() else 0, int(shards)
-        elif count or detail:
-            taken.update(dict.fromkeys(of_type(kind)))
-    return tuple(
-        NodeGpu(index, types[index], shards, taken.get(index, 0), index in whole, unfit.get(index))
-        for index, shards in sorted(offered.items())
-        if shards
+def jobs(slurm: SlurmClient, *, ended: bool = True, exclusions: bool = False) -> list[QueuedJob]:
+    """The jobs that slurmctld shows to the caller, by priority. `ended` adds those that have ended."""
+    fields = [*_FIELDS, *["ExcNodes"] * exclusions]
+    return list(
+        map(_queued, squeue(slurm, fields, "--sort=-p,i", *["--states=all"] * ended, timeout=_TIMEOUT))
     )
 
 
-def parse_node(text: str) -> NodeState:
-    """Read one node as `scontrol -d show node` prints it."""
-    # Reversed, so that the first of each key counts: free text such as the reason comes last.
-    values = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", text)))
+def _queued(row: Mapping[str, str]) -> QueuedJob:
+    def number(field: str) -> int | None:
+        """What the value starts with, as in a range of nodes. None for words such as `Unknown`."""
+        match = re.match("[0-9]+", row[field])
+        return int(match[0]) if match else None
 
-    def number(*keys: str) -> int:
-        return next((int(values[key]) for key in keys if values.get(key, "").isdigit()), 0)
-
-    closed = _CLOSED.search(values.get("State", ""))
-    tracked = "gres/shard" in values.get("CfgTRES", "")
-    taken = parse_tres(values.get("AllocTRES", "")).get("gres/shard", "0")
-    gpus = parse_node_gpus(values.get("Gres", ""), values.get("GresUsed", ""))
-    unfit = unfit_gpus.causes_in(text)
-    return NodeState(
-        values["NodeName"],
-        closed[0].lower().replace("_", " ") if closed else None,
-        tuple(filter(None, values.get("Partitions", "").split(","))),
-        number("CPUAlloc") < number("CPUEfctv", "CPUTot")
-        and number("AllocMem") < max(number("RealMemory") - number("MemSpecLimit"), 1),
-        int(taken) if tracked and taken.isdigit() else None,
-        tuple(replace(gpu, unfit=unfit[gpu.index]) if gpu.index in unfit else gpu for gpu in gpus),
-        frozenset(re.findall(r"(?:^|,)(\w+):", values.get("Gres", ""))),
-        frozenset(values.get("ActiveFeatures", "").split(",")),
-        number("CPUEfctv", "CPUTot"),
-        number("RealMemory") - number("MemSpecLimit"),
-    )
-
-
-def nodes(slurm: SlurmClient) -> list[NodeState] | None:
-    """The nodes that have shards. None if `PrivateData` hides nodes from the caller."""
-    text = _unless_private(slurm, "scontrol", "-d", "show", "node")
-    if text is None:
-        return None
-    found = (parse_node(block) for block in re.split(r"(?m)^(?=NodeName=)", text) if "shard:" in block)
-    return [node for node in found if node.gpus]
-
-
-def partitions(slurm: SlurmClient) -> Mapping[str, Partition] | None:
-    """The partitions that the caller may use. None if `PrivateData` hides them."""
-    text = _unless_private(slurm, "sinfo", "--local", "--noheader", "--summarize", "--format=%P %a")
-    if text is None:
-        return None
-    rows = (line.split() for line in text.splitlines())
-    return {name.rstrip("*"): Partition(name.endswith("*"), state == "up") for name, state in rows}
-
-
-def hides_jobs(slurm: SlurmClient) -> bool:
-    """Whether `PrivateData` keeps ordinary users from seeing each other's jobs."""
-    settings = slurm.run("scontrol", "show", "config", timeout=_TIMEOUT)
-    return re.search(r"(?m)^PrivateData\s*=.*\bjobs\b", settings) is not None
-
-
-def _unless_private(slurm: SlurmClient, *argv: str) -> str | None:
-    try:
-        return slurm.run(*argv, timeout=_TIMEOUT)
-    except CommandError as error:
-        if "permission denied" in error.output.lower():
-            return None
-        raise
-
-
-def jobs(slurm: SlurmClient) -> list[QueuedJob]:
-    """Every job that slurmctld remembers and shows to the caller."""
-    delimiter = unguessable_delimiter()
-    text = slurm.run(
-        *("squeue", "--local", "--all", "--noheader", "--states=all", "--sort=-p,i"),
-        "--Format=" + ",".join(f"{field}:{delimiter}" for field in _QUEUE_FIELDS),
-        timeout=_TIMEOUT,
-    )
-    return [_queued(row) for row in split_rows(text, delimiter, len(_QUEUE_FIELDS))]
-
-
-def _queued(row: list[str]) -> QueuedJob:
-    job = {field: "" if value in ("(null)", "N/A") else value for field, value in zip(_QUEUE_FIELDS, row)}
-    asked = _gres(f"{job['tres-per-node']},{job['tres-per-task']}", "shard") or _gres(
-        job["tres-alloc"], "shard"
-    )
-    start, eligible = (int(job[key]) if job[key].isdigit() else None for key in ("StartTime", "EligibleTime"))
     return QueuedJob(
-        int(job["JobID"]),
-        job["JobArrayID"],
-        job["State"],
-        job["Reason"],
-        int(job["UserID"]),
-        job["UserName"],
-        job["Name"],
-        tuple(job["Partition"].split(",")),
-        job["QOS"],
-        job["ReqNodes"],
-        job["Dependency"],
-        frozenset(kind for kind, _, _ in asked),
-        bool(asked) or "gpu" in job["tres-alloc"] + job["tres-per-node"] + job["tres-per-task"],
-        submitted_record(job["tres-per-socket"], job["admin_comment"]),
-        start,
-        eligible,
-        job["Comment"],
+        id=int(row["JobID"]),
+        address=row["JobArrayID"],
+        state=row["State"],
+        reason=row["Reason"],
+        uid=int(row["UserID"]),
+        user=row["UserName"],
+        name=row["Name"],
+        partitions=tuple(row["Partition"].split(",")),
+        qos=row["QOS"],
+        required_nodes=row["ReqNodes"],
+        dependency=row["Dependency"],
+        gres_per=tuple(
+            (per, item)
+            for per in ("node", "job", "task", "socket")
+            for item in gres.named(row[f"tres-per-{per}"], "gpu", "shard")
+        ),
+        tres=row["tres-alloc"],
+        submitted_record=submitted_record(row["tres-per-socket"], row["admin_comment"]),
+        start_time=number("StartTime"),
+        eligible_time=number("EligibleTime"),
+        comment=row["Comment"],
+        priority=number("PriorityLong") or 0,
+        account=row["Account"],
+        reservation=row["Reservation"],
+        features=row["Feature"],
+        excluded_nodes=row.get("ExcNodes", ""),
+        node_list=row["NodeList"],
+        nodes=number("NumNodes") or 1,
+        tasks=number("NumTasks") or 1,
+        submit_time=number("SubmitTime"),
+        end_time=number("EndTime"),
+        time_limit=row["TimeLimit"],
     )
+
+
+def update(slurm: SlurmClient, address: str, *settings: str) -> None:
+    slurm.run("scontrol", "update", f"JobId={address}", *settings)
+
+
+def site_factors(slurm: SlurmClient) -> dict[int, tuple[int, int]]:
+    """The priority and the site factor of each job that is eligible to start."""
+    found = {}
+    for line in slurm.run(
+        "sprio", "--local", "--noheader", "--format=%i %Y %S", timeout=_TIMEOUT
+    ).splitlines():
+        with contextlib.suppress(ValueError):
+            job, priority, factor = map(int, line.split())
+            found[job] = (priority, factor)
+    return found
 
 
 def allocations(slurm: SlurmClient, wanted: Collection[int]) -> dict[int, Allocation]:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.sizes import parse_mib
-from slurm_fraction.slurm.accounting import split_rows, unguessable_delimiter
+from slurm_fraction.slurm import gres
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import Job
-from slurm_fraction.slurm.queue import NodeState
-from slurm_fraction.slurm.sacct_table import parse_tres
+from slurm_fraction.slurm.gres import parse_tres
+from slurm_fraction.slurm.lookup import SlurmJob
+from slurm_fraction.slurm.nodes import NodeState
+from slurm_fraction.slurm.rows import squeue
 
 _FIELDS = (
     *("JobID", "JobArrayID", "Partition", "ReqNodes", "Feature", "Reservation", "Comment"),
@@ -41,18 +42,17 @@ class Requeued:
 
 def find(slurm: SlurmClient, job_id: int) -> Requeued | None:
     """The job with this raw id, if it is pending or completing. A requeued job is first both."""
-    delimiter = unguessable_delimiter()
-    squeue = ("squeue", "--local", "--all", "--noheader", "--states=PENDING,COMPLETING", f"--jobs={job_id}")
+    wanted = ("--states=PENDING,COMPLETING", f"--jobs={job_id}")
     try:
-        text = slurm.run(*squeue, "--Format=" + ",".join(f"{field}:{delimiter}" for field in _FIELDS))
+        rows = squeue(slurm, _FIELDS, *wanted)
         # Up to Slurm 23.11, --Format has no name for this field.
-        excluded = re.search(rf"(?m)^{job_id}=(.*)", slurm.run(*squeue, "--format=%A=%x"))
+        listed = slurm.run("squeue", "--local", "--all", "--noheader", *wanted, "--format=%A=%x")
     except CommandError as error:
         if "Invalid job id" in error.output:
             return None
         raise
-    for row in split_rows(text, delimiter, len(_FIELDS)):
-        job = {field: "" if value in ("(null)", "N/A") else value for field, value in zip(_FIELDS, row)}
+    excluded = re.search(rf"(?m)^{job_id}=(.*)", listed)
+    for job in rows:
         if excluded and job["JobID"] == str(job_id):
             tres = parse_tres(job["tres-alloc"])
             return Requeued(
@@ -65,13 +65,16 @@ def find(slurm: SlurmClient, job_id: int) -> Requeued | None:
                 job["Comment"],
                 int(tres.get("cpu", 0)),
                 parse_mib(tres["mem"]) if "mem" in tres else 0,
-                bool(re.search(r"shard:[^:,=]+[:=]\d", f"{job['tres-per-node']},{job['tres-per-task']}")),
+                any(
+                    item.type
+                    for item in gres.named(f"{job['tres-per-node']},{job['tres-per-task']}", "shard")
+                ),
                 int(job["RestartCnt"]),
             )
     return None
 
 
-def can_do_without(node: str, job: Requeued, last_run: Job, nodes: Collection[NodeState]) -> bool:
+def can_do_without(node: str, job: Requeued, last_run: SlurmJob, nodes: Collection[NodeState]) -> bool:
     """Whether enough other nodes offer the job all that it had on `node`. In doubt, they do not."""
     here = next((state for state in nodes if state.name == node), None)
     if here is None or job.reservation or node in job.required_nodes:

@@ -101,10 +101,6 @@ def updates(
 def publish(slurm: SlurmClient, node: str, causes: Mapping[int, str | None]) -> None:
     """Make Slurm show `causes`. Where it does already, this only reads."""
     description = slurm.run("scontrol", "show", "node", node)
-    can_drain = any(causes.values()) and _release(slurm) >= _FIRST_WITH_GPU_DRAIN
+    can_drain = any(causes.values()) and slurm.version() >= _FIRST_WITH_GPU_DRAIN
     for settings in updates(node, description, causes, can_drain):
         slurm.run("scontrol", "update", *settings)
-
-
-def _release(slurm: SlurmClient) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", slurm.run("scontrol", "--version"))[:2]))

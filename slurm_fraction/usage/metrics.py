@@ -1,20 +1,25 @@
-"""The agent's Prometheus endpoint. prometheus-client is imported only where a site turns it on."""
+"""The Prometheus endpoint. The agent runs it as an unprivileged child: `python -m ... HOST:PORT`."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
+import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.logs import log_to_stderr
 from slurm_fraction.core.sizes import MIB
-from slurm_fraction.core.view import FractionView, NodeView
-
-if TYPE_CHECKING:
-    from prometheus_client import Metric
+from slurm_fraction.core.stored import rebuild
+from slurm_fraction.core.view import FractionView, GpuView, NodeView
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +51,6 @@ _PER_FRACTION: tuple[tuple[str, str, Callable[[FractionView], float | None]], ..
 
 def families(view: NodeView) -> Iterator[Metric]:
     """The metrics of one moment. What was not measured has no sample, and no label holds a user's text."""
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
     def gauge(name: str, text: str, samples: list[tuple[dict[str, str], float | None]]) -> Metric:
         family = GaugeMetricFamily(f"slurm_fraction_{name}", text)
@@ -112,8 +116,6 @@ def families(view: NodeView) -> Iterator[Metric]:
 
 def serve(listen: str, view: Callable[[], NodeView]) -> None:
     """Answer scrapes at `HOST:PORT`, on a daemon thread."""
-    from prometheus_client import CollectorRegistry, start_http_server
-    from prometheus_client.registry import Collector
 
     class Agent(Collector):
         def collect(self) -> Iterator[Metric]:
@@ -144,3 +146,24 @@ def serve_when_possible(listen: str, view: Callable[[], NodeView]) -> None:
     except FractionError as error:
         log.error("%s; going on without metrics until that works", describe(error))
         threading.Thread(target=retry, name="metrics", daemon=True).start()
+
+
+def main(listen: str) -> None:
+    log_to_stderr()
+    asking, views = threading.Lock(), queue.SimpleQueue[str]()
+
+    def view() -> NodeView:
+        with asking:
+            print(flush=True)
+            found = json.loads(views.get())
+        gpus = tuple(rebuild(GpuView, gpu) for gpu in found["gpus"])
+        fractions = tuple(rebuild(FractionView, fraction) for fraction in found["fractions"])
+        return rebuild(NodeView, found, gpus=gpus, fractions=fractions)
+
+    serve_when_possible(listen, view)
+    for line in sys.stdin:
+        views.put(line)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -100,7 +100,8 @@ def test_an_installation_by_pythonpath_beside_an_old_binding(make_rig, tmp_path)
 
 def test_results_come_one_by_one_and_outlast_a_process_that_stays_on_the_gpu(make_rig):
     rig = make_rig(branch=580)
-    quick = "import slurm_fraction.site.selftest.runner as r; r._SETTLE_SECONDS = 1; import slurm_fraction.__main__"
+    quick = "import slurm_fraction.site.selftest.runner as r; r._SETTLE_SECONDS = 1"
+    quick += "; import slurm_fraction.__main__"
     selftest = rig.popen(sys.executable, "-c", quick, "selftest", "--json", "--gpu", rig.uuids[0])
     assert selftest.stderr.readline().startswith("pass  NVML shows what a process holds")
     stranger = rig.client()

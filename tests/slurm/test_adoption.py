@@ -47,7 +47,7 @@ def follow(c, heading):
 def systemctl(c, verb, *arguments):
     unit = arguments[-1]
     if verb == "enable":
-        assert f"agent --config {c.sandbox.installed_yaml}\n" in Path(unit).read_text()
+        assert f"slurm_fraction.node --config {c.sandbox.installed_yaml}\n" in Path(unit).read_text()
         c.start(*(f"agent-{node}" for node in c.nodes))
     elif verb == "disable":
         for node in c.nodes:

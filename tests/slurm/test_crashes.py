@@ -37,7 +37,7 @@ class MortalAgent:
     def _keep(self):
         c = self._c
         program = [sys.executable, Path(node.__file__).with_name("mortal_agent.py"), self._fuse]
-        arguments = ["agent", "--config", c.etc / "fraction" / "fraction.yaml", "--node", "n1"]
+        arguments = ["--config", c.etc / "fraction" / "fraction.yaml", "--node", "n1"]
         with c.sandbox.log("agent-n1").open("a") as log:
             while not self._leaving:
                 env = services.environment(c.sandbox, "n1")

@@ -15,8 +15,8 @@ from slurm_fraction.node.accounting import delivery
 from slurm_fraction.node.accounting.publish import Publisher
 from slurm_fraction.node.accounting.spool import Spool
 from slurm_fraction.node.accounting.tally import Tally
-from slurm_fraction.site.cluster import Cluster
 from slurm_fraction.slurm.accounting import Accounting
+from slurm_fraction.slurm.client import SlurmClient
 
 JOBSTATS = "JS1:H4sIAKxYz2QC/1WNQQ+CMAyF/0vPHDoQ1P0ZQ7YKS9hGuu1gCP/dTqOJp+b1fe+9A0K0lEAfYGa"
 
@@ -33,7 +33,7 @@ def _short_waits(monkeypatch):
 
 
 @dataclass(frozen=True)
-class Observed(Cluster):
+class Observed(SlurmClient):
     """Slurm's real commands, with something happening just before each read and each change."""
 
     before_write: object = None

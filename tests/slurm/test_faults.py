@@ -409,7 +409,7 @@ def test_an_agent_whose_metrics_port_is_taken_still_runs_fractions(c):
         try:
             c.restart("agent-n1")
             assert c.out("srun", "--gres=gpu_mem:10G", "echo", "ran") == "ran"
-            assert "going on without metrics" in c.log("agent-n1")
+            c.wait_for(lambda: "going on without metrics" in c.log("agent-n1"))
         finally:
             settings.write_text(text)
             c.restart("agent-n1")

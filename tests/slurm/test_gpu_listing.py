@@ -30,12 +30,12 @@ def test_the_sites_cgroup_plugin_is_not_loaded(hard_cluster, tmp_path, monkeypat
 
 
 @pytest.fixture
-def etc(hard_cluster, tmp_path, monkeypatch):
+def etc(hard_cluster, public_tmp, monkeypatch):
     """A copy of the cluster's files, which Slurm's commands now read."""
-    shutil.copytree(hard_cluster.etc, tmp_path / "etc")
-    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "etc" / "slurm.conf"))
+    shutil.copytree(hard_cluster.etc, public_tmp / "etc")
+    monkeypatch.setenv("SLURM_CONF", str(public_tmp / "etc" / "slurm.conf"))
     monkeypatch.setenv("PATH", "/usr/sbin:/usr/local/sbin", prepend=":")
-    return tmp_path / "etc"
+    return public_tmp / "etc"
 
 
 @pytest.mark.parametrize(("old", "new"), [("KillWait=", "KilWait="), ("RealMemory=", "RealMemroy=")])

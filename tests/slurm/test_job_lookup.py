@@ -1,4 +1,4 @@
-"""One contract for both ways to slurmctld."""
+"""Asking slurmctld about one job, and acting on it."""
 
 import pwd
 import time
@@ -6,7 +6,7 @@ import time
 import pytest
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm import jobs, pyslurm_jobs
+from slurm_fraction.slurm import jobs
 from slurm_fraction.slurm.steps import Steps
 
 
@@ -15,14 +15,9 @@ def c(watched_cluster):
     return watched_cluster
 
 
-@pytest.fixture(params=["commands", "pyslurm"])
-def slurm(request, client):
-    if request.param == "commands":
-        yield jobs.CommandController(client)
-        return
-    controller = pyslurm_jobs.connect(client) or pytest.skip("needs pyslurm, built for this Slurm")
-    yield controller
-    controller.close()
+@pytest.fixture
+def slurm(client):
+    return jobs.Controller(client)
 
 
 def running(c, *options):
@@ -102,13 +97,3 @@ def test_frozen_controller_costs_only_the_time_limit(slurm, c):
         slurm.notify(job, "lost", timeout=0.5)
     c.thaw("slurmctld")
     assert slurm.job(job).id == job
-
-
-@pytest.mark.parametrize("fault", ["another release", "cannot load"])
-def test_unfit_pyslurm_is_passed_over(fault, c, client, tmp_path, monkeypatch):
-    version = "20.11.8" if fault == "another release" else "{}.{}.0".format(*c.release)
-    (tmp_path / f"pyslurm-{version}.dist-info").mkdir()
-    (tmp_path / f"pyslurm-{version}.dist-info/METADATA").write_text(f"Name: pyslurm\nVersion: {version}\n")
-    (tmp_path / "pyslurm.py").write_text("" if fault == "another release" else "import os; os._exit(1)")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert pyslurm_jobs.connect(client) is None

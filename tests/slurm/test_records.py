@@ -146,14 +146,14 @@ def test_a_part_that_the_spool_cannot_take_stays_in_the_ledger(c):
     job = c.sbatch("--gres=gpu_mem:10G", "-wn3", script=seen_holding(3) + "wait")
     c.wait_output(job, "seen")
     start = c.out("squeue", "-hj", job, "-o%S", env={"SLURM_TIME_FORMAT": "%s"})
-    # The spool writes its file under this name first, and so gets ENOSPC.
-    full = c.sandbox.state_dir("n3") / "spool" / f"{job}-{start}-0-n3.tmp"
-    full.symlink_to("/dev/full")
+    # The spool writes its file under this name first.
+    full = c.sandbox.state_dir("n3") / "spool" / f".{job}-{start}-0-n3.json.{c.pid('agent-n3')}.tmp"
+    full.mkdir()
     c.freeze("slurmdbd")
     c.cancel(job)
-    assert "No space left on device" in c.log("agent-n3")
+    assert f"job {job}: cannot clean up yet" in c.log("agent-n3")
     c.stop("agent-n3", signal.SIGKILL)
-    full.unlink()
+    full.rmdir()
     c.start("agent-n3")
     c.thaw("slurmdbd")
     assert peak_gib(c.record(job)) == 3

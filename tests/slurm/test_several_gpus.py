@@ -20,12 +20,17 @@ def run_job(cluster, *options, script):
     return job, cluster.output(job)
 
 
+def test_an_old_slurm_refuses_several_gpus(cluster):
+    if cluster.release >= (23, 11):
+        pytest.skip("needs a Slurm before 23.11")
+    refused = cluster.run("sbatch", "--gres=gpu:2,gpu_mem:40G", "--wrap=true", check=False)
+    assert "need Slurm 23.11 or later" in refused.stderr
+
+
 def test_one_process_opens_its_size_on_each_of_two_gpus(cluster):
     c = cluster
     if c.release < (23, 11):
-        refused = c.run("sbatch", "--gres=gpu:2,gpu_mem:40G", "--wrap=true", check=False)
-        assert "need Slurm 23.11 or later" in refused.stderr
-        return
+        pytest.skip("needs Slurm 23.11 or later")
     job, output = run_job(c, "--gres=gpu:2,gpu_mem:40G", script="slurm-fraction probe info")
     devices = json.loads(output)["devices"]
     assert len({device["uuid"] for device in devices}) == 2

@@ -1,6 +1,7 @@
 """`status` and `report` as an ordinary user runs them, on real Slurm."""
 
 import json
+import os
 import socket
 import urllib.request
 
@@ -8,6 +9,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support.cluster import wait_for
 from support.holding import seen_holding
+
+from slurm_fraction.core.processes import Process, read_proc
 
 GIB = 1024
 TOTAL = 79360
@@ -153,6 +156,14 @@ def test_a_gpu_stays_taken_when_one_of_its_jobs_ends(private, hidden):
     assert seen["gpus"][0]["free_mib"] == 7.5 * GIB
     assert [room["mib"] for room in seen["largest"]] == [7.5 * GIB]
     c.wait_state(c.sbatch(seen["largest"][0]["options"]), "RUNNING")
+
+
+def test_the_metrics_are_served_without_root(private):
+    c, listen = private
+    child = c.wait_for(
+        lambda: [p for p in Process.all() if f"metrics\0{listen}" in read_proc(p.pid, "cmdline")]
+    )
+    assert [(p.parent, p.real_uid()) for p in child] == [(c.pid("agent-n1"), os.getuid() or 65534)]
 
 
 def test_the_agent_serves_its_jobs_metrics(private):

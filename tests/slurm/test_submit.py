@@ -133,9 +133,10 @@ def test_an_owner_cannot_change_a_job_to_or_from_a_fraction(watched_cluster):
     attempts += [(whole, "Gres=shard:1"), (whole, "Gres=gpu_mem:2G"), (whole, f"TresPerTask={prefix}shard:1")]
     for job, change in attempts:
         done = c.run("scontrol", "update", f"JobId={job}", change, check=False)
+        # 22.05 passes no message from an update to the user, and Slurm itself guards AdminComment.
+        is_silent = c.release < (23, 2) or change.startswith("Admin")
         assert done.returncode
-        # 22.05 passes no message from an update to the user.
-        assert "submit it again" in done.stderr or c.release < (23, 2) or change.startswith("Admin")
+        assert ("permission denied" if is_silent else "submit it again") in done.stderr
     assert (request_of(c, fraction), request_of(c, whole)) == before
     c.run("scontrol", "update", f"JobId={fraction}", "TimeLimit=5", "Comment=mine")
     c.run("scontrol", "update", f"JobId={whole}", "Gres=gpu:2")

@@ -23,6 +23,9 @@ def story(c, *jobs):
     """The jobs' output, and what the daemons said of them. A failure shows only the end of their logs."""
     names = ["slurmctld", *(f"{daemon}-{node}" for daemon in ("slurmd", "agent") for node in c.nodes)]
     ids = "|".join(map(str, jobs))
-    mention = re.compile(rf"(?i)(job |JobId=|\[)({ids})\b|cannot answer|no hard level|is serving| started on")
+    mention = re.compile(rf"(?i)(job |JobId=|\[)({ids})\b|cannot answer|is serving| started on")
     said = [f"{name}: {line}" for name in names for line in c.log(name).splitlines() if mention.search(line)]
-    return "\n".join([*(f"job {job}: {c.output(job)}" for job in jobs), *said])
+    rows = c.out(
+        "sacct", "-anXDP", f"--jobs={ids.replace('|', ',')}", "-oJobID,State,Submit,Start,End,SystemComment"
+    )
+    return "\n".join([*(f"job {job}: {c.output(job)}" for job in jobs), *said, rows])

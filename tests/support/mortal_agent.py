@@ -7,11 +7,11 @@ MPS, NVML or Slurm. While FUSE_FILE holds N, the Nth step from then on is never 
 """
 
 import os
+import runpy
 import signal
 import sys
 import threading
 
-from slurm_fraction.cli import main
 from slurm_fraction.node.agent import Agent
 
 fuse_file, *arguments = sys.argv[1:]
@@ -27,7 +27,7 @@ def count_steps(frame, event, argument):
 
 def is_step(code):
     layers = ("node/ledger.py", "node/jobdir.py", "node/gate.py", "accounting/spool.py", "nvidia/cgroups.py")
-    reads = ("get", "jobs", "running", "running_on", "unallocated_mib", "has", "ids", "parts", "depth", "age")
+    reads = ("get", "jobs", "running", "running_on", "is_current", "has", "ids", "parts", "depth", "age")
     if code.co_filename.endswith(layers):
         return code.co_name not in reads and code.co_name[0] not in "_<"
     return code.co_filename.endswith(("commands.py", "nvidia/daemon.py", "nvidia/nvml.py")) and (
@@ -53,4 +53,5 @@ def works_on_a_job(frame, event, argument):
 
 Agent.admit, Agent.release = armed(Agent.admit), armed(Agent.release)
 threading.setprofile(works_on_a_job)
-main(arguments)
+sys.argv[1:] = arguments
+runpy.run_module("slurm_fraction.node", run_name="__main__")

@@ -5,9 +5,8 @@ import os
 import sqlite3
 from contextlib import closing, contextmanager
 
-from slurm_fraction.core import config_file
+from slurm_fraction.core import agent_client, config_file
 from slurm_fraction.core.processes import Process, read_proc
-from slurm_fraction.node import hook
 
 PROBE = "slurm-fraction probe"
 
@@ -96,7 +95,7 @@ def skipping(c, hook_name):
 
 
 def view(c, node="n1"):
-    return hook.call(str(paths(c, node).socket), {"op": "view"}, 30)["view"]
+    return agent_client.ask(paths(c, node).socket, "view", 30)["view"]
 
 
 def resident_mb(pid):

@@ -19,7 +19,7 @@ CASES = {
     "line": (JOBS, TRACE, None, 400 * MIB, ":2: longer than the limit of 1,048,576 characters"),
     "first-line": ("simulate pack --nodes", "", None, 400 * MIB, ":1: longer than the limit"),
     "sacct-line": (JOBS, SACCT, "|", 2 * MIB, ":2: longer than the limit"),
-    "quoted-row": (JOBS, TRACE, '"\n",' + "," * 99, 20_000, "the row is longer than the limit"),
+    "quoted-row": (JOBS, TRACE, '"\n",' + "," * 99, 20_000, "the row is over the limit"),
     "columns": (JOBS, TRACE.strip(), ",x", 30_000, "limit of 1,000 columns"),
     "jobs": (JOBS, TRACE, "1,500\n", 500_001, "limit of 500,000 rows"),
     "sacct-jobs": (JOBS, SACCT, "1|1|1|2|9|gres/gpu=1\n", 500_001, "limit of 500,000 rows with a GRES"),

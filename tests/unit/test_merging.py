@@ -127,6 +127,15 @@ def test_every_run_of_a_requeued_job_is_kept_and_no_row_shows_anothers(seed, nod
     assert {record_in(play.rows[-1].comments[field]).peak_mib for field in COMMENT_FIELDS[:2]} == {4}
 
 
+def test_a_run_whose_start_slurm_has_erased_gets_its_record():
+    rows = [
+        (0, replace(ROW, state="REQUEUED", start=None)),
+        (0, replace(ROW, submit=2000, start=None, end=None)),
+    ]
+    _, later = Play([part(replace(run(), submit_time=900), peak_mib=5000)], lambda: 0.3, rows).rows
+    assert [record.peak_mib for record in earlier_runs_in(later.comments["SystemComment"])] == [5000]
+
+
 def test_an_earlier_run_is_carried_by_the_newest_row():
     first, second = part(peak_mib=5000), part(replace(run(start_time=3000), restart_count=1), peak_mib=2000)
     rows = [(0, replace(ROW, state="REQUEUED")), (0, replace(ROW, submit=2000, start=3000, end=4000))]

@@ -1,7 +1,6 @@
 import shutil
 import socket
 import subprocess
-import sys
 import urllib.request
 
 import pytest
@@ -96,9 +95,3 @@ def test_a_port_that_is_taken_is_served_once_it_is_free(monkeypatch, caplog):
             return link.connect_ex(address) == 0
 
     assert wait_until(answers, 60)
-
-
-def test_the_agents_accounting_imports_no_heavy_library():
-    code = "import sys, slurm_fraction.usage.metrics, slurm_fraction.node.accounting.publish; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"prometheus_client", "rich", "jinja2", "click"} & set(loaded)

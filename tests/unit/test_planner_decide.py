@@ -15,9 +15,10 @@ from slurm_fraction.planner.live.decide import Switches, decide
 from slurm_fraction.planner.live.picture import tasks, whole_address
 from slurm_fraction.planner.live.release import release
 from slurm_fraction.planner.live.setbacks import Setbacks
-from slurm_fraction.planner.live.snapshot import Gres, Node, QueueEntry, Snapshot, Window
-from slurm_fraction.slurm.jobs import Job as Allocation
-from slurm_fraction.slurm.queue import NodeGpu
+from slurm_fraction.planner.live.snapshot import Gres, Node, QueueEntry, Snapshot
+from slurm_fraction.slurm.lookup import SlurmJob as Allocation
+from slurm_fraction.slurm.nodes import NodeGpu
+from slurm_fraction.slurm.partitions import Reservation
 
 NOW = 1_800_000_000
 BOTH = Switches(order=True, place=True, steering=True, max_boost=1000, shard_mib=256)
@@ -128,13 +129,13 @@ def test_the_model_and_the_burst_ceiling_choose_among_gpus():
 
 
 def test_a_coming_reservation_stops_only_the_jobs_that_would_reach_into_it():
-    window = Window("maintenance", NOW + 1000, NOW + 2000, frozenset(["n1"]))
+    window = Reservation("maintenance", NOW + 1000, NOW + 2000, frozenset(["n1"]))
     jobs = [held(1, limit=1200), held(2, limit=900)]
     assert actions([node(0)], jobs, reservations=(window,)) == {"1": "wait", "2": "start"}
 
 
 def test_reserved_gpus_close_their_node_and_reserved_cores_do_not():
-    cores = Window("few", NOW - 1, NOW + 2000, frozenset(["n1"]), partial=True)
+    cores = Reservation("few", NOW - 1, NOW + 2000, frozenset(["n1"]), partial=True)
     assert actions([node(0)], [held(1)], reservations=(cores,)) == {"1": "start"}
     assert actions([node(0)], [held(1)], reservations=(replace(cores, some_gpus=True),)) == {"1": "wait"}
 

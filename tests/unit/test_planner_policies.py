@@ -8,7 +8,7 @@ from slurm_fraction.core.request import Mode
 from slurm_fraction.planner import policies
 from slurm_fraction.planner.chooser import Chooser
 from slurm_fraction.planner.cluster import Cluster
-from slurm_fraction.planner.model import WHOLE, Job, Shape, Slot, weight_of
+from slurm_fraction.planner.model import WHOLE, PlannedJob, Shape, Slot, weight_of
 from slurm_fraction.planner.simulator.replay import Task, measure, replay
 from slurm_fraction.planner.simulator.scenario import Scenario, suggest_sm_gpus
 from slurm_fraction.planner.simulator.study import Setup, study_packing, study_replay
@@ -18,7 +18,7 @@ SM, SLICE = Mode.SM, Mode.TIMESLICE
 
 
 def task(name, shape, submit=0, run=100, limit=None, weight=1):
-    return Task(Job(name, shape, submit, limit or run, weight), run)
+    return Task(PlannedJob(name, shape, submit, limit or run, weight), run)
 
 
 def starts(nodes, tasks, policy):
@@ -28,7 +28,7 @@ def starts(nodes, tasks, policy):
 def place(nodes, policy, running, shape, seen=()):
     cluster = Cluster(nodes)
     for held, slot in running:
-        cluster.start(Job("", held), (slot,), 0)
+        cluster.start(PlannedJob("", held), (slot,), 0)
     rule = policies.named(policy, cluster, seen).rule
     for other in [*seen, shape]:
         rule.observe(other)

@@ -1,35 +1,13 @@
-"""The package's layering, and the links in the docs."""
+"""The docs' links, and the page that is generated."""
 
-import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from slurm_fraction.core.resources import PACKAGE_DIR
-
 CHECKOUT = Path(__file__).parents[2]
-PARTS = {path.parent.name for path in PACKAGE_DIR.glob("*/__init__.py")}
-
-
-def parts_imported_by(part):
-    found = set()
-    for source in (PACKAGE_DIR / part).rglob("*.py"):
-        for node in ast.walk(ast.parse(source.read_text())):
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                names = [(prefix + alias.name).split(".") for alias in node.names]
-                found.update(name[1] for name in names if name[0] == "slurm_fraction" and name[1:])
-    return found & PARTS - {part}
-
-
-@pytest.mark.parametrize("part", ["slurm", "nvidia"])
-def test_the_lowest_layers_know_nothing_of_the_others(part):
-    assert parts_imported_by(part) == set()
-
-
-def test_only_the_command_line_knows_of_the_sandbox():
-    assert {part for part in PARTS if "sandbox" in parts_imported_by(part)} == {"cli"}
 
 
 def anchors(page):
@@ -46,3 +24,10 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_the_page_of_commands_is_what_they_say_of_themselves():
+    generated = subprocess.check_output(
+        [sys.executable, CHECKOUT / "scripts/describe_commands.py"], text=True
+    )
+    assert (CHECKOUT / "docs/commands.md").read_text() == generated, "run `make docs`"

@@ -1,4 +1,4 @@
-import contextlib
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -83,6 +83,13 @@ def test_other_text_stays_as_it_is(before, after, rest):
 @given(st.integers(0, len(DONE)), st.integers(0, 5), st.text(max_size=8))
 def test_any_damage_is_refused_or_reads_as_written(at, cut, text):
     comment = DONE[:at] + text + DONE[at + cut :]
-    with contextlib.suppress(FractionError):
+    words = [word for word in comment.split() if word.startswith("sf1:")]
+    try:
         record = record_in(comment)
-        assert record is None or record_in(str(record)) == record
+    except FractionError:
+        assert words
+        assert DONE not in words
+    else:
+        # Only leading zeros are not kept.
+        written = [re.sub(r"=0+(?=[0-9])", "=", word) for word in words]
+        assert re.sub(r"=0+(?=[0-9])", "=", str(record)) in written if words else record is None

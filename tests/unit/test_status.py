@@ -7,7 +7,10 @@ from support.parts import REQUEST
 
 from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.planner.hold import HOLD_SECONDS
-from slurm_fraction.slurm.queue import NodeGpu, Partition, QueuedJob, parse_node, parse_node_gpus
+from slurm_fraction.slurm.gres import Gres
+from slurm_fraction.slurm.nodes import NodeGpu, parse_node, parse_node_gpus
+from slurm_fraction.slurm.partitions import Partition
+from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.slurm.trial import Refusal
 from slurm_fraction.usage.status.gpus import Gpu, Holder, Site, gpus_of
 from slurm_fraction.usage.status.offers import Room, accepted, rooms
@@ -107,7 +110,7 @@ GPU = Gpu("n1", 0, "h100", "h100", "timeslice", 79360, 15 * GIB, True, False, No
 ROOMY = replace(GPU, index=1, free_mib=30 * GIB)
 JOB = QueuedJob(
     *(9, "9", "PENDING", "Resources", 1000, "alice", "a", ("gpu",), "small", "", "afterok:8"),
-    *(frozenset([None]), True, REQUEST, None, None),
+    *((("node", Gres.parse("shard:80")),), "", REQUEST, None, None),
 )
 
 

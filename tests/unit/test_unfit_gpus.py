@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from slurm_fraction.slurm.queue import NodeGpu, NodeState
+from slurm_fraction.slurm.nodes import NodeGpu, NodeState
 from slurm_fraction.slurm.requeued import Requeued, can_do_without
 from slurm_fraction.slurm.unfit_gpus import LAST_RESORT_WEIGHT, causes_in, updates
 

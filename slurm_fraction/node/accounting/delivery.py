@@ -154,11 +154,15 @@ class Delivery:
 def _rows_of(run: Run, job: Sequence[JobRow]) -> list[JobRow]:
     """The run's rows, or none until it has ended. A resize adds a row, which may start at the resize."""
     found: list[JobRow] = []
-    starts: set[int | None] = {run.start_time}
+    starts = {run.start_time}
     for row in job:
-        if row.start is not None and row.start in starts and (row.submit or 0) >= run.submit_time:
+        # Slurm 22.05 can erase the start of a run that is requeued within seconds.
+        lost_its_start = row.start is None and row.state == "REQUEUED" and row.submit == run.submit_time
+        if lost_its_start or (row.start in starts and (row.submit or 0) >= run.submit_time):
             found.append(row)
+            if row.end is None:
+                return []
             if row.state != "RESIZING":
-                return [] if row.end is None else found
+                return found
             starts.add(row.end)
     return []

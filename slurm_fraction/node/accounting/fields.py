@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from slurm_fraction.core.config import RecordField
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import (
+    TRUSTED,
     Record,
     earlier_runs_in,
     record_in,
@@ -15,10 +16,6 @@ from slurm_fraction.core.record import (
     with_record,
     without_record,
 )
-
-#: Where a record is kept: in the first that can take it. A job's owner can write `Comment`, so nothing is
-#: ever believed or merged from there.
-TRUSTED = ("SystemComment", "AdminComment")
 
 # Jobstats and its readers decode the whole field, and break on anything added to it.
 _JOBSTATS = "JS1:"

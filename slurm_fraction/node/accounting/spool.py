@@ -10,6 +10,7 @@ import threading
 from dataclasses import asdict
 from pathlib import Path
 
+from slurm_fraction.core import text_file
 from slurm_fraction.core.request import Level, Mode, Request
 from slurm_fraction.node.accounting.part import End, Part, Run
 
@@ -44,7 +45,8 @@ class Spool:
                 return
             self._unsaved.add(name)
             stored = {"version": _VERSION, "part": asdict(self._parts.setdefault(name, part))}
-            _write_durably(self._directory / name, json.dumps(stored))
+            text_file.replace(self._directory / name, json.dumps(stored), os.fsync)
+            _sync(self._directory)
             self._unsaved.remove(name)
 
     def parts(self) -> list[Part]:
@@ -111,15 +113,9 @@ def _decode(text: str) -> Part:
     return part
 
 
-def _write_durably(path: Path, text: str) -> None:
-    unfinished = path.with_suffix(".tmp")
-    with unfinished.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
-    directory = os.open(path.parent, os.O_RDONLY)
+def _sync(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
     try:
-        os.fsync(directory)
+        os.fsync(descriptor)
     finally:
-        os.close(directory)
+        os.close(descriptor)

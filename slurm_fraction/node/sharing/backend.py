@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from slurm_fraction.core.processes import Process
-from slurm_fraction.node.job import Job
+from slurm_fraction.node.entry import LedgerEntry
 from slurm_fraction.nvidia.daemon import Daemon
 
 #: Ending a client waits for its kernels. After this it is killed all the same.
@@ -17,26 +17,26 @@ TERMINATE_TIMEOUT = 5.0
 class Backend(Protocol):
     """Every step can be repeated, so that an agent can take over wherever another was killed."""
 
-    def ensure(self, job: Job, started: bool) -> list[Process]:
+    def ensure(self, job: LedgerEntry, started: bool) -> list[Process]:
         """Set up whatever is missing, and return the processes that must stay alive."""
 
-    def daemon(self, job: Job) -> Daemon: ...
+    def daemon(self, job: LedgerEntry) -> Daemon: ...
 
-    def environment(self, job: Job) -> dict[str, str]: ...
+    def environment(self, job: LedgerEntry) -> dict[str, str]: ...
 
-    def remove(self, job: Job) -> None: ...
+    def remove(self, job: LedgerEntry) -> None: ...
 
-    def end_clients(self, job: Job, pids: Collection[int]) -> None:
+    def end_clients(self, job: LedgerEntry, pids: Collection[int]) -> None:
         """Take these processes' work off the GPU. Killing a client in mid-kernel can wedge its server."""
 
-    def serves_only(self, job: Job, process: Process) -> bool:
+    def serves_only(self, job: LedgerEntry, process: Process) -> bool:
         """Whether the process is an MPS server of this job alone."""
 
-    def shared_pipe_dir(self, job: Job) -> Path | None:
+    def shared_pipe_dir(self, job: LedgerEntry) -> Path | None:
         """Where root can reach the server of an `sm` job's GPU, if it has been started."""
 
-    def faulted(self, job: Job) -> bool:
+    def faulted(self, job: LedgerEntry) -> bool:
         """Whether the server of an `sm` job's GPU says that it takes no clients."""
 
-    def tear_down_server(self, job: Job) -> None:
+    def tear_down_server(self, job: LedgerEntry) -> None:
         """End the server of an `sm` job's GPU. `ensure` then starts another."""

@@ -1,10 +1,9 @@
-"""Choosing a job's MPS layout, and restarting what dies, faults or wedges."""
+"""Keeping each job's MPS processes alive: restarting what dies, faults or wedges."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import threading
 from collections import deque
 from collections.abc import Collection
 from pathlib import Path
@@ -13,8 +12,7 @@ from slurm_fraction.core import commands
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.processes import Process
-from slurm_fraction.core.request import Level, Mode, Request
-from slurm_fraction.node.job import Job, Layout
+from slurm_fraction.node.entry import Layout, LedgerEntry
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.sharing import v3
 from slurm_fraction.node.sharing.backend import Backend
@@ -22,7 +20,6 @@ from slurm_fraction.node.sharing.v2 import V2Backend
 from slurm_fraction.nvidia import trial
 from slurm_fraction.nvidia.client import ClientError, ClientHangs
 from slurm_fraction.nvidia.cuda import SERVER_FAILURES
-from slurm_fraction.nvidia.daemon import MpsMissing
 from slurm_fraction.nvidia.mps_features import MpsFeatures, probe_mps
 
 log = logging.getLogger(__name__)
@@ -38,7 +35,6 @@ class Supervisor:
         self._v2 = V2Backend(run_dir, config, ledger, self.features)
         self._v3 = v3.V3Backend(run_dir, config, ledger, self.features)
         self._features: MpsFeatures | None = None
-        self._probing = threading.Lock()
         self._needed: dict[int, list[Process]] = {}
         self._lost: set[Process] = set()
         self.restarts = 0
@@ -48,51 +44,18 @@ class Supervisor:
         self.lost_servers: set[str] = set()
 
     def features(self, uuid: str) -> MpsFeatures:
-        with self._probing:
-            if self._features is None:
-                self._features = probe_mps(self._run_dir / "probe", uuid)
-                log.info("this driver offers %s", self._features)
-            return self._features
+        """Until one GPU has shown them, each is probed under its own lock, so that none waits for another."""
+        if self._features is None:
+            self._features = probe_mps(self._run_dir / f"probe{uuid[4:10]}", uuid)
+            log.info("this driver offers %s", self._features)
+        return self._features
 
-    def choose(self, request: Request, level: Level, uuids: list[str]) -> Layout:
-        """Raise if this node cannot honour the request."""
-        try:
-            features = self.features(uuids[0])
-        except MpsMissing:
-            if level is Level.HARD and request.mode is Mode.TIMESLICE and not request.weight:
-                return Layout.NONE
-            raise
-        if request.mode is Mode.SM:
-            return self._choose_shared(features, uuids)
-        if features.weights and self._config.max_gpu_weight > 1:
-            # A job without a weight needs a server too, or it would get the longest slice of all.
-            return Layout.OWN_SERVER
-        if (request.weight or 1) > 1:
-            raise FractionError("gpu_weight needs driver r620 and a max_gpu_weight above 1")
-        if level is Level.WATCHED:
-            return Layout.OWN_DAEMON
-        return Layout.PLAIN if features.v3 else Layout.NONE
-
-    def _choose_shared(self, features: MpsFeatures, uuids: list[str]) -> Layout:
-        settings = self._config.mps
-        if len(uuids) > 1:
-            raise FractionError("mode:sm works on one GPU per node")
-        if settings.sm_partitions and not features.weights:
-            raise FractionError("the site's mps.sm_partitions need driver r620")
-        if features.v3:
-            return Layout.GPU_SERVER
-        if settings.locality_domains:
-            raise FractionError("the site's mps.locality_domains need driver r615")
-        if not features.multiuser:
-            raise FractionError("mode:sm needs driver r555 or later, or a second user would wait for ever")
-        return Layout.GPU_DAEMON
-
-    def _backend(self, job: Job) -> Backend | None:
+    def _backend(self, job: LedgerEntry) -> Backend | None:
         if job.layout is Layout.NONE:
             return None
         return self._v3 if job.layout in v3.LAYOUTS else self._v2
 
-    def ensure(self, job: Job, started: bool) -> None:
+    def ensure(self, job: LedgerEntry, started: bool) -> None:
         for process in self._needed.pop(job.id, ()):
             if not process.alive():
                 log.warning("job %d: its MPS process %d has ended; starting another", job.id, process.pid)
@@ -103,17 +66,17 @@ class Supervisor:
         backend = self._backend(job)
         self._needed[job.id] = backend.ensure(job, started) if backend else []
 
-    def neglected(self, jobs: Collection[Job]) -> list[Job]:
-        """The jobs whose MPS processes have ended, or that this agent has not yet seen to."""
+    def in_need_of_repair(self, jobs: Collection[LedgerEntry]) -> list[LedgerEntry]:
+        """The jobs whose MPS processes have ended, or that this agent has not yet set up."""
         needed = dict(self._needed)
         dead = {process for process in set().union(*needed.values()) if not process.alive()}
         return [job for job in jobs if job.id not in needed or dead.intersection(needed[job.id])]
 
-    def environment(self, job: Job) -> dict[str, str]:
+    def environment(self, job: LedgerEntry) -> dict[str, str]:
         backend = self._backend(job)
         return backend.environment(job) if backend else {}
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: LedgerEntry) -> None:
         self._needed.pop(job.id, None)
         if backend := self._backend(job):
             last = not self._ledger.running_on(job.uuids[0])
@@ -122,43 +85,43 @@ class Supervisor:
                 self._note_lost_server(job, backend)
             backend.remove(job)
 
-    def _note_lost_server(self, job: Job, backend: Backend) -> None:
+    def _note_lost_server(self, job: LedgerEntry, backend: Backend) -> None:
         """The daemon's log is about to be deleted, or lies where nobody looks."""
-        log.error("job %d: an MPS server failed. The log ends: %s", job.id, backend.daemon(job).last_words())
+        log.error("job %d: an MPS server failed. The log ends: %s", job.id, backend.daemon(job).log_tail())
         self.lost_servers.update(job.uuids)
 
-    def end_clients(self, job: Job, pids: Collection[int]) -> None:
+    def end_clients(self, job: LedgerEntry, pids: Collection[int]) -> None:
         try:
             if backend := self._backend(job):
                 backend.end_clients(job, pids)
         except FractionError as error:
             log.warning("job %d: cannot end its MPS clients safely: %s", job.id, describe(error))
 
-    def serves_only(self, job: Job, process: Process) -> bool:
+    def serves_only(self, job: LedgerEntry, process: Process) -> bool:
         backend = self._backend(job)
         return bool(backend and backend.serves_only(job, process))
 
     def evicted_by_driver(self, pid: int) -> bool:
         return self._v3.evicted(pid)
 
-    def revive_shared_server(self, job: Job, try_client: bool) -> str | None:
-        """Restart the server of an `sm` job's GPU if it is unwell, and say how it was."""
+    def restart_if_unhealthy(self, job: LedgerEntry, try_client: bool) -> str | None:
+        """Restart the server of an `sm` job's GPU if it is unhealthy, and say how it was."""
         backend = self._backend(job)
         pipe_dir = backend.shared_pipe_dir(job) if backend else None
         if not backend or not pipe_dir:
             return None
         uuid = job.uuids[0]
         try:
-            illness = "faulted" if backend.faulted(job) else None
+            health_error = "faulted" if backend.faulted(job) else None
         except commands.CommandTimeout:
-            illness = "wedged"
-        if try_client and not illness:
-            illness = self._illness_of_server(pipe_dir, uuid)
-        if not illness:
+            health_error = "wedged"
+        if try_client and not health_error:
+            health_error = self._health_error(pipe_dir, uuid)
+        if not health_error:
             return None
         if backend.daemon(job).lost_a_server():
             self._note_lost_server(job, backend)
-        log.warning("%s: its MPS server is %s; restarting it", uuid, illness)
+        log.warning("%s: its MPS server is %s; restarting it", uuid, health_error)
         neighbours = self._ledger.running_on(uuid)
         for neighbour in neighbours:
             self._needed.pop(neighbour.id, None)
@@ -166,15 +129,15 @@ class Supervisor:
         self.restarts += 1
         for neighbour in neighbours:
             self.ensure(neighbour, started=True)
-        return illness
+        return health_error
 
-    def tidy(self) -> None:
+    def maintain(self) -> None:
         for job in self._ledger.running():
             if self._backend(job) is self._v2:
                 self._v2.daemon(job).trim_logs()
-        self._v3.tidy()
+        self._v3.maintain()
 
-    def _illness_of_server(self, pipe_dir: Path, uuid: str) -> str | None:
+    def _health_error(self, pipe_dir: Path, uuid: str) -> str | None:
         """A wedged server still lists as ready and logs nothing. Only a new client shows it, by hanging."""
         try:
             with contextlib.closing(trial.client_of(pipe_dir, uuid)) as client:

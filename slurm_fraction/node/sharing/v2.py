@@ -7,8 +7,8 @@ from pathlib import Path
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.processes import Process
+from slurm_fraction.node.entry import Layout, LedgerEntry
 from slurm_fraction.node.gate import gate
-from slurm_fraction.node.job import Job, Layout
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.sharing.backend import TERMINATE_TIMEOUT
@@ -26,15 +26,15 @@ class V2Backend:
         self._ledger = ledger
         self._features = features
 
-    def _mps(self, job: Job) -> Mps2:
+    def _mps(self, job: LedgerEntry) -> Mps2:
         if job.layout is Layout.OWN_DAEMON:
             return Mps2(JobDir(self._run_dir, job.id).path / "mps")
         return Mps2(self._run_dir / f"gpu{job.shares[0].index}")
 
-    def _users(self, job: Job) -> set[int]:
+    def _users(self, job: LedgerEntry) -> set[int]:
         return {other.uid for other in self._ledger.running_on(job.uuids[0]) if other.layout is job.layout}
 
-    def ensure(self, job: Job, started: bool) -> list[Process]:
+    def ensure(self, job: LedgerEntry, started: bool) -> list[Process]:
         mps = self._mps(job)
         if job.layout is Layout.GPU_DAEMON:
             gate(mps.daemon.directory, self._users(job))
@@ -52,10 +52,10 @@ class V2Backend:
         mps.daemon.close_pid_file()
         return [daemon]
 
-    def daemon(self, job: Job) -> Daemon:
+    def daemon(self, job: LedgerEntry) -> Daemon:
         return self._mps(job).daemon
 
-    def environment(self, job: Job) -> dict[str, str]:
+    def environment(self, job: LedgerEntry) -> dict[str, str]:
         env = {"CUDA_MPS_PIPE_DIRECTORY": str(self._mps(job).daemon.pipe_dir)}
         if job.layout is Layout.GPU_DAEMON:
             # v2 has nothing between the server and the client, so only the client can be told.
@@ -63,28 +63,28 @@ class V2Backend:
             env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(job.sm_ceiling(self._config.max_gpu_sm))
         return env
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: LedgerEntry) -> None:
         mps = self._mps(job)
         if job.layout is Layout.GPU_DAEMON and (users := self._users(job)):
             gate(mps.daemon.directory, users)
         else:
             mps.stop()
 
-    def end_clients(self, job: Job, pids: Collection[int]) -> None:
+    def end_clients(self, job: LedgerEntry, pids: Collection[int]) -> None:
         mps = self._mps(job)
         for client, server in mps.clients().items():
             if client in pids:
                 mps.terminate(server, client, TERMINATE_TIMEOUT)
 
-    def serves_only(self, job: Job, process: Process) -> bool:
+    def serves_only(self, job: LedgerEntry, process: Process) -> bool:
         return job.layout is Layout.OWN_DAEMON and self._mps(job).daemon.owns(process)
 
-    def shared_pipe_dir(self, job: Job) -> Path | None:
+    def shared_pipe_dir(self, job: LedgerEntry) -> Path | None:
         daemon = self._mps(job).daemon
         return daemon.pipe_dir if daemon.process() else None
 
-    def faulted(self, job: Job) -> bool:
+    def faulted(self, job: LedgerEntry) -> bool:
         return self._mps(job).faulted()
 
-    def tear_down_server(self, job: Job) -> None:
+    def tear_down_server(self, job: LedgerEntry) -> None:
         self._mps(job).daemon.kill()

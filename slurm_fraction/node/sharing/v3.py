@@ -12,8 +12,8 @@ from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Level
+from slurm_fraction.node.entry import Layout, LedgerEntry
 from slurm_fraction.node.gate import gate
-from slurm_fraction.node.job import Job, Layout
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.sharing.backend import TERMINATE_TIMEOUT
 from slurm_fraction.nvidia.daemon import Daemon, MpsError
@@ -26,11 +26,11 @@ LAYOUTS = (Layout.PLAIN, Layout.OWN_SERVER, Layout.GPU_SERVER)
 _LINGER = 10.0
 
 
-def _namespace(job: Job) -> str:
+def _namespace(job: LedgerEntry) -> str:
     return f"j{job.id}"
 
 
-def _server(job: Job) -> str:
+def _server(job: LedgerEntry) -> str:
     return _namespace(job) if job.layout is Layout.OWN_SERVER else f"g{job.shares[0].index}"
 
 
@@ -48,15 +48,15 @@ class V3Backend:
         self._server_processes: dict[str, Process] = {}
         self._needed_at = time.monotonic()
 
-    def _jobs(self) -> list[Job]:
+    def _jobs(self) -> list[LedgerEntry]:
         return [job for job in self._ledger.running() if job.layout in LAYOUTS]
 
-    def _on_server_of(self, job: Job) -> list[Job]:
+    def _on_server_of(self, job: LedgerEntry) -> list[LedgerEntry]:
         return [
             other for other in self._jobs() if other.layout is job.layout and _server(other) == _server(job)
         ]
 
-    def _ensure_daemon(self, job: Job) -> Process:
+    def _ensure_daemon(self, job: LedgerEntry) -> Process:
         settings = self._config.mps
         with self._daemon_lock:
             self._needed_at = time.monotonic()
@@ -82,7 +82,7 @@ class V3Backend:
         if length != "default" and self._mps.timeslice() != length:
             self._mps.set_timeslice(length)
 
-    def _ensure_server(self, job: Job) -> Process:
+    def _ensure_server(self, job: LedgerEntry) -> Process:
         server, settings = _server(job), self._config.mps
         shared = job.layout is Layout.GPU_SERVER
         if self._mps.server_status(server) is None:
@@ -105,14 +105,14 @@ class V3Backend:
         self._server_processes[server] = process
         return process
 
-    def _choose_partition(self, job: Job) -> str:
+    def _choose_partition(self, job: LedgerEntry) -> str:
         """The least crowded one, and of those the nearest to the job's share of the GPU."""
         partitions = self._config.mps.sm_partitions
         crowd = Counter(other.sm_partition for other in self._on_server_of(job))
         wanted = sum(p.chunks for p in partitions) * job.sm_ceiling(self._config.max_gpu_sm) / 100
         return min(partitions, key=lambda p: (crowd[p.name], abs(p.chunks - wanted))).name
 
-    def _ensure_namespace(self, job: Job) -> None:
+    def _ensure_namespace(self, job: LedgerEntry) -> None:
         server, namespace = _server(job), _namespace(job)
         ceiling = None
         if job.layout is Layout.GPU_SERVER:
@@ -127,22 +127,22 @@ class V3Backend:
             self._mps.bind_partition(server, namespace, job.uuids[0], job.sm_partition)
         gate(self._mps.namespace_dir(server, namespace), [job.uid])
 
-    def ensure(self, job: Job, started: bool) -> list[Process]:
+    def ensure(self, job: LedgerEntry, started: bool) -> list[Process]:
         needed = [self._ensure_daemon(job)]
         if job.layout is not Layout.PLAIN:
             needed.append(self._ensure_server(job))
             self._ensure_namespace(job)
         return needed
 
-    def daemon(self, job: Job) -> Daemon:
+    def daemon(self, job: LedgerEntry) -> Daemon:
         return self._mps.daemon
 
-    def environment(self, job: Job) -> dict[str, str]:
+    def environment(self, job: LedgerEntry) -> dict[str, str]:
         plain = job.layout is Layout.PLAIN
         pipes = self._mps.daemon.pipe_dir if plain else self._mps.namespace_dir(_server(job), _namespace(job))
         return {"CUDA_MPS_PIPE_DIRECTORY": str(pipes)}
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: LedgerEntry) -> None:
         with self._daemon_lock:
             self._needed_at = time.monotonic()
             if not self._mps.daemon.directory.exists():
@@ -164,22 +164,22 @@ class V3Backend:
             self._mps.delete_namespace(server, _namespace(job))
             gate(self._mps.daemon.pipe_dir / server, [other.uid for other in neighbours])
 
-    def end_clients(self, job: Job, pids: Collection[int]) -> None:
+    def end_clients(self, job: LedgerEntry, pids: Collection[int]) -> None:
         if job.layout is not Layout.PLAIN:
             for client in set(self._mps.clients(_server(job), _namespace(job))).intersection(pids):
                 self._mps.terminate(client, TERMINATE_TIMEOUT)
 
-    def serves_only(self, job: Job, process: Process) -> bool:
+    def serves_only(self, job: LedgerEntry, process: Process) -> bool:
         return job.layout is Layout.OWN_SERVER and self._server_processes.get(_server(job)) == process
 
-    def shared_pipe_dir(self, job: Job) -> Path | None:
+    def shared_pipe_dir(self, job: LedgerEntry) -> Path | None:
         exists = self._mps.daemon.process() and self._mps.server_status(_server(job)) is not None
         return self._mps.namespace_dir(_server(job), "default") if exists else None
 
-    def faulted(self, job: Job) -> bool:
+    def faulted(self, job: LedgerEntry) -> bool:
         return self._mps.server_status(_server(job)) != "Ready"
 
-    def tear_down_server(self, job: Job) -> None:
+    def tear_down_server(self, job: LedgerEntry) -> None:
         process = self._server_processes.pop(_server(job), None)
         try:
             self._mps.delete_server(_server(job))
@@ -193,7 +193,7 @@ class V3Backend:
     def evicted(self, pid: int) -> bool:
         return self._mps.daemon.logged_eviction(pid)
 
-    def tidy(self) -> None:
+    def maintain(self) -> None:
         """Stop the daemon once it has been idle for a while. Replace one that no longer answers."""
         with self._daemon_lock:
             if not self._mps.daemon.directory.exists():

@@ -13,7 +13,7 @@ from slurm_fraction.planner.live.decision import Action, Decision, send
 from slurm_fraction.planner.live.picture import Pending, Picture, tasks, throttle
 from slurm_fraction.planner.live.setbacks import Setbacks, is_shared_limit
 from slurm_fraction.planner.live.snapshot import Snapshot
-from slurm_fraction.planner.model import Job, Placement, Room, Shape, Slot, weight_of
+from slurm_fraction.planner.model import Placement, PlannedJob, Room, Shape, Slot, weight_of
 from slurm_fraction.planner.scheduler import Plan, Scheduler
 from slurm_fraction.text import terminal
 
@@ -50,7 +50,7 @@ class _Pass:
         nodes = [room.hardware for room in self._cluster.rooms]
         self._possible = possible(nodes, map(self._picture.shape, self._picture.pending))
         self._policy = policies.planner(self._cluster)
-        self._source: dict[Job, Pending] = {}
+        self._source: dict[PlannedJob, Pending] = {}
         self._decisions: dict[str, Decision] = {}
 
     def run(self) -> list[Decision]:
@@ -73,7 +73,7 @@ class _Pass:
         self._setbacks.end_pass(starting, self._now)
         return [*self._decisions.values(), *aside]
 
-    def _admit(self) -> tuple[list[Job], list[Decision]]:
+    def _admit(self) -> tuple[list[PlannedJob], list[Decision]]:
         """The jobs to plan, and the decisions for those that cannot start whatever is free."""
         picture = self._picture
         highest = max((job.entry.priority for job in picture.pending), default=0)
@@ -99,7 +99,7 @@ class _Pass:
                 if obstacle:
                     break
                 admitted += 1
-                job = Job(name, shape, entry.submit, entry.limit, weight_of(entry.priority, highest))
+                job = PlannedJob(name, shape, entry.submit, entry.limit, weight_of(entry.priority, highest))
                 self._source[job] = pending
                 if pending.target and self._fits(shape, pending.target):
                     self._cluster.start(job, pending.target, self._now)
@@ -140,7 +140,7 @@ class _Pass:
         rooms = self._cluster.rooms
         return all(set(gpus) <= set(rooms[node].usable(shape) or ()) for node, gpus in placement)
 
-    def _follow(self, plan: Plan, waiting: list[Job]) -> None:
+    def _follow(self, plan: Plan, waiting: list[PlannedJob]) -> None:
         for job, placement in plan.starts:
             self._picture.commit(job.shape.mode, placement)
             share = _FRACTION_STARTS if job.shape.size else _WHOLE_STARTS
@@ -165,7 +165,7 @@ class _Pass:
             reason = "it ranks above the waiting whole-GPU jobs" if place else self._why_not(plan)
             self._queue_or_wait(job, reason, self._share(job), place)
 
-    def _next_free(self, job: Job, watched: set[int]) -> Placement | None:
+    def _next_free(self, job: PlannedJob, watched: set[int]) -> Placement | None:
         """Where to queue a fraction: where it is queued already, or where the limits first make room."""
         target, cluster = self._source[job].target, self._cluster
         if job.shape.nodes > 1:
@@ -182,7 +182,7 @@ class _Pass:
                     return (Slot(node, tuple(usable[: job.shape.gpus])),)
         return None
 
-    def _queue_or_wait(self, job: Job, reason: str, share: float, placement: Placement | None) -> None:
+    def _queue_or_wait(self, job: PlannedJob, reason: str, share: float, placement: Placement | None) -> None:
         steered = self._switches.place and self._source[job].steerable
         placement = None if self._picture.is_unfit(placement or ()) else placement
         if placement and steered and self._picture.commit(job.shape.mode, placement):
@@ -190,7 +190,7 @@ class _Pass:
         else:
             self._decide(job, "wait", reason, share, None)
 
-    def _share(self, job: Job) -> float:
+    def _share(self, job: PlannedJob) -> float:
         """It depends on the job alone, so that a long queue needs no updates from pass to pass."""
         assert self._policy.merit
         level = (round(2 * math.log2(self._policy.merit(job))) / 2 - _LEAST_MERIT) / (
@@ -198,7 +198,7 @@ class _Pass:
         )
         return _BEST_OTHER * min(1, max(0, level))
 
-    def _why_here(self, job: Job, placement: Placement, plan: Plan) -> str:
+    def _why_here(self, job: PlannedJob, placement: Placement, plan: Plan) -> str:
         turn = "it is its turn"
         if plan.reservation and job in plan.backfilled:
             turn = f"it does not delay job {plan.reservation.job.name}"
@@ -218,7 +218,7 @@ class _Pass:
         )
 
     def _decide(
-        self, job: Job, action: Action, reason: str, share: float, placement: Placement | None
+        self, job: PlannedJob, action: Action, reason: str, share: float, placement: Placement | None
     ) -> None:
         pending, switches = self._source[job], self._switches
         factor = round(share * switches.max_boost) if switches.order else None

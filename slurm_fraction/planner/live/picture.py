@@ -14,7 +14,7 @@ from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.live.constraints import Reach
 from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.planner.live.snapshot import QueueEntry, Snapshot
-from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Hardware, Job, Placement, Shape, Slot
+from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Hardware, Placement, PlannedJob, Shape, Slot
 
 _OWN_TYPE = re.compile(r"(.+)_g[0-9]+")
 _ARRAY = re.compile(r"([0-9]+)_\[([^%\]]*)(?:%([0-9]+))?\]?")
@@ -150,7 +150,7 @@ class Picture:
         cluster = Cluster(self.hardware({gpu: mode for gpu, mode in self.modes.items() if gpu in sent}))
         now = self.snapshot.now
         for shape, slot, end in self.running:
-            cluster.start(Job("", shape, limit=max(0, end - now)), (slot,), now)
+            cluster.start(PlannedJob("", shape, limit=max(0, end - now)), (slot,), now)
         return cluster
 
     def close_unexplained(self, cluster: Cluster) -> None:
@@ -160,7 +160,9 @@ class Picture:
                 free = cluster.rooms[at].free[position]
                 taken = gpu.shards if gpu.whole or gpu.unfit else gpu.shards_taken or 0
                 if free > 0 and gpu.shards - free < taken:
-                    stranger = Job("", Shape(1, free), limit=NO_LIMIT if gpu.unfit else _UNEXPLAINED_SECONDS)
+                    stranger = PlannedJob(
+                        "", Shape(1, free), limit=NO_LIMIT if gpu.unfit else _UNEXPLAINED_SECONDS
+                    )
                     cluster.start(stranger, (Slot(at, (position,)),), self.snapshot.now)
 
     def is_unfit(self, placement: Placement) -> bool:

@@ -11,7 +11,7 @@ from slurm_fraction.planner.live.decision import Decision, send
 from slurm_fraction.planner.live.picture import Pending, Picture, tasks
 from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.planner.live.snapshot import Snapshot
-from slurm_fraction.planner.model import Job, Room, Shape
+from slurm_fraction.planner.model import PlannedJob, Room, Shape
 from slurm_fraction.planner.rules import Offer, Rule
 
 #: A GPU is given this many units, so that what is queued for it can be counted as if it ran there.
@@ -31,7 +31,7 @@ def release(snapshot: Snapshot, *, steering: bool, shard_mib: int) -> list[Decis
     cluster = Cluster(nodes)
     decisions, held = [], []
     for shape, slot, _ in picture.running:
-        cluster.start(Job("", Shape(shape.gpus, shape.size or 1)), (slot,), 0)
+        cluster.start(PlannedJob("", Shape(shape.gpus, shape.size or 1)), (slot,), 0)
     for job in picture.pending:
         if job.steerable and (job.target is None or job.entry.id in picture.misdirected):
             held += [(name, job) for name in tasks(job.entry.address)]
@@ -54,7 +54,7 @@ def release(snapshot: Snapshot, *, steering: bool, shard_mib: int) -> list[Decis
             )
             decisions.append(Decision(name, "hold", reason, updates=take_back))
             continue
-        cluster.start(Job(name, shape), placement, 0)
+        cluster.start(PlannedJob(name, shape), placement, 0)
         assert shape.mode
         decisions.append(
             Decision(

@@ -21,6 +21,7 @@ from slurm_fraction.planner.live.decision import Decision
 from slurm_fraction.planner.live.picture import whole_address
 from slurm_fraction.planner.live.release import release
 from slurm_fraction.planner.live.setbacks import Setbacks
+from slurm_fraction.slurm import queue
 from slurm_fraction.slurm.client import SlurmClient
 
 log = logging.getLogger(__name__)
@@ -95,11 +96,11 @@ class Planner:
 
     def _read(self) -> snapshot.Snapshot:
         if self._settings is None or time.monotonic() > self._settings[0]:
-            self._settings = (time.monotonic() + _SETTINGS_FOR, snapshot.settings(self._slurm))
+            self._settings = (time.monotonic() + _SETTINGS_FOR, self._slurm.settings())
         settings = self._settings[1]
-        if self._switches.order and settings.get("PriorityType") != "priority/multifactor":
+        if self._switches.order and settings.get("prioritytype") != "priority/multifactor":
             raise FractionError("Order needs PriorityType=priority/multifactor in slurm.conf")
-        counts_ram = "memory" in settings.get("SelectTypeParameters", "")
+        counts_ram = "memory" in settings.get("selecttypeparameters", "").lower()
         return snapshot.read(self._slurm, counts_ram=counts_ram, site_factors=self._switches.order)
 
     def _pass(self) -> None:
@@ -119,7 +120,7 @@ class Planner:
         """Return Slurm's refusal, if it concerns only this job: it may just have started or ended."""
         for settings in decision.updates:
             try:
-                self._slurm.run("scontrol", "update", f"JobId={whole_address(decision.job)}", *settings)
+                queue.update(self._slurm, whole_address(decision.job), *settings)
             except CommandError as error:
                 output = error.output.lower()
                 if "permission denied" in output or "invalid user" in output:
@@ -137,6 +138,9 @@ def _only_planner(config: Config) -> Iterator[None]:
     path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
     descriptor = os.open(path.with_name(path.name + ".lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
+        if not os.getuid():
+            # The service runs as SlurmUser, and must be able to open what root's `release` has made.
+            os.fchown(descriptor, path.parent.stat().st_uid, -1)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

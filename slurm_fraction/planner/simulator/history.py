@@ -14,8 +14,10 @@ from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Shape, weight_of
 from slurm_fraction.planner.simulator import input_file
 from slurm_fraction.planner.simulator.csv_table import whole_number
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload
-from slurm_fraction.slurm.sacct_table import SacctTable, parse_duration, parse_time, parse_tres
+from slurm_fraction.slurm.gres import parse_tres
+from slurm_fraction.text.table import Table
 from slurm_fraction.text.terminal import count
+from slurm_fraction.text.times import parse_duration, parse_time
 
 _HEADER = re.compile(
     r"job[ _]?id.*(alloc|req)[ _]?tres|(alloc|req)[ _]?tres.*job[ _]?id|^\W*jobid\b", re.I | re.M
@@ -31,7 +33,7 @@ def is_history(file: BinaryIO) -> bool:
 
 def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None) -> Workload:
     input_file.refuse_excess(path, file, "rows with a GRES", mark="gres/")
-    table = SacctTable(file, str(path))
+    table = Table(file, str(path))
     name, tres = table.require("JobID", "JobIDRaw"), table.require("AllocTRES")
     times = [table.require(column) for column in ("Submit", "Start", "End")]
     limit, priority = table.require("Timelimit"), table.column("Priority")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
-import io
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,6 +11,7 @@ from typing import BinaryIO, TextIO
 
 from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.text import table
 
 MOST_MIB = 512
 MOST_LINES = 5_000_000
@@ -42,10 +41,9 @@ def refuse_excess(path: Path, file: BinaryIO, rows: str, mark: str = "") -> None
 @contextlib.contextmanager
 def decoded(file: BinaryIO) -> Iterator[TextIO]:
     """The text from its start. Afterwards the file is still open, and at its start again."""
-    wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    file.seek(0)
-    text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors="replace")
+    text = table.decoded(file)
     try:
         yield text
     finally:
-        text.detach().seek(0)
+        text.detach()
+        file.seek(0)

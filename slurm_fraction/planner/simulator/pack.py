@@ -11,7 +11,7 @@ from statistics import fmean
 from slurm_fraction.planner import policies
 from slurm_fraction.planner.chooser import Chooser
 from slurm_fraction.planner.cluster import Cluster
-from slurm_fraction.planner.model import Hardware, Job, Shape
+from slurm_fraction.planner.model import Hardware, PlannedJob, Shape
 from slurm_fraction.planner.simulator.scenario import Scenario
 from slurm_fraction.planner.simulator.workload import UNITS
 
@@ -66,7 +66,7 @@ def pack(nodes: Sequence[Hardware], shapes: Sequence[Shape], scenario: Scenario,
         rule.observe(shape)
         placement = chooser.best(shape)
         if placement:
-            cluster.start(Job("", shape), placement, 0)
+            cluster.start(PlannedJob("", shape), placement, 0)
             allocated += share
             placed += 1
         demand += share

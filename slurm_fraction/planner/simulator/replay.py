@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from slurm_fraction.planner import policies
 from slurm_fraction.planner.cluster import Cluster
-from slurm_fraction.planner.model import Hardware, Job, Placement
+from slurm_fraction.planner.model import Hardware, Placement, PlannedJob
 from slurm_fraction.planner.scheduler import Scheduler
 from slurm_fraction.planner.simulator.scenario import Scenario
 from slurm_fraction.planner.simulator.workload import HOUR, UNITS, Entry, usual_limit
@@ -22,7 +22,7 @@ _CURVE_STEPS = 100
 class Task(NamedTuple):
     """A job, and the run time that is kept from the policy."""
 
-    job: Job
+    job: PlannedJob
     run: float
 
 
@@ -65,7 +65,7 @@ def timeline(entries: Sequence[Entry], gpus: int, load: float | None) -> tuple[l
     tasks = []
     for entry, (submit, run, limit) in timed:
         arrival = (submit - first) * horizon // span if span else 0
-        job = Job(entry.name, entry.shape, arrival, limit or usual_limit(run), entry.weight)
+        job = PlannedJob(entry.name, entry.shape, arrival, limit or usual_limit(run), entry.weight)
         tasks.append(Task(job, run))
     return tasks, horizon
 
@@ -77,12 +77,12 @@ def replay(nodes: Sequence[Hardware], tasks: Sequence[Task], scenario: Scenario)
     """
     cluster = Cluster(scenario.hardware(nodes))
     seen = {
-        Job(job.name, scenario.shape(job.shape), job.submit, job.limit, job.weight): Task(job, run)
+        PlannedJob(job.name, scenario.shape(job.shape), job.submit, job.limit, job.weight): Task(job, run)
         for job, run in tasks
     }
     scheduler = Scheduler(cluster, policies.named(scenario.policy, cluster, (job.shape for job in seen)))
     coming = list(seen)[::-1]
-    running: list[tuple[float, int, Job, Placement]] = []
+    running: list[tuple[float, int, PlannedJob, Placement]] = []
     runs: list[Run] = []
     while coming or running:
         now = min(coming[-1].submit if coming else math.inf, running[0][0] if running else math.inf)

@@ -11,28 +11,32 @@ from slurm_fraction.core.errors import FractionError, suggest
 from slurm_fraction.core.request import Mode
 from slurm_fraction.planner.model import TOP_WEIGHT, Hardware, Shape
 from slurm_fraction.planner.simulator import input_file
-from slurm_fraction.planner.simulator.csv_table import CsvTable, Row
+from slurm_fraction.planner.simulator.csv_table import Row, rows
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload, node
+from slurm_fraction.text.table import Table
 
 MOST_GPUS_PER_NODE = 256
 MOST_GPUS = 100_000
 _LONGEST_SPEC = 500
 _WEIGHTS = {"ls": TOP_WEIGHT, "guaranteed": TOP_WEIGHT, "burstable": 2, "be": 1, "": 1}
+_JOB_COLUMNS = (
+    *("name", "num_gpu", "gpu_milli", "cpu_milli", "memory_mib", "gpu_spec", "qos", "mode"),
+    *("creation_time", "scheduled_time", "deletion_time", "time_limit"),
+)
 _MODES = {mode.value: mode for mode in Mode}
 
 
 @contextlib.contextmanager
-def _table(path: Path, required: list[str]) -> Iterator[CsvTable]:
+def _table(path: Path, required: list[str]) -> Iterator[Table]:
     with input_file.opened(path) as file:
         input_file.refuse_excess(path, file, "rows")
-        with input_file.decoded(file) as text:
-            yield CsvTable(path, text, required)
+        yield Table(file, str(path), required)
 
 
 def read_nodes(path: Path) -> list[Hardware]:
     nodes, total = [], 0
     with _table(path, ["gpu", "cpu_milli", "memory_mib"]) as table:
-        for row in table.rows():
+        for row in rows(table, ["gpu", "cpu_milli", "memory_mib", "model"]):
             gpus = row.number("gpu")
             total += gpus
             if gpus > MOST_GPUS_PER_NODE:
@@ -48,12 +52,12 @@ def read_nodes(path: Path) -> list[Hardware]:
 
 def read_jobs(path: Path) -> Workload:
     with _table(path, ["num_gpu", "gpu_milli"]) as table:
-        entries = [_entry(row) for row in table.rows()]
-    workload = Workload(entries, modes_known="mode" in table.columns)
+        entries = [_entry(row) for row in rows(table, _JOB_COLUMNS)]
+    workload = Workload(entries, modes_known=table.column("mode") is not None)
     for column, assumed in (("cpu_milli", "CPUs"), ("memory_mib", "RAM")):
-        if column not in table.columns:
+        if table.column(column) is None:
             workload.notes.append(f"{path.name} has no column {column}, so jobs need no {assumed}.")
-    if "qos" not in table.columns:
+    if table.column("qos") is None:
         modes = "" if workload.modes_known else " and every fraction is timeslice"
         workload.notes.append(f"{path.name} has no column qos, so all jobs weigh the same{modes}.")
     return workload

@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import Any
 
 from slurm_fraction import __version__
+from slurm_fraction.core import agent_client
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.node import hook
 from slurm_fraction.nvidia import daemon, nvml
 from slurm_fraction.site import generate, private_dirs, shell_hooks, survey
 from slurm_fraction.site.checks import hooks
@@ -62,7 +62,7 @@ def gpus(site: Subject, node: str) -> Iterator[Finding]:
 def _place(site: Subject, node: str, uuid: str) -> str:
     """With Slurm's index, which the agent has from slurmd. It need not be nvidia-smi's."""
     with contextlib.suppress(OSError, KeyError):
-        view = hook.call(str(site.config.paths.on_node(node).socket), {"op": "view"}, _AGENT_PATIENCE)["view"]
+        view = agent_client.ask(site.config.paths.on_node(node).socket, "view", _AGENT_PATIENCE)["view"]
         index = {gpu["uuid"]: gpu["index"] for gpu in view["gpus"]}[uuid]
         return f"{node} GPU {index} ({uuid})"
     return f"{node} {uuid}"
@@ -128,7 +128,7 @@ def _ping(socket: str) -> dict[str, Any] | None:
     deadline = time.monotonic() + _AGENT_PATIENCE
     while True:
         with contextlib.suppress(OSError):
-            return hook.call(socket, {"op": "ping"}, 20)
+            return agent_client.ask(socket, "ping", 20)
         if time.monotonic() > deadline:
             return None
         time.sleep(0.25)

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 from collections.abc import Iterator
 
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.planner import heartbeat
-from slurm_fraction.planner.live import snapshot
 from slurm_fraction.site import billing, quotas
 from slurm_fraction.site.checks.settings import JOBSTATS_REMEDY
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import RESTART
-from slurm_fraction.slurm import limits
-from slurm_fraction.slurm.conf import Gres
-from slurm_fraction.slurm.conf_syntax import items
+from slurm_fraction.slurm import history, limits, partitions, sinfo
+from slurm_fraction.slurm.gres import named
 
 _MOST_LISTED = 10
 
@@ -24,18 +21,18 @@ _MOST_LISTED = 10
 def controller(site: Subject) -> Iterator[Finding]:
     try:
         settings = site.cluster.settings()
-        listing = site.cluster.run("sinfo", "--all", "--noheader", "--Node", "--format=%N|%t|%G|%E")
+        listing = sinfo.summaries(site.cluster)
     except CommandError as error:
         yield Finding("slurmctld-down", "slurmctld", str(error), "start it, or check files with --slurm-conf")
         return
     stale, invalid, drained = {}, {}, {}
-    for node, state, gres, reason in re.findall(r"(?m)^(.*?)\|(.*?)\|(.*?)\|(.*)$", listing):
+    for node, state, gres, reason in listing:
         if node in site.shared_nodes:
-            declared = map(Gres.parse, items(re.sub(r"\(.*?\)", "", gres)))
+            shards = sum(item.count for item in named(gres, "shard"))
             # First, because a rejected node is listed with the count that it reported.
             if state.startswith("inval"):
                 invalid[node] = True
-            elif sum(g.count for g in declared if g.name == "shard") != site.conf.nodes[node].count("shard"):
+            elif shards != site.conf.nodes[node].count("shard"):
                 stale[node] = True
             elif reason.startswith("gres/shard "):
                 drained[node] = True
@@ -55,7 +52,7 @@ def controller(site: Subject) -> Iterator[Finding]:
 def reservations(site: Subject) -> Iterator[Finding]:
     """Slurm sets reserved GPUs aside from whole-GPU jobs only."""
     try:
-        windows = snapshot.reservations(site.cluster)
+        windows = partitions.reservations(site.cluster)
     except CommandError:
         return  # `controller` reports that.
     for window in windows:
@@ -70,11 +67,8 @@ def database(site: Subject) -> Iterator[Finding]:
         return
     try:
         escaped = list(_gpu_limits(site))
-        comments = ""
-        if site.config.record_field == "AdminComment":
-            comments = site.cluster.run(
-                "sacct", "-anXP", "--starttime=now-15minutes", "--format=AdminComment"
-            )
+        in_admin_comment = site.config.record_field == "AdminComment"
+        comments = history.recent_admin_comments(site.cluster) if in_admin_comment else []
     except CommandError as error:
         yield Finding(
             "slurmdbd-down", "slurmdbd", str(error), "start it; records wait on the nodes meanwhile"
@@ -84,7 +78,7 @@ def database(site: Subject) -> Iterator[Finding]:
     if len(escaped) > _MOST_LISTED:
         problem = f"{len(escaped) - _MOST_LISTED} more limits on gres/gpu have no equivalent in gres/shard"
         yield Finding("gpu-limit", "slurmdbd", problem, "`slurm-fraction configure` lists them all")
-    if re.search(r"(?mi)^JS1:", comments):
+    if any(comment.upper().startswith("JS1:") for comment in comments):
         problem = "recent jobs hold the data of Jobstats, which needs AdminComment to itself"
         yield Finding("jobstats", "slurmdbd", problem, JOBSTATS_REMEDY)
 

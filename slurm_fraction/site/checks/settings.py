@@ -24,7 +24,8 @@ from slurm_fraction.site import (
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import RESTART
 from slurm_fraction.site.lua_settings import GRES_NAMES
-from slurm_fraction.slurm.conf import Record, parse_count, read_text
+from slurm_fraction.slurm.conf import Record, read_text
+from slurm_fraction.slurm.gres import parse_count
 
 CONFIGURE = f"run `slurm-fraction configure --apply`; then {RESTART}"
 JOBSTATS_REMEDY = f"set `record_field: SystemComment` in fraction.yaml and {CONFIGURE}"

@@ -9,8 +9,8 @@ from typing import Literal
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.site import survey
-from slurm_fraction.site.cluster import Cluster, Version
 from slurm_fraction.site.kinds import Kinds
+from slurm_fraction.slurm.client import SlurmClient, Version
 from slurm_fraction.slurm.conf import Record, SlurmConf
 
 
@@ -30,7 +30,7 @@ class Subject:
     conf: SlurmConf
     config: Config
     config_path: Path
-    cluster: Cluster
+    cluster: SlurmClient
     #: None if no Slurm is installed here.
     version: Version | None
     #: The directory of our files that slurm.conf names. None if it names none.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from slurm_fraction.node.offences import TOLERANCE_MIB
-from slurm_fraction.node.watchdog import LIMITED_TOLERANCE_MIB
+from slurm_fraction.node.burst import TOLERANCE_MIB
+from slurm_fraction.node.verdict import LIMITED_TOLERANCE_MIB
 from slurm_fraction.nvidia.client import Client
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
 from slurm_fraction.site.selftest.bench import LIMIT_MIB, MANAGED_MIB, Bench, Failed, require
@@ -24,7 +24,7 @@ def excess_when_full(bench: Bench, client: Client, tolerance_mib: int = LIMITED_
 def full(bench: Bench) -> str:
     client = bench.client(bench.mps2().daemon.pipe_dir)
     client.info()
-    if bench.device.is_mps_client(client.pid):
+    if client.pid in bench.device.mps_clients():
         return excess_when_full(bench, client)
     return f"{excess_when_full(bench, client, TOLERANCE_MIB)}; it lists no MPS client"
 

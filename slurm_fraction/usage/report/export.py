@@ -7,8 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict
-from json.encoder import encode_basestring_ascii
-from typing import Final, TextIO
+from typing import TextIO
 
 from slurm_fraction.text.terminal import printable
 from slurm_fraction.usage.report.source import Source
@@ -27,15 +26,6 @@ GROUP_KEYS = (
     *("idle_jobs", "idle_gib_hours", "stopped_jobs", "unmeasured_jobs", "oom_jobs"),
 )
 
-_TEXTS: Final = 5
-_FIGURES = dict.fromkeys(JOB_KEYS[_TEXTS : JOB_KEYS.index("next_gres")], "%s")
-_CSV_FIGURES = ",".join(_FIGURES.values())
-_JSON_TEXTS = ", ".join(f'"{key}": %s' for key in JOB_KEYS[:_TEXTS])
-_JSON_FIGURES = ", ".join(
-    f'"{key}": "{form}"' if key in ("mode", "cap", "end") else f'"{key}": {form}'
-    for key, form in _FIGURES.items()
-)
-_HARMLESS = re.compile(",".join([r"(?:\w[\w.+-]*)?"] * _TEXTS), re.ASCII)
 # Also after a semicolon, where spreadsheets in many countries start a new cell.
 _FORMULA = re.compile(r'(^|;)(?=[ "]*[-=+@\uff0b\uff0d\uff1d\uff20])')
 
@@ -48,29 +38,21 @@ def _hours(value: float | None) -> float | None:
     return None if value is None else round(float(value), 4)
 
 
-def _figures(usage: Usage, template: str, missing: str) -> str:
-    """The values from `start` to `idle`. None needs quoting, and one format is far quicker than a library."""
-    peak_pct, sm_pct, saved = usage.peak_pct, usage.sm_of_share_pct, usage.gpu_hours_saved
-    held = usage.gib_hours
-    values = (
-        usage[_TEXTS:8]
-        + usage.record[:9]
-        + (
-            None if peak_pct is None else round(peak_pct),
-            None if sm_pct is None else round(sm_pct),
-            None if held is None else f"{held:.4f}",
-            None if saved is None else f"{saved:.4f}",
-            "true" if usage.finding == IDLE else "false",
-        )
-    )
-    text = template % values
-    return text.replace("None", missing) if None in values else text
-
-
-def _evidence(usage: Usage, missing: str) -> tuple[int | str, str]:
-    """The values of `seen_mib` and `oom`."""
+def _job(usage: Usage) -> tuple[object, ...]:
+    """The values of `JOB_KEYS`."""
     record = usage.record
-    return (record.peak_mib is None and record.least_mib) or missing, "true" if record.oom else "false"
+    return (
+        *usage[:8],
+        *record[:9],
+        _whole(usage.peak_pct),
+        _whole(usage.sm_of_share_pct),
+        _hours(usage.gib_hours),
+        _hours(usage.gpu_hours_saved),
+        usage.finding == IDLE,
+        usage.next_gres,
+        (record.peak_mib is None and record.least_mib) or None,
+        record.oom,
+    )
 
 
 def _group(totals: Totals) -> tuple[float | None, ...]:
@@ -82,45 +64,30 @@ def _inert(text: str) -> str:
     return _FORMULA.sub(r"\1'", printable(text))
 
 
-def _cell(text: str) -> str:
-    return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text
+def _cell(value: object) -> object:
+    if type(value) is str:
+        return value if value.isalnum() else _inert(value)
+    return ("true" if value else "false") if type(value) is bool else value
+
+
+def _table(source: Source, summary: Summary) -> tuple[tuple[str, ...], Iterator[tuple[object, ...]]]:
+    """The keys, and each row's values."""
+    if summary.by == "job":
+        return JOB_KEYS, map(_job, summary.passing(source))
+    summary.take(source)
+    return (summary.by, *GROUP_KEYS), ((name, *_group(totals)) for name, totals in summary.groups)
 
 
 def write_csv(source: Source, summary: Summary, out: TextIO) -> None:
-    if summary.by != "job":
-        summary.take(source)
-        writer = csv.writer(out, lineterminator="\n")
-        writer.writerow((summary.by, *GROUP_KEYS))
-        writer.writerows((_inert(name), *_group(totals)) for name, totals in summary.groups)
-        return
-    out.write(",".join(JOB_KEYS) + "\n")
-    for usage in source:
-        texts = ",".join(usage[:_TEXTS])
-        if not _HARMLESS.fullmatch(texts):
-            texts = ",".join(_cell(_inert(text)) for text in usage[:_TEXTS])
-        seen, oom = _evidence(usage, "")
-        out.write(
-            f"{texts},{_figures(usage, _CSV_FIGURES, '')},{_cell(usage.next_gres or '')},{seen},{oom}\n"
-        )
-
-
-def _json_job(usage: Usage) -> str:
-    figures, gres = _figures(usage, _JSON_FIGURES, "null"), usage.next_gres
-    if usage.record.end is None:
-        figures = figures.replace('"end": "null"', '"end": null')
-    texts = _JSON_TEXTS % tuple(map(encode_basestring_ascii, usage[:_TEXTS]))
-    advised, (seen, oom) = encode_basestring_ascii(gres) if gres else "null", _evidence(usage, "null")
-    return f'{{{texts}, {figures}, "next_gres": {advised}, "seen_mib": {seen}, "oom": {oom}}}'
+    keys, rows = _table(source, summary)
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerow(keys)
+    writer.writerows(map(_cell, row) for row in rows)
 
 
 def write_json(source: Source, summary: Summary, out: TextIO) -> None:
-    rows: Iterator[str]
-    if summary.by == "job":
-        rows = map(_json_job, summary.passing(source))
-    else:
-        summary.take(source)
-        keys = (summary.by, *GROUP_KEYS)
-        rows = (json.dumps(dict(zip(keys, (name, *_group(totals))))) for name, totals in summary.groups)
+    keys, values = _table(source, summary)
+    rows = (json.dumps(dict(zip(keys, row))) for row in values)
     out.write(f'{{"version": 1, "by": "{summary.by}", "{summary.by}s": [\n{next(rows, "")}')
     out.writelines(map(",\n".__add__, rows))
     total = json.dumps(dict(zip(GROUP_KEYS, _group(summary.total))))

@@ -9,10 +9,10 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.record import EARLIER_PREFIX, PREFIX, Record, earlier_runs_in, record_in
-from slurm_fraction.node.accounting.fields import TRUSTED
+from slurm_fraction.core.record import EARLIER_PREFIX, PREFIX, TRUSTED, Record, earlier_runs_in, record_in
 from slurm_fraction.slurm.accounting import LONGEST_COMMENT
-from slurm_fraction.slurm.sacct_table import SacctTable
+from slurm_fraction.text.table import Table
+from slurm_fraction.text.times import parse_time
 from slurm_fraction.usage.report.selection import RowTest, Selection
 from slurm_fraction.usage.report.times import times_of
 
@@ -70,6 +70,8 @@ class Row(NamedTuple):
     never_started: bool
     #: Whether its times are in an hour that the clocks repeated, and could give two lengths.
     ambiguous: bool
+    #: The end of a requeued run whose start Slurm has erased.
+    end_alone: int | None = None
 
     @property
     def shards(self) -> int:
@@ -89,7 +91,7 @@ class Row(NamedTuple):
 class Rows:
     """Read once; `skipped` then counts the rows that were plainly of no use."""
 
-    def __init__(self, table: SacctTable, selection: Selection, *, trust_comment: bool) -> None:
+    def __init__(self, table: Table, selection: Selection, *, trust_comment: bool) -> None:
         self._table, self._selection = table, selection
         self.skipped = Skipped()
         self.first_problem: str | None = None
@@ -150,7 +152,8 @@ class Rows:
             or (state == "CANCELLED" and not (record and record.end))
         )
         names = (job_id.strip(), name.strip(), user.strip(), account.strip(), cluster, state)
-        rest = (submit, start, seconds, record, earlier, tres, never_started, ambiguous)
+        end_alone = parse_time(self._times(values)[2]) if state == "REQUEUED" and not start else None
+        rest = (submit, start, seconds, record, earlier, tres, never_started, ambiguous, end_alone)
         return tuple.__new__(Row, names + rest)
 
     def _records(self, row: list[str]) -> tuple[Record | None, list[Record] | None, str | None]:

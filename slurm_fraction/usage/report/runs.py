@@ -61,13 +61,14 @@ def may_have_more(rows: Sequence[Row]) -> bool:
 
 def runs_of(rows: Sequence[Row], shard_mib: int) -> tuple[list[Run], list[Record]]:
     """The runs that started, oldest first, and the records of runs that have no row here."""
+    found = [record for row in rows for record in (row.record, *(row.earlier or ())) if record]
+    rows = [_with_start(row, rows, found) if row.end_alone else row for row in rows]
     groups = list(_grouped(row for row in _in_order(rows) if not row.never_started))
     starts = {group[0].start for group in groups}
     owns = [_own_record(group, starts) for group in groups]
     # A file that was saved in another time zone has every start off by the same amount.
     shifts = (own.run[0] - g[0].start for g, own in zip(groups, owns) if own and own.run[0] and g[0].start)
     shift = next((shift for shift in shifts if shift % 900 == 0), 0)
-    found = [record for row in rows for record in (row.record, *(row.earlier or ())) if record]
     pool = {record.run: record for record in sorted(found, key=completeness) if record.run[0]}
     records = [max(own, pool.pop(own.run, None), key=completeness) if own else None for own in owns]
     waiting: dict[int | None, list[Record]] = {}
@@ -81,6 +82,14 @@ def runs_of(rows: Sequence[Row], shard_mib: int) -> tuple[list[Run], list[Record
             best = carried.pop()
         runs.append(Run(group, best) if best else _without_record(group, found, shard_mib))
     return runs, [record for records in waiting.values() for record in records]
+
+
+def _with_start(row: Row, rows: Sequence[Row], records: Sequence[Record]) -> Row:
+    """Slurm 22.05 can erase the start of a run that is requeued within seconds. Its record still has it."""
+    end = row.end_alone or 0
+    unclaimed = {record.run[0] for record in records} - {other.start for other in rows}
+    start = min((at for at in unclaimed if at and (row.submit or 0) <= at <= end), default=None)
+    return row._replace(start=start, seconds=end - start, never_started=False) if start else row
 
 
 def _in_order(rows: Sequence[Row]) -> Sequence[Row]:

@@ -11,7 +11,8 @@ from datetime import datetime, timedelta
 from functools import cached_property
 
 from slurm_fraction.core.errors import FractionError, suggest
-from slurm_fraction.slurm.sacct_table import SacctTable, parse_time
+from slurm_fraction.text.table import Table
+from slurm_fraction.text.times import parse_time
 
 #: sacct starts at midnight, which says little about jobs that run for days.
 DEFAULT_START = "now-7days"
@@ -118,7 +119,7 @@ class Selection:
         everyone = ["--allusers"] if self.allusers and not self.user else []
         return [*everyone, *(f"--{flag}={value}" for flag, value in values.items() if value is not None)]
 
-    def row_tests(self, table: SacctTable) -> list[RowTest]:
+    def row_tests(self, table: Table) -> list[RowTest]:
         """What a saved row must pass. A flag whose column is missing is an error, never ignored."""
         if self.nodelist:
             raise FractionError("--nodelist cannot filter a saved file: give it to sacct when you save it")
@@ -150,7 +151,7 @@ def _one_of(at: int, text: str) -> RowTest:
     return lambda row: row[at].strip() in wanted
 
 
-def _job_test(table: SacctTable, wanted: set[str]) -> RowTest:
+def _job_test(table: Table, wanted: set[str]) -> RowTest:
     """A bare id also selects every task of that array, and every component of that heterogeneous job."""
     columns = {table.require("JobID", "JobIDRaw"), table.require("JobIDRaw", "JobID")}
 

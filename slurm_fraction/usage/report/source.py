@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from slurm_fraction.core.record import Record
-from slurm_fraction.slurm.accounting import Accounting
+from slurm_fraction.slurm import history
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.sacct_table import SacctTable
 from slurm_fraction.text import terminal
+from slurm_fraction.text.table import Table
 from slurm_fraction.usage.report import advice
 from slurm_fraction.usage.report.rows import COLUMNS, Row, Rows
 from slurm_fraction.usage.report.runs import Span, may_have_more, runs_of
@@ -62,7 +62,7 @@ class Source:
         assume: Assumptions,
         look_up: Callable[[list[str]], list[Row]] | None = None,
     ) -> None:
-        table = SacctTable(stream, name)
+        table = Table(stream, name)
         self._tests = [] if look_up else selection.row_tests(table)
         self._rows = Rows(table, selection, trust_comment=assume.trust_comment)
         self._stream, self._selection, self._look_up = stream, selection, look_up
@@ -113,7 +113,7 @@ class Source:
 
     def _of_lone_row(self, row: Row) -> Usage | None:
         """A shortcut for most jobs: one row, with its finished record."""
-        _, _, _, _, _, state, _, start, seconds, record, _, _, never_started, _ = row
+        _, _, _, _, _, state, _, start, seconds, record, _, _, never_started, _, _ = row
         if record is None or never_started or state in UNFINISHED:
             return next(self._of_job([row], [row]), None)
         advised = advice.next_mib(record, state, seconds, self.assume.min_mib)
@@ -163,7 +163,7 @@ class Source:
         self, first: Row, last: Row, record: Record, spans: Sequence[Span], basis: Record, advised: int | None
     ) -> Usage | None:
         """What a run held within the period. None if the selection leaves it out."""
-        job_id, name, user, account, _, _, submit, start, _, _, _, _, _, ambiguous = first
+        job_id, name, user, account, _, _, submit, start, _, _, _, _, _, ambiguous, _ = first
         selection, state = self._selection, last.state
         elapsed, gpu_seconds = _totals(spans)
         filtered = selection.filters_runs
@@ -236,14 +236,14 @@ def from_sacct(slurm: SlurmClient, selection: Selection, assume: Assumptions) ->
     columns = [*COLUMNS, *(["Comment"] if assume.trust_comment else [])]
 
     def export(wanted: Selection, stream: BinaryIO) -> None:
-        Accounting(slurm).export(columns, wanted.sacct_flags(), stream)
+        history.export(slurm, columns, wanted.sacct_flags(), stream)
         stream.seek(0)
 
     def look_up(ids: list[str]) -> list[Row]:
         wanted = Selection(jobs=",".join(ids), clusters=selection.clusters, allusers=True)
         with tempfile.TemporaryFile() as stream:
             export(wanted, stream)
-            rows = Rows(SacctTable(stream, "sacct"), wanted, trust_comment=assume.trust_comment)
+            rows = Rows(Table(stream, "sacct"), wanted, trust_comment=assume.trust_comment)
             return list(rows.read([], lambda: None))
 
     with tempfile.TemporaryFile() as stream:

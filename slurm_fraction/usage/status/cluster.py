@@ -18,7 +18,9 @@ from slurm_fraction.planner.heartbeat import Health, health
 from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.slurm import queue, trial
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.queue import NodeState, Partition, QueuedJob
+from slurm_fraction.slurm.nodes import NodeState, with_shards
+from slurm_fraction.slurm.partitions import Partition, usable
+from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.usage.status.gpus import Gpu, Site, gpus_of, holders
 from slurm_fraction.usage.status.offers import Room, accepted, rooms
 from slurm_fraction.usage.status.waiting import Wait, explain
@@ -73,7 +75,7 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
     pending = (job for job in chosen if job.state == "PENDING")
     waiting = explain(pending, None if nodes is None else gpus, time.time())
 
-    partitions = queue.partitions(slurm) if gpus else {}
+    partitions = usable(slurm) if gpus else {}
     if partitions is None:
         partitions = {name: Partition(default=False, up=True) for gpu in gpus for name in gpu.partitions}
     if focus.partitions and gpus:
@@ -102,12 +104,12 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
 
 def _nodes(slurm: SlurmClient, uid: int) -> list[NodeState] | None:
     """Where Slurm counts shards neither by GPU nor by node, hidden jobs may hold all of them."""
-    nodes = queue.nodes(slurm)
+    nodes = with_shards(slurm)
 
     def uncounted(node: NodeState) -> bool:
         return node.shards_taken is None and any(gpu.shards_taken is None for gpu in node.gpus)
 
-    if not (nodes and uid and any(map(uncounted, nodes)) and queue.hides_jobs(slurm)):
+    if not (nodes and uid and any(map(uncounted, nodes)) and _hides_jobs(slurm)):
         return nodes
     return [replace(n, shards_taken=sum(g.shards for g in n.gpus)) if uncounted(n) else n for n in nodes]
 
@@ -164,3 +166,7 @@ def _among(names: list[str], known: set[str], kind: str) -> set[str]:
         hint = suggest(names[0], known) if names and len(known) <= 20 else "see `sinfo -o '%P %N %G'`"
         raise FractionError(f"no GPU can be shared in {kind} {hostlist.fold(names)}; {hint}")
     return set(names)
+
+
+def _hides_jobs(slurm: SlurmClient) -> bool:
+    return "jobs" in slurm.settings().get("privatedata", "").split(",")

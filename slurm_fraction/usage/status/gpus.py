@@ -11,7 +11,8 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import Record, record_in
 from slurm_fraction.core.request import Mode
 from slurm_fraction.slurm.gres_detail import Allocation
-from slurm_fraction.slurm.queue import NodeGpu, NodeState, QueuedJob
+from slurm_fraction.slurm.nodes import NodeGpu, NodeState
+from slurm_fraction.slurm.queue import QueuedJob
 
 #: The mode of a GPU that takes its first job's.
 ANY_MODE = "any"

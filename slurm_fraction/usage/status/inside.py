@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
+from slurm_fraction.core import agent_client
+from slurm_fraction.core.stored import rebuild
 from slurm_fraction.core.view import FractionView
-from slurm_fraction.node.hook import call
 
 SOCKET_VARIABLE = "SLURM_FRACTION_SOCKET"
 
@@ -41,10 +42,8 @@ def look(environ: Mapping[str, str]) -> OwnJob:
         return fraction.job_id in components and fraction.gpu_uuid in uuids and fraction.req_mib == sizes[0]
 
     try:
-        view = call(environ[SOCKET_VARIABLE], {"op": "view"}, _TIMEOUT)["view"]
-        # An agent that is newer than this command may say more.
-        keys = [field.name for field in fields(FractionView)]
-        fractions = [FractionView(*(fraction[key] for key in keys)) for fraction in view["fractions"]]
+        view = agent_client.ask(environ[SOCKET_VARIABLE], "view", _TIMEOUT)["view"]
+        fractions = [rebuild(FractionView, fraction) for fraction in view["fractions"]]
         own = [fraction for fraction in fractions if is_own(fraction)]
         if own:
             return OwnJob(own[0].job_id, view["node"], own, None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from slurm_fraction.core.request import Mode
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.slurm.queue import Partition
+from slurm_fraction.slurm.partitions import Partition
 from slurm_fraction.slurm.trial import Refusal
 from slurm_fraction.usage.status.gpus import Gpu, Site
 

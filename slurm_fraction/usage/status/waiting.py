@@ -68,6 +68,7 @@ def _explain(job: QueuedJob, room: Callable[[QueuedJob, Record, bool], str] | No
         why = f"{limit} of {whose} holds it back: {reason}."
     elif request and room and (reason == "BeginTime" or _FOR_ROOM.match(reason)):
         kind = replace(job, id=0, address="", name="", comment="", start_time=None, eligible_time=None)
+        kind = replace(kind, priority=0, submit_time=None, end_time=None)
         why = room(kind, request, planned)
     else:
         why = "It waits for the planner." if planned else f"Slurm's reason is {reason or 'None'}."

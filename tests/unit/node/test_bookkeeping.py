@@ -7,12 +7,12 @@ from contextlib import closing
 import pytest
 
 from slurm_fraction.core.request import Level, Mode, Request
+from slurm_fraction.node import burst
 from slurm_fraction.node.accounting.part import End, Run
-from slurm_fraction.node.job import Job, Layout, Share, Usage
+from slurm_fraction.node.entry import Layout, LedgerEntry, Phase, Share, Usage
 from slurm_fraction.node.ledger import Ledger, LedgerError
-from slurm_fraction.node.offences import choose_evictions
-from slurm_fraction.node.sampler import Holding
 from slurm_fraction.nvidia.mps2 import shows_size
+from slurm_fraction.nvidia.nvml import Limit
 
 #: An entry as format 1 stores it. Every later release must still read this.
 FORMAT_1 = {
@@ -52,7 +52,9 @@ FORMAT_1 = {
 def job(number=1, *usages):
     shares = [Share(i, f"GPU-{i}", "", 10240, 10240, 79360, u) for i, u in enumerate(usages or [Usage()])]
     run = Run(number, str(number), 1, 0, ("n1",))
-    return Job(run, 1001, Request(), Level.WATCHED, Layout.OWN_DAEMON, shares, "b", admitted_at=number)
+    return LedgerEntry(
+        run, 1001, Request(), Level.WATCHED, Layout.OWN_DAEMON, shares, "b", admitted_at=number
+    )
 
 
 def execute(directory, statement, *values):
@@ -66,9 +68,25 @@ def test_a_ledger_of_format_1_opens_whole(tmp_path):
     execute(tmp_path, "INSERT INTO jobs VALUES (7, ?)", json.dumps(FORMAT_1))
     with closing(Ledger(tmp_path)) as ledger:
         part = ledger.get(7).part("n1")
-        assert ledger.unallocated_mib("GPU-a") == 79360 - 20480
+        assert burst.unallocated_mib(ledger.running_on("GPU-a"), "GPU-a") == 79360 - 20480
     assert (part.run.address, part.request.mode, part.end) == ("5_2", Mode.SM, End.EVICTED)
     assert (part.req_mib, part.limit_mib, part.peak_mib, part.avg_mib) == (20480, 40960, 9000, 6000)
+
+
+@pytest.mark.parametrize(
+    ("flags", "phase"),
+    [({}, "admitted"), ({"ending": True}, "ending"), ({"ending": True, "refused": True}, "refused")],
+)
+def test_the_flags_of_format_1_become_a_phase_and_unknown_fields_are_passed_over(flags, phase):
+    assert LedgerEntry.from_stored({**FORMAT_1, **flags, "of_a_later_release": 1}).phase is Phase(phase)
+
+
+def test_a_job_that_is_ending_is_never_limited_again():
+    entry, seen = job(), []
+    for phase in ("limited", "refused", "admitted", "ending", "limited", "released", "admitted"):
+        entry.enter(Phase(phase))
+        seen.append(entry.phase.value)
+    assert seen == ["limited", "limited", "admitted", "ending", "ending", "released", "released"]
 
 
 def test_a_damaged_entry_costs_only_itself(tmp_path):
@@ -122,8 +140,14 @@ def test_what_was_not_measured_is_not_zero(usages, figures):
     ("unallocated", "evicted"), [(6000, []), (5000, [3]), (2000, [3, 2]), (0, [3, 2, 1])]
 )
 def test_the_newest_borrowers_go_first_and_no_more_than_needed(unallocated, evicted):
-    borrowed = [(Holding(job(number)), mib) for number, mib in [(2, 1000), (1, 2000), (3, 3000)]]
-    assert [holding.job.id for holding in choose_evictions(borrowed, unallocated)] == evicted
+    borrowed = {job(number): mib for number, mib in [(2, 1000), (1, 2000), (3, 3000)]}
+    assert [entry.id for entry in burst.evictions(borrowed, unallocated)] == evicted
+
+
+@pytest.mark.parametrize(("unallocated", "hard_mib"), [(0, 10140), (4096, 14236), (60000, 20380)])
+def test_a_burst_reaches_only_what_is_guaranteed_to_nobody(unallocated, hard_mib):
+    share = Share(0, "GPU-0", "", 10240, 20480, 79360, spare_mib=50, overhead_mib=150)
+    assert burst.cgroup_limit(share, unallocated) == Limit(10140, hard_mib)
 
 
 @pytest.mark.parametrize(

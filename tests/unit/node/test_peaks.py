@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_fraction.node.job import Usage
+from slurm_fraction.node.entry import Usage
 from slurm_fraction.node.peaks import Holder, bounds
 from slurm_fraction.nvidia.nvml import Account
 

@@ -1,7 +1,6 @@
 """How often MPS is tried, with a client or after an error, before jobs start."""
 
 import time
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -13,29 +12,28 @@ from slurm_fraction.node.enforcer import Enforcer
 
 
 class Node:
-    def __init__(self, run_dir):
+    def __init__(self):
         self.trials, self.broken = [], False
-        self.supervisor = supervisor = MagicMock(revive_shared_server=self._revive)
-        ledger, gpus, steps, caps, watchdog, slurm, background = (MagicMock() for _ in range(7))
+        self.supervisor = supervisor = MagicMock(restart_if_unhealthy=self._check_server)
+        node, watchdog = MagicMock(mps=supervisor), MagicMock()
         watchdog.is_crowded.return_value = False
-        paths = SimpleNamespace(run_dir=run_dir)
-        self._enforcer = Enforcer(paths, ledger, gpus, steps, caps, supervisor, watchdog, slurm, background)
+        self._enforcer = Enforcer(node, MagicMock(), watchdog, None)
 
-    def _revive(self, job, try_client):
+    def _check_server(self, job, try_client):
         if self.broken:
             raise FractionError("the server cannot be restarted")
         if try_client:
             self.trials.append(job.id)
 
     def enforce(self, job_id, *arrived_at, gpu="GPU-1"):
-        job = MagicMock(id=job_id, uid=0, uuids=[gpu], ending=False, cgroup=None, level=Level.HARD)
+        job = MagicMock(id=job_id, uid=0, uuids=[gpu], cgroup=None, level=Level.HARD)
         job.request = Request(mode=Mode.SM)
         self._enforcer.enforce(job, *arrived_at)
 
 
 @pytest.fixture
-def node(tmp_path):
-    return Node(tmp_path)
+def node():
+    return Node()
 
 
 def test_jobs_that_arrive_together_share_a_trial_of_their_gpu(node):

@@ -153,3 +153,17 @@ def test_an_hour_that_the_clocks_repeat(start, end, elapsed, run, seconds):
     done = subprocess.run(argv, input=saved, env=env, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["jobs"][0]["elapsed_s"] == seconds
     assert ("ambiguous" in done.stderr) == (seconds is None)
+
+
+def test_a_run_whose_start_slurm_has_erased_is_counted_from_its_record(data):
+    keys = "mode=timeslice;cap=hard;gpus=1;req_mib=1024;limit_mib=1024;peak_mib=900;avg_mib=9;sm_pct=9;end=ok"
+    rows = (
+        "JobID|State|Submit|Start|End|AllocTRES|SystemComment\n"
+        "6|REQUEUED|1767225600|None|1767225605|gres/shard=4|\n"
+        f"6|COMPLETED|1767225606|1767225800|1767225900|gres/shard=4|sf1-earlier:{keys};run=1767225601 "
+        f"sf1:{keys};run=1767225800;restarts=1\n"
+    )
+    assert [(job["state"], job["elapsed_s"]) for job in data(rows)["jobs"]] == [
+        ("REQUEUED", 4),
+        ("COMPLETED", 100),
+    ]

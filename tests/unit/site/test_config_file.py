@@ -150,7 +150,7 @@ BOMB = "a0: &a0 [x, x, x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" f
         ("driver: 580\nmodels: {a: [}", ":2: not valid YAML"),
         ("driver: 580\n---\ndriver: 615", ":2: not valid YAML"),
         ("\n\ndriver: \x07", ":3: holds the control character"),
-        ("driver: 580".encode("utf-16"), ":1: the file is saved as UTF-16"),
+        ("driver: 580".encode("utf-16"), ":1: holds a NUL byte, as UTF-16 does"),
         pytest.param(BOMB, "more than 20000 values", id="alias-bomb"),
         ("mps:\n\ttimeslice: long\n  force_polling: no", "line 2 is indented with a tab"),
         ("nodes: &a [*a]", "refers to itself"),

@@ -11,7 +11,8 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import edits
 from slurm_fraction.slurm import conf_syntax
-from slurm_fraction.slurm.conf import Gres, SlurmConf
+from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.gres import Gres
 
 
 def read(tmp_path, text, **others):
@@ -83,7 +84,7 @@ def test_defaults_add_up_and_partitions_spell_out_their_nodes(tmp_path):
     ],
 )
 def test_gres_items(text, parts):
-    assert Gres.parse(text) == Gres(*parts, text)
+    assert Gres.parse(text) == Gres(*parts, text, text.partition("(")[2][:-1])
 
 
 def test_host_lists_keep_order_and_padding():

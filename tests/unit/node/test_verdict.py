@@ -12,18 +12,18 @@ from slurm_fraction.core.config import Config
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.node import gpus
-from slurm_fraction.node.accounting.part import Run
-from slurm_fraction.node.job import Job, Layout, Share
+from slurm_fraction.node.accounting.part import End, Run
+from slurm_fraction.node.entry import Layout, LedgerEntry, Phase, Share
 from slurm_fraction.node.ledger import Ledger
-from slurm_fraction.node.offences import Offence, excess_clients, is_second
-from slurm_fraction.node.sampler import Holding, Sampler
+from slurm_fraction.node.sampler import Sampler
 from slurm_fraction.node.sharing.v3 import V3Backend
+from slurm_fraction.node.verdict import Holding, Violation, excess_clients, excess_memory, is_second
 from slurm_fraction.nvidia.daemon import Daemon
 
 
 def job(number=1, gib=10, layout=Layout.NONE):
     share = Share(0, "GPU-a", "", gib * 1024, gib * 1024, 80 * 1024)
-    return Job(
+    return LedgerEntry(
         Run(number, str(number), 1, 0, ("n1",)), 1001, Request(), Level.WATCHED, layout, [share], "b", 0
     )
 
@@ -50,39 +50,70 @@ def test_client_slots_are_taken_back_only_when_a_neighbour_lacks_them(jobs, take
     holdings = [holding(number, *shape) for number, shape in enumerate(jobs)]
     found = excess_clients(holdings, "GPU-a", 48, ())
     assert {o.job.id: o.processes for o in found} == {n: holdings[n].processes[-c:] for n, c in taken.items()}
-    assert not any(offence.is_own_fault or offence.starved for offence in found)
+    assert not any(violation.is_own_fault or violation.starved for violation in found)
+
+
+@pytest.mark.parametrize(
+    ("over_mib", "processes", "under_mps", "stopped"),
+    [
+        (32, 1, False, False),
+        (33, 1, False, True),
+        (1024, 1, True, False),
+        (1025, 1, True, True),
+        (33, 2, True, True),
+    ],
+)
+def test_only_a_lone_mps_client_may_be_over_by_a_context(over_mib, processes, under_mps, stopped):
+    held = holding(1, 10, processes)
+    held.mib = 10240 + over_mib
+    found = excess_memory([held], "GPU-a", 60000, [process.pid for process in held.processes] * under_mps)
+    assert [violation.end for violation in found] == [End.OVER_LIMIT] * stopped
+
+
+def test_a_borrower_goes_when_a_neighbour_is_promised_its_memory():
+    borrower, neighbour = holding(1, 10, 1, grew=True), holding(2, 60, 1)
+    borrower.job.shares[0].limit_mib, borrower.mib = 40960, 30720
+    assert excess_memory([borrower], "GPU-a", 51200, ()) == []
+    (found,) = excess_memory([borrower, neighbour], "GPU-a", 51200, ())
+    assert (found.job, found.end, found.starved) == (borrower.job, End.EVICTED, [neighbour.job])
+
+
+def test_any_use_of_another_gpu_is_over_the_limit():
+    (found,) = excess_memory([holding(1, 10, 1)], "GPU-b", 80000, ())
+    assert (found.end, found.reason) == (End.OVER_LIMIT, "it used GPU-b, which was not allocated to it")
 
 
 def test_clients_that_are_being_stopped_count_first():
     hog = holding(1, 10, 48)
-    (offence,) = excess_clients([hog, holding(2, 2, 0)], "GPU-a", 48, hog.processes[:1])
-    assert offence.processes == hog.processes[:1]
+    (violation,) = excess_clients([hog, holding(2, 2, 0)], "GPU-a", 48, hog.processes[:1])
+    assert violation.processes == hog.processes[:1]
 
 
-def test_filling_the_server_under_a_neighbour_is_an_offence():
+def test_filling_the_server_under_a_neighbour_is_a_violation():
     neighbour = holding(2, 10, 1)
-    (offence,) = excess_clients([holding(1, 10, 47, grew=True), neighbour], "GPU-a", 48, ())
-    assert (offence.is_own_fault, offence.starved) == (True, [neighbour.job])
+    (violation,) = excess_clients([holding(1, 10, 47, grew=True), neighbour], "GPU-a", 48, ())
+    assert (violation.is_own_fault, violation.starved) == (True, [neighbour.job])
 
 
 @pytest.mark.parametrize(
     ("first", "own_fault", "second"),
     [([], True, False), ([7, 8], True, False), ([7], False, False), ([7], True, True)],
 )
-def test_an_offence_lasts_until_its_processes_are_gone(first, own_fault, second):
+def test_a_violation_lasts_until_its_processes_are_gone(first, own_fault, second):
     offender = job()
-    offender.first_offenders = first
-    assert is_second(Offence(offender, [], "", is_own_fault=own_fault), still_there={8, 9}) is second
+    offender.first_violators = first
+    assert is_second(Violation(offender, [], "", is_own_fault=own_fault), still_there={8, 9}) is second
 
 
 def test_a_process_is_still_counted_after_its_job_was_admitted_again(tmp_path):
     device = MagicMock(uuid="GPU-a", processes=lambda: {os.getpid(): 30000}, sm_use=lambda since: None)
     with closing(Ledger(tmp_path)) as ledger:
-        sampler = Sampler(device, ledger, SimpleNamespace(job_of=lambda process: 1), MagicMock(), 0.5)
+        steps = SimpleNamespace(job_of=lambda process: 1)
+        sampler = Sampler(device, MagicMock(ledger=ledger, steps=steps, config=Config()))
         for entry in (job(), job()):
             ledger.add(entry)
             assert sampler.sample().holdings[1].mib == 30000
-            entry.ending = True
+            entry.enter(Phase.ENDING)
             ledger.drop(entry)
 
 
@@ -106,11 +137,12 @@ def while_stuck_in(start, call):
 
 def test_a_slow_slurmd_holds_up_only_the_caller_that_asked_it(monkeypatch):
     node = gpus.Gpus(None, "n1")
-    monkeypatch.setattr(gpus, "conf_stamp", object)
+    monkeypatch.setattr(gpus, "conf_stamp", lambda: "old")
     monkeypatch.setattr(gpus, "gpu_files", lambda *_: ["known"])
     node.files()
 
     def read_again(stuck):
+        monkeypatch.setattr(gpus, "conf_stamp", lambda: "new")
         monkeypatch.setattr(gpus, "gpu_files", stuck)
         node.files()
 
@@ -122,8 +154,8 @@ def test_asking_after_a_silent_daemon_holds_up_no_epilog(tmp_path, monkeypatch):
     plain = job(layout=Layout.PLAIN)
     backend = V3Backend(tmp_path, Config(), SimpleNamespace(jobs=lambda: [plain], running=list), None)
 
-    def tidy(stuck):
+    def maintain(stuck):
         monkeypatch.setattr(Daemon, "kill_if_silent", stuck)
-        backend.tidy()
+        backend.maintain()
 
-    while_stuck_in(tidy, lambda: backend.remove(plain))
+    while_stuck_in(maintain, lambda: backend.remove(plain))

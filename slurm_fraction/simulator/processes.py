@@ -23,7 +23,7 @@ _MARK = re.compile(rb"Max file locks +(\d+)")
 
 
 @dataclass(eq=False)
-class Seat:
+class Membership:
     node: str
     job: int | None
     #: None where the host's real cgroups are in use.
@@ -49,24 +49,24 @@ def command_line(pid: int) -> str:
     return proc_text(pid, "cmdline").replace("\0", " ").strip()
 
 
-class Seating:
+class Memberships:
     def __init__(self, seed: int) -> None:
         self._marks = itertools.count((seed % (1 << 30) + 1) << 30)
-        self._seats: dict[int, Seat] = {}
+        self._memberships: dict[int, Membership] = {}
         #: Processes, as (pid, inode), known to be unmarked. Only `mark` can change that.
-        self._strangers: set[tuple[int, int]] = set()
+        self._unmarked: set[tuple[int, int]] = set()
         self._marked: set[int] = set()
 
-    def mark(self, pid: int, seat: Seat) -> int:
+    def mark(self, pid: int, membership: Membership) -> int:
         """Return the mark that this process is about to take."""
         mark = next(self._marks)
-        self._seats[mark] = seat
+        self._memberships[mark] = membership
         self._marked.add(pid)
         return mark
 
-    def move(self, pid: int, seat: Seat) -> None:
+    def move(self, pid: int, membership: Membership) -> None:
         """Mark another process. Raises OSError if it has gone or may not be changed."""
-        mark = self.mark(pid, seat)
+        mark = self.mark(pid, membership)
         try:
             resource.prlimit(pid, _RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
         except PermissionError:
@@ -78,30 +78,30 @@ class Seating:
             if subprocess.run(argv, user=owner.st_uid, group=owner.st_gid, capture_output=True).returncode:
                 raise
 
-    def of(self, pid: int) -> Seat | None:
+    def of(self, pid: int) -> Membership | None:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/limits", "rb", buffering=0) as limits:
             mark = _MARK.search(limits.read(4096))
-            return self._seats.get(int(mark[1])) if mark else None
+            return self._memberships.get(int(mark[1])) if mark else None
         return None
 
-    def everyone(self) -> dict[int, Seat]:
-        """Every living process that has a seat."""
+    def everyone(self) -> dict[int, Membership]:
+        """Every living process that has a membership."""
         with os.scandir("/proc") as entries:
             present = {(int(entry.name), entry.inode()) for entry in entries if entry.name.isdigit()}
         self._marked &= {pid for pid, _ in present}
-        self._strangers &= present
+        self._unmarked &= present
         found = {}
         for key in present:
             pid = key[0]
-            if key in self._strangers and pid not in self._marked:
+            if key in self._unmarked and pid not in self._marked:
                 continue
-            seat = self.of(pid)
-            if seat is None:
-                self._strangers.add(key)
+            membership = self.of(pid)
+            if membership is None:
+                self._unmarked.add(key)
             elif state_and_parent(pid)[0] not in "ZX":
-                found[pid] = seat
+                found[pid] = membership
         return found
 
     def members(self, group: Cgroup, nested: bool = False) -> list[int]:
         groups = set(group.downward()) if nested else {group}
-        return sorted(pid for pid, seat in self.everyone().items() if seat.cgroup in groups)
+        return sorted(pid for pid, membership in self.everyone().items() if membership.cgroup in groups)

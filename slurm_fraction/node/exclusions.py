@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError, describe
-from slurm_fraction.slurm import jobs, queue, requeued, unfit_gpus
+from slurm_fraction.slurm import nodes, requeued, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.lookup import SlurmJob
 
 log = logging.getLogger(__name__)
 
@@ -17,15 +18,15 @@ log = logging.getLogger(__name__)
 _START_AGAIN = "StartTime=now+10"
 
 
-class Detours:
-    """`state_dir/detours` names the jobs that exclude this node because of us. No user can add to it."""
+class Exclusions:
+    """`state_dir/exclusions` names the jobs that exclude this node because of us. No user can add to it."""
 
     def __init__(self, slurm: SlurmClient, state_dir: Path, node: str) -> None:
         self._slurm = slurm
-        self._directory = state_dir / "detours"
+        self._directory = state_dir / "exclusions"
         self._node = node
 
-    def divert(self, refused: jobs.Job, reason: str) -> None:
+    def divert(self, refused: SlurmJob, reason: str) -> None:
         """Tell a requeued job's owner why, and send the job elsewhere if it can run there."""
         try:
             job = requeued.find(self._slurm, refused.id)
@@ -38,8 +39,8 @@ class Detours:
         except FractionError as error:
             log.error("job %d: cannot send it elsewhere: %s", refused.id, describe(error))
 
-    def _exclude_this_node(self, job: requeued.Requeued, refused: jobs.Job) -> None:
-        if requeued.can_do_without(self._node, job, refused, queue.nodes(self._slurm) or ()):
+    def _exclude_this_node(self, job: requeued.Requeued, refused: SlurmJob) -> None:
+        if requeued.can_do_without(self._node, job, refused, nodes.with_shards(self._slurm) or ()):
             # A full disk may be the very fault.
             with contextlib.suppress(OSError):
                 self._directory.mkdir(mode=0o700, exist_ok=True)

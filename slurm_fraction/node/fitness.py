@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import time
 
-from slurm_fraction.node.detours import Detours
+from slurm_fraction.node.exclusions import Exclusions
 from slurm_fraction.slurm import unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
 
 #: A site's script or a restart of slurmctld can undo what was published.
 _CONFIRM_EVERY = 60.0
 #: A refusal that no unfit GPU explains, such as one for a full disk, gives no sign when its cause has gone.
-_DETOUR_LASTS = 600.0
+_EXCLUSION_LASTS = 600.0
 
 
-class Health:
+class Fitness:
     """A node whose GPUs are all fit asks slurmctld once, as the agent starts."""
 
-    def __init__(self, slurm: SlurmClient, node: str, detours: Detours) -> None:
+    def __init__(self, slurm: SlurmClient, node: str, exclusions: Exclusions) -> None:
         self._slurm = slurm
         self._node = node
-        self._detours = detours
+        self._exclusions = exclusions
         self._published: set[int] | None = None
         self._published_at = 0.0
 
@@ -32,5 +32,5 @@ class Health:
             unfit_gpus.publish(self._slurm, self._node, causes)
             self._published, self._published_at = unfit, time.monotonic()
         if not unfit:
-            for job_id in self._detours.older_than(0 if changed else _DETOUR_LASTS):
-                self._detours.lift(job_id)
+            for job_id in self._exclusions.older_than(0 if changed else _EXCLUSION_LASTS):
+                self._exclusions.lift(job_id)

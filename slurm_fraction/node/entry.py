@@ -2,13 +2,41 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+import threading
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 from slurm_fraction.core.record import UNSEEN_MIB
 from slurm_fraction.core.request import Level, Mode, Request
+from slurm_fraction.core.stored import rebuild
 from slurm_fraction.node.accounting.part import End, Part, Run
+
+
+class Phase(str, Enum):
+    """Where a job is in its life on this node."""
+
+    #: It is in the ledger, and its tasks wait while its limits are put in place.
+    ADMITTED = "admitted"
+    #: Its limits hold, and its tasks may run.
+    LIMITED = "limited"
+    #: Its figures are final. What remains is to report them and to clean up.
+    ENDING = "ending"
+    #: It never ran, so it has no figures. What remains is to clean up.
+    REFUSED = "refused"
+    #: It has left the ledger.
+    RELEASED = "released"
+
+
+TRANSITIONS = {
+    Phase.ADMITTED: {Phase.LIMITED, Phase.ENDING, Phase.REFUSED},
+    # Back, if its cgroup or its environment file has gone, so that new tasks wait again.
+    Phase.LIMITED: {Phase.ADMITTED, Phase.ENDING},
+    Phase.ENDING: {Phase.RELEASED},
+    Phase.REFUSED: {Phase.RELEASED},
+    Phase.RELEASED: set(),
+}
+_CHANGING_PHASE = threading.Lock()
 
 
 class Layout(str, Enum):
@@ -107,7 +135,7 @@ def _mean(values: list[float | None]) -> int | None:
 
 
 @dataclass(eq=False)
-class Job:
+class LedgerEntry:
     run: Run
     uid: int
     request: Request
@@ -121,23 +149,31 @@ class Job:
     cgroup: str | None = None
     sm_partition: str | None = None
     end: End = End.OK
-    #: Its figures are final, and what remains is to clean up.
-    ending: bool = False
-    #: It was turned away before it ran, so it has no figures.
-    refused: bool = False
+    phase: Phase = Phase.ADMITTED
     #: The files of a batch job's output, on its first node, and the group to read them with.
     output: list[str] = field(default_factory=list)
     gid: int = 0
     #: That output tells of GPU memory that it was refused.
     oom: bool = False
     #: The pids that were stopped when it first took more than its share. A second time ends the job.
-    first_offenders: list[int] = field(default_factory=list)
+    first_violators: list[int] = field(default_factory=list)
     #: A neighbour took more than its share, and this job may have been refused part of its own.
     starved: bool = False
 
     @property
     def id(self) -> int:
         return self.run.job_id
+
+    @property
+    def active(self) -> bool:
+        """Whether it holds its shares."""
+        return self.phase in (Phase.ADMITTED, Phase.LIMITED)
+
+    def enter(self, phase: Phase) -> None:
+        """Move on, if the table allows it. A limit that lands as the epilog runs changes nothing."""
+        with _CHANGING_PHASE:
+            if phase in TRANSITIONS[self.phase]:
+                self.phase = phase
 
     @property
     def uuids(self) -> list[str]:
@@ -174,18 +210,17 @@ class Job:
             starved=self.starved,
         )
 
-    def to_stored(self) -> dict[str, Any]:
-        return asdict(self)
-
     @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> Job:
-        run, request = stored["run"], stored["request"]
+    def from_stored(cls, stored: dict[str, Any]) -> LedgerEntry:
+        # Release 0.1.0 stored two flags in place of the phase.
+        flagged = "refused" if stored.get("refused") else "ending" if stored.get("ending") else "admitted"
         rebuilt = {
-            "run": Run(**{**run, "nodes": tuple(run["nodes"])}),
-            "request": Request(**{**request, "mode": Mode(request["mode"])}),
+            "run": rebuild(Run, stored["run"], nodes=tuple(stored["run"]["nodes"])),
+            "request": rebuild(Request, stored["request"], mode=Mode(stored["request"]["mode"])),
             "level": Level(stored["level"]),
             "layout": Layout(stored["layout"]),
-            "shares": [Share(**{**s, "usage": Usage(**s["usage"])}) for s in stored["shares"]],
+            "shares": [rebuild(Share, s, usage=rebuild(Usage, s["usage"])) for s in stored["shares"]],
             "end": End(stored["end"]),
+            "phase": Phase(stored.get("phase", flagged)),
         }
-        return cls(**{**stored, **rebuilt})
+        return rebuild(cls, stored, **rebuilt)

@@ -1,21 +1,25 @@
--- Writes a placed fraction into the job's GRES, so that each GPU's part lies on one GPU.
+-- Sites with `several_gpus`: the job, and its steps, are shaped so that each part of a fraction lies on one GPU.
 --
--- Shards per node do that, but reach only one GPU. MULTIPLE_SHARING_GRES_PJ reaches several, and at the same
+-- Shards per node reach only one GPU. MULTIPLE_SHARING_GRES_PJ reaches several, and at the same
 -- time lets Slurm piece a node's shards together from scraps. Only a task's shards then stay together, so
 -- Slurm must see exactly one task for each GPU.
 local use = ...
+local cli_options = use("cli_options")
 local refusal = use("refusal")
 local settings = use("settings")
 local shape = use("shape")
+local sizes = use("sizes")
+local step = use("step")
 local tres = use("tres")
 
-local refuse = refusal.raise
-local layout = {}
+local given, refuse = cli_options.given, refusal.raise
+local several_gpus = {}
 
 -- The planner names each GPU by a type of its own, which cannot be split.
 local IS_PER_TASK = settings.multiple_sharing and not settings.planner
+several_gpus.IS_PER_TASK = IS_PER_TASK
 
-function layout.check(fraction)
+function several_gpus.check(fraction)
     local said = fraction.said.gpus
     if fraction.gpus == 1 then
         return
@@ -77,7 +81,8 @@ local function regroup_cpus(job, gpus, per_node, nodes, per_task_items)
     end
 end
 
-local function one_task_per_gpu(job, fraction, rest, counts)
+-- `rest` holds the items of each field that are not ours. Returns notes for the user.
+function several_gpus.one_task_per_gpu(job, fraction, rest, counts)
     local gpus, nodes = fraction.gpus, counts.nodes or counts.min_nodes or 1
     local tasks = counts.tasks or nodes * counts.per_node
     local is_batch = job.script ~= nil and not shape.is_component(job)
@@ -113,29 +118,63 @@ local function one_task_per_gpu(job, fraction, rest, counts)
 end
 
 -- A job with no fraction that was submitted from one inherits its shards per task, and every srun would ask for them.
-function layout.drop_inherited(job)
+function several_gpus.drop_inherited(job)
     local inherited = IS_PER_TASK and job.script and job.environment.SLURM_TRES_PER_TASK
     if inherited and tres.has_fraction(inherited) then
         job.environment.SLURM_TRES_PER_TASK = tres.without_shards(inherited)
     end
 end
 
--- `rest` holds the items of each field that are not ours. Returns notes for the user.
-function layout.apply(job, fraction, rest, counts)
-    local notes = {}
-    if IS_PER_TASK then
-        notes = one_task_per_gpu(job, fraction, rest, counts)
+-- job_submit cannot see --overcommit, and would turn each task into a CPU when it regroups them.
+function several_gpus.check_overcommit(cli)
+    local has_tasks = (given(cli, "ntasks") or "1") ~= "1" or (given(cli, "ntasks-per-node") or "1") ~= "1"
+    if IS_PER_TASK and has_tasks and given(cli, "overcommit") then
+        refuse("at this site, a fraction's tasks cannot be overcommitted at submission; ask for the CPUs with "
+            .. "--cpus-per-task, and give --overcommit and --ntasks to srun in the job")
     end
-    -- A direct srun gives its step the job's GRES per node. For several GPUs, Slurm would heap those on one.
-    if not IS_PER_TASK or (fraction.from_srun and fraction.gpus == 1) then
-        table.insert(rest.tres_per_node, 1, tres.item("shard", fraction.gres_type, fraction.shards))
-    end
-    for _, field in ipairs(tres.FIELDS) do
-        if job[field] or #rest[field] > 0 then
-            job[field] = tres.join(rest[field])
-        end
-    end
-    return notes
 end
 
-return layout
+-- A step inherits its job's shards per task, which allow only one task for each GPU.
+function several_gpus.drop_inherited_shards(cli)
+    local per_task = given(cli, "tres-per-task")
+    if per_task and per_task == os.getenv("SLURM_TRES_PER_TASK") and tres.has_fraction(per_task) then
+        cli["tres-per-task"] = tres.without_shards(per_task)
+    end
+end
+
+-- The shell of an salloc has no SLURM_SHARDS_ON_NODE, but it has the shards of each task, and a task for each GPU.
+local function shards_of_salloc(cli)
+    if given(cli, "jobid") and cli.jobid ~= os.getenv("SLURM_JOB_ID") or os.getenv("SLURM_HET_SIZE") then
+        return nil
+    end
+    local gpus = tonumber((os.getenv("SLURM_TASKS_PER_NODE") or ""):match("^%d+") or "")
+    for _, item in ipairs(tres.split(os.getenv("SLURM_TRES_PER_TASK"))) do
+        local _, count = tres.type_and_count(item)
+        if item.name == "shard" and count and gpus then
+            return string.format("%.0f", count * gpus)
+        end
+    end
+end
+
+-- Give a step that names no GRES what it would inherit at any other site: all of the node's shards.
+function several_gpus.inherit_shards(cli)
+    local shards = step.job_variable(cli, "SLURM_SHARDS_ON_NODE") or shards_of_salloc(cli)
+    if shards and not given(cli, "gres") then
+        several_gpus.drop_inherited_shards(cli)
+        if not tres.has_fraction(given(cli, "tres-per-task"), "gpu") then
+            cli.gres = "shard:" .. shards
+        end
+    end
+end
+
+-- Slurm fills a step's shards GPU by GPU, so to reach every GPU it must ask for all.
+function several_gpus.all_shards(cli, wanted)
+    local shards = step.job_variable(cli, "SLURM_SHARDS_ON_NODE")
+    if not shards and wanted.size.share then
+        refuse("%s: a step on several GPUs needs the job's size; give it with %s", wanted.said.size,
+            settings.memory_name)
+    end
+    return tres.bare("shard", nil, tonumber(shards or "") or wanted.gpus * sizes.in_shards(wanted.size))
+end
+
+return several_gpus

@@ -1,14 +1,12 @@
-"""Reading `sacct -P` output row by row, fresh or saved, also after an editor or a spreadsheet has had it."""
+"""Reading `sacct -P` output or CSV row by row, also after an editor or a spreadsheet has had it."""
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
+import json
 import re
-from collections.abc import Iterator
-from datetime import datetime
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import BinaryIO
 
@@ -17,38 +15,39 @@ from slurm_fraction.core.errors import FractionError
 # Slurm prints these raw, so they may hold the delimiter or a line break.
 _FREE_TEXT = {"jobname", "comment", "workdir", "submitline", "constraints", "extra", "wckey", "container"}
 _JOB_ID = ("jobid", "jobidraw")
-_DELIMITER = re.compile(r"\|[0-9a-f]{8,}\||[|,;\t]")
-_SPREADSHEET = (",", ";", "\t")
+#: As `report` has sacct use.
+_UNGUESSABLE_DELIMITER = re.compile(r"\|[0-9a-f]{8,}\|")
+_MOST_COLUMNS = 1000
 _HEADER_WITHIN = 20
 _LONGEST_ROW = 1 << 20
 _MOST_LINES_IN_ROW = 1000
-_NO_TIME = ("", "unknown", "none", "n/a")
-_DURATION = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,6}):)?(\d{1,2}):(\d\d)(?:\.\d+)?")
-# sacct's times and durations end like this. Looking the end up, and the hour before it, is several times
-# quicker than parsing the whole.
-_PAST_THE_HOUR = {f":{second // 60:02}:{second % 60:02}": second for second in range(3600)}
 
 
 def _key(column: str) -> str:
-    return re.sub(r"[\s_]", "", column).lower()
+    return re.sub(r"[\s_-]", "", column).lower()
 
 
-class SacctTable:
-    """Columns are found by name, in any order and letter case. `name` is the source, for messages."""
+class Table:
+    """Columns are found by name, in any order and letter case. `name` is the source, for messages.
 
-    def __init__(self, stream: BinaryIO, name: str) -> None:
+    The header is the first line with the `required` columns. Without any, the table is sacct's.
+    """
+
+    def __init__(self, stream: BinaryIO, name: str, required: Sequence[str] = ()) -> None:
+        self._required = required
         self.name = name
         #: The line that the latest row ended on.
         self.line = 0
         #: Rows that could not be split into the header's columns, and where the first one was.
         self.broken = 0
         self.first_broken_line: int | None = None
+        self.first_broken_cause = ""
         #: How much of the current row has been read.
         self._length = 0
-        self._lines = self._read_lines(_decoded(stream))
+        self._lines = self._read_lines(decoded(stream))
         self._delimiter, self._header, self._quoting = self._find_header()
         self._keys = [_key(column) for column in self._header]
-        self._free = [at for at, key in enumerate(self._keys) if key in _FREE_TEXT]
+        self._free = [at for at, key in enumerate(self._keys) if key in _FREE_TEXT and not required]
         self._used: set[int] = set()
 
     def column(self, *names: str) -> int | None:
@@ -70,7 +69,7 @@ class SacctTable:
     def rows(self) -> Iterator[list[str]]:
         """Each row's values. Blank lines and repeated headers are passed over, and broken rows counted."""
         header, width = self._header, len(self._header)
-        job_id = next(at for at, key in enumerate(self._keys) if key in _JOB_ID)
+        job_id = next((at for at, key in enumerate(self._keys) if key in _JOB_ID), 0)
         head: list[str] | None = None
         head_line = 0
         for values in self._split():
@@ -79,11 +78,11 @@ class SacctTable:
                 if len(values) != width or len(head) == 1 or not values[job_id][:1].isdigit():
                     values = [*head[:-1], f"{head[-1]}\n{values[0]}", *values[1:]]
                 else:
-                    self._count_broken()
+                    self._count_broken(head)
                     head_line = 0
                 head = None
             if len(values) == width:
-                if (values[0] or any(values)) and values != header:
+                if (values[0].strip() or "".join(values).strip()) and values != header:
                     yield values
             elif len(values) > width and (mended := self._mend(values)):
                 yield mended
@@ -92,10 +91,10 @@ class SacctTable:
                 if len(values) < width and self._may_go_on(values, self.line - head_line):
                     head = values
                     continue
-                self._count_broken()
+                self._count_broken(values)
             self._length = head_line = 0
         if head is not None:
-            self._count_broken()
+            self._count_broken(head)
 
     def _read_lines(self, text: io.TextIOWrapper) -> Iterator[str]:
         while line := text.readline(_LONGEST_ROW + 1):
@@ -109,13 +108,25 @@ class SacctTable:
 
     def _find_header(self) -> tuple[str, list[str], bool]:
         """The delimiter, the columns, and whether values may be quoted, which sacct itself never does."""
+        nearest = (1, list(self._required))
         for whole_line in islice(self._lines, _HEADER_WITHIN):
             line, self._length = whole_line.rstrip("\n"), 0
-            delimiter = _DELIMITER.search(line)
-            if delimiter:
-                header = [column.strip('" ') for column in line.split(delimiter[0])]
-                if any(_key(column) in _JOB_ID for column in header):
-                    return delimiter[0], header, delimiter[0] in _SPREADSHEET or '"|"' in line
+            for delimiter in filter(line.__contains__, [*_UNGUESSABLE_DELIMITER.findall(line)[:1], *"|,;\t"]):
+                if line.count(delimiter) >= _MOST_COLUMNS:
+                    raise FractionError(
+                        f"{self.name}:{self.line}: more than the limit of {_MOST_COLUMNS:,} columns"
+                    )
+                header = [column.strip('" ') for column in line.split(delimiter)]
+                keys = set(map(_key, header))
+                missing = [name for name in self._required if _key(name) not in keys]
+                if not missing and (self._required or keys.intersection(_JOB_ID)):
+                    return delimiter, header, bool(self._required) or "|" not in delimiter or '"|"' in line
+                if len(missing) < len(nearest[1]):
+                    nearest = (self.line, missing)
+        if self._required:
+            raise FractionError(
+                f"{self.name}:{nearest[0]}: found no header with the column {', '.join(nearest[1])}"
+            )
         raise FractionError(
             f"{self.name} has no header with a JobID column: save `sacct -P` output, without --noheader"
         )
@@ -124,8 +135,14 @@ class SacctTable:
         delimiter = self._delimiter
         if self._quoting:
             try:
-                for values in csv.reader(self._lines, delimiter=delimiter, skipinitialspace=True):
-                    yield values or [""]
+                named = max(at for at, key in enumerate(self._keys, 1) if key)
+                strict = bool(self._required)
+                for values in csv.reader(
+                    self._lines, delimiter=delimiter, skipinitialspace=True, strict=strict
+                ):
+                    # A spreadsheet may leave the header's trailing empty cells out of a row.
+                    missing = len(self._keys) - len(values) if len(values) >= named else 0
+                    yield values + [""] * missing or [""]
             except csv.Error as error:
                 raise FractionError(f"{self.name}:{self.line}: {error}") from None
         else:
@@ -139,87 +156,22 @@ class SacctTable:
         """Give the surplus delimiters back to the free text, if that leaves no doubt about a used column."""
         width = len(self._header)
         if not self._free or self._quoting:
-            return None if any(values[width:]) else values[:width]
+            return None if "".join(values[width:]).strip() else values[:width]
         first, last = self._free[0], self._free[-1]
         if any(first < at < last and at not in self._free for at in self._used):
             return None
         end = first + len(values) - width + 1
         return [*values[:first], self._delimiter.join(values[first:end]), *values[end:]]
 
-    def _count_broken(self) -> None:
+    def _count_broken(self, values: list[str]) -> None:
+        if not self.broken:
+            self.first_broken_line = self.line
+            self.first_broken_cause = (
+                f"has {len(values)} values, but the header has {len(self._keys)} columns"
+            )
         self.broken += 1
-        self.first_broken_line = self.first_broken_line or self.line
 
 
-def _decoded(stream: BinaryIO) -> io.TextIOWrapper:
+def decoded(stream: BinaryIO) -> io.TextIOWrapper:
     buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
-    wide = buffered.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(buffered, "utf-16" if wide else "utf-8-sig", errors="replace")
-
-
-class RepeatedTime(int):
-    """The first of the two moments that a local time means when the clocks have gone back."""
-
-    later: int
-
-
-def _local_or_offset(text: str) -> int:
-    moment = datetime.fromisoformat(text)
-    first, second = (int(moment.replace(fold=fold).timestamp()) for fold in (0, 1))
-    if second <= first:
-        return first
-    repeated = RepeatedTime(first)
-    repeated.later = second
-    return repeated
-
-
-@lru_cache(maxsize=1024)
-def _hour(text: str) -> int | None:
-    """When an hour begins. None if the clocks change in it."""
-    try:
-        first, last = _local_or_offset(f"{text}:00"), _local_or_offset(f"{text}:59")
-    except (ValueError, OverflowError, OSError):
-        return None
-    return first if last - first == 59 * 60 and RepeatedTime not in (type(first), type(last)) else None
-
-
-def parse_time(text: str) -> int | None:
-    """Read ISO 8601, local unless it has an offset, or Unix seconds. None for `Unknown`; else ValueError."""
-    if len(text) == 19 and (seconds := _PAST_THE_HOUR.get(text[13:])) is not None:
-        hour = _hour(text[:13])
-        if hour is not None:
-            return hour + seconds
-    if text.isdecimal() and len(text) < 12:
-        return int(text)
-    if text in ("", "Unknown", "None"):
-        return None
-    try:
-        return _local_or_offset(text)
-    except (ValueError, OverflowError, OSError):
-        bare = text.strip()
-        if bare.lower() in _NO_TIME:
-            return None
-        if bare != text or bare.endswith("Z"):
-            return parse_time(re.sub("Z$", "+00:00", bare))
-        raise ValueError(f"{text[:40]!r} is not a time such as 2026-01-31T23:59:00") from None
-
-
-def parse_duration(text: str) -> int:
-    """Read `[DD-][HH:]MM:SS`, or plain seconds, as seconds. ValueError for anything else."""
-    if len(text) == 8 and text[:2].isdecimal() and (past := _PAST_THE_HOUR.get(text[2:])) is not None:
-        return int(text[:2]) * 3600 + past
-    text = text.strip()
-    if text.isdecimal() and len(text) < 12:
-        return int(text)
-    match = _DURATION.fullmatch(text)
-    if not match:
-        raise ValueError(f"{text[:40]!r} is not a duration such as 1-02:03:04")
-    days, hours, minutes, seconds = match.groups("0")
-    return ((int(days) * 24 + int(hours)) * 60 + int(minutes)) * 60 + int(seconds)
-
-
-def parse_tres(text: str) -> dict[str, str]:
-    """Read `cpu=2,gres/shard=80,mem=4G` as names and values."""
-    return {
-        name.strip(): value.strip() for name, _, value in (i.partition("=") for i in text.split(",")) if value
-    }
+    return io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)), errors="replace")

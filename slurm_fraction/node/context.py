@@ -1,0 +1,33 @@
+"""What the agent's parts share."""
+
+from __future__ import annotations
+
+from slurm_fraction.core.config import Config
+from slurm_fraction.node import burst
+from slurm_fraction.node.background import Background
+from slurm_fraction.node.gpus import Gpus
+from slurm_fraction.node.jobdir import JobDir
+from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.jobs import Controller
+from slurm_fraction.slurm.steps import Steps
+
+
+class Node:
+    def __init__(self, config: Config, name: str) -> None:
+        self.config, self.name = config, name
+        self.paths = config.paths.on_node(name)
+        self.client = SlurmClient(config.paths.slurm_bin_dir)
+        self.slurm = Controller(self.client)
+        self.steps = Steps(name, self.paths.cgroup_root, self.client)
+        self.gpus = Gpus(self.client, name)
+        self.ledger = Ledger(self.paths.state_dir)
+        self.mps = Supervisor(self.paths.run_dir, config, self.ledger)
+        self.background = Background()
+
+    def directory(self, job_id: int) -> JobDir:
+        return JobDir(self.paths.run_dir, job_id)
+
+    def unallocated_mib(self, uuid: str) -> int:
+        return burst.unallocated_mib(self.ledger.running_on(uuid), uuid)

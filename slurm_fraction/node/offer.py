@@ -1,0 +1,84 @@
+"""What this node's GPUs offer a job: asking the driver, and having `admission` decide on the answers."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.request import Level, Request
+from slurm_fraction.node import admission
+from slurm_fraction.node.accounting.part import Run
+from slurm_fraction.node.caps import Caps
+from slurm_fraction.node.context import Node
+from slurm_fraction.node.entry import Layout, LedgerEntry, Share
+from slurm_fraction.node.trials import Trials
+from slurm_fraction.nvidia.daemon import MpsMissing
+from slurm_fraction.nvidia.nvml import Device
+from slurm_fraction.slurm.lookup import SlurmJob
+
+
+class Offer:
+    """But for `shares`, callers hold the locks of the GPUs concerned."""
+
+    def __init__(self, node: Node, caps: Caps, trials: Trials) -> None:
+        self._node, self._caps, self._trials = node, caps, trials
+        self.boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+    def shares(self, found: SlurmJob, request: Request) -> list[Share]:
+        node, shares = self._node, {}
+        for index, shards in found.shards[node.name].items():
+            file, device = node.gpus.at(index)
+            gpu = admission.Gpu(index, file, device.uuid, device.usable_mib)
+            shares[device.index] = admission.share_of(gpu, shards, node.config.shard_mib, request)
+        # MPS numbers a job's GPUs in this order, which must be NVML's for a number to mean one GPU.
+        return [shares[index] for index in sorted(shares)]
+
+    def level(self, device: Device) -> Level:
+        """The best on offer. Raises if a fraction cannot run on this GPU."""
+        node = self._node
+        if obstacle := device.obstacle():
+            raise FractionError(f"{device.uuid} cannot be shared: {obstacle}")
+        if node.config.nvml_accounting and not device.keeps_accounts():
+            for job in node.ledger.running_on(device.uuid):
+                job.share(device.uuid).usage.accounted = False
+            device.start_accounts()
+        obstacle = self._caps.obstacle(device)
+        if obstacle and node.config.enforcement == "hard":
+            raise FractionError(f"the site demands the hard level, which {node.name} lacks: {obstacle}")
+        return Level.WATCHED if obstacle else Level.HARD
+
+    def layout(self, request: Request, level: Level, uuids: list[str]) -> Layout:
+        try:
+            features = self._node.mps.features(uuids[0])
+        except MpsMissing:
+            if admission.needs_mps(request, level):
+                raise
+            return Layout.NONE
+        return admission.layout(request, level, len(uuids), features, self._node.config)
+
+    def entry(self, found: SlurmJob, request: Request, shares: list[Share]) -> LedgerEntry:
+        node, uuids = self._node, [share.uuid for share in shares]
+        if conflict := admission.conflict(shares, request.mode, node.ledger.running(), node.name):
+            raise FractionError(conflict)
+        levels = {self.level(node.gpus.device(uuid)) for uuid in uuids}
+        level = Level.WATCHED if Level.WATCHED in levels else Level.HARD
+        layout = self.layout(request, level, uuids)
+        for share in shares:
+            self._apply_trial(share, level, layout)
+        nodes = tuple(found.shards)
+        run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
+        job = LedgerEntry(run, found.uid, request, level, layout, shares, self.boot_id, time.time())
+        job.gid, job.output = found.gid, list(found.output) if nodes[0] == node.name else []
+        return job
+
+    def _apply_trial(self, share: Share, level: Level, layout: Layout) -> None:
+        """Raises if no client can run on this GPU."""
+        uuid, device = share.uuid, self._node.gpus.device(share.uuid)
+        if neighbours := self._trials.inherited(uuid):
+            like = neighbours[0].share(uuid)
+            share.overhead_mib, share.usage.accounted = like.overhead_mib, like.usage.accounted
+        else:
+            trial = self._trials.require(device, level)
+            share.overhead_mib = admission.overhead_mib(trial, level, layout)
+            share.usage.accounted = device.keeps_accounts() and admission.accounts_cover(trial, layout)

@@ -1,0 +1,61 @@
+"""What a job gets, from what Slurm has allocated and the driver offers."""
+
+import pytest
+
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.request import Level, Mode, Request
+from slurm_fraction.node import admission
+from slurm_fraction.node.entry import Layout, LedgerEntry
+from slurm_fraction.nvidia.mps_features import MpsFeatures
+from slurm_fraction.slurm.node import GpuFile
+
+GPU = admission.Gpu(1, GpuFile("/dev/nvidia3", 310), "GPU-a", 81408)
+R535, R580 = MpsFeatures(), MpsFeatures(multiuser=True)
+R615, R620 = MpsFeatures(True, v3=True), MpsFeatures(True, v3=True, weights=True)
+SM = Request(Mode.SM)
+
+
+def share(shards, **options):
+    return admission.share_of(GPU, shards, 256, Request(**options))
+
+
+@pytest.mark.parametrize(("burst", "limit"), [(None, 20480), (1024, 20480), (40960, 40960), (10**6, 79360)])
+def test_the_size_is_the_shards_and_a_burst_ends_at_the_gpus(burst, limit):
+    assert (share(80, burst_mib=burst).mib, share(80, burst_mib=burst).limit_mib) == (20480, limit)
+
+
+@pytest.mark.parametrize(
+    ("shards", "mode", "conflict"),
+    [
+        (110, Mode.TIMESLICE, None),
+        (111, Mode.TIMESLICE, "GPU 1 of n1 has only 27.5G left; its shard count may be too high"),
+        (4, Mode.SM, "GPU 1 of n1 is running mode:timeslice jobs"),
+    ],
+)
+def test_a_gpu_is_never_overbooked_nor_in_two_modes(shards, mode, conflict):
+    running = LedgerEntry(None, 1, Request(), Level.HARD, Layout.NONE, [share(200)], "b", 0)
+    assert admission.conflict([share(shards)], mode, [running], "n1") == conflict
+
+
+@pytest.mark.parametrize(
+    ("wanted", "level", "features", "layout"),
+    [
+        (Request(), Level.WATCHED, R535, Layout.OWN_DAEMON),
+        (Request(), Level.HARD, R615, Layout.PLAIN),
+        (Request(), Level.HARD, R620, Layout.OWN_SERVER),
+        (SM, Level.WATCHED, R580, Layout.GPU_DAEMON),
+        (SM, Level.HARD, R615, Layout.GPU_SERVER),
+    ],
+)
+def test_the_layout_follows_the_driver(wanted, level, features, layout):
+    assert admission.layout(wanted, level, 1, features, Config()) is layout
+
+
+@pytest.mark.parametrize(
+    ("wanted", "gpus", "features", "cause"),
+    [(SM, 1, R535, "r555"), (SM, 2, R615, "one GPU per node"), (Request(weight=2), 1, R615, "r620")],
+)
+def test_what_the_node_cannot_honour_is_refused(wanted, gpus, features, cause):
+    with pytest.raises(FractionError, match=cause):
+        admission.layout(wanted, Level.HARD, gpus, features, Config())
