@@ -42,7 +42,7 @@ class Observed(SlurmClient):
     def run(self, name, *args, timeout=20):
         if self.before_write and "modify" in args:
             self.before_write()
-        if self.before_read and name != "sacctmgr":
+        if self.before_read and name == "sacct":
             self.before_read()
         return super().run(name, *args, timeout=timeout)
 
