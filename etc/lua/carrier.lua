@@ -23,9 +23,11 @@ function carrier.put(comment, key, text)
     return ((comment or "") == "" and "" or comment .. " ") .. "slurm-fraction(" .. key .. "=" .. text .. ")"
 end
 
--- The job's GRES per node, with the request that the client carried in place of its stand-in.
+-- The job's GRES per node, with the request that the client carried: beside its GPUs, or in place of a stand-in.
 function carrier.per_node(list, key, carried)
-    if not ((key == "gres" or key == "srun") and tres.has_fraction(carried)) then
+    if key == "beside" and tres.has_fraction(carried) then
+        return (list or "") == "" and carried or list .. "," .. carried
+    elseif not ((key == "gres" or key == "srun") and tres.has_fraction(carried)) then
         return list
     end
     local items = tres.split(list)

@@ -17,12 +17,12 @@ return function(directory, rules)
         return {shown, offset}, finish
     end
 
-    local function pre_submit(options)
+    local function pre_submit(options, offset)
         local function work()
-            return use("client")(options)
+            return use("client")(options, offset or 0)
         end
         local is_fraction = guard.mentions_fraction(options.gres)
-        if (options.gres or "") == "" and options.type ~= "srun" then
+        if (options.gres or "") == "" and not (options.gpus or ""):find(".", 1, true) and options.type ~= "srun" then
             return slurm.SUCCESS
         end
         return guard.run(work, is_fraction, slurm.log_error, slurm.log_info) and slurm.SUCCESS or slurm.ERROR

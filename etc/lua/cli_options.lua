@@ -6,6 +6,7 @@ local settings = use("settings")
 local cli_options = {}
 
 cli_options.GPU_COUNTS = {"gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"}
+cli_options.PER_GPU = {"cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu", "gpu-bind", "tres-bind"}
 -- How Slurm shows an option that was not given.
 local UNSET = {
     [""] = true, ["0"] = true, ["1-0"] = true, ["-2"] = true, ["4294967294"] = true,
@@ -19,17 +20,52 @@ end
 
 local given = cli_options.given
 
--- The fewest nodes that the options allow, or nil for a range or a list of nodes that cannot be counted.
-function cli_options.node_count(cli)
-    if given(cli, "nodes") then
-        local least, most = cli.nodes:match("^(%d+)%-?(%d*)$")
-        return (most == "" or most == least) and tonumber(least) or nil
+function cli_options.number(cli, name)
+    return tonumber((given(cli, name) or ""):match("%d+$") or "")
+end
+
+-- Whether the options name GPUs in any way but --gres.
+function cli_options.name_gpus(cli)
+    for _, names in ipairs({cli_options.GPU_COUNTS, cli_options.PER_GPU}) do
+        for _, name in ipairs(names) do
+            if given(cli, name) then
+                return true
+            end
+        end
     end
+    return (given(cli, "tres-per-task") or ""):find("gres[:/]gpu%f[^%w_]") ~= nil
+end
+
+local function gpu_list(text)
+    return text and ("gpu:" .. text:gsub(",", ",gpu:"))
+end
+
+local MIB_PER_UNIT = {[""] = 1, M = 1, G = 1024, T = 1024 ^ 2}
+
+-- The options in the form that job_submit gets them, as far as they concern GPUs.
+function cli_options.as_job(cli)
+    local least, most = (given(cli, "nodes") or ""):match("^(%d+)%-?(%d*)$")
     local list = given(cli, "nodelist") or ""
     -- With a slash, it names a file.
-    local named = not list:find("/") and hostlist.expand(list, settings.node_count)
-    local tasks, per_node = tonumber(given(cli, "ntasks") or ""), tonumber(given(cli, "ntasks-per-node") or "")
-    return named and math.max(1, #named, tasks and per_node and math.ceil(tasks / per_node) or 1) or nil
+    local named = not list:find("/") and hostlist.expand(list, settings.node_count) or {}
+    local size, unit = (given(cli, "mem-per-gpu") or ""):match("^(%d+)([MGT]?)$")
+    local tasks = cli_options.number(cli, "ntasks")
+    return {
+        min_nodes = tonumber(least or "") or (#named > 0 and #named or nil),
+        max_nodes = tonumber(most or "") or tonumber(least or ""),
+        -- The options do not tell one task from the default.
+        num_tasks = tasks ~= 1 and tasks or nil,
+        ntasks_per_node = cli_options.number(cli, "ntasks-per-node"),
+        ntasks_per_tres = cli_options.number(cli, "ntasks-per-gpu"),
+        sockets_per_node = cli_options.number(cli, "sockets-per-node"),
+        tres_per_job = gpu_list(given(cli, "gpus")),
+        tres_per_task = gpu_list(given(cli, "gpus-per-task"))
+            or (given(cli, "tres-per-task") or ""):match("gres[:/]gpu%f[^%w_][^,]*"),
+        tres_per_socket = gpu_list(given(cli, "gpus-per-socket")),
+        gpus_per_node = gpu_list(given(cli, "gpus-per-node")),
+        cpus_per_gpu = cli_options.number(cli, "cpus-per-gpu"),
+        mib_per_gpu = size and tonumber(size) * MIB_PER_UNIT[unit],
+    }
 end
 
 return cli_options

@@ -7,37 +7,15 @@ local refusal = use("refusal")
 local request = use("request")
 local settings = use("settings")
 local several_gpus = use("several_gpus")
+local srun_options = use("srun_options")
 local step = use("step")
 local tres = use("tres")
 local typos = use("typos")
 local whole_gpu = use("whole_gpu")
 
--- One shard gives a step its job's GPU, and lets steps run side by side.
+-- For the client's own check, and for the one step of a job that srun submits.
 local STAND_IN = "shard:1"
 local given = cli_options.given
-
--- Move --gpus and --gpus-per-node into --gres: the job's steps would inherit them, and ask for whole GPUs.
-local function fold_gpu_options(cli, items)
-    for _, entry in ipairs(options.INSTEAD) do
-        if given(cli, entry[1]) then
-            options.refuse(entry[1])
-        end
-    end
-    local nodes = cli_options.node_count(cli)
-    for _, name in ipairs({"gpus-per-node", "gpus"}) do
-        for _, part in ipairs(tres.split(given(cli, name))) do
-            local item = tres.parse("gpu:" .. part.bare)
-            item = name == "gpus" and options.spread_gpus(item, nodes) or item
-            item.field = name
-            options.add(items, item)
-            cli[name] = ""
-            -- Several tasks could spread the job, and so take more GPUs than it asked for in all.
-            if name == "gpus" and not given(cli, "nodes") then
-                cli.nodes = string.format("%.0f", nodes)
-            end
-        end
-    end
-end
 
 -- Whether the client's own check, which comes after ours, could refuse the items with no word of why. It takes
 -- NAME:TYPE:COUNT with a whole count, and one name either with a type or without.
@@ -64,41 +42,99 @@ local function only_shards(items)
     return true
 end
 
-local function filter_fraction(cli)
-    local items, in_job = tres.split(cli.gres), step.job(cli)
-    if in_job and settings.multiple_sharing then
-        several_gpus.drop_inherited_shards(cli)
+-- Our items and those of the GPUs, and the others.
+local function divide(items)
+    local ours, others = {}, {}
+    for _, item in ipairs(items) do
+        table.insert((tres.is_fraction(item) or item.name == "gpu") and ours or others, item)
     end
-    if in_job and only_shards(items) then
-        return
+    return ours, others
+end
+
+local function with_others(first, others)
+    return #others > 0 and first .. "," .. tres.join(others, "bare") or first
+end
+
+-- The client gets to see a job of whole GPUs, so that it accepts their options and sets their variables.
+local function send_beside_gpus(cli, items)
+    local fraction, rest, has_count = {}, {}, given(cli, "ntasks-per-gpu") and (given(cli, "ntasks") or "1") ~= "1"
+    for _, item in ipairs(items) do
+        has_count = has_count or item.name == "gpu"
+        table.insert(tres.is_fraction(item) and fraction or rest, item)
     end
-    if not in_job then
-        options.check_specialized(tonumber(cli["core-spec"] or "") or tonumber(cli["thread-spec"] or ""))
-        several_gpus.check_overcommit(cli)
+    local job = cli_options.as_job(cli)
+    if not (has_count or job.gpus_per_node or job.tres_per_job or job.tres_per_task or job.tres_per_socket) then
+        rest[#rest + 1] = {bare = "gpu:1"}
     end
-    if settings.planner and not in_job and given(cli, "deadline") then
+    cli.gres = #rest > 0 and tres.join(rest, "bare") or "none"
+    cli.comment = carrier.put(cli.comment, "beside", tres.join(fraction, "bare"))
+end
+
+local function filter_job(cli)
+    options.check_specialized(tonumber(cli["core-spec"] or "") or tonumber(cli["thread-spec"] or ""))
+    options.check({tres_freq = given(cli, "gpu-freq") and "gpu"})
+    several_gpus.check_overcommit(cli)
+    if settings.planner and given(cli, "deadline") then
         refusal.raise("--deadline cannot be combined with a fraction that waits for the planner; drop it")
     end
     -- scrontab does not show what job_submit says.
     options.check_cron(cli.type == "scrontab")
-    -- Once --gpus-per-node has been seen, 26.05 refuses a --gres with any name that starts with "gpu".
-    local is_carried = cli.type == "srun" or given(cli, "gpus-per-node")
-    fold_gpu_options(cli, items)
-    if not (is_carried or puzzles_slurm(items)) then
+    local items = tres.split(cli.gres)
+    if cli.type == "srun" and cli_options.name_gpus(cli) then
+        local job
+        items, job = srun_options.gather(cli)
+        srun_options.replace(cli, job, tres.join(items, "bare"), request.parse(items).gpus, false)
+    elseif cli_options.name_gpus(cli) then
+        return send_beside_gpus(cli, items)
+    elseif cli.type ~= "srun" and not puzzles_slurm(items) then
         cli.gres = tres.join(items, "bare")
         return
     end
-    local ours, plain = {}, {{}}
-    for _, item in ipairs(items) do
-        table.insert((tres.is_fraction(item) or item.name == "gpu") and ours or plain, item)
-    end
-    local wanted = request.parse(items)
-    plain[1].bare = in_job and wanted.gpus > 1 and several_gpus.all_shards(cli, wanted) or STAND_IN
-    cli.gres = tres.join(plain, "bare")
-    if in_job then
-        return step.notes(cli, wanted)
-    end
+    request.parse(items)
+    local ours, others = divide(items)
+    cli.gres = with_others(STAND_IN, others)
     cli.comment = carrier.put(cli.comment, cli.type == "srun" and "srun" or "gres", tres.join(ours, "bare"))
+end
+
+-- The GPUs on each node that a step's options come to. Unlike a job's, they need not divide evenly.
+local function gpus_of_step(cli, items)
+    local nodes = cli_options.number(cli, "nodes") or 1
+    nodes = math.min(nodes, cli_options.number(cli, "ntasks") or nodes)
+    for _, item in ipairs(items) do
+        if item.name == "gpu" then
+            return select(2, tres.type_and_count(item)), true
+        end
+    end
+    local each, total = cli_options.number(cli, "gpus-per-node"), cli_options.number(cli, "gpus")
+    local per_task, tasks = cli_options.number(cli, "gpus-per-task"), cli_options.number(cli, "ntasks") or 1
+    return per_task and per_task * (cli_options.number(cli, "ntasks-per-node") or math.ceil(tasks / nodes))
+        or each or (total and math.ceil(total / nodes)),
+        total and given(cli, "gpus") ~= os.getenv("SLURM_GPUS") or each and not os.getenv("SLURM_GPUS_PER_NODE")
+end
+
+-- Scripts that were written for whole GPUs often repeat the request in their srun.
+local function filter_step(cli, items, held)
+    local ours, others = divide(items)
+    local gpus, is_own_word = gpus_of_step(cli, ours)
+    if is_own_word and (gpus or 0) > held.gpus then
+        refusal.raise("this job has a fraction of %s GPU(s) on each node, so its steps cannot have %s; ask for fewer",
+            held.gpus, gpus)
+    end
+    gpus = math.min(gpus or held.gpus, held.gpus)
+    local shards = held.shards
+    if tres.has_fraction(cli.gres) then
+        local wanted = request.parse(items)
+        shards, gpus = step.shards(wanted, held), wanted.gpus
+    end
+    local gres = with_others(tres.bare("shard", nil, shards * gpus), others)
+    gres = (gpus == 0 or cli.gres == "none") and "none" or gres
+    if cli_options.name_gpus(cli) then
+        local job = cli_options.as_job(cli)
+        job.num_tasks = job.ntasks_per_tres and job.ntasks_per_tres * gpus * (job.min_nodes or 1)
+        srun_options.replace(cli, job, gres, gpus, true)
+    end
+    several_gpus.drop_inherited_shards(cli)
+    cli.gres = gres
 end
 
 -- A step cannot name a model whose GPUs have other types now. It needs no type: its job has chosen.
@@ -131,18 +167,27 @@ local function filter_whole_gpus(cli)
     end
 end
 
-local function filter(cli)
+local function filter(cli, offset)
     -- A component of a heterogeneous job inherits the comment of the one before.
     local comment, key = carrier.take(cli.comment)
     if key then
         cli.comment = comment
     end
-    if tres.has_fraction(cli.gres) then
-        return filter_fraction(cli)
-    end
-    if step.job(cli) then
-        step.check_gpus(cli)
-        if several_gpus.IS_PER_TASK then
+    local items, has_fraction = tres.split(given(cli, "gres")), tres.has_fraction(cli.gres)
+    if not step.job(cli) and has_fraction then
+        return filter_job(cli)
+    elseif step.job(cli) then
+        local is_slurms_own = has_fraction and only_shards(items)
+        local needs_job = cli_options.name_gpus(cli) or (#divide(items) > 0 and not is_slurms_own)
+        local held = needs_job and step.fraction(cli, offset)
+        if held then
+            return filter_step(cli, items, held)
+        elseif needs_job and has_fraction then
+            refusal.raise("job %s holds no fraction, so its steps cannot ask for one; drop srun's --gres",
+                step.job(cli))
+        elseif has_fraction then
+            return settings.multiple_sharing and several_gpus.drop_inherited_shards(cli)
+        elseif several_gpus.IS_PER_TASK then
             several_gpus.inherit_shards(cli)
         end
     end
@@ -152,10 +197,8 @@ local function filter(cli)
 end
 
 -- Returns notes for the user.
-return function(cli)
-    local notes = typos(cli.gres)
-    for _, note in ipairs(filter(cli) or {}) do
-        notes[#notes + 1] = note
-    end
+return function(cli, offset)
+    local notes = typos(cli)
+    filter(cli, offset)
     return notes
 end

@@ -13,7 +13,8 @@ return function(directory, rules)
     rules = rules or {}
 
     local function is_fraction(job)
-        return guard.mentions_fraction(job.tres_per_node, job.tres_per_job, job.tres_per_task, job.tres_per_socket)
+        return guard.mentions_fraction(job.tres_per_node, job.tres_per_job, job.tres_per_task, job.tres_per_socket,
+            (job.comment or ""):match("slurm%-fraction%(beside=.*"))
     end
 
     local function view_submission(job)

@@ -10,26 +10,6 @@ local refuse = refusal.raise
 local options = {}
 
 local LONGEST_LIST = 2048
-local SEVERAL_GPUS = "--gres=gpu:N," .. settings.memory_name .. ":SIZE, which gives SIZE on each of N GPUs per node"
-
--- The options that have no translation, by their names on the command line, each with what to use instead.
--- They also reach a job's steps as variables, which nothing can take back.
-options.INSTEAD = {
-    {"mem-per-gpu", "--mem, which is the host memory on each node"},
-    {"cpus-per-gpu", "--cpus-per-task"},
-    {"ntasks-per-gpu", "--ntasks-per-node; a node's tasks share its fraction"},
-    {"gpus-per-task", SEVERAL_GPUS},
-    {"gpus-per-socket", SEVERAL_GPUS},
-    {"gpu-freq", "a whole GPU, since its clock is shared"},
-}
-
-function options.refuse(option)
-    for _, entry in ipairs(options.INSTEAD) do
-        if entry[1] == option then
-            refuse("--%s cannot be combined with a fraction; use " .. entry[2], option)
-        end
-    end
-end
 
 local function names_gpu(list)
     return list ~= nil and list:find("%f[%w_]gpu%f[^%w_]") ~= nil
@@ -73,14 +53,9 @@ function options.check_cron(is_cron)
 end
 
 function options.check(job)
-    if names_gpu(job.mem_per_tres) then
-        options.refuse("mem-per-gpu")
-    elseif names_gpu(job.cpus_per_tres) then
-        options.refuse("cpus-per-gpu")
-    elseif shape.given16(job.ntasks_per_tres) then
-        options.refuse("ntasks-per-gpu")
-    elseif names_gpu(job.tres_freq) then
-        options.refuse("gpu-freq")
+    if names_gpu(job.tres_freq) then
+        refuse("--gpu-freq cannot be combined with a fraction, since the GPU's clock is shared; drop it, or use "
+            .. "--gres=gpu:1")
     elseif job.shared == 0 then
         refuse("--exclusive would take the node's GPUs whole; drop it, or use --gres=gpu:1 instead of a fraction")
     end
@@ -88,7 +63,7 @@ function options.check(job)
 end
 
 -- --gpus counts over the whole job, and a fraction is per node. Returns the item that says the same per node.
-function options.spread_gpus(item, nodes)
+local function spread_gpus(item, nodes)
     local gres_type, count = tres.type_and_count(item)
     if not (count and nodes and count % nodes == 0) then
         refuse("--gpus=%s does not say how many GPUs each node has; use --nodes with --gpus-per-node", item.value)
@@ -97,7 +72,8 @@ function options.spread_gpus(item, nodes)
 end
 
 -- Clients such as submitit may name the same GPUs twice, in --gres and in --gpus-per-node, and the model only once.
-function options.add(items, new)
+function options.add(items, new, field)
+    new.field = field
     for index, item in ipairs(items) do
         if new.name == "gpu" and item.name == "gpu" and item.field ~= new.field then
             local model, count = tres.type_and_count(item)
@@ -139,10 +115,19 @@ local function to_per_node(item, field, job, counts)
         return shards_per_node(item, field, job, counts)
     elseif item.name ~= "gpu" then
         refuse("%s is given per %s, but a fraction is per node; put it in --gres", item.bare, field:sub(10))
-    elseif field ~= "tres_per_job" then
-        options.refuse("gpus-per-" .. field:sub(10))
+    elseif field == "tres_per_job" then
+        return spread_gpus(item, counts.nodes)
     end
-    return options.spread_gpus(item, counts.nodes)
+    local gres_type, count = tres.type_and_count(item)
+    local times = counts.per_node
+    if field == "tres_per_socket" then
+        times = shape.given16(job.sockets_per_node)
+    end
+    if not (count and times) then
+        refuse("--gpus-per-%s does not say how many GPUs each node has; add %s", field:sub(10),
+            field == "tres_per_task" and "--ntasks-per-node" or "--sockets-per-node")
+    end
+    return tres.parse(tres.bare("gpu", gres_type, count * times))
 end
 
 -- All of a job's fraction and GPU items as items per node, and what remains of each other field.
@@ -158,8 +143,7 @@ function options.gather(job, per_node, counts)
         for _, item in ipairs(tres.split(list)) do
             if field == "tres_per_node" or tres.is_fraction(item) or item.name == "gpu" then
                 for _, translated in ipairs({to_per_node(item, field, job, counts)}) do
-                    translated.field = field
-                    options.add(items, translated)
+                    options.add(items, translated, field)
                 end
             else
                 table.insert(rest[field], item)

@@ -79,7 +79,7 @@ function record.parse(job)
     return {
         mode = keys.mode or "timeslice", shards = shards, limit = math.max(shards, limit),
         ceiling = limit > shards or nil, weight = keys.weight, model = keys.model,
-        gpus = tonumber(keys.per_node or "") or 1,
+        gpus = tonumber(keys.per_node or "") or 1, total_gpus = tonumber(keys.gpus or "") or 1,
     }
 end
 

@@ -8,7 +8,6 @@ local cli_options = use("cli_options")
 local refusal = use("refusal")
 local settings = use("settings")
 local shape = use("shape")
-local sizes = use("sizes")
 local step = use("step")
 local tres = use("tres")
 
@@ -121,7 +120,7 @@ end
 function several_gpus.drop_inherited(job)
     local inherited = IS_PER_TASK and job.script and job.environment.SLURM_TRES_PER_TASK
     if inherited and tres.has_fraction(inherited) then
-        job.environment.SLURM_TRES_PER_TASK = tres.without_shards(inherited)
+        job.environment.SLURM_TRES_PER_TASK = tres.without(inherited, "shard")
     end
 end
 
@@ -138,7 +137,7 @@ end
 function several_gpus.drop_inherited_shards(cli)
     local per_task = given(cli, "tres-per-task")
     if per_task and per_task == os.getenv("SLURM_TRES_PER_TASK") and tres.has_fraction(per_task) then
-        cli["tres-per-task"] = tres.without_shards(per_task)
+        cli["tres-per-task"] = tres.without(per_task, "shard")
     end
 end
 
@@ -165,16 +164,6 @@ function several_gpus.inherit_shards(cli)
             cli.gres = "shard:" .. shards
         end
     end
-end
-
--- Slurm fills a step's shards GPU by GPU, so to reach every GPU it must ask for all.
-function several_gpus.all_shards(cli, wanted)
-    local shards = step.job_variable(cli, "SLURM_SHARDS_ON_NODE")
-    if not shards and wanted.size.share then
-        refuse("%s: a step on several GPUs needs the job's size; give it with %s", wanted.said.size,
-            settings.memory_name)
-    end
-    return tres.bare("shard", nil, tonumber(shards or "") or wanted.gpus * sizes.in_shards(wanted.size))
 end
 
 return several_gpus

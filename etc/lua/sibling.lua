@@ -19,9 +19,9 @@ return function(job, part_list)
         return
     end
     local request = tres.join(record.items(job, shard, shape.given(job.min_nodes)))
-    local others = tres.without_shards(job.tres_per_node)
+    local others = tres.without(job.tres_per_node, "shard")
     job.tres_per_node = others == "" and request or request .. "," .. others
-    job.tres_per_task = tres.without_shards(job.tres_per_task)
+    job.tres_per_task = tres.without(job.tres_per_task, "shard")
     job.tres_per_socket = job.tres_per_socket:gsub(",?sf1/[^,]*$", "")
     hold.lift(job)
     -- It excludes nodes of its own cluster, and Slurm would refuse their names here.

@@ -1,10 +1,10 @@
--- A step in a job, and what it may ask for.
+-- A step in a fraction: what it may ask for, and the shards that stand for that.
 local use = ...
 local cli_options = use("cli_options")
+local record = use("record")
 local refusal = use("refusal")
 local settings = use("settings")
 local sizes = use("sizes")
-local tres = use("tres")
 
 local given, refuse = cli_options.given, refusal.raise
 local step = {}
@@ -21,10 +21,37 @@ function step.job_variable(cli, name)
     return is_own and os.getenv(name) or nil
 end
 
-local job_variable = step.job_variable
+local function ask_slurmctld(job_id)
+    local squeue = io.popen([["$(dirname "$(readlink /proc/$PPID/exe)")/squeue" 2>/dev/null --local --noheader ]]
+        .. "--Format=NumNodes:20,tres-per-socket:2000 --jobs=" .. job_id)
+    local nodes, request = squeue:read("*a"):match("^(%d+)%S*%s+(%S*sf1/%S*)")
+    squeue:close()
+    local found = nodes and record.parse({tres_per_socket = request})
+    return found and {mode = found.mode, shards = found.shards, limit = found.limit,
+        gpus = math.ceil(found.total_gpus / tonumber(nodes))}
+end
 
--- An amount in MiB. A share is unknown, and so nil, where GPUs differ in size.
-local function in_mib(amount)
+-- The job's `mode`, and its `shards`, `limit` and `gpus` on a node. Nil if it is no fraction. `offset` is srun's
+-- heterogeneous group. Only where the variables cannot tell is slurmctld asked.
+function step.fraction(cli, offset)
+    local mib = tonumber(step.job_variable(cli, "SLURM_FRACTION_REQUEST_MIB") or "")
+    if mib then
+        local shards, held = mib / settings.shard_mib, tonumber(os.getenv("SLURM_SHARDS_ON_NODE") or "")
+        return {
+            mode = os.getenv("SLURM_FRACTION_MODE"), shards = shards, gpus = math.ceil((held or shards) / shards),
+            limit = tonumber(os.getenv("SLURM_FRACTION_LIMIT_MIB")) / settings.shard_mib,
+        }
+    end
+    local job_id, is_het = step.job(cli), os.getenv("SLURM_HET_SIZE")
+    local has_whole_gpus = job_id == os.getenv("SLURM_JOB_ID") and os.getenv("SLURM_JOB_GPUS")
+        and not (is_het or os.getenv("SLURM_SHARDS_ON_NODE"))
+    if job_id:find("^%d+$") and not has_whole_gpus then
+        return ask_slurmctld(is_het and string.format("%s+%.0f", job_id, offset) or job_id)
+    end
+end
+
+-- An amount in shards. A share is unknown, and so nil, where GPUs differ in size.
+local function in_shards(amount)
     local gpu_shards
     for _, kind in ipairs(amount.share and settings.kinds or {}) do
         for _, group in ipairs(kind.gpus) do
@@ -34,43 +61,23 @@ local function in_mib(amount)
             gpu_shards = group.shards > 0 and group.shards or gpu_shards
         end
     end
-    return sizes.in_shards(amount, gpu_shards) * settings.shard_mib
+    return sizes.in_shards(amount, gpu_shards)
 end
 
--- Limits belong to the job, so a step that names one must be told what it really gets.
-function step.notes(cli, wanted)
+-- The shards of a step that names a size. Steps wait for each other until their sizes fit into the job's.
+function step.shards(wanted, job)
     local said = wanted.said
-    local limit = tonumber(job_variable(cli, "SLURM_FRACTION_LIMIT_MIB") or "")
-    local own = tonumber(job_variable(cli, "SLURM_FRACTION_REQUEST_MIB") or "")
-    local mode = job_variable(cli, "SLURM_FRACTION_MODE")
-    if mode and said.mode and wanted.mode ~= mode then
-        refuse("%s: this job runs in mode:%s, and so do its steps; drop the mode", said.mode, mode)
-    elseif not limit then
-        return
+    if said.mode and wanted.mode ~= job.mode then
+        refuse("%s: this job runs in mode:%s, and so do its steps; drop the mode", said.mode, job.mode)
     end
     for _, key in ipairs({"size", "ceiling"}) do
-        if wanted[key] and (in_mib(wanted[key]) or 0) > limit then
-            refuse("%s: this job has only %s; ask for no more, or submit a larger job", said[key], sizes.format(limit))
+        if wanted[key] and (in_shards(wanted[key]) or 0) > job.limit then
+            refuse("%s: this job has only %s; ask for no more, or submit a larger job", said[key],
+                sizes.format_shards(job.limit))
         end
     end
-    if (in_mib(wanted.size) or own) ~= own then
-        return {refusal.message("%s: a step has no limit of its own, and shares the job's %s", said.size,
-            sizes.format(limit))}
-    end
-end
-
--- Scripts that were written for whole GPUs often repeat the request in their srun. gpu:0 asks for none.
-function step.check_gpus(cli)
-    local names_gpu = false
-    for _, item in ipairs(tres.split(cli.gres)) do
-        names_gpu = names_gpu or (item.name == "gpu" and select(2, tres.type_and_count(item)) ~= 0)
-    end
-    for _, name in ipairs(cli_options.GPU_COUNTS) do
-        names_gpu = names_gpu or given(cli, name)
-    end
-    if names_gpu and job_variable(cli, "SLURM_FRACTION_LEVEL") then
-        refuse("this job has a fraction, so its steps cannot ask for whole GPUs; drop srun's GPU options")
-    end
+    -- Slurm fills a step's shards GPU by GPU, so to reach several it must take all of each.
+    return wanted.gpus > 1 and job.shards or math.max(1, math.min(in_shards(wanted.size) or job.shards, job.shards))
 end
 
 return step

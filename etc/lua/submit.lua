@@ -4,6 +4,7 @@ local apart = use("apart")
 local carrier = use("carrier")
 local hold = use("hold")
 local options = use("options")
+local per_gpu = use("per_gpu")
 local placement = use("placement")
 local reach = use("reach")
 local record = use("record")
@@ -36,6 +37,8 @@ end
 local function submit_fraction(job, part_list, per_node, from_srun)
     options.check_cron(job.cron_job)
     local scope, partition_note = options.shared_scope(job, part_list)
+    per_gpu.check_component(job)
+    per_gpu.settle_shape(job, per_node, scope.nodes)
     local counts = shape.of(job, scope.nodes)
     local items, rest = options.gather(job, per_node, counts)
     local fraction
@@ -45,10 +48,11 @@ local function submit_fraction(job, part_list, per_node, from_srun)
     several_gpus.check(fraction)
     placement.place(fraction, scope, counts.max_nodes or math.huge)
 
+    local nodes = counts.nodes or counts.min_nodes or 1
+    per_gpu.apply(job, fraction.gpus, nodes, (scope.partitions or {})[1])
     local notes = write_shards(job, fraction, rest, counts)
     notes[#notes + 1] = partition_note
     reach.exclude(job, fraction.excluded)
-    local nodes = counts.nodes or counts.min_nodes or 1
     record.attach(job, fraction, nodes)
     if fraction.partial and not fraction.model and (job.features or job.prefer) then
         notes[#notes + 1] = refusal.message("this job is kept to one GPU type; if your constraint means "

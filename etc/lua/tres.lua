@@ -56,10 +56,10 @@ function tres.join(items, form)
     return table.concat(texts, ",")
 end
 
-function tres.without_shards(list)
+function tres.without(list, name)
     local kept = {}
     for _, item in ipairs(tres.split(list)) do
-        kept[#kept + 1] = item.name ~= "shard" and item or nil
+        kept[#kept + 1] = item.name ~= name and item or nil
     end
     return tres.join(kept)
 end

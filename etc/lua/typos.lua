@@ -8,7 +8,14 @@ local tres = use("tres")
 
 local function hint(item)
     local name, value = item.name, item.value
-    if name == "gpu" then
+    local model, size = value:match("^([^:]+):([%d.]+[GgMm]i?[Bb]?)$")
+    if name == "gpu" and model and not settings.gres_names[model] then
+        return refusal.message("%s: gpu counts whole GPUs; for a part of one, write --gres=gpu:%s:1,%s:%s", item.bare,
+            model, settings.memory_name, size)
+    elseif name == "mps" and not settings.gres_types.mps then
+        return refusal.message("%s: this cluster has fractions instead; write --gres=gpu_frac:%s%,mode:sm", item.bare,
+            value:match("%d+$") or "25")
+    elseif name == "gpu" then
         if value:find("^%d+[GgMm]$") or value:find("^0?%.%d+$") or settings.gres_names[value:match("^(.-):")] then
             return refusal.message("%s: gpu counts whole GPUs; for a part of one, write %s:20G or gpu_frac:25",
                 item.bare, settings.memory_name)
@@ -19,9 +26,11 @@ local function hint(item)
     end
 end
 
-return function(list)
+return function(cli)
     local hints = {}
-    for _, item in ipairs(tres.split(list)) do
+    local share = (cli.gpus or ""):match("0?%.%d+$")
+    hints[1] = share and refusal.message("--gpus=%s: that counts whole GPUs; write --gres=gpu_frac:%s", cli.gpus, share)
+    for _, item in ipairs(tres.split(cli.gres)) do
         hints[#hints + 1] = hint(item)
     end
     return hints

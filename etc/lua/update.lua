@@ -9,11 +9,13 @@ local placement = use("placement")
 local reach = use("reach")
 local record = use("record")
 local refuse = use("refusal").raise
+local request = use("request")
 local settings = use("settings")
 local shape = use("shape")
 local tres = use("tres")
 local whole_gpu = use("whole_gpu")
 
+local SIZES = {gpu_mem = true, vram = true, gpu_frac = true, shard = true}
 local RESUBMIT = "; cancel it and submit it again"
 
 -- This code runs inside slurmctld, so SlurmUser is the owner of this process.
@@ -58,18 +60,67 @@ local function check_admin(change)
     end
 end
 
-local function check_gres(change, job)
-    for _, field in ipairs(tres.FIELDS) do
+local function check_gres(change, job, is_resize)
+    for _, field in ipairs(is_resize and {"tres_per_job"} or tres.FIELDS) do
         local new = change[field]
         local holds_request = field == "tres_per_socket" or shard_item(job[field])
         if new and new ~= job[field] and (holds_request or tres.has_fraction(new, "gpu")) then
-            refuse("the GRES of a fractional job cannot be changed" .. RESUBMIT)
+            refuse("of a fraction's GRES only the size can be changed, while it waits, as with Gres=%s:30G; for more"
+                .. RESUBMIT:gsub(";", ","), settings.memory_name)
         end
     end
     if change.mem_per_tres or change.cpus_per_tres or shape.given16(change.ntasks_per_tres) or change.shared == 0 then
         refuse("options per GPU and whole nodes do not apply to a fractional job" .. RESUBMIT .. " with whole GPUs")
     end
     options.check_specialized(change.core_spec or change.thread_spec)
+end
+
+local function size_in(change)
+    local found = {}
+    for _, field in ipairs(tres.FIELDS) do
+        for _, item in ipairs(tres.split(change[field])) do
+            found[#found + 1] = (tres.is_fraction(item) or item.name == "gpu") and item or nil
+        end
+    end
+    return #found == 1 and SIZES[found[1].name] and tres.is_fraction(found[1]) and found[1]
+end
+
+-- Gives a waiting fraction another size, and leaves the rest of its request as it is. Slurm passes the result
+-- through here again for each further task of an array.
+local function resize(change, job, part_list, shards, size)
+    local items = {size}
+    for _, item in ipairs(record.items(job, shards, job.min_nodes)) do
+        items[#items + 1] = not SIZES[item.name] and item or nil
+    end
+    if size.name == "shard" then
+        items[1] = tres.parse(tres.bare("shard", nil, select(2, tres.type_and_count(size)) or 0))
+    end
+    local old, fraction = record.parse(job), request.parse(items)
+    if fraction.mode ~= old.mode then
+        refuse("a waiting fraction can get another size, but not another mode" .. RESUBMIT)
+    end
+    placement.place(fraction, reach.scope({partition = change.partition or job.partition}, part_list), math.huge)
+    local gres_type = tres.type_and_count(shards) or false
+    local before = settings.planner and reach.lacking(placement.need(old))
+        or reach.excluded(gres_type, placement.need(old))
+    -- The job's present exclusions cannot be read from here, and new ones would replace them.
+    if not change.exc_nodes and fraction.excluded ~= before then
+        refuse("%s suits other nodes than the present size; add ExcNodeList= with the nodes that you exclude, if any",
+            size.bare)
+    end
+    local item = tres.item("shard", settings.planner and gres_type or fraction.gres_type, fraction.shards)
+    for _, field in ipairs({"tres_per_node", "tres_per_task"}) do
+        local others = tres.without(job[field], "shard")
+        if shard_item(job[field]) then
+            change[field] = others == "" and item.text or item.text .. "," .. others
+        elseif change[field] then
+            change[field] = others
+        end
+    end
+    local updated = {tres_per_socket = job.tres_per_socket}
+    record.attach(updated, fraction, old.total_gpus / fraction.gpus)
+    change.tres_per_socket = updated.tres_per_socket
+    return placement.need(fraction)
 end
 
 local function changes_nodes(change)
@@ -81,8 +132,9 @@ local function changes_tasks(change)
 end
 
 local function update_fraction(change, job, part_list, shards, per_task)
-    check_gres(change, job)
     local is_pending = job.job_state % 256 == 0
+    local size = is_pending and size_in(change)
+    check_gres(change, job, size)
     if per_task and (changes_tasks(change) or (is_pending and changes_nodes(change))) then
         refuse("this fraction is tied to the job's counts of nodes and tasks" .. RESUBMIT)
     end
@@ -91,6 +143,9 @@ local function update_fraction(change, job, part_list, shards, per_task)
     end
     cluster.follow(part_list)
     local need = placement.need(record.parse(job))
+    if size then
+        need = resize(change, job, part_list, shards, size)
+    end
     if settings.planner then
         if is_pending and (change.req_nodes or changes_nodes(change)) then
             refuse("the planner chooses this job's nodes" .. RESUBMIT)
@@ -99,7 +154,7 @@ local function update_fraction(change, job, part_list, shards, per_task)
         end
         return change.exc_nodes and reach.exclude(change, reach.lacking(need))
     end
-    local gres_type = tres.type_and_count(shards) or false
+    local gres_type = tres.type_and_count(size and shards_of(change) or shards) or false
     if change.exc_nodes then
         reach.exclude(change, reach.excluded(gres_type, need))
     end
@@ -135,10 +190,13 @@ local function update_other(change, job, part_list)
 end
 
 return function(change, job, part_list, uid)
-    if uid == 0 or uid == SLURM_UID then
-        return check_admin(change)
-    end
     local shards, per_task = shards_of(job)
+    if uid == 0 or uid == SLURM_UID then
+        local size = shards and size_in(change)
+        if not (size and size.name ~= "shard" and job.job_state % 256 == 0) then
+            return check_admin(change)
+        end
+    end
     if shards then
         update_fraction(change, job, part_list, shards, per_task)
     else

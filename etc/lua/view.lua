@@ -4,6 +4,7 @@ local use = ...
 local carrier = use("carrier")
 local cli_options = use("cli_options")
 local options = use("options")
+local per_gpu = use("per_gpu")
 local record = use("record")
 local request = use("request")
 local settings = use("settings")
@@ -13,10 +14,9 @@ local tres = use("tres")
 
 local view = {}
 
--- What a rule sets for each GPU does not apply to a fraction, just as DefMemPerGPU does not.
+-- A rule cannot set these for a fraction: its clock is shared, and srun could not be rid of the rest.
 local PER_GPU = {}
-for name in ([[mem_per_tres cpus_per_tres ntasks_per_tres ntasks_per_gpu tres_freq tres_bind mem-per-gpu cpus-per-gpu
-    ntasks-per-gpu gpu-freq gpu-bind]]):gmatch("%S+") do
+for name in ("tres_freq mem-per-gpu cpus-per-gpu ntasks-per-gpu gpu-freq gpu-bind"):gmatch("%S+") do
     PER_GPU[name] = true
 end
 
@@ -125,7 +125,12 @@ function view.submission(job, knows_shards)
             shown[field] = job[field] or false
         end
         if shown.tres_per_job or shown.tres_per_task or shown.tres_per_socket then
-            local ok, gathered, rest = pcall(options.gather, job, per_node, shape.of(job))
+            -- On a copy, since the rule may yet change the counts.
+            local draft = setmetatable({}, {__index = job})
+            local ok, gathered, rest = pcall(function()
+                per_gpu.settle_shape(draft, per_node)
+                return options.gather(draft, per_node, shape.of(draft))
+            end)
             for _, field in ipairs(ok and tres.FIELDS or {}) do
                 items, shown[field] = gathered, text_of(rest[field])
             end

@@ -150,7 +150,10 @@ class Enforcer:
         self._end_early_processes(job, self._caps.apply(job))
         mps, gpus = self._node.mps.environment(job), self._node.gpus
         self._node.directory(job.id).write(
-            ENV, environment.lines(job, mps, self._node.paths.socket, gpus.devices(), gpus.files())
+            ENV,
+            environment.lines(
+                job, mps, self._node.paths.socket, gpus.devices(), gpus.files(), gpus.driver_version()
+            ),
         )
         job.enter(Phase.LIMITED)
 

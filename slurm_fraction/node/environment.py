@@ -8,6 +8,7 @@ from pathlib import Path
 from slurm_fraction.core.request import Level
 from slurm_fraction.core.sizes import MIB
 from slurm_fraction.node.entry import Layout, LedgerEntry
+from slurm_fraction.nvidia.mps_features import needs_shm
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.slurm.node import GpuFile
 
@@ -28,6 +29,7 @@ def lines(
     socket: Path,
     devices: Sequence[Device],
     files: Sequence[GpuFile],
+    driver: str,
 ) -> Iterator[str]:
     """`devices` are the node's GPUs that answer, in NVML's order, and `files` are those that Slurm has."""
     variables = {
@@ -43,6 +45,9 @@ def lines(
     yield from (f"unset {name}" for name in _INHERITED if name not in variables)
     yield from (f"export {name}={value}" for name, value in variables.items())
     yield from (f"default {name} {value}" for name, value in _framework_defaults(job).items())
+    contained = {**mps, "SLURM_FRACTION_SHARE": variables["SLURM_FRACTION_SHARE"]}
+    yield from (f"contain {name} {value}" for name, value in contained.items())
+    yield f"bind {socket.parent}" + (",/dev/shm" if needs_shm(driver) else "")
     yield from _gpus(job, devices, files)
 
 

@@ -10,6 +10,8 @@ from slurm_fraction.nvidia.mps2 import Mps2
 from slurm_fraction.nvidia.mps3 import Mps3
 
 FEWEST_CLIENTS = 48
+#: Before it, an MPS client opens a file that its server has made in /dev/shm.
+FIRST_DRIVER_WITHOUT_SHM = 575
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class MpsFeatures:
 def max_clients(driver_version: str) -> int:
     """How many CUDA contexts an MPS server takes on one GPU."""
     return 60 if int(driver_version.partition(".")[0]) >= 580 else FEWEST_CLIENTS
+
+
+def needs_shm(driver_version: str) -> bool:
+    return int(driver_version.partition(".")[0]) < FIRST_DRIVER_WITHOUT_SHM
 
 
 def probe_mps(scratch: Path, uuid: str) -> MpsFeatures:

@@ -24,6 +24,7 @@ from slurm_fraction.site import (
     lua_settings,
     manifest,
     private_dirs,
+    pyxis,
     shell_hooks,
     templates,
 )
@@ -116,10 +117,13 @@ def installation(
     )
     files = {
         CONFIG_NAME: _config_text(config_path, found.measured),
+        pyxis.MOUNTS: pyxis.mounts(config, install),
         **_service_files(config, conf),
         **{f"lua/{name}": text for name, text in _lua_library().items()},
         "lua/settings.lua": lua_settings.render(config, found.inventory),
     }
+    if pyxis.is_used(conf):
+        notes.append(f"pyxis steps fail until every node has our mounts: {pyxis.remedy(install)}.")
     lua_scripts = _enter_lua(editor, conf, files, notes)
     earlier = Manifest.read(install)
     present = earlier.files if earlier else ()
@@ -173,7 +177,7 @@ def _conf_changes(conf: SlurmConf, texts: Mapping[Path, str]) -> list[Change]:
 
 
 def _shipped(name: str) -> Path:
-    return resources.shipped(name if "/" in name else f"etc/{name}")
+    return resources.shipped(name if ".d/" in name else f"etc/{name}")
 
 
 def _lua_library() -> dict[str, str]:

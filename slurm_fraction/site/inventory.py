@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from slurm_fraction.core.request import Mode
 
@@ -42,3 +43,5 @@ class Inventory:
     gres_types: tuple[str, ...] = ()
     #: Whether whole-GPU jobs are kept off the nodes that have shards.
     apart: bool = False
+    #: `DefCpuPerGPU` and `DefMemPerGPU` as `cpus` and `mib`, by partition. The cluster's own are under "".
+    gpu_defaults: Mapping[str, Mapping[str, int]] = field(default_factory=dict)

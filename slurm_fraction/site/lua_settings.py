@@ -101,6 +101,8 @@ def _settings(config: Config, inventory: Inventory) -> dict[str, object]:
         "memory_name": "gpu_mem" if "gpu_mem" in ours else "vram",
         "multiple_sharing": inventory.multiple_sharing,
         "apart": inventory.apart,
+        "gpu_defaults": inventory.gpu_defaults.get("", {}),
+        "partition_defaults": {name: found for name, found in inventory.gpu_defaults.items() if name},
         "node_count": len(inventory.nodes),
         "models": _set(gpu.model.lower() for gpu in gpus if gpu.shards),
         "types": _types(gpus),

@@ -12,6 +12,7 @@ import yaml
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.nvidia.mps_features import FIRST_DRIVER_WITHOUT_SHM
 from slurm_fraction.site import survey
 from slurm_fraction.slurm.conf import SlurmConf, read_text
 from slurm_fraction.slurm.conf_syntax import items
@@ -21,8 +22,6 @@ SHM_REMEDY = (
     "leave /dev/shm out of `Dirs=` in job_container.conf (`dirs` in namespace.yaml), as in `Dirs=/tmp`, or "
     "use driver 575 or later and state it with `driver` in fraction.yaml"
 )
-#: Before it, an MPS client opens a file that its server has made in /dev/shm.
-_FIRST_DRIVER_WITHOUT_SHM = 575
 
 
 def _dirs(options: dict[str, Any]) -> str | None:
@@ -74,11 +73,11 @@ def hidden_shm(
         node
         for node, paths in _private(conf, nodes).items()
         if any(map(Path("/dev/shm").is_relative_to, paths))
-        and (loaded or groups[node].driver or 0) < _FIRST_DRIVER_WITHOUT_SHM
+        and (loaded or groups[node].driver or 0) < FIRST_DRIVER_WITHOUT_SHM
     ]
     if not cut_off:
         return None
     return (
         f"on {hostlist.fold(cut_off)} each job gets its own /dev/shm, where a driver before "
-        f"{_FIRST_DRIVER_WITHOUT_SHM} cannot reach the job's MPS server"
+        f"{FIRST_DRIVER_WITHOUT_SHM} cannot reach the job's MPS server"
     )

@@ -19,7 +19,7 @@ OURS = {
     "TaskProlog": "task_prolog",
 }
 #: All that those run too, which must therefore be there first.
-SCRIPTS = ("ask_agent", *OURS.values())
+SCRIPTS = ("ask_agent", "bin/nvidia-cuda-mps-control", *OURS.values())
 
 
 def chain_name(key: str) -> str:

@@ -172,8 +172,17 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
     others = tuple(
         name for name in items(conf.get("GresTypes") or "") if name not in ("gpu", "shard", *GRES_NAMES)
     )
-    inventory = Inventory(nodes, several, release, foreign, others, apart)
+    inventory = Inventory(nodes, several, release, foreign, others, apart, _gpu_defaults(conf))
     return Survey(inventory, slots, sizes.measured)
+
+
+def _gpu_defaults(conf: SlurmConf) -> dict[str, dict[str, int]]:
+    found: dict[str, dict[str, int]] = {}
+    for name, get in (("", conf.get), *((name, record.get) for name, record in conf.partitions.items())):
+        for key, setting in (("cpus", "DefCpuPerGPU"), ("mib", "DefMemPerGPU")):
+            if (value := get(setting) or "").isdecimal() and int(value):
+                found.setdefault(name, {})[key] = int(value)
+    return found
 
 
 class _Sizes:

@@ -28,6 +28,12 @@ def usable(slurm: SlurmClient, *options: str) -> Mapping[str, Partition] | None:
     return {name.rstrip("*"): Partition(name.endswith("*"), state == "up") for name, state in rows}
 
 
+def qos(slurm: SlurmClient) -> dict[str, str]:
+    """Each partition's own QOS."""
+    found = map(pairs, slurm.run("scontrol", "--oneliner", "show", "partition").splitlines())
+    return {values["PartitionName"]: values["QoS"] for values in found if "QoS" in values}
+
+
 def closed(slurm: SlurmClient) -> frozenset[str]:
     """The partitions that start no jobs, hidden ones too."""
     found = pyslurm_adapter.closed_partitions(slurm)

@@ -7,8 +7,10 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
 #: Prints "0 3" in a job that may hold 3G but not 6G.
 TRY_LIMIT = """#!/bin/sh
@@ -45,10 +47,33 @@ if __name__ == "__main__":
         print(client.submit(subprocess.getoutput, f"echo $SLURM_JOB_ID $({sys.argv[1]})").result())
 """
 
+#: The line from the user's guide goes in at LINE.
+PARSL = """
+import sys
+from parsl.providers import SlurmProvider
+
+provider = SlurmProvider(LINE, init_blocks=0)
+provider.script_dir = "."
+print(provider.submit(sys.argv[1] + " >$SLURM_JOB_ID.said", 1))
+"""
+
+BATCHSPAWNER = """
+import subprocess, sys
+from batchspawner import SlurmSpawner
+from batchspawner.batchspawner import format_template
+from traitlets.config import Config
+
+c = Config()
+LINE
+values = {"homedir": ".", "keepvars": "PATH", "srun": "srun", "cmd": sys.argv[1] + " >$SLURM_JOB_ID.said"}
+script = format_template(SlurmSpawner().batch_script, gres=SlurmSpawner(config=c).req_gres, **values)
+subprocess.run(["sbatch", "--parsable"], input=script, text=True, check=True)
+"""
+
 SNAKEFILE = """
 rule limited:
     output: "limited.txt"
-    resources: gres="gpu_mem:timeslice:4G", slurm_partition="gpu", runtime=10, mem_mb=2000
+    resources: gres="gpu_mem:timeslice:4G", slurm_partition="gpu", runtime=10, mem_mb=2000, tasks=1
     shell: "echo $SLURM_JOB_ID $({config[probe]}) > {output}"
 """
 
@@ -81,6 +106,41 @@ def test_a_python_client_runs_a_limited_job(cluster, module, program):
         cluster,
         cluster.out(sys.executable, script, cluster.work / "try-limit", user=cluster.admin, timeout=280),
     )
+
+
+def line_for(client):
+    guide = (Path(__file__).parents[2] / "docs/user-guide.md").read_text()
+    return re.search(rf"(?m)^\| {client} \| `([^`]*)`", guide)[1].replace("20G", "4G")
+
+
+@pytest.mark.parametrize(
+    ("client", "module", "program"),
+    [("Parsl", "parsl", PARSL), ("JupyterHub's batchspawner", "batchspawner", BATCHSPAWNER)],
+    ids=["parsl", "batchspawner"],
+)
+def test_the_guides_line_gives_a_limited_job(cluster, client, module, program):
+    require(module)
+    script = cluster.write(f"use_{module}.py", program.replace("LINE", line_for(client)))
+    job = cluster.out(sys.executable, script, cluster.work / "try-limit", user=cluster.admin).split()[-1]
+    cluster.wait_ended(job)
+    assert_limited(cluster, f"{job} {(cluster.work / f'{job}.said').read_text()}")
+
+
+def test_the_guides_line_for_nextflow_in_the_header_that_it_writes(cluster):
+    options = line_for("Nextflow").split("'")[1]
+    header = f"#SBATCH --no-requeue\n#SBATCH --signal B:USR2@30\n#SBATCH -t 10\n#SBATCH {options}\n"
+    job = cluster.sbatch(script=f"{header}./try-limit")
+    cluster.wait_ended(job)
+    assert_limited(cluster, f"{job} {cluster.output(job)}")
+
+
+def test_the_guides_line_for_open_ondemand_as_it_calls_sbatch(cluster):
+    cluster.require_login()
+    native = yaml.safe_load(line_for("Open OnDemand"))["native"]
+    script = f"PATH={cluster.sandbox.root}/bin:$PATH ./try-limit"
+    job = cluster.sbatch("--export=NONE", *native, script=script)
+    cluster.wait_ended(job)
+    assert_limited(cluster, f"{job} {cluster.output(job)}")
 
 
 def test_snakemake_runs_a_limited_job(cluster):

@@ -74,3 +74,15 @@ def test_the_offer_keeps_to_the_callers_limit(c):
         assert c.wait_ended(c.sbatch("--gres=gpu_mem:40.25G", script="true")) == "COMPLETED"
     finally:
         c.run(*modify, "MaxTRESPerJob=gres/shard=-1", user=c.admin)
+
+
+def test_a_limit_that_holds_a_job_back_is_given_in_gigabytes(c):
+    modify = ("sacctmgr", "-i", "modify", "qos", "normal", "set")
+    c.run(*modify, "MaxTRESPerUser=gres/shard=80", "Flags=-1", user=c.admin)
+    try:
+        job = c.sbatch("-pgpu", "--gres=gpu_mem:30G")
+        c.wait_for(lambda: c.squeue(job, "Reason") == "QOSMaxGRESPerUser")
+        said = c.out("slurm-fraction", "status", "-j", job)
+    finally:
+        c.run(*modify, "MaxTRESPerUser=gres/shard=-1", user=c.admin)
+    assert "It asks for 30G, and QOS normal allows a user's jobs together 20G. It can never start" in said

@@ -124,7 +124,7 @@ def test_an_owner_cannot_change_a_job_to_or_from_a_fraction(watched_cluster):
     prefix = "gres/" if c.release >= (23, 11) else "gres:"
     fraction, whole = c.sbatch("--hold", "--gres=gpu_mem:2G"), c.sbatch("--hold", "--gres=gpu:1")
     before = request_of(c, fraction), request_of(c, whole)
-    attempts = [(fraction, f"Gres={gres}") for gres in ("gpu:1", "shard:300", "gpu_mem:70G")]
+    attempts = [(fraction, f"Gres={gres}") for gres in ("gpu:1", "mode:sm", "gpu_mem:sm:70G")]
     attempts += [(fraction, f"TresPerJob={prefix}gpu:1"), (fraction, "AdminComment=sf1:mode=sm")]
     attempts += [
         (fraction, "TresPerSocket=sf1/weight/9:0"),

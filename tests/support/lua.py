@@ -21,6 +21,15 @@ OWNER = 424242
 H100_SHARDS, A100_SHARDS = 310, 155
 TIMESLICE, SM = Mode.TIMESLICE, Mode.SM
 
+IN_20G_JOB = {
+    "SLURM_JOB_ID": "7",
+    "SLURM_FRACTION_JOB_ID": "7",
+    "SLURM_FRACTION_LEVEL": "hard",
+    "SLURM_FRACTION_MODE": "timeslice",
+    "SLURM_FRACTION_REQUEST_MIB": "20480",
+    "SLURM_FRACTION_LIMIT_MIB": "20480",
+}
+
 _HOST = Path(__file__).with_name("lua_host.lua")
 _NO_VAL, _NO_VAL16 = 0xFFFFFFFE, 0xFFFE
 _UNSET = {

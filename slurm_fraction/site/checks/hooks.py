@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.site import lua_hooks, prolog_flags, shell_hooks
+from slurm_fraction.site import lua_hooks, prolog_flags, pyxis, shell_hooks
 from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.manifest import Manifest
@@ -142,4 +142,10 @@ def _write_access(status: os.stat_result, trusted: set[int]) -> tuple[str, str] 
     return None
 
 
-CHECKS = (in_place, files, writable)
+def containers(site: Subject) -> Iterator[Finding]:
+    if site.named_install and pyxis.lacks_mounts(site.conf):
+        problem = "pyxis's containers lack our TaskProlog, so every container step on this host fails"
+        yield Finding("pyxis-mounts", "enroot", problem, pyxis.remedy(site.named_install))
+
+
+CHECKS = (in_place, files, containers, writable)

@@ -23,6 +23,7 @@ from slurm_fraction.slurm.partitions import Partition, usable
 from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.usage.status.gpus import Gpu, Site, gpus_of, holders
 from slurm_fraction.usage.status.offers import Room, accepted, rooms
+from slurm_fraction.usage.status.quota import Quotas
 from slurm_fraction.usage.status.waiting import Wait, explain
 
 _HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "COMPLETING")
@@ -73,7 +74,7 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
     if focus.partitions:
         chosen = [job for job in chosen if set(job.partitions) & set(focus.partitions.split(","))]
     pending = (job for job in chosen if job.state == "PENDING")
-    waiting = explain(pending, None if nodes is None else gpus, time.time())
+    waiting = explain(pending, None if nodes is None else gpus, time.time(), Quotas(slurm, site.shard_mib))
 
     partitions = usable(slurm) if gpus else {}
     if partitions is None:

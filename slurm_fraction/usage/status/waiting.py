@@ -15,6 +15,7 @@ from slurm_fraction.planner.hold import is_held
 from slurm_fraction.slurm import unfit_gpus
 from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.usage.status.gpus import Gpu, request_of
+from slurm_fraction.usage.status.quota import Quotas
 
 # Behind a job with no time limit, Slurm expects a start in a year.
 _NEVER = 180 * 86400
@@ -47,14 +48,18 @@ class Wait:
     expected_start: int | None
 
 
-def explain(jobs: Iterable[QueuedJob], gpus: Sequence[Gpu] | None, now: float) -> list[Wait]:
+def explain(
+    jobs: Iterable[QueuedJob], gpus: Sequence[Gpu] | None, now: float, quotas: Quotas | None = None
+) -> list[Wait]:
     """`gpus` is None where `PrivateData` hides the nodes."""
     # Long queues hold few kinds of job, and each kind costs a look at every GPU.
     room = None if gpus is None else cache(partial(_room, gpus))
-    return [_explain(job, room, now) for job in jobs]
+    return [_explain(job, room, now, quotas) for job in jobs]
 
 
-def _explain(job: QueuedJob, room: Callable[[QueuedJob, Record, bool], str] | None, now: float) -> Wait:
+def _explain(
+    job: QueuedJob, room: Callable[[QueuedJob, Record, bool], str] | None, now: float, quotas: Quotas | None
+) -> Wait:
     request = request_of(job) if job.shard_types else None
     planned = request is not None and is_held(job.eligible_time or 0, now)
     reason = job.reason
@@ -62,6 +67,8 @@ def _explain(job: QueuedJob, room: Callable[[QueuedJob, Record, bool], str] | No
         why = _PLAIN[reason].format(id=re.sub(r"%\d+", "", job.address), dependency=job.dependency)
     elif reason == "BeginTime" and not planned:
         why = f"It may not begin before {moment(job.eligible_time or now)}."
+    elif request and quotas and (quota := quotas.explain(job, request.req_mib)):
+        why = quota
     elif re.match("QOS|Assoc|Max", reason):
         whose = "its association" if reason.startswith("Assoc") else f"QOS {job.qos}"
         limit = "A limit on GPU memory (gres/shard)" if request and "GRES" in reason else "A limit"

@@ -3,17 +3,9 @@
 from __future__ import annotations
 
 import pytest
-from support.lua import gpus, node
+from support.lua import IN_20G_JOB, gpus, node
 
 IN_JOB = {"SLURM_JOB_ID": "7"}
-IN_20G_JOB = {
-    **IN_JOB,
-    "SLURM_FRACTION_JOB_ID": "7",
-    "SLURM_FRACTION_LEVEL": "hard",
-    "SLURM_FRACTION_MODE": "timeslice",
-    "SLURM_FRACTION_REQUEST_MIB": "20480",
-    "SLURM_FRACTION_LIMIT_MIB": "20480",
-}
 
 
 def submitted_by_srun(site, gres, **options):
@@ -38,37 +30,36 @@ def test_a_component_does_not_inherit_a_request(site):
     assert site.client("srun", None, comment=first["comment"]).job["comment"] == "mine"
 
 
-@pytest.mark.parametrize("env", [IN_JOB, IN_20G_JOB])
-def test_a_step_takes_one_shard_of_its_job(site, env):
-    outcome = site.client("srun", "gpu_mem:20G,nvme:1", env)
-    assert (outcome.accepted()["gres"], outcome.message) == ("shard:1,nvme:1", "")
-    assert site.client("srun", "shard:2", env).job["gres"] == "gres:shard:2"
+@pytest.mark.parametrize(
+    ("asked", "sent"),
+    [
+        ("gpu_mem:5G,nvme:1", "shard:20,nvme:1"),
+        ("gpu_mem=20G,mode=timeslice", "shard:80"),
+        ("gpu:1", "shard:80"),
+        ("shard:2", "gres:shard:2"),
+    ],
+)
+def test_a_step_takes_its_size_of_the_jobs_shards(site, asked, sent):
+    outcome = site.client("srun", asked, IN_20G_JOB)
+    assert (outcome.accepted()["gres"], outcome.message) == (sent, "")
 
 
-def test_a_step_is_told_what_it_really_gets(site):
-    assert "shares the job's 20G" in site.client("srun", "gpu_mem:5G", IN_20G_JOB).message
+def test_a_step_cannot_have_more_than_its_job(site):
+    assert "holds no fraction" in site.client("srun", "gpu_mem:5G", IN_JOB).refusal()
     assert "this job has only 20G" in site.client("srun", "gpu_mem:30G", IN_20G_JOB).refusal()
     assert "runs in mode:timeslice" in site.client("srun", "gpu_mem:sm:5G", IN_20G_JOB).refusal()
-    assert "drop srun's GPU options" in site.client("srun", "gpu:1", IN_20G_JOB).refusal()
+    assert "cannot have 2" in site.client("srun", "gpu:2", IN_20G_JOB).refusal()
     assert site.client("srun", "gpu:1", IN_20G_JOB, jobid="8").accepted()
     assert "needs a unit" in site.client("srun", "gpu_mem:5", IN_20G_JOB).refusal()
 
 
 @pytest.mark.parametrize(
-    "options", [{"gpus_per_node": "h100:1"}, {"gpus": "h100:1"}, {"gpus": "h100:2", "nodes": "2-2"}], ids=str
+    ("options", "gres"), [({"gpus_per_node": "h100:1"}, "none"), ({"cpus_per_gpu": "2"}, "gpu:1")], ids=str
 )
-def test_gpu_counts_move_into_gres_so_that_steps_do_not_inherit_them(site, options):
+def test_beside_gpu_options_the_client_sees_whole_gpus_and_job_submit_the_fraction(site, options, gres):
     sent = site.client("sbatch", "gpu_mem:2G", **options).accepted()
-    job = site.submit(sent["gres"], comment=sent.get("comment")).accepted()
-    assert job == site.submit("gpu_mem:2G,gpu:h100:1").accepted()
-    assert not sent.get("gpus")
-    assert not sent.get("gpus-per-node")
-
-
-@pytest.mark.parametrize("option", ["mem-per-gpu", "cpus-per-gpu", "ntasks-per-gpu", "gpus-per-task"])
-def test_options_per_gpu_are_refused_before_slurm_does_so_obscurely(site, option):
-    assert f"--{option} cannot be combined" in site.client("sbatch", "gpu_mem:2G", **{option: "2"}).refusal()
-    assert site.client("sbatch", "gpu:1", **{option: "2"}).accepted()[option] == "2"
+    assert sent["gres"] == gres
+    assert site.submit("gpu:1", comment=sent["comment"]).job == site.submit("gpu_mem:2G").accepted()
 
 
 def test_srun_leaves_a_retyped_model_to_its_job(split_site):
@@ -90,10 +81,10 @@ def test_steps_share_a_fraction_that_slurm_counts_per_task(make_site):
 
 def test_a_share_or_a_ceiling_in_a_step_is_checked_like_a_size(site, split_site):
     assert "this job has only 20G" in site.client("srun", "gpu_frac:90", IN_20G_JOB).refusal()
-    assert "shares the job's 20G" in site.client("srun", "gpu_frac:10", IN_20G_JOB).message
+    assert site.client("srun", "gpu_frac:10", IN_20G_JOB).accepted()["gres"] == "shard:31"
     assert "has only 20G" in site.client("srun", "gpu_mem:20G,gpu_mem_limit:60G", IN_20G_JOB).refusal()
     assert split_site.client("srun", "gpu_frac:50", IN_20G_JOB).accepted()
 
 
 def test_a_step_may_ask_for_no_gpu(site):
-    assert site.client("srun", "gpu:0", IN_20G_JOB).accepted()["gres"] == "gres:gpu:0"
+    assert site.client("srun", "gpu:0", IN_20G_JOB).accepted()["gres"] == "none"

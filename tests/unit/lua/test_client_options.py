@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pytest
-from support.lua import gpus, node
+from support.lua import IN_20G_JOB, gpus, node
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,8 @@ def test_what_slurm_would_refuse_without_a_reason_gets_one(site, gres, remedy):
         ("gpu_mem:20G,mod:sm", "did you mean 'mode'?"),
         ("gpu_mem:20G,sm", "did you mean 'mode:sm'?"),
         ("gpu:20G", "write gpu_mem:20G"),
+        ("mps:25", "write --gres=gpu_frac:25%,mode:sm"),
+        ("gpu:h100:20G", "write --gres=gpu:h100:1,gpu_mem:20G"),
         ("gpu:0.5", "write gpu_mem:20G"),
         ("gpu:gpu_mem:20G", "write gpu_mem:20G"),
     ],
@@ -55,24 +57,21 @@ def test_a_misspelling_gets_a_hint_and_is_left_to_slurm(site, gres, hint):
     assert outcome.accepted()["gres"].replace("gres:", "") == gres
 
 
-@pytest.mark.parametrize("gres", ["gpu:2", "gpu", "gpu:1g.10gb:1", "nvram:1", "none", "mps:50", "tmp:10G"])
+@pytest.mark.parametrize("gres", ["gpu:2", "gpu", "gpu:1g.10gb:1", "nvram:1", "none", "tmp:10G"])
 def test_other_gres_get_no_hint(site, gres):
     outcome = site.client("sbatch", gres)
     assert (outcome.accepted()["gres"], outcome.message) == (site.listed(gres), "")
 
 
-@pytest.mark.parametrize(
-    "options", [{"nodelist": "n[1-2]"}, {"ntasks": "4", "ntasks_per_node": "2"}], ids=str
-)
-def test_gpus_are_spread_over_the_nodes_that_other_options_imply(site, options):
-    sent = site.client("sbatch", "gpu_mem:2G", gpus="2", **options).accepted()
-    assert (sent["gres"], sent["nodes"]) == ("gpu_mem:2G,gpu:1", "2")
-
-
 def test_gpus_that_are_named_twice_need_their_model_only_once(site, split_site):
     for gres, count in (("gpu:h100:1", "1"), ("gpu:1", "h100:1")):
-        assert site.client("sbatch", f"{gres},vram:2G", gpus=count).accepted()["gres"] == "gpu:h100:1,vram:2G"
-    assert "keep one" in split_site.client("sbatch", "gpu:h100:1,vram:2G", gpus="a100:1").refusal()
+        job = site.submit(f"{gres},vram:2G", tres_per_job=f"gres:gpu:{count}").accepted()
+        assert job["tres_per_node"] == site.submit("gpu:h100:1,vram:2G").accepted()["tres_per_node"]
+    assert "keep one" in split_site.submit("gpu:h100:1,vram:2G", tres_per_job="gres/gpu:a100:1").refusal()
+
+
+def test_a_share_in_gpus_gets_the_line_to_type(site):
+    assert "write --gres=gpu_frac:0.5" in site.client("sbatch", gpus="0.5").message
 
 
 @pytest.mark.parametrize("option", ["core_spec", "thread_spec"])
@@ -87,7 +86,7 @@ def test_specialized_cores_would_take_whole_nodes(site, option):
 def test_overcommitted_tasks_do_not_become_cpus(site, sharing_site):
     options = {"overcommit": "set", "ntasks": "200"}
     assert "to srun in the job" in sharing_site.client("sbatch", "gpu_mem:2G", **options).refusal()
-    assert sharing_site.client("srun", "gpu_mem:2G", {"SLURM_JOB_ID": "7"}, **options).accepted()
+    assert sharing_site.client("srun", "gpu_mem:2G", IN_20G_JOB, **options).accepted()
     assert site.client("sbatch", "gpu_mem:2G", **options).accepted()
 
 

@@ -32,6 +32,9 @@ def sharing_site(make_site):
         ("gpu_mem:2G", {"tres_per_job": "gres:gpu:2", **nodes(2)}, 8),
         ("gpu:1,gpu_mem:2G", {"tres_per_job": "gres:gpu:1"}, 8),
         ("gpu_mem:2G", {"num_tasks": 4}, 8),
+        ("gpu_mem:2G", {"tres_per_job": "gres:gpu:1", "num_tasks": 4}, 8),
+        ("gpu_mem:2G", {"tres_per_task": "gres:gpu:1", "num_tasks": 2}, 8),
+        ("gpu_mem:2G", {"tres_per_socket": "gres:gpu:1", "sockets_per_node": 1}, 8),
         ("gpu_mem:2G", {"shared": 2}, 8),
         (None, {"tres_per_task": "gres:shard:8"}, 8),
         (None, {"tres_per_task": "gres:shard:8", "num_tasks": 4, **nodes(1)}, 32),
@@ -49,17 +52,14 @@ def test_what_can_be_said_per_node_is_translated(site, gres, fields, shards):
 @pytest.mark.parametrize(
     ("gres", "fields", "alternative"),
     [
-        ("gpu_mem:2G", {"mem_per_tres": "gres:gpu:1000"}, "use --mem"),
-        ("gpu_mem:2G", {"cpus_per_tres": "gres:gpu:2"}, "use --cpus-per-task"),
-        ("gpu_mem:2G", {"ntasks_per_tres": 2, "num_tasks": 4}, "use --ntasks-per-node"),
-        ("gpu_mem:2G", {"tres_per_task": "gres:gpu:1"}, "use --gres=gpu:N,gpu_mem:SIZE"),
-        ("gpu_mem:2G", {"tres_per_socket": "gres:gpu:1"}, "use --gres=gpu:N,gpu_mem:SIZE"),
-        ("gpu_mem:2G", {"tres_freq": "gpu:high"}, "use a whole GPU"),
+        ("gpu_mem:2G", {"tres_freq": "gpu:high"}, "drop it, or use --gres=gpu:1"),
         ("gpu_mem:2G", {"shared": 0}, "drop it, or use --gres=gpu:1"),
+        ("gpu_mem:2G", {"tres_per_socket": "gres:gpu:1"}, "add --sockets-per-node"),
+        ("gpu_mem:2G", {"tres_per_task": "gres:gpu:1", "num_tasks": 3, **nodes(2)}, "add --ntasks-per-node"),
+        ("gpu_mem:2G", {"cpus_per_tres": "gres:gpu:2", "het_job_offset": 1}, "--cpus-per-task and --mem"),
         ("shard:8", {"shared": 0}, "drop it, or use --gres=gpu:1"),
         ("gpu_mem:2G", {"tres_per_job": "gres:gpu:3", **nodes(2)}, "use --nodes with --gpus-per-node"),
-        ("gpu_mem:2G", {"tres_per_job": "gres:gpu:1", "num_tasks": 4}, "use --nodes with --gpus-per-node"),
-        ("gpu:1,gpu_mem:2G", {"tres_per_job": "gres:gpu:2"}, "keep one"),
+        ("gpu:1,gpu_mem:2G", {"tres_per_job": "gres:gpu:2", **nodes(1)}, "keep one"),
         (None, {"tres_per_task": "gres:gpu_mem:2G"}, "put it in --gres"),
         (None, {"tres_per_task": "gres:shard:8", "num_tasks": 4}, "use --gres=gpu_mem:SIZE"),
         (None, {"tres_per_socket": "gres:shard:8"}, "use --gres=gpu_mem:SIZE"),
@@ -68,6 +68,23 @@ def test_what_can_be_said_per_node_is_translated(site, gres, fields, shards):
 )
 def test_the_rest_is_refused_with_the_alternative(site, gres, fields, alternative):
     assert alternative in site.submit(gres, **fields).refusal()
+
+
+@pytest.mark.parametrize(
+    ("fields", "counts"),
+    [
+        ({"cpus_per_tres": "gres:gpu:4"}, {"cpus_per_task": 4}),
+        ({"cpus_per_tres": "gres:gpu:5", "num_tasks": 2, **nodes(1)}, {"cpus_per_task": 3, "pn_min_cpus": 6}),
+        ({"mem_per_tres": "gres:gpu:3072"}, {"min_mem_per_node": 3072}),
+        ({"ntasks_per_tres": 2, "num_tasks": 4}, {"min_nodes": 2, "ntasks_per_node": 2}),
+        ({"tres_per_task": "gres:gpu:1", "tres_per_job": "gres:gpu:2"}, {"num_tasks": 2, "min_nodes": 2}),
+    ],
+    ids=str,
+)
+def test_options_per_gpu_become_counts(site, fields, counts):
+    job = site.submit("gpu_mem:2G", **fields).accepted()
+    assert {name: job[name] for name in counts} == counts
+    assert not {"cpus_per_tres", "mem_per_tres"} & job.keys()
 
 
 def test_a_partition_of_whole_nodes_is_refused(make_site):

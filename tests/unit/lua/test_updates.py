@@ -33,8 +33,10 @@ def test_an_owner_cannot_make_a_job_a_fraction(site, field, gres):
     "change",
     [
         *({field: "gres:gpu:1"} for field in TRES_FIELDS),
-        *({"tres_per_node": gres} for gres in ("", "gres:nvme:1", "gres:shard:300", "gres:gpu_mem:70G")),
-        {"tres_per_task": "gres:shard:8"},
+        *(
+            {"tres_per_node": gres}
+            for gres in ("", "gres:nvme:1", "gres:mode:sm", "gres:gpu_mem:sm:9G", "gres:gpu:2,gres:vram:9G")
+        ),
         *({"tres_per_socket": text} for text in ("", "sf1/weight/9:0")),
         {"mem_per_tres": "gres:gpu:100"},
         {"ntasks_per_tres": 1},
@@ -89,7 +91,8 @@ def test_root_and_slurm_user_may_set_shards(site, uid):
     job = site.submit("gpu_mem:2G").job
     change = {"tres_per_node": "gres:shard:9", "exc_nodes": "n1"}
     assert site.modify(job, uid, **change).accepted().items() >= change.items()
-    assert "set shards instead" in site.modify(job, uid, tres_per_node="gres:gpu_mem:3G").refusal()
+    assert site.modify(job, uid, tres_per_node="gres:gpu_mem:3G").job["tres_per_node"] == "gres:shard:12"
+    assert "set shards instead" in site.modify({}, uid, tres_per_node="gres:gpu_mem:3G").refusal()
 
 
 def test_a_whole_gpu_job_can_still_be_changed(site, split_site):
@@ -132,3 +135,12 @@ def test_new_exclusions_keep_a_job_to_a_model_that_has_no_type(make_site):
     site = make_site([node("h1", gpus(1, gres_type=None)), node("a1", gpus(1, "a100", gres_type=None))])
     job = site.submit("gpu:h100:1,gpu_mem:2G").accepted()
     assert site.modify(job, exc_nodes="x1").accepted()["exc_nodes"] == "a1,x1"
+
+
+@pytest.mark.parametrize("size", ["gres:gpu_mem:70G", "gres:shard:280", "vram:70G"])
+def test_an_owner_can_resize_a_fraction_only_while_it_waits(site, size):
+    job, wanted = (site.submit(f"gpu_mem:{gib}G,mode:sm,gpu_sm:9,nvme:1").job for gib in (2, 70))
+    change = site.modify(job, tres_per_node=size).accepted()
+    assert (change["tres_per_node"], request_of(change)) == (wanted["tres_per_node"], request_of(wanted))
+    assert "while it waits" in site.modify({**job, "job_state": 1}, tres_per_node=size).refusal()
+    assert "offers 77.5G" in site.modify(job, tres_per_node="gres:gpu_mem:99G").refusal()

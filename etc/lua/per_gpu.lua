@@ -1,0 +1,112 @@
+-- Options that count per GPU. Slurm applies them to whole GPUs only, so they are turned into counts of nodes, tasks,
+-- CPUs and memory that mean the same.
+local use = ...
+local refuse = use("refusal").raise
+local settings = use("settings")
+local shape = use("shape")
+local tres = use("tres")
+
+local per_gpu = {}
+
+local HAS_SEVERAL_GPUS = settings.planner or settings.multiple_sharing
+
+local function gpus_in(list)
+    for _, item in ipairs(tres.split(list)) do
+        if item.name == "gpu" then
+            return (select(2, tres.type_and_count(item)))
+        end
+    end
+end
+
+-- Where the options leave the number of nodes open, the fewest that can hold the GPUs.
+local function choose_nodes(job, counts, total, each, per_task)
+    local least = counts.min_nodes or 1
+    if counts.nodes and (counts.min_nodes or counts.tasks or not each) then
+        return counts.nodes
+    elseif each then
+        return math.max(least, math.ceil(total / each))
+    elseif HAS_SEVERAL_GPUS then
+        return least
+    end
+    local most = math.min(counts.tasks or math.huge, shape.given(job.max_nodes) or math.huge)
+    return math.max(least, math.min(math.ceil(total / (per_task or 1)), most))
+end
+
+-- Settles the nodes and tasks that --gpus, --gpus-per-task and --ntasks-per-gpu imply. `named` is as for shape.of.
+function per_gpu.settle_shape(job, per_node, named)
+    local total, per_task = gpus_in(job.tres_per_job), gpus_in(job.tres_per_task)
+    local tasks_per_gpu = shape.given16(job.ntasks_per_tres)
+    if not (total or per_task or tasks_per_gpu) then
+        return
+    end
+    local each = gpus_in(per_node)
+    if total and per_task and per_task > 0 and not shape.given(job.num_tasks) then
+        job.num_tasks = math.ceil(total / per_task)
+    end
+    local counts = shape.of(job, named)
+    local implied = counts.tasks and (per_task and counts.tasks * per_task
+        or tasks_per_gpu and math.ceil(counts.tasks / tasks_per_gpu))
+    local nodes = counts.nodes or counts.min_nodes or 1
+    if (total or implied) and each ~= 0 and per_task ~= 0 then
+        nodes = choose_nodes(job, counts, total or implied, each, per_task)
+    end
+    job.min_nodes, job.max_nodes = nodes, nodes
+    if counts.tasks and per_task and counts.tasks % nodes == 0 then
+        job.ntasks_per_node = counts.tasks / nodes
+    elseif tasks_per_gpu then
+        if implied and not (total or each) then
+            job.tres_per_job = tres.item("gpu", nil, implied).text
+        end
+        job.num_tasks = counts.tasks or tasks_per_gpu * (total or nodes * (each or 1))
+        job.ntasks_per_node = math.ceil(job.num_tasks / nodes)
+    end
+end
+
+-- Takes the GPU's item out of a list such as CpusPerTres, and returns its number.
+local function take(job, field)
+    local count = gpus_in(job[field])
+    if count then
+        job[field] = tres.without(job[field], "gpu")
+    end
+    return count
+end
+
+-- Their steps would inherit these options, and a step of one component cannot be rid of them (see rerun.lua).
+function per_gpu.check_component(job)
+    if shape.is_component(job) and (gpus_in(job.cpus_per_tres) or gpus_in(job.mem_per_tres)
+        or gpus_in(job.tres_per_task) or shape.given16(job.ntasks_per_tres) or job.tres_bind) then
+        refuse("a heterogeneous job's fraction cannot have options per GPU, --gpus-per-task or --gpu-bind; use "
+            .. "--gpus-per-node, --ntasks-per-node, --cpus-per-task and --mem")
+    end
+end
+
+-- Gives each of `nodes` nodes the CPUs and memory for its `gpus` GPUs. `partition` picks the site's defaults.
+function per_gpu.apply(job, gpus, nodes, partition)
+    local own, general = settings.partition_defaults[partition or ""] or {}, settings.gpu_defaults
+    local has_cpus = shape.given16(job.cpus_per_task) or shape.given16(job.ntasks_per_tres)
+    local cpus = take(job, "cpus_per_tres") or (not has_cpus and (own.cpus or general.cpus))
+    local has_memory = job.min_mem_per_node or job.min_mem_per_cpu
+    local mib = take(job, "mem_per_tres") or (not has_memory and (own.mib or general.mib))
+    if cpus and cpus * gpus >= shape.NO_VAL16 then
+        refuse("%s CPUs for each GPU are more than any node has; ask for fewer", cpus)
+    elseif cpus then
+        -- Beside GRES, Slurm goes by the CPUs per task alone.
+        local tasks = shape.given16(job.ntasks_per_node) or math.ceil((shape.given(job.num_tasks) or 1) / nodes)
+        job.cpus_per_task = math.ceil(cpus * gpus / tasks)
+        job.pn_min_cpus = math.max(shape.given16(job.pn_min_cpus) or 0, job.cpus_per_task * tasks)
+        job.min_cpus = math.max(shape.given(job.min_cpus) or 0, job.cpus_per_task * tasks * nodes)
+    end
+    if mib then
+        job.min_mem_per_node = mib * gpus
+    end
+    if gpus > 1 and (job.tres_bind or ""):find("ma[ps]k?_gpu") then
+        refuse("a map or mask cannot bind tasks to fractions; use --gpu-bind=per_task:1 or --gpu-bind=single:N")
+    elseif job.tres_bind and job.tres_bind:find("gpu", 1, true) then
+        job.tres_bind = ""
+    end
+    if shape.given16(job.ntasks_per_tres) then
+        job.ntasks_per_tres = shape.NO_VAL16
+    end
+end
+
+return per_gpu
