@@ -11,6 +11,7 @@ import random
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from slurm_fraction.core import commands, resources
@@ -26,6 +27,7 @@ REQUESTS = (
     "",
     "gres/gpu:h100:2",
     "gres/gpu_mem:20G",
+    "gres/gpu_mem:auto",
     "gres/gpu_mem:20G,gres/mode:sm,gres/gpu_sm:25",
     "gres/gpu:h100:1,gres/gpu_frac:25,gres/gpu_frac_limit:80",
     "gres/gpu_mem:20G -w gpu0002",
@@ -34,7 +36,7 @@ REQUESTS = (
 # Sizes vary from one submission to the next, and the best of five rounds leaves out a busy machine's noise.
 TIMER = """
 local directory, gres, nodes = ...
-slurm = {SUCCESS = 0, log_user = error, log_error = error, GRES_ONE_TASK_PER_SHARING = 2 ^ 38}
+slurm = {SUCCESS = 0, log_user = function() end, log_error = error, GRES_ONE_TASK_PER_SHARING = 2 ^ 38}
 local plugin = dofile(directory .. "/job_submit.lua")(directory, {submit = function() return 0 end})
 local partitions = {all = {flag_default = 1, max_share = 1}}
 partitions.all.nodes = string.format("gpu[0000-%04d]", dofile(directory .. "/settings.lua").node_count - 1)
@@ -47,8 +49,14 @@ local job = setmetatable({}, {
     __newindex = function(_, name, value) fields[name] = value end,
 })
 local function submit(list)
-    fields = {tres_per_node = list, req_nodes = nodes, bitflags = 0}
+    fields = {tres_per_node = list, req_nodes = nodes, bitflags = 0, user_id = 1000, name = "sweep-1"}
     assert(plugin.submit(job, partitions, 1000) == 0)
+end
+-- The history is full, and the job's name is the last in it.
+for run = 1, gres:find("auto") and 1600 or 0 do
+    local ended = {user_id = 1000, name = "sweep-" .. math.ceil(run / 16), job_id = run, job_state = 3}
+    slurm.jobs = {[tostring(run)] = ended}
+    plugin.submit({comment = "sf1_ended_" .. run .. "_peak_9000_20480"}, partitions, 0)
 end
 submit(nil)
 collectgarbage()
@@ -86,7 +94,8 @@ def cluster(count: int) -> Inventory:
 
 def install(directory: Path, count: int) -> Path:
     shutil.copytree(resources.shipped("etc/lua"), directory)
-    (directory / "settings.lua").write_text(lua_settings.render(Config(), cluster(count)))
+    inventory = replace(cluster(count), state_save_location=str(directory))
+    (directory / "settings.lua").write_text(lua_settings.render(Config(), inventory))
     return directory
 
 

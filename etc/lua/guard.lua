@@ -3,7 +3,7 @@
 local guard = {}
 
 local PREFIX = "slurm-fraction: "
-local FRACTION_NAMES = {"shard", "gpu_mem", "gpu_frac", "gpu_sm", "gpu_weight", "vram", "mode"}
+local FRACTION_NAMES = {"shard", "gpu_mem", "gpu_frac", "gpu_sm", "gpu_weight", "gpu_idle", "vram", "mode"}
 
 -- Whether one of these GRES lists, any of which may be nil, names a fraction.
 function guard.mentions_fraction(...)

@@ -1,6 +1,7 @@
 -- Finds the GPUs that can honour a request, or says which part of it none can.
 local use = ...
 local cluster = use("cluster")
+local history = use("history")
 local memo = use("memo")
 local reach = use("reach")
 local refusal = use("refusal")
@@ -184,7 +185,13 @@ local function measure(wanted, found, scope)
         end
         wanted.gpu_shards = found.gpu_shards
     end
-    wanted.shards = sizes.in_shards(wanted.size, wanted.gpu_shards)
+    if wanted.size.auto then
+        local ceiling = wanted.ceiling and sizes.in_shards(wanted.ceiling, wanted.gpu_shards) or math.huge
+        local largest = math.min(found.largest, math.max(ceiling, found.least))
+        wanted.shards, wanted.size_note = history.shards(wanted.job, found.least, largest)
+    else
+        wanted.shards = sizes.in_shards(wanted.size, wanted.gpu_shards)
+    end
     if wanted.shards < found.least then
         refuse("%s: %s is below the minimum that %s; ask for %s:%s (shard:%s) or more", said.size,
             sizes.format_shards(wanted.shards),
@@ -248,7 +255,7 @@ local function choose(wanted, scope, class)
 end
 
 -- Adds to the request `shards`, `limit`, `gres_type` (false for none), `excluded`, and `partial` if the type
--- leaves out some suitable GPUs.
+-- leaves out some suitable GPUs. For gpu_mem:auto it reads the owner and name of `job`, and adds `size_note`.
 function placement.place(wanted, scope, max_nodes)
     local demands = wanted.mode .. " " .. (driver_needed(wanted) or 0) .. " " .. (wanted.model or "")
     measure(wanted, scope.recall(demands, function() return survey(wanted, scope) end), scope)

@@ -23,6 +23,9 @@ local function format(fraction, nodes)
     if fraction.weight then
         text = text .. string.format(";weight/%.0f", fraction.weight)
     end
+    if fraction.idle_hours then
+        text = text .. string.format(";idle_h/%.0f", fraction.idle_hours)
+    end
     if settings.planner and fraction.gpus > 1 then
         text = text .. string.format(";per_node/%.0f", fraction.gpus)
     end
@@ -68,6 +71,7 @@ function record.items(job, shard, nodes)
         keys.mode == "sm" and "mode:sm" or "",
         (keys.limit_mib or keys.req_mib) ~= keys.req_mib and "gpu_mem_limit:" .. keys.limit_mib .. "M" or "",
         keys.sm_max and "gpu_sm:" .. keys.sm_max or "", keys.weight and "gpu_weight:" .. keys.weight or "",
+        keys.idle_h and "gpu_idle:" .. keys.idle_h or "",
     }, ","))
 end
 

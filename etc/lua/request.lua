@@ -1,7 +1,7 @@
 -- The only parser of the users' syntax: from GRES items to a request.
 --
--- A request has any of `size` and `ceiling` (amounts, see sizes.lua), `mode`, `gpus`, `model`,
--- `sm_max` and `weight`. `said` holds the item that gave each, to quote in a refusal.
+-- A request has any of `size` and `ceiling` (amounts, see sizes.lua; a size may be {auto = true}), `mode`, `gpus`,
+-- `model`, `sm_max`, `weight` and `idle_hours`. `said` holds the item that gave each, to quote in a refusal.
 local use = ...
 local refusal = use("refusal")
 local settings = use("settings")
@@ -15,7 +15,7 @@ local MODES = {timeslice = "timeslice", ["time-slicing"] = "timeslice", sm = "sm
 request.MODES = MODES
 local NOUNS = {
     size = "the size", ceiling = "the burst ceiling", mode = "the mode", gpus = "the number of GPUs",
-    model = "the GPU model", sm_max = "the SM ceiling", weight = "the weight",
+    model = "the GPU model", sm_max = "the SM ceiling", weight = "the weight", idle_hours = "the idle time",
 }
 
 local function set(wanted, key, value, said)
@@ -104,10 +104,12 @@ function readers.gpu_mem(wanted, item)
                 .. "); give a size instead, and ask your administrator to mend it in fraction.yaml"}, 0)
         end
         return read_profile(wanted, name)
+    elseif name == "auto" then
+        return set(wanted, "size", {auto = true}, item.bare)
     elseif MODES[name] then
         refuse("%s: the size is missing; write %s:20G, for example", item.bare, item.bare)
     elseif text:find("^%a") and next(settings.profiles) then
-        refuse("%s: neither a size, such as 20G, nor a profile; %s", item.bare,
+        refuse("%s: neither a size, such as 20G or auto, nor a profile; %s", item.bare,
             refusal.suggest(text, settings.profiles))
     end
     set(wanted, "size", {mib = sizes.parse_mib(text, item.bare)}, item.bare)
@@ -137,6 +139,14 @@ end
 
 function readers.gpu_weight(wanted, item)
     set(wanted, "weight", whole_number(item, settings.max_gpu_weight), item.bare)
+end
+
+function readers.gpu_idle(wanted, item)
+    local hours = {value = item.value:match("^(%d+)[hH]$") or item.value, bare = item.bare}
+    if settings.max_idle_hours == 0 then
+        refuse("%s: this cluster grants no extra idle time; drop it", item.bare)
+    end
+    set(wanted, "idle_hours", whole_number(hours, settings.max_idle_hours), item.bare)
 end
 
 local function read_type_and_count(wanted, item)

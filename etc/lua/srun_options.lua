@@ -14,7 +14,7 @@ local given = cli_options.given
 local srun_options = {}
 
 -- Whether srun gives its tasks a variable for each of these options, and not only those that it inherited.
-local EXPORTS_OPTIONS = settings.release >= 2311
+local EXPORTS_OPTIONS = settings.release >= 2302
 
 local function variable_of(name)
     return "SLURM_" .. name:upper():gsub("-", "_")

@@ -50,8 +50,11 @@ function step.fraction(cli, offset)
     end
 end
 
--- An amount in shards. A share is unknown, and so nil, where GPUs differ in size.
+-- An amount in shards. Nil for `auto`, which the job has settled, and for a share where GPUs differ in size.
 local function in_shards(amount)
+    if amount.auto then
+        return nil
+    end
     local gpu_shards
     for _, kind in ipairs(amount.share and settings.kinds or {}) do
         for _, group in ipairs(kind.gpus) do

@@ -43,7 +43,7 @@ local function submit_fraction(job, part_list, per_node, from_srun)
     local items, rest = options.gather(job, per_node, counts)
     local fraction
     fraction, rest.tres_per_node = request.parse(items)
-    fraction.from_srun = from_srun
+    fraction.from_srun, fraction.job = from_srun, job
     options.check(job)
     several_gpus.check(fraction)
     placement.place(fraction, scope, counts.max_nodes or math.huge)
@@ -52,6 +52,7 @@ local function submit_fraction(job, part_list, per_node, from_srun)
     per_gpu.apply(job, fraction.gpus, nodes, (scope.partitions or {})[1])
     local notes = write_shards(job, fraction, rest, counts)
     notes[#notes + 1] = partition_note
+    notes[#notes + 1] = fraction.size_note
     reach.exclude(job, fraction.excluded)
     record.attach(job, fraction, nodes)
     if fraction.partial and not fraction.model and (job.features or job.prefer) then

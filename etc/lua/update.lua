@@ -4,6 +4,7 @@ local apart = use("apart")
 local cluster = use("cluster")
 local hold = use("hold")
 local hostlist = use("hostlist")
+local is_admin = use("is_admin")
 local options = use("options")
 local placement = use("placement")
 local reach = use("reach")
@@ -17,19 +18,6 @@ local whole_gpu = use("whole_gpu")
 
 local SIZES = {gpu_mem = true, vram = true, gpu_frac = true, shard = true}
 local RESUBMIT = "; cancel it and submit it again"
-
--- This code runs inside slurmctld, so SlurmUser is the owner of this process.
-local function slurm_uid()
-    local status = io.open("/proc/self/status")
-    if not status then
-        return 0
-    end
-    local uid = status:read("*a"):match("\nUid:%s+%d+%s+(%d+)")
-    status:close()
-    return tonumber(uid)
-end
-
-local SLURM_UID = slurm_uid()
 
 local function shard_item(list)
     for _, item in ipairs(tres.split(list)) do
@@ -99,6 +87,7 @@ local function resize(change, job, part_list, shards, size)
     if fraction.mode ~= old.mode then
         refuse("a waiting fraction can get another size, but not another mode" .. RESUBMIT)
     end
+    fraction.job = job
     placement.place(fraction, reach.scope({partition = change.partition or job.partition}, part_list), math.huge)
     local gres_type = tres.type_and_count(shards) or false
     local before = settings.planner and reach.lacking(placement.need(old))
@@ -191,7 +180,7 @@ end
 
 return function(change, job, part_list, uid)
     local shards, per_task = shards_of(job)
-    if uid == 0 or uid == SLURM_UID then
+    if is_admin(uid) then
         local size = shards and size_in(change)
         if not (size and size.name ~= "shard" and job.job_state % 256 == 0) then
             return check_admin(change)

@@ -52,14 +52,18 @@ local function text_of(items)
 end
 
 -- A share counts on the largest GPU that it could get.
-local function shards_of(wanted)
+local function shards_of(wanted, job)
     local most = 0
-    for _, kind in ipairs(wanted.size.share and settings.kinds or {}) do
+    for _, kind in ipairs((wanted.size.share or wanted.size.auto) and settings.kinds or {}) do
         for _, group in ipairs(kind.gpus) do
             most = (wanted.model or group.model) == group.model and math.max(most, group.shards) or most
         end
     end
-    return sizes.in_shards(wanted.size, most)
+    if wanted.size.auto and job then
+        return (use("history").shards(job, settings.min_shards, most))
+    end
+    -- A client cannot read the history.
+    return sizes.in_shards(wanted.size.auto and settings.auto_size or wanted.size, most)
 end
 
 -- A request that ours will refuse is shown as one GPU, since the rule may yet mend it.
@@ -70,7 +74,7 @@ end
 
 -- A fraction's items, as the list to show and a function that turns the rule's list into the job's.
 local function disguise(items, wanted, how)
-    local shards = shards_of(wanted)
+    local shards = shards_of(wanted, how.job)
     local gpu = not how.has_count and tres.item("gpu", wanted.model, wanted.gpus)
     local shard = how.knows_shards and tres.item("shard", wanted.model, shards)
     local list = {gpu or nil}
@@ -135,7 +139,8 @@ function view.submission(job, knows_shards)
                 items, shown[field] = gathered, text_of(rest[field])
             end
         end
-        shown.tres_per_node, restore, shown.fraction = disguise(items, parse(items), {knows_shards = knows_shards})
+        local how = {job = job, knows_shards = knows_shards}
+        shown.tres_per_node, restore, shown.fraction = disguise(items, parse(items), how)
     elseif key == "model" and settings.retyped[carried] then
         for _, field in ipairs(tres.FIELDS) do
             shown[field] = with_model(job[field], carried)
@@ -178,7 +183,7 @@ function view.record(job, knows_shards)
     for _, item in ipairs(tres.split(shown.tres_per_node or nil)) do
         items[#items + 1] = item
     end
-    local list, _, fraction = disguise(items, parse(items), {knows_shards = knows_shards})
+    local list, _, fraction = disguise(items, parse(items), {job = job, knows_shards = knows_shards})
     shown.tres_per_node, shown.fraction = list, fraction
     return (overlay(job, shown, "tres_per_node"))
 end

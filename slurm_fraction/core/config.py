@@ -71,6 +71,21 @@ class PlannerSettings:
 
 
 @dataclass(frozen=True)
+class Idle:
+    """The idle guard. Times are in seconds."""
+
+    warn_after: int
+    #: None only warns.
+    cancel_after: int | None = None
+    #: Whether the agent only logs what it would do.
+    trial: bool = False
+    exempt_qos: tuple[str, ...] = ()
+    exempt_partitions: tuple[str, ...] = ()
+    #: The most that a job may add to both times with `gpu_idle`.
+    max_claim: int = 8 * 3600
+
+
+@dataclass(frozen=True)
 class Paths:
     """Places on a node. `%n` stands for the node's name."""
 
@@ -114,6 +129,9 @@ class Config:
     driver: int | None = None
     #: Profile name to `--gres` items, such as {"small": "gpu_mem:10G,mode:sm"}.
     profiles: Mapping[str, str] = field(default_factory=dict)
+    #: What `gpu_mem:auto` gives a job with no history: this size, or else this percentage of a GPU.
+    auto_mib: int | None = None
+    auto_pct: int = 50
     max_gpu_sm: int = 100
     max_gpu_weight: int = 4
     #: Whether to let one job hold fractions of several GPUs on a node, where Slurm can.
@@ -129,6 +147,9 @@ class Config:
     nvml_accounting: bool = True
     #: `HOST:PORT` of the agent's Prometheus endpoint; None keeps it off.
     metrics_listen: str | None = None
+    #: Whether whole-GPU jobs get a record too.
+    observe_whole_gpus: bool = False
+    idle: Idle | None = None
     mps: Mps = Mps()
     planner: PlannerSettings = PlannerSettings()
     paths: Paths = Paths()

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 from slurm_fraction.core import hostlist, yaml_values
 from slurm_fraction.core.config import (
     Config,
+    Idle,
     Model,
     Mps,
     NodeGroup,
@@ -41,9 +42,10 @@ def load(path: Path) -> Config:
     for key, value in root.pairs():
         if key.text().lower() == "version" and value.text() != str(FORMAT_VERSION):
             raise value.fault(f"this release reads version {FORMAT_VERSION}, not {value.text()[:80]!r}")
-    found = root.fields(["version", *_TOP])
+    found = root.fields(["version", "auto_size", *_TOP])
     found.pop("version", None)
-    config = Config(**{_TOP[key][0]: _TOP[key][1](value) for key, value in found.items()})
+    auto = _auto_size(found.pop("auto_size")) if "auto_size" in found else {}
+    config = Config(**{_TOP[key][0]: _TOP[key][1](value) for key, value in found.items()}, **auto)
     smallest = max(config.min_size_mib, config.shard_mib)
     for name, value in found["models"].pairs() if "models" in found else ():
         usable = config.models[name.text().lower()].usable_mib
@@ -132,6 +134,36 @@ def _seconds(value: Value) -> float:
     if not 0.05 <= seconds <= 60:
         raise value.fault(f"{seconds:g} is out of range: give 0.05 to 60 seconds")
     return seconds
+
+
+def _auto_size(value: Value) -> dict[str, Any]:
+    if value.text().endswith("%"):
+        return {"auto_pct": int(value.matching(r"(100|[1-9]\d?) ?%", "a share from 1% to 100%")[:-1])}
+    return {"auto_mib": value.size(_CUDA_CONTEXT_MIB, _LARGEST_GPU_MIB)}
+
+
+def _duration(value: Value) -> int:
+    text = value.matching(r"(?i)\d{1,6}(\.\d+)? ?[smh]", "a duration such as 90s, 30m or 2h").lower()
+    return round(float(text[:-1]) * {"s": 1, "m": 60, "h": 3600}[text[-1]])
+
+
+def _names(value: Value) -> tuple[str, ...]:
+    parts = [value] if value.is_scalar else value.items()
+    return tuple(part.matching(r"[^\s,]+", "one name; write several as [a, b]").lower() for part in parts)
+
+
+def _idle(value: Value) -> Idle:
+    keys: _Keys = {
+        **{key: (key, _duration) for key in ("warn_after", "cancel_after", "max_claim")},
+        **{key: (key, _names) for key in ("exempt_qos", "exempt_partitions")},
+        "trial": ("trial", Value.flag),
+    }
+    idle = Idle(**_read(value, keys, ["warn_after"]))
+    if not idle.warn_after:
+        raise value.fault("warn_after must be 1s or more")
+    if idle.cancel_after is not None and idle.cancel_after <= idle.warn_after:
+        raise value.fault("cancel_after must be longer than warn_after, since both count from the last work")
+    return idle
 
 
 def _listen(value: Value) -> str:
@@ -241,6 +273,8 @@ _TOP: _Keys = {
     "sample_interval": ("sample_interval", _seconds),
     "nvml_accounting": ("nvml_accounting", Value.flag),
     "metrics_listen": ("metrics_listen", _listen),
+    "observe_whole_gpus": ("observe_whole_gpus", Value.flag),
+    "idle": ("idle", _idle),
     "mps": ("mps", _mps),
     "planner": ("planner", _planner),
     "paths": ("paths", _paths),

@@ -6,8 +6,10 @@ import contextlib
 import errno
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 
 def read_proc(pid: int, name: str) -> str:
@@ -84,3 +86,21 @@ class Process:
                     signal.pidfd_send_signal(handle, signal.SIGKILL)
             finally:
                 os.close(handle)
+
+
+class PidCounter(NamedTuple):
+    """Where the kernel is in handing out pids, which it does in rising order, round and round."""
+
+    last_pid: int
+    forks: int
+
+    @classmethod
+    def now(cls) -> PidCounter:
+        forks = Path("/proc/stat").read_text().partition("\nprocesses ")[2].split()[0]
+        return cls(int(Path("/proc/loadavg").read_text().split()[-1]), int(forks))
+
+    def issued_since(self, pids: Iterable[int]) -> set[int]:
+        """Those of `pids` that a new process may have been given since this reading."""
+        now, count = self.now(), int(Path("/proc/sys/kernel/pid_max").read_text())
+        moved = (now.last_pid - self.last_pid) % count if 0 <= now.forks - self.forks < count // 2 else count
+        return {pid for pid in pids if (pid - self.last_pid) % count <= moved}

@@ -128,7 +128,7 @@ def request_in(comment: str) -> Request | None:
     record = record_in(comment)
     if record is None:
         return None
-    for key in ("sm_max", "weight"):
+    for key in ("sm_max", "weight", "idle_h"):
         if record.text(key) is not None and not record.number(key):
             raise FractionError(f"the record {str(record)!r} is damaged: {key} is not a positive number")
     return Request(
@@ -136,6 +136,7 @@ def request_in(comment: str) -> Request | None:
         burst_mib=record.limit_mib if record.limit_mib > record.req_mib else None,
         sm_max_pct=record.number("sm_max"),
         weight=record.number("weight"),
+        idle_hours=record.number("idle_h"),
     )
 
 

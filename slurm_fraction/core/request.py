@@ -18,6 +18,8 @@ class Level(str, Enum):
 
     HARD = "hard"
     WATCHED = "watched"
+    #: A whole-GPU job, which is only observed.
+    NONE = "none"
 
 
 @dataclass(frozen=True)
@@ -28,3 +30,5 @@ class Request:
     burst_mib: int | None = None
     sm_max_pct: int | None = None
     weight: int | None = None
+    #: How much longer than others it may leave its GPU idle.
+    idle_hours: int | None = None

@@ -23,12 +23,14 @@ from slurm_fraction.node.context import Node
 from slurm_fraction.node.enforcer import Enforcer
 from slurm_fraction.node.entry import LedgerEntry, Phase
 from slurm_fraction.node.exclusions import Exclusions
+from slurm_fraction.node.history import History
 from slurm_fraction.node.jobdir import ENV, REFUSED, RELEASED
 from slurm_fraction.node.offer import Offer
 from slurm_fraction.node.refusal import block_launch, reject_job
 from slurm_fraction.node.sampler import Sample
 from slurm_fraction.node.trials import Trials
 from slurm_fraction.node.watchdog import Watchdog
+from slurm_fraction.node.whole_usage import WholeUsage
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.slurm.lookup import OnNode, SlurmJob
 
@@ -56,7 +58,7 @@ class Holds(Enum):
 
 class Agent:
     def __init__(self, node: Node, report: Callable[[Part], None]) -> None:
-        self._node, self._report = node, report
+        self._node, self._spool, self._history = node, report, History(node)
         #: CPU-only jobs, cached so that we ask slurmctld about each once.
         self.jobs_without_shards: set[int] = set()
         #: Slurm's indices of the idle GPUs on which a trial client may be running.
@@ -64,12 +66,21 @@ class Agent:
         self._job_locks: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
         self._job_locks_guard = threading.Lock()
         self.claims = whole_gpus.Claims(node.paths.run_dir, node.name)
+        self._whole_usage = WholeUsage(node, self.claims, self._report)
         self.exclusions = Exclusions(node.client, node.paths.state_dir, node.name)
         self.watchdog, self.trials, caps = Watchdog(node, self._follow), Trials(node), Caps(node)
         self.offer = Offer(node, caps, self.trials)
         self.enforcer = Enforcer(node, caps, self.watchdog, self._admit_again)
         for job in node.ledger.running():
             self._take_over(job)
+        for job_id in self.claims.ids() if node.config.observe_whole_gpus else ():
+            node.background.start(
+                f"job {job_id}: find it", functools.partial(self._whole_usage.resume, job_id)
+            )
+
+    def _report(self, part: Part) -> None:
+        self._spool(part)
+        self._history.tell(part)
 
     def _take_over(self, job: LedgerEntry) -> None:
         """Nobody has sampled it since the last agent ended, and a reboot has ended it."""
@@ -118,6 +129,8 @@ class Agent:
             self.jobs_without_shards.add(job_id)
         if self._node.name in running.whole_gpus:
             self._make_way_for(running)
+            if not directory.has(REFUSED):
+                self._whole_usage.observe(running, from_its_start=True)
         return Holds.NO_SHARDS
 
     def _make_way_for(self, whole: SlurmJob) -> None:

@@ -211,7 +211,7 @@ class Enforcer:
         """Also ends what the job has left on its GPUs, which must be clean for whoever comes next."""
         for share in job.shares:
             try:
-                holding = self._watchdog.look(share.uuid, closing=True).holdings.get(job.id)
+                holding = self._watchdog.look(share.uuid, closing=job).holdings.get(job.id)
             except FractionError as error:
                 log.error("job %d: no last sample: %s", job.id, describe(error))
                 share.usage.incomplete, share.usage.accounted = True, False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -11,6 +12,7 @@ from slurm_fraction.core.record import UNSEEN_MIB
 from slurm_fraction.core.request import Level, Mode, Request
 from slurm_fraction.core.stored import rebuild
 from slurm_fraction.node.accounting.part import End, Part, Run
+from slurm_fraction.node.series import Point, Series
 
 
 class Phase(str, Enum):
@@ -70,13 +72,24 @@ class Usage:
     accounted: bool = False
     #: The most that it can have held, by those accounts that there are.
     most_mib: int = 0
+    #: For how long every look has shown that it does no work.
+    idle_seconds: float = 0
+    series: Series = field(default_factory=Series)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Usage:
+        series = stored.get("series", {})
+        points = [rebuild(Point, point) for point in series.get("points", ())]
+        # Nobody has looked since it was stored.
+        return rebuild(cls, stored, idle_seconds=0, series=rebuild(Series, series, points=points))
 
     @property
     def peak_is_known(self) -> bool:
         """Whether it cannot have held clearly more than `peak_mib`. Samples alone never show a zero."""
         if self.most_mib > self.peak_mib + max(self.peak_mib // 20, UNSEEN_MIB if self.peak_mib else 0):
             return False
-        return self.accounted or (self.peak_mib > 0 and not self.incomplete)
+        # A sample that found only a context may have come just before the process began to allocate.
+        return self.accounted or (self.peak_mib > UNSEEN_MIB and not self.incomplete)
 
     @property
     def measured(self) -> bool:
@@ -159,6 +172,12 @@ class LedgerEntry:
     first_violators: list[int] = field(default_factory=list)
     #: A neighbour took more than its share, and this job may have been refused part of its own.
     starved: bool = False
+    #: The kernel's `PidCounter` at its admission.
+    pid_counter: Sequence[int] = ()
+    partition: str = ""
+    qos: str = ""
+    #: The longest time without GPU work, once that has passed the idle guard's `warn_after`.
+    idle_s: int | None = None
 
     @property
     def id(self) -> int:
@@ -190,7 +209,8 @@ class LedgerEntry:
     def part(self, node: str) -> Part:
         usages = [share.usage for share in self.shares]
         largest = max(self.shares, key=lambda share: share.mib)
-        peak = max(usage.peak_mib for usage in usages)
+        fullest = max(usages, key=lambda usage: usage.peak_mib)
+        peak = fullest.peak_mib
         known = all(usage.peak_is_known for usage in usages)
         return Part(
             run=self.run,
@@ -208,6 +228,8 @@ class LedgerEntry:
             seen_mib=None if known else peak or None,
             oom=self.oom,
             starved=self.starved,
+            idle_s=self.idle_s,
+            series=fullest.series.keys(largest.limit_mib),
         )
 
     @classmethod
@@ -219,7 +241,7 @@ class LedgerEntry:
             "request": rebuild(Request, stored["request"], mode=Mode(stored["request"]["mode"])),
             "level": Level(stored["level"]),
             "layout": Layout(stored["layout"]),
-            "shares": [rebuild(Share, s, usage=rebuild(Usage, s["usage"])) for s in stored["shares"]],
+            "shares": [rebuild(Share, s, usage=Usage.from_stored(s["usage"])) for s in stored["shares"]],
             "end": End(stored["end"]),
             "phase": Phase(stored.get("phase", flagged)),
         }

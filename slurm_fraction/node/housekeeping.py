@@ -12,6 +12,7 @@ from collections.abc import Callable
 from slurm_fraction.core.request import Mode
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.context import Node
+from slurm_fraction.node.idle import IdleGuard
 from slurm_fraction.node.jobdir import REFUSED, RELEASED, JobDir
 from slurm_fraction.node.observer import Observer
 from slurm_fraction.slurm.steps import jobs_with_steps
@@ -32,6 +33,7 @@ class Housekeeping:
     def run(self, stop: threading.Event) -> None:
         rounds: list[tuple[float, Callable[[], None]]] = [
             (2, self._restore),
+            (2, IdleGuard(self._node).check),
             (5, self._reconcile_leftovers),
             (10, self._check_servers),
             (10, self._survey),

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.processes import PidCounter
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.node import admission
 from slurm_fraction.node.accounting.part import Run
@@ -70,6 +71,7 @@ class Offer:
         run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
         job = LedgerEntry(run, found.uid, request, level, layout, shares, self.boot_id, time.time())
         job.gid, job.output = found.gid, list(found.output) if nodes[0] == node.name else []
+        job.partition, job.qos, job.pid_counter = found.partition, found.qos, list(PidCounter.now())
         return job
 
     def _apply_trial(self, share: Share, level: Level, layout: Layout) -> None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from slurm_fraction.core.processes import PidCounter
 from slurm_fraction.node.entry import Layout, LedgerEntry
 from slurm_fraction.nvidia.nvml import ACCOUNTS_KEPT, Account, Device, NvmlError
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
@@ -17,6 +18,8 @@ class Holder(NamedTuple):
     job: LedgerEntry | None
     #: What it holds itself, if it is an MPS server. Some drivers also credit it with its clients' memory.
     server_mib: int | None = None
+    #: Unix time.
+    seen_at: float = 0
 
 
 def most_at_once(accounts: Iterable[Account]) -> int:
@@ -61,13 +64,26 @@ class Peaks:
         #: The most that a sample, or else an account, has shown on the GPU since its shared server started.
         self.highest_mib = 0
 
-    def settle(self, jobs: list[LedgerEntry], running: Iterable[int]) -> None:
-        """Bring the bounds in each job's usage up to date."""
+    def _still_true(self, closing: LedgerEntry | None) -> dict[int, Account]:
+        """The accounts that need not be read again. A process that gets an old pid replaces its account."""
+        if closing is None:
+            return self._accounts
+        counter = closing.pid_counter
+        reused = PidCounter(*counter).issued_since(self._accounts) if counter else self._accounts
+        return {pid: account for pid, account in self._accounts.items() if pid not in reused}
+
+    def settle(self, jobs: list[LedgerEntry], running: Iterable[int], closing: LedgerEntry | None) -> None:
+        """Bring the bounds in each job's usage up to date. For the `closing` job this is the last time."""
+        before = self._accounts
         try:
-            self._accounts = accounts = self._device.accounts(self._accounts)
+            self._accounts = accounts = self._device.accounts(self._still_true(closing))
             complete = self._device.keeps_accounts()
         except NvmlError:
             accounts, complete = {}, False
+        for pid, account in accounts.items():
+            holder, is_reused = self.holders.get(pid), pid in before and account.start != before[pid].start
+            if is_reused and holder and holder.seen_at < account.start:
+                del self.holders[pid]
         kept = {*accounts, *running}
         self.holders = {pid: holder for pid, holder in self.holders.items() if pid in kept}
         pairs = [(account, self.holders.get(pid)) for pid, account in accounts.items()]

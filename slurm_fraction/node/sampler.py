@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Mode
+from slurm_fraction.node import idle
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.entry import LedgerEntry, Usage
 from slurm_fraction.node.peaks import Holder, Peaks
+from slurm_fraction.node.series import Point
 from slurm_fraction.node.verdict import Holding
 from slurm_fraction.nvidia.daemon import SERVER
 from slurm_fraction.nvidia.nvml import Device
@@ -99,19 +101,19 @@ class Sampler:
             return _Owner(process, candidates[0])
         return _Owner(process, None)
 
-    def sample(self, closing: bool = False) -> Sample:
-        """Add a sample to the usage of every job on the GPU. `closing` also collects utilisation now."""
+    def sample(self, closing: LedgerEntry | None = None) -> Sample:
+        """Add a sample to the usage of every job on the GPU. `closing` is a job that gets its last."""
         with self._lock:
             jobs = self._node.ledger.running_on(self._device.uuid)
             held = self._device.processes()
             now = time.time()
-            sm_due = closing or self._sm_is_due(now)
+            sm_due = bool(closing) or self._sm_is_due(now)
             sample = Sample({job.id: Holding(job) for job in jobs}, 0, [], [], [])
             self._follow_processes(held, jobs, sample, recheck_unknown=sm_due)
             for pid, mib in held.items():
                 sample.used_mib += mib or 0
                 if owner := self._owners.get(pid):
-                    self._peaks.holders[pid] = Holder(owner.job, (mib or 0) if owner.is_server else None)
+                    self._peaks.holders[pid] = Holder(owner.job, (mib or 0) if owner.is_server else None, now)
                 if owner and owner.job and owner.job.active:
                     self._count(owner, owner.job, mib, sample)
             for job in jobs:
@@ -122,8 +124,8 @@ class Sampler:
             self._peaks.highest_mib = max(self._peaks.highest_mib, sample.used_mib)
             if closing or abs(now - self._settled_at) > _ACCOUNTS_INTERVAL:
                 self._settled_at = now
-                self._peaks.holders.update(dict.fromkeys(self._node.mps.trial_pids, Holder(None)))
-                self._peaks.settle(jobs, held)
+                self._peaks.holders.update(dict.fromkeys(self._node.mps.trial_pids, Holder(None, None, now)))
+                self._peaks.settle(jobs, held, closing)
             if sm_due:
                 self._add_utilisation(jobs, now)
             self.latest = sample
@@ -170,6 +172,7 @@ class Sampler:
             changed_for = min(seconds, max(0.0, now - self._unchanged_at))
             usage.seconds += seconds
             usage.mib_seconds += mib * changed_for + (before.mib if before else 0) * (seconds - changed_for)
+        usage.series.add(now - job.admitted_at, Point(mib))
         if mib > usage.peak_mib and job.active:
             usage.peak_mib = mib
             self._node.ledger.save(job)
@@ -177,11 +180,13 @@ class Sampler:
     def _add_utilisation(self, jobs: list[LedgerEntry], now: float) -> None:
         since, self._sm_sampled_at = self._sm_sampled_at, now
         owners, self._recent_owners = self._recent_owners, dict(self._owners)
-        self.sm_pct = {}
+        self.sm_pct, elapsed = {}, now - since
         # Under a shared server NVML may credit all work to the server, which would make every job look idle.
         measurable = [job for job in jobs if job.request.mode is Mode.TIMESLICE]
         since = max(since, min((job.admitted_at for job in measurable), default=now))
         busy = self._device.sm_use(since) if measurable else None
+        if self._node.config.idle:
+            self._add_idleness(jobs, owners, busy, elapsed)
         if busy is None:
             return
         totals: dict[tuple[int, bool], float] = {}
@@ -196,4 +201,25 @@ class Sampler:
             usage = self._usage(job)
             usage.sm_seconds += seconds
             usage.sm_pct_seconds += percent * seconds
+            usage.series.add_sm(now - job.admitted_at, seconds, percent)
             self.sm_pct[job.id] = percent
+
+    def _add_idleness(
+        self,
+        jobs: list[LedgerEntry],
+        owners: dict[int, _Owner],
+        busy: dict[int, float] | None,
+        elapsed: float,
+    ) -> None:
+        job_of = {pid: owner.job.id for pid, owner in owners.items() if owner.job}
+        look = idle.Look(
+            present={owner.job.id for owner in owners.values() if owner.job and not owner.is_server},
+            working=None if busy is None else {job_of.get(pid) for pid, percent in busy.items() if percent},
+            has_strangers=any(not owner.job and not owner.is_server for owner in owners.values()),
+            gpu_is_idle=self._device.is_idle(),
+        )
+        unbroken = 0 <= elapsed <= _SM_INTERVAL + self._longest_pause
+        for job in jobs:
+            usage = self._usage(job)
+            lasted = min(usage.idle_seconds + elapsed, time.time() - job.admitted_at)
+            usage.idle_seconds = lasted if unbroken and look.shows_idle(job.id) else 0

@@ -82,7 +82,7 @@ class Watchdog:
             self.samplers.setdefault(uuid, Sampler(self._node.gpus.device(uuid), self._node))
         return self.samplers[uuid]
 
-    def look(self, uuid: str, closing: bool = False) -> Sample:
+    def look(self, uuid: str, closing: LedgerEntry | None = None) -> Sample:
         """Sample the GPU now, and start to stop whoever is over."""
         sample = self._sampler(uuid).sample(closing)
         for job, pid in sample.left:

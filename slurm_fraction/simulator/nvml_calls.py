@@ -168,15 +168,21 @@ def _samples(world: World, peer: Peer, handle: str, since: str) -> str:
     return fields(len(rows), *(number for row in rows for number in row))
 
 
+def _credited(world: World, context: Context) -> object:
+    return context.client if world.credits_clients else context.client.server or context.client
+
+
 def _accounts(world: World, gpu: Gpu) -> dict[int, list[Context]]:
     if not gpu.accounting:
         raise Refusal(NOT_SUPPORTED)
-    accounts = collections.defaultdict(list)
+    accounts: dict[int, list[Context]] = collections.defaultdict(list)
     for context in gpu.history:
         if context.accounted:
-            accounts[context.client.pid if world.credits_clients else context.client.owner_pid].append(
-                context
-            )
+            earlier = accounts[context.client.pid if world.credits_clients else context.client.owner_pid]
+            # As in NVML, a process that gets an old pid replaces its account.
+            if earlier and _credited(world, earlier[0]) is not _credited(world, context):
+                earlier.clear()
+            earlier.append(context)
     return accounts
 
 

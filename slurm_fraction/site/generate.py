@@ -86,7 +86,7 @@ def installation(
     lua_settings.check_profiles(config, found.inventory)
 
     editor = edits.Editor(conf)
-    editor.extend("GresTypes", ["gpu", "shard", *lua_settings.GRES_NAMES])
+    editor.extend("GresTypes", ["gpu", "shard", *lua_settings.gres_names(config)])
     if found.inventory.multiple_sharing:
         default = [] if conf.get("SelectTypeParameters") else ["CR_Core_Memory"]
         editor.extend("SelectTypeParameters", [*default, "MULTIPLE_SHARING_GRES_PJ"])

@@ -45,3 +45,5 @@ class Inventory:
     apart: bool = False
     #: `DefCpuPerGPU` and `DefMemPerGPU` as `cpus` and `mib`, by partition. The cluster's own are under "".
     gpu_defaults: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    #: Where slurmctld keeps its state, and job_submit the history of gpu_mem:auto.
+    state_save_location: str = "/var/spool"

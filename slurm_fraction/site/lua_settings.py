@@ -27,8 +27,16 @@ GRES_NAMES = (
     "gpu_weight",
 )
 
+#: Only a site with the idle guard needs this one.
+IDLE_GRES = "gpu_idle"
+
 _INTERPRETERS = ("lua", "lua5.4", "lua5.3", "lua5.2", "lua5.1", "luajit")
 _PLAIN = re.compile(rb"[A-Za-z0-9 _.,:\[\]/-]")
+
+
+def gres_names(config: Config) -> tuple[str, ...]:
+    """What `GresTypes` must have for this site's fractions."""
+    return (*GRES_NAMES, IDLE_GRES) if config.idle else GRES_NAMES
 
 
 def render(config: Config, inventory: Inventory) -> str:
@@ -70,7 +78,7 @@ def literal(value: object) -> str:
         return "nil"
     if isinstance(value, bool):
         return "true" if value else "false"
-    if isinstance(value, int):
+    if isinstance(value, (int, float)):
         return str(value)
     if isinstance(value, str):
         data = value.encode("utf-8", "backslashreplace")
@@ -85,13 +93,16 @@ def literal(value: object) -> str:
 
 def _settings(config: Config, inventory: Inventory) -> dict[str, object]:
     gpus = [gpu for node in inventory.nodes for gpu in node.gpus]
-    ours = [name for name in GRES_NAMES if name not in inventory.foreign_gres]
+    ours = [name for name in (*GRES_NAMES, IDLE_GRES) if name not in inventory.foreign_gres]
     return {
         "shard_mib": config.shard_mib,
         "min_shards": max(1, -(-config.min_size_mib // config.shard_mib)),
         "default_unit": config.default_unit and config.default_unit.lower(),
         "max_gpu_sm": config.max_gpu_sm,
         "max_gpu_weight": config.max_gpu_weight,
+        "max_idle_hours": config.idle.max_claim // 3600 if config.idle else 0,
+        "auto_size": {"mib": config.auto_mib} if config.auto_mib else {"share": config.auto_pct / 100},
+        "state_save_location": inventory.state_save_location,
         "profiles": {name.lower(): text for name, text in sorted(config.profiles.items())},
         "hard_only": config.enforcement == "hard",
         "planner": config.placement == "planner",

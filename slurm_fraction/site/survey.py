@@ -13,7 +13,7 @@ from slurm_fraction.core.request import Mode
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.site import shard_faults
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
-from slurm_fraction.site.lua_settings import GRES_NAMES
+from slurm_fraction.site.lua_settings import GRES_NAMES, IDLE_GRES
 from slurm_fraction.slurm.conf import SlurmConf
 from slurm_fraction.slurm.conf_syntax import Statement, items
 from slurm_fraction.slurm.gres import parse_count
@@ -170,9 +170,12 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
     present = {gres.name for record in conf.nodes.values() for gres in record.gres}
     foreign = tuple(name for name in GRES_NAMES if name in present)
     others = tuple(
-        name for name in items(conf.get("GresTypes") or "") if name not in ("gpu", "shard", *GRES_NAMES)
+        name
+        for name in items(conf.get("GresTypes") or "")
+        if name not in ("gpu", "shard", IDLE_GRES, *GRES_NAMES)
     )
-    inventory = Inventory(nodes, several, release, foreign, others, apart, _gpu_defaults(conf))
+    state = conf.get("StateSaveLocation") or Inventory.state_save_location
+    inventory = Inventory(nodes, several, release, foreign, others, apart, _gpu_defaults(conf), state)
     return Survey(inventory, slots, sizes.measured)
 
 

@@ -54,6 +54,16 @@ class Controller:
         mended = parse_version(settings["slurm_version"]) >= _CANCEL_FAILS_SRUN
         return not is_batch and not mended and "NoHold" in settings.get("prologflags", "")
 
+    def tell_job_submit(self, word: str, reply: str) -> None:
+        """Pass a word to our plugin in a trial submission, which it refuses with `reply`. No job is made."""
+        try:
+            self._client.run(
+                "sbatch", "--test-only", "--chdir=/", "--time=1", f"--comment={word}", "--wrap=true"
+            )
+        except CommandError as error:
+            if reply not in error.output:
+                raise
+
     def notify(self, job_id: int, message: str, timeout: float = 20) -> None:
         """Put a line on the job's standard error."""
         self._client.run("scontrol", "notify", str(job_id), message, timeout=timeout)

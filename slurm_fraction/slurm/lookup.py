@@ -42,6 +42,8 @@ _FIELDS = {
     "tres_per_node": "tres-per-node",
     "tres_per_socket": "tres-per-socket",
     "admin_comment": "admin_comment",
+    "partition": "Partition",
+    "qos": "QOS",
     "name": "Name",
     "user_name": "UserName",
     "current_working_directory": "WorkDir",
@@ -86,6 +88,8 @@ class SlurmJob:
     #: The files of a batch job's standard output and error. Its owner can make them anything.
     output: tuple[str, ...] = ()
     gid: int = 0
+    partition: str = ""
+    qos: str = ""
 
     @property
     def holds_resources(self) -> bool:
@@ -136,6 +140,8 @@ def _job(row: Mapping[str, str]) -> SlurmJob:
         submitted_record=submitted_record(row["tres_per_socket"], row["admin_comment"]),
         output=_output_files(row) if row["batch_flag"] not in ("", "0") else (),
         gid=int(row["group_id"]),
+        partition=row["partition"],
+        qos=row["qos"],
     )
 
 
@@ -161,7 +167,8 @@ def _placed_as_told(job: SlurmJob, row: Mapping[str, str], told: OnNode) -> Slur
     else:
         return None
     if name == "gpu":
-        return replace(job, whole_gpus={told.node: indices}) if count == len(indices) else None
+        whole = {node: indices if node == told.node else () for node in nodes}
+        return replace(job, whole_gpus=whole) if count == len(indices) else None
     shards = {node: {indices[0]: count} if node == told.node else {} for node in nodes}
     return replace(job, shards=shards) if len(indices) == 1 else None
 

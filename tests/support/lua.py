@@ -91,8 +91,12 @@ class Site:
             self.partitions.setdefault(name, {"max_share": 1})["nodes"] = members
         #: The site's own rules, as the text of a Lua table.
         self.rules = None
+        #: The jobs that slurmctld knows, by id.
+        self.jobs = {}
         apart = config.get("mix_whole_gpus") is False
-        inventory = Inventory(tuple(nodes), sharing, release, foreign, ("nvme", "nvram"), apart)
+        inventory = Inventory(
+            tuple(nodes), sharing, release, foreign, ("nvme", "nvram"), apart, {}, str(directory)
+        )
         shutil.copytree(resources.shipped("etc/lua"), directory)
         (directory / "settings.lua").write_text(lua_settings.render(Config(**config), inventory))
 
@@ -117,7 +121,7 @@ class Site:
 
     def _call(self, case, env=None):
         case = {**case, "partitions": self.partitions, "has_sharing_flag": self.release >= (23, 11)}
-        case["rules"] = self.rules
+        case["rules"], case["jobs"] = self.rules, self.jobs
         done = subprocess.run(
             [self.interpreter, _HOST, self.directory],
             input="return " + lua_settings.literal(case),

@@ -16,6 +16,7 @@ class End(str, Enum):
     OVER_LIMIT = "over_limit"
     EVICTED = "evicted"
     LOST = "lost"
+    IDLE = "idle"
 
 
 @dataclass(frozen=True)
@@ -61,3 +62,7 @@ class Part:
     oom: bool = False
     #: A neighbour took more than its share, and this job may have been refused part of its own.
     starved: bool = False
+    #: The longest time without GPU work, if the idle guard took note of it.
+    idle_s: int | None = None
+    #: The record's keys for its use over time, as `Series` writes them.
+    series: str = ""

@@ -15,7 +15,8 @@ from slurm_fraction.core.request import Level
 from slurm_fraction.node.accounting.part import End, Part
 
 # A record of several nodes tells of the worst that befell any.
-_ENDS = (End.OK, End.LOST, End.EVICTED, End.OVER_LIMIT)
+_ENDS = (End.OK, End.LOST, End.IDLE, End.EVICTED, End.OVER_LIMIT)
+_SERIES_KEYS = ("every_s", "mem_series", "sm_series")
 
 
 def nodes_of(part: Part) -> list[str]:
@@ -71,6 +72,8 @@ class Tally:
     seen_mib: int
     oom: bool
     starved: bool
+    #: That of the node with the highest use.
+    series: str
 
     @classmethod
     def of_part(cls, part: Part) -> Tally:
@@ -85,6 +88,7 @@ class Tally:
             part.peak_mib or part.seen_mib or 0,
             part.oom,
             part.starved,
+            part.series,
         )
 
     @classmethod
@@ -107,7 +111,8 @@ class Tally:
         except ValueError:
             return None
         sizes = (record.req_mib, record.limit_mib, record.number("gpu_mib"))
-        return cls(nodes, level, end, *sizes, peak, record.least_mib, record.oom, record.starved)
+        series = "".join(f";{key}={record.text(key)}" for key in _SERIES_KEYS if record.text(key))
+        return cls(nodes, level, end, *sizes, peak, record.least_mib, record.oom, record.starved, series)
 
     def covers(self, other: Tally) -> bool:
         return self.nodes.keys() >= other.nodes.keys()
@@ -128,6 +133,7 @@ class Tally:
             max(self.seen_mib, other.seen_mib),
             self.oom or other.oom,
             self.starved or other.starved,
+            max((self.seen_mib, self.series), (other.seen_mib, other.series))[1],
         )
 
     def record(self, part: Part, *, overdue: bool = False) -> Record:
@@ -152,7 +158,10 @@ class Tally:
             seen_mib=self.seen_mib if self.seen_mib and record.peak_mib is None else None,
             oom=1 if self.oom else None,
             starved=1 if self.starved else None,
+            idle_h=part.request.idle_hours,
+            idle_s=part.idle_s,
         )
+        record = record._replace(extra=record.extra + self.series)
         if whole:
             return record
         return record.plus(

@@ -23,7 +23,7 @@ from slurm_fraction.site import (
 )
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import RESTART
-from slurm_fraction.site.lua_settings import GRES_NAMES
+from slurm_fraction.site.lua_settings import gres_names
 from slurm_fraction.slurm.conf import Record, read_text
 from slurm_fraction.slurm.gres import parse_count
 
@@ -48,7 +48,7 @@ def scheduling(site: Subject) -> Iterator[Finding]:
             "only select/cons_tres can place shards on a GPU",
             "set SelectType=select/cons_tres at a time when no job runs",
         )
-    missing = [name for name in ("gpu", "shard", *GRES_NAMES) if not conf.has("GresTypes", name)]
+    missing = [name for name in ("gpu", "shard", *gres_names(site.config)) if not conf.has("GresTypes", name)]
     if missing and site.named_install:
         problem = f"GresTypes lacks {', '.join(missing)}, so sbatch refuses jobs that ask for them"
         yield Finding("gres-types", conf.where("GresTypes"), problem, CONFIGURE)

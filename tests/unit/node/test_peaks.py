@@ -1,13 +1,15 @@
 """The bounds that NVML's accounts give for a job's peak."""
 
 import math
+import subprocess
 from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from slurm_fraction.core.processes import PidCounter
 from slurm_fraction.node.entry import Usage
-from slurm_fraction.node.peaks import Holder, bounds
+from slurm_fraction.node.peaks import Holder, Peaks, bounds
 from slurm_fraction.nvidia.nvml import Account
 
 JOB, OTHER = SimpleNamespace(admitted_at=0), SimpleNamespace(admitted_at=0)
@@ -55,3 +57,26 @@ def test_nor_is_one_that_held_more_than_its_cap():
         3000,
         3000,
     )
+
+
+def test_a_process_that_gets_an_old_pid_is_not_taken_for_the_old_one():
+    usage = Usage(accounted=True)
+    share = SimpleNamespace(usage=usage, limit_mib=40000)
+    job = SimpleNamespace(admitted_at=100, cgroup=None, layout=None, share=lambda uuid: share)
+    job.pid_counter = PidCounter.now()
+    with subprocess.Popen(["true"]) as child:
+        driver = {child.pid: Account(900, 1, 2)}
+    device = SimpleNamespace(uuid="", keeps_accounts=lambda: True, accounts=lambda known: {**driver, **known})
+    peaks = Peaks(device)
+    peaks.holders[child.pid] = Holder(OTHER, None, 1.5)
+    peaks.settle([job], [], None)
+    assert usage.peak_is_known
+    driver[child.pid] = Account(39000, 101, 102)
+    peaks.settle([job], [], job)
+    assert (usage.most_mib, usage.peak_is_known) == (39000, False)
+    assert not PidCounter.now().issued_since([child.pid - 1])
+
+
+def test_without_accounts_a_context_alone_is_no_peak():
+    assert not Usage(448).peak_is_known
+    assert Usage(448, accounted=True).peak_is_known

@@ -1,0 +1,105 @@
+-- What each user's recent job names have needed, for gpu_mem:auto.
+--
+-- A user has one small file in StateSaveLocation, which only slurmctld writes and a backup controller shares. A line
+-- is "NAME MIB USED OUTCOME RUN...": what sizing.next made of the runs that follow. Names are stored as numbers.
+local use = ...
+local refusal = use("refusal")
+local settings = use("settings")
+local sizes = use("sizes")
+local sizing = use("sizing")
+
+local history = {}
+
+local MOST_NAMES = 100
+local COMPLETED, CANCELLED, FAILED, TIMEOUT = 3, 4, 5, 6
+-- Notebooks and servers end by being cancelled. A job that is cancelled sooner was probably a mistake.
+local SERVED_SECONDS = 600
+local WHY = {
+    done = "your recent runs of this name used up to %s",
+    oom = "your last run of this name ran out of memory in %s",
+    failed = "your last run of this name failed, so it may need more than the %s seen",
+    partial = "no run of this name has yet finished with a known peak",
+}
+local NEW = "you have no earlier run of this name, and later ones will be sized by this one"
+
+local function path_of(job)
+    return string.format("%s/fraction_sizes.%.0f", settings.state_save_location, job.user_id)
+end
+
+local function key_of(job)
+    local name, hash = job.name or "", 0.0
+    for index = 1, #name do
+        hash = (hash * 257 + name:byte(index)) % 17592186044399
+    end
+    return string.format("%.0f", hash)
+end
+
+local function read(job)
+    local file = io.open(path_of(job))
+    local text = file and file:read("*a")
+    if file then
+        file:close()
+    end
+    return text or ""
+end
+
+-- The shards for a job on GPUs that take `least` to `largest` of them, and what to tell its owner.
+function history.shards(job, least, largest)
+    local text = read(job)
+    local _, at = text:find("\n" .. key_of(job) .. " ", 1, true)
+    local mib, used, outcome = text:match("^(%d+) (%d+) (%a+)", at and at + 1 or #text + 1)
+    local shards = WHY[outcome] and sizes.in_shards({mib = tonumber(mib)}) or 0
+    if outcome ~= "done" then
+        shards = math.max(shards, sizes.in_shards(settings.auto_size, largest))
+    end
+    local why = WHY[outcome] and WHY[outcome]:format(sizes.format(tonumber(used))) or NEW
+    why = shards > largest and why .. ", and no more can be had here" or why
+    shards = math.min(math.max(shards, least), largest)
+    return shards, refusal.message("%s:auto is %s: ", settings.memory_name, sizes.format_shards(shards)) .. why
+end
+
+-- The agent knows the memory, and Slurm how the job ended.
+local function run_of(job, evidence, mib, limit)
+    local state, outcome = job.job_state % 256, "partial"
+    local served = state == CANCELLED and (job.end_time or 0) - (job.start_time or 0) >= SERVED_SECONDS
+    if evidence == "oom" or (state == FAILED and mib >= 0.9 * limit) then
+        outcome, mib = "oom", math.max(mib, limit)
+    elseif state == FAILED then
+        outcome = "failed"
+    elseif evidence == "peak" and (served or state == COMPLETED or state == TIMEOUT) then
+        outcome = "done"
+    end
+    local id = (job.array_job_id or 0) > 0 and job.array_job_id or job.job_id
+    return {id = string.format("%.0f", id), mib = mib, outcome = outcome}
+end
+
+-- Adds a run that has ended. `told` is the agent's word, as node/history.py sends it. Returns the reply.
+function history.learn(told)
+    local job_id, evidence, used, limit = told:match("^sf1_ended_(%d+)_(%a+)_(%d+)_(%d+)$")
+    local job = job_id and slurm.jobs[job_id]
+    if not job or job.job_id ~= tonumber(job_id) then
+        refusal.raise("slurmctld does not know that job")
+    end
+    local key, runs, others = key_of(job), {}, {}
+    for name, rest in read(job):gmatch("\n(%d+) ([^\n]*)") do
+        if name == key then
+            for id, mib, outcome in rest:gmatch("(%d+):(%d+):(%a+)") do
+                runs[#runs + 1] = WHY[outcome] and {id = id, mib = tonumber(mib), outcome = outcome} or nil
+            end
+        elseif #others < MOST_NAMES - 1 then
+            others[#others + 1] = "\n" .. name .. " " .. rest
+        end
+    end
+    sizing.add(runs, run_of(job, evidence, tonumber(used), tonumber(limit)))
+    local words = {string.format("\n%s %.0f %.0f %s", key, sizing.next(runs))}
+    for _, run in ipairs(runs) do
+        words[#words + 1] = string.format("%s:%.0f:%s", run.id, run.mib, run.outcome)
+    end
+    local path = path_of(job)
+    local file = assert(io.open(path .. ".new", "w"))
+    local written = file:write("version 1", table.concat(words, " "), table.concat(others), "\n")
+    assert(file:close() and written and os.rename(path .. ".new", path), "cannot write " .. path)
+    return {"the run is noted"}
+end
+
+return history

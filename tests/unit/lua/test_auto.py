@@ -1,0 +1,103 @@
+"""`gpu_mem:auto`: what job_submit learns from the agents, and what it makes of that."""
+
+import itertools
+
+import pytest
+from support.lua import IN_20G_JOB, OWNER, gpus, node, request_of
+
+from slurm_fraction.core.config import Idle
+from slurm_fraction.core.record import record_in, request_in
+
+COMPLETED, CANCELLED, FAILED = 3, 4, 5
+HALF = 155 * 256
+IDS = itertools.count(1)
+
+
+@pytest.fixture
+def site(make_site):
+    return make_site([node("n1", gpus(2))])
+
+
+def ran(site, told, state=COMPLETED, uid=0, **job):
+    job = {"user_id": OWNER, "name": "train", "job_id": next(IDS), "job_state": state, **job}
+    site.jobs = {str(job["job_id"]): job}
+    return site.submit(uid=uid, comment=f"sf1_ended_{job['job_id']}_{told}")
+
+
+def size(site, gres="gpu_mem:auto", **job):
+    return record_in(
+        request_of(site.submit(gres, **{"user_id": OWNER, "name": "train", **job}).accepted())
+    ).req_mib
+
+
+def test_a_history_is_one_owners_and_one_names(site):
+    assert size(site) == HALF
+    assert "noted" in ran(site, "peak_10000_39680").refusal()
+    assert size(site) == 12288
+    assert size(site, name="train2") == size(site, user_id=OWNER + 1) == HALF
+    assert size(site, "gpu_mem:auto,gpu_mem_limit:8G") == 8192
+
+
+def test_a_user_cannot_teach_it(site):
+    ran(site, "peak_1_2", uid=OWNER).accepted()
+    assert size(site) == HALF
+
+
+@pytest.mark.parametrize(
+    ("runs", "expected"),
+    [
+        ([("least_900_4096", COMPLETED)], HALF),
+        ([("peak_900_4096", CANCELLED)], HALF),
+        ([("peak_0_4096", COMPLETED)], 1024),
+        ([("peak_3000_4096", COMPLETED), ("peak_500_4096", FAILED)], HALF),
+        ([("peak_3000_4096", COMPLETED), ("least_20000_40960", CANCELLED)], 24576),
+        ([("oom_500_40960", COMPLETED)], 61440),
+        ([("peak_40000_40960", FAILED)], 61440),
+        ([("oom_500_61440", FAILED)], 79360),
+        ([("oom_500_10000", FAILED), ("peak_2000_39680", COMPLETED)], 12288),
+        ([("peak_30000_39680", COMPLETED)] + [("peak_10000_39680", COMPLETED)] * 16, 11264),
+    ],
+)
+def test_what_each_ending_teaches(site, runs, expected):
+    for told, state in runs:
+        ran(site, told, state).refusal()
+    assert size(site) == expected
+
+
+def test_an_array_does_not_push_out_its_largest_task(site):
+    for mib in [10000] + [2000] * 17:
+        ran(site, f"peak_{mib}_39680", array_job_id=7)
+    assert size(site) == 12288
+
+
+def test_a_damaged_history_or_a_full_disk_stops_no_job(site):
+    path = site.directory / f"fraction_sizes.{OWNER}"
+    ran(site, "peak_10000_39680")
+    path.write_text(path.read_text().replace("done", "d\0ne"))
+    assert size(site) == HALF
+    path.with_name(path.name + ".new").symlink_to("/dev/full")
+    assert "cannot write" in ran(site, "peak_10000_39680").log
+    assert size(site) == HALF
+
+
+def test_a_sites_rule_sees_the_size_that_the_job_gets(site):
+    ran(site, "peak_10000_39680")
+    site.rules = "{submit = function(job) return job.fraction.mib == 12288 and 0 or 1 end}"
+    assert size(site) == 12288
+
+
+def test_the_sites_settings(make_site):
+    assert size(make_site([node("n1", gpus(2))], auto_mib=8192)) == 8192
+    assert size(make_site([node("n1", gpus(2))], auto_pct=100)) == 79360
+    assert size(make_site([node("n1", gpus(2))], profiles={"auto": "gpu_mem:3G"})) == 3072
+
+
+def test_a_step_that_repeats_it_gets_the_whole_job(site):
+    assert site.client("srun", "gpu_mem:auto", env=IN_20G_JOB).accepted()["gres"] == "shard:80"
+
+
+def test_a_claim_of_idle_time_is_bounded(make_site, site):
+    guarded = make_site([node("n1", gpus(2))], idle=Idle(60, max_claim=4 * 3600))
+    assert request_in(request_of(guarded.submit("gpu_mem:4G,gpu_idle:4").accepted())).idle_hours == 4
+    assert "from 1 to 4" in guarded.submit("gpu_mem:4G,gpu_idle:5").refusal()
+    assert "no extra idle time" in site.submit("gpu_mem:4G,gpu_idle:1").refusal()
