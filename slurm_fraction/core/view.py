@@ -21,6 +21,8 @@ class FractionView:
     sm_pct: int | None
     #: The job's part of the GPU's shards, from 0 to 1.
     share: float
+    #: The SM use of all other jobs on the GPU together.
+    neighbours_sm_pct: int | None = None
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,8 @@ class Observer:
         sampler = self._agent.watchdog.samplers.get(share.uuid)
         current = sampler if sampler and sampler.is_current() else None
         holding = current.latest.holdings.get(job.id) if current else None
-        sm_pct = current.sm_pct.get(job.id) if current else None
+        busy = current.sm_pct.copy() if current else {}
+        sm_pct = busy.pop(job.id, None)
         return FractionView(
             job_id=job.id,
             uid=job.uid,
@@ -125,6 +126,7 @@ class Observer:
             peak_mib=share.usage.peak_mib if share.usage.measured else None,
             sm_pct=None if sm_pct is None else round(sm_pct),
             share=share.mib / share.gpu_mib,
+            neighbours_sm_pct=None if sm_pct is None else min(round(sum(busy.values())), 100),
         )
 
     def view(self, only_uid: int | None = None) -> NodeView:

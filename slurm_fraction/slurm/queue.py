@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import submitted_record
 from slurm_fraction.slurm import gres, gres_detail
@@ -33,6 +34,7 @@ _FIELDS = (
     *("Partition", "Reservation", "Feature", "Dependency", "ReqNodes", "NodeList", "NumNodes", "NumTasks"),
     *("tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket", "admin_comment"),
     *("SubmitTime", "EligibleTime", "StartTime", "EndTime", "TimeLimit", "Comment"),
+    *("GroupID", "RestartCnt", "PreemptTime"),
 )
 
 
@@ -70,6 +72,10 @@ class QueuedJob:
     submit_time: int | None = None
     end_time: int | None = None
     time_limit: str = ""
+    gid: int = 0
+    restarts: int = 0
+    #: When Slurm chose to preempt it.
+    preempt_time: int | None = None
 
     def types_of(self, name: str) -> frozenset[str | None]:
         """The types of the GPUs or shards that it asks for or else holds, with None for any."""
@@ -91,6 +97,16 @@ def jobs(slurm: SlurmClient, *, ended: bool = True, exclusions: bool = False) ->
     return list(
         map(_queued, squeue(slurm, fields, "--sort=-p,i", *["--states=all"] * ended, timeout=_TIMEOUT))
     )
+
+
+def with_id(slurm: SlurmClient, job_id: int) -> list[QueuedJob]:
+    """The job with this raw id, or its tasks or components. Empty if it is unknown or hidden."""
+    try:
+        return list(map(_queued, squeue(slurm, _FIELDS, "--states=all", "--sort=i", f"--jobs={job_id}")))
+    except CommandError as error:
+        if re.search("Invalid job id|permission denied", error.output):
+            return []
+        raise
 
 
 def _queued(row: Mapping[str, str]) -> QueuedJob:
@@ -132,6 +148,9 @@ def _queued(row: Mapping[str, str]) -> QueuedJob:
         submit_time=number("SubmitTime"),
         end_time=number("EndTime"),
         time_limit=row["TimeLimit"],
+        gid=int(row["GroupID"]),
+        restarts=number("RestartCnt") or 0,
+        preempt_time=number("PreemptTime"),
     )
 
 

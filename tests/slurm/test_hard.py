@@ -2,6 +2,7 @@
 
 import pytest
 from support.node import Console, attempt, gpu_of, gpus, hold, paths, start_holder, view, wait_until_clean
+from support.why import why
 
 from slurm_fraction.core.processes import Process
 
@@ -156,6 +157,7 @@ def test_a_borrower_gives_way_to_a_newcomer(c, prefix):
     assert borrower.run(attempt("50G")) == "50G=0"
     record = borrower.record()
     assert (record["end"], record["req_mib"], record["limit_mib"]) == ("evicted", "20480", "61440")
+    assert why(c, borrower.job)["cause"] == "evicted"
     assert c.record(newcomer.job)["end"] == "ok"
 
 

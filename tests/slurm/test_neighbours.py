@@ -3,6 +3,7 @@
 import sys
 
 from support.node import Console, attempt, gpus, hold
+from support.why import why
 
 from slurm_fraction.core.processes import Process
 
@@ -40,6 +41,7 @@ def test_a_second_offence_ends_the_job_and_only_a_neighbour_that_lacked_room_is_
         ("ok", None),
     ]
     assert "A neighbour took more" in c.out("slurm-fraction", "report", "-j", large.job, user=c.bob)
+    assert why(c, large.job, user=c.bob)["cause"] == "starved"
 
 
 def test_a_job_may_fill_an_mps_server_until_a_neighbour_needs_room(hard_cluster):

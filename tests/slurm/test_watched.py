@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support.node import Console, attempt, hold, mps_processes, paths, start_holder, wait_until_clean
+from support.why import why
 
 from slurm_fraction.core.processes import Process
 
@@ -85,6 +86,7 @@ def test_a_job_over_its_limit_is_stopped_and_told_why(c, script):
     record = c.record(job)
     assert record["end"] == "over_limit"
     assert int(record["peak_mib"]) > 20480
+    assert why(c, job)["cause"] == "over_limit"
 
     assert Process.find(pid)
     record = neighbour.record()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pwd
 import re
 import time
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.slurm import queue, trial
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.nodes import NodeState, with_shards
-from slurm_fraction.slurm.partitions import Partition, usable
+from slurm_fraction.slurm.partitions import Partition, Reservation, reservations, usable
 from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.usage.status.gpus import Gpu, Site, gpus_of, holders
 from slurm_fraction.usage.status.offers import Room, accepted, rooms
@@ -34,6 +35,7 @@ class Focus:
     job: str | None = None
     partitions: str | None = None
     nodelist: str | None = None
+    users: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Status:
     waiting: list[Wait]
     planner: Health | None
     notes: list[str] = field(default_factory=list)
+    #: The `--gres` items that each of the site's names for a size stands for.
+    profiles: dict[str, str] = field(default_factory=dict)
 
 
 def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
@@ -52,29 +56,26 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
     site, notes = _site(config, install)
     uid = os.getuid()
     jobs = queue.jobs(slurm)
-    chosen = [job for job in jobs if _is(job, focus.job)] if focus.job else []
+    chosen = [job for job in jobs if is_named(job.address, job.id, focus.job)] if focus.job else []
     if focus.job and not any(job.state in (*_HOLDING, "PENDING") for job in chosen):
         raise FractionError(
             f"job {focus.job} is not in the queue, or not yours to see; "
-            f"if it has ended, try `slurm-fraction report -j {focus.job}`"
+            f"if it has ended, try `slurm-fraction why {focus.job}`"
         )
-    running = {job.id for job in jobs if job.state in _HOLDING and job.uses_gpus}
-    held = holders(jobs, queue.allocations(slurm, running), site, uid)
-    nodes = _nodes(slurm, uid)
-    if any("gpu_mem" in node.gres_names for node in nodes or ()):
-        site = replace(site, memory_name="vram")
-    gpus = [gpu for node in nodes or () for gpu in gpus_of(node, held, site)]
+    owners = _uids(focus.users, jobs) if focus.users else None
+    site, nodes, gpus = _survey(slurm, site, jobs)
     if nodes is None:
         notes.append("This site hides its nodes from you (PrivateData), and so its GPUs.")
     elif not nodes:
         notes.append("No node has shards, so no GPU can be shared. `slurm-fraction configure` sets them up.")
 
     if not focus.job:
-        chosen = [job for job in jobs if job.shard_types and uid in (0, job.uid)]
+        chosen = [job for job in jobs if job.shard_types and (owners or uid in (0, job.uid))]
+    if owners:
+        chosen = [job for job in chosen if job.uid in owners]
     if focus.partitions:
         chosen = [job for job in chosen if set(job.partitions) & set(focus.partitions.split(","))]
-    pending = (job for job in chosen if job.state == "PENDING")
-    waiting = explain(pending, None if nodes is None else gpus, time.time(), Quotas(slurm, site.shard_mib))
+    waiting = _waits(slurm, site, chosen, None if nodes is None else gpus)
 
     partitions = usable(slurm) if gpus else {}
     if partitions is None:
@@ -90,7 +91,13 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
         gpus = [gpu for gpu in gpus if gpu.node in names]
     largest, refusals = _offers(slurm, rooms(gpus, partitions, site), partitions, site)
     notes += refusals
-    if focus.job:
+    if owners:
+        gpus = _held_by(gpus, {job.address for job in jobs if job.uid in owners})
+        if not gpus and not waiting:
+            notes.append(
+                f"No job of {focus.users} that you may see holds or waits for a GPU that can be shared."
+            )
+    if focus.job and chosen:
         addresses = {job.address for job in chosen}
         gpus = [gpu for gpu in gpus if any(job.job_id in addresses for job in gpu.jobs)]
         if not gpus and not waiting:
@@ -100,7 +107,61 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
     notes += [f"{gpu.place} takes no fractions: {gpu.unfit}." for gpu in gpus if gpu.unfit]
     if not all(gpu.exact for gpu in gpus):
         notes.append("A size with + is a lower bound: this Slurm does not say which GPU holds a hidden job.")
-    return Status(gpus, largest, waiting, health(config) if config else None, notes)
+    profiles = dict(config.profiles) if config else {}
+    return Status(gpus, largest, waiting, health(config) if config else None, notes, profiles)
+
+
+def wait_of(
+    slurm: SlurmClient, config: Config | None, install: Path | None, job: QueuedJob
+) -> tuple[Wait, Site]:
+    """Why one job waits. Unlike `look` it makes no offers, and so uses up no job id."""
+    site, _ = _site(config, install)
+    site, nodes, gpus = _survey(slurm, site, queue.jobs(slurm)) if job.shard_types else (site, None, [])
+    return _waits(slurm, site, [job], None if nodes is None else gpus)[0], site
+
+
+def _survey(
+    slurm: SlurmClient, site: Site, jobs: list[QueuedJob]
+) -> tuple[Site, list[NodeState] | None, list[Gpu]]:
+    uid = os.getuid()
+    running = {job.id for job in jobs if job.state in _HOLDING and job.uses_gpus}
+    held = holders(jobs, queue.allocations(slurm, running), site, uid)
+    nodes = _nodes(slurm, uid)
+    if any("gpu_mem" in node.gres_names for node in nodes or ()):
+        site = replace(site, memory_name="vram")
+    return site, nodes, [gpu for node in nodes or () for gpu in gpus_of(node, held, site)]
+
+
+def _waits(slurm: SlurmClient, site: Site, jobs: list[QueuedJob], gpus: list[Gpu] | None) -> list[Wait]:
+    def visible_reservations() -> tuple[Reservation, ...]:
+        try:
+            return reservations(slurm)
+        except CommandError:
+            return ()
+
+    pending = (job for job in jobs if job.state == "PENDING")
+    return explain(pending, gpus, time.time(), Quotas(slurm, site.shard_mib), visible_reservations)
+
+
+def _uids(users: str, jobs: list[QueuedJob]) -> set[int]:
+    """As squeue reads them: names or uids. A login node need not know every user in the queue."""
+    queued = {job.user: job.uid for job in jobs}
+
+    def uid(name: str) -> int:
+        try:
+            return queued[name] if name in queued else pwd.getpwnam(name).pw_uid
+        except (KeyError, ValueError):
+            if re.fullmatch("[0-9]{1,10}", name):
+                return int(name)
+            raise FractionError(f"there is no user {name[:80]!r}") from None
+
+    return set(map(uid, users.split(",")))
+
+
+def _held_by(gpus: list[Gpu], addresses: set[str]) -> list[Gpu]:
+    """The GPUs that hold one of these jobs. Their other jobs then show as hidden ones do."""
+    narrowed = (replace(gpu, jobs=tuple(job for job in gpu.jobs if job.job_id in addresses)) for gpu in gpus)
+    return [gpu for gpu in narrowed if gpu.jobs]
 
 
 def _nodes(slurm: SlurmClient, uid: int) -> list[NodeState] | None:
@@ -148,10 +209,10 @@ def _site(config: Config | None, install: Path | None) -> tuple[Site, list[str]]
     return site, [] if config else [guess]
 
 
-def _is(job: QueuedJob, wanted: str) -> bool:
+def is_named(address: str, raw_id: int, wanted: str) -> bool:
     """A bare id means every task or component. A task that still waits is found in its array's range."""
-    base, _, tasks = job.address.replace("+", "_").partition("_")
-    if wanted in (job.address, base, str(job.id)):
+    base, _, tasks = address.replace("+", "_").partition("_")
+    if wanted in (address, base, str(raw_id)):
         return True
     array, _, task = wanted.partition("_")
     spans = re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", tasks.partition("%")[0]) if "[" in tasks else []

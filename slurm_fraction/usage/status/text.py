@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import click
 
@@ -38,6 +38,8 @@ def cluster_lines(status: Status, width: int | None, *, one_job: bool) -> Iterat
     sections = [list(_gpu_lines(status.gpus, width)), list(_wait_lines(status.waiting, width))]
     if status.largest and (status.waiting or not one_job):
         sections.insert(1, list(_room_lines(status.largest)))
+    if status.profiles and not one_job:
+        sections.append(list(_profile_lines(status.profiles)))
     notes = [*([status.planner.message] if status.planner else []), *status.notes]
     sections.append([line for note in notes for line in textwrap.wrap(printable(note), width or 200)])
     for number, section in enumerate(filter(None, sections)):
@@ -104,6 +106,13 @@ def _room_lines(largest: list[Room]) -> Iterator[str]:
             yield f"  {room.options}  ({room.node}{'' if room.index is None else f' GPU {room.index}'})"
         else:
             yield f"  {f'-p {room.partition} ' if several else ''}mode:{room.mode}: none"
+
+
+def _profile_lines(profiles: Mapping[str, str]) -> Iterator[str]:
+    yield click.style("This site's profiles, as in --gres=gpu_mem:NAME", bold=True)
+    widest = max(map(len, profiles))
+    for name, items in profiles.items():
+        yield printable(f"  {name:<{widest}}  {items}")
 
 
 def _wait_lines(waiting: list[Wait], width: int | None) -> Iterator[str]:

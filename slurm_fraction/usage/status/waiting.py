@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -13,25 +14,45 @@ from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.planner.hold import is_held
 from slurm_fraction.slurm import unfit_gpus
+from slurm_fraction.slurm.partitions import Reservation
 from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.text.times import parse_duration
 from slurm_fraction.usage.status.gpus import Gpu, request_of
 from slurm_fraction.usage.status.quota import Quotas
 
 # Behind a job with no time limit, Slurm expects a start in a year.
 _NEVER = 180 * 86400
-_FOR_ROOM = re.compile(r"Resources|Priority|None|ReqNodeNotAvail|Nodes.required.for.job|$")
-_PLAIN = {
-    "JobHeldUser": "It is held; `scontrol release {id}` lets it go.",
-    "JobHeldAdmin": "An admin holds it.",
-    "Dependency": "It depends on {dependency}.",
-    "DependencyNeverSatisfied": "Its dependency {dependency} can never be met; cancel it.",
-    "JobArrayTaskLimit": "Its array already runs as many tasks as it may.",
-    "PartitionDown": "Its partition is down.",
-    "PartitionInactive": "Its partition is inactive.",
-    "PartitionTimeLimit": "Its time limit is longer than its partition allows.",
-    "Reservation": "Its reservation has not begun, or is full.",
-    "Licenses": "It waits for a licence.",
+_RESERVED = ("reserved", "maint")
+_CLOSED_BY: dict[str | None, str] = {
+    **dict.fromkeys(_RESERVED, "reservation"),
+    "no spare CPU or memory": "other_resources",
 }
+_FOR_ROOM = re.compile(r"Resources|Priority|None|ReqNodeNotAvail|Nodes.required.for.job|$")
+#: By Slurm's reason, the cause and its words.
+_PLAIN = {
+    "JobHeldUser": ("held", "It is held; `scontrol release {id}` lets it go."),
+    "JobHeldAdmin": ("held", "An admin holds it."),
+    "Dependency": ("dependency", "It depends on {dependency}."),
+    "DependencyNeverSatisfied": ("dependency", "Its dependency {dependency} can never be met; cancel it."),
+    "JobArrayTaskLimit": ("limit", "Its array already runs as many tasks as it may."),
+    "PartitionDown": ("unavailable", "Its partition is down."),
+    "PartitionInactive": ("unavailable", "Its partition is inactive."),
+    "PartitionTimeLimit": ("limit", "Its time limit is longer than its partition allows."),
+    "Reservation": ("reservation", "Its reservation has not begun, or is full."),
+    "ReservationDeleted": ("reservation", "Its reservation was deleted; cancel it."),
+    "Licenses": ("other_resources", "It waits for a licence."),
+}
+#: The same, where the GPUs cannot tell more: for a job without a fraction, and where nodes are hidden.
+_COARSE = {
+    "Resources": ("no_room", "No node that it may use has enough free for it."),
+    "Priority": ("priority", "Jobs of higher priority go first."),
+    "None": ("scheduler", "The scheduler has yet to get to it."),
+    "ReqNodeNotAvail, Reserved for maintenance": ("reservation", "Its nodes are reserved for maintenance."),
+}
+
+#: A cause, and its words.
+_Finding = tuple[str, str]
+Reservations = Callable[[], Sequence[Reservation]]
 
 
 @dataclass(frozen=True)
@@ -46,50 +67,98 @@ class Wait:
     why: str
     #: Slurm's estimate, in Unix seconds.
     expected_start: int | None
+    #: One word for `why`. docs/usage.md lists them.
+    cause: str
 
 
 def explain(
-    jobs: Iterable[QueuedJob], gpus: Sequence[Gpu] | None, now: float, quotas: Quotas | None = None
+    jobs: Iterable[QueuedJob],
+    gpus: Sequence[Gpu] | None,
+    now: float,
+    quotas: Quotas | None = None,
+    reservations: Reservations = tuple,
 ) -> list[Wait]:
     """`gpus` is None where `PrivateData` hides the nodes."""
     # Long queues hold few kinds of job, and each kind costs a look at every GPU.
-    room = None if gpus is None else cache(partial(_room, gpus))
+    room = None if gpus is None else cache(partial(_room, gpus, cache(reservations), now))
     return [_explain(job, room, now, quotas) for job in jobs]
 
 
 def _explain(
-    job: QueuedJob, room: Callable[[QueuedJob, Record, bool], str] | None, now: float, quotas: Quotas | None
+    job: QueuedJob,
+    room: Callable[[QueuedJob, Record, bool], _Finding] | None,
+    now: float,
+    quotas: Quotas | None,
 ) -> Wait:
     request = request_of(job) if job.shard_types else None
     planned = request is not None and is_held(job.eligible_time or 0, now)
     reason = job.reason
     if reason in _PLAIN:
-        why = _PLAIN[reason].format(id=re.sub(r"%\d+", "", job.address), dependency=job.dependency)
+        cause, words = _PLAIN[reason]
+        why = words.format(id=re.sub(r"%\d+", "", job.address), dependency=job.dependency)
     elif reason == "BeginTime" and not planned:
-        why = f"It may not begin before {moment(job.eligible_time or now)}."
+        cause, why = "begin_time", f"It may not begin before {moment(job.eligible_time or now)}."
     elif request and quotas and (quota := quotas.explain(job, request.req_mib)):
-        why = quota
+        cause, why = "limit", quota
     elif re.match("QOS|Assoc|Max", reason):
         whose = "its association" if reason.startswith("Assoc") else f"QOS {job.qos}"
         limit = "A limit on GPU memory (gres/shard)" if request and "GRES" in reason else "A limit"
-        why = f"{limit} of {whose} holds it back: {reason}."
+        cause, why = "limit", f"{limit} of {whose} holds it back: {reason}."
     elif request and room and (reason == "BeginTime" or _FOR_ROOM.match(reason)):
         kind = replace(job, id=0, address="", name="", comment="", start_time=None, eligible_time=None)
         kind = replace(kind, priority=0, submit_time=None, end_time=None)
-        why = room(kind, request, planned)
+        cause, why = room(kind, request, planned)
+    elif planned:
+        cause, why = "planner", "It waits for the planner."
     else:
-        why = "It waits for the planner." if planned else f"Slurm's reason is {reason or 'None'}."
-    why += "".join(f" It was {note}." for note in unfit_gpus.notes_in(job.comment)[:1])
+        cause, why = _COARSE.get(reason or "None", ("other", f"Slurm's reason is {reason}."))
+    if note := refusal_in(job):
+        why += f' Its comment says "{note}".'
     start = job.start_time if reason != "BeginTime" and now < (job.start_time or 0) < now + _NEVER else None
     size, mode = (request.req_mib, request.mode) if request else (None, None)
-    return Wait(job.address, job.user, job.name, size, mode, reason, why, start)
+    return Wait(job.address, job.user, job.name, size, mode, reason, why, start, cause)
+
+
+def refusal_in(job: QueuedJob) -> str | None:
+    """The note that a node leaves as it requeues a job. Its owner can write there, so only quote it."""
+    notes = unfit_gpus.notes_in(job.comment) if job.restarts else ()
+    return next((note for note in notes if note.startswith("not started on ")), None)
 
 
 def moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
-def _room(gpus: Sequence[Gpu], job: QueuedJob, request: Record, planned: bool) -> str:
+def _reserved(
+    roomy: Sequence[Gpu], reservations: Reservations, now: float, job: QueuedJob, needed: int
+) -> str | None:
+    """The words for a reservation that keeps the job off the GPUs that have room for it."""
+    if job.reservation or len(roomy) < needed:
+        return None
+    try:
+        end = now + parse_duration(job.time_limit)
+    except ValueError:
+        end = math.inf
+    during = [each for each in reservations() if each.start < end and each.end > now and not each.partial]
+    taken = {gpu.place: each for gpu in roomy for each in during if gpu.node in each.nodes}
+    if len(roomy) - len(taken) >= needed:
+        return None
+    place, first = max(taken.items(), key=lambda item: item[1].start)
+    if first.start > now:
+        when = f"from {moment(first.start)}, before this job's time limit would be over"
+    else:
+        when = f"until {moment(first.end)}" if first.end < now + _NEVER else "for now"
+    return f"{place} has room, but reservation {first.name} has its node {when}."
+
+
+def _room(
+    gpus: Sequence[Gpu],
+    reservations: Reservations,
+    now: float,
+    job: QueuedJob,
+    request: Record,
+    planned: bool,
+) -> _Finding:
     named = set(hostlist.expand(job.required_nodes)) if job.required_nodes else set()
     model = request.text("model")
     suitable = [
@@ -105,34 +174,41 @@ def _room(gpus: Sequence[Gpu], job: QueuedJob, request: Record, planned: bool) -
     where = f"one {request.mode} GPU" if request.gpus == 1 else f"each of {request.gpus} {request.mode} GPUs"
     needs = f"It needs {format_mib(request.req_mib)} on {where}"
     if not suitable:
-        return f"{needs}, and no GPU that it may use is that large."
+        return "no_room", f"{needs}, and no GPU that it may use is that large."
+    roomy = [gpu for gpu in suitable if gpu.free_mib >= request.req_mib and gpu.closed in (None, *_RESERVED)]
+    if reserved := _reserved(roomy, reservations, now, job, request.gpus):
+        return "reservation", reserved
     usable = [gpu for gpu in suitable if not gpu.closed]
     fitting = [gpu for gpu in usable if gpu.free_mib >= request.req_mib]
     if len(fitting) >= request.gpus:
         if planned:
-            return f"{fitting[0].place} has room, and it waits for the planner to place it."
+            return "planner", f"{fitting[0].place} has room, and it waits for the planner to place it."
         if job.reason == "Priority":
-            return f"{fitting[0].place} has room, but jobs of higher priority go first."
+            return "priority", f"{fitting[0].place} has room, but jobs of higher priority go first."
         if job.reason in ("None", ""):
-            return f"{fitting[0].place} has room, and the scheduler has yet to get to it."
-        return (
+            return "scheduler", f"{fitting[0].place} has room, and the scheduler has yet to get to it."
+        return "other_resources", (
             f"{fitting[0].place} has room, so it waits for something else: CPUs, memory or particular nodes."
         )
     if fitting:
-        return f"{needs}, and only {len(fitting)} of them {'has' if len(fitting) == 1 else 'have'} room."
+        return (
+            "no_room",
+            f"{needs}, and only {len(fitting)} of them {'has' if len(fitting) == 1 else 'have'} room.",
+        )
     shut = next((gpu for gpu in suitable if gpu.closed and gpu.free_mib >= request.req_mib), None)
     if shut and shut.unfit:
-        return f"{needs}. {shut.place} has room, but is unfit."
+        return "unavailable", f"{needs}. {shut.place} has room, but is unfit."
     if shut:
-        return f"{needs}. {shut.place} has room, but its node takes no job ({shut.closed})."
+        cause = _CLOSED_BY.get(shut.closed, "unavailable")
+        return cause, f"{needs}. {shut.place} has room, but its node takes no job ({shut.closed})."
     if not usable:
-        return f"{needs}, and no node that has one takes jobs now."
+        return "no_room", f"{needs}, and no node that has one takes jobs now."
     if not all(gpu.exact for gpu in usable):
-        return f"{needs}, and none is known to have that much free."
+        return "no_room", f"{needs}, and none is known to have that much free."
     best, free = max(usable, key=lambda gpu: gpu.free_mib), sum(gpu.free_mib for gpu in usable)
     if not free:
-        return f"{needs}, and all are full."
+        return "no_room", f"{needs}, and all are full."
     why = f"{needs}; the most that is free is {format_mib(best.free_mib)}, on {best.place}."
-    return why + (
+    return "no_room", why + (
         f" The {format_mib(free)} free in all is spread over GPUs." if free >= request.req_mib else ""
     )

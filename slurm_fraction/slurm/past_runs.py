@@ -1,0 +1,48 @@
+"""How each run of one job ended, whatever it asked for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from slurm_fraction.slurm import gres
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.rows import split_rows, unguessable_delimiter
+
+_FIELDS = ("JobID", "JobIDRaw", "UID", "State", "ExitCode", "Submit", "Start", "End", "AllocTRES")
+
+
+@dataclass(frozen=True)
+class PastRun:
+    """Times are Unix seconds."""
+
+    address: str
+    id: int
+    uid: str
+    state: str
+    #: The uid that cancelled it, where Slurm knows that.
+    cancelled_by: str = ""
+    #: `STATUS:SIGNAL`, or empty if it is unknown.
+    exit_code: str = ""
+    submit: int = 0
+    start: int | None = None
+    end: int | None = None
+    has_shards: bool = False
+
+
+def of_job(slurm: SlurmClient, address: str) -> list[PastRun]:
+    """Oldest first, as far as slurmdbd shows them to the caller. A bare id means every task or component."""
+    delimiter = unguessable_delimiter()
+    printed = slurm.run(
+        "sacct",
+        *("--local", "--allusers", "--allocations", "--duplicates", "--noheader", "--parsable"),
+        *("--noconvert", f"--delimiter={delimiter}", f"--format={','.join(_FIELDS)}", f"--jobs={address}"),
+    )
+    runs = []
+    for own, raw_id, uid, state, exit_code, *times, tres in split_rows(printed, delimiter, len(_FIELDS)):
+        submit, start, end = (int(text) if text.isdecimal() else None for text in times)
+        state, _, by = state.partition(" by ")
+        shards = bool(gres.named(tres, "shard"))
+        # A job that is cancelled while it waits may be given a start, but never resources.
+        started = start if tres else None
+        runs.append(PastRun(own, int(raw_id), uid, state, by, exit_code, submit or 0, started, end, shards))
+    return sorted(runs, key=lambda run: run.submit)

@@ -1,0 +1,145 @@
+"""A job that has ended: what ended or hurt it, from Slurm's state and its record."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from slurm_fraction.core.record import Record
+from slurm_fraction.core.sizes import format_mib
+from slurm_fraction.slurm.past_runs import PastRun
+from slurm_fraction.text.terminal import gib
+from slurm_fraction.usage.report.usage import NO_GPU, Usage
+from slurm_fraction.usage.why.answer import Answer
+
+AGAINST_PREEMPTION = (
+    "Checkpoints limit the loss, and your site may have a QOS or partition that is not preempted."
+)
+#: A refused job is gone within this many seconds of its start.
+_REFUSED_WITHIN = 60
+
+
+class _Finding(NamedTuple):
+    cause: str
+    why: str
+    advice: str | None = None
+
+
+_BY_STATE = {
+    "COMPLETED": _Finding("completed", "It completed."),
+    "PREEMPTED": _Finding(
+        "preempted", "It was preempted by another job.", f"Submit it again. {AGAINST_PREEMPTION}"
+    ),
+    "TIMEOUT": _Finding("time_limit", "It reached its time limit.", "Ask for more with --time."),
+    "DEADLINE": _Finding("time_limit", "It could not end by its deadline.", "Give it a later --deadline."),
+    "OUT_OF_MEMORY": _Finding(
+        "host_memory", "It ran out of the host's memory, not the GPU's.", "Ask for more with --mem."
+    ),
+    "NODE_FAIL": _Finding("node_failed", "One of its nodes failed.", "Submit it again."),
+    "BOOT_FAIL": _Finding("node_failed", "One of its nodes did not start.", "Submit it again."),
+}
+#: States that tell how a job ended, but not why.
+_VAGUE = ("COMPLETED", "FAILED", "CANCELLED")
+
+
+def explain(run: PastRun, usage: Usage | None) -> Answer:
+    """`usage` is that of the last run, if it has a finished record."""
+    of_gpu = list(_of_record(usage.record, run.state) if usage else _without_record(run))
+    state = _of_state(run)
+    findings = [*of_gpu, state] if run.state in _VAGUE else [state, *of_gpu]
+    first = findings[0]
+    # Where the agent has cancelled a job, that root did so is no news.
+    why = [each.why for each in findings if each is first or each.cause != "cancelled"]
+    advice, gres = [first.advice], usage and usage.next_gres
+    if usage:
+        why.append(_use(usage.record))
+    elif run.has_shards and run.start and not of_gpu:
+        why.append("It has no record, so its use of the GPU is unknown. One may still arrive from its node.")
+    if gres == NO_GPU:
+        advice.append("It never touched the GPU, so leave out --gres next time.")
+    elif gres:
+        advice.append(f"Next time, ask for --gres={gres}.")
+    return Answer(
+        run.address, run.state, first.cause, why, " ".join(filter(None, advice)) or None, gres or None
+    )
+
+
+def is_trouble(run: PastRun, usage: Usage | None) -> bool:
+    return explain(run, usage).cause not in ("completed", "cancelled")
+
+
+def _of_state(run: PastRun) -> _Finding:
+    if run.state == "CANCELLED":
+        who = {"": "", run.uid: " by its owner"}.get(run.cancelled_by, " by an admin or by Slurm")
+        return _Finding("cancelled", f"It was cancelled{who}{'' if run.start else ' before it started'}.")
+    if run.state == "FAILED":
+        status, _, signal = run.exit_code.partition(":")
+        how = (
+            f" on signal {signal}"
+            if signal.strip("0")
+            else f" with exit status {status}"
+            if status.strip("0")
+            else ""
+        )
+        return _Finding("failed", f"It failed{how}.", "Its output should say why.")
+    return _BY_STATE.get(run.state, _Finding("other", f"Slurm's state for it is {run.state}."))
+
+
+def _without_record(run: PastRun) -> Iterator[_Finding]:
+    """Every fraction that runs gets a record, and a refusal leaves no other trace in Slurm."""
+    by_node = run.state == "FAILED" or (run.state == "CANCELLED" and run.cancelled_by == "0")
+    if by_node and run.has_shards and run.start and run.end and run.end - run.start <= _REFUSED_WITHIN:
+        yield _Finding(
+            "refused",
+            "Its node probably refused it: it ended as it started, and has no record.",
+            "Submit it again. A refusal's cause is in the job's error output or its node's log; "
+            "tell your admin if it recurs.",
+        )
+
+
+def _of_record(record: Record, state: str) -> Iterator[_Finding]:
+    is_whole = record.cap == "none"
+    limit, request = format_mib(record.limit_mib), format_mib(record.req_mib)
+    if record.end == "over_limit":
+        yield _Finding("over_limit", f"Its GPU processes were stopped for passing its limit of {limit}.")
+    if record.end == "idle":
+        yield _Finding(
+            "idle",
+            "The idle guard cancelled it, because it held a GPU and did not use it.",
+            "Do work that needs no GPU in a job without one, or claim time: "
+            "gpu_idle:4 in --gres allows up to 4 idle hours.",
+        )
+    if record.end == "evicted":
+        yield _Finding(
+            "evicted",
+            f"It was evicted: it had burst past its guarantee of {request}, and a neighbour needed that.",
+        )
+    if record.starved:
+        yield _Finding(
+            "starved",
+            f"A neighbour took more than its share, so this job may have run short within its own {request}.",
+            "Its size was not at fault. If it went wrong, submit it again as it is.",
+        )
+    if record.oom and record.end not in ("over_limit", "evicted"):
+        held = "on a whole GPU" if is_whole else f"at its limit of {limit}"
+        smaller = "Make it need less, or use a GPU with more memory." if is_whole else None
+        yield _Finding(
+            "out_of_memory",
+            f"Its output says that it ran out of GPU memory, {held}."
+            if not record.starved
+            else "Its output says that it ran out of GPU memory.",
+            smaller,
+        )
+    elif state == "FAILED" and record.end == "ok" and record.least_mib * 10 >= record.limit_mib * 9:
+        held = "with its GPU nearly full" if is_whole else f"close to its limit of {limit}"
+        yield _Finding("out_of_memory", f"It ended {held}, so it probably ran out of GPU memory.")
+
+
+def _use(record: Record) -> str:
+    held = "a whole GPU" if record.cap == "none" else f"the {format_mib(record.req_mib)} that it asked for"
+    busy = "" if record.sm_pct is None else f", and its kernels ran {record.sm_pct}% of the time"
+    if record.peak_mib is not None:
+        return f"Its peak was {gib(record.peak_mib)} of {held}{busy}."
+    if record.least_mib:
+        return f"Its peak was at least {gib(record.least_mib)} of {held}{busy}."
+    return f"How much it used of {held} was not measured{busy}."

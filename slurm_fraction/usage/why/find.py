@@ -1,0 +1,155 @@
+"""From an id to its answer. Only Slurm's commands are asked, as the caller, so `PrivateData` holds."""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.slurm import past_runs, queue
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.past_runs import PastRun
+from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.usage.report import source
+from slurm_fraction.usage.report.selection import UNFINISHED, Selection
+from slurm_fraction.usage.report.usage import Usage
+from slurm_fraction.usage.status import cluster
+from slurm_fraction.usage.why import ended, live, running, waiting
+from slurm_fraction.usage.why.answer import Answer, Member
+
+_ID = re.compile(r"([1-9][0-9]{0,9})(?:([_+])(0|[1-9][0-9]{0,8}))?")
+_HIGHEST_ID = 0xFFFF0000
+_HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING")
+#: How long after a run's end its row and its record are waited for, in seconds.
+_SETTLING = 10
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One task or component, as slurmctld and slurmdbd know it. At least one of them does."""
+
+    address: str
+    queued: QueuedJob | None
+    #: Its latest run that has ended, and that run's usage if it has a finished record.
+    run: PastRun | None
+    usage: Usage | None
+
+    @property
+    def active(self) -> QueuedJob | None:
+        return self.queued if self.queued and self.queued.state in (*_HOLDING, "PENDING") else None
+
+    @property
+    def end(self) -> PastRun:
+        """For a job that is not active. slurmctld hears of an end first, and may be alone in telling."""
+        job = self.queued
+        if job is None or (self.run and self.run.submit >= (job.submit_time or 0)):
+            assert self.run
+            return self.run
+        start = job.start_time if job.node_list else None
+        return PastRun(job.address, job.id, str(job.uid), job.state, start=start, end=job.end_time)
+
+    @property
+    def last_usage(self) -> Usage | None:
+        return self.usage if self.end is self.run else None
+
+    def is_settling(self, now: float) -> bool:
+        """Whether slurmdbd is about to hear more of a run that has only just ended."""
+        job = self.active
+        if job:
+            return (
+                job.state == "PENDING"
+                and bool(job.restarts)
+                and not self.run
+                and now - (job.submit_time or 0) < _SETTLING
+            )
+        end = self.end
+        lacking = end is not self.run or (end.has_shards and end.start and not self.usage)
+        requeued = self.queued is not None and self.queued.state == "COMPLETING" and end.state == "REQUEUED"
+        return bool(lacking or requeued) and now - (end.end or 0) < _SETTLING
+
+    def urgency(self) -> int:
+        """Which member of an array the asker most likely means."""
+        if self.active:
+            return 2 if self.active.state == "RUNNING" else 3
+        return 4 if ended.is_trouble(self.end, self.last_usage) else self.end.state == "COMPLETED"
+
+
+def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
+    match = _ID.fullmatch(wanted)
+    if not match or int(match[1]) > _HIGHEST_ID:
+        raise FractionError(
+            f"{wanted[:40]!r} is not a job's id: write 12, 12_3 for an array's task, or 12+1 for a component"
+        )
+    settings = config or Config()
+    slurm = SlurmClient(settings.paths.slurm_bin_dir)
+    deadline = time.monotonic() + _SETTLING
+    while True:
+        jobs, trouble = _jobs(slurm, settings, wanted, int(match[1]))
+        if not jobs:
+            also = f" Ended jobs could not be looked up: {trouble}" if trouble else ""
+            raise FractionError(f"Slurm knows no job {wanted}, or it is not yours to see.{also}")
+        job = max(jobs, key=_Job.urgency)
+        if trouble or time.monotonic() > deadline or not job.is_settling(time.time()):
+            break
+        time.sleep(1)
+
+    if job.active and job.active.state == "PENDING":
+        wait, site = cluster.wait_of(slurm, config, install, job.active)
+        found = waiting.explain(job.active, wait, job.run, site.memory_name, last_ran=job.usage is not None)
+    elif job.active:
+        found = running.explain(job.active, partial(live.look, slurm, settings.paths, job.active))
+    else:
+        found = ended.explain(job.end, job.last_usage)
+        if trouble:
+            found = replace(found, why=[*found.why, f"Its record could not be read: {trouble}"])
+    members = [Member(each.address, (each.active or each.end).state) for each in jobs]
+    return replace(found, members=members if len(members) > 1 else [])
+
+
+def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[list[_Job], str | None]:
+    """What the id names, and why slurmdbd could not be asked, if so."""
+
+    def named(address: str, raw_id: int) -> bool:
+        return cluster.is_named(address, raw_id, wanted)
+
+    def own(address: str) -> str:
+        """A task that is asked for keeps its name while it is part of a range."""
+        return wanted if "[" in address and "_" in wanted else address
+
+    queued = {own(job.address): job for job in queue.with_id(slurm, base) if named(job.address, job.id)}
+    runs: dict[str, PastRun] = {}
+    usages: dict[tuple[str, int | None], Usage] = {}
+    trouble = None
+    try:
+        past = [run for run in past_runs.of_job(slurm, wanted) if named(run.address, run.id)]
+        # Once ids have wrapped round, an older job of another user's may have the same one.
+        owner = next((str(job.uid) for job in queued.values()), past[-1].uid if past else "")
+        over = [
+            run for run in past if run.uid == owner and run.state not in (*UNFINISHED, "PENDING", "RESIZING")
+        ]
+        runs = {own(run.address): run for run in over}
+        usages = _usages(slurm, config, wanted) if any(run.start for run in over) else {}
+    except CommandError as error:
+        trouble = (error.output or "sacct gave no answer").splitlines()[-1]
+
+    def job(address: str) -> _Job:
+        job, run = queued.get(address), runs.get(address)
+        usage = usages.get((run.address, run.start)) if run else None
+        return _Job(
+            address, job and replace(job, address=address), run and replace(run, address=address), usage
+        )
+
+    in_order = sorted({*queued, *runs}, key=lambda address: [int(n) for n in re.findall("[0-9]+", address)])
+    return list(map(job, in_order)), trouble
+
+
+def _usages(slurm: SlurmClient, config: Config, wanted: str) -> dict[tuple[str, int | None], Usage]:
+    """The runs that have a finished record, by address and start."""
+    assume = source.Assumptions(config.min_size_mib, config.shard_mib)
+    with source.from_sacct(slurm, Selection(jobs=wanted, allusers=True), assume) as found:
+        return {(usage.job_id, usage.start): usage for usage in found if usage.record.end}

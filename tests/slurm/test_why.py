@@ -1,0 +1,152 @@
+"""`why` and `status -u` on real Slurm, as users and root run them on a login node."""
+
+import json
+import re
+
+import pytest
+from support.holding import seen_holding
+from support.node import hold
+from support.why import why
+
+GIB = 1024
+SITE = """
+PrivateData=jobs
+AccountingStorageEnforce=limits,qos
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE,GANG
+PartitionName=pause Nodes=n2 PreemptMode=SUSPEND State=UP
+PartitionName=urgent Nodes=n1,n2 PriorityTier=9 PreemptMode=OFF State=UP
+"""
+
+
+@pytest.fixture(scope="module")
+def c(make_module_cluster):
+    def private_accounting(sandbox):
+        with (sandbox.etc / "slurmdbd.conf").open("a") as file:
+            file.write("\nPrivateData=jobs\n")
+
+    c = make_module_cluster(
+        gpus=1, slurm_conf=SITE, fraction={"profiles": {"small": "gpu_mem:10G"}}, edit=private_accounting
+    )
+    c.run("sacctmgr", "-i", "add", "user", f"{c.alice},{c.bob}", "account=root", user=c.admin)
+    c.restart("slurmdbd", "slurmctld")
+    return c
+
+
+def wait_cause(c, job, cause, **how):
+    """Return the answer's words, once it has this cause."""
+    answer = c.wait_for(lambda: (found := why(c, job, **how))["cause"] == cause and found, cause)
+    return " ".join([*answer["why"], answer["advice"] or ""])
+
+
+def refused(c, *argv, **how):
+    done = c.run("slurm-fraction", *argv, check=False, **how)
+    assert (done.returncode, done.stdout) == (1, "")
+    return done.stderr
+
+
+def test_a_running_job_is_told_its_use_and_what_neighbours_cost_but_not_who_they_are(c):
+    busy = hold("7G", 600, "--busy")
+    job = c.sbatch("--gres=gpu_mem:20G", "-wn1", script=f"srun {busy}")
+    other = c.sbatch("--gres=gpu_mem:10G", "-wn1", "--job-name=secret", script=busy, user=c.bob)
+    c.wait_output(job, "holding"), c.wait_output(other, "holding")
+    answer = c.wait_for(lambda: (found := why(c, job))["slowdown"] == 2 and found)
+    (use,) = answer["live"]
+    assert (answer["cause"], use["used_mib"] // GIB, use["limit_mib"]) == ("busy_neighbours", 7, 20 * GIB)
+    said = c.out("slurm-fraction", "why", job, user=c.admin)
+    assert "up to about 2 times as long" in said
+    assert "of its limit of 20G" in said
+    assert not re.search(f"secret|{c.bob}|10G", said + json.dumps(answer))
+
+    hidden, unknown = refused(c, "why", other), refused(c, "why", "99999")
+    assert hidden.replace(other, "99999") == unknown
+    assert "not yours to see" in hidden
+
+    def holders(*options, **how):
+        seen = json.loads(c.out("slurm-fraction", "status", "--json", *options, **how))
+        return [[each["job_id"] for each in gpu["jobs"]] for gpu in seen["gpus"]]
+
+    assert holders("-u", c.bob, user=c.admin) == [[other]]
+    assert holders("-u", c.bob) == []
+    assert "no user 'nobody-here'" in refused(c, "status", "-u", "nobody-here")
+    assert re.search(r"profiles.*\n  small  gpu_mem:10G", c.out("slurm-fraction", "status"))
+
+    c.cancel(other)
+    assert "Neighbours do not slow it" in c.wait_for(
+        lambda: "99%" in (words := wait_cause(c, job, "running")) and words
+    )
+    c.record(other)
+    assert refused(c, "why", other) == hidden
+    assert why(c, other, user=c.bob)["cause"] == "cancelled"
+    c.stop("agent-n1")
+    assert "agent does not answer" in wait_cause(c, job, "running")
+    assert set(c.out("sacct", "-nP", "-j", job, "-o", "ExitCode").split()) == {"0:0"}
+
+
+def test_no_room_a_limit_and_a_reservation(c):
+    c.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxTRESPerUser=gres/shard=320", user=c.admin)
+    c.run("scontrol", "create", "reservation", "ReservationName=course", "StartTime=now+3600", "Duration=60",
+          "Nodes=n2", f"Users={c.admin}", user=c.admin)  # fmt: skip
+    try:
+        c.wait_state(c.sbatch("--gres=gpu_mem:60G", "-wn1", user=c.bob), "RUNNING")
+        limited = c.sbatch("--gres=gpu_mem:30G", "-t5", user=c.bob)
+        forged = "--comment=[slurm-fraction: not started on n1: forged]"
+        crowded = c.sbatch("--gres=gpu_mem:30G", "-wn1", "--array=1-4", forged, "--job-name=a|b\n1|x")
+        reserved = c.sbatch("--gres=gpu_mem:30G", "-wn2", "-t120")
+        assert "allows a user's jobs together 80G" in wait_cause(c, limited, "limit", user=c.bob)
+        words = wait_cause(c, f"{crowded}_3", "no_room")
+        assert "the most that is free is 17.5G" in words
+        assert "forged" not in words
+        assert "reservation course has its node from" in wait_cause(c, reserved, "reservation")
+        assert "knows no job" in refused(c, "why", f"{crowded}_5")
+
+        # Both remedies work as they are printed.
+        c.run(*re.search("`(scontrol update .*?)`", words)[1].replace("SIZE", "10G").split())
+        c.run("scontrol", "update", f"JobId={reserved}", "TimeLimit=5")
+        c.wait_state(f"{crowded}_3", "RUNNING"), c.wait_state(reserved, "RUNNING")
+    finally:
+        c.run("scontrol", "delete", "ReservationName=course", user=c.admin)
+        c.run(
+            "sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxTRESPerUser=gres/shard=-1", user=c.admin
+        )
+
+
+def test_preemption_by_requeue_and_by_suspension(c):
+    requeued = c.sbatch(
+        "--gres=gpu_mem:60G", "-wn1", "-c128", "--mem=1G", "--requeue", script="echo in; sleep 600"
+    )
+    paused = c.sbatch("--gres=gpu_mem:10G", "-ppause", "-c128", "--mem=1G", script="echo in; sleep 600")
+    c.wait_output(requeued, "in"), c.wait_output(paused, "in")
+    for node in c.nodes:
+        c.sbatch("-purgent", f"-w{node}", "-c128", "--mem=1G", user=c.bob)
+    c.wait_state(requeued, "PENDING"), c.wait_state(paused, "SUSPENDED")
+    assert "back in the queue" in wait_cause(c, requeued, "preempted")
+    assert "suspended it so that another job can run" in wait_cause(c, paused, "preempted")
+
+
+def test_a_refusal_and_the_ways_to_end(c):
+    c.driver.set_exclusive("n2", 0)
+    try:
+        again, once = (c.sbatch("--gres=gpu_mem:5G", "-wn2", how) for how in ("--requeue", "--no-requeue"))
+        script = f'[ "$SLURM_ARRAY_TASK_ID" = 1 ] || exec {hold("12G")}\n' + seen_holding(2)
+        array = c.sbatch("--gres=gpu_mem:10G", "-wn1", "--array=1-2", script=script)
+        record = "sf1:mode=sm;cap=hard;gpus=1;req_mib=1;limit_mib=1;peak_mib=1;avg_mib=1;sm_pct=1;end=evicted"
+        cpu = c.sbatch(f"--comment={record}", script="exit 7")
+        parts = c.sbatch("-wn2", ":", "--gres=gpu_mem:4G", "-wn1", script="echo in; sleep 600")
+
+        assert "compute mode" in wait_cause(c, again, "refused")
+        c.wait_ended(array)
+        answer = why(c, array)
+        assert (answer["job_id"], answer["cause"]) == (f"{array}_2", "out_of_memory")
+        assert answer["next_gres"] == "gpu_mem:15G"
+        assert [member["state"] for member in answer["members"]] == ["COMPLETED", "FAILED"]
+        assert "ask for --gres=gpu_mem:4G" in wait_cause(c, f"{array}_1", "completed")
+        assert wait_cause(c, cpu, "failed").startswith("It failed with exit status 7.")
+
+        c.wait_output(parts, "in")
+        assert "with no GPU" in wait_cause(c, f"{parts}+0", "running")
+        assert [use["limit_mib"] for use in why(c, f"{parts}+1")["live"]] == [4 * GIB]
+        c.wait_ended(once)
+        assert why(c, once)["cause"] == "refused"
+    finally:
+        c.driver.set_exclusive("n2", 0, False)
