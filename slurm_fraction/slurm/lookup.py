@@ -114,7 +114,9 @@ def _output_files(row: Mapping[str, str]) -> tuple[str, ...]:
         return numbers[key].zfill(min(int(width or 0), 10)) if key in numbers else words.get(key, pattern[0])
 
     default = "slurm-%A_%a.out" if row["array_task_id"] else "slurm-%j.out"
-    names = filter(None, (row["standard_output"] or default, row["standard_error"]))
+    # Where an array's task names no file, squeue prints a plain job's default.
+    unsaid = row["standard_output"] in ("", f"{row['current_working_directory']}/slurm-{row['job_id']}.out")
+    names = filter(None, (row["standard_output"], default * unsaid, row["standard_error"]))
     paths = (os.path.join(row["current_working_directory"], re.sub(r"%(\d{0,2})(.)", fill, n)) for n in names)
     return tuple(path for path in dict.fromkeys(paths) if path != os.devnull)
 

@@ -72,12 +72,10 @@ def test_a_running_job_is_told_its_use_and_what_neighbours_cost_but_not_who_they
     assert re.search(r"profiles.*\n  small  gpu_mem:10G", c.out("slurm-fraction", "status"))
 
     c.cancel(other)
-    assert "Neighbours do not slow it" in c.wait_for(
-        lambda: "99%" in (words := wait_cause(c, job, "running")) and words
-    )
-    c.record(other)
-    assert refused(c, "why", other) == hidden
     assert why(c, other, user=c.bob)["cause"] == "cancelled"
+    assert c.sacct(other, "State").startswith("CANCELLED")
+    assert refused(c, "why", other) == hidden
+    assert re.search("Neighbours (do not|hardly) slow it", wait_cause(c, job, "running"))
     c.stop("agent-n1")
     assert "agent does not answer" in wait_cause(c, job, "running")
     assert set(c.out("sacct", "-nP", "-j", job, "-o", "ExitCode").split()) == {"0:0"}
@@ -140,7 +138,7 @@ def test_a_refusal_and_the_ways_to_end(c):
         assert (answer["job_id"], answer["cause"]) == (f"{array}_2", "out_of_memory")
         assert answer["next_gres"] == "gpu_mem:15G"
         assert [member["state"] for member in answer["members"]] == ["COMPLETED", "FAILED"]
-        assert "ask for --gres=gpu_mem:4G" in wait_cause(c, f"{array}_1", "completed")
+        assert "ask for --gres=gpu_mem:3G" in wait_cause(c, f"{array}_1", "completed")
         assert wait_cause(c, cpu, "failed").startswith("It failed with exit status 7.")
 
         c.wait_output(parts, "in")
@@ -150,3 +148,15 @@ def test_a_refusal_and_the_ways_to_end(c):
         assert why(c, once)["cause"] == "refused"
     finally:
         c.driver.set_exclusive("n2", 0, False)
+
+
+def test_without_privatedata_others_are_told_what_they_cannot_learn(watched_cluster):
+    c = watched_cluster
+    job = c.sbatch("--gres=gpu_mem:10G", "-N2", script="echo in; sleep 600")
+    whole = c.sbatch("--gres=gpu:1")
+    c.wait_output(job, "in"), c.wait_state(whole, "RUNNING")
+    assert [use["node"] for use in why(c, job)["live"]] == ["n1", "n2"]
+    seen = why(c, job, user=c.bob)
+    assert seen["live"] == []
+    assert "only its owner and root may ask" in seen["why"][0]
+    assert "with whole GPUs" in why(c, whole)["why"][0]

@@ -35,6 +35,7 @@ _BY_STATE = {
     "OUT_OF_MEMORY": _Finding(
         "host_memory", "It ran out of the host's memory, not the GPU's.", "Ask for more with --mem."
     ),
+    "COMPLETING": _Finding("other", "It has ended, and its nodes are still cleaning up.", "Ask again later."),
     "NODE_FAIL": _Finding("node_failed", "One of its nodes failed.", "Submit it again."),
     "BOOT_FAIL": _Finding("node_failed", "One of its nodes did not start.", "Submit it again."),
 }

@@ -44,6 +44,11 @@ class _Job:
         return self.queued if self.queued and self.queued.state in (*_HOLDING, "PENDING") else None
 
     @property
+    def has_no_past(self) -> bool:
+        """Whether slurmdbd can add nothing, so that its being down need not hold up the answer."""
+        return self.active is not None and (self.active.state != "PENDING" or not self.active.restarts)
+
+    @property
     def end(self) -> PastRun:
         """For a job that is not active. slurmctld hears of an end first, and may be alone in telling."""
         job = self.queued
@@ -69,8 +74,7 @@ class _Job:
             )
         end = self.end
         lacking = end is not self.run or (end.has_shards and end.start and not self.usage)
-        requeued = self.queued is not None and self.queued.state == "COMPLETING" and end.state == "REQUEUED"
-        return bool(lacking or requeued) and now - (end.end or 0) < _SETTLING
+        return bool(lacking) and now - (end.end or 0) < _SETTLING
 
     def urgency(self) -> int:
         """Which member of an array the asker most likely means."""
@@ -122,6 +126,11 @@ def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[l
         return wanted if "[" in address and "_" in wanted else address
 
     queued = {own(job.address): job for job in queue.with_id(slurm, base) if named(job.address, job.id)}
+    if (
+        list(queued) == [wanted]
+        and (lone := _Job(wanted, replace(queued[wanted], address=wanted), None, None)).has_no_past
+    ):
+        return [lone], None
     runs: dict[str, PastRun] = {}
     usages: dict[tuple[str, int | None], Usage] = {}
     trouble = None
