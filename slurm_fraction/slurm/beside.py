@@ -12,7 +12,13 @@ from slurm_fraction.slurm.queue import QueuedJob
 #: The step gets srun's environment, and the job's owner can read it.
 _PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_SACK_SOCKET")
 _STEP = (
-    *("--overlap", "--gres=none", "--mem=0", "--cpus-per-task=1", "--ntasks-per-node=1", "--cpu-bind=none"),
+    *(
+        "--overlap",
+        "--gres=none",
+        "--mem=0",
+        "--cpus-per-task=1",
+        "--ntasks-per-node=1",
+    ),
     *("--mpi=none", "--input=none", "--chdir=/", "--job-name=slurm-fraction-why", "--quiet"),
     # Should srun be killed, its step still ends.
     *("--immediate=5", "--time=1"),
@@ -29,5 +35,7 @@ def run(slurm: SlurmClient, job: QueuedJob, nodes: int, argv: Sequence[str], tim
     as_owner = ["setpriv", f"--reuid={job.uid}", f"--regid={job.gid}", "--init-groups", "--inh-caps=-all"]
     names = (*_PASSED_ON, *["SLURM_JWT"] * is_owner)
     env = {name: value for name, value in slurm.environment().items() if name in names}
-    srun = [slurm.program("srun"), f"--jobid={job.id}", f"--nodes={nodes}", f"--ntasks={nodes}", *_STEP]
+    leader, _, component = job.address.partition("+")
+    which = [f"--jobid={leader}", f"--het-group={component}"] if component else [f"--jobid={job.id}"]
+    srun = [slurm.program("srun"), *which, f"--nodes={nodes}", f"--ntasks={nodes}", *_STEP]
     return commands.run([*as_owner * (not is_owner), *srun, *argv], timeout=timeout, env=env).stdout

@@ -133,19 +133,19 @@ def test_a_refusal_and_the_ways_to_end(c):
         parts = c.sbatch("-wn2", ":", "--gres=gpu_mem:4G", "-wn1", script="echo in; sleep 600")
 
         assert "compute mode" in wait_cause(c, again, "refused")
-        c.wait_ended(array)
+        c.record(f"{array}_1"), c.record(f"{array}_2")
         answer = why(c, array)
         assert (answer["job_id"], answer["cause"]) == (f"{array}_2", "out_of_memory")
         assert answer["next_gres"] == "gpu_mem:15G"
         assert [member["state"] for member in answer["members"]] == ["COMPLETED", "FAILED"]
         assert "ask for --gres=gpu_mem:3G" in wait_cause(c, f"{array}_1", "completed")
-        assert wait_cause(c, cpu, "failed").startswith("It failed with exit status 7.")
+        c.wait_for(lambda: c.sacct(cpu, "State") == "FAILED")
+        assert why(c, cpu)["why"] == ["It failed with exit status 7."]
 
         c.wait_output(parts, "in")
         assert "with no GPU" in wait_cause(c, f"{parts}+0", "running")
         assert [use["limit_mib"] for use in why(c, f"{parts}+1")["live"]] == [4 * GIB]
-        c.wait_ended(once)
-        assert why(c, once)["cause"] == "refused"
+        assert "probably refused" in wait_cause(c, once, "refused")
     finally:
         c.driver.set_exclusive("n2", 0, False)
 

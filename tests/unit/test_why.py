@@ -90,9 +90,15 @@ def test_an_ended_job(state, cap, peak, end, cause, said):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({}, "refused"), ({"cancelled_by": "1000"}, "cancelled"), ({"end": 4000}, "cancelled")],
+    [
+        ({}, "refused"),
+        ({"cancelled_by": "1000"}, "cancelled"),
+        ({"end": 4000}, "cancelled"),
+        ({"state": "FAILED", "exit_code": "1:0"}, "refused"),
+        ({"state": "FAILED", "exit_code": "3:0"}, "failed"),
+    ],
 )
-def test_only_a_fraction_that_root_ended_at_once_without_a_record_was_refused(change, cause):
+def test_only_a_fraction_that_ended_at_once_without_a_record_was_refused(change, cause):
     run = replace(RUN, state="CANCELLED", cancelled_by="0", end=101)
     assert ended.explain(replace(run, **change), None).cause == cause
 

@@ -15,8 +15,8 @@ from slurm_fraction.usage.why.answer import Answer
 AGAINST_PREEMPTION = (
     "Checkpoints limit the loss, and your site may have a QOS or partition that is not preempted."
 )
-#: A refused job is gone within this many seconds of its start.
-_REFUSED_WITHIN = 60
+#: Seconds until a refused job's node has cancelled it, or its srun has failed in the TaskProlog.
+_CANCELLED_WITHIN, _FAILED_WITHIN = 60, 5
 
 
 class _Finding(NamedTuple):
@@ -88,8 +88,11 @@ def _of_state(run: PastRun) -> _Finding:
 
 def _without_record(run: PastRun) -> Iterator[_Finding]:
     """Every fraction that runs gets a record, and a refusal leaves no other trace in Slurm."""
-    by_node = run.state == "FAILED" or (run.state == "CANCELLED" and run.cancelled_by == "0")
-    if by_node and run.has_shards and run.start and run.end and run.end - run.start <= _REFUSED_WITHIN:
+    if not (run.has_shards and run.start and run.end):
+        return
+    seconds = run.end - run.start
+    cancelled = run.state == "CANCELLED" and run.cancelled_by == "0" and seconds <= _CANCELLED_WITHIN
+    if cancelled or (run.state == "FAILED" and run.exit_code == "1:0" and seconds <= _FAILED_WITHIN):
         yield _Finding(
             "refused",
             "Its node probably refused it: it ended as it started, and has no record.",

@@ -111,6 +111,10 @@ def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
         found = ended.explain(job.end, job.last_usage)
         if trouble:
             found = replace(found, why=[*found.why, f"Its record could not be read: {trouble}"])
+        elif job.end is not job.run:
+            found = replace(
+                found, why=[*found.why, "sacct does not show its end yet, so ask again for more."]
+            )
     members = [Member(each.address, (each.active or each.end).state) for each in jobs]
     return replace(found, members=members if len(members) > 1 else [])
 

@@ -49,7 +49,7 @@ def look(slurm: SlurmClient, paths: Paths, job: QueuedJob) -> list[LiveUse]:
     except CommandTimeout:
         raise FractionError(f"its node gave no answer in {_TIMEOUT} s") from None
     except CommandError as error:
-        said = error.output.partition("\n")[0][:200] or "srun failed"
+        said = error.output.rpartition("\n")[2][:200] or "srun cannot be run"
         raise FractionError(f"no step could be started in it ({said})") from None
     if found := uses_in(printed):
         return found
