@@ -87,6 +87,8 @@ def test_no_room_a_limit_and_a_reservation(c):
           "Nodes=n2", f"Users={c.admin}", user=c.admin)  # fmt: skip
     try:
         c.wait_state(c.sbatch("--gres=gpu_mem:60G", "-wn1", user=c.bob), "RUNNING")
+        dropped = c.sbatch("--gres=gpu_mem:30G", "--array=1-4", "--hold")
+        c.run("scancel", dropped)
         limited = c.sbatch("--gres=gpu_mem:30G", "-t5", user=c.bob)
         forged = "--comment=[slurm-fraction: not started on n1: forged]"
         crowded = c.sbatch("--gres=gpu_mem:30G", "-wn1", "--array=1-4", forged, "--job-name=a|b\n1|x")
@@ -97,6 +99,8 @@ def test_no_room_a_limit_and_a_reservation(c):
         assert "forged" not in words
         assert "reservation course has its node from" in wait_cause(c, reserved, "reservation")
         assert "knows no job" in refused(c, "why", f"{crowded}_5")
+        c.wait_for(lambda: c.sacct(dropped, "State").startswith("CANCELLED"))
+        assert why(c, f"{dropped}_2")["why"] == ["It was cancelled by its owner before it started."]
 
         # Both remedies work as they are printed.
         c.run(*re.search("`(scontrol update .*?)`", words)[1].replace("SIZE", "10G").split())

@@ -139,7 +139,11 @@ def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[l
     usages: dict[tuple[str, int | None], Usage] = {}
     trouble = None
     try:
-        past = [run for run in past_runs.of_job(slurm, wanted) if named(run.address, run.id)]
+        listed = past_runs.of_job(slurm, wanted)
+        if "_" in wanted and not listed:
+            # Tasks that were cancelled before they started share one row, which only the array's id finds.
+            listed = past_runs.of_job(slurm, str(base))
+        past = [run for run in listed if named(run.address, run.id)]
         # Once ids have wrapped round, an older job of another user's may have the same one.
         owner = next((str(job.uid) for job in queued.values()), past[-1].uid if past else "")
         over = [
