@@ -15,6 +15,8 @@ local srun_options = {}
 
 -- Whether srun gives its tasks a variable for each of these options, and not only those that it inherited.
 local EXPORTS_OPTIONS = settings.release >= 2302
+-- Whether --gpus-per-task has become a form of --tres-per-task, with no such variable.
+local IS_TRES = settings.release >= 2311
 
 local function variable_of(name)
     return "SLURM_" .. name:upper():gsub("-", "_")
@@ -72,7 +74,7 @@ function srun_options.replace(cli, job, gres, gpus, is_step)
             local variable, value = variable_of(name), given(cli, name)
             dropped[name], must_rerun = variable, must_rerun or (value and names == cli_options.PER_GPU)
             local shown = is_step and os.getenv(variable)
-            if EXPORTS_OPTIONS and value and not name:find("bind") then
+            if EXPORTS_OPTIONS and value and not name:find("bind") and not (name == "gpus-per-task" and IS_TRES) then
                 shown = name == "mem-per-gpu" and whole(job.mib_per_gpu) or value
             end
             kept[#kept + 1] = value and shown and variable .. "=" .. shown or nil

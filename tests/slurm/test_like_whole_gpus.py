@@ -48,7 +48,7 @@ def compare(c, options, script):
     ]
     for job in jobs:
         assert c.wait_ended(job) == "COMPLETED", c.output(job)
-    whole, fraction = (sorted(c.output(job).splitlines()) for job in jobs)
+    whole, fraction = (sorted(re.findall(r"(?m)^(?!srun: .*[Ss]tep.* creat).+", c.output(job))) for job in jobs)
     assert fraction == whole != []
     assert held(c, jobs[1]) == held(c, jobs[0])
     assert "shard" in c.squeue(jobs[1], "tres-alloc")
@@ -116,7 +116,7 @@ def test_steps(plain):
     steps = ["--gres=gpu:1", "--gpus=1", "-G 1", "-n1 --gpus-per-task=1", "--gpus-per-node 1", "--gres=none"]
     steps += ["-n2 --gpu-bind=closest", "--gpus=1 -n1 --mem-per-gpu=1G --export=NONE"]
     script = "\n".join(f"srun {options} ./show {number}" for number, options in enumerate(steps))
-    compare(plain, "--gres=gpu:1 -N1 -n2", script)
+    compare(plain, "--gres=gpu:1 -N1 -n2 -c2", script)
 
 
 @pytest.mark.parametrize("client", ["salloc", "srun"])
