@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import re
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -13,15 +16,24 @@ from slurm_fraction.cli._users import echo_lines, site_config, stdout, terminal_
 from slurm_fraction.core.config import Config
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.usage.report import export, source, text
+from slurm_fraction.usage.report.hardware import Hardware
 from slurm_fraction.usage.report.selection import DEFAULT_START, Selection
-from slurm_fraction.usage.report.totals import By, Summary
+from slurm_fraction.usage.report.totals import NEEDED_COLUMNS, By, Summary
+
+_JOB_IDS = re.compile(r"\d+([_+]\d+)?(,\d+([_+]\d+)?)*")
+
+
+def _price(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
+    if value is not None and math.isnan(value):
+        raise click.BadParameter("not a number")
+    return value
 
 
 @click.command("report")
 @click.argument("saved", metavar="[FILE]", required=False, type=click.Path(allow_dash=True, path_type=Path))
 @click.option("-j", "--jobs", metavar="IDS", help="These jobs. One job is shown in full.")
 @click.option("-u", "--user", metavar="NAMES", help="These users' jobs.  [default: yours; root sees all]")
-@click.option("-a", "--allusers", is_flag=True, help="Everyone's jobs. Implied by --by user and account.")
+@click.option("-a", "--allusers", is_flag=True, help="Everyone's jobs. Implied by --by, except job and name.")
 @click.option("-A", "--accounts", metavar="NAMES", help="Jobs of these accounts.")
 @click.option("-r", "--partition", metavar="NAMES", help="Jobs in these partitions.")
 @click.option("-q", "--qos", metavar="NAMES", help="Jobs with these QOS.")
@@ -38,11 +50,16 @@ from slurm_fraction.usage.report.totals import By, Summary
 @click.option("-E", "--endtime", metavar="TIME", help="Count only time before then.")
 @click.option(
     "--by",
-    type=click.Choice(["job", "user", "account"]),
+    type=click.Choice(get_args(By)),
     default="job",
     show_default=True,
-    help="A row for each.",
+    help="A row for each. A name's row has one size for all its user's jobs of that name.",
 )
+@click.option("--whole-gpus", is_flag=True, help="Also list and sum the whole-GPU jobs that have no record.")
+@click.option(
+    "--price", type=click.FloatRange(0, 1e9), callback=_price, metavar="NUMBER", help="What a GPU-hour costs."
+)
+@click.option("--currency", default="", metavar="TEXT", help="Shown with a cost, such as $ or EUR.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option
 @click.option(
@@ -50,15 +67,27 @@ from slurm_fraction.usage.report.totals import By, Summary
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write one self-contained page with charts.",
 )
+@click.option("--title", metavar="TEXT", help="The page's heading.  [default: the cluster's name]")
+@click.option(
+    "--capacity",
+    type=click.IntRange(1, 10**7),
+    metavar="GPUS",
+    help="The GPUs that the page compares use with.  [default for sacct: those in sinfo]",
+)
 @click.option("--gpu-memory", type=Size(), help="What a GPU offers, for records that do not say.")
 @click.option("--trust-comment", is_flag=True, help="Believe records in Comment, which users can write.")
 @config_option
 def command(
     saved: Path | None,
     by: By,
+    whole_gpus: bool,
+    price: float | None,
+    currency: str,
     as_csv: bool,
     as_json: bool,
     html: Path | None,
+    title: str | None,
+    capacity: int | None,
     gpu_memory: int | None,
     trust_comment: bool,
     config_path: Path,
@@ -67,13 +96,15 @@ def command(
     """Show what fractions asked for and used, and what to ask for next time.
 
     It asks sacct, or reads FILE, the saved output of `sacct -P` (- for standard input).
-    The filters are sacct's own, and lists are separated by commas.
+    The filters are sacct's own, and lists are separated by commas. For whole-GPU jobs it says what
+    fractions would have freed, even where nothing else of slurm-fraction is installed.
 
     \b
     Examples:
       slurm-fraction report -j 1234
       slurm-fraction report -u alice -S 2026-01-01 --csv
-      slurm-fraction report --by account -S now-30days --html usage.html
+      slurm-fraction report --by name
+      slurm-fraction report --by account -S 2026-05-01 -E 2026-06-01 --price 2.50 --html may.html
       sacct -aXDP -S 2026-01-01 -o JobID,User,State,Start,End,AllocTRES,AdminComment,SystemComment >jobs.txt
       slurm-fraction report jobs.txt --by user
     """
@@ -81,26 +112,44 @@ def command(
         raise click.UsageError("choose one of --csv, --json and --html")
     if html and saved and html.exists() and saved.exists() and html.samefile(saved):
         raise click.UsageError(f"--html would overwrite {saved}, which is the input")
+    if saved and _JOB_IDS.fullmatch(str(saved)) and not saved.exists():
+        raise click.UsageError(
+            f"there is no file {saved}. For that job, use: slurm-fraction report -j {saved}"
+        )
     config = site_config(config_path)[0] or Config()
-    selection = Selection(**{**filters, "allusers": filters["allusers"] or by != "job"})
-    assume = source.Assumptions(config.min_size_mib, config.shard_mib, gpu_memory, trust_comment)
-    summary = Summary(by)
-    with (
-        source.from_file(saved, selection, assume)
-        if saved
-        else source.from_sacct(SlurmClient(config.paths.slurm_bin_dir), selection, assume)
-    ) as jobs:
-        if html:
-            from slurm_fraction.usage.report import page
+    slurm = SlurmClient(config.paths.slurm_bin_dir)
+    if html and not (saved or filters["jobs"] or filters["starttime"]):
+        filters["starttime"] = DEFAULT_START  # Clipped, so that no hour is also in the period before.
+    selection = Selection(**{**filters, "allusers": filters["allusers"] or by not in ("job", "name")})
+    hardware = Hardware(config.models, config.shard_mib)
+    assume = source.Assumptions(
+        config.min_size_mib, config.shard_mib, gpu_memory, trust_comment, hardware, whole_gpus
+    )
+    summary = Summary(by, price, currency)
 
-            html.write_text(page.render(jobs, summary), encoding="utf-8")
+    def read(wanted: Selection) -> AbstractContextManager[source.Source]:
+        if saved:
+            return source.from_file(saved, wanted, assume, NEEDED_COLUMNS.get(by, ()))
+        return source.from_sacct(slurm, wanted, assume)
+
+    with read(selection) as jobs:
+        if html:
+            from slurm_fraction.usage.report import context, page
+
+            before = context.period_before(selection, read) if not saved or saved.is_file() else None
+            gpus = capacity or (None if saved else context.capacity(slurm, selection))
+            html.write_text(
+                page.render(jobs, summary, selection, context.Context(title, gpus, before)), encoding="utf-8"
+            )
             click.echo(f"Wrote {html}.", err=True)
-        elif as_csv or as_json:
-            (export.write_csv if as_csv else export.write_json)(jobs, summary, stdout())
-            sys.stdout.flush()
+        elif as_csv:
+            export.write_csv(jobs, summary, stdout())
+        elif as_json:
+            export.write_json(jobs, summary, stdout(), with_series=bool(selection.jobs))
         else:
             echo_lines(text.lines(jobs, summary, in_full=bool(selection.jobs), width=terminal_width()))
+    sys.stdout.flush()
     for line in text.omissions(jobs):
         click.echo(line, err=True)
-    if not jobs.jobs and (selection.jobs or jobs.first_problem):
+    if not jobs.jobs and (selection.jobs or (jobs.first_problem and not jobs.whole.measured_jobs)):
         sys.exit(1)

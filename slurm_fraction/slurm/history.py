@@ -14,11 +14,14 @@ from slurm_fraction.slurm.rows import unguessable_delimiter
 _EXPORT_TIMEOUT = 3600
 
 
-def export(slurm: SlurmClient, columns: Sequence[str], filters: Sequence[str], file: BinaryIO) -> None:
+def export(
+    slurm: SlurmClient, columns: Sequence[str], filters: Sequence[str], file: BinaryIO, *, steps: bool = False
+) -> None:
     """Have sacct write a table of every run that passes its `filters`, however large, into `file`."""
     argv = [
         slurm.program("sacct"),
-        *("--allocations", "--duplicates", "--parsable2", f"--delimiter={unguessable_delimiter()}"),
+        *(() if steps else ("--allocations",)),
+        *("--duplicates", "--parsable2", f"--delimiter={unguessable_delimiter()}"),
         "--noconvert",
         f"--format={','.join(columns)}",
         *filters,

@@ -50,6 +50,14 @@ def amount(value: float | None) -> str:
     return f"{value:.1f}" if value >= 1 else f"{value:.2f}" if value >= 0.005 else "<0.01"
 
 
+def money(value: float | None, currency: str) -> str:
+    """A sign such as $ goes before the figure, and a code such as EUR after it."""
+    if value is None:
+        return MISSING
+    currency = printable(currency)
+    return f"{value:,.2f} {currency}" if currency.isalpha() else f"{currency}{value:,.2f}"
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return MISSING
@@ -74,6 +82,21 @@ def bar(part: float, width: int) -> str:
     full, empty = glyphs("█", "#"), glyphs("░", ".")
     filled = width if part >= 1 else 0 if part <= 0 else min(max(round(part * width), 1), width - 1)
     return full * filled + empty * (width - filled)
+
+
+def columns_chart(parts: Sequence[float | None], height: int, each: int) -> list[str]:
+    """Lines from top to bottom, with a column `each` wide for every part. None is a question mark."""
+    steps = glyphs(" ▁▂▃▄▅▆▇█", " ...:::##")
+    eighths = [part and min(max(round(part * height * 8), 1), height * 8) for part in parts]
+    return [
+        "".join(
+            (" " if line else "?") * each
+            if level is None
+            else steps[min(max(int(level) - 8 * line, 0), 8)] * each
+            for level in eighths
+        )
+        for line in reversed(range(height))
+    ]
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,17 @@
 """`report` on real jobs: live, from a saved file, and beside sreport."""
 
 import json
+import re
 import time
 from datetime import datetime, timedelta
 
 import pytest
 from support.cluster import wait_for
-from support.database import EVENTS, JOBS, sql
+from support.database import EVENTS, JOBS, STEPS, sql
 from support.holding import seen_holding
+from support.reports import jobstats
+
+from slurm_fraction.sandbox.site_files import CLUSTER
 
 GIB = 1024
 UNIX = {"SLURM_TIME_FORMAT": "%s"}
@@ -16,7 +20,7 @@ SAVED = "JobID,JobName,User,Account,State,Submit,Start,End,AllocTRES,AdminCommen
 
 @pytest.fixture(scope="module")
 def c(make_module_cluster):
-    c = make_module_cluster(nodes=2)
+    c = make_module_cluster(nodes=2, slurm_conf="AccountingStorageTRES=gres/gpu,gres/gpumem")
     c.run("sacctmgr", "-i", "add", "account", "lab", user=c.admin)
     c.run("sacctmgr", "-i", "add", "user", c.alice, "account=lab", user=c.admin, check=False)
     wait_for(
@@ -100,6 +104,44 @@ def test_every_run_of_requeued_jobs_is_reported_and_the_advice_holds_them_all(c)
         until = datetime.fromtimestamp(runs[0]["start"] + 1).isoformat()
         (first,) = reported(c, job, "-E", until)
         assert (first["peak_mib"], first["next_gres"]) == (runs[0]["peak_mib"], "gpu_mem:10G")
+
+
+def test_whole_gpu_jobs_are_sized_from_slurms_steps_and_from_jobstats(c):
+    stepped, watched = (c.sbatch("--gres=gpu:1", f"-J{name}", script="true") for name in ("steps", "stats"))
+    for job in (stepped, watched):
+        c.wait_ended(job)
+        c.wait_accounted(job)
+    # Slurm gathers gres/gpumem only through a real driver, so the figure is put where slurmstepd would.
+    tres = sql(c, "select id from tres_table where name='gpumem'").strip()
+    step = f"job_db_inx in (select job_db_inx from {JOBS} where id_job={stepped})"
+    sql(c, f"update {STEPS} set tres_usage_in_max='{tres}={36266 << 20}' where {step} and step_name='batch'")
+    sql(c, f"update {JOBS} set admin_comment='{jobstats(9)}' where id_job={watched}")
+    found = live(c, "--name=steps,stats")
+    advised = {
+        each["name"]: (each["peak_mib"], each["next_gres"]) for each in found["whole_gpus"]["suggestions"]
+    }
+    assert advised == {"steps": (36266, "gpu_mem:41G"), "stats": (9 * GIB, "gpu_mem:11G")}
+    assert found["jobs"] == []
+    saved = c.out("sacct", "-DP", "--name=steps,stats", "-o", f"{SAVED},NTasks,TRESUsageInMax,TRESUsageInTot")
+    assert json.loads(c.out("slurm-fraction", "report", "-", "--json", input=saved)) == found
+    assert "--gres=gpu_mem:41G" in c.out("slurm-fraction", "report", "-j", stepped)
+
+
+def test_an_array_gets_one_size_and_the_page_knows_the_cluster(c):
+    name = "a|b\n<i>"
+    script = "gib=$SLURM_ARRAY_TASK_ID\n" + seen_holding("$gib") + "kill %1"
+    array = c.sbatch("--gres=gpu_mem:20G", "--array=2,6", f"-J{name}", script=script)
+    wait_for(lambda: [run["end"] for run in live(c, "-j", array)["jobs"]] == ["ok"] * 2, "both records")
+    (found,) = live(c, "-j", array, "--by=name")["names"]
+    assert (found["name"], found["jobs"], found["next_gres"]) == (name, 2, "gpu_mem:8G")
+    partition, qos = (c.sacct(f"{array}_2", field) for field in ("Partition", "QOS"))
+    assert [row["partition"] for row in live(c, "--by=partition")["partitions"]] == [partition]
+    assert [row["qos"] for row in live(c, "--by=qos")["qos"]] == [qos]
+    c.run("slurm-fraction", "report", "--html=page.html")
+    page = c.out("cat", "page.html")
+    gpus = sum(int(n) for n in re.findall(r"Gres=gpu:\w+:(\d+)", c.out("scontrol", "show", "nodes")))
+    assert f"GPU usage: {CLUSTER}" in page
+    assert f"capacity, {gpus} GPUs" in page
 
 
 def test_months_agree_with_sreport(c):

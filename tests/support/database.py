@@ -3,7 +3,7 @@
 from slurm_fraction.sandbox import host
 from slurm_fraction.sandbox.site_files import CLUSTER
 
-JOBS, EVENTS = f"{CLUSTER}_job_table", f"{CLUSTER}_event_table"
+JOBS, STEPS, EVENTS = (f"{CLUSTER}_{name}_table" for name in ("job", "step", "event"))
 
 
 def sql(c, statement):

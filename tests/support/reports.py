@@ -1,5 +1,9 @@
 """Rows of a saved `sacct -P`, for `report` to read."""
 
+import base64
+import gzip
+import json
+
 from slurm_fraction.core.record import Record
 
 HEADER = "JobID|JobName|User|Account|State|Submit|Start|End|AdminComment"
@@ -9,6 +13,20 @@ TIMES = "2026-03-02T09:50:00|2026-03-02T10:00:00|2026-03-02T12:00:00"
 def record(req=40960, peak=9216, sm=20, end="ok", gpus=1, mode="timeslice", limit=None, **extra):
     usage = (peak, peak and peak // 2, sm, end)
     return Record(mode, "hard", gpus, req, limit or req, *usage).plus(**{"gpu_mib": 81920, **extra})
+
+
+def jobstats(*used_gib, busy=10, total_gib=80):
+    """As Jobstats writes it, for one node."""
+    node = {
+        "gpu_used_memory": {str(at): gib * 2**30 for at, gib in enumerate(used_gib)},
+        "gpu_total_memory": {str(at): total_gib * 2**30 for at in range(len(used_gib))},
+        "gpu_utilization": {str(at): busy for at in range(len(used_gib))},
+    }
+    return packed({"nodes": {"n1": {"cpus": 4, **node}}, "total_time": 7200, "gpus": len(used_gib)})
+
+
+def packed(value):
+    return "JS1:" + base64.b64encode(gzip.compress(json.dumps(value).encode())).decode()
 
 
 def row(job=1, comment=None, name="train", user="alice", state="COMPLETED", times=TIMES):

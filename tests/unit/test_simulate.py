@@ -1,10 +1,14 @@
+import io
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
+from support.reports import jobstats, record
 
 from slurm_fraction.cli import main
+from slurm_fraction.planner.simulator import history
 
 NODES = "sn,cpu_milli,memory_mib,gpu,model\nn1,64000,262144,2,T4\n"
 HEADER = (
@@ -107,6 +111,26 @@ def test_a_malformed_row_gets_its_line_and_cause(simulate, row, cause):
 )
 def test_unusable_files_are_refused(simulate, files, message):
     assert message in simulate("replay", **files, status=1)
+
+
+def test_whole_gpu_jobs_are_replayed_at_the_size_that_was_measured(simulate):
+    times = "2026-01-05T00:00:00|2026-01-05T00:00:00|2026-01-05T01:00:00"
+    observed = record(81920, 9216)._replace(cap="none")
+    jobs = (
+        "JobID|Submit|Start|End|TimelimitRaw|AllocTRES|AdminComment|TRESUsageInMax\n"
+        f"1|{times}|90|gres/gpu=1|{jobstats(9)}|\n"
+        f"2|{times}|90|gres/gpu=1|{observed}|\n"
+        f"3|{times}|UNLIMITED|gres/gpu=1||\n"
+        f"3.batch|{times}||gres/gpu=1||gres/gpumem=36266M,gres/gpuutil=100\n"
+    )
+    shared = simulate("replay --cluster 1x1 --policy backfill --gpu-memory 80G --json", jobs)
+    assert [result["max_wait_hours"] for result in shared["results"]] == [0, 2]
+    assert any("measured peak: 3 jobs" in note for note in shared["notes"])
+    unsized = simulate("replay --cluster 1x1 --json", jobs)
+    assert unsized["max_wait_hours"] == 1
+    assert any("--gpu-memory supplies: 1 job" in note for note in unsized["notes"])
+    with io.BufferedReader(io.BytesIO(jobs.encode())) as file:
+        assert history.read_jobs(Path("jobs"), file, None).entries[0].timing.limit == 90 * 60
 
 
 def test_a_trace_without_times_and_qos(simulate):

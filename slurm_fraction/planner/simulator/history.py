@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import re
+from collections import Counter
 from pathlib import Path
 from typing import BinaryIO
 
 from slurm_fraction.core import record
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.headroom import fitting_mib
 from slurm_fraction.core.request import Mode
 from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Shape, weight_of
 from slurm_fraction.planner.simulator import input_file
 from slurm_fraction.planner.simulator.csv_table import whole_number
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload
+from slurm_fraction.slurm import gpu_models, gpu_use
 from slurm_fraction.slurm.gres import parse_tres
 from slurm_fraction.text.table import Table
 from slurm_fraction.text.terminal import count
@@ -23,6 +28,9 @@ _HEADER = re.compile(
     r"job[ _]?id.*(alloc|req)[ _]?tres|(alloc|req)[ _]?tres.*job[ _]?id|^\W*jobid\b", re.I | re.M
 )
 _NO_LIMIT = ("", "unlimited", "partition_limit", "invalid")
+# What becomes of a whole-GPU job that was measured.
+_SHRUNK = "Taken for timeslice fractions that fit their measured peak: {}, which held whole GPUs."
+_UNSIZED = "Left whole, because the size of their GPUs is unknown, which --gpu-memory supplies: {}."
 
 
 def is_history(file: BinaryIO) -> bool:
@@ -31,18 +39,43 @@ def is_history(file: BinaryIO) -> bool:
     return _HEADER.search(start) is not None and "gpu_milli" not in start.lower()
 
 
-def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None) -> Workload:
+def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None, gpu_mib: int | None = None) -> Workload:
     input_file.refuse_excess(path, file, "rows with a GRES", mark="gres/")
     table = Table(file, str(path))
     name, tres = table.require("JobID", "JobIDRaw"), table.require("AllocTRES")
     times = [table.require(column) for column in ("Submit", "Start", "End")]
-    limit, priority = table.require("Timelimit"), table.column("Priority")
+    limit, priority = table.require("Timelimit", "TimelimitRaw"), table.column("Priority")
+    in_minutes = table.column("Timelimit") is None
+    usage_columns = [table.column(column) for column in gpu_use.STEP_COLUMNS]
     comments = [at for at in map(table.column, ("AdminComment", "SystemComment")) if at is not None]
-    entries, unfinished, unrecorded = [], 0, 0
+    entries: list[Entry] = []
+    unfinished = unrecorded = 0
+    fates: Counter[str] = Counter()
+    # The job that the latest entry came from, while it holds whole GPUs and its steps may follow.
+    whole: list[str] | None = None
+    steps: list[gpu_use.Step] = []
+
+    def settle() -> None:
+        if whole:
+            size, fate = _measured_size(whole[tres], [whole[at] for at in comments], steps, gpu_mib)
+            fates[fate] += 1
+            if size:
+                entries[-1] = entries[-1]._replace(
+                    shape=entries[-1].shape._replace(size=size, mode=Mode.TIMESLICE)
+                )
+        steps.clear()
+
     for values in table.rows():
-        if "." in values[name]:
-            continue
         try:
+            if "." in values[name]:
+                if whole and values[name].strip().partition(".")[0] == whole[name].strip():
+                    texts = ["" if at is None else values[at] for at in usage_columns]
+                    start, end = (parse_time(values[at]) for at in times[1:])
+                    if step := gpu_use.step_of(values[name], texts, values[tres], start, end):
+                        steps.append(step)
+                continue
+            settle()
+            whole = None
             submit, start, end = (parse_time(values[at]) for at in times)
             if submit is None or start is None or end is None:
                 unfinished += 1
@@ -50,13 +83,15 @@ def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None) -> Workloa
             if end < start:
                 raise ValueError("End is before Start")
             shape = _shape(parse_tres(values[tres].lower()), [values[at] for at in comments], shards_per_gpu)
-            timing = Timing(submit, end - start, _limit(values[limit]))
+            timing = Timing(submit, end - start, _limit(values[limit], in_minutes))
             rank = 0 if priority is None else whole_number("Priority", values[priority])
         except (ValueError, FractionError) as error:
             raise FractionError(f"{path}:{table.line}: {error}") from None
         if shape:
             unrecorded += bool(shape.size) and not any(record.PREFIX in values[at] for at in comments)
             entries.append(Entry(values[name].strip()[:40], shape, rank, timing))
+            whole = None if shape.size or "gres/shard" in values[tres] else values
+    settle()
     if table.broken:
         raise FractionError(f"{path}:{table.first_broken_line}: the row does not have the header's columns")
     highest = max((entry.weight for entry in entries), default=0)
@@ -69,13 +104,39 @@ def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None) -> Workloa
         workload.notes.append(
             f"Taken for timeslice, because they have no record: {count(unrecorded, 'fraction')}."
         )
+    workload.notes += [fate.format(count(number, "job")) for fate, number in fates.items() if fate]
     if priority is None:
         workload.notes.append(f"{path.name} has no column Priority, so all jobs weigh the same.")
     return workload
 
 
-def _limit(text: str) -> int:
-    return NO_LIMIT if text.strip().lower() in _NO_LIMIT else max(1, parse_duration(text))
+def _limit(text: str, in_minutes: bool) -> int:
+    if text.strip().lower() in _NO_LIMIT:
+        return NO_LIMIT
+    return max(1, 60 * whole_number("TimelimitRaw", text) if in_minutes else parse_duration(text))
+
+
+def _measured_size(
+    tres: str, comments: list[str], steps: list[gpu_use.Step], gpu_mib: int | None
+) -> tuple[int, str]:
+    """The part of each GPU that a whole-GPU job needed, by its memory and mean SM use, and a note."""
+    gpus = gpu_models.whole_gpus(tres.lower())
+    own = None
+    with contextlib.suppress(FractionError):
+        own = next(filter(None, map(record.record_in, comments)), None)
+    if own:
+        fitted = own.peak_mib if own.end == "ok" and not own.oom else None
+        use = gpu_use.GpuUse("", fitted, gpus, own.req_mib, own.sm_pct)
+    else:
+        jobstats = next(filter(None, (gpu_use.from_jobstats(text, gpus) for text in comments)), None)
+        use = gpu_use.best_of(jobstats, steps, gpus) or gpu_use.GpuUse("", None, gpus)
+    if use.peak_mib is None:
+        return WHOLE, ""
+    gpu_mib = use.gpu_mib or gpu_mib or gpu_models.usual_mib(gpu_models.model_in(tres))
+    if not gpu_mib:
+        return WHOLE, _UNSIZED
+    size = math.ceil(UNITS * max(fitting_mib(use.peak_mib or 1) / gpu_mib, (use.sm_pct or 0) / 100))
+    return (size, _SHRUNK) if 10 * size <= 9 * UNITS else (WHOLE, "")
 
 
 def _gres(tres: dict[str, str], name: str) -> int:

@@ -43,6 +43,8 @@ class Setup:
     cluster: tuple[int, int] | None = None
     jobs: Path | None = None
     shards_per_gpu: int | None = None
+    #: The memory of a GPU, for whole-GPU jobs whose peak sacct's output has.
+    gpu_memory: int | None = None
     #: None lets modes mix only where the input does not state them.
     mixing: bool | None = None
     sm_gpus: int | None = None
@@ -112,10 +114,10 @@ def _gpus(nodes: Sequence[Hardware]) -> int:
     return sum(len(hardware.units) for hardware in nodes)
 
 
-def _read_jobs(path: Path, shards_per_gpu: int | None) -> Workload:
+def _read_jobs(path: Path, setup: Setup) -> Workload:
     with input_file.opened(path) as file:
         if history.is_history(file):
-            return history.read_jobs(path, file, shards_per_gpu)
+            return history.read_jobs(path, file, setup.shards_per_gpu, setup.gpu_memory)
     return trace.read_jobs(path)
 
 
@@ -123,7 +125,7 @@ def _read(setup: Setup, default_nodes: int) -> tuple[list[Hardware], Workload]:
     if setup.jobs is None:
         workload = generated_jobs(_GENERATED_JOBS, setup.seed)
     else:
-        workload = _read_jobs(setup.jobs, setup.shards_per_gpu)
+        workload = _read_jobs(setup.jobs, setup)
     if not any(entry.shape.gpus for entry in workload.entries):
         raise FractionError(f"{setup.jobs} lists no job with a GPU")
     if setup.nodes:

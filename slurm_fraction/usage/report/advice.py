@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from slurm_fraction.core.record import UNSEEN_MIB, Record
+from slurm_fraction.core.headroom import fitting_mib
+from slurm_fraction.core.record import Record
 
-#: Suggestions leave this much above the peak, which sampling may have missed part of.
-HEADROOM_PCT = 15
 # Notebooks and servers end by being cancelled. A job that is cancelled sooner was probably a mistake.
 _SERVED_SECONDS = 600
 
@@ -44,7 +43,7 @@ def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) ->
     """
     _, _, _, req, limit, peak, _, _, end, _ = record
     seen = record.least_mib if peak is None else peak
-    fits = -(-max(seen * (100 + HEADROOM_PCT), seen and (seen + UNSEEN_MIB) * 100) // 102400) * 1024
+    fits = fitting_mib(seen)
     if fits < min_mib:
         fits = min_mib
     if record.starved and end != "over_limit":

@@ -7,23 +7,34 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import repeat
 from typing import TextIO
 
 from slurm_fraction.text.terminal import printable
+from slurm_fraction.usage.report import series
 from slurm_fraction.usage.report.source import Source
-from slurm_fraction.usage.report.totals import Summary, Totals
-from slurm_fraction.usage.report.usage import IDLE, Usage
+from slurm_fraction.usage.report.totals import PLURALS, Summary, Totals
+from slurm_fraction.usage.report.usage import CANCELLED_IDLE, IDLE, Usage
+from slurm_fraction.usage.report.whole import WholeGpus
 
 JOB_KEYS = (
     *("job_id", "name", "user", "account", "state", "start", "elapsed_s", "wait_s"),
     *("mode", "cap", "gpus", "req_mib", "limit_mib", "peak_mib", "avg_mib", "sm_pct", "end"),
     *("peak_pct", "sm_of_share_pct", "gib_hours", "gpu_hours_saved", "idle", "next_gres"),
-    *("seen_mib", "oom"),
+    *("seen_mib", "oom", "qos", "partition", "gpu_model", "idle_s", "gpu_hours", "cost"),
 )
 GROUP_KEYS = (
     *("jobs", "req_mib", "peak_mib", "peak_pct", "sm_pct", "sm_of_share_pct"),
     *("gib_hours", "spare_gib_hours", "gpu_hours_saved", "mean_wait_s", "max_wait_s"),
-    *("idle_jobs", "idle_gib_hours", "stopped_jobs", "unmeasured_jobs", "oom_jobs"),
+    *("idle_jobs", "idle_gib_hours", "stopped_jobs", "unmeasured_jobs", "oom_jobs", "gpu_hours", "cost"),
+)
+_WHOLE_KEYS = (
+    "jobs",
+    "gpu_hours",
+    "measured_jobs",
+    "measured_gpu_hours",
+    "gpu_hours_freed",
+    "gpu_hours_freed_not_busy",
 )
 
 # Also after a semicolon, where spreadsheets in many countries start a new cell.
@@ -38,25 +49,47 @@ def _hours(value: float | None) -> float | None:
     return None if value is None else round(float(value), 4)
 
 
-def _job(usage: Usage) -> tuple[object, ...]:
+def _job(usage: Usage, price: float | None) -> tuple[object, ...]:
     """The values of `JOB_KEYS`."""
-    record = usage.record
+    record, gpu_hours = usage.record, usage.gpu_hours
     return (
         *usage[:8],
-        *record[:9],
+        *(record[:9] if record.req_mib else (*record[:3], None, None, *record[5:9])),
         _whole(usage.peak_pct),
         _whole(usage.sm_of_share_pct),
         _hours(usage.gib_hours),
         _hours(usage.gpu_hours_saved),
-        usage.finding == IDLE,
+        usage.finding in (IDLE, CANCELLED_IDLE),
         usage.next_gres,
         (record.peak_mib is None and record.least_mib) or None,
         record.oom,
+        usage.qos or None,
+        usage.partition or None,
+        usage.gpu_model or None,
+        record.number("idle_s") if ";idle_s=" in record.extra else None,
+        _hours(gpu_hours),
+        None if price is None or gpu_hours is None else _hours(gpu_hours * price),
     )
 
 
-def _group(totals: Totals) -> tuple[float | None, ...]:
-    return tuple((_hours if "hours" in key else _whole)(getattr(totals, key)) for key in GROUP_KEYS)
+def _group(totals: Totals, summary: Summary) -> tuple[float | None, ...]:
+    figures = ((_hours if "hours" in key else _whole)(getattr(totals, key)) for key in GROUP_KEYS[:-1])
+    return (*figures, _hours(summary.cost(totals.gpu_hours)))
+
+
+def _series(usage: Usage) -> dict[str, object]:
+    found = series.of(usage.record)
+    return found._asdict() if found else dict.fromkeys(series.Series._fields)
+
+
+def _whole_gpus(whole: WholeGpus) -> dict[str, object]:
+    return {
+        **{key: (_hours if "hours" in key else _whole)(getattr(whole, key)) for key in _WHOLE_KEYS},
+        "suggestions": [
+            each._replace(gpu_hours_freed=_hours(each.gpu_hours_freed))._asdict()
+            for each in whole.suggestions
+        ],
+    }
 
 
 def _inert(text: str) -> str:
@@ -73,9 +106,12 @@ def _cell(value: object) -> object:
 def _table(source: Source, summary: Summary) -> tuple[tuple[str, ...], Iterator[tuple[object, ...]]]:
     """The keys, and each row's values."""
     if summary.by == "job":
-        return JOB_KEYS, map(_job, summary.passing(source))
+        return JOB_KEYS, map(_job, summary.passing(source), repeat(summary.price))
     summary.take(source)
-    return (summary.by, *GROUP_KEYS), ((name, *_group(totals)) for name, totals in summary.groups)
+    if summary.by == "name":
+        rows = ((g.name, g.user, *_group(g.totals, summary), g.next_gres) for g in summary.groups)
+        return ("name", "user", *GROUP_KEYS, "next_gres"), rows
+    return (summary.by, *GROUP_KEYS), ((g.name, *_group(g.totals, summary)) for g in summary.groups)
 
 
 def write_csv(source: Source, summary: Summary, out: TextIO) -> None:
@@ -85,10 +121,18 @@ def write_csv(source: Source, summary: Summary, out: TextIO) -> None:
     writer.writerows(map(_cell, row) for row in rows)
 
 
-def write_json(source: Source, summary: Summary, out: TextIO) -> None:
-    keys, values = _table(source, summary)
-    rows = (json.dumps(dict(zip(keys, row))) for row in values)
-    out.write(f'{{"version": 1, "by": "{summary.by}", "{summary.by}s": [\n{next(rows, "")}')
+def write_json(source: Source, summary: Summary, out: TextIO, *, with_series: bool = False) -> None:
+    if with_series and summary.by == "job":
+        jobs = summary.passing(source)
+        rows = (json.dumps({**dict(zip(JOB_KEYS, _job(job, summary.price))), **_series(job)}) for job in jobs)
+    else:
+        keys, values = _table(source, summary)
+        rows = (json.dumps(dict(zip(keys, row))) for row in values)
+    out.write(f'{{"version": 1, "by": "{summary.by}", "{PLURALS[summary.by]}": [\n{next(rows, "")}')
     out.writelines(map(",\n".__add__, rows))
-    total = json.dumps(dict(zip(GROUP_KEYS, _group(summary.total))))
-    out.write(f'\n],\n"total": {total},\n"skipped": {json.dumps(asdict(source.skipped))}}}\n')
+    rest = {
+        "total": dict(zip(GROUP_KEYS, _group(summary.total, summary))),
+        "whole_gpus": _whole_gpus(source.whole),
+        "skipped": asdict(source.skipped),
+    }
+    out.write("\n],\n" + ",\n".join(f'"{key}": {json.dumps(value)}' for key, value in rest.items()) + "}\n")

@@ -1,4 +1,4 @@
-"""The rows of sacct's output that may belong to a fraction, as typed values."""
+"""The rows of sacct's output that may belong to a fraction or a whole GPU, as typed values."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import EARLIER_PREFIX, PREFIX, TRUSTED, Record, earlier_runs_in, record_in
+from slurm_fraction.slurm import gpu_use
 from slurm_fraction.slurm.accounting import LONGEST_COMMENT
+from slurm_fraction.slurm.gpu_models import whole_gpus
 from slurm_fraction.text.table import Table
 from slurm_fraction.text.times import parse_time
 from slurm_fraction.usage.report.selection import RowTest, Selection
@@ -18,13 +20,14 @@ from slurm_fraction.usage.report.times import times_of
 
 COLUMNS = (
     *("JobID", "JobName", "User", "Account", "Cluster", "State", "Submit", "Start", "End"),
-    *("ElapsedRaw", "Suspended", "AllocTRES", "ReqTRES", *TRUSTED),
+    *("ElapsedRaw", "Suspended", "AllocTRES", "ReqTRES", "QOS", "Partition", *TRUSTED),
 )
 #: The states of a row after which its job may have another.
 CONTINUED = frozenset(("RESIZING", "REQUEUED", "NODE_FAIL", "PREEMPTED"))
 
 _ROWS_PER_TICK = 8192
 _LONGEST_NAMES = 4096
+_MOST_STEPS = 1_000_000
 # Without --noconvert, sacct writes 2048 as 2K.
 _SHARDS = re.compile(r"gres/shard(:[^=,]{1,100})?=(\d{1,9}(?:\.\d{1,9})?)(K?)")
 _NODES = re.compile(r"\bnode=([1-9]\d{0,8})")
@@ -46,6 +49,19 @@ class Skipped:
     never_started: int = 0
     #: Rows with the wrong number of columns, or a time that is none.
     unreadable: int = 0
+
+    def count(self, reason: str) -> None:
+        vars(self)[reason] += 1
+
+
+class Whole(NamedTuple):
+    """What others have measured of a whole-GPU job."""
+
+    gpus: int
+    jobstats: gpu_use.GpuUse | None
+    steps: list[gpu_use.Step]
+    #: The field of `Skipped` that counts it if the report has no use for it.
+    skipped_as: str
 
 
 class Row(NamedTuple):
@@ -72,6 +88,10 @@ class Row(NamedTuple):
     ambiguous: bool
     #: The end of a requeued run whose start Slurm has erased.
     end_alone: int | None = None
+    qos: str = ""
+    partition: str = ""
+    #: Only for a whole-GPU job without a record.
+    whole: Whole | None = None
 
     @property
     def shards(self) -> int:
@@ -89,13 +109,18 @@ class Row(NamedTuple):
 
 
 class Rows:
-    """Read once; `skipped` then counts the rows that were plainly of no use."""
+    """Read once; `skipped` then counts the rows that were plainly of no use.
 
-    def __init__(self, table: Table, selection: Selection, *, trust_comment: bool) -> None:
-        self._table, self._selection = table, selection
+    `whole_gpus` adds the rows of whole-GPU jobs that have no record.
+    """
+
+    def __init__(
+        self, table: Table, selection: Selection, *, trust_comment: bool, whole_gpus: bool = False
+    ) -> None:
+        self._table, self._selection, self._whole_gpus = table, selection, whole_gpus
         self.skipped = Skipped()
         self.first_problem: str | None = None
-        table.require(*reversed(TRUSTED), "Comment")
+        table.require(*reversed(TRUSTED), "Comment", gpu_use.STEP_COLUMNS[0])
         believed = (*TRUSTED, "Comment") if trust_comment else TRUSTED
         self._fields = [at for at in map(table.column, believed) if at is not None]
         self._job_id = table.require("JobID", "JobIDRaw")
@@ -104,6 +129,8 @@ class Rows:
             self._job_id, *self._at("JobName", "User UID", "Account", "Cluster", "State")
         )
         self._times = itemgetter(*self._at("Start", "Submit", "End", "ElapsedRaw Elapsed", "Suspended"))
+        self._qos, self._partition = self._at("QOS", "Partition")
+        self._step = itemgetter(*self._at(*gpu_use.STEP_COLUMNS))
         self._has_start = table.column("Start") is not None
 
     def _at(self, *columns: str) -> list[int]:
@@ -112,18 +139,30 @@ class Rows:
 
     def read(self, tests: Sequence[RowTest], tick: Callable[[], None]) -> Iterator[Row]:
         table, job_id = self._table, self._job_id
+        # sacct lists a job's steps right after it.
+        before_steps: Row | None = None
         for number, values in enumerate(table.rows()):
             if not number % _ROWS_PER_TICK:
                 tick()
-            if "." in values[job_id] and not any(values[at] for at in self._fields):
-                continue  # A step.
             values.append("")
             try:
+                if "." in values[job_id] and not any(values[at] for at in self._fields):
+                    if before_steps:
+                        self._add_step(before_steps, values)
+                    continue
+                if before_steps:
+                    yield before_steps
+                    before_steps = None
                 if (not tests or all(test(values) for test in tests)) and (row := self._row(values)):
-                    yield row
+                    if row.whole:
+                        before_steps = row
+                    else:
+                        yield row
             except ValueError as error:
                 self.skipped.unreadable += 1
                 self._problem(table.line, str(error))
+        if before_steps:
+            yield before_steps
         self.skipped.unreadable += table.broken
         if table.first_broken_line:
             self._problem(table.first_broken_line, "the row does not have the header's columns")
@@ -135,12 +174,16 @@ class Rows:
         tres = None if self._tres < 0 else values[self._tres]
         record, earlier, damage = self._records(values)
         # A run without a record is known by its shards, or else by its job's other runs.
+        whole = None
         if damage or not (
             record or earlier or (state in CONTINUED if tres is None else "gres/shard" in tres)
         ):
-            self._skip(values, state, damage)
-            return None
-        if len("".join(names)) + len(tres or "") > _LONGEST_NAMES:
+            whole = self._whole(values) if self._whole_gpus and not damage else None
+            if whole is None:
+                self._skip(values, state, damage)
+                return None
+        qos, partition = values[self._qos].strip(), values[self._partition].strip()
+        if len("".join(names)) + len(tres or "") + len(qos) + len(partition) > _LONGEST_NAMES:
             raise FractionError(
                 f"{self._table.name}:{self._table.line}: the job's names, state and resources are longer "
                 f"than the limit of {_LONGEST_NAMES:,} characters"
@@ -154,7 +197,30 @@ class Rows:
         names = (job_id.strip(), name.strip(), user.strip(), account.strip(), cluster, state)
         end_alone = parse_time(self._times(values)[2]) if state == "REQUEUED" and not start else None
         rest = (submit, start, seconds, record, earlier, tres, never_started, ambiguous, end_alone)
-        return tuple.__new__(Row, names + rest)
+        return tuple.__new__(Row, names + rest + (qos, partition, whole))
+
+    def _whole(self, values: list[str]) -> Whole | None:
+        gpus, jobstats = whole_gpus(values[self._tres][:_LONGEST_NAMES]), None
+        for at in self._fields:
+            if gpu_use.JOBSTATS_PREFIX in values[at]:
+                jobstats = jobstats or gpu_use.from_jobstats(values[at], gpus)
+        if jobstats:
+            gpus = jobstats.gpus
+        return Whole(gpus, jobstats, [], self._reason(values)) if gpus else None
+
+    def _add_step(self, job: Row, values: list[str]) -> None:
+        step_id, texts = values[self._job_id], self._step(values)
+        if job.whole and "gres/gpumem" in texts[0] and step_id.strip().partition(".")[0] == job.job_id:
+            _, start, seconds, _ = times_of(self._times(values), None)
+            end = None if start is None or seconds is None else start + seconds
+            step = gpu_use.step_of(step_id, texts, values[self._tres][:_LONGEST_NAMES], start, end)
+            if step and len(job.whole.steps) < _MOST_STEPS:
+                job.whole.steps.append(step)
+            elif step:
+                raise FractionError(
+                    f"{self._table.name}:{self._table.line}: the job has more than "
+                    f"the limit of {_MOST_STEPS:,} steps"
+                )
 
     def _records(self, row: list[str]) -> tuple[Record | None, list[Record] | None, str | None]:
         """The most complete record in any field, those of earlier runs, and any damage that matters."""
@@ -182,18 +248,19 @@ class Rows:
             submit, start, seconds, _ = times_of(self._times(row), None)
             if not self._selection.admits(state, start or submit, seconds):
                 return
-        comment = row[self._comment]
         if damage:
             self.skipped.damaged += 1
             self._problem(self._table.line, damage)
         elif "gres/shard" in row[self._asked] and state != "PENDING":
             self.skipped.never_started += 1
-        elif PREFIX in comment:
-            self.skipped.untrusted += 1
-        elif comment.strip() or any(row[at].strip() for at in self._fields):
-            self.skipped.foreign += 1
         else:
-            self.skipped.other += 1
+            self.skipped.count(self._reason(row))
+
+    def _reason(self, row: list[str]) -> str:
+        comment = row[self._comment]
+        if PREFIX in comment:
+            return "untrusted"
+        return "foreign" if comment.strip() or any(row[at].strip() for at in self._fields) else "other"
 
     def _problem(self, line: int, cause: str) -> None:
         self.first_problem = self.first_problem or f"{self._table.name}:{line}: {cause}"

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Optional
+from typing import NamedTuple
 
 from slurm_fraction.core.record import NOT_MEASURED, Record
 from slurm_fraction.usage.report.rows import CONTINUED, Row, completeness
 from slurm_fraction.usage.report.selection import UNFINISHED
-
-#: A stretch of a run in which it kept its size: its start, its seconds and the GPUs that it held.
-Span = tuple[Optional[int], Optional[int], Optional[float]]
+from slurm_fraction.usage.report.usage import Span
 
 
 class Run(NamedTuple):

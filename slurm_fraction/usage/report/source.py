@@ -9,21 +9,23 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
-from slurm_fraction.core.record import Record
-from slurm_fraction.slurm import history
+from slurm_fraction.core.record import NOT_MEASURED, Record
+from slurm_fraction.slurm import gpu_use, history
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.text import terminal
 from slurm_fraction.text.table import Table
 from slurm_fraction.usage.report import advice
-from slurm_fraction.usage.report.rows import COLUMNS, Row, Rows
-from slurm_fraction.usage.report.runs import Span, may_have_more, runs_of
+from slurm_fraction.usage.report.hardware import Hardware
+from slurm_fraction.usage.report.rows import COLUMNS, Row, Rows, Whole
+from slurm_fraction.usage.report.runs import may_have_more, runs_of
 from slurm_fraction.usage.report.selection import UNFINISHED, Selection
-from slurm_fraction.usage.report.usage import Usage, finding_of, in_blocks
+from slurm_fraction.usage.report.usage import WHOLE, Span, Usage, finding_of, in_blocks, span_totals
+from slurm_fraction.usage.report.whole import WholeGpus
 
 _QUICK_BYTES = 4 << 20
 #: Every job waits for this many others, in case it has another row. One that seems to waits longer.
@@ -35,6 +37,10 @@ _ADDRESS = re.compile(r"[1-9][0-9]*([_+][0-9]+)?")
 
 #: By cluster, job id and user. Ids wrap round.
 Jobs = dict[tuple[str, str, str], list[Row]]
+#: Gives every row of some jobs, and if asked reads their steps.
+LookUp = Callable[[list[str], bool], list[Row]]
+# Stands for the size of a GPU where only the peak decides the advice.
+_ANY_SIZE = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -46,12 +52,15 @@ class Assumptions:
     #: What a GPU offers, for records that do not say.
     gpu_mib: int | None = None
     trust_comment: bool = False
+    hardware: Hardware = field(default_factory=Hardware)
+    #: Whether whole-GPU jobs without a record are listed and summed like the rest.
+    list_whole_gpus: bool = False
 
 
 class Source:
     """Iterate once; the counts are complete afterwards.
 
-    `look_up` gives every row of some jobs. Without it the stream is a saved file, which nothing has filtered.
+    Without `look_up` the stream is a saved file, which nothing has filtered.
     """
 
     def __init__(
@@ -60,15 +69,21 @@ class Source:
         name: str,
         selection: Selection,
         assume: Assumptions,
-        look_up: Callable[[list[str]], list[Row]] | None = None,
+        look_up: LookUp | None = None,
+        needs: Sequence[str] = (),
     ) -> None:
         table = Table(stream, name)
+        for column in needs:
+            table.require(column)
         self._tests = [] if look_up else selection.row_tests(table)
-        self._rows = Rows(table, selection, trust_comment=assume.trust_comment)
+        self._rows = Rows(table, selection, trust_comment=assume.trust_comment, whole_gpus=True)
         self._stream, self._selection, self._look_up = stream, selection, look_up
         self.assume, self.skipped = assume, self._rows.skipped
         #: How many runs have been read, how many of them have no record, and how many have no certain length.
         self.jobs = self.sized_from_shards = self.ambiguous = 0
+        self.whole = WholeGpus()
+        #: Is given each whole-GPU job that is not listed.
+        self.on_unlisted: Callable[[Usage], None] = lambda usage: None
 
     @property
     def first_problem(self) -> str | None:
@@ -91,7 +106,11 @@ class Source:
         recent: Jobs = {}
         held: Jobs = {}
         size = 0
-        for row in in_blocks(rows):
+        for row in in_blocks(self._with_steps(rows) if self._look_up else rows):
+            if row.whole:
+                if usage := self._of_whole(row, row.whole):
+                    yield usage
+                continue
             key = (row.cluster, row.job_id, row.user)
             if key in recent or key in held or row.earlier:
                 (held.get(key) or recent.setdefault(key, [])).append(row)
@@ -111,10 +130,71 @@ class Source:
                 held, recent, size = {}, {}, 0
         yield from self._of_jobs({**held, **recent})
 
+    def _with_steps(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Steps cost sacct much, and a period hides some, so they are looked up only where they matter."""
+        waiting: list[Row] = []
+        for row in rows:
+            whole = row.whole
+            if whole and not (whole.jobstats and whole.jobstats.peak_mib) and _ADDRESS.fullmatch(row.job_id):
+                waiting.append(row)
+                if len(waiting) == _JOBS_PER_LOOK_UP:
+                    yield from self._looked_up(waiting)
+                    waiting = []
+            else:
+                yield row
+        yield from self._looked_up(waiting)
+
+    def _looked_up(self, rows: Sequence[Row]) -> Iterator[Row]:
+        found = self._look_up(sorted({row.job_id for row in rows}), True) if rows and self._look_up else []
+        wholes = {(row.cluster, row.job_id, row.submit): row.whole for row in found}
+        for row in rows:
+            yield row._replace(whole=wholes.get((row.cluster, row.job_id, row.submit)) or row.whole)
+
+    def _of_whole(self, row: Row, whole: Whole) -> Usage | None:
+        """Each row stands alone. None unless the job is to be listed."""
+        assume, selection, start, seconds = self.assume, self._selection, row.start, row.seconds
+        if start and seconds and row.submit and start < row.submit <= start + seconds:
+            # After a resize, Start is still the run's, and Submit is the moment of the resize.
+            start, seconds = row.submit, start + seconds - row.submit
+            row = row._replace(start=start, seconds=seconds)
+        record = self._record_of(row, whole)
+        unfinished = row.state in UNFINISHED
+        usage = advised = None
+        if not (row.never_started or (unfinished and not (selection.until and seconds is not None))):
+            sized = record if record.req_mib else record._replace(req_mib=_ANY_SIZE, limit_mib=_ANY_SIZE)
+            advised = advice.next_mib(sized, row.state, seconds, assume.min_mib)
+            usage = self._usage(row, row, record, ((start, seconds, whole.gpus),), record, advised)
+        measured = record.peak_mib is not None
+        if usage and (assume.list_whole_gpus or (measured and selection.jobs)):
+            return usage
+        if usage:
+            self.jobs -= 1
+            self.on_unlisted(usage)
+        if not (usage and measured) and selection.admits(row.state, start or row.submit, seconds):
+            self.skipped.count(whole.skipped_as)
+        return None
+
+    def _record_of(self, row: Row, whole: Whole) -> Record:
+        use = gpu_use.best_of(whole.jobstats, whole.steps, whole.gpus) or gpu_use.GpuUse("", None, whole.gpus)
+        size, assumed = use.gpu_mib or self.assume.gpu_mib, False
+        if not size:
+            size, assumed = self.assume.hardware.whole_mib(row.tres)
+            if size and (use.peak_mib or 0) > size and assumed:
+                size = None
+        sizes = (size or 0, size or 0, use.peak_mib, None, use.sm_pct)
+        return Record(NOT_MEASURED, WHOLE, whole.gpus, *sizes, "ok" if use.peak_mib else None).plus(
+            gpu_mib=size,
+            nodes=row.nodes if whole.gpus > 1 else None,
+            source=use.source or None,
+            sm_peak_pct=use.sm_peak_pct,
+            size_assumed=1 if size and assumed else None,
+            tasks_assumed=1 if use.tasks_assumed else None,
+        )
+
     def _of_lone_row(self, row: Row) -> Usage | None:
         """A shortcut for most jobs: one row, with its finished record."""
-        _, _, _, _, _, state, _, start, seconds, record, _, _, never_started, _, _ = row
-        if record is None or never_started or state in UNFINISHED:
+        state, _, start, seconds, record = row[5:10]
+        if record is None or row.never_started or state in UNFINISHED:
             return next(self._of_job([row], [row]), None)
         advised = advice.next_mib(record, state, seconds, self.assume.min_mib)
         return self._usage(row, row, record, ((start, seconds, record.gpus),), record, advised)
@@ -127,7 +207,7 @@ class Source:
                 {key[1] for key, rows in jobs.items() if may_have_more(rows) and _ADDRESS.fullmatch(key[1])}
             )
             for first in range(0, len(ids), _JOBS_PER_LOOK_UP):
-                for row in self._look_up(ids[first : first + _JOBS_PER_LOOK_UP]):
+                for row in self._look_up(ids[first : first + _JOBS_PER_LOOK_UP], False):
                     whole[row.cluster, row.job_id, row.user].append(row)
         for key, rows in jobs.items():
             yield from self._of_job(whole.get(key, rows), rows)
@@ -163,9 +243,28 @@ class Source:
         self, first: Row, last: Row, record: Record, spans: Sequence[Span], basis: Record, advised: int | None
     ) -> Usage | None:
         """What a run held within the period. None if the selection leaves it out."""
-        job_id, name, user, account, _, _, submit, start, _, _, _, _, _, ambiguous, _ = first
+        (
+            job_id,
+            name,
+            user,
+            account,
+            cluster,
+            _,
+            submit,
+            start,
+            _,
+            _,
+            _,
+            tres,
+            _,
+            ambiguous,
+            _,
+            qos,
+            partition,
+            _,
+        ) = first
         selection, state = self._selection, last.state
-        elapsed, gpu_seconds = _totals(spans)
+        elapsed, gpu_seconds = span_totals(spans)
         filtered = selection.filters_runs
         if filtered and not selection.admits(state, start, elapsed):
             return None
@@ -174,12 +273,17 @@ class Source:
             return None
         wait = (start - submit if start > submit else 0) if start and submit else None
         if filtered and start:
-            clipped = [
-                (begin, selection.within(begin or start, length), gpus) for begin, length, gpus in spans
+            since = selection.since or 0
+            spans = [
+                (max(begin or start, since), selection.within(begin or start, length), gpus)
+                for begin, length, gpus in spans
             ]
-            elapsed, gpu_seconds = _totals(clipped)
-            start = max(start, selection.since or 0)
+            elapsed, gpu_seconds = span_totals(spans)
+            start = max(start, since)
+        hardware, whole = self.assume.hardware, record.cap == WHOLE
         gpu_mib = record.number("gpu_mib") or self.assume.gpu_mib
+        if not (gpu_mib or whole or record.end):
+            gpu_mib = hardware.offered_mib(tres)
         self.jobs += 1
         self.ambiguous += ambiguous or last.ambiguous
         values = (
@@ -192,26 +296,26 @@ class Source:
             elapsed,
             wait,
             record,
-            (record.req_mib / gpu_mib if record.req_mib < gpu_mib else 1) if gpu_mib else None,
+            1
+            if whole
+            else (record.req_mib / gpu_mib if record.req_mib < gpu_mib else 1)
+            if gpu_mib
+            else None,
             None if gpu_seconds is None else gpu_seconds / 3600,
             finding_of(record),
             advised,
             gpu_mib,
             basis,
+            qos,
+            partition,
+            hardware.model(tres, gpu_mib),
+            cluster,
+            spans,
         )
-        return tuple.__new__(Usage, values)
-
-
-def _totals(spans: Sequence[Span]) -> tuple[int | None, float | None]:
-    """The seconds, and the seconds times the GPUs. Each is None unless every span has it."""
-    elapsed = 0
-    gpu_seconds: float | None = 0
-    for _, seconds, gpus in spans:
-        if seconds is None:
-            return None, None
-        elapsed += seconds
-        gpu_seconds = None if gpus is None or gpu_seconds is None else gpu_seconds + seconds * gpus
-    return elapsed, gpu_seconds
+        usage = tuple.__new__(Usage, values)
+        if whole:
+            self.whole.add(usage)
+        return usage
 
 
 def _bytes(row: Row) -> int:
@@ -221,13 +325,15 @@ def _bytes(row: Row) -> int:
 
 
 @contextlib.contextmanager
-def from_file(path: Path, selection: Selection, assume: Assumptions) -> Iterator[Source]:
-    """Read saved `sacct -P` output. `-` is standard input."""
+def from_file(
+    path: Path, selection: Selection, assume: Assumptions, needs: Sequence[str] = ()
+) -> Iterator[Source]:
+    """Read saved `sacct -P` output. `-` is standard input. It must have the columns `needs`."""
     if str(path) == "-":
-        yield Source(sys.stdin.buffer, "standard input", selection, assume)
+        yield Source(sys.stdin.buffer, "standard input", selection, assume, needs=needs)
     else:
         with path.open("rb") as stream:
-            yield Source(stream, str(path), selection, assume)
+            yield Source(stream, str(path), selection, assume, needs=needs)
 
 
 @contextlib.contextmanager
@@ -235,15 +341,16 @@ def from_sacct(slurm: SlurmClient, selection: Selection, assume: Assumptions) ->
     """Ask sacct. Its output goes through a file, so memory stays flat however much there is."""
     columns = [*COLUMNS, *(["Comment"] if assume.trust_comment else [])]
 
-    def export(wanted: Selection, stream: BinaryIO) -> None:
-        history.export(slurm, columns, wanted.sacct_flags(), stream)
+    def export(wanted: Selection, stream: BinaryIO, steps: bool = False) -> None:
+        more = gpu_use.STEP_COLUMNS if steps else ()
+        history.export(slurm, [*columns, *more], wanted.sacct_flags(), stream, steps=steps)
         stream.seek(0)
 
-    def look_up(ids: list[str]) -> list[Row]:
+    def look_up(ids: list[str], steps: bool) -> list[Row]:
         wanted = Selection(jobs=",".join(ids), clusters=selection.clusters, allusers=True)
         with tempfile.TemporaryFile() as stream:
-            export(wanted, stream)
-            rows = Rows(Table(stream, "sacct"), wanted, trust_comment=assume.trust_comment)
+            export(wanted, stream, steps)
+            rows = Rows(Table(stream, "sacct"), wanted, trust_comment=assume.trust_comment, whole_gpus=steps)
             return list(rows.read([], lambda: None))
 
     with tempfile.TemporaryFile() as stream:

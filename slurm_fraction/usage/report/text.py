@@ -1,4 +1,4 @@
-"""Reports for people: a table of jobs or groups, or one job in full."""
+"""Reports for people: a table of jobs or groups, and what it comes to."""
 
 from __future__ import annotations
 
@@ -6,20 +6,32 @@ import textwrap
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import chain, islice
+from operator import itemgetter
 
-import click
-
-from slurm_fraction.core.record import NOT_MEASURED, Record
 from slurm_fraction.text import terminal
 from slurm_fraction.text.terminal import MISSING, Column, amount, clip, count, printable
-from slurm_fraction.usage.report.advice import HEADROOM_PCT
+from slurm_fraction.usage.report import detail
 from slurm_fraction.usage.report.source import Source
-from slurm_fraction.usage.report.totals import Summary, Totals
-from slurm_fraction.usage.report.usage import EVICTED, IDLE, LOST, OUT_OF_MEMORY, OVER_LIMIT, Usage
+from slurm_fraction.usage.report.totals import Group, Summary, Totals
+from slurm_fraction.usage.report.usage import (
+    CANCELLED_IDLE,
+    EVICTED,
+    IDLE,
+    LOST,
+    OUT_OF_MEMORY,
+    OVER_LIMIT,
+    WHOLE,
+    Usage,
+)
+from slurm_fraction.usage.report.whole import WholeGpus
 
 # With -j, up to this many runs are shown in full.
-_IN_FULL = 3
-_COLOURS = {IDLE: "yellow", OVER_LIMIT: "red", EVICTED: "red", LOST: "red", OUT_OF_MEMORY: "red"}
+IN_FULL = 3
+_SUGGESTIONS_SHOWN = 15
+_COLOURS = {
+    IDLE: "yellow",
+    **dict.fromkeys((OVER_LIMIT, EVICTED, LOST, OUT_OF_MEMORY, CANCELLED_IDLE), "red"),
+}
 
 _JOB_COLUMNS = (
     Column("JOB"),
@@ -38,18 +50,31 @@ _JOB_COLUMNS = (
     Column("ASK NEXT TIME"),
 )
 _GROUP_COLUMNS = (
+    Column("USER"),
     Column("JOBS", right=True),
     Column("ASKED", right=True),
     Column("PEAK", right=True),
-    Column("", expendable=5),
-    Column("SM", right=True),
-    Column("SM/SHARE", right=True, expendable=3),
-    Column("GiB-H", right=True),
-    Column("SPARE GiB-H", right=True),
-    Column("GPU-H SAVED", right=True, expendable=1),
-    Column("MEAN WAIT", right=True, expendable=2),
-    Column("IDLE JOBS", right=True),
-    Column("STOPPED", right=True, expendable=4),
+    Column("", expendable=9),
+    Column("SM", right=True, expendable=1),
+    Column("SM/SHARE", right=True, expendable=7),
+    Column("GPU-H", right=True),
+    Column("COST", right=True),
+    Column("GiB-H", right=True, expendable=4),
+    Column("SPARE GiB-H", right=True, expendable=2),
+    Column("GPU-H SAVED", right=True, expendable=5),
+    Column("MEAN WAIT", right=True, expendable=6),
+    Column("IDLE JOBS", right=True, expendable=3),
+    Column("STOPPED", right=True, expendable=8),
+    Column("ASK NEXT TIME"),
+)
+_SUGGESTION_COLUMNS = (
+    Column("USER"),
+    Column("NAME"),
+    Column("MEASURED", right=True, expendable=1),
+    Column("PEAK", right=True),
+    Column("SM", right=True, expendable=2),
+    Column("WOULD FREE GPU-H", right=True),
+    Column("ASK NEXT TIME"),
 )
 
 # Most values come again and again, and formatting them is most of the time that a long table takes.
@@ -63,21 +88,93 @@ def lines(source: Source, summary: Summary, *, in_full: bool, width: int | None)
     usages = summary.passing(source)
     if summary.by != "job":
         summary.take(source)
-        groups = [(clip(name, 32) or MISSING, *_group_cells(totals)) for name, totals in summary.groups]
-        yield from terminal.table((Column(summary.by.upper()), *_GROUP_COLUMNS), groups, width)
+        groups = [_group_cells(group, summary) for group in summary.groups]
+        columns = (Column(summary.by.upper()), *_GROUP_COLUMNS)
+        # The table leaves out empty columns only where it is short.
+        unused = {"COST"} if summary.price is None else set()
+        unused |= set() if summary.by == "name" else {"USER", "ASK NEXT TIME"}
+        kept = [at for at, column in enumerate(columns) if not at or column.title not in unused]
+        yield from terminal.table([columns[at] for at in kept], map(itemgetter(*kept), groups), width)
     else:
-        first = list(islice(usages, _IN_FULL + 1))
-        if in_full and 0 < len(first) <= _IN_FULL:
-            yield from [line for usage in first for line in ("", *_in_full(usage, width))][1:]
+        first = list(islice(usages, IN_FULL + 1))
+        if in_full and 0 < len(first) <= IN_FULL:
+            yield from [line for usage in first for line in ("", *detail.lines(usage, summary, width))][1:]
             return
         table = terminal.table(_JOB_COLUMNS, map(_job_cells, chain(first, usages)), width)
         yield from list(table) if width else table
-    if not source.jobs:
+    if source.jobs:
+        yield ""
+        yield from _wrapped(_conclusions(summary), width)
+    else:
         yield "No finished fractional job matches."
+    whole = source.whole
+    if whole.measured_jobs:
+        yield ""
+        yield from _wrapped(whole_gpu_conclusions(whole), width)
+        yield from _suggestions(whole, width)
+    elif whole.jobs:
+        yield from _wrapped(whole_gpu_conclusions(whole), width)
+
+
+def _wrapped(sentences: Iterator[str], width: int | None) -> Iterator[str]:
+    return chain.from_iterable(textwrap.wrap(sentence, width or 200) for sentence in sentences)
+
+
+def _suggestions(whole: WholeGpus, width: int | None) -> Iterator[str]:
+    suggestions = whole.suggestions
+    rows = [
+        (
+            _word(each.user) or MISSING,
+            clip(each.name, 24) or MISSING,
+            f"{each.jobs - each.unmeasured_jobs:,} of {each.jobs:,}",
+            gib(each.peak_mib),
+            percent(each.sm_pct),
+            amount(each.gpu_hours_freed),
+            each.next_gres,
+        )
+        for each in suggestions[:_SUGGESTIONS_SHOWN]
+    ]
+    if rows:
+        yield ""
+        yield from terminal.table(_SUGGESTION_COLUMNS, rows, width)
+    if len(suggestions) > len(rows):
+        yield f"--json lists {len(suggestions) - len(rows):,} more."
+
+
+def whole_gpu_conclusions(whole: WholeGpus) -> Iterator[str]:
+    held = f"{count(whole.jobs, 'job')} held whole GPUs" + (
+        f" for {amount(whole.gpu_hours)} GPU-hours" if whole.gpu_hours else ""
+    )
+    if not whole.measured_jobs:
+        yield (
+            f"{held}, with no measure of their memory. It comes from Jobstats, from observe_whole_gpus, "
+            "or from TRESUsageInMax in the rows of steps, which sacct -X leaves out."
+        )
         return
-    yield ""
-    for line in _conclusions(summary.total):
-        yield from textwrap.wrap(line, width or 200)
+    yield f"{held}. The peak memory of {whole.measured_jobs:,} of them is known."
+    if whole.gpu_hours_freed is not None:
+        yield (
+            f"Going by memory, fractions would have freed {amount(whole.gpu_hours_freed)} of those jobs' "
+            f"{amount(whole.measured_gpu_hours)} GPU-hours."
+        )
+    if whole.gpu_hours_freed_not_busy is not None:
+        yield (
+            f"For at least {amount(whole.gpu_hours_freed_not_busy)} of these the GPU was not busy either. "
+            "Sharing the rest may slow the jobs."
+        )
+    if whole.unsized_jobs:
+        unsized = count(whole.unsized_jobs, "job")
+        yield f"Hours freed leave out {unsized} on GPUs of unknown size; --gpu-memory supplies one."
+    if whole.assumed_mib:
+        sizes = ", ".join(
+            f"{clip(model, 32)} has {gib(mib)}" for model, mib in sorted(whole.assumed_mib.items())
+        )
+        yield f"It is assumed that {sizes}; --gpu-memory sets another size."
+    if whole.tasks_assumed_jobs:
+        yield (
+            f"For {count(whole.tasks_assumed_jobs, 'job')} it is assumed that each GPU ran one task; "
+            "NTasks and TRESUsageInTot settle that."
+        )
 
 
 @_remembered
@@ -85,14 +182,9 @@ def _bar(pct: float | None) -> str:
     return "" if pct is None else f"{terminal.bar(pct / 100, 8)} {pct:3.0f}%"
 
 
-def _peak(record: Record) -> str:
-    if record.peak_mib is None and record.least_mib:
-        return f">={terminal.gib(record.least_mib)}"
-    return terminal.gib(record.peak_mib)
-
-
 def _job_cells(usage: Usage) -> tuple[str, ...]:
-    job_id, name, user, _, state, _, elapsed, wait, record, _, _, finding, _, _, _ = usage
+    job_id, name, user, _, state, _, elapsed, wait, record, _, _, finding = usage[:12]
+    asked = "GPU" if record.cap == WHOLE else gib(record.req_mib)
     peak_pct, sm_pct = usage.peak_pct, usage.sm_of_share_pct
     return (
         printable(job_id),
@@ -101,8 +193,8 @@ def _job_cells(usage: Usage) -> tuple[str, ...]:
         _word(state),
         duration(wait),
         duration(elapsed if not elapsed or elapsed < 3600 else elapsed - elapsed % 60),
-        gib(record.req_mib) if record.gpus == 1 else f"{record.gpus}x{gib(record.req_mib)}",
-        _peak(record),
+        asked if record.gpus == 1 else f"{record.gpus}x{asked}",
+        detail.peak_text(record),
         _bar(peak_pct and round(peak_pct)),
         percent(record.sm_pct),
         percent(sm_pct and round(sm_pct)),
@@ -112,28 +204,39 @@ def _job_cells(usage: Usage) -> tuple[str, ...]:
     )
 
 
-def _group_cells(totals: Totals) -> tuple[str, ...]:
+def _group_cells(group: Group, summary: Summary) -> tuple[str, ...]:
+    totals = group.totals
     return (
+        clip(group.name, 32) or MISSING,
+        _word(group.user) or MISSING,
         f"{totals.jobs:,}",
         gib(totals.req_mib),
         gib(totals.peak_mib),
         _bar(totals.peak_pct),
         percent(totals.sm_pct),
         percent(totals.sm_of_share_pct),
+        amount(totals.gpu_hours),
+        terminal.money(summary.cost(totals.gpu_hours), summary.currency),
         amount(totals.gib_hours),
         amount(totals.spare_gib_hours),
         amount(totals.gpu_hours_saved),
         duration(totals.mean_wait_s),
         f"{totals.idle_jobs:,}",
         f"{totals.stopped_jobs:,}",
+        group.next_gres or MISSING,
     )
 
 
-def _conclusions(total: Totals) -> Iterator[str]:
+def _conclusions(summary: Summary) -> Iterator[str]:
+    total = summary.total
     did = [] if total.gib_hours is None else [f"held {amount(total.gib_hours)} GiB-hours"]
     if total.peak_pct is not None:
         did.append(f"peaked at {percent(total.peak_pct)} of the memory asked for")
     yield f"{count(total.jobs, 'job')} {' and '.join(did) or 'ran'}."
+    if total.gpu_hours is not None:
+        cost = summary.cost(total.gpu_hours)
+        price = "" if cost is None else f", which cost {terminal.money(cost, summary.currency)}"
+        yield f"That is {amount(total.gpu_hours)} GPU-hours{price}."
     if total.gpu_hours_saved is not None:
         yield f"Against a whole GPU each, sharing saved {amount(total.gpu_hours_saved)} GPU-hours."
     yield from gaps(total)
@@ -153,6 +256,9 @@ def gaps(total: Totals) -> Iterator[str]:
     if total.timed_jobs < total.jobs:
         untimed = count(total.jobs - total.timed_jobs, "job")
         yield f"Hours leave out {untimed} of unknown length or size; Start, End and AllocTRES supply them."
+    if total.billed_jobs < total.timed_jobs:
+        unsized = count(total.timed_jobs - total.billed_jobs, "job")
+        yield f"GPU-hours and cost leave out {unsized} on GPUs of unknown size; --gpu-memory supplies one."
     if total.saving_jobs < total.timed_jobs:
         unknown = count(total.timed_jobs - total.saving_jobs, "job")
         remedy = "; --gpu-memory supplies a size" if total.sized_jobs < total.jobs else ""
@@ -188,94 +294,3 @@ def omissions(source: Source) -> Iterator[str]:
         )
     if source.first_problem:
         yield f"The first fault: {printable(source.first_problem)}"
-
-
-def _in_full(usage: Usage, width: int | None) -> Iterator[str]:
-    record = usage.record
-    owner = " / ".join(printable(text) for text in (usage.user, usage.account) if text)
-    yield click.style(f"Job {printable(usage.job_id)}  {clip(usage.name, 60)}".rstrip(), bold=True)
-    held = f"{gib(record.req_mib)} on " + ("one GPU" if record.gpus == 1 else f"each of {record.gpus} GPUs")
-    if record.limit_mib > record.req_mib:
-        held += f", bursting to {gib(record.limit_mib)}"
-    if record.mode != NOT_MEASURED:
-        held += f", mode {record.mode}" + ("" if record.cap == NOT_MEASURED else f", {record.cap} limit")
-    peak = _memory(record.peak_mib, record.req_mib)
-    if record.peak_mib is None and record.least_mib:
-        peak += f"; at least {gib(record.least_mib)}"
-    sm = None if record.sm_pct is None else _meter(record.sm_pct, 100, f"{record.sm_pct}% of the time")
-    if sm and usage.share and usage.sm_of_share_pct is not None:
-        sm += f", {percent(usage.sm_of_share_pct)} of its {percent(100 * usage.share)} share"
-    cost = "" if usage.gib_hours is None else f"{amount(usage.gib_hours)} GiB-hours"
-    if usage.gpu_hours_saved is not None:
-        cost += f"; {amount(usage.gpu_hours_saved)} GPU-hours saved against whole GPUs"
-    gres = usage.next_gres
-    for label, text in (
-        ("Owner", owner),
-        ("State", ", ".join(filter(None, (printable(usage.state), usage.finding)))),
-        ("Time", f"waited {duration(usage.wait_s)}, ran {duration(usage.elapsed_s)}"),
-        ("Held", held),
-        ("Peak memory", peak),
-        ("Mean memory", _memory(record.avg_mib, record.req_mib)),
-        ("SM use", sm or "not measured"),
-        ("Cost", cost),
-        ("Next time", gres and click.style(f"--gres={gres}" if usage.next_mib else gres, bold=True)),
-    ):
-        if text:
-            yield f"  {label:<12} {text}"
-    yield ""
-    yield from textwrap.wrap(
-        _advice(usage), min(width or 100, 100), initial_indent="  ", subsequent_indent="  "
-    )
-
-
-def _meter(value: int, of: int, text: str) -> str:
-    return f"{terminal.bar(value / of if of else 0, 20)}  {text}"
-
-
-def _memory(mib: int | None, req_mib: int) -> str:
-    if mib is None:
-        return "not measured"
-    return _meter(
-        mib, req_mib, f"{gib(mib)}, {percent(100 * mib / req_mib if req_mib else None)} of the request"
-    )
-
-
-def _advice(usage: Usage) -> str:
-    own, record, advised = usage.record, usage.basis, usage.next_mib
-    asked = f"You asked for {gib(record.req_mib)} and peaked at {_peak(record)}"
-    asked += "." if record.least_mib == own.least_mib else " in another run."
-    if record.end == "over_limit":
-        return (
-            f"The job was stopped for passing its limit of {gib(record.limit_mib)}. It may need more still."
-        )
-    if record.starved:
-        return f"{asked} A neighbour took more than its share, so this job may have run short within its own."
-    if record.oom:
-        return (
-            f"The job ran out of GPU memory with a limit of {gib(record.limit_mib)}. It may need more still."
-        )
-    if record.end == "evicted":
-        return f"{asked} A neighbour took the burst memory back: have the peak guaranteed."
-    if (advised or 0) > record.req_mib and usage.state == "FAILED":
-        return f"{asked} It failed close to its limit, so it probably ran out of GPU memory."
-    if usage.finding == LOST:
-        return "A node was lost, and its measurements with it."
-    if own.end is None:
-        return "No usage is on record. It arrives within seconds of a job's end, unless its node was lost."
-    if own.peak_mib is None:
-        return "The job may have used more memory than was measured, so there is no advice."
-    if record.peak_mib is None:
-        return "The peak of another run of this job is not known, so there is no advice."
-    if advised is None:
-        return f"{asked} The job did not complete, so the peak may be less than it needs."
-    if advised == 0:
-        return "The job never touched the GPU. Without --gres it would wait less."
-    if advised > record.req_mib:
-        return f"{asked} Memory past the guarantee is not certain to be there: have the peak guaranteed."
-    if advised < record.req_mib:
-        asked += f" {gib(advised)} leaves at least {HEADROOM_PCT}% to spare, and fits on more GPUs."
-        if record.mode == "sm" and not record.number("sm_max"):
-            asked += " Its share of the SMs shrinks with it, unless you add gpu_sm."
-    else:
-        asked += " That is a good fit."
-    return asked + (" It held memory but ran next to no kernels." if usage.finding == IDLE else "")

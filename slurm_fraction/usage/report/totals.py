@@ -3,14 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Literal, NamedTuple
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.usage.report.usage import EVICTED, IDLE, LOST, OVER_LIMIT, UNMEASURED, Usage, in_blocks
+from slurm_fraction.usage.report import months
+from slurm_fraction.usage.report.sizing import Sizing
+from slurm_fraction.usage.report.usage import (
+    CANCELLED_IDLE,
+    EVICTED,
+    IDLE,
+    LOST,
+    OVER_LIMIT,
+    UNMEASURED,
+    Usage,
+    in_blocks,
+)
 
-By = Literal["job", "user", "account"]
+By = Literal["job", "user", "account", "name", "qos", "partition", "month"]
+PLURALS = {by: f"{by}s" for by in ("job", "user", "account", "name", "partition", "month")} | {"qos": "qos"}
+#: What a saved file must have for a grouping.
+NEEDED_COLUMNS = {"name": ["JobName"], "qos": ["QOS"], "partition": ["Partition"], "month": ["Start"]}
 
 _MOST_GROUPS = 100_000
 # Means are weighted by time held. A job of no known length still counts, as one second.
@@ -37,6 +52,9 @@ class Totals:
     sized_jobs: int = 0
     saving_jobs: int = 0
     saved_sum: float = 0
+    #: The jobs whose GPU-hours are known, and their sum.
+    billed_jobs: int = 0
+    billed_sum: float = 0
     waits: int = 0
     wait_sum: int = 0
     wait_max: int = 0
@@ -49,7 +67,7 @@ class Totals:
     sized_sm_share: float = 0
 
     def add(self, usage: Usage) -> None:
-        _, _, _, _, _, _, _, wait, record, share, hours, finding, advised, _, _ = usage
+        wait, record, share, hours, finding, advised = usage[7:13]
         _, _, _, req, _, peak, _, sm, _, _ = record
         weight = hours or _LEAST_HOURS
         self.jobs += 1
@@ -58,8 +76,9 @@ class Totals:
             self.held_sum += hours * req / 1024
             if advised is not None and advised < req:
                 self.spare_sum += hours * (req - advised) / 1024
-        if finding == IDLE:
+        if finding in (IDLE, CANCELLED_IDLE):
             self.idle_jobs += 1
+            self.stopped_jobs += finding == CANCELLED_IDLE
             self.idle_sum += usage.gib_hours or 0
         elif finding:
             self.stopped_jobs += finding in (OVER_LIMIT, EVICTED)
@@ -70,7 +89,7 @@ class Totals:
             self.wait_sum += wait
             if wait > self.wait_max:
                 self.wait_max = wait
-        if peak is not None:
+        if peak is not None and req:
             self.peak_weight += weight
             self.peak_sum += weight * peak
             self.req_sum += weight * req
@@ -79,6 +98,9 @@ class Totals:
             self.sm_sum += weight * sm
         if share is not None:
             self.sized_jobs += 1
+            if hours is not None:
+                self.billed_jobs += 1
+                self.billed_sum += hours * share
             if (saved := usage.gpu_hours_saved) is not None:
                 self.saving_jobs += 1
                 self.saved_sum += saved
@@ -101,6 +123,10 @@ class Totals:
     @property
     def gib_hours(self) -> float | None:
         return self._if_timed(self.held_sum)
+
+    @property
+    def gpu_hours(self) -> float | None:
+        return self.billed_sum if self.billed_jobs or not self.jobs else None
 
     @property
     def spare_gib_hours(self) -> float | None:
@@ -143,23 +169,47 @@ class Totals:
         return self.wait_max if self.waits else None
 
 
-class Summary:
-    """The totals of each user or account, and of all, gathered as the jobs pass by."""
+class Group(NamedTuple):
+    name: str
+    totals: Totals
+    #: Only for jobs' names, which are kept apart by their user.
+    user: str = ""
+    next_gres: str | None = None
 
-    def __init__(self, by: By) -> None:
-        self.by = by
-        self._groups: defaultdict[str, Totals] = defaultdict(Totals)
+
+class Summary:
+    """The totals of each group, and of all, gathered as the jobs pass by. Single jobs are grouped by user."""
+
+    def __init__(self, by: By, price: float | None = None, currency: str = "") -> None:
+        self.by, self.price, self.currency = by, price, currency
+        self._groups: defaultdict[str | tuple[str, str], Totals] = defaultdict(Totals)
+        self._sizes: defaultdict[str | tuple[str, str], Sizing] = defaultdict(Sizing)
+        #: A job counts in each of its months, but once here.
+        self._of_months = Totals()
+
+    def cost(self, gpu_hours: float | None) -> float | None:
+        return None if gpu_hours is None or self.price is None else gpu_hours * self.price
 
     def passing(self, usages: Iterable[Usage]) -> Iterator[Usage]:
         return in_blocks(self._adding(usages))
 
     def _adding(self, usages: Iterable[Usage]) -> Iterator[Usage]:
-        groups, by_account = self._groups, self.by == "account"
+        groups, by = self._groups, "user" if self.by == "job" else self.by
+        key_of: Callable[[Usage], str | tuple[str, str]] = (
+            attrgetter("name", "user") if by == "name" else attrgetter(by)
+        )
         for usage in usages:
-            groups[usage.account if by_account else usage.user].add(usage)
+            if by == "month":
+                self._of_months.add(usage)
+                for month, piece in months.pieces(usage):
+                    groups[month].add(piece)
+            else:
+                key = key_of(usage)
+                groups[key].add(usage)
+                if by == "name":
+                    self._sizes[key].add(usage)
             if len(groups) > _MOST_GROUPS:
-                noun = "accounts" if by_account else "users"
-                raise FractionError(f"the jobs have more than the limit of {_MOST_GROUPS:,} {noun}")
+                raise FractionError(f"the jobs have more than the limit of {_MOST_GROUPS:,} {PLURALS[by]}")
             yield usage
 
     def take(self, usages: Iterable[Usage]) -> None:
@@ -167,10 +217,21 @@ class Summary:
             pass
 
     @property
-    def groups(self) -> list[tuple[str, Totals]]:
-        """The biggest first."""
-        return sorted(self._groups.items(), key=lambda group: (-group[1].held_sum, group[0]))
+    def groups(self) -> list[Group]:
+        """Months in their order, and otherwise the biggest first."""
+        groups = []
+        for key, totals in self._groups.items():
+            if isinstance(key, str):
+                groups.append(Group(key, totals))
+            else:
+                sizing = self._sizes[key]
+                at_one_size = replace(totals, spare_sum=sizing.spare_gib_hours)
+                groups.append(Group(key[0], at_one_size, key[1], sizing.next_gres))
+        by_month = self.by == "month"
+        return sorted(
+            groups, key=lambda group: (0 if by_month else -group.totals.held_sum, group.name, group.user)
+        )
 
     @property
     def total(self) -> Totals:
-        return Totals.of_all(totals for _, totals in self.groups)
+        return self._of_months if self.by == "month" else Totals.of_all(group.totals for group in self.groups)

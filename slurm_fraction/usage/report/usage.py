@@ -1,22 +1,30 @@
-"""One run of a fractional job as reports see it."""
+"""One run of a job as reports see it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Optional, TypeVar
 
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
 
 _T = TypeVar("_T")
 
+#: A stretch of a run in which it kept its size: its start, its seconds and the GPUs that it held.
+Span = tuple[Optional[int], Optional[int], Optional[float]]
+
 NO_GPU = "no GPU"
+#: The `cap` of a job that held whole GPUs. Its `req_mib` is the GPU's size, or 0 if that is unknown.
+WHOLE = "none"
+#: Every time zone's midnight falls on a quarter hour.
+QUARTER = 900
+YEAR_3000 = 32_503_680_000
 
 IDLE, OVER_LIMIT, EVICTED, LOST, UNMEASURED = "idle", "over limit", "evicted", "node lost", "not measured"
-OUT_OF_MEMORY = "out of memory"
-_FINDINGS = {"over_limit": OVER_LIMIT, "evicted": EVICTED, "lost": LOST}
+OUT_OF_MEMORY, CANCELLED_IDLE = "out of memory", "cancelled idle"
+_FINDINGS = {"over_limit": OVER_LIMIT, "evicted": EVICTED, "lost": LOST, "idle": CANCELLED_IDLE}
 
 
 class Usage(NamedTuple):
@@ -42,10 +50,28 @@ class Usage(NamedTuple):
     gpu_mib: int | None
     #: What the advice rests on: the worst of all the job's runs.
     basis: Record
+    qos: str = ""
+    partition: str = ""
+    gpu_model: str = ""
+    cluster: str = ""
+    spans: Sequence[Span] = ()
 
     @property
     def gib_hours(self) -> float | None:
-        return None if self.held_hours is None else self.held_hours * self.record.req_mib / 1024
+        hours, mib = self.held_hours, self.record.req_mib
+        return None if hours is None or not mib else hours * mib / 1024
+
+    @property
+    def gpu_hours(self) -> float | None:
+        return None if self.held_hours is None or self.share is None else self.held_hours * self.share
+
+    @property
+    def needs_whole_gpus(self) -> bool:
+        """Whether the advice is to ask for whole GPUs."""
+        mib, record = self.next_mib or 0, self.record
+        if record.cap == WHOLE:
+            return mib >= record.req_mib > 0
+        return mib > record.req_mib and mib >= (self.gpu_mib or mib + 1)
 
     @property
     def gpu_hours_saved(self) -> float | None:
@@ -78,7 +104,7 @@ class Usage(NamedTuple):
         record, mib = self.record, self.next_mib
         if not mib:
             return None if mib is None else NO_GPU
-        if mib > record.req_mib and self.gpu_mib and mib >= self.gpu_mib:
+        if mib >= record.req_mib and self.needs_whole_gpus:
             return f"gpu:{_per_node(record)}"
         gres = _gpu_mem(mib)
         if record.gpus > 1 and _per_node(record) > 1:
@@ -100,6 +126,18 @@ def _gpu_mem(mib: int) -> str:
 
 def _per_node(record: Record) -> int:
     return max(record.gpus // (record.number("nodes") or 1), 1)
+
+
+def span_totals(spans: Sequence[Span]) -> tuple[int | None, float | None]:
+    """The seconds, and the seconds times the GPUs. Each is None unless every span has it."""
+    elapsed = 0
+    gpu_seconds: float | None = 0
+    for _, seconds, gpus in spans:
+        if seconds is None:
+            return None, None
+        elapsed += seconds
+        gpu_seconds = None if gpus is None or gpu_seconds is None else gpu_seconds + seconds * gpus
+    return elapsed, gpu_seconds
 
 
 def in_blocks(items: Iterator[_T]) -> Iterator[_T]:

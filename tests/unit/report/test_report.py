@@ -57,6 +57,8 @@ def test_a_jobs_figures(data):
         "next_gres": "gpu_mem:11G",
         "seen_mib": None,
         "oom": False,
+        "gpu_hours": 1,
+        **dict.fromkeys(("qos", "partition", "gpu_model", "idle_s", "cost")),
     }
 
 
@@ -80,6 +82,8 @@ def test_means_are_weighted_by_time_and_leave_out_what_was_not_measured(data):
         "stopped_jobs": 0,
         "unmeasured_jobs": 0,
         "oom_jobs": 0,
+        "gpu_hours": 1.25,
+        "cost": None,
     }
     assert (bob["gib_hours"], bob["peak_mib"], bob["gpu_hours_saved"], bob["unmeasured_jobs"]) == (
         80,
@@ -132,6 +136,7 @@ def test_filters_work_on_a_saved_file(data, options, jobs):
         (LINES[1:], [], "without --noheader"),
         (["JobID|User", "1|alice"], [], "has no column AdminComment or SystemComment or Comment"),
         (LINES, ["-r", "gpu"], "has no column Partition"),
+        (LINES, ["--by", "qos"], "has no column QOS"),
         (LINES, ["-s", "faild"], "did you mean 'failed'?"),
         (LINES, ["-S", "2026-03-02", "-E", "2026-03-01"], "ends (2026-03-01) before it starts"),
         (LINES, ["-S", "13/45"], "'13/45' is not a time"),
@@ -142,6 +147,31 @@ def test_filters_work_on_a_saved_file(data, options, jobs):
 )
 def test_bad_input_is_named(report, content, options, message):
     assert message in report(content, *options, exits=1).output
+
+
+def test_a_jobs_id_in_place_of_a_file_suggests_the_flag():
+    assert "slurm-fraction report -j 38_2" in CliRunner().invoke(main, ["report", "38_2"]).output
+
+
+def test_one_job_is_drawn_over_time(report, data):
+    over_time = {"every_s": 30, "mem_series": "25,100,na,50", "sm_series": "0,50,na,100"}
+    lines = [HEADER, row(1, record(**over_time)), row(2, record(every_s=30, mem_series="1,x"))]
+    drawn, damaged = data(lines, "-j", "1,2")["jobs"]
+    assert [drawn[key] for key in over_time] == [30, [25, 100, None, 50], [0, 50, None, 100]]
+    assert damaged["mem_series"] is None
+    text = report(lines, "-j", "1").stdout
+    charts = [line[::12].replace("\u2588", "#") for line in re.findall("\u2502(.*)", text)]
+    assert charts == [" #", " #", " # #", "##?#", "   #", "   #", " # #", " #?#"]
+    assert re.search(r"Memory +40G.*start +2m00s", text, re.DOTALL)
+
+
+def test_a_job_that_the_idle_guard_cancelled_says_so(report, data):
+    lines = [HEADER, row(1, record(end="idle", idle_s=7200), state="CANCELLED"), row(2, record(idle_s=1900))]
+    assert "cancelled because it left its GPU idle for 2h00m" in report(lines, "-j", "1").stdout
+    assert re.search("Idle +for 31m40s", report(lines, "-j", "2").stdout)
+    found = data(lines)
+    assert [(job["idle"], job["idle_s"]) for job in found["jobs"]] == [(True, 7200), (False, 1900)]
+    assert (found["total"]["idle_jobs"], found["total"]["stopped_jobs"]) == (1, 1)
 
 
 def test_what_cannot_be_used_is_counted_and_skipped(report, data):
@@ -244,13 +274,13 @@ NAMES = [
 ODD = [HEADER, *(row(number, name=name, user=name) for number, name in enumerate(NAMES))]
 
 
-@pytest.mark.parametrize("by", ["job", "user"])
-def test_names_stay_text_in_csv(report, by):
-    names = {row["user"] for row in csv.DictReader(io.StringIO(report(ODD, "--csv", "--by", by).stdout))}
+@pytest.mark.parametrize(("by", "key"), [("job", "user"), ("user", "user"), ("name", "name")])
+def test_names_stay_text_in_csv(report, by, key):
+    names = {row[key] for row in csv.DictReader(io.StringIO(report(ODD, "--csv", "--by", by).stdout))}
     assert names == {"'=1+1", "'-2", "'@a", "x;'+3", r"\x1b]0;t\x07", r"\u202eabc", *NAMES[6:]}
 
 
-@pytest.mark.parametrize("options", [[], ["--by", "user"], ["-j", "4,5,6"]])
+@pytest.mark.parametrize("options", [[], ["--by", "user"], ["--by", "name"], ["-j", "4,5,6"]])
 def test_names_stay_text_in_a_terminal(report, options):
     text = report(ODD, *options).stdout
     assert text.replace("\n", "").isprintable()
@@ -267,12 +297,24 @@ def test_output_that_cannot_carry_a_name_spells_it_out(options):
     assert r"Zo\xeb" in result.output
 
 
-def test_the_page_is_self_contained_and_names_stay_text(report, tmp_path):
+@pytest.mark.parametrize("by", ["job", "name"])
+def test_the_page_is_self_contained_and_names_stay_text(report, tmp_path, by):
     tags, texts = [], []
     parser = html.parser.HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
     parser.handle_data = texts.append
-    report(ODD, "--html", str(tmp_path / "page.html"))
+    report(
+        ODD,
+        "--by",
+        by,
+        "--title",
+        NAMES[7],
+        "--currency",
+        NAMES[7],
+        "--price=1",
+        "--html",
+        str(tmp_path / "page.html"),
+    )
     parser.feed((tmp_path / "page.html").read_text())
     assert not {"script", "src", "href", "link"} & set(tags)
     assert {*NAMES[6:], "720", "--gres=gpu_mem:11G"} <= set(texts)

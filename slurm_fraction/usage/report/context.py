@@ -1,0 +1,68 @@
+"""What the page compares a period with: the cluster's GPUs, and the period before."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from datetime import datetime, timezone
+from typing import NamedTuple
+
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.slurm.capacity import gpu_count
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.usage.report.months import month_start
+from slurm_fraction.usage.report.selection import Selection
+from slurm_fraction.usage.report.source import Source
+from slurm_fraction.usage.report.timeline import Timeline
+from slurm_fraction.usage.report.totals import Totals
+from slurm_fraction.usage.report.usage import YEAR_3000
+
+
+class Before(NamedTuple):
+    since: int
+    until: int
+    total: Totals
+    timeline: Timeline
+
+
+class Context(NamedTuple):
+    title: str | None = None
+    capacity: int | None = None
+    before: Before | None = None
+
+
+def capacity(slurm: SlurmClient, selection: Selection) -> int | None:
+    """The GPUs that the selected nodes have today. None where sinfo will not say."""
+    if selection.jobs or selection.clusters:
+        return None
+    flags = (("partition", selection.partition), ("nodes", selection.nodelist))
+    try:
+        return gpu_count(slurm, *(f"--{flag}={text}" for flag, text in flags if text)) or None
+    except FractionError:
+        return None
+
+
+def period_before(
+    selection: Selection, read: Callable[[Selection], AbstractContextManager[Source]]
+) -> Before | None:
+    """As many calendar months, or else as long. None unless a job ended in it: a file may start later."""
+    since, until = selection.since, selection.until or int(time.time())
+    if selection.jobs or since is None or not 0 < since < until < YEAR_3000:
+        return None
+    first, last = datetime.fromtimestamp(since), datetime.fromtimestamp(until)
+    start = max(2 * since - until, 1)
+    if start > 1 and (since, until) == (
+        month_start(first.year, first.month),
+        month_start(last.year, last.month),
+    ):
+        start = month_start(first.year, 2 * first.month - last.month - 12 * (last.year - first.year))
+    starttime, endtime = (datetime.fromtimestamp(at, timezone.utc).isoformat() for at in (start, since))
+    total, timeline = Totals(), Timeline()
+    with read(replace(selection, starttime=starttime, endtime=endtime)) as source:
+        source.on_unlisted = timeline.add
+        for usage in source:
+            total.add(usage)
+            timeline.add(usage)
+    return Before(start, since, total, timeline) if timeline.first_end < since else None
