@@ -15,7 +15,7 @@ from slurm_fraction.sandbox.site_files import CLUSTER
 
 GIB = 1024
 UNIX = {"SLURM_TIME_FORMAT": "%s"}
-SAVED = "JobID,JobName,User,Account,State,Submit,Start,End,AllocTRES,AdminComment,SystemComment"
+SAVED = "JobID,JobName,User,Account,QOS,Partition,State,Submit,Start,End,AllocTRES,AdminComment,SystemComment"
 
 
 @pytest.fixture(scope="module")

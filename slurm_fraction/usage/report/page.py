@@ -127,6 +127,7 @@ def render(source: Source, summary: Summary, selection: Selection, context: Cont
         period_before=before and _period_text(before.since, before.until),
         in_use_before=before and before.timeline.gpu_seconds / max(before.until - before.since, 1),
         whole=source.whole,
+        unlisted=source.unlisted,
         whole_text=list(text.whole_gpu_conclusions(source.whole)) if source.whole.jobs else [],
         suggestions=source.whole.suggestions[:_SUGGESTIONS],
         omissions=[*text.gaps(total), *text.omissions(source)],

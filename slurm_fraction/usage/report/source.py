@@ -82,7 +82,8 @@ class Source:
         #: How many runs have been read, how many of them have no record, and how many have no certain length.
         self.jobs = self.sized_from_shards = self.ambiguous = 0
         self.whole = WholeGpus()
-        #: Is given each whole-GPU job that is not listed.
+        #: The whole-GPU jobs that are not listed: how many, and what is given each.
+        self.unlisted = 0
         self.on_unlisted: Callable[[Usage], None] = lambda usage: None
 
     @property
@@ -169,6 +170,7 @@ class Source:
             return usage
         if usage:
             self.jobs -= 1
+            self.unlisted += 1
             self.on_unlisted(usage)
         if not (usage and measured) and selection.admits(row.state, start or row.submit, seconds):
             self.skipped.count(whole.skipped_as)

@@ -105,6 +105,8 @@ def lines(source: Source, summary: Summary, *, in_full: bool, width: int | None)
     if source.jobs:
         yield ""
         yield from _wrapped(_conclusions(summary), width)
+        if source.unlisted and summary.price is not None:
+            yield "The cost leaves out whole-GPU jobs that have no record; --whole-gpus adds them."
     else:
         yield "No finished fractional job matches."
     whole = source.whole
