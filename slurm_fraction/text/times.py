@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from datetime import datetime
+from functools import lru_cache
 
 _NO_TIME = ("", "unknown", "none", "n/a")
-
-
+_HOUR = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}")
+_INTO_HOUR = {f":{at // 60:02}:{at % 60:02}": at for at in range(3600)}
 _DURATION = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,6}):)?(\d{1,2}):(\d\d)(?:\.\d+)?")
 
 
@@ -27,10 +28,25 @@ def _local_or_offset(text: str) -> int:
     return repeated
 
 
+@lru_cache(maxsize=1 << 14)
+def _plain_hour(text: str) -> int | None:
+    """The start of a local hour such as 2026-01-31T23. None if the clocks change in it, or it is none."""
+    if not _HOUR.fullmatch(text):
+        return None
+    try:
+        first, last = _local_or_offset(f"{text}:00:00"), _local_or_offset(f"{text}:59:59")
+    except (ValueError, OverflowError, OSError):
+        return None
+    return first if type(first) is type(last) is int and last - first == 3599 else None
+
+
 def parse_time(text: str) -> int | None:
     """Read ISO 8601, local unless it has an offset, or Unix seconds. None for `Unknown`; else ValueError."""
     if text.isdecimal() and len(text) < 12:
         return int(text)
+    # Converting each time on its own would take a fifth of a long report's time.
+    if (seconds := _INTO_HOUR.get(text[13:])) is not None and (hour := _plain_hour(text[:13])) is not None:
+        return hour + seconds
     if text in ("", "Unknown", "None"):
         return None
     try:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
@@ -216,22 +217,22 @@ class Summary:
         for _ in self._adding(usages):
             pass
 
-    @property
+    @cached_property
     def groups(self) -> list[Group]:
-        """Months in their order, and otherwise the biggest first."""
+        """Ask once all jobs have passed. Months in their order, and otherwise the biggest first."""
         groups = []
         for key, totals in self._groups.items():
             if isinstance(key, str):
                 groups.append(Group(key, totals))
             else:
                 sizing = self._sizes[key]
-                at_one_size = replace(totals, spare_sum=sizing.spare_gib_hours)
-                groups.append(Group(key[0], at_one_size, key[1], sizing.next_gres))
+                totals.spare_sum = sizing.spare_gib_hours
+                groups.append(Group(key[0], totals, key[1], sizing.next_gres))
         by_month = self.by == "month"
         return sorted(
             groups, key=lambda group: (0 if by_month else -group.totals.held_sum, group.name, group.user)
         )
 
-    @property
+    @cached_property
     def total(self) -> Totals:
         return self._of_months if self.by == "month" else Totals.of_all(group.totals for group in self.groups)
