@@ -37,7 +37,7 @@ def reported(c, job, *options, columns=SAVED):
     """The job's runs, which a saved file must give just as sacct does."""
     found = live(c, "-j", job, *options)
     saved = c.out("sacct", "-XDP", "-j", job, "-o", columns)
-    from_file = json.loads(c.out("slurm-fraction", "report", "-", "--json", *options, input=saved))
+    from_file = json.loads(c.out("slurm-fraction", "report", "-", "--json", "-j", job, *options, input=saved))
     assert (from_file["jobs"], from_file["total"]) == (found["jobs"], found["total"])
     return found["jobs"]
 
