@@ -105,9 +105,8 @@ def test_report_reads_sacct_and_its_saved_output_alike_and_its_advice_runs(hard_
     filters = ("--name=sized", "-s", "CD", "-u", c.alice)
     (live,) = json.loads(c.out("slurm-fraction", "report", "--json", *filters))["jobs"]
     assert (live["job_id"], live["req_mib"], live["peak_mib"]) == (job, 40 * GIB, peak)
-    saved = c.out(
-        "sacct", "-P", "-j", job, "-o", "JobID,JobName,User,Account,State,Submit,Start,End,AdminComment"
-    )
+    columns = "JobID,JobName,User,Account,QOS,Partition,State,Submit,Start,End,AllocTRES,AdminComment"
+    saved = c.out("sacct", "-P", "-j", job, "-o", columns)
     assert json.loads(c.out("slurm-fraction", "report", "-", "--json", input=saved))["jobs"] == [live]
     assert live["next_gres"] == "gpu_mem:11G"
     assert c.wait_ended(c.sbatch("--gres=gpu_mem:11G", script="slurm-fraction probe hold 9G")) == "COMPLETED"
