@@ -1,5 +1,6 @@
 """`gpu_mem:auto`, observed whole-GPU jobs and the idle guard, on real Slurm."""
 
+import json
 import re
 
 import pytest
@@ -18,6 +19,10 @@ def offer(c, name, **how):
     """What sbatch says that it would give."""
     said = c.run("sbatch", "--test-only", "--gres=gpu_mem:auto", f"-J{name}", "--wrap=true", **how).stderr
     return re.search(r"gpu_mem:auto is (.*)", said)[1]
+
+
+def report(c, job):
+    return json.loads(c.out("slurm-fraction", "report", "-j", job, "--json"))["jobs"][0]
 
 
 def test_auto_shrinks_to_what_its_owner_used_and_grows_again(c):
@@ -44,8 +49,10 @@ def test_a_whole_gpu_job_gets_a_record(c):
     record = c.record(one)
     assert [record[key] for key in ("cap", "req_mib", "peak_mib", "end")] == ["none", "81408", "5568", "ok"]
     assert int(record["sm_pct"]) > 30
+    assert re.search("[▁-█]{3}", c.out("slurm-fraction", "report", "-j", one))
     assert max(map(int, record["mem_series"].split(","))) == 7
     assert [c.record(two)[key] for key in ("cap", "gpus", "peak_mib")] == ["none", "2", "3520"]
+    assert report(c, one)["next_gres"] == "gpu_mem:7G"
     c.wait_for(lambda: offer(c, "whole").endswith("used up to 5568M"))
 
 
@@ -65,6 +72,7 @@ def test_the_guard_warns_and_then_cancels_only_an_idle_job(c):
     assert re.search(r"(?s)no work on its GPU .* Unless it resumes.*so it is cancelled", c.output(idle))
     record = c.record(idle)
     assert record["end"] == "idle"
+    assert json.loads(c.out("slurm-fraction", "why", idle, "--json"))["cause"] == "idle"
     assert int(record["idle_s"]) >= 6
     assert set(record["sm_series"].split(",")) <= {"0", "na"}
     assert [(c.state(job), "no work" in c.output(job)) for job in spared] == [("RUNNING", False)] * 3
