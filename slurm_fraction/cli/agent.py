@@ -16,6 +16,7 @@ def command(config_path: Path, node: str | None) -> None:
     """Limit and account for the fractions on this GPU node.
 
     It runs as root, normally from the unit that `configure` writes. Jobs keep running through a restart.
+    SIGHUP, or `systemctl reload`, has it read its settings again.
 
     \b
     Examples:

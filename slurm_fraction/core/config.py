@@ -102,6 +102,10 @@ class NodePaths:
     def socket(self) -> Path:
         return self.run_dir / "agent.sock"
 
+    def withdrawal(self, index: int) -> Path:
+        """The file that, while it exists, keeps a GPU out of sharing and says why."""
+        return self.state_dir / f"withdrawn-{index}"
+
 
 @dataclass(frozen=True)
 class Config:
@@ -129,6 +133,10 @@ class Config:
     nvml_accounting: bool = True
     #: `HOST:PORT` of the agent's Prometheus endpoint; None keeps it off.
     metrics_listen: str | None = None
+    #: Which of `user` and `account` the metrics of a job carry.
+    metrics_labels: tuple[str, ...] = ()
+    #: Whether the agent shows in its node's `Extra` that it runs.
+    node_heartbeat: bool = True
     mps: Mps = Mps()
     planner: PlannerSettings = PlannerSettings()
     paths: Paths = Paths()

@@ -241,6 +241,8 @@ _TOP: _Keys = {
     "sample_interval": ("sample_interval", _seconds),
     "nvml_accounting": ("nvml_accounting", Value.flag),
     "metrics_listen": ("metrics_listen", _listen),
+    "metrics_labels": ("metrics_labels", lambda v: tuple(i.choice(["user", "account"]) for i in v.items())),
+    "node_heartbeat": ("node_heartbeat", Value.flag),
     "mps": ("mps", _mps),
     "planner": ("planner", _planner),
     "paths": ("paths", _paths),

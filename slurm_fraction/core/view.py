@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class FractionView:
     sm_pct: int | None
     #: The job's part of the GPU's shards, from 0 to 1.
     share: float
+    #: Further labels for the metrics.
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,3 +51,4 @@ class NodeView:
     evictions_total: int | None = None
     mps_restarts_total: int | None = None
     spool_depth: int | None = None
+    refusals_total: int | None = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from slurm_fraction.core.config import Config
 from slurm_fraction.node import burst
 from slurm_fraction.node.background import Background
@@ -12,6 +14,7 @@ from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import Controller
 from slurm_fraction.slurm.steps import Steps
+from slurm_fraction.slurm.unfit_gpus import WITHDRAWN
 
 
 class Node:
@@ -28,6 +31,12 @@ class Node:
 
     def directory(self, job_id: int) -> JobDir:
         return JobDir(self.paths.run_dir, job_id)
+
+    def withdrawn(self, index: int) -> str | None:
+        """Why an admin has taken this GPU out of sharing, if one has."""
+        with contextlib.suppress(FileNotFoundError):
+            return f"{WITHDRAWN}: {self.paths.withdrawal(index).read_text(errors='replace')}"
+        return None
 
     def unallocated_mib(self, uuid: str) -> int:
         return burst.unallocated_mib(self.ledger.running_on(uuid), uuid)

@@ -12,6 +12,7 @@ from dataclasses import replace
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.request import Request
 from slurm_fraction.core.view import FractionView, GpuView, NodeView
+from slurm_fraction.node import refusal
 from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.caps import LevelUnknown
@@ -36,6 +37,7 @@ class Observer:
         #: By UUID, when the GPU's memory in use was last read, and the MiB.
         self._readings: dict[str, tuple[float, int | None]] = {}
         self._noticed: dict[int, set[int]] = {}
+        self._owners: dict[int, dict[str, str]] = {}
         self._troubles: dict[int, str | None] = {}
         #: As the troubles, but without those that are no fault of the GPU or the node.
         self._faults: dict[int, str | None] = {}
@@ -47,12 +49,14 @@ class Observer:
         for survey in [start(f"survey GPU {i}", functools.partial(self._survey, i)) for i in indices]:
             survey.join(max(0.0, deadline - time.monotonic()))
         if self._faults.keys() >= set(indices):
-            faults = {index: self._faults[index] for index in indices}
+            faults = {index: self._node.withdrawn(index) or self._faults[index] for index in indices}
             start("tell Slurm which GPUs are unfit", lambda: self._fitness.follow(faults))
 
     def _survey(self, index: int) -> None:
         agent = self._agent
         trouble = fault = None
+        if self._node.withdrawn(index) and index in self._faults:
+            return  # No trial client may get in the way of the admin's work on it.
         try:
             _, device = self._node.gpus.at(index)
             known = self._gpus.setdefault(
@@ -102,7 +106,7 @@ class Observer:
         return replace(
             surveyed,
             used_mib=used_mib,
-            level=None if faulty else surveyed.level,
+            level=None if faulty or self._node.withdrawn(surveyed.index) else surveyed.level,
             mode=jobs[0].request.mode.value if jobs else None,
             full=bool(packed or self._agent.claims.on(surveyed.index)),
             faulty=faulty,
@@ -127,6 +131,22 @@ class Observer:
             share=share.mib / share.gpu_mib,
         )
 
+    def labelled_view(self) -> NodeView:
+        """For the metrics. Slurm is asked once about each job, and only if the site wants the labels."""
+        view, wanted = self.view(), self._node.config.metrics_labels
+        ids = {fraction.job_id for fraction in view.fractions} if wanted else set()
+        owners = self._owners = {job_id: self._owners[job_id] for job_id in ids & self._owners.keys()}
+        deadline = time.monotonic() + _SURVEY_TIMEOUT
+        for job_id in ids - owners.keys():
+            with contextlib.suppress(FractionError):
+                if time.monotonic() < deadline:
+                    owners[job_id] = self._node.slurm.owner(job_id)
+        labelled = (
+            replace(f, labels={key: owners.get(f.job_id, {}).get(key, "") for key in wanted})
+            for f in view.fractions
+        )
+        return replace(view, fractions=tuple(labelled))
+
     def view(self, only_uid: int | None = None) -> NodeView:
         agent = self._agent
         jobs = [job for job in self._node.ledger.running() if only_uid in (None, job.uid)]
@@ -143,5 +163,6 @@ class Observer:
             over_limit_total=agent.watchdog.stops[End.OVER_LIMIT],
             evictions_total=agent.watchdog.stops[End.EVICTED],
             mps_restarts_total=self._node.mps.restarts,
+            refusals_total=refusal.tally["jobs"],
             spool_depth=self._spool_depth(),
         )

@@ -12,6 +12,7 @@ from slurm_fraction.node.accounting.part import Run
 from slurm_fraction.node.caps import Caps
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.entry import Layout, LedgerEntry, Share
+from slurm_fraction.node.jobdir import ENV
 from slurm_fraction.node.trials import Trials
 from slurm_fraction.nvidia.daemon import MpsMissing
 from slurm_fraction.nvidia.nvml import Device
@@ -28,6 +29,8 @@ class Offer:
     def shares(self, found: SlurmJob, request: Request) -> list[Share]:
         node, shares = self._node, {}
         for index, shards in found.shards[node.name].items():
+            if (cause := node.withdrawn(index)) and not node.directory(found.id).has(ENV):
+                raise FractionError(f"GPU {index} of {node.name} takes no fractions: {cause}")
             file, device = node.gpus.at(index)
             gpu = admission.Gpu(index, file, device.uuid, device.usable_mib)
             shares[device.index] = admission.share_of(gpu, shards, node.config.shard_mib, request)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
+from collections import Counter
 
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.node.jobdir import REFUSED, UNDECIDED, JobDir
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 
 #: slurmctld passes a notice on in the background, and drops it if the job has ended by then.
 NOTICE_DELAY = 0.25
+#: Under `jobs`, how many this process has refused.
+tally: Counter[str] = Counter()
 
 
 def reject_job(
@@ -22,6 +25,7 @@ def reject_job(
 ) -> None:
     """With `retry`, send a batch job back to the queue. Any other job is told why and cancelled."""
     log.error("job %d: refused: %s", job_id, reason)
+    tally["jobs"] += 1
     message = "slurm-fraction: this job was not started: " + " ".join(reason.split())
     # The TaskProlog stops at this, should a task be launched before Slurm has acted.
     with contextlib.suppress(OSError, FractionError):

@@ -18,13 +18,14 @@ from typing import Any
 from slurm_fraction import __version__
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.node import metrics_child
+from slurm_fraction.node import metrics_child, reload
 from slurm_fraction.node.accounting.part import Part
 from slurm_fraction.node.accounting.publish import Publisher
 from slurm_fraction.node.accounting.spool import Spool
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.fifos import FifoServer
+from slurm_fraction.node.heartbeat import Heartbeat
 from slurm_fraction.node.housekeeping import Housekeeping
 from slurm_fraction.node.jobdir import UNLISTED
 from slurm_fraction.node.observer import Observer
@@ -98,19 +99,28 @@ def _listen(node: Node, agent: Agent, observer: Observer, misnamed: Callable[[st
     def check_in(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
         return {"job": agent.check_in(caller.pid, caller.uid)}
 
+    def survey(message: dict[str, Any], caller: Caller | None = None) -> dict[str, Any]:
+        node.background.start("survey the GPUs", observer.survey)
+        return {}
+
     def ping(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
-        return {"version": __version__, "failed_trials": dict(agent.trials.failures)}
+        return {
+            "version": __version__,
+            "settings": reload.digest(node.config),
+            "failed_trials": dict(agent.trials.failures),
+        }
 
     def view(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
         return {"view": asdict(observer.view(None if is_privileged(caller.uid) else caller.uid))}
 
     FifoServer(node.paths.run_dir / "hooks", {"admit": admit, "release": release}).start()
-    Server(node.paths.run_dir / "hooks.sock", {"admit": admit, "release": release}, public=False).start()
+    private = {"admit": admit, "release": release, "survey": survey}
+    Server(node.paths.run_dir / "hooks.sock", private, public=False).start()
     Server(node.paths.socket, {"ping": ping, "view": view, "check_in": check_in}, public=True).start()
 
 
-def serve(config: Config, name: str | None) -> None:
-    """Run until SIGTERM or SIGINT. Running jobs keep their limits and their MPS daemons."""
+def serve(config: Config, name: str | None, config_path: Path) -> bool:
+    """Run until a signal, and return whether to start afresh. Jobs keep their limits and MPS daemons."""
     os.umask(0o022)
     _limit_malloc_arenas()
     client = SlurmClient(config.paths.slurm_bin_dir)
@@ -139,7 +149,7 @@ def serve(config: Config, name: str | None) -> None:
     agent = Agent(node, report)
     observer = Observer(node, agent, spool.depth)
     if config.metrics_listen:
-        arguments = (config.metrics_listen, observer.view)
+        arguments = (config.metrics_listen, observer.labelled_view)
         threading.Thread(target=metrics_child.keep_running, args=arguments, daemon=True).start()
 
     stop = threading.Event()
@@ -153,9 +163,22 @@ def serve(config: Config, name: str | None) -> None:
             learned_name.write_text(name)
             stop.set()
 
+    heartbeat, afresh, reloading = Heartbeat(node), threading.Event(), threading.Lock()
+
+    def hang_up() -> None:
+        with reloading:
+            if reload.take_up(config_path, node) and not stop.is_set():
+                afresh.set()
+                stop.set()
+            heartbeat.due.set()
+
+    signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=hang_up).start())
     _listen(node, agent, observer, misnamed)
+    heartbeat.start()
     log.info("agent %s is serving %s, with %d jobs taken over", __version__, name, len(node.ledger.jobs()))
     _tell_systemd("READY=1")
     Housekeeping(node, agent, observer).run(stop)
     for job in node.ledger.running():
         node.ledger.save(job)
+    heartbeat.end()
+    return afresh.is_set()

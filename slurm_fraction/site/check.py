@@ -15,7 +15,7 @@ from typing import Any
 from slurm_fraction.core import config_file
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.site import changes, configure, generate, shell_hooks
-from slurm_fraction.site.checks import hooks, node, running, settings
+from slurm_fraction.site.checks import agents, hooks, node, running, settings
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.local_gpus import this_node
 from slurm_fraction.slurm import sinfo
@@ -38,12 +38,13 @@ class Report:
 
     @property
     def fault(self) -> str | None:
-        """A reason to drain the node. What could not be read is the same on every node, and is none."""
-        return next((f"{f.code}: {f.problem}" for f in self.errors if f.code != "unreadable"), None)
+        """A reason to drain the node. What would be the same on every node is none."""
+        own = (f for f in self.errors if f.code not in ("unreadable", "agent-stale"))
+        return next((f"{f.code}: {f.problem}" for f in own), None)
 
     @property
     def conclusive(self) -> bool:
-        return bool(self.fault) or not self.errors
+        return bool(self.fault) or all(finding.code == "agent-stale" for finding in self.errors)
 
     def as_json(self) -> dict[str, Any]:
         return {"ok": not self.errors, **asdict(self)}
@@ -109,7 +110,7 @@ def run(
         if not report.errors:
             look("files", [_up_to_date])
         if not files_only:
-            look("slurm", running.CHECKS)
+            look("slurm", (*running.CHECKS, partial(agents.cluster, this_node=report.node)))
     if report.node in site.shared_nodes:
         assert report.node
         look("node", (partial(check, node=report.node) for check in node.CHECKS))

@@ -10,14 +10,16 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.slurm import queue
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.conf import SlurmConf
 
 #: In this order, because a slurmctld that hears from a slurmd with the old files drains its node.
 RESTART = "stop slurmctld, restart every slurmd, and start slurmctld"
 
 
-def fractional_jobs(slurm: SlurmClient) -> list[str]:
-    """The pending and running jobs that ask for or hold shards."""
-    return [job.address for job in queue.jobs(slurm, ended=False) if job.shard_types]
+def fractional_jobs(slurm: SlurmClient, on: Collection[str] | None = None) -> list[str]:
+    """The pending and running jobs that ask for or hold shards, or only those that hold them `on` nodes."""
+    jobs = (job for job in queue.jobs(slurm, ended=False) if job.shard_types)
+    return [j.address for j in jobs if on is None or not set(hostlist.expand(j.node_list)).isdisjoint(on)]
 
 
 def whole_gpu_jobs(slurm: SlurmClient, nodes: Collection[str], types: Collection[str]) -> list[str]:
@@ -46,3 +48,10 @@ def may_run_hooks_in(slurm: SlurmClient, directory: Path) -> bool:
         return f"{directory}/" in slurm.settings().get("taskprolog", "")
     except CommandError:
         return True
+
+
+def restart_order(conf: SlurmConf) -> str:
+    """A configless slurmd gets its files from slurmctld, which must therefore come first."""
+    if conf.has("SlurmctldParameters", "enable_configless"):
+        return "restart slurmctld, then every slurmd"
+    return RESTART

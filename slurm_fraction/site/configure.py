@@ -7,7 +7,7 @@ import fcntl
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,25 @@ from slurm_fraction.core import config_file, hostlist, resources
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.config import Config, Model
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.site import billing, changes, generate, lua_hooks, manifest, shell_hooks, survey
+from slurm_fraction.site import (
+    billing,
+    changes,
+    generate,
+    lua_hooks,
+    manifest,
+    regenerated,
+    shell_hooks,
+    steps,
+    survey,
+)
 from slurm_fraction.site.changes import Change
-from slurm_fraction.site.cluster import RESTART, fractional_jobs, may_run_hooks_in, whole_gpu_jobs
+from slurm_fraction.site.cluster import fractional_jobs, may_run_hooks_in, restart_order, whole_gpu_jobs
 from slurm_fraction.site.generate import CONFIG_NAME
 from slurm_fraction.site.limit_changes import LimitChanges, with_billing_limits
 from slurm_fraction.site.local_gpus import LocalGpus, this_node
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
+from slurm_fraction.site.steps import Step
 from slurm_fraction.slurm.client import SlurmClient, Version
 from slurm_fraction.slurm.conf import SlurmConf
 
@@ -38,6 +49,8 @@ class Outcome:
     backup: Path | None = None
     #: The sacctmgr commands that were run, or that must be.
     limits: list[str] = field(default_factory=list)
+    #: What the admin must do after these changes, in order.
+    steps: list[Step] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -46,6 +59,7 @@ class Outcome:
             "limits": self.limits,
             "backup": self.backup and str(self.backup),
             "notes": self.notes,
+            "steps": list(map(asdict, self.steps)),
         }
 
     def as_text(self, output: Path | None) -> str:
@@ -64,7 +78,11 @@ class Outcome:
             lines += (f"  {command}\n" for command in self.limits)
         lines += [f"The new files and the diffs are in {output}.\n"] if output else []
         lines += [f"The files as they were are in {self.backup}.\n"] if self.backup else []
-        return "".join([*lines, *(f"Note: {note}\n" for note in self.notes)])
+        lines += (f"Note: {note}\n" for note in self.notes)
+        if self.steps:
+            lines.append("Now, in this order:\n" if self.applied else "After --apply, in this order:\n")
+            lines += (f"  {n}. On {step.hosts}: {step.command}\n" for n, step in enumerate(self.steps, 1))
+        return "".join(lines)
 
 
 def default_config(slurm_conf: Path) -> Path:
@@ -109,25 +127,25 @@ def install(
         limits = LimitChanges.find(cluster, live, planned, ratio)
         outcome.limits = limits.commands
         outcome.notes += limits.notes()
+        served = earlier.layout if earlier and ours else {}
+        outcome.steps = steps.needed(outcome.changes, live, planned, _installed(directory), config, served)
+        outcome.notes += regenerated.notes(outcome.changes, planned)
         if not apply:
             return outcome
         upheaval = _upheaval(conf, earlier if ours else None, record) if outcome.changes else None
         if upheaval and not force:
-            _refuse_under_jobs(cluster, upheaval, planner=_installed(directory).placement == "planner")
+            planner = _installed(directory).placement == "planner"
+            only = _shrunk(conf, earlier, record) if earlier and ours and not planner else None
+            _refuse_under_jobs(cluster, upheaval, planner=planner, only=only)
         if not force:
             _refuse_retyping(cluster, live, planned)
         if ratio and ratio != 1 and not force:
             billing.refuse_stale_weights(live, planned, ratio)
         limits.require(set_limits=bool(set_limits), force=force)
         with limits.applied(set_limits or print):
-            outcome.backup = changes.apply(plan.changes, conf.directory)
-    if not outcome.changes:
-        return outcome
-    outcome.notes.append(
-        f"Copy {directory} and the changed files to every host that does not share {conf.directory}, and "
-        f"(re)start slurm-fraction-agent on the GPU nodes. Then {RESTART}; the reverse order drains "
-        "the GPU nodes. Last, run `slurm-fraction check`."
-    )
+            outcome.backup = changes.apply(
+                [*plan.changes, *steps.remembered(outcome.steps, conf)], conf.directory
+            )
     return outcome
 
 
@@ -167,7 +185,7 @@ def remove(
         if outcome.changes or (record and not force and may_run_hooks_in(cluster, directory)):
             outcome.notes.append(
                 f"Copy the restored files to every host that does not share {conf.directory}. Then "
-                f"{RESTART}. Stop our services. Slurm needs {directory} until then; afterwards, while "
+                f"{restart_order(conf)}. Stop our services. Slurm needs {directory} until then; afterwards, while "
                 "slurmctld is up, run this again to delete it."
             )
         elif record:
@@ -248,9 +266,22 @@ def _upheaval(conf: SlurmConf, earlier: Manifest | None, new: Manifest) -> str |
     return f"change the GPU types, shards or modes of {hostlist.fold(nodes)}" if nodes else None
 
 
-def _refuse_under_jobs(cluster: SlurmClient, what: str, *, planner: bool) -> None:
+def _shrunk(conf: SlurmConf, earlier: Manifest, new: Manifest) -> list[str] | None:
+    """The changed nodes, if they only lose or regain GPUs of a kind that they have before and after.
+
+    A waiting fraction's types, shards and excluded nodes then mean what they did.
+    """
+    nodes = [n for n, gpus in earlier.layout.items() if n in conf.nodes and new.layout.get(n) != gpus]
+    alike = all(set(earlier.layout[n].split()) == set(new.layout.get(n, "").split()) for n in nodes)
+    return nodes if alike and earlier.shard_mib == new.shard_mib else None
+
+
+def _refuse_under_jobs(
+    cluster: SlurmClient, what: str, *, planner: bool, only: list[str] | None = None
+) -> None:
+    """With `only`, just the fractions that hold those nodes stand in the way."""
     try:
-        jobs = fractional_jobs(cluster)
+        jobs = fractional_jobs(cluster, only)
     except CommandError as error:
         raise FractionError(
             f"will not {what} without knowing that no fraction is queued; start slurmctld, or give --force"

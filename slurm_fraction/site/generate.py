@@ -112,11 +112,13 @@ def installation(
     scripts["health_check.sh"] = templates.render(
         "templates/health_check.sh.j2",
         python=sys.executable,
+        package=resources.PACKAGE_DIR,
         slurm_conf=conf.path,
         slurm_bin=config.paths.slurm_bin or "",
     )
     files = {
         CONFIG_NAME: _config_text(config_path, found.measured),
+        "shared_nodes": "".join(f"{node}\n" for node in found.slots),
         pyxis.MOUNTS: pyxis.mounts(config, install),
         **_service_files(config, conf),
         **{f"lua/{name}": text for name, text in _lua_library().items()},
@@ -136,11 +138,6 @@ def installation(
     changes += [*lua_scripts, *_conf_changes(conf, editor.texts())]
     changes += (Change.to(install / name, None, 0o644) for name in present if name not in record.files)
     changes.append(Change.to(install / manifest.NAME, record.text(), 0o644))
-    if shell_hooks.is_configless(conf):
-        notes.append(
-            f"Configless mode sends slurm.conf and gres.conf to the nodes, but not {install}. It also needs "
-            "slurmctld restarted before slurmd; `slurm-fraction check` then says how to resume the GPU nodes."
-        )
     return Plan(changes, notes), record
 
 

@@ -16,6 +16,8 @@ from slurm_fraction.slurm.conf_syntax import BOM, Statement, items
 from slurm_fraction.slurm.gres import Gres
 
 USUAL_PATH = Path("/etc/slurm/slurm.conf")
+#: Beside slurm.conf, the `NodeName` lines of nodes that join with `slurmd -Z`. Only we read it.
+DYNAMIC_NODES = "fraction-nodes.conf"
 
 MAX_FILE_MIB = 8
 #: Of all files together.
@@ -87,6 +89,10 @@ class SlurmConf:
             self.statements.append(statement)
             # A file that is included many times is read only once.
             _refuse_excess(statement.path, 0, len(self.statements))
+        for statement in self.beside(DYNAMIC_NODES):
+            if statement.kind != "nodename":
+                raise statement.fault("this file takes only NodeName lines")
+            self.statements.append(statement)
 
     @property
     def directory(self) -> Path:
@@ -189,6 +195,9 @@ class SlurmConf:
     @cached_property
     def partitions(self) -> dict[str, Record]:
         return {record.statement.pairs[0].value: record for record in self._records("partitionname")}
+
+    def is_dynamic(self, node: str) -> bool:
+        return self.nodes[node].statement.path.name == DYNAMIC_NODES
 
     def members(self, partition: Record) -> set[str]:
         """A partition's nodes, with `ALL` and node sets spelled out."""

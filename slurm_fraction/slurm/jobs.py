@@ -27,6 +27,12 @@ class Controller:
         """Look a job up by its raw id. None if slurmctld does not know it."""
         return self._lookup.job(job_id, told)
 
+    def owner(self, job_id: int) -> dict[str, str]:
+        """The job's `user` and `account`."""
+        options = ("--noheader", "--all", "--states=all", f"--jobs={job_id}", "--format=%u %a")
+        user, _, account = self._client.run("squeue", *options, timeout=2).partition("\n")[0].partition(" ")
+        return {"user": user, "account": account.replace("(null)", "")[:100]}
+
     def requeue(self, address: str) -> None:
         """Refused for a job that is not a batch job or has `--no-requeue`."""
         # Without the word, a job that has ended meanwhile would be run again.

@@ -125,3 +125,13 @@ def with_shards(slurm: SlurmClient, *options: str) -> list[NodeState] | None:
         return None
     found = (parse_node(block) for block in re.split(r"(?m)^(?=NodeName=)", text) if "shard:" in block)
     return [node for node in found if node.gpus]
+
+
+def named(slurm: SlurmClient, node: str) -> NodeState:
+    return parse_node(slurm.run("scontrol", "-d", "show", "node", node))
+
+
+def descriptions(slurm: SlurmClient) -> dict[str, str]:
+    """Each node as `scontrol show node` prints it. Empty if `PrivateData` hides them."""
+    text = slurm.run_unless_private("scontrol", "--all", "show", "node") or ""
+    return {pairs(block)["NodeName"]: block for block in re.split(r"(?m)^(?=NodeName=)", text)[1:]}

@@ -14,7 +14,9 @@ from slurm_fraction.slurm.client import SlurmClient
 
 #: Slurm gives a job the nodes of the lowest weight that have room for it.
 LAST_RESORT_WEIGHT = 1_000_000_000
-_FIRST_WITH_GPU_DRAIN = (26, 11)
+#: The start of the cause of a GPU that an admin has taken out.
+WITHDRAWN = "an admin has taken it out of sharing"
+FIRST_WITH_GPU_DRAIN = (26, 11)
 _DRAIN_REASON = "slurm-fraction"
 _LONGEST_CAUSE = 200
 
@@ -36,7 +38,7 @@ def with_notes(comment: str, notes: list[str]) -> str:
     return " ".join([*filter(None, [own]), *(f"[slurm-fraction: {note}]" for note in plain)])
 
 
-def _line(key: str, description: str) -> str:
+def field(key: str, description: str) -> str:
     """A field that has a line of its own in `scontrol show node`. A comment can have several."""
     found = re.search(rf"(?ms)^ +{key}=(.*?)(?=\n   [A-Z]\w+=|\n*\Z)", description)
     return found[1] if found else ""
@@ -45,13 +47,13 @@ def _line(key: str, description: str) -> str:
 def _drained(description: str) -> dict[int, str]:
     return {
         int(index): reason
-        for ranges, reason in _DRAINED.findall(_line("DrainedTRES", description))
+        for ranges, reason in _DRAINED.findall(field("DrainedTRES", description))
         for index in hostlist.expand(f"[{ranges}]")
     }
 
 
 def _published(description: str) -> dict[int, str]:
-    found = map(_UNFIT.fullmatch, notes_in(_line("Comment", description)))
+    found = map(_UNFIT.fullmatch, notes_in(field("Comment", description)))
     return {int(match[1]): match[2] for match in found if match}
 
 
@@ -82,7 +84,7 @@ def updates(
         for index in sorted(indices)
     ]
 
-    comment = _line("Comment", description)
+    comment = field("Comment", description)
     shown = re.search(r"\sWeight=(\d+)", description)
     weight = own_weight = int(shown[1]) if shown else 1
     if weight == LAST_RESORT_WEIGHT:
@@ -101,6 +103,6 @@ def updates(
 def publish(slurm: SlurmClient, node: str, causes: Mapping[int, str | None]) -> None:
     """Make Slurm show `causes`. Where it does already, this only reads."""
     description = slurm.run("scontrol", "show", "node", node)
-    can_drain = any(causes.values()) and slurm.version() >= _FIRST_WITH_GPU_DRAIN
+    can_drain = any(causes.values()) and slurm.version() >= FIRST_WITH_GPU_DRAIN
     for settings in updates(node, description, causes, can_drain):
         slurm.run("scontrol", "update", *settings)

@@ -50,7 +50,7 @@ _PER_FRACTION: tuple[tuple[str, str, Callable[[FractionView], float | None]], ..
 
 
 def families(view: NodeView) -> Iterator[Metric]:
-    """The metrics of one moment. What was not measured has no sample, and no label holds a user's text."""
+    """The metrics of one moment. What was not measured has no sample."""
 
     def gauge(name: str, text: str, samples: list[tuple[dict[str, str], float | None]]) -> Metric:
         family = GaugeMetricFamily(f"slurm_fraction_{name}", text)
@@ -71,6 +71,7 @@ def families(view: NodeView) -> Iterator[Metric]:
             "uid": str(f.uid),
             "mode": f.mode,
             "level": f.level,
+            **f.labels,
         }
 
     for name, text, read in _PER_FRACTION:
@@ -106,6 +107,7 @@ def families(view: NodeView) -> Iterator[Metric]:
     for name, text, count in (
         ("over_limit", "Jobs that were stopped for passing their memory limit.", view.over_limit_total),
         ("evictions", "Jobs that were evicted from burst memory.", view.evictions_total),
+        ("refusals", "Jobs that Slurm placed here and the agent did not let start.", view.refusals_total),
         ("mps_restarts", "MPS daemons that had to be restarted.", view.mps_restarts_total),
     ):
         counter = CounterMetricFamily(f"slurm_fraction_{name}", text, labels=["node"])

@@ -1,14 +1,9 @@
 """A site with hooks of its own follows the admin's guide, in and out again."""
 
 import re
-import shlex
-from pathlib import Path
 
 from support import sites
-
-from slurm_fraction.sandbox import services
-
-GUIDE = (Path(__file__).parents[2] / "docs" / "admin-guide.md").read_text()
+from support.guide import follow
 
 JOB_SUBMIT = """\
 function slurm_job_submit(job)
@@ -28,37 +23,6 @@ function slurm_cli_pre_submit() return slurm.SUCCESS end
 function slurm_cli_post_submit() return slurm.SUCCESS end
 """
 NOTE = '#!/bin/sh\necho "$SLURM_JOB_ID %s" >>@DIR@/hooks.log\n'
-
-
-def follow(c, heading):
-    """Run the commands of a section. The sandbox's supervisor stands in for systemd."""
-    section = GUIDE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    blocks = re.findall(r"```sh\n(.*?)```", section.replace("/etc/slurm", str(c.etc)), re.DOTALL)
-    assert blocks
-    for command in re.findall(r".*<<'END'\n(?:.*\n)*?END\n|.+", "".join(blocks)):
-        if command.startswith("systemctl"):
-            systemctl(c, *shlex.split(command, comments=True)[1:])
-        elif command.startswith("slurm-fraction check"):
-            assert sites.errors(c, *command.split()) == {}
-        else:
-            c.run("sh", "-ec", command, user=c.admin)
-
-
-def systemctl(c, verb, *arguments):
-    unit = arguments[-1]
-    if verb == "enable":
-        assert f"slurm_fraction.node --config {c.sandbox.installed_yaml}\n" in Path(unit).read_text()
-        c.start(*(f"agent-{node}" for node in c.nodes))
-    elif verb == "disable":
-        for node in c.nodes:
-            c.stop(f"agent-{node}")
-    elif unit == "slurmd":
-        c.restart(*(f"{unit}-{node}" for node in c.nodes))
-    else:
-        getattr(c, verb)(unit)
-        if verb != "stop":
-            # No admin is quick enough to get in before slurmctld has heard from the nodes.
-            services.wait_for_nodes(c.sandbox)
 
 
 def assert_site_hooks_work(c, *options):

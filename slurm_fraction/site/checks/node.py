@@ -14,9 +14,10 @@ from typing import Any
 from slurm_fraction import __version__
 from slurm_fraction.core import agent_client
 from slurm_fraction.core.sizes import format_mib
+from slurm_fraction.node import reload
 from slurm_fraction.nvidia import daemon, nvml
 from slurm_fraction.site import generate, private_dirs, shell_hooks, survey
-from slurm_fraction.site.checks import hooks
+from slurm_fraction.site.checks import agents, hooks
 from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.local_gpus import LocalGpus
@@ -103,10 +104,7 @@ def agent(site: Subject, node: str) -> Iterator[Finding]:
     reply = _ping(socket)
     if reply is None:
         problem = f"the agent does not answer on {socket}, so no fraction can start here"
-        remedy = (
-            "systemctl enable --now slurm-fraction-agent; if it fails, journalctl -u slurm-fraction-agent"
-        )
-        yield Finding("agent-down", node, problem, remedy)
+        yield Finding("agent-down", node, problem, agents.DOWN_REMEDY)
         return
     for uuid, problem in reply.get("failed_trials", {}).items():
         remedy = f"run `slurm-fraction selftest --gpu {uuid}`; the agent tries again by itself"
@@ -114,6 +112,8 @@ def agent(site: Subject, node: str) -> Iterator[Finding]:
     if reply.get("version") != __version__:
         problem = f"the agent runs version {reply.get('version')}, but {__version__} is installed"
         yield Finding("agent-version", node, problem, "systemctl restart slurm-fraction-agent", "warning")
+    elif reply.get("settings") != reload.digest(site.config):
+        yield Finding("agent-stale", node, agents.STALE, agents.STALE_REMEDY)
 
 
 def slurm_path(site: Subject, node: str) -> Iterator[Finding]:

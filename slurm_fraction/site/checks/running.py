@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
+from typing import Literal
 
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.planner import heartbeat
-from slurm_fraction.site import billing, quotas
-from slurm_fraction.site.checks.settings import JOBSTATS_REMEDY
+from slurm_fraction.site import billing, quotas, steps
+from slurm_fraction.site.checks.settings import CONFIGURE, JOBSTATS_REMEDY
 from slurm_fraction.site.checks.subject import Finding, Subject
-from slurm_fraction.site.cluster import RESTART
+from slurm_fraction.site.cluster import restart_order
 from slurm_fraction.slurm import history, limits, partitions, sinfo
+from slurm_fraction.slurm.conf import DYNAMIC_NODES
 from slurm_fraction.slurm.gres import named
 
 _MOST_LISTED = 10
@@ -26,19 +28,23 @@ def controller(site: Subject) -> Iterator[Finding]:
         yield Finding("slurmctld-down", "slurmctld", str(error), "start it, or check files with --slurm-conf")
         return
     stale, invalid, drained = {}, {}, {}
+    yield from _dynamic_nodes(site, listing)
     for node, state, gres, reason in listing:
         if node in site.shared_nodes:
             shards = sum(item.count for item in named(gres, "shard"))
             # First, because a rejected node is listed with the count that it reported.
             if state.startswith("inval"):
                 invalid[node] = True
-            elif shards != site.conf.nodes[node].count("shard"):
+            elif shards != site.conf.nodes[node].count("shard") and not site.conf.is_dynamic(node):
                 stale[node] = True
             elif reason.startswith("gres/shard "):
                 drained[node] = True
     if stale or (site.named_install and str(site.named_install) not in settings.get("taskprolog", "")):
         problem = "it runs with other shards or hooks than slurm.conf has"
-        yield Finding("restart-needed", "slurmctld", problem, RESTART)
+        yield Finding("restart-needed", "slurmctld", problem, restart_order(site.conf))
+    elif _started_before_change(site, settings):
+        problem = "it has not been restarted since `configure` changed slurm.conf"
+        yield Finding("restart-needed", "slurmctld", problem, "systemctl restart slurmctld")
     if invalid:
         problem = "slurmctld rejects what these nodes report; `sinfo -R` says why"
         remedy = "give them the controller's slurm.conf and gres.conf, and restart their slurmd"
@@ -47,6 +53,29 @@ def controller(site: Subject) -> Iterator[Finding]:
         problem = "slurmctld drained these nodes while their slurmd had the old files, and will not undo that"
         remedy = shlex.join(["scontrol", "update", f"NodeName={hostlist.fold(drained)}", "State=RESUME"])
         yield Finding("node-drained", hostlist.fold(drained), problem, remedy)
+
+
+def _dynamic_nodes(site: Subject, listing: list[sinfo.NodeSummary]) -> Iterator[Finding]:
+    unlisted: dict[str, None] = {}
+    wrong: dict[str, dict[str, None]] = {}
+    for node, _, gres, _ in listing:
+        record, shards = site.conf.nodes.get(node), sum(item.count for item in named(gres, "shard"))
+        if not record and named(gres, "gpu"):
+            unlisted[node] = None
+        elif record and site.conf.is_dynamic(node) and shards != record.count("shard"):
+            wrong.setdefault(record.get("Gres") or "", {})[node] = None
+    if unlisted:
+        problem = "these GPU nodes are not in Slurm's files, so submission does not know their GPUs"
+        remedy = f"list them in {site.conf.directory / DYNAMIC_NODES}, and {CONFIGURE}"
+        yield Finding("dynamic-node", hostlist.fold(unlisted), problem, remedy, "warning")
+    for gres, names in wrong.items():
+        remedy = f"`scontrol delete` them, and start their slurmd -Z with Gres={gres} in its --conf"
+        yield Finding("dynamic-node", hostlist.fold(names), "they registered with other shards", remedy)
+
+
+def _started_before_change(site: Subject, settings: dict[str, str]) -> bool:
+    started = settings.get("boot_time", "")
+    return started.isdecimal() and int(started) < steps.restarts(site.conf).get("", 0)
 
 
 def reservations(site: Subject) -> Iterator[Finding]:
@@ -83,8 +112,27 @@ def database(site: Subject) -> Iterator[Finding]:
         yield Finding("jobstats", "slurmdbd", problem, JOBSTATS_REMEDY)
 
 
+def _gpu_minimums(site: Subject, found: list[limits.Limit]) -> Iterator[Finding]:
+    """A fraction has no gres/gpu, so it never reaches a minimum of those."""
+    for limit in (limit for limit in found if limit.field == "MinTRESPerJob"):
+        gpus = [
+            tres for tres, count in limit.counts.items() if count and tres.partition(":")[0] == "gres/gpu"
+        ]
+        own = [p for p in site.conf.partitions.values() if (p.get("QOS") or "").lower() == limit.qos]
+        shared = any(not site.conf.members(p).isdisjoint(site.shared_nodes) for p in own)
+        if gpus and (shared or not own):
+            problem = f"MinTRESPerJob demands {gpus[0]}, so no fraction can ever start under this QOS"
+            command = limits.Setting(limit, dict.fromkeys(gpus, -1)).command
+            remedy = f"{command}  # and have job_submit.lua demand a GPU; it sees a fraction as one"
+            # Any other QOS may well be meant for whole GPUs only.
+            severity: Literal["error", "warning"] = "error" if shared or limit.qos == "normal" else "warning"
+            yield Finding("gpu-minimum", f"qos {limit.qos}", problem, remedy, severity)
+
+
 def _gpu_limits(site: Subject) -> Iterator[Finding]:
-    needs = quotas.needs(limits.read(site.cluster, site.conf.get("ClusterName") or ""), site.conf, site.kinds)
+    found = limits.read(site.cluster, site.conf.get("ClusterName") or "")
+    yield from _gpu_minimums(site, found)
+    needs = quotas.needs(found, site.conf, site.kinds)
     for setting in needs.settings:
         problem = f"{setting.limit.field} does not limit {', '.join(setting.counts)}, so jobs escape it"
         yield Finding("gpu-limit", " ".join(setting.limit.owner), problem, setting.command)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,18 +17,19 @@ from slurm_fraction.site import (
     hazards,
     lua_hooks,
     private_dirs,
+    regenerated,
     shard_faults,
     shell_hooks,
     survey,
     weights,
 )
 from slurm_fraction.site.checks.subject import Finding, Subject
-from slurm_fraction.site.cluster import RESTART
 from slurm_fraction.site.lua_settings import GRES_NAMES
 from slurm_fraction.slurm.conf import Record, read_text
 from slurm_fraction.slurm.gres import parse_count
 
-CONFIGURE = f"run `slurm-fraction configure --apply`; then {RESTART}"
+_MOST_SCRIPTS = 200
+CONFIGURE = "run `slurm-fraction configure --apply`, and take the steps that it names"
 JOBSTATS_REMEDY = f"set `record_field: SystemComment` in fraction.yaml and {CONFIGURE}"
 
 
@@ -229,11 +231,64 @@ def neighbours(site: Subject) -> Iterator[Finding]:
         yield Finding(
             "compute-mode-plugin", str(plugstack), problem, "turn it off on shared nodes", "warning"
         )
-    for script in shell_hooks.site_scripts(site.conf, "Epilog"):
-        if re.search(r"\bp?kill\b", code := _code(script)) and re.search(r"nvidia-smi|/dev/nvidia", code):
-            problem = "this epilog seems to kill processes on GPUs, which would end other jobs' fractions"
-            remedy = "have it spare GPUs that other jobs use, and the MPS daemons"
+    for script in _with_callees(shell_hooks.site_scripts(site.conf, "Epilog"), site.install):
+        if victims := _victims(_code(script)):
+            problem = f"this epilog seems to end {victims}, which would end other jobs' fractions"
+            remedy = "have it spare the processes of other jobs, and the MPS daemons"
             yield Finding("epilog-kills", str(script), problem, remedy, "warning")
+    for path, tool in regenerated.edited(site.conf):
+        problem = "this file looks generated, so our changes to it would be lost"
+        yield Finding(
+            "generated-file", str(path), problem, regenerated.remedy(path, site.conf, tool), "warning"
+        )
+
+
+def _victims(code: str) -> str | None:
+    kills = re.search(r"\b(p?kill|killall)\b|\bfuser\b.* -\w*k", code)
+    if "nvidia-cuda-mps" in code and (kills or re.search(r"\bquit\b", code)):
+        return "MPS"
+    if kills and re.search(r"nvidia-smi|/dev/nvidia", code):
+        return "processes on GPUs"
+    by_user = re.search(
+        r"\b(pkill|killall|pgrep|ps)\b.* (-[uU]|--user|--e?uid)|loginctl +(kill|terminate)-user", code
+    )
+    # Slurm's own example first makes sure that the user has no other job on the node.
+    if by_user and (kills or "loginctl" in code) and not re.search(r"squeue|listpids|/job_", code):
+        return "all of the user's processes"
+    return None
+
+
+def _with_callees(scripts: list[Path], ours: Path) -> list[Path]:
+    """The scripts, and those that they name or run from a directory, as with run-parts."""
+    found = list(dict.fromkeys(scripts))
+    for script in found:
+        code = re.sub(r"\$\(dirname [^)]*\)|\$\{0%/\*\}", lambda _: str(script.parent), _code(script))  # noqa: B023
+        for line in code.replace('"', "").splitlines()[:2000]:
+            for name in re.findall(r"(?<![\w$}/])(?:/[\w.+@-]+)+", line):
+                path = Path(name)
+                with contextlib.suppress(OSError):
+                    runs_all = path.is_dir() and re.search(r"run-parts|\bfor\b", line)
+                    for each in sorted(path.iterdir()) if runs_all else [path]:
+                        system = re.match(r"/(proc|sys|dev|(usr/)?s?bin)/", str(each))
+                        if len(found) < _MOST_SCRIPTS and not system and not each.is_relative_to(ours):
+                            found += [each] * (each not in found and _is_script(each))
+    return found
+
+
+def _is_script(path: Path) -> bool:
+    return path.is_file() and (path.suffix == ".sh" or os.access(path, os.X_OK))
+
+
+def preemption(site: Subject) -> Iterator[Finding]:
+    conf, version = site.conf, site.version
+    if (conf.get("PreemptType") or "none").lower().endswith("none") or not (version and site.shared_nodes):
+        return
+    if version < shard_faults.MIXES_SAFELY and not shard_faults.keeps_apart(site.config, version[:2]):
+        problem = "for a whole-GPU job, this Slurm preempts a GPU's fractions one by one, which takes minutes"
+        remedy = (
+            "take mix_whole_gpus out of fraction.yaml, and have such jobs ask for a large fraction instead"
+        )
+        yield Finding("slow-preemption", conf.where("PreemptType"), problem, remedy, "warning")
 
 
 def _code(path: Path) -> str:
@@ -263,4 +318,15 @@ def planner(site: Subject) -> Iterator[Finding]:
         )
 
 
-CHECKS = (scheduling, release, harmful, nodes, devices, partitions, accounting, neighbours, planner)
+CHECKS = (
+    scheduling,
+    release,
+    harmful,
+    nodes,
+    devices,
+    partitions,
+    accounting,
+    neighbours,
+    preemption,
+    planner,
+)

@@ -21,6 +21,7 @@ from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.nodes import NodeState, with_shards
 from slurm_fraction.slurm.partitions import Partition, usable
 from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.usage.status import reserved
 from slurm_fraction.usage.status.gpus import Gpu, Site, gpus_of, holders
 from slurm_fraction.usage.status.offers import Room, accepted, rooms
 from slurm_fraction.usage.status.quota import Quotas
@@ -89,6 +90,7 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
         names = _among(hostlist.expand(focus.nodelist), {gpu.node for gpu in gpus}, "node")
         gpus = [gpu for gpu in gpus if gpu.node in names]
     largest, refusals = _offers(slurm, rooms(gpus, partitions, site), partitions, site)
+    largest += reserved.offers(slurm, gpus, partitions, site)
     notes += refusals
     if focus.job:
         addresses = {job.address for job in chosen}

@@ -30,6 +30,8 @@ class Room:
     options: str | None = None
     #: The account to name, where the partition bars the caller's default one.
     account: str | None = None
+    #: The reservation that the room is in.
+    reservation: str | None = None
 
 
 def rooms(gpus: Sequence[Gpu], partitions: Mapping[str, Partition], site: Site) -> list[Room]:
@@ -92,7 +94,8 @@ def accepted(
 
 def _options(room: Room, site: Site) -> list[str]:
     gres = f"--gres={site.memory_name}:{format_mib(room.mib)},mode:{room.mode}"
-    return ["-p", room.partition, *(["-A", room.account] if room.account else []), gres]
+    reservation = [f"--reservation={room.reservation}"] if room.reservation else []
+    return ["-p", room.partition, *(["-A", room.account] if room.account else []), *reservation, gres]
 
 
 def _most_allowed(room: Room, site: Site, trial: Trial, guess_mib: int | None) -> int:
