@@ -185,8 +185,8 @@ def remove(
         if outcome.changes or (record and not force and may_run_hooks_in(cluster, directory)):
             outcome.notes.append(
                 f"Copy the restored files to every host that does not share {conf.directory}. Then "
-                f"{restart_order(conf)}. Stop our services. Slurm needs {directory} until then; afterwards, while "
-                "slurmctld is up, run this again to delete it."
+                f"{restart_order(conf)}. Stop our services. Slurm needs {directory} until then; "
+                "afterwards, while slurmctld is up, run this again to delete it."
             )
         elif record:
             _refuse_while_named(conf, directory)

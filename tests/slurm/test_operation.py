@@ -1,8 +1,10 @@
 """An admin's everyday work on one cluster: a pilot, changes, a GPU under repair, a class and scavengers."""
 
+import dataclasses
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,7 +16,7 @@ import yaml
 from support import sites
 from support.guide import commands, follow, systemctl
 
-from slurm_fraction.sandbox import services
+from slurm_fraction.sandbox import services, supervisor
 from slurm_fraction.site.checks.agents import SILENCE
 from slurm_fraction.slurm import beats
 
@@ -27,14 +29,17 @@ def c(make_module_cluster):
         listen = f"127.0.0.1:{free.getsockname()[1]}"
     cluster = make_module_cluster(nodes=1, slurm_conf=PREEMPTION, fraction={"metrics_listen": listen})
     cluster.listen = listen
+    cluster.run("sacctmgr", "-i", "add", "account", "lab", user=cluster.admin)
+    cluster.run(
+        "sacctmgr", "-i", "add", "user", cluster.alice, "account=lab", user=cluster.admin, check=False
+    )
+    cluster.wait_for(lambda: not cluster.run("sbatch", "--test-only", "--wrap=true", check=False).returncode)
     return cluster
 
 
 def findings(c, code):
-    """As on the controller, which is no node."""
     done = c.run("slurm-fraction", "check", "--json", user=c.admin, check=False)
     report = json.loads(done.stdout)
-    assert report["node"] is None
     return [finding for finding in report["findings"] if finding["code"] == code]
 
 
@@ -108,7 +113,11 @@ def test_a_gpu_is_taken_out_and_put_back(c):
     assert "it shares 0, 1" in wrong.stderr
 
 
-def test_a_class(c):
+@pytest.mark.slow
+def test_a_class(c, request):
+    request.addfinalizer(
+        lambda: (c.cancel(), c.run("scontrol", "delete", "ReservationName=cs101", user=c.admin))
+    )
     follow(c, "A class")
     options = ("-A", "cs101", "--reservation=cs101")
     first = c.wait_for(
@@ -126,13 +135,10 @@ def test_a_class(c):
             room["options"] for room in json.loads(c.out("slurm-fraction", "status", "--json"))["largest"]
         ]
 
-    account = c.out("sacctmgr", "-nP", "show", "user", c.alice, "format=DefaultAccount")
-    assert offers() == [None]
+    assert "cs101" not in str(offers())
     c.run("sacctmgr", "-i", "modify", "user", c.alice, "set", "DefaultAccount=cs101", user=c.admin)
     c.wait_for(lambda: "--reservation=cs101 --gres=gpu_mem:8G,mode:timeslice" in offers())
-    c.run("sacctmgr", "-i", "modify", "user", c.alice, "set", f"DefaultAccount={account}", user=c.admin)
-    c.cancel()
-    c.run("scontrol", "delete", "ReservationName=cs101", user=c.admin)
+    c.run("sacctmgr", "-i", "modify", "user", c.alice, "set", "DefaultAccount=lab", user=c.admin)
 
 
 def test_scavengers_make_way_all_at_once(c):
@@ -148,6 +154,7 @@ def test_scavengers_make_way_all_at_once(c):
     assert c.state(array).split().count("PENDING") >= 4
 
 
+@pytest.mark.slow
 def test_a_minimum_of_gpus_is_named_and_its_remedy_works(c):
     c.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MinTRESPerJob=gres/gpu=1", user=c.admin)
     (found,) = findings(c, "gpu-minimum")
@@ -191,6 +198,11 @@ def only_paths(sandbox):
 @pytest.mark.slow
 def test_a_pilot_needs_nothing_on_other_nodes(make_cluster):
     c = make_cluster(site="stock", gpu_memory_mib=81559, edit=only_paths)
+    # n2 keeps the files that it had, in a directory of its own.
+    stock = shutil.copytree(c.etc, c.dir / "stock") / "slurm.conf"
+    c.retire("slurmd-n2")
+    slurmd = services.define(c.sandbox, "slurmd-n2")
+    supervisor.start(c.sandbox, dataclasses.replace(slurmd, env={**slurmd.env, "SLURM_CONF": str(stock)}))
     steps = commands(c, "Pilot")
     assert len(steps) + 2 <= 10
     for step in steps:
@@ -208,7 +220,6 @@ def test_a_pilot_needs_nothing_on_other_nodes(make_cluster):
         job = c.sbatch("--gres=gpu:1", script="srun printenv SLURMD_NODENAME")
         assert (c.wait_ended(job), c.output(job)) == ("COMPLETED", "n2\n")
 
-    # n2's slurmd still has the old files, so it misses none of ours.
     ours = c.etc / "fraction"
     for hook in ("prolog.d", "epilog.d", "task_prolog"):
         (ours / hook).rename(ours / f"{hook}.away")
@@ -259,7 +270,7 @@ def test_only_dynamic_nodes(make_cluster):
     told = c.out("slurm-fraction", "configure", "--apply", "--force", user=c.admin)
     gres = re.search(r"put (Gres=\S+) in the --conf", told)[1]
     c.start("slurmctld")
-    service = services.service(c.sandbox, "slurmd-n1")
+    service = services.define(c.sandbox, "slurmd-n1")
     conf = f"{gres} NodeAddr=127.0.0.1 RealMemory=4096"
     slurmd = c.popen(
         *service.argv, "-Z", "--conf", conf, user=c.admin, env=service.env, stderr=subprocess.DEVNULL

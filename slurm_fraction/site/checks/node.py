@@ -112,7 +112,7 @@ def agent(site: Subject, node: str) -> Iterator[Finding]:
     if reply.get("version") != __version__:
         problem = f"the agent runs version {reply.get('version')}, but {__version__} is installed"
         yield Finding("agent-version", node, problem, "systemctl restart slurm-fraction-agent", "warning")
-    elif reply.get("settings") != reload.digest(site.config):
+    elif reply.get("settings") not in (None, reload.digest(site.config)):
         yield Finding("agent-stale", node, agents.STALE, agents.STALE_REMEDY)
 
 
