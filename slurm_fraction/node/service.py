@@ -180,5 +180,6 @@ def serve(config: Config, name: str | None, config_path: Path) -> bool:
     Housekeeping(node, agent, observer).run(stop)
     for job in node.ledger.running():
         node.ledger.save(job)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Or a fresh start would swallow it.
     heartbeat.end()
     return afresh.is_set()
