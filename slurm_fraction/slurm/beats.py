@@ -12,6 +12,7 @@ from slurm_fraction.slurm.client import SlurmClient
 
 #: Seconds between an agent's beats.
 INTERVAL = 120.0
+_END = "|end-of-extra|"
 _KEY = "slurm_fraction"
 
 
@@ -39,6 +40,15 @@ def with_beat(extra: str, beat: Beat | None) -> str:
     return unfit_gpus.with_notes(extra, notes)
 
 
+def _extra(slurm: SlurmClient, node: str) -> str:
+    """scontrol would fetch every node, so it is asked only about one that is in no partition."""
+    options = ("--all", "--noheader", "--Node", f"--nodes={node}", f"--Format=Extra:0{_END}")
+    extra, listed, _ = slurm.run("sinfo", *options).partition(_END)
+    if not listed:
+        return unfit_gpus.field("Extra", slurm.run("scontrol", "show", "node", node))
+    return "" if extra == "(null)" else extra
+
+
 def publish(slurm: SlurmClient, node: str, beat: Beat | None) -> None:
-    extra = unfit_gpus.field("Extra", slurm.run("scontrol", "show", "node", node))
+    extra = _extra(slurm, node)
     slurm.run("scontrol", "update", f"NodeName={node}", f"Extra={with_beat(extra, beat)}")

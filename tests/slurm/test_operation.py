@@ -171,12 +171,23 @@ def test_the_controller_sees_every_node(make_cluster):
 
     c.wait_for(lambda: c.out("scontrol", "show", "node").count("slurm_fraction") == 4)
     beat = beats.beat_in(c.out("scontrol", "show", "node", "n2"))
-    extra("n1", '{"rack": 4}')
+    own = json.dumps({"rack": 4, "note": "long " * 40})
+    extra("n1", own)
+    # Each agent's first survey fetches the table once.
+    c.wait_for(lambda: all("trial client ran" in c.log(f"agent-{node}") for node in c.nodes))
+    c.run("srun", "-N4", "--gres=gpu_mem:5G", "true")
+
+    def tables():
+        return re.findall(r"REQUEST_NODE_INFO .*count:\d+", c.out("sdiag", user=c.admin))
+
+    before = tables()
     c.stop("agent-n1")
-    assert 'Extra={"rack": 4}' in c.out("scontrol", "show", "node", "n1")
+    assert tables() == before != []
+    assert f"Extra={own}\n" in c.out("scontrol", "show", "node", "n1") + "\n"
     c.stop("agent-n2", signal.SIGKILL)
     extra("n2", beats.with_beat("", beat._replace(time=int(time.time() - SILENCE))))
     c.stop("agent-n4")
+    c.stop("slurmd-n4")
     c.run("scontrol", "update", "NodeName=n4", "State=DOWN", "Reason=off", user=c.admin)
     c.driver.set_exclusive("n3", 0)
     change(c, enforcement="hard", shard_size="512M")

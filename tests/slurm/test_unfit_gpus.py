@@ -13,7 +13,9 @@ def test_fractions_go_round_an_unfit_gpu_until_it_recovers(watched_cluster):
 
     def node():
         text = c.out("scontrol", "show", "node", "n1")
-        return int(re.search(r"Weight=(\d+)", text)[1]), text.partition("Comment=")[2].partition("\n")[0].strip()
+        return int(re.search(r"Weight=(\d+)", text)[1]), text.partition("Comment=")[2].partition("\n")[
+            0
+        ].strip()
 
     def excluded(job):
         return c.out("squeue", "--noheader", f"--jobs={job}", "--format=%x")
