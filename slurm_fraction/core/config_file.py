@@ -275,6 +275,8 @@ _TOP: _Keys = {
     "metrics_listen": ("metrics_listen", _listen),
     "observe_whole_gpus": ("observe_whole_gpus", Value.flag),
     "idle": ("idle", _idle),
+    "metrics_labels": ("metrics_labels", lambda v: tuple(i.choice(["user", "account"]) for i in v.items())),
+    "node_heartbeat": ("node_heartbeat", Value.flag),
     "mps": ("mps", _mps),
     "planner": ("planner", _planner),
     "paths": ("paths", _paths),

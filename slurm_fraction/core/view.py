@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class FractionView:
     share: float
     #: The SM use of all other jobs on the GPU together.
     neighbours_sm_pct: int | None = None
+    #: Further labels for the metrics.
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,4 @@ class NodeView:
     evictions_total: int | None = None
     mps_restarts_total: int | None = None
     spool_depth: int | None = None
+    refusals_total: int | None = None

@@ -48,7 +48,9 @@ def compare(c, options, script):
     ]
     for job in jobs:
         assert c.wait_ended(job) == "COMPLETED", c.output(job)
-    whole, fraction = (sorted(re.findall(r"(?m)^(?!srun: .*[Ss]tep.* creat).+", c.output(job))) for job in jobs)
+    whole, fraction = (
+        sorted(re.findall(r"(?m)^(?!srun: .*[Ss]tep.* creat).+", c.output(job))) for job in jobs
+    )
     assert fraction == whole != []
     assert held(c, jobs[1]) == held(c, jobs[0])
     assert "shard" in c.squeue(jobs[1], "tres-alloc")
