@@ -4,9 +4,9 @@ BIN := $(VENV)/bin
 export VENV
 
 SHELL_SCRIPTS = $(shell grep -rlE '^\#! ?/(usr/)?bin/(env )?(ba)?sh' --exclude='*.py' --exclude='*.j2' \
-	.ci epilog.d etc prolog.d scripts gpu_kit/run)
+	.ci epilog.d etc packaging prolog.d scripts gpu_kit/run)
 
-.PHONY: demo setup lint test test-matrix bench gpu-kit docs
+.PHONY: demo setup lint test test-matrix bench gpu-kit packages docs
 
 demo: setup
 	@PATH="$(abspath $(BIN)):$$PATH" scripts/demo
@@ -32,6 +32,9 @@ docs: setup
 
 gpu-kit: setup
 	scripts/build-gpu-kit
+
+packages:
+	scripts/build-packages
 
 bench: setup
 	@status=0; for benchmark in benchmarks/[!_]*.py; do \

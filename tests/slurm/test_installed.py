@@ -15,7 +15,7 @@ from support.leftovers import processes_naming
 from support.users import ordinary_users
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-SOURCES = ("README.md", "epilog.d", "etc", "prolog.d", "pyproject.toml", "slurm_fraction")
+SOURCES = ("LICENSE", "README.md", "epilog.d", "etc", "prolog.d", "pyproject.toml", "slurm_fraction")
 
 pytestmark = pytest.mark.timeout(900)
 
