@@ -59,8 +59,9 @@ def test_every_query_has_an_answer(make_cluster):
             with direct.open(f"http://{server}/api/v1/query?{query}") as answer:
                 return json.load(answer)["data"]["result"]
         except OSError as error:
-            assert getattr(error, "code", 503) == 503, expression
-            return []
+            if getattr(error, "code", 503) != 503:
+                raise
+            return []  # It is still starting.
 
     def value(title, legend=None):
         [sample] = ask(QUERIES[title, legend])

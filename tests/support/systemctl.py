@@ -2,7 +2,8 @@
 
 Usage: systemctl.py SANDBOX HOST ARGUMENT...
 
-The daemons are the real ones, and ours run their unit's own ExecStart. DIR/HOST/enter starts a command on the host.
+The daemons are the real ones, and ours run their unit's own ExecStart.
+SANDBOX/HOST/enter starts a command on the host.
 """
 
 import dataclasses

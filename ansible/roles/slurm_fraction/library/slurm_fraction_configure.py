@@ -117,6 +117,7 @@ def main() -> None:
         notes=outcome["notes"],
         ours=ours,
         theirs=theirs,
+        settings=packed(conf_dir / "fraction.yaml") or {},
         digests={"slurm": digest(read_at_start), "services": digest([read_at_start, settings])},
     )
 

@@ -64,6 +64,7 @@ def main() -> None:
             "state": {"choices": ["present", "absent"], "default": "present"},
             "ours": {"type": "dict"},
             "theirs": {"type": "dict"},
+            "settings": {"type": "dict"},
         },
         required_if=[("state", "present", ("ours", "theirs"))],
     )
@@ -86,6 +87,10 @@ def main() -> None:
             module.backup_local(name)
         if place(module, path, file, keep_mode=True):
             changed.append(path)
+    # A host needs no fraction.yaml of its own, but `check` would trust an old one.
+    own, settings = directory.with_suffix(".yaml"), module.params["settings"]
+    if settings and own.exists() and place(module, own, settings, keep_mode=True):
+        changed.append(own)
     obsolete = [path for path in directory.rglob("*") if path.is_file() and path not in ours]
     changed += [path for path in obsolete if place(module, path, None, keep_mode=False)]
     module.exit_json(changed=bool(changed), files=list(map(str, changed)))
