@@ -1,4 +1,4 @@
-"""Draws docs/report.png, the README's picture: `report --html` for two months of made-up jobs, in Chromium."""
+"""Draws the README's picture, docs/report.png: `report --html` for made-up jobs, in Chromium."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ def rows() -> Iterator[str]:
         peak, sm = int(mib * chance.uniform(0.3, 0.9)), chance.randint(2, 45)
         record = Record("timeslice", "hard", 1, mib, mib, peak, peak * 3 // 4, sm, "ok").plus(gpu_mib=GPU_MIB)
         account = chance.choice(("vision", "vision", "language", "biology", "teaching"))
-        times = "|".join(at.isoformat() for at in (start, start, end))
+        submit = start - timedelta(seconds=int(chance.expovariate(1 / 200)))
+        times = "|".join(at.isoformat() for at in (submit, start, end))
         yield f"{job}|train|{account}|{account}|COMPLETED|{times}|{record}"
 
 
@@ -47,7 +48,7 @@ def main() -> None:
             "-S2026-05-01",
             "-E2026-06-01",
             "--price=2.5",
-            "--currency=EUR",
+            "--currency=$",
             "--capacity=12",
             "--title=example",
         ]
@@ -61,7 +62,7 @@ def main() -> None:
             "--disable-background-networking",
         ]
         subprocess.run(
-            [*browser, "--window-size=1100,720", f"--screenshot={picture}", page.as_uri()], check=True
+            [*browser, "--window-size=1100,600", f"--screenshot={picture}", page.as_uri()], check=True
         )
 
 

@@ -12,8 +12,6 @@ import pytest
 import yaml
 from support.holding import seen_holding
 
-from slurm_fraction.usage import metrics
-
 CHECKOUT = Path(__file__).parents[2]
 ALERTS = CHECKOUT / "etc/monitoring/alerts.yml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
@@ -35,10 +33,6 @@ def test_each_alert_fires_when_it_should_and_only_then():
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return f"127.0.0.1:{free.getsockname()[1]}"
-
-
-def is_exported(expression):
-    return "refusals" not in expression or "refusals" in Path(metrics.__file__).read_text()
 
 
 @pytest.mark.slow
@@ -71,12 +65,11 @@ def test_every_query_has_an_answer(make_cluster):
         held = c.sbatch("--gres=gpu_mem:20G", script=seen_holding(5, "--busy") + "wait")
         c.wait_output(held, "seen")
         for (title, legend), expression in QUERIES.items():
-            if is_exported(expression):
-                samples = c.wait_for(lambda expression=expression: ask(expression), f"{title}: {expression}")
-                assert set(re.findall(r"{{(\w+)}}", legend or "")) <= samples[0]["metric"].keys()
-                assert "$node" not in expression or not ask(expression, node="another")
+            samples = c.wait_for(lambda expression=expression: ask(expression), f"{title}: {expression}")
+            assert set(re.findall(r"{{(\w+)}}", legend or "")) <= samples[0]["metric"].keys()
+            assert "$node" not in expression or not ask(expression, node="another")
         for rule in RULES:
-            for name in filter(is_exported, re.findall(r"slurm_fraction_\w+", rule["expr"])):
+            for name in re.findall(r"slurm_fraction_\w+", rule["expr"]):
                 assert set(re.findall(r"\$labels\.(\w+)", str(rule))) <= ask(name)[0]["metric"].keys()
         variable = DASHBOARD["templating"]["list"][1]["query"]
         name, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable).groups()
