@@ -6,8 +6,13 @@ import shutil
 import pytest
 from support.lua import INTERPRETERS, SM, Site, gpus, node
 
+# The versions between the oldest and the newest are left to the matrix.
+VERSIONS = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name in INTERPRETERS[1:-1])) for name in INTERPRETERS
+]
 
-@pytest.fixture(scope="module", params=INTERPRETERS)
+
+@pytest.fixture(scope="module", params=VERSIONS)
 def make_site(request, tmp_path_factory):
     """A factory of sites. Each test that uses it runs under every Lua version."""
     if not shutil.which(request.param):
