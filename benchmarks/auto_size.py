@@ -43,13 +43,11 @@ for line in io.lines(directory .. "/peaks") do
     local user = id + 1
     for peak in line:gmatch("%d+") do
         id = id + 1
-        local job = {tres_per_node = "gres:gpu_mem:auto", bitflags = 0, user_id = user, job_id = id}
+        local job = {tres_per_node = "gres:gpu_mem:auto", bitflags = 0, user_id = user}
         assert(plugin.submit(job, partitions, user) == 0)
         local size = job.tres_per_socket:match("req_mib/(%d+)")
         local fits = tonumber(peak) <= tonumber(size)
-        job.job_state = fits and 3 or 5
-        slurm.jobs = {[tostring(id)] = job}
-        local told = ("sf1_ended_%d_%s_%s"):format(id, fits and "peak_" .. peak or "oom_0", size)
+        local told = ("sf1_ended_%d_%d_%s"):format(user, id, fits and "done_" .. peak or "oom_" .. size)
         plugin.submit({comment = told}, partitions, 0)
         print(size)
     end

@@ -54,9 +54,8 @@ local function submit(list)
 end
 -- The history is full, and the job's name is the last in it.
 for run = 1, gres:find("auto") and 1600 or 0 do
-    local ended = {user_id = 1000, name = "sweep-" .. math.ceil(run / 16), job_id = run, job_state = 3}
-    slurm.jobs = {[tostring(run)] = ended}
-    plugin.submit({comment = "sf1_ended_" .. run .. "_peak_9000_20480"}, partitions, 0)
+    local name = "sweep-" .. math.ceil(run / 16)
+    plugin.submit({name = name, comment = "sf1_ended_1000_" .. run .. "_done_9000"}, partitions, 0)
 end
 submit(nil)
 collectgarbage()

@@ -11,9 +11,8 @@ local sizing = use("sizing")
 local history = {}
 
 local MOST_NAMES = 100
-local COMPLETED, CANCELLED, FAILED, TIMEOUT = 3, 4, 5, 6
--- Notebooks and servers end by being cancelled. A job that is cancelled sooner was probably a mistake.
-local SERVED_SECONDS = 600
+-- slurmdbd cuts longer names short.
+local NAME_BYTES = 200
 local WHY = {
     done = "your recent runs of this name used up to %s",
     oom = "your last run of this name ran out of memory in %s",
@@ -28,7 +27,7 @@ end
 
 local function key_of(job)
     local name, hash = job.name or "", 0.0
-    for index = 1, #name do
+    for index = 1, math.min(#name, NAME_BYTES) do
         hash = (hash * 257 + name:byte(index)) % 17592186044399
     end
     return string.format("%.0f", hash)
@@ -58,28 +57,14 @@ function history.shards(job, least, largest)
     return shards, refusal.message("%s:auto is %s: ", settings.memory_name, sizes.format_shards(shards)) .. why
 end
 
--- The agent knows the memory, and Slurm how the job ended.
-local function run_of(job, evidence, mib, limit)
-    local state, outcome = job.job_state % 256, "partial"
-    local served = state == CANCELLED and (job.end_time or 0) - (job.start_time or 0) >= SERVED_SECONDS
-    if evidence == "oom" or (state == FAILED and mib >= 0.9 * limit) then
-        outcome, mib = "oom", math.max(mib, limit)
-    elseif state == FAILED then
-        outcome = "failed"
-    elseif evidence == "peak" and (served or state == COMPLETED or state == TIMEOUT) then
-        outcome = "done"
+-- Adds a run that has ended. The trial submission has its name, and the rest in its comment, as node/history.py
+-- sends it. Returns the reply.
+function history.learn(trial)
+    local uid, job_id, ending, used = trial.comment:match("^sf1_ended_(%d+)_(%d+)_(%a+)_(%d+)$")
+    if not WHY[ending] then
+        refusal.raise("this is no run's end")
     end
-    local id = (job.array_job_id or 0) > 0 and job.array_job_id or job.job_id
-    return {id = string.format("%.0f", id), mib = mib, outcome = outcome}
-end
-
--- Adds a run that has ended. `told` is the agent's word, as node/history.py sends it. Returns the reply.
-function history.learn(told)
-    local job_id, evidence, used, limit = told:match("^sf1_ended_(%d+)_(%a+)_(%d+)_(%d+)$")
-    local job = job_id and slurm.jobs[job_id]
-    if not job or job.job_id ~= tonumber(job_id) then
-        refusal.raise("slurmctld does not know that job")
-    end
+    local job = {user_id = tonumber(uid), name = trial.name}
     local key, runs, others = key_of(job), {}, {}
     for name, rest in read(job):gmatch("\n(%d+) ([^\n]*)") do
         if name == key then
@@ -90,7 +75,7 @@ function history.learn(told)
             others[#others + 1] = "\n" .. name .. " " .. rest
         end
     end
-    sizing.add(runs, run_of(job, evidence, tonumber(used), tonumber(limit)))
+    sizing.add(runs, {id = job_id, mib = tonumber(used), outcome = ending})
     local words = {string.format("\n%s %.0f %.0f %s", key, sizing.next(runs))}
     for _, run in ipairs(runs) do
         words[#words + 1] = string.format("%s:%.0f:%s", run.id, run.mib, run.outcome)

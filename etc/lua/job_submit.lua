@@ -55,7 +55,7 @@ return function(directory, rules)
     function plugin.submit(job, part_list, uid)
         -- Slurm shows us no update of a job that has ended, so a node's agent tells of one by a trial submission.
         if (job.comment or ""):find("^sf1_ended_") and use("is_admin")(uid) then
-            guard.run(function() return use("history").learn(job.comment) end, false, slurm.log_user, slurm.log_user)
+            guard.run(function() return use("history").learn(job) end, false, slurm.log_user, slurm.log_user)
             return slurm.ERROR
         end
         local function work()

@@ -23,7 +23,6 @@ from slurm_fraction.node.context import Node
 from slurm_fraction.node.enforcer import Enforcer
 from slurm_fraction.node.entry import LedgerEntry, Phase
 from slurm_fraction.node.exclusions import Exclusions
-from slurm_fraction.node.history import History
 from slurm_fraction.node.jobdir import ENV, REFUSED, RELEASED
 from slurm_fraction.node.offer import Offer
 from slurm_fraction.node.refusal import block_launch, reject_job
@@ -58,7 +57,7 @@ class Holds(Enum):
 
 class Agent:
     def __init__(self, node: Node, report: Callable[[Part], None]) -> None:
-        self._node, self._spool, self._history = node, report, History(node)
+        self._node, self._report = node, report
         #: CPU-only jobs, cached so that we ask slurmctld about each once.
         self.jobs_without_shards: set[int] = set()
         #: Slurm's indices of the idle GPUs on which a trial client may be running.
@@ -77,10 +76,6 @@ class Agent:
             node.background.start(
                 f"job {job_id}: find it", functools.partial(self._whole_usage.resume, job_id)
             )
-
-    def _report(self, part: Part) -> None:
-        self._spool(part)
-        self._history.tell(part)
 
     def _take_over(self, job: LedgerEntry) -> None:
         """Nobody has sampled it since the last agent ended, and a reboot has ended it."""

@@ -26,11 +26,13 @@ from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.fifos import FifoServer
 from slurm_fraction.node.heartbeat import Heartbeat
+from slurm_fraction.node.history import History
 from slurm_fraction.node.housekeeping import Housekeeping
 from slurm_fraction.node.jobdir import UNLISTED
 from slurm_fraction.node.observer import Observer
 from slurm_fraction.node.server import Caller, Server, is_privileged
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.jobs import Controller
 from slurm_fraction.slurm.node import local_node_name
 
 log = logging.getLogger(__name__)
@@ -137,7 +139,9 @@ def serve(config: Config, name: str | None, config_path: Path) -> bool:
     _be_the_only_agent(paths.run_dir)
 
     spool = Spool(paths.state_dir)
-    publisher = Publisher(spool, client, config.record_field)
+    history = History(Controller(client))
+    history.start()
+    publisher = Publisher(spool, client, config.record_field, history.add)
 
     def report(part: Part) -> None:
         try:

@@ -80,7 +80,9 @@ def test_the_controller_reaches_the_job_and_no_deeper(c):
 
 
 @pytest.mark.parametrize("backend", ["misc", "dmem"])
-@pytest.mark.parametrize("pinned", [True, False], ids=["as shipped", "without the clean-up"])
+@pytest.mark.parametrize(
+    "pinned", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["as shipped", "without the clean-up"]
+)
 def test_no_limit_or_reservation_outlives_its_job(make_cluster, backend, pinned):
     c = make_cluster(nodes=1, gpus=1, backend=backend)
     for _ in range(3):

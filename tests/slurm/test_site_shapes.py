@@ -29,7 +29,9 @@ def reshape(sandbox, shape):
         configure.install(sandbox.etc / "fraction.yaml", sandbox.slurm_conf, apply=True, force=True)
 
 
-@pytest.mark.parametrize("name", sites.SHAPES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (at % 2)) for at, name in enumerate(sites.SHAPES)]
+)
 def test_slurm_accepts_the_site_and_runs_a_fraction(name, make_cluster):
     shape = sites.SHAPES[name]
     if host.slurm_release() < shape.release:

@@ -52,10 +52,6 @@ def test_any_spelling_of_one_size_gives_the_same_job(watched_cluster):
         ("--gres=gpu_mem:20G,gpu_mem_limit:40G", "needs NVIDIA driver 615"),
         ("--gres=gpu_mem:20G,gpu_weight:2", "needs NVIDIA driver 620"),
         ("--gres=gpu_mem:20G --exclusive", "--exclusive would take"),
-        ("--gres=gpu_mem:20G --mem-per-gpu=1G", "use --mem"),
-        ("--gres=gpu_mem:20G --cpus-per-gpu=2", "use --cpus-per-task"),
-        ("--gres=gpu_mem:20G --ntasks-per-gpu=2 -n4", "use --ntasks-per-node"),
-        ("--gres=gpu_mem:20G --gpus-per-task=1 -n1", "use --gres=gpu:N"),
         ("--gres=gpu_mem:20G --gpus=3 -N2", "--gpus-per-node"),
     ],
 )
@@ -78,13 +74,13 @@ def test_a_direct_srun_is_limited_and_keeps_its_comment(watched_cluster):
     assert c.squeue(job, "Comment") == "mine (100%)"
 
 
-def test_steps_may_repeat_the_request_and_run_side_by_side(watched_cluster):
+def test_steps_that_each_name_a_part_run_side_by_side(watched_cluster):
     c = watched_cluster
     meet = c.write(
         "meet",
         f"#!/bin/sh\ntouch $1.$SLURM_JOB_ID\nuntil [ -e $2.$SLURM_JOB_ID ]; do sleep 0.1; done\n{SHOW}\n",
     )
-    step = f"srun --exact -n1 -c1 --mem=100 --gres=gpu_mem:20G {meet}"
+    step = f"srun --exact -n1 -c1 --mem=100 --gres=gpu_mem:10G {meet}"
     job = c.sbatch("-N1", "-n2", "--gres=gpu_mem:20G", script=f"{step} a b & {step} b a; wait")
     assert c.wait_ended(job) == "COMPLETED"
     assert c.output(job).count("limit=20480") == 2

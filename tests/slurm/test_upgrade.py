@@ -31,7 +31,9 @@ def installed(public_tmp):
     return public_tmp / "venv/bin/python", site / "slurm_fraction"
 
 
-@pytest.mark.parametrize(("driver", "level"), [(570, "watched"), (615, "hard")])
+@pytest.mark.parametrize(
+    ("driver", "level"), [(570, "watched"), pytest.param(615, "hard", marks=pytest.mark.slow)]
+)
 def test_a_running_job_keeps_its_limit_and_gets_its_record(make_cluster, installed, driver, level):
     python, package = installed
     c = make_cluster(nodes=1, driver=driver, site="stock")

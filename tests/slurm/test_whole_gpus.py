@@ -30,7 +30,7 @@ def needs_the_bug(c):
         pytest.skip("this Slurm does not mix them")
 
 
-@pytest.mark.parametrize("agent", ["running", "dead"])
+@pytest.mark.parametrize("agent", ["running", pytest.param("dead", marks=pytest.mark.slow)])
 def test_a_whole_gpu_job_never_starts_on_top_of_a_fraction(c, agent):
     leaving, staying = (Console(c, "--gres=gpu_mem:30G") for _ in range(2))
     if agent == "dead":

@@ -91,8 +91,6 @@ class Site:
             self.partitions.setdefault(name, {"max_share": 1})["nodes"] = members
         #: The site's own rules, as the text of a Lua table.
         self.rules = None
-        #: The jobs that slurmctld knows, by id.
-        self.jobs = {}
         apart = config.get("mix_whole_gpus") is False
         inventory = Inventory(
             tuple(nodes), sharing, release, foreign, ("nvme", "nvram"), apart, {}, str(directory)
@@ -121,7 +119,7 @@ class Site:
 
     def _call(self, case, env=None):
         case = {**case, "partitions": self.partitions, "has_sharing_flag": self.release >= (23, 11)}
-        case["rules"], case["jobs"] = self.rules, self.jobs
+        case["rules"] = self.rules
         done = subprocess.run(
             [self.interpreter, _HOST, self.directory],
             input="return " + lua_settings.literal(case),

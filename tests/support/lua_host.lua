@@ -14,7 +14,6 @@ rawset(_G, "slurm", {
     SUCCESS = 0, ERROR = -1, ESLURM_ACCESS_DENIED = 2002,
     GRES_ONE_TASK_PER_SHARING = case.has_sharing_flag and 2 ^ 38 or nil,
     GRES_MULT_TASKS_PER_SHARING = case.has_sharing_flag and 2 ^ 39 or nil,
-    jobs = case.jobs,
     log_user = logger(messages),
     log_info = logger(messages),
     log_error = logger(case.call == "pre_submit" and messages or log),

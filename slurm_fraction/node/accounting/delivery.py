@@ -50,7 +50,8 @@ class Delivery:
         self._nodes = len(nodes_of(part))
         #: When the part arrived, its run's end first showed, or the record last gained a node.
         self._progress = now
-        self._ended = False
+        #: The run's last row, once sacct has shown its end.
+        self.ended: JobRow | None = None
         #: Whether another node may write the same row, so that a write must be read back at once.
         self._contested = self._nodes > 1
         #: Since when sacct, or sacctmgr's reply, has shown the finished record.
@@ -81,6 +82,7 @@ class Delivery:
         since = job[job.index(run[-1]) :]
         records = [fields.trusted_records(row.comments) for row in since]
         record, is_included = self._merge(chain.from_iterable(records), now)
+        self.ended = run[-1]
         if len(run) > 1:
             record = record.plus(resized=",".join(str(row.nodes) for row in run))
         # Before Slurm 26.05 sacctmgr reaches only a job's newest row, which then carries earlier runs too.
@@ -119,7 +121,7 @@ class Delivery:
     def postpone(self, now: float) -> None:
         """Pause for longer the longer nothing has happened, and at random, so that writers part company."""
         idle, missing = now - self._progress, self._nodes - len(self._known.nodes)
-        if self._gathers and self._ended and missing and idle < 2 * SHORTEST_PAUSE:
+        if self._gathers and self.ended and missing and idle < 2 * SHORTEST_PAUSE:
             self.due = now
             return
         pause = min(max(SHORTEST_PAUSE, idle / 4), LONGEST_PAUSE)
@@ -133,8 +135,8 @@ class Delivery:
                 self._known = shown.merged(self._known)
                 is_included |= shown.covers(self._known if self._gathers else self._own)
                 overdue |= record.end is not None
-        if not self._ended or len(self._known.nodes) > before:
-            self._ended, self._progress = True, now
+        if not self.ended or len(self._known.nodes) > before:
+            self._progress = now
         overdue |= now - self._progress > LOST_AFTER
         return self._known.record(self.part, overdue=overdue), is_included
 

@@ -6,13 +6,15 @@ import logging
 import random
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from slurm_fraction.core.config import RecordField
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.node.accounting.delivery import Delivery, Write
+from slurm_fraction.node.accounting.part import Part
 from slurm_fraction.node.accounting.spool import Spool
-from slurm_fraction.slurm.accounting import Accounting
+from slurm_fraction.slurm.accounting import Accounting, JobRow
 from slurm_fraction.slurm.client import SlurmClient
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,14 @@ _LONGEST_RETRY = 15.0
 class Publisher:
     """Does nothing, and calls no command, while the spool is empty."""
 
-    def __init__(self, spool: Spool, slurm: SlurmClient, field: RecordField) -> None:
+    def __init__(
+        self,
+        spool: Spool,
+        slurm: SlurmClient,
+        field: RecordField,
+        on_end: Callable[[Part, JobRow], None] | None = None,
+    ) -> None:
+        self._on_end = on_end
         self._spool = spool
         self._db = Accounting(slurm)
         self._field = field
@@ -87,7 +96,9 @@ class Publisher:
         writes: dict[Delivery, Write] = {}
         for delivery in due:
             try:
-                write = delivery.step(rows, now)
+                had_ended, write = delivery.ended, delivery.step(rows, now)
+                if delivery.ended and not had_ended and self._on_end:
+                    self._on_end(delivery.part, delivery.ended)
             except Exception:
                 log.exception("job %s: cannot work out its record", delivery.part.run.address)
                 delivery.postpone(now)

@@ -1,14 +1,17 @@
 """`gpu_mem:auto`: what job_submit learns from the agents, and what it makes of that."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 from support.lua import IN_20G_JOB, OWNER, gpus, node, request_of
+from support.parts import part
 
 from slurm_fraction.core.config import Idle
 from slurm_fraction.core.record import record_in, request_in
+from slurm_fraction.node.history import outcome
 
-COMPLETED, CANCELLED, FAILED = 3, 4, 5
+COMPLETED, CANCELLED, FAILED = "COMPLETED", "CANCELLED by 1", "FAILED"
 HALF = 155 * 256
 IDS = itertools.count(1)
 
@@ -18,10 +21,15 @@ def site(make_site):
     return make_site([node("n1", gpus(2))])
 
 
-def ran(site, told, state=COMPLETED, uid=0, **job):
-    job = {"user_id": OWNER, "name": "train", "job_id": next(IDS), "job_state": state, **job}
-    site.jobs = {str(job["job_id"]): job}
-    return site.submit(uid=uid, comment=f"sf1_ended_{job['job_id']}_{told}")
+def ran(site, told, state="COMPLETED", uid=0, job_id=None):
+    """`told` is what the agent knows: `peak`, `least` or `oom`, the MiB used, and the limit."""
+    evidence, mib, limit = told.split("_")
+    used = {"peak_mib": int(mib)} if evidence == "peak" else {"peak_mib": None, "seen_mib": int(mib)}
+    run = part(limit_mib=int(limit), oom=evidence == "oom", **used)
+    ending, mib = outcome(run, SimpleNamespace(state=state, end=run.run.start_time + 5))
+    return site.submit(
+        uid=uid, name="train", comment=f"sf1_ended_{OWNER}_{job_id or next(IDS)}_{ending}_{mib}"
+    )
 
 
 def size(site, gres="gpu_mem:auto", **job):
@@ -66,7 +74,7 @@ def test_what_each_ending_teaches(site, runs, expected):
 
 def test_an_array_does_not_push_out_its_largest_task(site):
     for mib in [10000] + [2000] * 17:
-        ran(site, f"peak_{mib}_39680", array_job_id=7)
+        ran(site, f"peak_{mib}_39680", job_id=7)
     assert size(site) == 12288
 
 
