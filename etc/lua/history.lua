@@ -11,7 +11,7 @@ local sizing = use("sizing")
 local history = {}
 
 local MOST_NAMES = 100
--- slurmdbd cuts longer names short.
+-- Reading more of a name would slow submission.
 local NAME_BYTES = 200
 local WHY = {
     done = "your recent runs of this name used up to %s",

@@ -174,6 +174,7 @@ class LedgerEntry:
     starved: bool = False
     #: The kernel's `PidCounter` at its admission.
     pid_counter: Sequence[int] = ()
+    name: str = ""
     partition: str = ""
     qos: str = ""
     #: The longest time without GPU work, once that has passed the idle guard's `warn_after`.
@@ -229,6 +230,8 @@ class LedgerEntry:
             oom=self.oom,
             starved=self.starved,
             idle_s=self.idle_s,
+            uid=self.uid,
+            job_name=self.name,
             series=fullest.series.keys(largest.limit_mib),
         )
 

@@ -39,7 +39,7 @@ class History(threading.Thread):
         self._slurm = slurm
         self._ended: queue.SimpleQueue[tuple[Part, JobRow]] = queue.SimpleQueue()
         #: The most that was told of each job or array, by outcome. Only an array's largest task counts.
-        self._told: dict[tuple[str, str, str], int] = {}
+        self._told: dict[tuple[str, str], int] = {}
 
     def add(self, part: Part, row: JobRow) -> None:
         self._ended.put((part, row))
@@ -55,9 +55,9 @@ class History(threading.Thread):
     def _tell(self, part: Part, row: JobRow) -> None:
         (ending, mib), (array, is_task, _) = outcome(part, row), part.run.address.partition("_")
         job_id = array if is_task else str(part.run.job_id)
-        if self._told.get((job_id, row.name, ending), -1) < mib:
-            word = f"sf1_ended_{row.uid}_{job_id}_{ending}_{mib}"
-            self._slurm.tell_job_submit(row.name, word, "the run is noted")
-            self._told[job_id, row.name, ending] = mib
+        if part.uid is not None and self._told.get((job_id, ending), -1) < mib:
+            word = f"sf1_ended_{part.uid}_{job_id}_{ending}_{mib}"
+            self._slurm.tell_job_submit(part.job_name, word, "the run is noted")
+            self._told[job_id, ending] = mib
             if len(self._told) > _ARRAYS_KEPT:
                 del self._told[next(iter(self._told))]

@@ -74,7 +74,8 @@ class Offer:
         run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
         job = LedgerEntry(run, found.uid, request, level, layout, shares, self.boot_id, time.time())
         job.gid, job.output = found.gid, list(found.output) if nodes[0] == node.name else []
-        job.partition, job.qos, job.pid_counter = found.partition, found.qos, list(PidCounter.now())
+        job.name, job.partition, job.qos = found.name, found.partition, found.qos
+        job.pid_counter = list(PidCounter.now())
         return job
 
     def _apply_trial(self, share: Share, level: Level, layout: Layout) -> None:

@@ -93,5 +93,5 @@ class WholeUsage:
         run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
         job = LedgerEntry(run, found.uid, Request(), Level.NONE, Layout.NONE, shares, "", start)
         job.gid, job.output = found.gid, list(found.output) if nodes[0] == node.name else []
-        job.oom = output.tells_of_refusal(job)
+        job.name, job.oom = found.name, output.tells_of_refusal(job)
         self._report(job.part(node.name))

@@ -40,7 +40,6 @@ class JobRow:
     comments: Mapping[str, str]
     #: Names this row alone. None on releases whose sacctmgr reaches only a job's newest row.
     sluid: str | None = None
-    name: str = ""
 
 
 class Accounting:
@@ -56,7 +55,6 @@ class Accounting:
     def rows(self, addresses: Collection[str]) -> list[JobRow]:
         """Every row that one of the addresses has ever named, oldest first."""
         fields = ["JobIDRaw", "JobID", "UID", "State", "Submit", "Start", "End", "NNodes", *COMMENT_FIELDS]
-        fields.append("JobName")
         if self._release >= _ADDRESSES_RUNS:
             fields.append("SLUID")
         delimiter = unguessable_delimiter()
@@ -112,7 +110,4 @@ def _job_row(values: Sequence[str]) -> JobRow:
     raw_id, address, uid, state = values[:4]
     submit, start, end, nodes = (int(text) if text.isdecimal() else None for text in values[4:8])
     comments = dict(zip(COMMENT_FIELDS, values[8:11]))
-    sluid = values[12] if len(values) > 12 else None
-    return JobRow(
-        int(raw_id), address, uid, state, submit, start, end, nodes or 0, comments, sluid, values[11]
-    )
+    return JobRow(int(raw_id), address, uid, state, submit, start, end, nodes or 0, comments, *values[11:])

@@ -88,6 +88,7 @@ class SlurmJob:
     #: The files of a batch job's standard output and error. Its owner can make them anything.
     output: tuple[str, ...] = ()
     gid: int = 0
+    name: str = ""
     partition: str = ""
     qos: str = ""
 
@@ -142,6 +143,7 @@ def _job(row: Mapping[str, str]) -> SlurmJob:
         submitted_record=submitted_record(row["tres_per_socket"], row["admin_comment"]),
         output=_output_files(row) if row["batch_flag"] not in ("", "0") else (),
         gid=int(row["group_id"]),
+        name=row["name"],
         partition=row["partition"],
         qos=row["qos"],
     )

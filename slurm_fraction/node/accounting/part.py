@@ -66,3 +66,6 @@ class Part:
     idle_s: int | None = None
     #: The record's keys for its use over time, as `Series` writes them.
     series: str = ""
+    #: For gpu_mem:auto. A short job's row in sacct can lack them for a while.
+    uid: int | None = None
+    job_name: str = ""
