@@ -1,7 +1,8 @@
 -- What each user's recent job names have needed, for gpu_mem:auto.
 --
--- A user has one small file in StateSaveLocation, which only slurmctld writes and a backup controller shares. A line
--- is "NAME MIB USED OUTCOME RUN...": what sizing.next made of the runs that follow. Names are stored as numbers.
+-- A user has one small file in StateSaveLocation, which only slurmctld writes and a backup controller shares. It has
+-- a line "NAME MIB USED OUTCOME" for each name, from sizing.next, and after those a line "runs NAME RUN..." for each.
+-- Names are stored as numbers.
 local use = ...
 local refusal = use("refusal")
 local settings = use("settings")
@@ -11,6 +12,8 @@ local sizing = use("sizing")
 local history = {}
 
 local MOST_NAMES = 100
+-- Enough for the lines that a submission needs.
+local SIZES_BYTES = 4096
 -- Reading more of a name would slow submission.
 local NAME_BYTES = 200
 local WHY = {
@@ -33,9 +36,9 @@ local function key_of(job)
     return string.format("%.0f", hash)
 end
 
-local function read(job)
+local function read(job, amount)
     local file = io.open(path_of(job))
-    local text = file and file:read("*a")
+    local text = file and file:read(amount)
     if file then
         file:close()
     end
@@ -44,7 +47,7 @@ end
 
 -- The shards for a job on GPUs that take `least` to `largest` of them, and what to tell its owner.
 function history.shards(job, least, largest)
-    local text = read(job)
+    local text = read(job, SIZES_BYTES)
     local _, at = text:find("\n" .. key_of(job) .. " ", 1, true)
     local mib, used, outcome = text:match("^(%d+) (%d+) (%a+)", at and at + 1 or #text + 1)
     local shards = WHY[outcome] and sizes.in_shards({mib = tonumber(mib)}) or 0
@@ -65,24 +68,22 @@ function history.learn(trial)
         refusal.raise("this is no run's end")
     end
     local job = {user_id = tonumber(uid), name = trial.name}
-    local key, runs, others = key_of(job), {}, {}
-    for name, rest in read(job):gmatch("\n(%d+) ([^\n]*)") do
-        if name == key then
-            for id, mib, outcome in rest:gmatch("(%d+):(%d+):(%a+)") do
-                runs[#runs + 1] = WHY[outcome] and {id = id, mib = tonumber(mib), outcome = outcome} or nil
-            end
-        elseif #others < MOST_NAMES - 1 then
-            others[#others + 1] = "\n" .. name .. " " .. rest
-        end
+    local key, text, runs = key_of(job), read(job, "*a"), {}
+    for id, mib, outcome in (text:match("\nruns " .. key .. " ([^\n]*)") or ""):gmatch("(%d+):(%d+):(%a+)") do
+        runs[#runs + 1] = WHY[outcome] and {id = id, mib = tonumber(mib), outcome = outcome} or nil
     end
     sizing.add(runs, {id = job_id, mib = tonumber(used), outcome = ending})
-    local words = {string.format("\n%s %.0f %.0f %s", key, sizing.next(runs))}
+    local sized, listed = {string.format("\n%s %.0f %.0f %s", key, sizing.next(runs))}, {"\nruns " .. key}
     for _, run in ipairs(runs) do
-        words[#words + 1] = string.format("%s:%.0f:%s", run.id, run.mib, run.outcome)
+        listed[1] = string.format("%s %s:%.0f:%s", listed[1], run.id, run.mib, run.outcome)
+    end
+    for line, word, name in text:gmatch("(\n(%a*) ?(%d+) [^\n]*)") do
+        local lines = word == "" and sized or listed
+        lines[#lines + 1] = name ~= key and #lines < MOST_NAMES and line or nil
     end
     local path = path_of(job)
     local file = assert(io.open(path .. ".new", "w"))
-    local written = file:write("version 1", table.concat(words, " "), table.concat(others), "\n")
+    local written = file:write("version 1", table.concat(sized), table.concat(listed), "\n")
     assert(file:close() and written and os.rename(path .. ".new", path), "cannot write " .. path)
     return {"the run is noted"}
 end

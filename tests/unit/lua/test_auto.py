@@ -109,3 +109,9 @@ def test_a_claim_of_idle_time_is_bounded(make_site, site):
     assert request_in(request_of(guarded.submit("gpu_mem:4G,gpu_idle:4").accepted())).idle_hours == 4
     assert "from 1 to 4" in guarded.submit("gpu_mem:4G,gpu_idle:5").refusal()
     assert "no extra idle time" in site.submit("gpu_mem:4G,gpu_idle:1").refusal()
+
+
+def test_the_hundred_latest_names_are_kept(site):
+    for number in range(101):
+        site.submit(uid=0, name=f"sweep-{number}" * 9, comment=f"sf1_ended_{OWNER}_{number}_done_10000")
+    assert [size(site, name=f"sweep-{number}" * 9) for number in (0, 1, 100)] == [HALF, 12288, 12288]
