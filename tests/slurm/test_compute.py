@@ -55,6 +55,7 @@ def test_the_next_job_starts_after_a_fault_whose_victim_hangs_on(c):
     c.wait_output(faulty.job, "was faulted, and was restarted")
 
 
+@pytest.mark.slow
 def test_a_server_that_a_cancelled_job_has_wedged_is_replaced(c):
     c.driver.set_unsafe_kill("wedge")
     staying, cancelled = (Console(c, SM, "-w", "n1") for _ in range(2))

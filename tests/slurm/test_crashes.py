@@ -92,6 +92,7 @@ def jobs(request, make_cluster):
     jobs.agent.close()
 
 
+@pytest.mark.slow
 def test_any_sequence_of_crashes_converges(jobs):
     steps = st.integers(1, 30)
 

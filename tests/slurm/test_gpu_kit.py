@@ -27,6 +27,7 @@ def only(*steps):
     return [f"--only={step}" for step in steps]
 
 
+@pytest.mark.slow
 def test_the_main_job_in_both_modes_and_the_speed_jobs(tmp_path):
     summary, results = kit(tmp_path, "--simulate", *only("main_job.timeslice", "main_job.sm", "speed.sm"))
     assert (summary["simulated"], summary["passed"]) == (True, True)

@@ -84,6 +84,7 @@ def assert_every_fraction_has_its_record(c, jobs):
 @pytest.mark.parametrize(
     "count", [40, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])]
 )
+@pytest.mark.slow
 def test_random_jobs_of_both_modes_get_all_that_they_asked_for_and_no_more(make_cluster, count):
     c = make_cluster(gpus=4, sm_gpus=2)
     jobs = submit_random_jobs(c, count, random.Random(count))

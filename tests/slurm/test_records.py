@@ -198,6 +198,7 @@ def test_sm_use_under_a_shared_server_is_not_measured(hard_cluster):
     assert (record["mode"], peak_gib(record), record["sm_pct"]) == ("sm", 2, "na")
 
 
+@pytest.mark.slow
 def test_four_nodes_that_finish_at_once_give_one_whole_record_twenty_times(c):
     task = c.write("task", "#!/bin/bash\ngib=${SLURMD_NODENAME#n}\n" + seen_holding("$gib") + "wait")
     first = c.sbatch("--gres=gpu_mem:5G", "-N4", script=f"srun {task}")
@@ -214,6 +215,7 @@ def test_four_nodes_that_finish_at_once_give_one_whole_record_twenty_times(c):
         assert (record["gpus"], record["cap"], record["end"], record.get("seen")) == ("4", "hard", "ok", None)
 
 
+@pytest.mark.slow
 def test_fifty_records_outlast_slurmdbd_and_the_agent(c):
     def batch(sizes):
         # The size marks each job, and every fifth holds memory that must be in its record.

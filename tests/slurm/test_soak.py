@@ -107,7 +107,7 @@ def records(c, jobs):
     return found
 
 
-@pytest.mark.parametrize("driver", [580, 615])
+@pytest.mark.parametrize("driver", [pytest.param(580, marks=pytest.mark.slow), 615])
 @pytest.mark.parametrize(
     ("count", "gpus_per_node"),
     [(60, 2), pytest.param(2500, 8, marks=[pytest.mark.slow, pytest.mark.timeout(5400)])],
