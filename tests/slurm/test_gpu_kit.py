@@ -6,6 +6,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import pytest
 from support.cluster import PATIENCE
 from support.rig import needs_root, start_rig
 
