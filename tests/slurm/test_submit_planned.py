@@ -28,8 +28,10 @@ def test_an_owner_cannot_start_a_fraction_past_the_planner(cluster):
     job = c.sbatch("--gres=shard:h100_g1:8,mode:sm", script="true")
     for words in (["hold", job], ["release", job], ["update", f"JobId={job}", "StartTime=now"]):
         c.run("scontrol", *words)
-    for change in ("Gres=shard:h100_g1:8", "ReqNodeList=n1"):
-        assert c.run("scontrol", "update", f"JobId={job}", change, check=False).returncode
+    assert c.run("scontrol", "update", f"JobId={job}", "ReqNodeList=n1", check=False).returncode
+    # This counts as a new size, and the GPU that it names is passed over.
+    c.run("scontrol", "update", f"JobId={job}", "Gres=shard:h100_g1:12")
+    assert c.squeue(job, "tres-per-node") == "gres/shard:12"
     begin = c.out("squeue", "-hj", job, "-O", "EligibleTime:30", env={"SLURM_TIME_FORMAT": "%s"})
     assert is_held(int(begin), time.time())
     c.start("planner")
