@@ -62,6 +62,6 @@ def replace(path: Path, text: str, finish: Callable[[int], object] = _let_all_re
             file.write(encode(text))
             file.flush()
             finish(file.fileno())
-        draft.replace(path)
+        os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)

@@ -26,6 +26,9 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
+@pytest.mark.skipif(
+    sys.version_info < (3, 10), reason="the last click for Python 3.9 words its help otherwise"
+)
 def test_the_page_of_commands_is_what_they_say_of_themselves():
     generated = subprocess.check_output(
         [sys.executable, CHECKOUT / "scripts/describe_commands.py"], text=True
