@@ -59,3 +59,10 @@ def as_nobody(groups: Iterable[int] = ()) -> list[str]:
     listed = ",".join(str(group) for group in groups if group)
     identity = [f"--reuid={_NOBODY}", f"--regid={_NOBODY}", f"--groups={listed or _NOBODY}"]
     return [] if os.getuid() else ["setpriv", *identity, "--inh-caps=-all"]
+
+
+def as_user(uid: int, gid: int) -> list[str]:
+    """What to put before a command so that it has only this user's rights. Nothing if we are that user."""
+    if uid == os.getuid():
+        return []
+    return ["setpriv", f"--reuid={uid}", f"--regid={gid}", "--init-groups", "--inh-caps=-all"]

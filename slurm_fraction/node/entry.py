@@ -83,6 +83,12 @@ class Usage:
         # Nobody has looked since it was stored.
         return rebuild(cls, stored, idle_seconds=0, series=rebuild(Series, series, points=points))
 
+    def add_sm(self, at: float, seconds: float, percent: float) -> None:
+        """A mean over the `seconds` before `at`, which counts from the job's start."""
+        self.sm_seconds += seconds
+        self.sm_pct_seconds += percent * seconds
+        self.series.add_sm(at, seconds, percent)
+
     @property
     def peak_is_known(self) -> bool:
         """Whether it cannot have held clearly more than `peak_mib`. Samples alone never show a zero."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 
 from slurm_fraction.core import commands
@@ -22,8 +21,7 @@ def tells_of_refusal(job: LedgerEntry) -> bool:
     """The paths are the owner's choice, so a process with the owner's rights opens them."""
     if not job.output:
         return False
-    as_owner = ["setpriv", f"--reuid={job.uid}", f"--regid={job.gid}", "--init-groups", "--inh-caps=-all"]
-    argv = [*as_owner * (job.uid != os.getuid()), "sh", "-c", _READ_ENDS, "sh", *job.output]
+    argv = [*commands.as_user(job.uid, job.gid), "sh", "-c", _READ_ENDS, "sh", *job.output]
     try:
         ends = commands.run(argv, timeout=_TIMEOUT, env={"PATH": "/usr/bin:/bin"}, check=False).stdout
     except commands.CommandError:

@@ -198,10 +198,7 @@ class Sampler:
             # Drivers differ on whether the server or its clients get the credit. It must not count twice.
             percent = min(100.0, max(totals.get((job.id, False), 0), totals.get((job.id, True), 0)))
             seconds = min(max(0.0, now - max(since, job.admitted_at)), _SM_INTERVAL + _LONGEST_PAUSE)
-            usage = self._usage(job)
-            usage.sm_seconds += seconds
-            usage.sm_pct_seconds += percent * seconds
-            usage.series.add_sm(now - job.admitted_at, seconds, percent)
+            self._usage(job).add_sm(now - job.admitted_at, seconds, percent)
             self.sm_pct[job.id] = percent
 
     def _add_idleness(

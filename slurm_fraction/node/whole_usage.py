@@ -46,9 +46,7 @@ class _Meter:
             usage.mib_seconds += mib * seconds
         if busy is not None:
             self._sm_looked_at, percent = now, min(100.0, sum(busy.values()))
-            usage.sm_seconds += sm_seconds
-            usage.sm_pct_seconds += percent * sm_seconds
-            usage.series.add_sm(now - self._start, sm_seconds, percent)
+            usage.add_sm(now - self._start, sm_seconds, percent)
 
     def close(self) -> None:
         """NVML's accounts also have the processes that no look met."""

@@ -32,10 +32,9 @@ def may_run(job: QueuedJob) -> bool:
 def run(slurm: SlurmClient, job: QueuedJob, nodes: int, argv: Sequence[str], timeout: float) -> str:
     """What `argv` prints on so many of the job's nodes. Root becomes the job's owner for it."""
     is_owner = os.getuid() == job.uid
-    as_owner = ["setpriv", f"--reuid={job.uid}", f"--regid={job.gid}", "--init-groups", "--inh-caps=-all"]
     names = (*_PASSED_ON, *["SLURM_JWT"] * is_owner)
     env = {name: value for name, value in slurm.environment().items() if name in names}
     leader, _, component = job.address.partition("+")
     which = [f"--jobid={leader}", f"--het-group={component}"] if component else [f"--jobid={job.id}"]
     srun = [slurm.program("srun"), *which, f"--nodes={nodes}", f"--ntasks={nodes}", *_STEP]
-    return commands.run([*as_owner * (not is_owner), *srun, *argv], timeout=timeout, env=env).stdout
+    return commands.run([*commands.as_user(job.uid, job.gid), *srun, *argv], timeout=timeout, env=env).stdout
