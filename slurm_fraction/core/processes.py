@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import signal
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,6 +57,10 @@ class Process:
 
     def alive(self) -> bool:
         return self.find(self.pid) == self
+
+    def start_time(self) -> float:
+        """In Unix time."""
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + self.started / os.sysconf("SC_CLK_TCK")
 
     def real_uid(self) -> int | None:
         uids = read_proc(self.pid, "status").partition("\nUid:")[2].split(None, 1)

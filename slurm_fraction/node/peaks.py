@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from slurm_fraction.core.processes import PidCounter
@@ -11,15 +11,22 @@ from slurm_fraction.node.entry import Layout, LedgerEntry
 from slurm_fraction.nvidia.nvml import ACCOUNTS_KEPT, Account, Device, NvmlError
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
 
+#: The kernel's start of a process, and the driver's of its account, are rounded differently.
+_TICK = 0.1
+
 
 class Holder(NamedTuple):
-    """Whose a sampled process is."""
+    """Whose a process is. Its pid may have been another's before, and may be again."""
 
     job: LedgerEntry | None
     #: What it holds itself, if it is an MPS server. Some drivers also credit it with its clients' memory.
     server_mib: int | None = None
-    #: Unix time.
-    seen_at: float = 0
+    #: In Unix time, when it started, and a time by which it had reached the GPU.
+    since: float = 0
+    until: float = math.inf
+
+    def has(self, account: Account) -> bool:
+        return self.since - _TICK <= account.start <= self.until
 
 
 def most_at_once(accounts: Iterable[Account]) -> int:
@@ -66,27 +73,35 @@ class Peaks:
 
     def _still_true(self, closing: LedgerEntry | None) -> dict[int, Account]:
         """The accounts that need not be read again. A process that gets an old pid replaces its account."""
-        if closing is None:
-            return self._accounts
-        counter = closing.pid_counter
-        reused = PidCounter(*counter).issued_since(self._accounts) if counter else self._accounts
-        return {pid: account for pid, account in self._accounts.items() if pid not in reused}
+        known = self._accounts
+        reused = {pid for pid, holder in self.holders.items() if pid in known and not holder.has(known[pid])}
+        if closing:
+            counter = closing.pid_counter
+            reused.update(PidCounter(*counter).issued_since(known) if counter else known)
+        return {pid: account for pid, account in known.items() if pid not in reused}
 
-    def settle(self, jobs: list[LedgerEntry], running: Iterable[int], closing: LedgerEntry | None) -> None:
-        """Bring the bounds in each job's usage up to date. For the `closing` job this is the last time."""
-        before = self._accounts
+    def _holder_of(self, pid: int, account: Account, trials: Mapping[int, Holder]) -> Holder | None:
+        return next((h for h in (self.holders.get(pid), trials.get(pid)) if h and h.has(account)), None)
+
+    def settle(
+        self,
+        jobs: list[LedgerEntry],
+        running: Iterable[int],
+        closing: LedgerEntry | None,
+        trials: Mapping[int, Holder],
+    ) -> None:
+        """Bring the bounds in each job's usage up to date. For the `closing` job this is the last time.
+
+        `trials` has the agent's own clients by pid.
+        """
         try:
             self._accounts = accounts = self._device.accounts(self._still_true(closing))
             complete = self._device.keeps_accounts()
         except NvmlError:
             accounts, complete = {}, False
-        for pid, account in accounts.items():
-            holder, is_reused = self.holders.get(pid), pid in before and account.start != before[pid].start
-            if is_reused and holder and holder.seen_at < account.start:
-                del self.holders[pid]
         kept = {*accounts, *running}
         self.holders = {pid: holder for pid, holder in self.holders.items() if pid in kept}
-        pairs = [(account, self.holders.get(pid)) for pid, account in accounts.items()]
+        pairs = [(account, self._holder_of(pid, account, trials)) for pid, account in accounts.items()]
         shared = [a.peak_mib for a, h in pairs if h and h.server_mib is not None and not h.job and a.running]
         # The agent's own trial clients come and go unseen.
         unexplained = max((mib for mib in shared if mib > self.highest_mib + CONTEXT_MIB), default=0)

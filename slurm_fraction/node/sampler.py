@@ -113,7 +113,8 @@ class Sampler:
             for pid, mib in held.items():
                 sample.used_mib += mib or 0
                 if owner := self._owners.get(pid):
-                    self._peaks.holders[pid] = Holder(owner.job, (mib or 0) if owner.is_server else None, now)
+                    server_mib = (mib or 0) if owner.is_server else None
+                    self._peaks.holders[pid] = Holder(owner.job, server_mib, owner.process.start_time(), now)
                 if owner and owner.job and owner.job.active:
                     self._count(owner, owner.job, mib, sample)
             for job in jobs:
@@ -124,8 +125,7 @@ class Sampler:
             self._peaks.highest_mib = max(self._peaks.highest_mib, sample.used_mib)
             if closing or abs(now - self._settled_at) > _ACCOUNTS_INTERVAL:
                 self._settled_at = now
-                self._peaks.holders.update(dict.fromkeys(self._node.mps.trial_pids, Holder(None, None, now)))
-                self._peaks.settle(jobs, held, closing)
+                self._peaks.settle(jobs, held, closing, dict(self._node.mps.trial_clients))
             if sm_due:
                 self._add_utilisation(jobs, now)
             self.latest = sample

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -18,7 +19,7 @@ CONTEXT_MIB = 1024
 #: The most that public outputs of nvidia-smi show for an MPS server.
 _SERVER_MIB = 60
 #: A slow answer must not pass for none.
-_TIMEOUT = 20.0
+TIMEOUT = 20.0
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,16 @@ class Trial:
 def client_of(pipe_dir: Path, uuid: str) -> Client:
     env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
     env.update(CUDA_MPS_PIPE_DIRECTORY=str(pipe_dir), CUDA_VISIBLE_DEVICES=uuid)
-    return Client(env, timeout=_TIMEOUT)
+    return Client(env, timeout=TIMEOUT)
 
 
 def _credited(
-    device: Device, client: int, server: int, mib: int | None
+    device: Device, client: int, server: int, mib: int | None, began: float
 ) -> Literal["client", "server"] | None:
     with contextlib.suppress(NvmlError):
-        enough = {pid for pid, account in device.accounts({}).items() if mib and account.peak_mib > mib / 2}
+        # An older account under either pid is another process's.
+        accounts = {pid: account for pid, account in device.accounts({}).items() if account.start >= began}
+        enough = {pid for pid, account in accounts.items() if mib and account.peak_mib > mib / 2}
         return "client" if client in enough else "server" if server in enough else None
     return None
 
@@ -56,7 +59,7 @@ def without_mps(scratch: Path, device: Device) -> Trial:
 
 def under_mps(scratch: Path, device: Device, multiuser: bool) -> Trial:
     """Start a daemon in `scratch`, fill a limit with one client, and leave nothing behind."""
-    mps = Mps2(scratch)
+    mps, began = Mps2(scratch), time.time()
     mps.stop()
     try:
         mps.start([device.uuid], multiuser)
@@ -67,7 +70,7 @@ def under_mps(scratch: Path, device: Device, multiuser: bool) -> Trial:
                 raise ClientError("it did not reach MPS")
             held = device.processes()
             excess = max(0, (held.get(client.pid) or 0) - CONTEXT_MIB)
-            credited = _credited(device, client.pid, servers[0], held.get(client.pid))
+            credited = _credited(device, client.pid, servers[0], held.get(client.pid), began)
             return Trial(
                 held.get(servers[0]) or _SERVER_MIB, excess, client.pid in device.mps_clients(), credited
             )

@@ -107,6 +107,12 @@ def records(c, jobs):
     return found
 
 
+def is_true(record, words, kind, mib, use):
+    has_peak = "held" in words and record.peak_mib is not None
+    fits = not has_peak or (use + CONTEXT_MIB) / 1.05 <= record.peak_mib <= mib + CONTEXT_MIB
+    return fits and (record.mode, record.req_mib) == (kind, mib)
+
+
 @pytest.mark.parametrize("driver", [pytest.param(580, marks=pytest.mark.slow), 615])
 @pytest.mark.parametrize(
     ("count", "gpus_per_node"),
@@ -148,12 +154,9 @@ def test_soak(make_cluster, count, gpus_per_node, driver):
     except AssertionError:
         pytest.fail(f"no record of the runs {lost()}\n{story(c, lost()[0][0])}")
     found = records(c, list(jobs))
-    for (job, run), words in said.items():
-        record, (kind, mib, use) = found[job, run], jobs[job]
-        assert (record.mode, record.req_mib) == (kind, mib), story(c, job)
-        if "held" in words and record.peak_mib is not None:
-            assert (use + CONTEXT_MIB) / 1.05 <= record.peak_mib <= mib + CONTEXT_MIB, story(c, job)
+    wrong = [job for (job, run), words in said.items() if not is_true(found[job, run], words, *jobs[job])]
     known = sum(found[run].peak_mib is not None for run in said)
     print(f"{count} jobs, {len(said)} runs of fractions, {known} with a peak; {dict(caused)}")
     wait_until_clean(c)
     assert not c.out("sinfo", "--noheader", "--states=drain,down", "--format=%N", user=c.admin)
+    assert not wrong, story(c, *wrong[:10])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 from collections import deque
 from collections.abc import Collection
 from pathlib import Path
@@ -14,6 +15,7 @@ from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.processes import Process
 from slurm_fraction.node.entry import Layout, LedgerEntry
 from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.peaks import Holder
 from slurm_fraction.node.sharing import v3
 from slurm_fraction.node.sharing.backend import Backend
 from slurm_fraction.node.sharing.v2 import V2Backend
@@ -38,8 +40,8 @@ class Supervisor:
         self._needed: dict[int, list[Process]] = {}
         self._lost: set[Process] = set()
         self.restarts = 0
-        #: The latest clients that tried a shared server. What they held is no job's.
-        self.trial_pids: deque[int] = deque(maxlen=1000)
+        #: The latest clients that tried a shared server, with their pids. What they held is no job's.
+        self.trial_clients: deque[tuple[int, Holder]] = deque(maxlen=1000)
         #: GPUs on which an MPS server has failed since their last trial.
         self.lost_servers: set[str] = set()
 
@@ -139,9 +141,10 @@ class Supervisor:
 
     def _health_error(self, pipe_dir: Path, uuid: str) -> str | None:
         """A wedged server still lists as ready and logs nothing. Only a new client shows it, by hanging."""
+        began = time.time()
         try:
             with contextlib.closing(trial.client_of(pipe_dir, uuid)) as client:
-                self.trial_pids.append(client.pid)
+                self.trial_clients.append((client.pid, Holder(None, None, began, began + trial.TIMEOUT)))
                 client.info()
         except ClientHangs:
             return "wedged"
