@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 
 from slurm_fraction.core.errors import FractionError, describe
@@ -60,7 +61,7 @@ class Agent:
         self._node, self._report = node, report
         #: CPU-only jobs, cached so that we ask slurmctld about each once.
         self.jobs_without_shards: set[int] = set()
-        #: Slurm's indices of the idle GPUs on which a trial client may be running.
+        #: Slurm's indices of the GPUs on which a trial client may be running.
         self._on_trial: set[int] = set()
         self._job_locks: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
         self._job_locks_guard = threading.Lock()
@@ -147,25 +148,33 @@ class Agent:
         uuid = device.uuid
         if self.trials.passed(uuid) or self.trials.inherited(uuid):
             return True
-        # As with a claim, each side leaves its mark before it looks for the other's.
-        self._on_trial.add(index)
-        try:
+        with self._trying({index}):
             if self._node.ledger.running_on(uuid) or self.claims.on(index) or device.processes():
                 return False
             self.trials.require(device, level)
             return True
-        finally:
-            self._on_trial.discard(index)
 
-    def check_in(self, pid: int, uid: int) -> int:
+    @contextlib.contextmanager
+    def _trying(self, indices: set[int]) -> Iterator[None]:
+        """As with a claim, each side leaves its mark before it looks for the other's."""
+        self._on_trial.update(indices)
+        try:
+            yield
+        finally:
+            self._on_trial.difference_update(indices)
+
+    def check_in(self, pid: int, uid: int, restarts: str) -> int:
         """Return the job that a process is in, and admit it if no prolog has.
 
         Slurm skips the prolog of a requeued job that starts again on the same node within two minutes.
+        `restarts` is the task's SLURM_RESTART_COUNT. It is the user's word, so it only prompts a look-up.
         """
         process = Process.find(pid)
         job_id = self._node.steps.job_of(process) if process and process.real_uid() == uid else None
         if job_id is None:
             raise FractionError("this process is in no job")
+        if restarts and (job := self._node.ledger.get(job_id)) and restarts != str(job.run.restart_count):
+            self.reconcile(job_id)
         if not self._ensure_admitted(job_id, uid):
             raise FractionError(f"slurmctld does not confirm that job {job_id} is running")
         return job_id
@@ -217,7 +226,7 @@ class Agent:
 
     def _enforce(self, job: LedgerEntry, arrived_at: float = 0.0) -> None:
         if job.phase is Phase.ADMITTED:
-            self.claims.keep_off(job, self._node.slurm)
+            self.claims.keep_off(job.shares, self._node.slurm)
         self.enforcer.enforce(job, arrived_at)
 
     def _enter(self, found: SlurmJob) -> LedgerEntry:
@@ -226,10 +235,13 @@ class Agent:
         uuids = [share.uuid for share in shares]
         if admission.conflict(shares, request.mode, self._node.ledger.running(), self._node.name):
             self._verify(job for uuid in uuids for job in self._node.ledger.running_on(uuid))
-        with self._node.gpus.locked(uuids):
+        with self._node.gpus.locked(uuids), self._trying({share.index for share in shares}):
+            if not (is_running := self._node.directory(found.id).has(ENV)):
+                # The offer may run a trial client, whose memory a whole-GPU job would miss.
+                self.claims.keep_off(shares, self._node.slurm)
             job = self.offer.entry(found, request, shares)
-            if self._node.directory(job.id).has(ENV):
-                # It is running already, and its ledger entry was lost.
+            if is_running:
+                # Its ledger entry was lost.
                 job.enter(Phase.LIMITED)
                 for share in shares:
                     share.usage.incomplete, share.usage.accounted = True, False

@@ -59,6 +59,7 @@ class Enforcer:
                 self._watchdog.watch(uuid)
             if not started:
                 directory.open_to(job.uid)
+            directory.mark_run(job.run.restart_count)
             try:
                 self._prepare_mps(job, started, arrived_at)
             except (CommandTimeout, MpsMissing):

@@ -50,10 +50,12 @@ def check_in(run_dir: str, patience: float, timeout: float) -> int:
     """Print the id of the job that this process is in, once the agent has admitted it, or else why not."""
     import json
 
+    restarts = posix.environ.get(b"SLURM_RESTART_COUNT", b"").decode(errors="replace")[:10]
+    request = json.dumps({"op": "check_in", "restarts": restarts}).encode()
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         try:
-            answer = json.loads(exchange(f"{run_dir}/agent.sock", b'{"op": "check_in"}', timeout))
+            answer = json.loads(exchange(f"{run_dir}/agent.sock", request, timeout))
         except OSError:
             time.sleep(0.1)  # It is restarting, or busy with this user's other tasks.
         else:

@@ -6,6 +6,7 @@ The TaskProlog and the epilog read these names in shell, so they are fixed:
     refused     why the job must not start
     undecided   slurmctld could not say whether the job holds a fraction
     released    the epilog ran while the agent was down
+    runN        it is for the run whose restart count is N
 
 The directory itself is locked while the agent waits to cap the job, so that tasks need not poll for `env`.
 """
@@ -57,6 +58,9 @@ class JobDir:
     def is_current(self) -> bool:
         """Whether it exists, and is not left from a run that has ended."""
         return self.path.exists() and not self.has(RELEASED)
+
+    def mark_run(self, restart_count: int) -> None:
+        (self.path / f"run{restart_count}").touch()
 
     def age(self, name: str) -> float:
         return time.time() - (self.path / name).stat().st_mtime

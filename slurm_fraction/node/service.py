@@ -99,7 +99,7 @@ def _listen(node: Node, agent: Agent, observer: Observer, misnamed: Callable[[st
         return {}
 
     def check_in(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
-        return {"job": agent.check_in(caller.pid, caller.uid)}
+        return {"job": agent.check_in(caller.pid, caller.uid, str(message.get("restarts", "")))}
 
     def survey(message: dict[str, Any], caller: Caller | None = None) -> dict[str, Any]:
         node.background.start("survey the GPUs", observer.survey)

@@ -15,7 +15,7 @@ from pathlib import Path
 from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.waiting import wait_until
-from slurm_fraction.node.entry import LedgerEntry
+from slurm_fraction.node.entry import LedgerEntry, Share
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.refusal import reject_job
 from slurm_fraction.slurm.jobs import Controller
@@ -59,9 +59,9 @@ class Claims:
         """Whether a whole-GPU job has the GPU with this index of Slurm's."""
         return any(index in self._indices(job_id) for job_id in self.ids())
 
-    def keep_off(self, fraction: LedgerEntry, slurm: Controller) -> None:
-        """Raise if a whole-GPU job has one of the fraction's GPUs."""
-        wanted = {share.index for share in fraction.shares}
+    def keep_off(self, shares: Iterable[Share], slurm: Controller) -> None:
+        """Raise if a whole-GPU job has one of a fraction's GPUs."""
+        wanted = {share.index for share in shares}
         for job_id in self.ids():
             if wanted & self._indices(job_id):
                 # Its epilog may have been missed.

@@ -305,6 +305,22 @@ def test_a_requeued_job_does_not_start_on_what_a_dead_agent_left_of_its_last_run
     assert c.output(job).count("12G=3") == 2
 
 
+def test_a_requeued_job_whose_epilog_was_missed_too_is_admitted_anew(without_prolog):
+    c = without_prolog
+    script = f"{attempt('12G')}; [ $SLURM_RESTART_COUNT ] || sleep 600"
+    job = c.sbatch("--gres=gpu_mem:10G", "--open-mode=append", script=script)
+    c.wait_output(job, "12G=3")
+    with skipping(c, "epilog"):
+        c.run("scontrol", "requeue", job)
+        c.wait_state(job, "PENDING")
+    c.hurry(job)
+    assert c.wait_ended(job) == "COMPLETED"
+    assert c.output(job).count("12G=3") == 2
+    assert c.log("agent-n1").count(f"job {job}: admitted") == 2
+    assert c.record(job)["end"] == "ok"
+    wait_until_clean(c)
+
+
 def test_an_agent_that_starts_without_slurmctld_still_gives_the_hard_level(make_cluster):
     c = make_cluster(nodes=1, gpus=1, slurm_conf="MessageTimeout=3")
     c.stop("agent-n1")

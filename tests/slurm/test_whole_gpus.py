@@ -3,6 +3,8 @@
 Slurm before 23.11.5 takes a GPU for free once one of its fractions has ended.
 """
 
+import time
+
 import pytest
 from support.node import Console, attempt, paths, skipping, wait_until_clean
 
@@ -66,11 +68,14 @@ def test_a_fraction_whose_prolog_comes_late_never_starts_on_top_of_a_whole_gpu_j
         c.stop("agent-n1")
     whole = Console(c, "--gres=gpu:1")
     c.start("agent-n1")
+    whole_began = time.time()
 
     c.write(f"go-{late}", "")
     c.wait_for(lambda: "25G=" in c.output(late) or c.squeue(late, "RestartCnt") == "1")
     assert "25G=" not in c.output(late)
     assert f"job {late}: refused: Slurm also gave GPU 0 of n1 to a whole-GPU job" in c.log("agent-n1")
+    # A new agent has yet to run its trial client there, and must not do so now.
+    assert not [each for each in c.driver.gpu("n1", 0)["history"] if each["started"] > whole_began]
     assert whole.run(attempt("78G")) == "78G=0"
 
     whole.finish()

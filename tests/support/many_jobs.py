@@ -22,6 +22,7 @@ def hurry_requeued(c, queue):
 def story(c, *jobs):
     """The jobs' output, and what the daemons said of them. A failure shows only the end of their logs."""
     names = ["slurmctld", *(f"{daemon}-{node}" for daemon in ("slurmd", "agent") for node in c.nodes)]
+    jobs = [job for job in jobs if job]
     ids = "|".join(map(str, jobs))
     mention = re.compile(rf"(?i)(job |JobId=|\[)({ids})\b|cannot answer|is serving| started on")
     said = [f"{name}: {line}" for name in names for line in c.log(name).splitlines() if mention.search(line)]
