@@ -59,11 +59,16 @@ def an_array(name, cluster, count):
     return time.perf_counter() - began
 
 
-def cpu_seconds(cluster):
-    """Of our own commands, and of the sandbox's processes with all they have reaped, but the simulator."""
-    pids = {process.pid for process in members(cluster.sandbox.preload)} - {cluster.pid("driver")}
+def seconds_of(pids):
+    """The CPU time of these processes, and of all that they have reaped."""
     ticks = sum(int(n) for pid in pids for n in read_proc(pid, "stat").rpartition(") ")[2].split()[11:15])
-    return ticks / os.sysconf("SC_CLK_TCK") + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_seconds(cluster):
+    """Of our own commands, and of the sandbox's processes but the simulator."""
+    pids = {process.pid for process in members(cluster.sandbox.preload)} - {cluster.pid("driver")}
+    return seconds_of(pids) + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def cpu_of_one_job(name, cluster, count):
@@ -94,9 +99,9 @@ def compare(clusters, rounds, measure, settle_each):
     samples, simulator = {name: [] for name in clusters}, Counter()
     for _ in range(rounds):
         for name, cluster in clusters.items():
-            simulator[name] -= cluster.driver.state()["cost"]["cpu_seconds"]
+            simulator[name] -= seconds_of([cluster.pid("driver")])
             samples[name].append(measure(name, cluster))
-            simulator[name] += cluster.driver.state()["cost"]["cpu_seconds"]
+            simulator[name] += seconds_of([cluster.pid("driver")])
             if settle_each:
                 settle(cluster)
     return {name: (statistics.median(samples[name]), simulator[name] / rounds) for name in clusters}

@@ -9,7 +9,6 @@ import resource
 import socket
 import sys
 import threading
-import time
 import traceback
 from pathlib import Path
 
@@ -27,7 +26,6 @@ def _answer(world: World, peer: Peer, request: str) -> None:
     name, *arguments = call.split(wire.FS)
     peer.env = dict(entry.partition("=")[::2] for entry in variables.split(wire.FS))
     with world.changed:
-        started = time.thread_time()
         world.reap()
         try:
             code, text = 0, OPERATIONS[name](world, peer, *arguments)
@@ -38,8 +36,6 @@ def _answer(world: World, peer: Peer, request: str) -> None:
         except Exception as error:
             traceback.print_exc()
             code, text = _UNKNOWN_ERROR, f"the simulator failed: {error!r}"
-        world.calls += 1
-        world.cpu_seconds += time.thread_time() - started
         world.changed.notify_all()
     if text is not None:
         wire.send(peer.line, code, text)

@@ -92,7 +92,6 @@ class _Controls:
         return {
             "nodes": {node: self._node(node) for node in world.gpus},
             "waiting": sorted(peer.pid for peer in world.waiting),
-            "cost": {"calls": world.calls, "cpu_seconds": world.cpu_seconds},
         }
 
     def _node(self, node: str) -> dict[str, Any]:

@@ -56,12 +56,15 @@ class Memberships:
         #: Processes, as (pid, inode), known to be unmarked. Only `mark` can change that.
         self._unmarked: set[tuple[int, int]] = set()
         self._marked: set[int] = set()
+        #: The cgroups that any process was ever put in. No other is worth a search through /proc.
+        self._entered: set[Cgroup | None] = set()
 
     def mark(self, pid: int, membership: Membership) -> int:
         """Return the mark that this process is about to take."""
         mark = next(self._marks)
         self._memberships[mark] = membership
         self._marked.add(pid)
+        self._entered.add(membership.cgroup)
         return mark
 
     def move(self, pid: int, membership: Membership) -> None:
@@ -104,4 +107,6 @@ class Memberships:
 
     def members(self, group: Cgroup, nested: bool = False) -> list[int]:
         groups = set(group.downward()) if nested else {group}
+        if self._entered.isdisjoint(groups):
+            return []
         return sorted(pid for pid, membership in self.everyone().items() if membership.cgroup in groups)

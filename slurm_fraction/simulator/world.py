@@ -60,8 +60,6 @@ class World(Registry):
         self.version = settings.version
         self.server_start_seconds = 0.0
         self.uncounted_mib = hardware.UNCOUNTED_MIB
-        self.calls = 0
-        self.cpu_seconds = 0.0
 
     def node_of(self, pid: int, env: dict[str, str] | None = None) -> str:
         """A job's node, else the one that the process or its nearest ancestor names, else the first."""
