@@ -47,7 +47,7 @@ for line in io.lines(directory .. "/peaks") do
         assert(plugin.submit(job, partitions, user) == 0)
         local size = job.tres_per_socket:match("req_mib/(%d+)")
         local fits = tonumber(peak) <= tonumber(size)
-        local told = ("sf1_ended_%d_%d_%s"):format(user, id, fits and "done_" .. peak or "oom_" .. size)
+        local told = ("sf1_ended_%d_%d_%s_"):format(user, id, fits and "done_" .. peak or "oom_" .. size)
         plugin.submit({comment = told}, partitions, 0)
         print(size)
     end

@@ -54,8 +54,8 @@ local function submit(list)
 end
 -- The history is full, and the job's name is the last in it.
 for run = 1, gres:find("auto") and 1600 or 0 do
-    local name = "sweep-" .. math.ceil(run / 16)
-    plugin.submit({name = name, comment = "sf1_ended_1000_" .. run .. "_done_9000"}, partitions, 0)
+    local name = ("sweep-" .. math.ceil(run / 16)):gsub(".", function(c) return ("%02x"):format(c:byte()) end)
+    plugin.submit({comment = "sf1_ended_1000_" .. run .. "_done_9000_" .. name}, partitions, 0)
 end
 submit(nil)
 collectgarbage()

@@ -60,14 +60,13 @@ function history.shards(job, least, largest)
     return shards, refusal.message("%s:auto is %s: ", settings.memory_name, sizes.format_shards(shards)) .. why
 end
 
--- Adds a run that has ended. The trial submission has its name, and the rest in its comment, as node/history.py
--- sends it. Returns the reply.
-function history.learn(trial)
-    local uid, job_id, ending, used = trial.comment:match("^sf1_ended_(%d+)_(%d+)_(%a+)_(%d+)$")
+local function add_run(told)
+    local uid, job_id, ending, used, hex = told:match("^sf1_ended_(%d+)_(%d+)_(%a+)_(%d+)_(%x*)$")
     if not WHY[ending] then
         refusal.raise("this is no run's end")
     end
-    local job = {user_id = tonumber(uid), name = trial.name}
+    local job = {user_id = tonumber(uid)}
+    job.name = hex:gsub("%x%x", function(byte) return string.char(tonumber(byte, 16)) end)
     local key, text, runs = key_of(job), read(job, "*a"), {}
     for id, mib, outcome in (text:match("\nruns " .. key .. " ([^\n]*)") or ""):gmatch("(%d+):(%d+):(%a+)") do
         runs[#runs + 1] = WHY[outcome] and {id = id, mib = tonumber(mib), outcome = outcome} or nil
@@ -85,7 +84,14 @@ function history.learn(trial)
     local file = assert(io.open(path .. ".new", "w"))
     local written = file:write("version 1", table.concat(sized), table.concat(listed), "\n")
     assert(file:close() and written and os.rename(path .. ".new", path), "cannot write " .. path)
-    return {"the run is noted"}
+end
+
+-- Adds the runs that have ended, which node/history.py lists in a trial submission's comment. Returns the reply.
+function history.learn(trial)
+    for told in trial.comment:gmatch("%S+") do
+        add_run(told)
+    end
+    return {"the runs are noted"}
 end
 
 return history

@@ -19,11 +19,11 @@ from slurm_fraction.nvidia.daemon import SERVER
 from slurm_fraction.nvidia.nvml import Device
 
 #: NVML takes up to a second over each utilisation sample, so asking more often would read as idle.
-_SM_INTERVAL = 2.0
+SM_INTERVAL = 2.0
 #: A look that comes this much early still counts, or it would often be put off by a whole beat.
 _JITTER = 0.04
 #: A look that comes later than this leaves a gap in which a peak can hide.
-_LATE = 1.0
+LATE = 1.0
 #: A longer pause between samples is left out of the averages.
 _LONGEST_PAUSE = 5.0
 #: NVML's accounts are read this often, lest it forget some, and at each job's end.
@@ -53,7 +53,7 @@ class _Owner:
 class Sampler:
     def __init__(self, device: Device, node: Node) -> None:
         self._node = node
-        self._gap = node.config.sample_interval + _LATE
+        self._gap = node.config.sample_interval + LATE
         self._longest_pause = max(_LONGEST_PAUSE, self._gap)
         self._peaks = Peaks(device)
         self._device = device
@@ -70,7 +70,7 @@ class Sampler:
         return time.time() - self._sampled_at <= self._longest_pause
 
     def _sm_is_due(self, now: float) -> bool:
-        return abs(now - self._sm_sampled_at) >= _SM_INTERVAL - _JITTER
+        return abs(now - self._sm_sampled_at) >= SM_INTERVAL - _JITTER
 
     @property
     def _looked_at(self) -> float:
@@ -197,7 +197,7 @@ class Sampler:
         for job in measurable:
             # Drivers differ on whether the server or its clients get the credit. It must not count twice.
             percent = min(100.0, max(totals.get((job.id, False), 0), totals.get((job.id, True), 0)))
-            seconds = min(max(0.0, now - max(since, job.admitted_at)), _SM_INTERVAL + _LONGEST_PAUSE)
+            seconds = min(max(0.0, now - max(since, job.admitted_at)), SM_INTERVAL + _LONGEST_PAUSE)
             self._usage(job).add_sm(now - job.admitted_at, seconds, percent)
             self.sm_pct[job.id] = percent
 
@@ -215,7 +215,7 @@ class Sampler:
             has_strangers=any(not owner.job and not owner.is_server for owner in owners.values()),
             gpu_is_idle=self._device.is_idle(),
         )
-        unbroken = 0 <= elapsed <= _SM_INTERVAL + self._longest_pause
+        unbroken = 0 <= elapsed <= SM_INTERVAL + self._longest_pause
         for job in jobs:
             usage = self._usage(job)
             lasted = min(usage.idle_seconds + elapsed, time.time() - job.admitted_at)

@@ -12,14 +12,11 @@ from slurm_fraction.node.accounting.part import Part, Run
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.entry import Layout, LedgerEntry, Share
 from slurm_fraction.node.peaks import most_at_once
+from slurm_fraction.node.sampler import LATE, SM_INTERVAL
 from slurm_fraction.node.series import Point
 from slurm_fraction.node.whole_gpus import Claims
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.slurm.lookup import SlurmJob
-
-_SM_INTERVAL = 2.0
-#: A look that comes this much late leaves a gap in which a peak can hide.
-_LATE = 1.0
 
 
 class _Meter:
@@ -32,12 +29,12 @@ class _Meter:
     def look(self, is_held: Callable[[], bool]) -> None:
         usage, held, now = self._usage, self._device.processes(), time.time()
         sm_seconds = now - self._sm_looked_at
-        busy = self._device.sm_use(self._sm_looked_at) if sm_seconds >= _SM_INTERVAL else None
+        busy = self._device.sm_use(self._sm_looked_at) if sm_seconds >= SM_INTERVAL else None
         # The GPU may be the next job's by now.
         if not is_held():
             return
         mib, seconds, self._looked_at = sum(filter(None, held.values())), now - self._looked_at, now
-        on_time = 0 <= seconds <= self._interval + _LATE
+        on_time = 0 <= seconds <= self._interval + LATE
         usage.incomplete |= None in held.values() or not on_time
         usage.peak_mib = max(usage.peak_mib, mib)
         usage.series.add(now - self._start, Point(mib))

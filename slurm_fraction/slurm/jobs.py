@@ -60,9 +60,9 @@ class Controller:
         mended = parse_version(settings["slurm_version"]) >= _CANCEL_FAILS_SRUN
         return not is_batch and not mended and "NoHold" in settings.get("prologflags", "")
 
-    def tell_job_submit(self, job_name: str, word: str, reply: str) -> None:
-        """Pass a word to our plugin in a trial submission, which it refuses with `reply`. No job is made."""
-        options = ("--test-only", "--chdir=/", "--time=1", f"--job-name={job_name}", f"--comment={word}")
+    def tell_job_submit(self, words: str, reply: str) -> None:
+        """Pass words to our plugin in a trial submission, which it refuses with `reply`. No job is made."""
+        options = ("--test-only", "--chdir=/", "--time=1", f"--comment={words}")
         try:
             self._client.run("sbatch", *options, "--wrap=true")
         except CommandError as error:

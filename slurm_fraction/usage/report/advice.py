@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from slurm_fraction.core.headroom import fitting_mib
+from slurm_fraction.core.headroom import did_its_work, failed_near_limit, fitting_mib
 from slurm_fraction.core.record import Record
-
-# Notebooks and servers end by being cancelled. A job that is cancelled sooner was probably a mistake.
-_SERVED_SECONDS = 600
 
 
 def of_all_runs(records: Sequence[Record], *, every_run: bool) -> Record:
@@ -33,7 +30,7 @@ def _ran_out(record: Record, state: str) -> bool:
     """Whether the job's use shows where it was stopped, rather than what it needs."""
     if record.end == "over_limit" or record.oom:
         return True
-    return state == "FAILED" and record.least_mib * 10 >= record.limit_mib * 9
+    return failed_near_limit(state, record.least_mib, record.limit_mib)
 
 
 def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) -> int | None:
@@ -52,8 +49,7 @@ def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) ->
         return max(fits, -(-limit * 3 // 2048) * 1024)
     if end == "evicted":
         return max(fits, limit if peak is None else req)
-    served = state == "CANCELLED" and (elapsed_s or 0) >= _SERVED_SECONDS
-    if peak is None or end != "ok" or not (served or state in ("COMPLETED", "TIMEOUT", "")):
+    if peak is None or end != "ok" or (state and not did_its_work(state, elapsed_s or 0)):
         return None
     if peak == 0:
         return 0

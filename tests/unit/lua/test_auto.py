@@ -1,6 +1,7 @@
 """`gpu_mem:auto`: what job_submit learns from the agents, and what it makes of that."""
 
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from support.parts import part
 
 from slurm_fraction.core.config import Idle
 from slurm_fraction.core.record import record_in, request_in
-from slurm_fraction.node.history import outcome
+from slurm_fraction.node.history import word_for
 
 COMPLETED, CANCELLED, FAILED = "COMPLETED", "CANCELLED by 1", "FAILED"
 HALF = 155 * 256
@@ -21,15 +22,17 @@ def site(make_site):
     return make_site([node("n1", gpus(2))])
 
 
-def ran(site, told, state="COMPLETED", uid=0, job_id=None):
+def word(told, state="COMPLETED", job_id=None, name="train"):
     """`told` is what the agent knows: `peak`, `least` or `oom`, the MiB used, and the limit."""
     evidence, mib, limit = told.split("_")
     used = {"peak_mib": int(mib)} if evidence == "peak" else {"peak_mib": None, "seen_mib": int(mib)}
-    run = part(limit_mib=int(limit), oom=evidence == "oom", **used)
-    ending, mib = outcome(run, SimpleNamespace(state=state, end=run.run.start_time + 5))
-    return site.submit(
-        uid=uid, name="train", comment=f"sf1_ended_{OWNER}_{job_id or next(IDS)}_{ending}_{mib}"
-    )
+    ended = part(limit_mib=int(limit), oom=evidence == "oom", uid=OWNER, job_name=name, **used)
+    ended = replace(ended, run=replace(ended.run, address=f"{job_id or next(IDS)}_1"))
+    return word_for(ended, SimpleNamespace(state=state, end=ended.run.start_time + 5))
+
+
+def ran(site, told, state="COMPLETED", uid=0, job_id=None):
+    return site.submit(uid=uid, comment=word(told, state, job_id))
 
 
 def size(site, gres="gpu_mem:auto", **job):
@@ -112,6 +115,12 @@ def test_a_claim_of_idle_time_is_bounded(make_site, site):
 
 
 def test_the_hundred_latest_names_are_kept(site):
-    for number in range(101):
-        site.submit(uid=0, name=f"sweep-{number}" * 9, comment=f"sf1_ended_{OWNER}_{number}_done_10000")
+    words = [word("peak_10000_39680", name=f"sweep-{number}" * 9) for number in range(101)]
+    site.submit(uid=0, comment=" ".join(words))
     assert [size(site, name=f"sweep-{number}" * 9) for number in (0, 1, 100)] == [HALF, 12288, 12288]
+
+
+@pytest.mark.parametrize("name", ["", "a b\nsf1_ended_1_1_done_1_", "é" * 150 + "x", "x" + "模" * 99])
+def test_any_name_is_learnt(site, name):
+    site.submit(uid=0, comment=f"{word('peak_30000_39680')} {word('peak_10000_39680', name=name)}").refusal()
+    assert size(site, name=name) == 12288
