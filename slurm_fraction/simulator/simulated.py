@@ -143,8 +143,7 @@ class SimulatedDriver:
         """All of it: `{"nodes": {NODE: {"gpus", "daemons", "cgroups"}}, "waiting", "cost"}`
 
         `gpus` is in Slurm's order (see `gpu`), `daemons` lists the MPS control daemons, `cgroups` maps each
-        cgroup to its controllers, `waiting` lists the pids that hang in a call, and `cost` has the `calls`
-        that the simulator has answered and their `cpu_seconds`.
+        cgroup to its controllers, and `waiting` lists the pids that hang in a call.
         """
         state: dict[str, Any] = self._control("state")
         return state
