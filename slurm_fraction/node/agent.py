@@ -175,6 +175,8 @@ class Agent:
             raise FractionError("this process is in no job")
         if restarts and (job := self._node.ledger.get(job_id)) and restarts != str(job.run.restart_count):
             self.reconcile(job_id)
+        elif restarts and self.claims.has(job_id) and not self.claims.is_for(job_id, restarts):
+            self.admit(job_id, uid)
         if not self._ensure_admitted(job_id, uid):
             raise FractionError(f"slurmctld does not confirm that job {job_id} is running")
         return job_id

@@ -26,7 +26,10 @@ _TIMEOUT = 20.0
 
 
 class Claims:
-    """`run_dir/whole/JOB` lists a job's whole GPUs. The epilog and the TaskProlog know that name too."""
+    """`run_dir/whole/JOB` lists a job's whole GPUs, after `runN` once it has been requeued N times.
+
+    The epilog and the TaskProlog know that too.
+    """
 
     def __init__(self, run_dir: Path, node: str) -> None:
         self._directory = run_dir / "whole"
@@ -40,20 +43,29 @@ class Claims:
     def has(self, job_id: int) -> bool:
         return (self._directory / str(job_id)).exists()
 
+    def is_for(self, job_id: int, restart_count: int | str) -> bool:
+        """Whether this run has the claim, and not an earlier one whose epilog was missed."""
+        words = self._words(job_id)
+        return bool(words) and f"run{restart_count}" == ("run0" if words[0].isdigit() else words[0])
+
     def follow(self, job_id: int, found: SlurmJob | None) -> None:
         """Make a job's claim what Slurm says it is. A whole-GPU job must not suffer for a full disk."""
         indices = found.whole_gpus.get(self._node) if found and found.holds_resources else None
         with contextlib.suppress(OSError):
-            if indices:
+            if found and indices:
+                run = [f"run{found.restart_count}"] if found.restart_count else []
                 self._directory.mkdir(mode=0o755, parents=True, exist_ok=True)
-                text_file.replace(self._directory / str(job_id), " ".join(map(str, indices)))
+                text_file.replace(self._directory / str(job_id), " ".join([*run, *map(str, indices)]))
             else:
                 (self._directory / str(job_id)).unlink(missing_ok=True)
 
-    def _indices(self, job_id: int) -> set[int]:
+    def _words(self, job_id: int) -> list[str]:
         with contextlib.suppress(FileNotFoundError):
-            return set(map(int, (self._directory / str(job_id)).read_text().split()))
-        return set()
+            return (self._directory / str(job_id)).read_text().split()
+        return []
+
+    def _indices(self, job_id: int) -> set[int]:
+        return {int(word) for word in self._words(job_id) if word.isdigit()}
 
     def on(self, index: int) -> bool:
         """Whether a whole-GPU job has the GPU with this index of Slurm's."""

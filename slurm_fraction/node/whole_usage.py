@@ -77,7 +77,7 @@ class WholeUsage:
             share.usage.incomplete = not from_its_start
             share.usage.accounted = from_its_start and device.keeps_accounts()
             meters.append(_Meter(device, share, start, interval))
-        is_held = functools.partial(self._claims.has, found.id)
+        is_held = functools.partial(self._claims.is_for, found.id, found.restart_count)
         while is_held():
             for meter in meters:
                 meter.look(is_held)

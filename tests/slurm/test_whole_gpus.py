@@ -8,6 +8,8 @@ import time
 import pytest
 from support.node import Console, attempt, paths, skipping, wait_until_clean
 
+from slurm_fraction.node.whole_gpus import Claims
+
 # The site's prolog runs before ours, and holds back the job whose id is in `late`.
 GATE = """#!/bin/sh
 [ "$SLURM_JOB_ID" != "$(/bin/cat @DIR@/work/late)" ] && exit
@@ -118,3 +120,25 @@ def test_the_claim_of_a_job_whose_epilog_was_missed_keeps_no_fraction_out(c):
     assert (paths(c).run_dir / "whole" / whole.job).exists()
     assert c.out("srun", "--gres=gpu_mem:70G", "bash", "-c", attempt("60G")) == "60G=0"
     wait_until_clean(c)
+
+
+def test_a_requeued_job_that_misses_both_hooks_claims_its_new_gpu_and_is_measured_anew(make_cluster):
+    c = make_cluster(driver=580, nodes=1, gpus=2, fraction={"observe_whole_gpus": True})
+    script = f"{attempt('40G')}; until [ -e done ]; do sleep 0.1; done"
+    whole = c.sbatch("--gres=gpu:1", "--open-mode=append", script=script)
+    c.wait_output(whole, "40G=0")
+    claims = Claims(paths(c).run_dir, "n1")
+    assert (claims.on(0), claims.on(1)) == (True, False)
+    with skipping(c, "epilog"):
+        c.run("scontrol", "requeue", whole)
+        wait_requeued(c, whole)
+    other = Console(c, "--gres=gpu:1")
+    with skipping(c, "prolog"):
+        c.hurry(whole)
+        c.wait_for(lambda: c.output(whole).count("40G=0") == 2)
+    other.finish()
+    c.wait_for(lambda: not claims.has(int(other.job)))
+    assert (claims.on(0), claims.on(1)) == (False, True)
+    c.write("done", "")
+    c.wait_ended(whole)
+    assert c.record(whole)["restarts"] == "1"
