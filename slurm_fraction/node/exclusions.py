@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 #: Slurm holds a requeued job for two minutes, unless its begin time is still ahead when its epilog has ended.
 _START_AGAIN = "StartTime=now+10"
+#: Earlier, slurmd can lose the prolog of a job that is back so soon, and the node is then drained.
+_MAY_START_SOON = (23, 2)
 
 
 class Exclusions:
@@ -45,7 +47,8 @@ class Exclusions:
             with contextlib.suppress(OSError):
                 self._directory.mkdir(mode=0o700, exist_ok=True)
                 (self._directory / str(refused.id)).touch()
-            requeued.exclude(self._slurm, job, [*job.excluded_nodes, self._node], _START_AGAIN)
+            soon = [_START_AGAIN] if self._slurm.version() >= _MAY_START_SOON else []
+            requeued.exclude(self._slurm, job, [*job.excluded_nodes, self._node], *soon)
             log.info("job %d: it waits for another node", refused.id)
 
     def older_than(self, seconds: float) -> list[int]:

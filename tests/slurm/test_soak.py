@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 from support.cluster import PATIENCE
-from support.many_jobs import hurry_requeued, story, unfinished
+from support.many_jobs import story, unfinished
 from support.node import gpus, mps_processes, wait_until_clean
 
 from slurm_fraction.core.record import record_in
@@ -41,6 +41,17 @@ def submit(c, client, rng):
     options = [f"--gres={gres}", "--open-mode=append", "--requeue"]
     job = c.sbatch(*options, script=f"exec {client} {use} {seconds} 1200", user=rng.choice([c.alice, c.bob]))
     return int(job), (kind, mib, use)
+
+
+def requeue_sooner(sandbox):
+    """A requeued job waits until its credential has expired. Cutting that short can drain a node of 22.05."""
+    text = sandbox.slurm_conf.read_text()
+    sandbox.slurm_conf.write_text(text.replace("AuthInfo=", "AuthInfo=cred_expire=20,"))
+
+
+def assert_no_node_is_drained(c):
+    drained = c.run("sinfo", "-h", "--states=drain,down", "--format=%N: %E", user=c.admin).stdout
+    assert not drained, [re.findall(".*error.*", c.log(f"slurmd-{node}"))[-20:] for node in c.nodes]
 
 
 def restart_slurmctld(c, pause):
@@ -119,7 +130,7 @@ def is_true(record, words, kind, mib, use):
     [(60, 2), pytest.param(2500, 8, marks=[pytest.mark.slow, pytest.mark.timeout(5400)])],
 )
 def test_soak(make_cluster, count, gpus_per_node, driver):
-    c = make_cluster(driver=driver, gpus=gpus_per_node, sm_gpus=gpus_per_node // 2)
+    c = make_cluster(driver=driver, gpus=gpus_per_node, sm_gpus=gpus_per_node // 2, edit=requeue_sooner)
     rng, client = random.Random(count + driver), c.write("client", CLIENT)
     # Only a cap outlasts the death of a job's MPS daemon.
     kinds = TROUBLES + ["kill mps"] * (driver == 615)
@@ -127,9 +138,9 @@ def test_soak(make_cluster, count, gpus_per_node, driver):
     deadline = time.monotonic() + 2 * PATIENCE + 2 * count
     while (queue := unfinished(c)) != [] or len(jobs) < count or troubles:
         assert time.monotonic() < deadline, queue
+        assert_no_node_is_drained(c)
         if queue is not None and len(queue) < 80:
             jobs.update(submit(c, client, rng) for _ in range(min(max(5, count // 80), count - len(jobs))))
-        hurry_requeued(c, queue)
         if not troubles and len(jobs) < count:
             troubles = rng.sample(kinds, len(kinds))
         if troubles:
@@ -158,5 +169,5 @@ def test_soak(make_cluster, count, gpus_per_node, driver):
     known = sum(found[run].peak_mib is not None for run in said)
     print(f"{count} jobs, {len(said)} runs of fractions, {known} with a peak; {dict(caused)}")
     wait_until_clean(c)
-    assert not c.out("sinfo", "--noheader", "--states=drain,down", "--format=%N", user=c.admin)
+    assert_no_node_is_drained(c)
     assert not wrong, story(c, *wrong[:10])

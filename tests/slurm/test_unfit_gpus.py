@@ -53,6 +53,12 @@ def test_fractions_go_round_an_unfit_gpu_until_it_recovers(watched_cluster):
 
         c.cancel(whole, pinned, cornered)
         assert c.out("srun", GRES, "printenv", "SLURMD_NODENAME") == "n2"
+        if c.release < (23, 2):
+            # An earlier start can drain a node of 22.05 on which the job has just run.
+            shown = c.out("squeue", "-hj", free, "-OSubmitTime,StartTime", env={"SLURM_TIME_FORMAT": "%s"})
+            requeued_at, may_start = map(int, shown.split())
+            assert may_start - requeued_at >= 120
+            c.hurry(f"{free}_3")
         c.wait_output(f"{free}_3", "on n2")
         assert c.squeue(free, "RestartCnt") == "1"
         # What was published must be undone by an agent that never saw the fault.
