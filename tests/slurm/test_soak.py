@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 from support.cluster import PATIENCE
-from support.many_jobs import story, unfinished
+from support.many_jobs import hurry_requeued, story, unfinished
 from support.node import gpus, mps_processes, wait_until_clean
 
 from slurm_fraction.core.record import record_in
@@ -41,17 +41,6 @@ def submit(c, client, rng):
     options = [f"--gres={gres}", "--open-mode=append", "--requeue"]
     job = c.sbatch(*options, script=f"exec {client} {use} {seconds} 1200", user=rng.choice([c.alice, c.bob]))
     return int(job), (kind, mib, use)
-
-
-def requeue_sooner(sandbox):
-    """A requeued job waits until its credential has expired. Cutting that short can drain a node of 22.05."""
-    text = sandbox.slurm_conf.read_text()
-    sandbox.slurm_conf.write_text(text.replace("AuthInfo=", "AuthInfo=cred_expire=20,"))
-
-
-def assert_no_node_is_drained(c):
-    drained = c.run("sinfo", "-h", "--states=drain,down", "--format=%N: %E", user=c.admin).stdout
-    assert not drained, [re.findall(".*error.*", c.log(f"slurmd-{node}"))[-20:] for node in c.nodes]
 
 
 def restart_slurmctld(c, pause):
@@ -96,6 +85,22 @@ def cause_trouble(c, trouble, rng):
             c.run("scontrol", "resume", chosen or "1", user=c.admin, check=False)
 
 
+def assert_we_drained_no_node(c, excused):
+    """slurmd 22.05 can lose a requeued job's prolog, and drain the node without having run any script."""
+    if not (drained := c.out("sinfo", "--noheader", "--states=drain,down", "--format=%N", user=c.admin)):
+        return
+    log = "".join(c.log(f"slurmd-{node}") for node in c.nodes)
+    errors = "\n".join(re.findall(r"(?i).*error.*(?:prolog|epilog).*", log))
+    lost = re.findall(r"JobId=(\d+) REQUEST_LAUNCH_PROLOG notification failed", log)[len(excused) :]
+    assert c.release < (23, 2), errors
+    assert lost, errors
+    assert not re.search("(prolog|epilog) failed", log), errors
+    assert all(f"reissued job credential for job {job}\n" in log for job in lost), errors
+    excused += lost
+    c.run("scontrol", "update", f"NodeName={drained}", "State=resume", user=c.admin)
+    c.run("scontrol", "release", ",".join(lost), user=c.admin, check=False)
+
+
 def assert_no_gpu_ran_full(c, jobs):
     for gpu in gpus(c):
         for event in (event for event in gpu["events"] if event.get("cause") == "device_full"):
@@ -130,17 +135,18 @@ def is_true(record, words, kind, mib, use):
     [(60, 2), pytest.param(2500, 8, marks=[pytest.mark.slow, pytest.mark.timeout(5400)])],
 )
 def test_soak(make_cluster, count, gpus_per_node, driver):
-    c = make_cluster(driver=driver, gpus=gpus_per_node, sm_gpus=gpus_per_node // 2, edit=requeue_sooner)
+    c = make_cluster(driver=driver, gpus=gpus_per_node, sm_gpus=gpus_per_node // 2)
     rng, client = random.Random(count + driver), c.write("client", CLIENT)
     # Only a cap outlasts the death of a job's MPS daemon.
     kinds = TROUBLES + ["kill mps"] * (driver == 615)
-    jobs, troubles, caused = {}, rng.sample(kinds, len(kinds)), Counter()
+    jobs, troubles, caused, excused = {}, rng.sample(kinds, len(kinds)), Counter(), []
     deadline = time.monotonic() + 2 * PATIENCE + 2 * count
     while (queue := unfinished(c)) != [] or len(jobs) < count or troubles:
         assert time.monotonic() < deadline, queue
-        assert_no_node_is_drained(c)
+        assert_we_drained_no_node(c, excused)
         if queue is not None and len(queue) < 80:
             jobs.update(submit(c, client, rng) for _ in range(min(max(5, count // 80), count - len(jobs))))
+        hurry_requeued(c, queue)
         if not troubles and len(jobs) < count:
             troubles = rng.sample(kinds, len(kinds))
         if troubles:
@@ -169,5 +175,6 @@ def test_soak(make_cluster, count, gpus_per_node, driver):
     known = sum(found[run].peak_mib is not None for run in said)
     print(f"{count} jobs, {len(said)} runs of fractions, {known} with a peak; {dict(caused)}")
     wait_until_clean(c)
-    assert_no_node_is_drained(c)
+    assert_we_drained_no_node(c, excused)
+    print(f"slurmd lost the prologs of {len(excused)} requeued jobs")
     assert not wrong, story(c, *wrong[:10])
