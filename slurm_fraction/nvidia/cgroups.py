@@ -24,16 +24,14 @@ class CgroupError(FractionError):
 
 def _words(path: Path) -> list[str]:
     try:
-        with open(path) as file:
-            return file.read().split()
+        return path.read_text().split()
     except FileNotFoundError:
         return []
 
 
 def _switch(cgroup: Path, change: str) -> None:
     try:
-        with open(cgroup / "cgroup.subtree_control", "w") as file:
-            file.write(change)
+        (cgroup / "cgroup.subtree_control").write_text(change)
     except OSError as error:
         raise CgroupError(f"cannot write {change} to {cgroup}/cgroup.subtree_control") from error
 

@@ -76,11 +76,10 @@ class Steps:
         # From 26.05 on the name is a SLUID. The slurmstepd processes inside tell the job's id.
         try:
             for step in cgroup.glob("step_*"):
-                with open(step / "slurm" / "cgroup.procs") as members:
-                    for pid in members.read().split():
-                        process = Process.find(int(pid))
-                        if process and (job := _job_of_stepd(process)) is not None:
-                            return job
+                for pid in (step / "slurm" / "cgroup.procs").read_text().split():
+                    process = Process.find(int(pid))
+                    if process and (job := _job_of_stepd(process)) is not None:
+                        return job
         except OSError:
             pass  # The step is just being made or removed.
         return None
