@@ -87,12 +87,13 @@ class Peaks:
         self,
         jobs: list[LedgerEntry],
         running: Iterable[int],
+        listed_at: float,
         closing: LedgerEntry | None,
         trials: Mapping[int, Holder],
     ) -> None:
         """Bring the bounds in each job's usage up to date. For the `closing` job this is the last time.
 
-        `trials` has the agent's own clients by pid.
+        `running` was listed just after `listed_at`. `trials` has the agent's own clients by pid.
         """
         try:
             self._accounts = accounts = self._device.accounts(self._still_true(closing))
@@ -101,7 +102,9 @@ class Peaks:
             accounts, complete = {}, False
         kept = {*accounts, *running}
         self.holders = {pid: holder for pid, holder in self.holders.items() if pid in kept}
-        pairs = [(account, self._holder_of(pid, account, trials)) for pid, account in accounts.items()]
+        # A process that has come since is not the closing job's, and the next sample may tell whose it is.
+        due = {pid: a for pid, a in accounts.items() if a.start < listed_at or not a.running}
+        pairs = [(account, self._holder_of(pid, account, trials)) for pid, account in due.items()]
         shared = [a.peak_mib for a, h in pairs if h and h.server_mib is not None and not h.job and a.running]
         # The agent's own trial clients come and go unseen.
         unexplained = max((mib for mib in shared if mib > self.highest_mib + CONTEXT_MIB), default=0)

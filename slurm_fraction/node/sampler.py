@@ -105,8 +105,7 @@ class Sampler:
         """Add a sample to the usage of every job on the GPU. `closing` is a job that gets its last."""
         with self._lock:
             jobs = self._node.ledger.running_on(self._device.uuid)
-            held = self._device.processes()
-            now = time.time()
+            listed_at, held, now = time.time(), self._device.processes(), time.time()
             sm_due = bool(closing) or self._sm_is_due(now)
             sample = Sample({job.id: Holding(job) for job in jobs}, 0, [], [], [])
             self._follow_processes(held, jobs, sample, recheck_unknown=sm_due)
@@ -125,7 +124,7 @@ class Sampler:
             self._peaks.highest_mib = max(self._peaks.highest_mib, sample.used_mib)
             if closing or abs(now - self._settled_at) > _ACCOUNTS_INTERVAL:
                 self._settled_at = now
-                self._peaks.settle(jobs, held, closing, dict(self._node.mps.trial_clients))
+                self._peaks.settle(jobs, held, listed_at, closing, dict(self._node.mps.trial_clients))
             if sm_due:
                 self._add_utilisation(jobs, now)
             self.latest = sample

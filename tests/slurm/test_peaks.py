@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from support.holding import seen_holding
 from support.node import Console, attempt, hold, mps_processes, paths, start_holder, view
 
 SPIKE = hold("15G", 0)
@@ -63,6 +64,12 @@ def test_a_neighbour_that_is_refused_at_once_costs_a_job_nothing(c):
         "srun", "--gres=gpu_mem:10G", "-wn1", "bash", "-c", f"{attempt('30G')}; {attempt('8G')}", user=c.bob
     )
     assert job.record()["peak_mib"] == "2496"
+
+
+def test_neighbours_that_start_as_others_end_cost_no_job_its_peak(hard_cluster):
+    c = hard_cluster
+    array = c.sbatch("--gres=gpu_mem:10G", "-wn1", "--array=1-60", script=seen_holding(2))
+    assert [c.record(f"{array}_{task}")["peak_mib"] for task in range(1, 61)] == ["2496"] * 60
 
 
 def test_sm_jobs_where_accounts_are_the_clients(make_cluster):

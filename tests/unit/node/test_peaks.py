@@ -77,10 +77,10 @@ def test_an_unseen_process_that_gets_an_old_pid_is_not_taken_for_the_old_one():
     with subprocess.Popen(["true"]) as child:
         driver[child.pid] = Account(900, 1, 2)
     peaks.holders[child.pid] = Holder(OTHER, None, 0.5, 1.5)
-    peaks.settle([job], [], None, {})
+    peaks.settle([job], [], 300, None, {})
     assert usage.peak_is_known
     driver[child.pid] = Account(39000, 101, 102)
-    peaks.settle([job], [], job, {})
+    peaks.settle([job], [], 300, job, {})
     assert (usage.most_mib, usage.peak_is_known) == (39000, False)
     assert not PidCounter.now().issued_since([child.pid - 1])
 
@@ -88,20 +88,20 @@ def test_an_unseen_process_that_gets_an_old_pid_is_not_taken_for_the_old_one():
 @pytest.mark.parametrize("replaced_at_once", [True, False])
 def test_a_sampled_process_does_not_inherit_the_peak_of_its_pid(replaced_at_once):
     peaks, job, usage = watching(driver := {7: Account(60000, 1, 2)})
-    peaks.settle([job], [], None, {})
+    peaks.settle([job], [], 300, None, {})
     peaks.holders[7] = Holder(job, None, 101, 103)
     if replaced_at_once:
         driver[7] = Account(3000, 102, math.inf)
-    peaks.settle([job], [7], None, {})
+    peaks.settle([job], [7], 300, None, {})
     driver[7] = Account(4000, 102, 104)
-    peaks.settle([job], [], job, {})
+    peaks.settle([job], [], 300, job, {})
     assert (usage.peak_mib, usage.peak_is_known) == (4000, True)
 
 
 def test_a_job_does_not_get_the_peak_of_the_next_process_with_its_pid():
     peaks, job, usage = watching({7: Account(30000, 200, 201)})
     peaks.holders[7] = Holder(job, None, 101, 103)
-    peaks.settle([job], [], job, {})
+    peaks.settle([job], [], 300, job, {})
     assert (usage.peak_mib, usage.peak_is_known) == (0, False)
 
 
@@ -112,8 +112,20 @@ def test_a_trial_client_explains_only_its_own_account(start, holder, peak):
     peaks, job, usage = watching({7: Account(4000, start, start + 1)})
     if holder:
         peaks.holders[7] = Holder(job, None, *holder)
-    peaks.settle([job], [], job, {7: Holder(None, None, 101, 121)})
+    peaks.settle([job], [], 300, job, {7: Holder(None, None, 101, 121)})
     assert (usage.peak_mib if usage.peak_is_known else None) == peak
+
+
+@pytest.mark.parametrize(("holder", "known"), [(Holder(OTHER, None, 200, 202), True), (None, False)])
+def test_a_process_that_comes_just_after_a_sample_waits_for_the_next(holder, known):
+    peaks, job, usage = watching(driver := {7: Account(9000, 200.01, math.inf)})
+    peaks.settle([job], [], 200, None, {})
+    assert usage.peak_is_known
+    if holder:
+        peaks.holders[7] = holder
+    driver[7] = Account(9000, 200.01, 203)
+    peaks.settle([job], [], 300, job, {})
+    assert usage.peak_is_known == known
 
 
 def test_the_start_of_a_process_is_in_unix_time():
