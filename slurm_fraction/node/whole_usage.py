@@ -69,7 +69,8 @@ class WholeUsage:
 
     def _observe(self, found: SlurmJob, now: float, from_its_start: bool) -> None:
         node, shares, meters = self._node, [], []
-        start, interval = now if from_its_start else found.start_time, node.config.sample_interval
+        # Its end must be noticed before a process of the next job can have come and gone.
+        start, interval = now if from_its_start else found.start_time, min(node.config.sample_interval, 0.5)
         for index in found.whole_gpus[node.name]:
             file, device = node.gpus.at(index)
             mib = device.usable_mib // node.config.shard_mib * node.config.shard_mib

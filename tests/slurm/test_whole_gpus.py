@@ -142,3 +142,9 @@ def test_a_requeued_job_that_misses_both_hooks_claims_its_new_gpu_and_is_measure
     c.write("done", "")
     c.wait_ended(whole)
     assert c.record(whole)["restarts"] == "1"
+
+
+def test_a_whole_gpu_job_does_not_get_the_peak_of_the_next_between_rare_samples(make_cluster):
+    c = make_cluster(nodes=1, gpus=1, fraction={"observe_whole_gpus": True, "sample_interval": 60})
+    first, second = (c.sbatch("--gres=gpu:1", script=f"sleep 1; {attempt(size)}") for size in ("2G", "30G"))
+    assert [c.record(job)["peak_mib"] for job in (first, second)] == ["2496", "31168"]
