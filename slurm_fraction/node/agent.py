@@ -130,7 +130,11 @@ class Agent:
         return Holds.NO_SHARDS
 
     def _make_way_for(self, whole: SlurmJob) -> None:
-        wait_until(lambda: self._on_trial.isdisjoint(whole.whole_gpus[self._node.name]), _TRIAL_TIMEOUT)
+        indices = whole.whole_gpus[self._node.name]
+        # A job whose epilog was missed would otherwise be measured with this one's memory.
+        for job_id in self.claims.on(*indices) - {whole.id}:
+            self.reconcile_soon(job_id)
+        wait_until(lambda: self._on_trial.isdisjoint(indices), _TRIAL_TIMEOUT)
         self._verify(whole_gpus.in_the_way(self._node.ledger.jobs(), whole, self._node.name))
         whole_gpus.wait_or_reject(
             self._node.slurm,

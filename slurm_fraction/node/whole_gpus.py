@@ -64,22 +64,18 @@ class Claims:
             return (self._directory / str(job_id)).read_text().split()
         return []
 
-    def _indices(self, job_id: int) -> set[int]:
-        return {int(word) for word in self._words(job_id) if word.isdigit()}
-
-    def on(self, index: int) -> bool:
-        """Whether a whole-GPU job has the GPU with this index of Slurm's."""
-        return any(index in self._indices(job_id) for job_id in self.ids())
+    def on(self, *indices: int) -> set[int]:
+        """The whole-GPU jobs that claim any of the GPUs with these indices of Slurm's."""
+        return {job_id for job_id in self.ids() if set(map(str, indices)).intersection(self._words(job_id))}
 
     def keep_off(self, shares: Iterable[Share], slurm: Controller) -> None:
         """Raise if a whole-GPU job has one of a fraction's GPUs."""
-        wanted = {share.index for share in shares}
-        for job_id in self.ids():
-            if wanted & self._indices(job_id):
+        for share in shares:
+            for job_id in self.on(share.index):
                 # Its epilog may have been missed.
                 self.follow(job_id, slurm.job(job_id))
-            if taken := wanted & self._indices(job_id):
-                raise FractionError(f"Slurm also gave GPU {min(taken)} of {self._node} to a whole-GPU job")
+            if self.on(share.index):
+                raise FractionError(f"Slurm also gave GPU {share.index} of {self._node} to a whole-GPU job")
 
 
 def in_the_way(fractions: Iterable[LedgerEntry], whole: SlurmJob, node: str) -> list[LedgerEntry]:

@@ -128,7 +128,7 @@ def test_a_requeued_job_that_misses_both_hooks_claims_its_new_gpu_and_is_measure
     whole = c.sbatch("--gres=gpu:1", "--open-mode=append", script=script)
     c.wait_output(whole, "40G=0")
     claims = Claims(paths(c).run_dir, "n1")
-    assert (claims.on(0), claims.on(1)) == (True, False)
+    assert (claims.on(0), claims.on(1)) == ({int(whole)}, set())
     with skipping(c, "epilog"):
         c.run("scontrol", "requeue", whole)
         wait_requeued(c, whole)
@@ -138,7 +138,7 @@ def test_a_requeued_job_that_misses_both_hooks_claims_its_new_gpu_and_is_measure
         c.wait_for(lambda: c.output(whole).count("40G=0") == 2)
     other.finish()
     c.wait_for(lambda: not claims.has(int(other.job)))
-    assert (claims.on(0), claims.on(1)) == (False, True)
+    assert (claims.on(0), claims.on(1)) == (set(), {int(whole)})
     c.write("done", "")
     c.wait_ended(whole)
     assert c.record(whole)["restarts"] == "1"
@@ -148,3 +148,14 @@ def test_a_whole_gpu_job_does_not_get_the_peak_of_the_next_between_rare_samples(
     c = make_cluster(nodes=1, gpus=1, fraction={"observe_whole_gpus": True, "sample_interval": 60})
     first, second = (c.sbatch("--gres=gpu:1", script=f"sleep 1; {attempt(size)}") for size in ("2G", "30G"))
     assert [c.record(job)["peak_mib"] for job in (first, second)] == ["2496", "31168"]
+
+
+def test_nor_after_a_missed_epilog(make_cluster):
+    c = make_cluster(nodes=1, gpus=1, fraction={"observe_whole_gpus": True})
+    first = Console(c, "--gres=gpu:1")
+    first.run(attempt("2G"))
+    with skipping(c, "epilog"):
+        first.finish()
+        second = Console(c, "--gres=gpu:1")
+    second.run(f"sleep 1; {attempt('30G')}")
+    assert (second.record()["peak_mib"], c.record(first.job)["peak_mib"]) == ("31168", "2496")
