@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 
 from slurm_fraction.core.errors import FractionError, describe
@@ -16,7 +15,6 @@ from slurm_fraction.core.processes import Process
 from slurm_fraction.core.record import request_in
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node import admission, output, whole_gpus
 from slurm_fraction.node.accounting.part import End, Part
 from slurm_fraction.node.caps import Caps, LevelUnknown
@@ -35,9 +33,6 @@ from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.slurm.lookup import OnNode, SlurmJob
 
 log = logging.getLogger(__name__)
-
-#: How long a whole-GPU job waits for a trial client to leave its GPU.
-_TRIAL_TIMEOUT = 20.0
 
 
 def _is_run_of(job: LedgerEntry, found: SlurmJob | None) -> bool:
@@ -61,8 +56,6 @@ class Agent:
         self._node, self._report = node, report
         #: CPU-only jobs, cached so that we ask slurmctld about each once.
         self.jobs_without_shards: set[int] = set()
-        #: Slurm's indices of the GPUs on which a trial client may be running.
-        self._on_trial: set[int] = set()
         self._job_locks: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
         self._job_locks_guard = threading.Lock()
         self.claims = whole_gpus.Claims(node.paths.run_dir, node.name)
@@ -118,7 +111,7 @@ class Agent:
                 self._admit(running)
                 return Holds.SHARDS
             if not self._node.ledger.get(job_id):
-                self._remove_directory(job_id)
+                directory.remove()
         if not running:
             return Holds.UNCONFIRMED
         if not self.claims.has(job_id):
@@ -134,7 +127,7 @@ class Agent:
         # A job whose epilog was missed would otherwise be measured with this one's memory.
         for job_id in self.claims.on(*indices) - {whole.id}:
             self.reconcile_soon(job_id)
-        wait_until(lambda: self._on_trial.isdisjoint(indices), _TRIAL_TIMEOUT)
+        self.claims.wait_for_trials(indices)
         self._verify(whole_gpus.in_the_way(self._node.ledger.jobs(), whole, self._node.name))
         whole_gpus.wait_or_reject(
             self._node.slurm,
@@ -152,20 +145,11 @@ class Agent:
         uuid = device.uuid
         if self.trials.passed(uuid) or self.trials.inherited(uuid):
             return True
-        with self._trying({index}):
+        with self.claims.on_trial([index]):
             if self._node.ledger.running_on(uuid) or self.claims.on(index) or device.processes():
                 return False
             self.trials.require(device, level)
             return True
-
-    @contextlib.contextmanager
-    def _trying(self, indices: set[int]) -> Iterator[None]:
-        """As with a claim, each side leaves its mark before it looks for the other's."""
-        self._on_trial.update(indices)
-        try:
-            yield
-        finally:
-            self._on_trial.difference_update(indices)
 
     def check_in(self, pid: int, uid: int, restarts: str) -> int:
         """Return the job that a process is in, and admit it if no prolog has.
@@ -241,7 +225,7 @@ class Agent:
         uuids = [share.uuid for share in shares]
         if admission.conflict(shares, request.mode, self._node.ledger.running(), self._node.name):
             self._verify(job for uuid in uuids for job in self._node.ledger.running_on(uuid))
-        with self._node.gpus.locked(uuids), self._trying({share.index for share in shares}):
+        with self._node.gpus.locked(uuids), self.claims.on_trial({share.index for share in shares}):
             if not (is_running := self._node.directory(found.id).has(ENV)):
                 # The offer may run a trial client, whose memory a whole-GPU job would miss.
                 self.claims.keep_off(shares, self._node.slurm)
@@ -283,7 +267,7 @@ class Agent:
             if job := self._node.ledger.get(job_id):
                 self._finish(job)
             if not self._node.ledger.get(job_id):
-                self._remove_directory(job_id)
+                self._node.directory(job_id).remove()
 
     def _roll_back(self, job: LedgerEntry) -> None:
         job.enter(Phase.REFUSED)
@@ -326,11 +310,6 @@ class Agent:
         else:
             log.info("job %d: released, end=%s", job.id, job.end.value)
 
-    def _remove_directory(self, job_id: int) -> None:
-        directory = self._node.directory(job_id)
-        if directory.path.exists():
-            directory.remove()
-
     def reconcile_soon(self, job_id: int) -> threading.Thread:
         return self._node.background.start(f"job {job_id}: reconcile it", lambda: self.reconcile(job_id))
 
@@ -343,7 +322,7 @@ class Agent:
             elif not job and (
                 directory.has(RELEASED) or not (directory.path.exists() or self.claims.has(job_id))
             ):
-                self._remove_directory(job_id)
+                directory.remove()
             else:
                 self._reconcile_with(self._node.slurm.job(job_id), job_id)
 
@@ -356,7 +335,7 @@ class Agent:
             if not (_is_run_of(job, found) and found and (running or found.state == "COMPLETING")):
                 self._finish_unreleased(job)
         elif not running:
-            self._remove_directory(job_id)
+            directory.remove()
         elif directory.has(REFUSED):
             reason = "it was refused earlier, while slurmctld could not be reached"
             reject_job(self._node.slurm, directory, job_id, running.address, running.uid, reason, retry=True)

@@ -53,7 +53,7 @@ def _make_way_for(whole: SlurmJob, slurm: Controller, run_dir: Path, state_dir: 
 def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> None:
     paths = _config(config).paths
     slurm = Controller(SlurmClient(paths.slurm_bin_dir))
-    directory = JobDir(run_dir, job_id)
+    directory, claims = JobDir(run_dir, job_id), whole_gpus.Claims(run_dir, node)
     try:
         job = slurm.job(job_id)
     except FractionError as error:
@@ -61,9 +61,10 @@ def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> Non
         return
     if job is None or node not in job.shards:
         directory.remove()
-        whole_gpus.Claims(run_dir, node).follow(job_id, job)
+        claims.follow(job_id, job)
         # An agent that has started meanwhile may have begun a trial on the GPU before the claim was there.
         if job and job.holds_resources and not ask_agent(str(run_dir), "admit", node, job_id, uid):
+            claims.wait_for_trials(job.whole_gpus.get(node, ()))
             _make_way_for(job, slurm, run_dir, paths.on_node(node).state_dir, node)
     elif not wait_until(lambda: ask_agent(str(run_dir), "admit", node, job_id, uid), _RESTART_GRACE):
         reason = f"the slurm-fraction agent on {node} is not running; tell your admin"

@@ -8,8 +8,9 @@ for the other's second: a whole-GPU job a claim, and a fraction its entry in the
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from slurm_fraction.core import text_file
@@ -76,6 +77,25 @@ class Claims:
                 self.follow(job_id, slurm.job(job_id))
             if self.on(share.index):
                 raise FractionError(f"Slurm also gave GPU {share.index} of {self._node} to a whole-GPU job")
+
+    @contextlib.contextmanager
+    def on_trial(self, indices: Iterable[int], flags: int = 0) -> Iterator[None]:
+        """A trial client's mark: a lock that no user can take, which shows even while the agent stalls."""
+        with contextlib.ExitStack() as stack:
+            for index in indices:
+                handle = os.open(self._directory.with_name(f"gpu{index}.lock"), os.O_RDWR | os.O_CREAT, 0o600)
+                stack.callback(os.close, handle)
+                fcntl.flock(handle, fcntl.LOCK_EX | flags)
+            yield
+
+    def wait_for_trials(self, indices: Collection[int]) -> None:
+        def have_left() -> bool:
+            with contextlib.suppress(BlockingIOError), self.on_trial(indices, fcntl.LOCK_NB):
+                return True
+            return False
+
+        with contextlib.suppress(OSError):
+            wait_until(have_left, _TIMEOUT)
 
 
 def in_the_way(fractions: Iterable[LedgerEntry], whole: SlurmJob, node: str) -> list[LedgerEntry]:

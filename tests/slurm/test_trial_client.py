@@ -1,9 +1,10 @@
 """A GPU takes fractions only once a real client has run on it, and what that client measured is used."""
 
 import json
+import time
 
 import pytest
-from support.node import Console, attempt, gpus, mps_processes, view
+from support.node import Console, attempt, gpus, mps_processes, paths, view
 
 from slurm_fraction.core.processes import Process
 
@@ -92,6 +93,21 @@ def test_a_whole_gpu_job_waits_for_a_trial_to_leave(c):
     c.wait_for(lambda: gpus(c)[0]["servers"])
     info = json.loads(c.out("srun", "--gres=gpu:1", "slurm-fraction", "probe", "info"))
     assert info["devices"][0]["free_mib"] == 16384 - 102 - 448
+
+
+def test_it_also_waits_while_the_agent_stalls_in_the_trial(c):
+    c.driver.set_server_start(4)
+    c.restart("agent-n1")
+    c.wait_for(lambda: gpus(c)[0]["servers"])
+    c.freeze("agent-n1")
+    try:
+        job = c.sbatch("--gres=gpu:1", script="slurm-fraction probe info")
+        c.wait_for((paths(c).run_dir / "whole" / job).exists)
+        time.sleep(5)  # The prolog gives up on the agent after three seconds.
+    finally:
+        c.thaw("agent-n1")
+    c.wait_for(lambda: c.state(job) == "COMPLETED")
+    assert json.loads(c.output(job))["devices"][0]["free_mib"] == 16384 - 102 - 448
 
 
 def test_a_gpu_on_which_the_watchdog_would_end_innocent_jobs_takes_none(c):
