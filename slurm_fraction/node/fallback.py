@@ -52,24 +52,25 @@ def _make_way_for(whole: SlurmJob, slurm: Controller, run_dir: Path, state_dir: 
 
 def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> None:
     paths = _config(config).paths
-    slurm = Controller(SlurmClient(paths.slurm_bin_dir))
+    slurm, state_dir = Controller(SlurmClient(paths.slurm_bin_dir)), paths.on_node(node).state_dir
     directory, claims = JobDir(run_dir, job_id), whole_gpus.Claims(run_dir, node)
     try:
         job = slurm.job(job_id)
-    except FractionError as error:
-        block_launch(slurm, directory, job_id, uid, error)
-        return
-    if job is None or node not in job.shards:
-        directory.remove()
         claims.follow(job_id, job)
-        # An agent that has started meanwhile may have begun a trial on the GPU before the claim was there.
-        if job and job.holds_resources and not ask_agent(str(run_dir), "admit", node, job_id, uid):
-            claims.wait_for_trials(job.whole_gpus.get(node, ()))
-            _make_way_for(job, slurm, run_dir, paths.on_node(node).state_dir, node)
-    elif not wait_until(lambda: ask_agent(str(run_dir), "admit", node, job_id, uid), _RESTART_GRACE):
-        reason = f"the slurm-fraction agent on {node} is not running; tell your admin"
-        reject_job(slurm, directory, job_id, job.address, uid, reason, retry=True)
-        Exclusions(SlurmClient(paths.slurm_bin_dir), paths.on_node(node).state_dir, node).divert(job, reason)
+        if not job or not job.holds_resources:
+            return  # The agent may still be at work in its directory.
+        if node not in job.shards:
+            directory.remove()
+            # An agent that has started meanwhile may have begun a trial before the claim was there.
+            if not ask_agent(str(run_dir), "admit", node, job_id, uid):
+                claims.wait_for_trials(job.whole_gpus.get(node, ()))
+                _make_way_for(job, slurm, run_dir, state_dir, node)
+        elif not wait_until(lambda: ask_agent(str(run_dir), "admit", node, job_id, uid), _RESTART_GRACE):
+            reason = f"the slurm-fraction agent on {node} is not running; tell your admin"
+            reject_job(slurm, directory, job_id, job.address, uid, reason, retry=True)
+            Exclusions(SlurmClient(paths.slurm_bin_dir), state_dir, node).divert(job, reason)
+    except Exception as error:  # A prolog that fails drains its node.
+        block_launch(slurm, directory, job_id, uid, error)
 
 
 def main(run_dir: str, config: str, node: str, job_id: str, uid: str) -> None:

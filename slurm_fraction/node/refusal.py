@@ -44,15 +44,14 @@ def reject_job(
 
 
 def _requeue(slurm: Controller, address: str) -> bool:
-    try:
+    with contextlib.suppress(FractionError):
         slurm.requeue(address)
-    except FractionError:
-        return False
-    return True
+        return True
+    return False
 
 
-def block_launch(slurm: Controller, directory: JobDir, job_id: int, uid: int, error: FractionError) -> None:
-    """Deal with a job whose look-up failed, so that it runs only if it turns out to have no fraction."""
+def block_launch(slurm: Controller, directory: JobDir, job_id: int, uid: int, error: Exception) -> None:
+    """Deal with a job that cannot be decided on, so that it runs only if it turns out to have no fraction."""
     if isinstance(error, UnreadableJob):
         reject_job(slurm, directory, job_id, error.address, uid, str(error), retry=True)
         return

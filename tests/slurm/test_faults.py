@@ -88,6 +88,33 @@ def test_with_the_agent_frozen_other_jobs_still_run(c):
     other_jobs_run(c)
 
 
+def test_an_error_in_the_prolog_of_a_node_without_its_agent_drains_nothing(c):
+    c.stop("agent-n1")
+    job = c.sbatch("--gres=gpu:1", "--hold", script="echo ran")
+    (obstacle := paths(c).run_dir / "jobs" / job).touch()
+    try:
+        c.run("scontrol", "release", job)
+        c.wait_for(lambda: "ran" in c.output(job) or "drain" in c.node_state("n1"))
+    finally:
+        obstacle.unlink()
+    assert "drain" not in c.node_state("n1")
+
+
+def test_the_late_prolog_of_an_ended_fraction_leaves_its_files_to_the_agent(c):
+    job = Console(c, "--gres=gpu_mem:20G")
+    c.stop("agent-n1")
+    job.finish()
+    c.wait_ended(job.job)
+    prolog = c.etc / "fraction" / "prolog.d" / "50-slurm-fraction"
+    uid = str(pwd.getpwnam(c.alice).pw_uid)
+    env = {"SLURM_JOB_ID": job.job, "SLURM_JOB_UID": uid, "SLURM_JOB_GPUS": "0", "SLURMD_NODENAME": "n1"}
+    c.run(str(prolog), user=c.admin, env=env)
+    assert (paths(c).run_dir / "jobs" / job.job / "released").exists()
+    c.start("agent-n1")
+    assert c.record(job.job)["end"] == "ok"
+    wait_until_clean(c)
+
+
 def test_running_jobs_keep_their_limits_and_servers_through_a_restart(c):
     staying, leaving = (Console(c, "--gres=gpu_mem:20G") for _ in range(2))
     pid = staying.start_holding("10G")
