@@ -1,6 +1,6 @@
 all:
   vars:
-    slurm_fraction_package: /srv/slurm-fraction_0.1.0-1_all.deb
+    slurm_fraction_package: /srv/slurm-fraction_0.2.0-1_all.deb
     slurm_fraction_settings:
       models:
         h100: {memory: 81559M}
