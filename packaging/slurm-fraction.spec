@@ -18,6 +18,7 @@ BuildArch:      noarch
 AutoReqProv:    no
 Requires:       python3 >= 3.9
 Requires:       bash, findutils, grep, util-linux
+Recommends:     lua-posix
 
 %description
 Lets jobs ask for a part of an NVIDIA GPU, enforces their memory limits and

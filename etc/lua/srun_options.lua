@@ -80,7 +80,7 @@ function srun_options.replace(cli, job, gres, gpus, is_step)
             kept[#kept + 1] = value and shown and variable .. "=" .. shown or nil
         end
     end
-    local exports = "SLURM_FRACTION_GPU_OPTIONS=" .. table.concat(kept, " ")
+    local exports = table.concat(kept, " ")
     if not must_rerun then
         for _, name in ipairs(cli_options.GPU_COUNTS) do
             if given(cli, name) then
@@ -91,7 +91,8 @@ function srun_options.replace(cli, job, gres, gpus, is_step)
             cli.nodes = whole(job.min_nodes)
         end
         if #kept > 0 then
-            cli.export = (given(cli, "export") or "ALL"):gsub("^NONE$", "SLURM_EXPORT_ENV") .. "," .. exports
+            cli.export = (given(cli, "export") or "ALL"):gsub("^NONE$", "SLURM_EXPORT_ENV")
+                .. ",SLURM_FRACTION_GPU_OPTIONS=" .. exports
         end
         return
     end
@@ -100,7 +101,8 @@ function srun_options.replace(cli, job, gres, gpus, is_step)
     dropped["tres-per-task"] = "SLURM_TRES_PER_TASK"
     added[#added + 1] = others ~= "" and rerun.is_typed(cli, "tres-per-task") and "--tres-per-task=" .. others or nil
     added[#added + 1] = "--gres=" .. gres
-    rerun.without(cli, dropped, added, {exports, "SLURM_FRACTION_GPU_BIND=" .. (binding(cli, job, gpus) or "")})
+    rerun.without(cli, dropped, added,
+        {SLURM_FRACTION_GPU_OPTIONS = exports, SLURM_FRACTION_GPU_BIND = binding(cli, job, gpus) or ""})
 end
 
 return srun_options

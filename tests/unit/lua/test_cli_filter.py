@@ -88,3 +88,11 @@ def test_a_share_or_a_ceiling_in_a_step_is_checked_like_a_size(site, split_site)
 
 def test_a_step_may_ask_for_no_gpu(site):
     assert site.client("srun", "gpu:0", IN_20G_JOB).accepted()["gres"] == "none"
+
+
+def test_an_srun_that_cannot_start_again_is_refused_with_the_remedy(site):
+    site.rules = "{pre_submit = function() package.preload.posix = error end}"
+    try:
+        assert "package lua-posix" in site.client("srun", None, IN_20G_JOB, gpus_per_task="1").refusal()
+    finally:
+        site.rules = None
