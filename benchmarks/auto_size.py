@@ -19,7 +19,7 @@ from pathlib import Path
 from slurm_fraction.core import commands, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Mode
-from slurm_fraction.site import lua_settings
+from slurm_fraction.site import history_directory, lua_settings
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
 
 MOST_FAILED, MOST_HELD = 0.02, 1.35
@@ -80,6 +80,7 @@ def replay(workload: str, *rule: object) -> tuple[list[int], list[int]]:
         site = shutil.copytree(resources.shipped("etc/lua"), Path(scratch, "lua"))
         node = Node("n1", (Gpu(0, "h100", "h100", GPU_MIB // 256, Mode.TIMESLICE),), 615)
         inventory = Inventory((node,), False, (22, 5), state_save_location=scratch)
+        Path(scratch, history_directory.NAME).mkdir()
         (site / "settings.lua").write_text(lua_settings.render(Config(), inventory))
         (site / "peaks").write_text("".join(" ".join(map(str, peaks)) + "\n" for peaks in names))
         printed = commands.run(["lua5.1", "-", str(site), *map(str, rule)], stdin=REPLAY, timeout=600).stdout

@@ -17,7 +17,7 @@ from pathlib import Path
 from slurm_fraction.core import commands, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Mode
-from slurm_fraction.site import lua_settings
+from slurm_fraction.site import history_directory, lua_settings
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
 
 TARGET_MS = 0.1
@@ -94,6 +94,7 @@ def cluster(count: int) -> Inventory:
 def install(directory: Path, count: int) -> Path:
     shutil.copytree(resources.shipped("etc/lua"), directory)
     inventory = replace(cluster(count), state_save_location=str(directory))
+    (directory / history_directory.NAME).mkdir()
     (directory / "settings.lua").write_text(lua_settings.render(Config(), inventory))
     return directory
 

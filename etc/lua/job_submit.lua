@@ -54,14 +54,15 @@ return function(directory, rules)
 
     function plugin.submit(job, part_list, uid)
         -- Slurm shows us no update of a job that has ended, so a node's agent tells of one by a trial submission.
-        if (job.comment or ""):find("^sf1_ended_") and use("is_admin")(uid) then
-            guard.run(function() return use("history").learn(job) end, false, slurm.log_user, slurm.log_user)
+        -- The owner counts too, since slurmctld submits the jobs of a federation's other clusters as root.
+        local comment = job.comment or ""
+        if comment:find("^sf1_ended_") and use("is_admin")(uid) and use("is_admin")(job.user_id or uid) then
+            guard.run(function() return use("history").learn(comment) end, false, slurm.log_user, slurm.log_user)
             return slurm.ERROR
         end
         local function work()
             use("sibling")(job, part_list)
         end
-        -- slurmctld submits the jobs of a federation's other clusters as root.
         local is_forwarded = uid == 0 and (job.tres_per_socket or ""):find("sf1/", 1, true)
         if is_forwarded and not guard.run(work, true, slurm.log_user) then
             return INVALID_GRES

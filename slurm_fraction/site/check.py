@@ -14,7 +14,7 @@ from typing import Any
 
 from slurm_fraction.core import config_file
 from slurm_fraction.core.errors import FractionError, describe
-from slurm_fraction.site import changes, configure, generate, shell_hooks
+from slurm_fraction.site import changes, configure, generate, history_directory, shell_hooks
 from slurm_fraction.site.checks import agents, hooks, node, running, settings
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.local_gpus import this_node
@@ -110,6 +110,7 @@ def run(
         if not report.errors:
             look("files", [_up_to_date])
         if not files_only:
+            look("files", [history_directory.check])
             look("slurm", (*running.CHECKS, partial(agents.cluster, this_node=report.node)))
     if report.node in site.shared_nodes:
         assert report.node

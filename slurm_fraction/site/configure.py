@@ -20,6 +20,7 @@ from slurm_fraction.site import (
     billing,
     changes,
     generate,
+    history_directory,
     lua_hooks,
     manifest,
     regenerated,
@@ -146,6 +147,7 @@ def install(
             outcome.backup = changes.apply(
                 [*plan.changes, *steps.remembered(outcome.steps, conf)], conf.directory
             )
+        outcome.notes += history_directory.prepare(conf)
     return outcome
 
 

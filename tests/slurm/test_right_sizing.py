@@ -36,6 +36,10 @@ def test_auto_shrinks_to_what_its_owner_used_and_grows_again(c):
     assert inside == "9472"
     c.sbatch("--gres=gpu_mem:auto", f"-J{name}", script=hold("20G", 1))
     c.wait_for(lambda: offer(c, name) == "38.75G: your last run of this name ran out of memory in 9.25G")
+    state = c.dir / "state/slurmctld"
+    assert [path.name for path in state.glob("fraction_sizes*")] == ["fraction_sizes.d"]
+    assert any((state / "fraction_sizes.d").iterdir())
+    assert (state / "fraction_sizes.d").stat().st_mode & 0o777 == 0o700
 
 
 def test_an_array_teaches_its_largest_task(c):

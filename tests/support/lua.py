@@ -13,7 +13,7 @@ from slurm_fraction.core import hostlist, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.record import submitted_record
 from slurm_fraction.core.request import Mode
-from slurm_fraction.site import lua_settings
+from slurm_fraction.site import history_directory, lua_settings
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
 
 INTERPRETERS = ("lua5.1", "lua5.2", "lua5.3", "lua5.4")
@@ -96,6 +96,7 @@ class Site:
             tuple(nodes), sharing, release, foreign, ("nvme", "nvram"), apart, {}, str(directory)
         )
         shutil.copytree(resources.shipped("etc/lua"), directory)
+        (directory / history_directory.NAME).mkdir()
         (directory / "settings.lua").write_text(lua_settings.render(Config(**config), inventory))
 
     def listed(self, gres):
@@ -104,7 +105,7 @@ class Site:
         return ",".join(prefix + item for item in gres.split(","))
 
     def submit(self, gres=None, after=(), uid=OWNER, **fields):
-        """`after` lists requests for the same plugin to handle first."""
+        """`after` lists what the same plugin handles first: a request, a job of root's, or a command."""
         job = {**_UNSET, "tres_per_node": gres and self.listed(gres), **fields}
         return self._call({"call": "submit", "job": job, "uid": uid, "earlier": after})
 

@@ -54,8 +54,14 @@ else
     if case.call == "modify" then
         code = plugin.modify(proxy(case.job), proxy(case.record), case.partitions, case.uid)
     else
-        for _, gres in ipairs(case.earlier) do
-            plugin.submit(proxy({tres_per_node = gres}), case.partitions, case.uid)
+        for _, earlier in ipairs(case.earlier) do
+            if type(earlier) == "string" then
+                plugin.submit(proxy({tres_per_node = earlier}), case.partitions, case.uid)
+            elseif earlier.command then
+                os.execute(earlier.command)
+            else
+                plugin.submit(proxy(earlier), case.partitions, 0)
+            end
             messages[1] = nil
         end
         code = plugin.submit(proxy(case.job), case.partitions, case.uid)

@@ -51,6 +51,8 @@ def test_a_history_is_one_owners_and_one_names(site):
 
 def test_a_user_cannot_teach_it(site):
     ran(site, "peak_1_2", uid=OWNER).accepted()
+    # As the job reaches another cluster of a federation.
+    site.submit(uid=0, user_id=OWNER, comment=word("peak_1_2")).accepted()
     assert size(site) == HALF
 
 
@@ -82,7 +84,7 @@ def test_an_array_does_not_push_out_its_largest_task(site):
 
 
 def test_a_damaged_history_or_a_full_disk_stops_no_job(site):
-    path = site.directory / f"fraction_sizes.{OWNER}"
+    path = site.directory / f"fraction_sizes.d/{OWNER}"
     ran(site, "peak_10000_39680")
     path.write_text(path.read_text().replace("done", "d\0ne"))
     assert size(site) == HALF

@@ -1,0 +1,174 @@
+-- One user's history of sizes on disk. It is in StateSaveLocation, which a backup controller shares.
+--
+-- After its header, a file has a line "NAME MIB USED OUTCOME" for each name, from sizing.next, and after those a line
+-- "runs NAME ID:MIB:OUTCOME..." for each. Names are stored as numbers, and the latest comes first.
+--
+-- Lua cannot set a file's mode, so the files are in a directory that `configure` makes for SlurmUser alone.
+local use = ...
+local settings = use("settings")
+
+local history_file = {}
+
+local MOST_NAMES = 100
+history_file.MOST_NAMES = MOST_NAMES
+local LONGEST_SIZE_LINE, LONGEST_RUNS_LINE, LONGEST_RUN = 64, 560, 32
+local MOST_BYTES = 65536
+-- The lines of sizes, which are all that a submission needs, nearly always fit in this.
+local FIRST_BYTES = 4096
+local WHOLE, INCOMPLETE = "version 1", "version 1 incomplete"
+local NO_SUCH_FILE = 2
+
+local function path_of(uid)
+    return string.format("%s/fraction_sizes.d/%.0f", settings.state_save_location, uid)
+end
+
+-- Where version 0.1.0 kept the file, until `configure` moves it.
+local function public_path_of(uid)
+    return string.format("%s/fraction_sizes.%.0f", settings.state_save_location, uid)
+end
+
+-- Returns the first bytes of the user's file; or nil if there is none; or nil and why it cannot be read.
+local function read(uid, bytes)
+    local file, problem, code = io.open(path_of(uid))
+    if code == NO_SUCH_FILE then
+        file, problem, code = io.open(public_path_of(uid))
+    end
+    if not file then
+        return nil, code ~= NO_SUCH_FILE and problem or nil
+    end
+    local text, failure = file:read(bytes)
+    file:close()
+    if failure then
+        return nil, path_of(uid) .. ": " .. failure
+    end
+    return text or ""
+end
+
+-- Reads the line at the start of `text`.
+local function parse_size(text)
+    local key, mib, used, outcome = text:sub(1, LONGEST_SIZE_LINE):match("^(%d+) (%d+) (%d+) (%a+)\n")
+    return key, key and {mib = tonumber(mib), used = tonumber(used), outcome = outcome}
+end
+
+-- A quick look for a name's size, as {mib =, used =, outcome =}. Returns false if the user certainly has no such name,
+-- and nil if only `load` can tell.
+function history_file.size(uid, key)
+    local text, problem = read(uid, FIRST_BYTES)
+    if problem then
+        return nil
+    elseif not text then
+        return false
+    end
+    local first = text:find("\n" .. key .. " ", 1, true)
+    if first then
+        return (select(2, parse_size(text:sub(first + 1, first + LONGEST_SIZE_LINE))))
+    end
+    local runs = text:find("\nruns ", 1, true)
+    local sizes = runs and text:sub(1, #WHOLE + 1) == WHOLE .. "\n" and text:sub(#WHOLE + 1, runs - 1)
+    if sizes and sizes:gsub("\n%d+ %d+ %d+ %a+", "") == "" then
+        return false
+    end
+end
+
+-- The lines after the header. The last lacks its line break if it was cut short.
+local function lines_of(text)
+    local lines, position = {}, text:find("\n", 1, true)
+    while position and position < #text and #lines < 2 * MOST_NAMES do
+        local last = text:find("\n", position + 1, true)
+        lines[#lines + 1], position = text:sub(position + 1, last or -1), last
+    end
+    return lines
+end
+
+-- A damaged line may still show the size that its name got, which is more than its peak.
+local function salvage_size(line)
+    local key, mib = line:sub(1, LONGEST_SIZE_LINE / 2):match("^(%d+) (%d+) ")
+    return key, key and {mib = tonumber(mib), used = tonumber(mib), outcome = "unread"}
+end
+
+local function parse(text)
+    local found = {keys = {}, sizes = {}, runs = {}}
+    local is_whole, has_runs = text:sub(1, #WHOLE + 1) == WHOLE .. "\n", false
+    for _, line in ipairs(lines_of(text)) do
+        has_runs = has_runs or line:sub(1, 5) == "runs "
+        if has_runs then
+            local key, runs = line:sub(1, LONGEST_RUNS_LINE):match("^runs (%d+) (.*)\n$")
+            if key then
+                found.runs[key] = runs
+            end
+        else
+            local key, size = parse_size(line)
+            if not key then
+                is_whole = false
+                key, size = salvage_size(line)
+            end
+            if key and not found.sizes[key] then
+                found.keys[#found.keys + 1], found.sizes[key] = key, size
+            end
+        end
+    end
+    found.is_incomplete = not (is_whole and has_runs)
+    return found
+end
+
+-- Returns a history, or nil and why the file cannot be read. A history has `keys` (the names, latest first), by name
+-- their `sizes` and `runs` (as text), and `is_incomplete` if damage may have taken whole names from it.
+function history_file.load(uid)
+    local text, problem = read(uid, MOST_BYTES)
+    if problem then
+        return nil, problem
+    end
+    return text and parse(text) or {keys = {}, sizes = {}, runs = {}}
+end
+
+function history_file.parse_runs(text)
+    local runs = {}
+    for word in (text or ""):gmatch("%S+") do
+        local id, mib, outcome = (#word <= LONGEST_RUN and word or ""):match("^(%d+):(%d+):(%a+)$")
+        runs[#runs + 1] = id and {id = id, mib = tonumber(mib), outcome = outcome}
+    end
+    return runs
+end
+
+function history_file.format_runs(runs)
+    local words = {}
+    for index, run in ipairs(runs) do
+        words[index] = string.format("%s:%.0f:%s", run.id, run.mib, run.outcome)
+    end
+    return table.concat(words, " ")
+end
+
+local function format(found)
+    local count = math.min(#found.keys, MOST_NAMES)
+    -- In a full history, the names that were lost would have made way by now.
+    local lines = {found.is_incomplete and count < MOST_NAMES and INCOMPLETE or WHOLE}
+    for index = 1, count do
+        local key = found.keys[index]
+        local size = found.sizes[key]
+        lines[#lines + 1] = string.format("%s %.0f %.0f %s", key, size.mib, size.used, size.outcome)
+    end
+    for index = 1, count do
+        local key = found.keys[index]
+        lines[#lines + 1] = found.runs[key] and "runs " .. key .. " " .. found.runs[key]
+    end
+    return table.concat(lines, "\n") .. "\n"
+end
+
+-- Returns true, or nil and why the file cannot be written.
+function history_file.save(uid, found)
+    local path = path_of(uid)
+    local file, problem = io.open(path .. ".new", "w")
+    if file then
+        local _, unwritten = file:write(format(found))
+        local _, unclosed = file:close()
+        problem = unwritten or unclosed or select(2, os.rename(path .. ".new", path))
+    end
+    if problem then
+        os.remove(path .. ".new")
+        return nil, problem
+    end
+    os.remove(public_path_of(uid))
+    return true
+end
+
+return history_file
