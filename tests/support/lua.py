@@ -39,7 +39,7 @@ _UNSET = {
     ),
     **dict.fromkeys(("begin_time", "bitflags"), 0),
 }
-_CLIENT_UNSET = {"nodes": "1-0", "deadline": "Unknown", "jobid": "unset", "cpus-per-gpu": "0"}
+_CLIENT_UNSET = {"nodes": "1-0", "deadline": "Unknown", "jobid": "unset", "cpus-per-gpu": "0", "wrap": "true"}
 
 
 def gpus(count, model="h100", mode=TIMESLICE, gres_type="", shards=None):

@@ -1,0 +1,76 @@
+-- The values of --gres in a batch script's directives, and on a command line. slurmctld runs this too.
+local directives = {}
+
+-- How much of a script's start is read, and how much of that may be lines that name GRES.
+directives.HEADER_BYTES = 65536
+local GRES_BYTES = 8192
+
+-- A directive's words, as sbatch reads quotes, backslashes and comments.
+local function words_of(line)
+    local words, word, quote, is_escaped = {}, {}, nil, false
+    local function finish()
+        if #word > 0 then
+            words[#words + 1], word = table.concat(word), {}
+        end
+    end
+    for char in line:gmatch(".") do
+        if is_escaped then
+            word[#word + 1], is_escaped = char, false
+        elseif char == "\\" then
+            is_escaped = true
+        elseif char == quote then
+            quote = nil
+        elseif quote or not char:find("[%s#\"']") then
+            word[#word + 1] = char
+        elseif char == "#" then
+            break
+        elseif char:find("%s") then
+            finish()
+        else
+            quote = char
+        end
+    end
+    finish()
+    return words
+end
+
+-- Adds each --gres among `words` to `values`. The name has no short form, since --gres-flags begins alike.
+function directives.collect(words, values)
+    for index, word in ipairs(words) do
+        values[#values + 1] = word == "--gres" and words[index + 1] or word:match("^%-%-gres=(.*)")
+    end
+    return values
+end
+
+-- A list for each heterogeneous component, with its values in their order.
+function directives.gres(script)
+    local components, bytes, accelerators = {{}}, 0, nil
+    for line in script:sub(1, directives.HEADER_BYTES):gmatch("[^\n]+") do
+        local directive = line:match("^#SBATCH%s*(.*)") or line:match("^#SLURM%s*(.*)")
+        if directive then
+            local first = directive:match("^%S*"):lower()
+            if first == "hetjob" or first == "packjob" then
+                components[#components + 1] = {}
+            end
+            if directive:find("--gres", 1, true) then
+                bytes = bytes + #directive
+                if bytes > GRES_BYTES then
+                    break
+                end
+                directives.collect(words_of(directive), components[#components])
+            end
+        elseif line:find("^#PBS") then
+            accelerators = line:match("naccelerators=(%d+)") or accelerators
+        elseif (line:match("%S") or "#") ~= "#" then
+            break
+        end
+    end
+    -- sbatch adds the GPUs of a script for PBS to its --gres.
+    if accelerators and #components == 1 then
+        local values = components[1]
+        values[#values + 1] = (values[#values] and values[#values] .. "," or "") .. "gpu:" .. accelerators
+    end
+    return components
+end
+
+return directives
