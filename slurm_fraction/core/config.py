@@ -95,6 +95,8 @@ class Paths:
     slurm_bin: str | None = None
     #: The directory of nvidia-cuda-mps-control, if it is not on a service's PATH.
     mps_bin: str | None = None
+    #: The directory of enroot.conf, if it is not in one of enroot's usual places.
+    enroot_conf: str | None = None
 
     def on_node(self, node: str) -> NodePaths:
         run, state, cgroup = (

@@ -238,6 +238,7 @@ def _paths(value: Value) -> Paths:
         "cgroup_root": ("cgroup_root", _directory),
         "mps_bin": ("mps_bin", _shared_path),
         "slurm_bin": ("slurm_bin", _shared_path),
+        "enroot_conf": ("enroot_conf", _shared_path),
     }
     return Paths(**_read(value, keys))
 

@@ -79,6 +79,8 @@ def installation(
     _refuse_unfit(conf, release)
     if hidden := private_dirs.hidden_run_dir(conf, config):
         raise FractionError(f"{config_path}: {hidden}; {private_dirs.RUN_DIR_REMEDY}")
+    if unknown := pyxis.unknown_place(conf, config):
+        raise FractionError(f"{unknown}; {pyxis.UNKNOWN_PLACE_REMEDY}")
     found = survey(config, conf, release, measure)
     if hidden := private_dirs.hidden_shm(conf, config, found.slots):
         raise FractionError(f"{conf.path}: {hidden}; {private_dirs.SHM_REMEDY}")
@@ -124,8 +126,6 @@ def installation(
         **{f"lua/{name}": text for name, text in _lua_library().items()},
         "lua/settings.lua": lua_settings.render(config, found.inventory),
     }
-    if pyxis.is_used(conf):
-        notes.append(f"pyxis steps fail until every node has our mounts: {pyxis.remedy(install)}.")
     lua_scripts = _enter_lua(editor, conf, files, notes)
     earlier = Manifest.read(install)
     present = earlier.files if earlier else ()
@@ -202,6 +202,7 @@ def _service_files(config: Config, conf: SlurmConf) -> dict[str, str]:
             package=resources.PACKAGE_DIR,
             run_dir=config.paths.run_dir,
             config=install / CONFIG_NAME,
+            enroot=" ".join(pyxis.places(config)),
         )
     }
     for service in ["agent", *["planner"] * (config.placement == "planner" or config.planner.order)]:

@@ -1,10 +1,14 @@
-"""What pyxis's containers need. Slurm runs the TaskProlog inside them, for jobs with and without a GPU."""
+"""What pyxis's containers need. Slurm runs the TaskProlog inside them, for jobs with and without a GPU.
+
+The controller cannot see or change the nodes' enroot, so our prolog runs etc/link_enroot on each of them.
+"""
 
 from __future__ import annotations
 
 import glob
 import os
 import re
+import shutil
 from pathlib import Path
 
 from slurm_fraction.core.config import Config
@@ -12,10 +16,21 @@ from slurm_fraction.site import templates
 from slurm_fraction.slurm.conf import SlurmConf, read_text
 
 MOUNTS = "slurm-fraction.fstab"
+LINKER = "link_enroot"
+UNKNOWN_PLACE_REMEDY = "set paths.enroot_conf in fraction.yaml to the directory that holds enroot.conf"
+
+#: Where enroot's packages and its `make install` put its settings.
+_USUAL_PLACES = ("/etc/enroot", "/usr/local/etc/enroot")
+_LINKS = (f"mounts.d/{MOUNTS}", "hooks.d/slurm-fraction.sh")
 
 
-def _mounts_dir() -> Path:
-    return Path(os.environ.get("ENROOT_SYSCONF_PATH", "/etc/enroot"), "mounts.d")
+def places(config: Config) -> tuple[str, ...]:
+    """The directories in which a node may have enroot's settings."""
+    return (config.paths.enroot_conf,) if config.paths.enroot_conf else _USUAL_PLACES
+
+
+def _places_here(config: Config) -> list[Path]:
+    return [Path(place) for place in places(config) if Path(place, "mounts.d").is_dir()]
 
 
 def is_used(conf: SlurmConf) -> bool:
@@ -34,10 +49,14 @@ def mounts(config: Config, install: Path) -> str:
     return templates.render("templates/enroot.fstab.j2", install=install, run_dir=run_dir)
 
 
-def lacks_mounts(conf: SlurmConf) -> bool:
-    """Whether this host has enroot, and it does not know our files."""
-    return is_used(conf) and _mounts_dir().is_dir() and not (_mounts_dir() / MOUNTS).exists()
+def unknown_place(conf: SlurmConf, config: Config) -> str | None:
+    """Say so if this host has enroot, and our prolog would not find its settings."""
+    if not is_used(conf) or not shutil.which("enroot") or _places_here(config):
+        return None
+    return f"pyxis's containers need our mounts, but enroot has no mounts.d in {' or '.join(places(config))}"
 
 
-def remedy(install: Path) -> str:
-    return f"ln -s {install / MOUNTS} {_mounts_dir()}/"
+def missing_links(conf: SlurmConf, config: Config) -> list[Path]:
+    """The files of ours that this host's enroot lacks."""
+    wanted = (place / link for place in _places_here(config) for link in _LINKS)
+    return [path for path in wanted if not path.exists()] if is_used(conf) else []

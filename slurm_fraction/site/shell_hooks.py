@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from slurm_fraction.site import edits, prolog_flags, templates
+from slurm_fraction.site import edits, prolog_flags, pyxis, templates
 from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.survey import Release
 from slurm_fraction.slurm.conf import SlurmConf
@@ -19,7 +19,7 @@ OURS = {
     "TaskProlog": "task_prolog",
 }
 #: All that those run too, which must therefore be there first.
-SCRIPTS = ("ask_agent", "bin/nvidia-cuda-mps-control", *OURS.values())
+SCRIPTS = ("ask_agent", "enroot_hook", pyxis.LINKER, "bin/nvidia-cuda-mps-control", *OURS.values())
 
 
 def chain_name(key: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import shlex
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from slurm_fraction.core import hostlist, text_file
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.node import reload
-from slurm_fraction.site import generate, shell_hooks
+from slurm_fraction.site import generate, pyxis, shell_hooks
 from slurm_fraction.site.changes import BACKUP_DIR, Change
 from slurm_fraction.slurm.conf import SlurmConf
 from slurm_fraction.slurm.conf_syntax import Statement
@@ -80,6 +81,10 @@ def needed(
     ]
     if shell_hooks.is_configless(planned):
         steps = [Step("copy", "every host", f"copy {install}, which configless mode does not send")]
+    linker = install / pyxis.LINKER
+    if pyxis.is_used(planned) and any(c.path == linker and c.action == "create" for c in changes):
+        # Our prolog does this too, but too late for the next steps of the jobs that already run.
+        steps.append(Step("link-enroot", "each node with pyxis", shlex.quote(str(linker))))
     steps += _agents(changes, install, _shared(planned), served, old, new)
     steps += _slurm(live, planned)
     if retired := [

@@ -61,6 +61,7 @@ class Site:
         if host == "n1":
             mounts.append(f"mount --bind {self.node_etc} {c.etc}")
             (home / "enroot/mounts.d").mkdir()
+            (home / "enroot/hooks.d").mkdir()
         inner = shlex.quote(" && ".join([*mounts, 'exec "$@"']))
         script(home / "enter", f'exec unshare --mount sh -c {inner} sh "$@"')
         stand_in = f"{sys.executable} {CHECKOUT}/tests/support/systemctl.py {c.dir} {host}"
@@ -158,6 +159,7 @@ def test_first_fraction_change_upgrade_and_removal(site, built):
     assert site.play()[1] == ["enable agent-n1", "start agent-n1", *RESTART]
     assert site.agent_program() == PYTHON
     assert (c.dir / "n1/enroot/mounts.d/slurm-fraction.fstab").read_text().count("rbind") == 2
+    assert (c.dir / "n1/enroot/hooks.d/slurm-fraction.sh").samefile(c.etc / "fraction/enroot_hook")
     job = Console(c, "--gres=gpu_mem:10G")
     assert job.run(f"{attempt('11G')}; {attempt('9G')}") == "11G=3\n9G=0"
     assert site.play() == (0, [])
@@ -181,7 +183,7 @@ def test_first_fraction_change_upgrade_and_removal(site, built):
     assert site.play(state="absent")[1] == [*RESTART, "disable agent-n1", "stop agent-n1"]
     assert [slurms_files(etc) for etc in (c.etc, site.node_etc)] == stock
     assert not Path("/usr/lib/slurm-fraction").exists()
-    assert not [*c.dir.glob("*/units/*"), *c.dir.glob("*/enroot/mounts.d/*")]
+    assert not [*c.dir.glob("*/units/*"), *c.dir.glob("*/enroot/*.d/*")]
     assert c.state(bystander) == "RUNNING"
     c.run("srun", "--gres=gpu:1", "true")
     assert site.play(state="absent") == (0, [])

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -53,24 +52,3 @@ def test_a_job_that_a_fraction_submits_inherits_nothing_for_containers(watched_c
         "srun", "--gres=gpu_mem:4G", "sh", "-c", inner, env={"APPTAINER_BIND": "/data"}
     )
     assert said == "APPTAINER_BIND=/data SINGULARITY_BIND=/data"
-
-
-@pytest.mark.skipif("PYXIS" not in os.environ, reason="needs enroot, and PYXIS naming spank_pyxis.so")
-def test_pyxis(make_cluster, image, public_tmp):
-    def add_pyxis(sandbox):
-        with (sandbox.etc / "plugstack.conf").open("a") as stack:
-            stack.write(f"required {os.environ['PYXIS']} runtime_path={public_tmp}/pyxis\n")
-
-    c = make_cluster(nodes=1, driver=580, edit=add_pyxis)
-    command, binds = client(c)
-    squashed, mounts = public_tmp / "image.sqsh", Path("/etc/enroot/mounts.d/slurm-fraction.fstab")
-    c.run("mksquashfs", image, squashed, "-quiet", "-all-root", user=c.admin)
-    srun = ["srun", f"--container-image={squashed}", f"--container-mounts={','.join(binds)}"]
-    assert c.run(*srun, "true", check=False).returncode
-    mounts.symlink_to(c.etc / "fraction" / mounts.name)
-    try:
-        assert c.out(*srun, "echo", "no GPU") == "no GPU"
-        for remap in ("--container-remap-root", "--no-container-remap-root"):
-            assert c.out(*srun, remap, "--gres=gpu_mem:4G", *command) == LIMITED
-    finally:
-        mounts.unlink()

@@ -143,9 +143,13 @@ def _write_access(status: os.stat_result, trusted: set[int]) -> tuple[str, str] 
 
 
 def containers(site: Subject) -> Iterator[Finding]:
-    if site.named_install and pyxis.lacks_mounts(site.conf):
-        problem = "pyxis's containers lack our TaskProlog, so every container step on this host fails"
-        yield Finding("pyxis-mounts", "enroot", problem, pyxis.remedy(site.named_install))
+    if not site.named_install:
+        return
+    if unknown := pyxis.unknown_place(site.conf, site.config):
+        yield Finding("pyxis-mounts", "enroot", unknown, f"{pyxis.UNKNOWN_PLACE_REMEDY}, and {CONFIGURE}")
+    for path in pyxis.missing_links(site.conf, site.config):
+        problem = "pyxis's containers need this link, and our prolog has not run since or could not make it"
+        yield Finding("pyxis-mounts", str(path), problem, shlex.quote(str(site.named_install / pyxis.LINKER)))
 
 
 CHECKS = (in_place, files, containers, writable)

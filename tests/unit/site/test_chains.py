@@ -48,7 +48,8 @@ def test_site_prepares_first_and_cleans_up_last(pattern, theirs, chained):
     site, gpu = chained(pattern), {"SLURM_JOB_GPUS": "0"}
     assert run_hook(site, "Prolog", **gpu) == (0, [*theirs, "ours"])
     assert run_hook(site, "Epilog", **gpu) == (0, ["ours", *theirs])
-    assert run_hook(site, "Prolog") == run_hook(site, "Epilog") == (0, theirs)
+    assert run_hook(site, "Prolog") == (0, [*theirs, "ours"])
+    assert run_hook(site, "Epilog") == (0, theirs)
     assert run_hook(site, "Prolog", SITE1="7", **gpu) == (7, theirs)
     assert run_hook(site, "Epilog", SITE1="7", **gpu) == (7, ["ours", *theirs])
     assert run_hook(site, "Epilog", OURS="5", **gpu) == (5, ["ours", *theirs])

@@ -47,12 +47,17 @@
     state: absent
   when: not ansible_check_mode
 
+- name: Delete our links in enroot
+  ansible.builtin.file:
+    path: "{{ item | join('/') }}"
+    state: absent
+  loop: "{{ slurm_fraction_enroot_places | product(slurm_fraction_enroot_links) | list }}"
+
 - name: Delete our other files
   ansible.builtin.file:
     path: "{{ item }}"
     state: absent
   loop:
-    - /etc/enroot/mounts.d/slurm-fraction.fstab
     - "{{ slurm_fraction_conf_dir }}/fraction.yaml"
     - "{{ slurm_fraction_cache }}"
     - "{{ slurm_fraction_stamps }}"

@@ -71,15 +71,18 @@
 
     - name: Look for enroot
       ansible.builtin.stat:
-        path: /etc/enroot/mounts.d
+        path: "{{ item }}/mounts.d"
+      loop: "{{ slurm_fraction_enroot_places }}"
       register: slurm_fraction_enroot
 
-    - name: Give enroot our mounts
+    - name: Give enroot our mounts and our hook
       ansible.builtin.file:
-        src: "{{ slurm_fraction_dir }}/slurm-fraction.fstab"
-        dest: /etc/enroot/mounts.d/slurm-fraction.fstab
+        src: "{{ slurm_fraction_dir }}/{{ item.1.value }}"
+        dest: "{{ item.0 }}/{{ item.1.key }}"
         state: link
-      when: slurm_fraction_enroot.stat.exists
+      loop: >-
+        {{ slurm_fraction_enroot.results | selectattr('stat.exists') | map(attribute='item')
+           | product(slurm_fraction_enroot_links | dict2items) | list }}
 
     - name: Remove the services that this host no longer needs
       ansible.builtin.include_tasks: remove_unit.yml
