@@ -22,6 +22,10 @@ _INHERITED = (
     "CUDA_MPS_PIPE_DIRECTORY",
 )
 
+#: Where a container gets the agent's directory. With --writable, Apptainer cannot create a mount point,
+#: and no image has one for us. Every container has the kernel's /sys, and no job needs the crash logs here.
+_MOUNT_POINT = Path("/sys/fs/pstore")
+
 
 def lines(
     job: LedgerEntry,
@@ -44,11 +48,25 @@ def lines(
     }
     yield from (f"unset {name}" for name in _INHERITED if name not in variables)
     yield from (f"export {name}={value}" for name, value in variables.items())
-    yield from (f"default {name} {value}" for name, value in _framework_defaults(job).items())
-    contained = {**mps, "SLURM_FRACTION_SHARE": variables["SLURM_FRACTION_SHARE"]}
-    yield from (f"contain {name} {value}" for name, value in contained.items())
-    yield f"bind {socket.parent}" + (",/dev/shm" if needs_shm(driver) else "")
+    for name, value in _framework_defaults(job).items():
+        yield f"default {name} {value}"
+        yield f"offer {name} {value}"
+    yield f"contain SLURM_FRACTION_SHARE {variables['SLURM_FRACTION_SHARE']}"
+    yield from _for_containers(mps, socket, driver)
     yield from _gpus(job, devices, files)
+
+
+def _for_containers(mps: Mapping[str, str], socket: Path, driver: str) -> Iterator[str]:
+    """What Apptainer must mount, and the variables with their paths as a container sees them."""
+    run_dir = socket.parent
+    target = _MOUNT_POINT if _MOUNT_POINT.is_dir() else run_dir
+    yield f"bind {run_dir}:{target}"
+    for name, value in {**mps, "SLURM_FRACTION_SOCKET": str(socket)}.items():
+        path = Path(value)
+        yield f"contain {name} {target / path.relative_to(run_dir) if run_dir in path.parents else value}"
+    if needs_shm(driver):
+        # With --contain, Apptainer skips a bind of /dev/shm unless the source has another name.
+        yield "bind /proc/self/root/dev/shm:/dev/shm"
 
 
 def _share_of_total(job: LedgerEntry, devices: Sequence[Device]) -> str:

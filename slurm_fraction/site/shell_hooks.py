@@ -19,7 +19,14 @@ OURS = {
     "TaskProlog": "task_prolog",
 }
 #: All that those run too, which must therefore be there first.
-SCRIPTS = ("ask_agent", "enroot_hook", pyxis.LINKER, "bin/nvidia-cuda-mps-control", *OURS.values())
+SCRIPTS = (
+    "ask_agent",
+    "container_env",
+    "enroot_hook",
+    pyxis.LINKER,
+    "bin/nvidia-cuda-mps-control",
+    *OURS.values(),
+)
 
 
 def chain_name(key: str) -> str:
