@@ -218,16 +218,28 @@ class Lookup:
         return None
 
     def _from_squeue(self, job_id: int, told: OnNode | None) -> SlurmJob | None:
-        for found in squeue(
-            self._client, list(_FIELDS.values()), "--states=all", "--sort=i", f"--jobs={job_id}"
-        ):
-            row = {key: found[name] for key, name in _FIELDS.items()}
-            if row["job_id"] == str(job_id):
-                job = _job(row)
-                if not job.holds_resources:
-                    return job
-                # Only this asks slurmctld for its table of nodes, which is large and needs a write lock.
-                return (told and _placed_as_told(job, row, told)) or _placed(job, self._details(job))
+        if not (row := self._row(job_id)):
+            return None
+        job = _job(row)
+        if not job.holds_resources:
+            return job
+        if placed := told and _placed_as_told(job, row, told):
+            return placed
+        # Only this asks slurmctld for its table of nodes, which is large and needs a write lock.
+        details = self._details(job)
+        # A run that has ended meanwhile has no details, and must not pass for one without GPUs.
+        later = _job(row) if (row := self._row(job_id)) else None
+        if not later or not later.holds_resources:
+            return later
+        if later.restart_count != job.restart_count:
+            return self._from_squeue(job_id, told)
+        return _placed(later, details)
+
+    def _row(self, job_id: int) -> dict[str, str] | None:
+        options = ("--states=all", "--sort=i", f"--jobs={job_id}")
+        for found in squeue(self._client, list(_FIELDS.values()), *options):
+            if found["JobID"] == str(job_id):
+                return {key: found[name] for key, name in _FIELDS.items()}
         return None
 
     def _details(self, job: SlurmJob) -> list[tuple[str, str]]:
