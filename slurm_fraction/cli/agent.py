@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def command(config_path: Path, node: str | None) -> None:
       systemctl enable --now slurm-fraction-agent
       slurm-fraction agent --config /etc/slurm/fraction/fraction.yaml
     """
+    # Until the agent handles it, a reload would end the agent.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     # A new interpreter, so that root keeps nothing of the command line's libraries.
     argv = [sys.executable, "-I", "-m", "slurm_fraction.node", f"--config={config_path}"]
     os.execv(sys.executable, [*argv, f"--node={node}"] if node else argv)

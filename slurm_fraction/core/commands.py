@@ -6,7 +6,7 @@ import contextlib
 import os
 import shlex
 import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from slurm_fraction.core.errors import FractionError
 
@@ -32,17 +32,16 @@ def run(
     env: Mapping[str, str] | None = None,
     stdin: str = "",
     check: bool = True,
+    decode: Callable[[bytes], str] = lambda output: output.decode(errors="replace"),
 ) -> subprocess.CompletedProcess[str]:
     """Run a program and capture its output. With `check`, a non-zero exit is a `CommandError`."""
     pipe = subprocess.PIPE
     try:
-        child = subprocess.Popen(
-            argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, encoding="utf-8", errors="replace"
-        )
+        child = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env)
     except OSError as error:
         raise CommandError(argv, f"cannot be started ({error.strerror})") from None
     try:
-        stdout, stderr = child.communicate(stdin, timeout)
+        stdout, stderr = map(decode, child.communicate(stdin.encode(errors="replace"), timeout))
     except subprocess.TimeoutExpired:
         child.kill()
         # A process stuck in a driver call outlives SIGKILL, so even this wait needs a limit.

@@ -57,6 +57,14 @@ def load(path: Path) -> Config:
     return config
 
 
+def load_or_default(path: Path) -> Config:
+    """For what runs while the agent is down, since a faulty file may be why it is."""
+    try:
+        return load(path)
+    except FractionError:
+        return Config()
+
+
 def _read(value: Value, keys: _Keys, required: Iterable[str] = ()) -> dict[str, Any]:
     return {keys[key][0]: keys[key][1](item) for key, item in value.fields(keys, required).items()}
 

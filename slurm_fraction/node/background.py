@@ -11,7 +11,12 @@ from slurm_fraction.core.errors import FractionError, describe
 
 log = logging.getLogger(__name__)
 
-_RETRY_PAUSE = 5.0
+_RETRY_PAUSE, _LONGEST_RETRY_PAUSE = 5.0, 300.0
+
+
+def retry_pause(failing_since: float) -> float:
+    """How long to wait before asking slurmctld again. The time is by the monotonic clock."""
+    return min(max(_RETRY_PAUSE, (time.monotonic() - failing_since) / 4), _LONGEST_RETRY_PAUSE)
 
 
 class Background:
@@ -25,21 +30,34 @@ class Background:
         """The name completes "cannot ...", after any "job N: "."""
         with self._lock:
             if name not in self._running:
-                thread = threading.Thread(target=self._run, args=(name, task), name=name, daemon=True)
-                thread.start()
-                self._running[name] = thread
+                self._running[name] = self._thread(name, lambda: self._run_alone(name, task))
             return self._running[name]
 
-    def _run(self, name: str, task: Callable[[], object]) -> None:
-        subject, colon, what = name.rpartition(": ")
+    def start_another(self, name: str, task: Callable[[], object]) -> threading.Thread:
+        """Run a task even if one of its name is running or has just failed."""
+        return self._thread(name, lambda: _succeeds(name, task))
+
+    @staticmethod
+    def _thread(name: str, target: Callable[[], object]) -> threading.Thread:
+        thread = threading.Thread(target=target, name=name, daemon=True)
+        thread.start()
+        return thread
+
+    def _run_alone(self, name: str, task: Callable[[], object]) -> None:
         try:
-            task()
-        except (FractionError, OSError) as error:
-            log.error("%s%scannot %s: %s", subject, colon, what, describe(error))
-            time.sleep(_RETRY_PAUSE)
-        except Exception:
-            log.exception("%s%scannot %s", subject, colon, what)
-            time.sleep(_RETRY_PAUSE)
+            if not _succeeds(name, task):
+                time.sleep(_RETRY_PAUSE)
         finally:
             with self._lock:
                 del self._running[name]
+
+
+def _succeeds(name: str, task: Callable[[], object]) -> bool:
+    try:
+        task()
+    except Exception as error:
+        subject, colon, what = name.rpartition(": ")
+        is_bug = not isinstance(error, (FractionError, OSError))
+        log.error("%s%scannot %s: %s", subject, colon, what, describe(error), exc_info=is_bug)
+        return False
+    return True

@@ -10,6 +10,7 @@ from slurm_fraction.node.background import Background
 from slurm_fraction.node.gpus import Gpus
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.ledger import Ledger
+from slurm_fraction.node.liveness import Liveness
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import Controller
@@ -24,7 +25,8 @@ class Node:
         self.client = SlurmClient(config.paths.slurm_bin_dir)
         self.slurm = Controller(self.client)
         self.steps = Steps(name, self.paths.cgroup_root, self.client)
-        self.gpus = Gpus(self.client, name)
+        self.liveness = Liveness()
+        self.gpus = Gpus(self.client, name, self.liveness)
         self.ledger = Ledger(self.paths.state_dir)
         self.mps = Supervisor(self.paths.run_dir, config, self.ledger)
         self.background = Background()

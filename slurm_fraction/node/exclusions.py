@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError, describe
-from slurm_fraction.slurm import nodes, requeued, unfit_gpus
+from slurm_fraction.slurm import node_entry, other_nodes, requeued, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.lookup import SlurmJob
 
@@ -42,7 +42,9 @@ class Exclusions:
             log.error("job %d: cannot send it elsewhere: %s", refused.id, describe(error))
 
     def _exclude_this_node(self, job: requeued.Requeued, refused: SlurmJob) -> None:
-        if requeued.can_do_without(self._node, job, refused, nodes.with_shards(self._slurm) or ()):
+        here = node_entry.read(self._slurm, self._node)
+        others = other_nodes.candidates(self._slurm, here, job, len(refused.shards))
+        if other_nodes.can_do_without(here, job, refused, others):
             # A full disk may be the very fault.
             with contextlib.suppress(OSError):
                 self._directory.mkdir(mode=0o700, exist_ok=True)

@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 from slurm_fraction.core import config_file
-from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node import ledger, whole_gpus
@@ -24,14 +23,6 @@ from slurm_fraction.slurm.lookup import SlurmJob
 
 #: Long enough for systemd to restart the agent.
 _RESTART_GRACE = 8.0
-
-
-def _config(path: Path) -> Config:
-    # A broken fraction.yaml may be why the agent is down, and must not stop whole-GPU jobs too.
-    try:
-        return config_file.load(path)
-    except FractionError:
-        return Config()
 
 
 def _make_way_for(whole: SlurmJob, slurm: Controller, run_dir: Path, state_dir: Path, node: str) -> None:
@@ -51,7 +42,7 @@ def _make_way_for(whole: SlurmJob, slurm: Controller, run_dir: Path, state_dir: 
 
 
 def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> None:
-    paths = _config(config).paths
+    paths = config_file.load_or_default(config).paths
     slurm, state_dir = Controller(SlurmClient(paths.slurm_bin_dir)), paths.on_node(node).state_dir
     directory, claims = JobDir(run_dir, job_id), whole_gpus.Claims(run_dir, node)
     try:

@@ -7,15 +7,19 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.node.liveness import Liveness
 from slurm_fraction.nvidia.nvml import Device, Driver
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.node import GpuFile, conf_stamp, gpu_files
 
 _LOCK_TIMEOUT = 60.0
+#: Every call under a lock has a time limit, and even a row of them that all run out ends sooner.
+_HUNG_AFTER = 600.0
 
 
 class Gpus:
-    def __init__(self, client: SlurmClient, node: str) -> None:
+    def __init__(self, client: SlurmClient, node: str, liveness: Liveness) -> None:
+        self._liveness = liveness
         self._client = client
         self._node = node
         self._driver = Driver()
@@ -71,4 +75,5 @@ class Gpus:
                 if not lock.acquire(timeout=_LOCK_TIMEOUT):
                     raise FractionError(f"earlier work on {uuid} has hung")
                 held.callback(lock.release)
+                held.enter_context(self._liveness.expecting_within(_HUNG_AFTER, f"work on {uuid}"))
             yield

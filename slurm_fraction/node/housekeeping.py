@@ -34,6 +34,7 @@ class Housekeeping:
         rounds: list[tuple[float, Callable[[], None]]] = [
             (2, self._restore),
             (2, IdleGuard(self._node).check),
+            (5, self._node.liveness.confirm),
             (5, self._reconcile_leftovers),
             (10, self._check_servers),
             (10, self._survey),
@@ -92,7 +93,7 @@ class Housekeeping:
 
     def _save_usage(self) -> None:
         for job in self._node.ledger.running():
-            self._node.ledger.save(job)
+            self._node.ledger.save_soon(job)
 
     def _check_caps(self) -> None:
         """Each new GPU process of a job brings such a check too."""

@@ -16,7 +16,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.node.disk import Disk, DiskStalled
 from slurm_fraction.node.entry import LedgerEntry
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,10 @@ def peek(state_dir: Path) -> list[LedgerEntry]:
 class Ledger:
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / _NAME
+        #: Only its thread touches the database, so a stalled disk holds up no thread for good.
+        self._disk = Disk(self._path)
         self._lock = threading.Lock()
+        self._unsaved: set[LedgerEntry] = set()
         self._jobs: dict[int, LedgerEntry] = {}
         try:
             self._open()
@@ -74,7 +78,7 @@ class Ledger:
                 self._jobs[job_id] = LedgerEntry.from_stored(json.loads(text))
             except (ValueError, KeyError, TypeError) as error:
                 log.error("job %d: its ledger entry is damaged (%r); asking Slurm again", job_id, error)
-                self._write("DELETE FROM jobs WHERE id = ?", [job_id])
+                self._delete(job_id)
 
     def _write(self, statement: str, values: Sequence[object]) -> None:
         try:
@@ -85,28 +89,58 @@ class Ledger:
     def _store(self, job: LedgerEntry) -> None:
         self._write("INSERT OR REPLACE INTO jobs VALUES (?, ?)", [job.id, json.dumps(asdict(job))])
 
+    def _delete(self, job_id: int) -> None:
+        self._write("DELETE FROM jobs WHERE id = ?", [job_id])
+
     def add(self, job: LedgerEntry) -> None:
+        try:
+            self._disk.finish(lambda: self._store(job))
+        except DiskStalled:
+            # The job is refused, so its row must not outlast the stall.
+            self._disk.start(lambda: self._delete(job.id))
+            raise
         with self._lock:
-            self._store(job)
             self._jobs = {**self._jobs, job.id: job}
 
     def save(self, job: LedgerEntry) -> None:
-        """Store a job's changes. A job that is running must not suffer for a full disk, so this only logs."""
+        """Store a job's changes. A running job must not suffer for a faulty disk, so this only logs."""
+        self.save_soon(job)
+        try:
+            self.flush()
+        except DiskStalled as error:
+            log.error("job %d: %s", job.id, error)
+
+    def save_soon(self, job: LedgerEntry) -> None:
+        """For the threads that hold jobs to their limits, which must never wait for the disk."""
         with self._lock:
-            try:
-                if self._jobs.get(job.id) is job:
-                    self._store(job)
-            except LedgerError as error:
-                log.error("job %d: %s: %s", job.id, error, error.__cause__)
+            if job not in self._unsaved:
+                self._unsaved.add(job)
+                self._disk.start(lambda: self._save(job))
+
+    def _save(self, job: LedgerEntry) -> None:
+        with self._lock:
+            self._unsaved.discard(job)
+        try:
+            if self._jobs.get(job.id) is job:
+                self._store(job)
+        except Exception as error:
+            log.error("job %d: %s", job.id, describe(error))
+
+    def flush(self) -> None:
+        """Wait for all that is to be saved. Raises `DiskStalled`."""
+        self._disk.finish(lambda: None)
 
     def drop(self, job: LedgerEntry) -> None:
-        with self._lock:
-            self._write("DELETE FROM jobs WHERE id = ?", [job.id])
-            self._jobs = {job_id: other for job_id, other in self._jobs.items() if job_id != job.id}
+        def delete() -> None:
+            # In one step, or a save that is queued behind the deletion would bring the row back.
+            self._delete(job.id)
+            with self._lock:
+                self._jobs = {job_id: other for job_id, other in self._jobs.items() if job_id != job.id}
+
+        self._disk.finish(delete)
 
     def close(self) -> None:
-        with self._lock:
-            self._db.close()
+        self._disk.finish(self._db.close)
 
     # Writers replace the dictionary instead of changing it, so readers need no lock.
 

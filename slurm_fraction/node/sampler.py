@@ -53,8 +53,6 @@ class _Owner:
 class Sampler:
     def __init__(self, device: Device, node: Node) -> None:
         self._node = node
-        self._gap = node.config.sample_interval + LATE
-        self._longest_pause = max(_LONGEST_PAUSE, self._gap)
         self._peaks = Peaks(device)
         self._device = device
         self._lock = threading.Lock()
@@ -65,6 +63,14 @@ class Sampler:
         self._used_bytes: int | None = None
         self.latest = Sample({}, 0, [], [], [])
         self.sm_pct: dict[int, float] = {}
+
+    @property
+    def _gap(self) -> float:
+        return self._node.config.sample_interval + LATE
+
+    @property
+    def _longest_pause(self) -> float:
+        return max(_LONGEST_PAUSE, self._gap)
 
     def is_current(self) -> bool:
         return time.time() - self._sampled_at <= self._longest_pause
@@ -174,7 +180,7 @@ class Sampler:
         usage.series.add(now - job.admitted_at, Point(mib))
         if mib > usage.peak_mib and job.active:
             usage.peak_mib = mib
-            self._node.ledger.save(job)
+            self._node.ledger.save_soon(job)
 
     def _add_utilisation(self, jobs: list[LedgerEntry], now: float) -> None:
         since, self._sm_sampled_at = self._sm_sampled_at, now

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import fcntl
 import logging
 import os
 import signal
-import socket
 import stat
 import threading
 from collections.abc import Callable
@@ -16,19 +16,21 @@ from pathlib import Path
 from typing import Any
 
 from slurm_fraction import __version__
+from slurm_fraction.core import config_file
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.node import metrics_child, reload
+from slurm_fraction.node import metrics_child, presence, reload
 from slurm_fraction.node.accounting.part import Part
 from slurm_fraction.node.accounting.publish import Publisher
 from slurm_fraction.node.accounting.spool import Spool
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.context import Node
+from slurm_fraction.node.disk import Disk
 from slurm_fraction.node.fifos import FifoServer
-from slurm_fraction.node.heartbeat import Heartbeat
 from slurm_fraction.node.history import History
 from slurm_fraction.node.housekeeping import Housekeeping
 from slurm_fraction.node.jobdir import UNLISTED
+from slurm_fraction.node.liveness import tell_systemd
 from slurm_fraction.node.observer import Observer
 from slurm_fraction.node.server import Caller, Server, is_privileged
 from slurm_fraction.slurm.client import SlurmClient
@@ -72,12 +74,6 @@ def _limit_malloc_arenas() -> None:
         mallopt(_M_ARENA_MAX, 2)
 
 
-def _tell_systemd(state: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
-            link.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
-
-
 def _number(message: dict[str, Any], key: str) -> int:
     value = message.get(key)
     if type(value) is not int or not 0 <= value < 1 << 32:
@@ -85,17 +81,21 @@ def _number(message: dict[str, Any], key: str) -> int:
     return value
 
 
-def _listen(node: Node, agent: Agent, observer: Observer, misnamed: Callable[[str], None]) -> None:
+def _listen(
+    node: Node, agent: Agent, observer: Observer, reloads: reload.Reloads, misnamed: Callable[[str], None]
+) -> None:
     def admit(message: dict[str, Any], caller: Caller | None = None) -> dict[str, Any]:
         if message.get("node") != node.name:
             # Under another name we would find no shards here, and let every fraction pass.
             misnamed(str(message.get("node")))
             raise FractionError(f"slurmd calls this node {message.get('node')}, not {node.name}")
-        agent.admit(_number(message, "job"), _number(message, "uid"), str(message.get("gpus", "")))
+        with reloads.answering():
+            agent.admit(_number(message, "job"), _number(message, "uid"), str(message.get("gpus", "")))
         return {}
 
     def release(message: dict[str, Any], caller: Caller | None = None) -> dict[str, Any]:
-        agent.release(_number(message, "job"))
+        with reloads.answering():
+            agent.release(_number(message, "job"))
         return {}
 
     def check_in(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
@@ -121,15 +121,31 @@ def _listen(node: Node, agent: Agent, observer: Observer, misnamed: Callable[[st
     Server(node.paths.socket, {"ping": ping, "view": view, "check_in": check_in}, public=True).start()
 
 
-def serve(config: Config, name: str | None, config_path: Path) -> bool:
+def _learned_name(config: Config) -> Path:
+    """Before slurmd has started, and for `slurmd -N`, only an earlier prolog can have told us the name."""
+    return config.paths.on_node("").state_dir / "node"
+
+
+def _node_name(config: Config, client: SlurmClient) -> str:
+    learned = _learned_name(config)
+    return learned.read_text() if learned.exists() else local_node_name(client)
+
+
+def tell_of_stop(config_path: Path, name: str | None) -> None:
+    config = config_file.load_or_default(config_path)
+    client = SlurmClient(config.paths.slurm_bin_dir)
+    name = name or _node_name(config, client)
+    presence.announce_stop(client, name, config.paths.on_node(name).run_dir)
+
+
+def serve(reloads: reload.Reloads, name: str | None) -> bool:
     """Run until a signal, and return whether to start afresh. Jobs keep their limits and MPS daemons."""
     os.umask(0o022)
     _limit_malloc_arenas()
+    config = reloads.first
     client = SlurmClient(config.paths.slurm_bin_dir)
-    # Before slurmd has started, and for `slurmd -N`, only an earlier prolog can have told us the name.
-    learned_name = None if name else config.paths.on_node("").state_dir / "node"
-    if not name:
-        name = learned_name.read_text() if learned_name and learned_name.exists() else local_node_name(client)
+    learned_name = None if name else _learned_name(config)
+    name = name or _node_name(config, client)
     paths = config.paths.on_node(name)
     claim_directory(paths.run_dir, 0o755)
     for directory in (paths.run_dir / "jobs", paths.run_dir / "whole"):
@@ -138,14 +154,14 @@ def serve(config: Config, name: str | None, config_path: Path) -> bool:
     claim_directory(paths.state_dir, 0o700)
     _be_the_only_agent(paths.run_dir)
 
-    spool = Spool(paths.state_dir)
+    spool, spool_disk = Spool(paths.state_dir), Disk(paths.state_dir / "spool")
     history = History(Controller(client))
     history.start()
     publisher = Publisher(spool, client, config.record_field, history.add)
 
     def report(part: Part) -> None:
         try:
-            spool.add(part)
+            spool_disk.finish(lambda: spool.add(part))
         finally:
             publisher.wake()
 
@@ -156,9 +172,15 @@ def serve(config: Config, name: str | None, config_path: Path) -> bool:
         arguments = (config.metrics_listen, observer.labelled_view)
         threading.Thread(target=metrics_child.keep_running, args=arguments, daemon=True).start()
 
-    stop = threading.Event()
+    stop, afresh = threading.Event(), threading.Event()
+    ending_signals: list[int] = []
+
+    def end(number: int, frame: object) -> None:
+        ending_signals.append(number)
+        threading.Thread(target=stop.set).start()
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+        signal.signal(number, end)
     threading.Thread(target=publisher.run, args=(stop,), name="publisher", daemon=True).start()
 
     def misnamed(name: str) -> None:
@@ -167,23 +189,26 @@ def serve(config: Config, name: str | None, config_path: Path) -> bool:
             learned_name.write_text(name)
             stop.set()
 
-    heartbeat, afresh, reloading = Heartbeat(node), threading.Event(), threading.Lock()
+    announcer = presence.Presence(node)
 
-    def hang_up() -> None:
-        with reloading:
-            if reload.take_up(config_path, node) and not stop.is_set():
-                afresh.set()
-                stop.set()
-            heartbeat.due.set()
+    def follow_reloads() -> None:
+        reloads.follow(node, announcer.renew)
+        afresh.set()
+        stop.set()
 
-    signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=hang_up).start())
-    _listen(node, agent, observer, misnamed)
-    heartbeat.start()
+    _listen(node, agent, observer, reloads, misnamed)
+    announcer.start()
+    threading.Thread(target=follow_reloads, name="reloads", daemon=True).start()
     log.info("agent %s is serving %s, with %d jobs taken over", __version__, name, len(node.ledger.jobs()))
-    _tell_systemd("READY=1")
+    tell_systemd("READY=1")
     Housekeeping(node, agent, observer).run(stop)
     for job in node.ledger.running():
-        node.ledger.save(job)
+        node.ledger.save_soon(job)
+    with contextlib.suppress(FractionError):
+        node.ledger.flush()
+    announcer.end()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Or a fresh start would swallow it.
-    heartbeat.end()
-    return afresh.is_set()
+    if afresh.is_set() and not ending_signals:
+        return True
+    presence.announce_stop(client, name, paths.run_dir)
+    return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import threading
 import time
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 #: Many jobs are quick trials, so a new job is sampled more often.
 _YOUNG_FOR, _YOUNG_INTERVAL = 3.0, 0.1
 _NOTICE_TIMEOUT = 0.5
+#: A GPU that hangs makes a look fail much sooner.
+_HUNG_AFTER = 120.0
 
 
 class Watchdog:
@@ -67,8 +70,9 @@ class Watchdog:
                 # Not at once: the job that woke us is starting, and has no use for the competition.
                 time.sleep(_YOUNG_INTERVAL)
             try:
-                if self._sampler(uuid).has_news():
-                    self.look(uuid)
+                with self._node.liveness.expecting_within(_HUNG_AFTER, f"the watchdog of {uuid}"):
+                    if self._sampler(uuid).has_news():
+                        self.look(uuid)
                 trouble = None
             except Exception as error:
                 if describe(error) != trouble:
@@ -132,7 +136,7 @@ class Watchdog:
                 job.end = violation.end
         if violation.is_own_fault and not job.first_violators:
             job.first_violators = [process.pid for process in violation.processes]
-        self._node.ledger.save(job)
+        self._node.ledger.save_soon(job)
         if ends_job:
             log.warning("job %d: cancelling it for a second violation: %s", job.id, reason)
             return self._notify(
@@ -145,7 +149,7 @@ class Watchdog:
     def _tell_starved(self, job: LedgerEntry) -> None:
         log.warning("job %d: a neighbour may have left it short", job.id)
         job.starved = True
-        self._node.ledger.save(job)
+        self._node.ledger.save_soon(job)
         message = (
             f"another job took more than its share of the GPU of job {job.id}, and is being stopped. "
             "If CUDA has just refused this job memory or a context, that is the cause"
@@ -169,9 +173,13 @@ class Watchdog:
             chosen = sample.holdings[job.id].processes if ends_job else violation.processes
             victims = [process for process in chosen if process not in self._stopping]
             self._stopping.update(victims)
-        notice = self._announce(violation, ends_job)
 
-        def finish() -> None:
+        def forget() -> None:
+            """A process that is still there is then stopped again at the next look."""
+            with self._lock:
+                self._stopping.difference_update(victims)
+
+        def finish(notice: threading.Thread) -> None:
             try:
                 # The job often ends with these processes, and a notice that comes later is dropped.
                 notice.join(_NOTICE_TIMEOUT)
@@ -183,17 +191,27 @@ class Watchdog:
                     )
                 time.sleep(_YOUNG_FOR)
             finally:
-                with self._lock:
-                    self._stopping.difference_update(victims)
+                forget()
 
-        self._node.background.start(f"job {job.id}: stop process {victims[0].pid}", finish)
+        try:
+            task = functools.partial(finish, self._announce(violation, ends_job))
+            self._node.background.start_another(f"job {job.id}: stop process {victims[0].pid}", task)
+        except Exception:
+            forget()
+            raise
 
     def kill(self, job: LedgerEntry, processes: Sequence[Process]) -> None:
+        """A failure with MPS, or with one process, spares no other."""
         pids = [process.pid for process in processes]
-        ending = self._node.background.start(
-            f"job {job.id}: end MPS client {pids[0]}", lambda: self._node.mps.end_clients(job, pids)
-        )
-        # Only a shared server has neighbours for whom a safe end is worth a longer wait.
-        ending.join(None if job.request.mode is Mode.SM else _NOTICE_TIMEOUT)
-        for process in processes:
-            process.kill()
+        try:
+            ending = self._node.background.start(
+                f"job {job.id}: end MPS client {pids[0]}", lambda: self._node.mps.end_clients(job, pids)
+            )
+            # Only a shared server has neighbours for whom a safe end is worth a longer wait.
+            ending.join(None if job.request.mode is Mode.SM else _NOTICE_TIMEOUT)
+        finally:
+            for process in processes:
+                try:
+                    process.kill()
+                except OSError as error:
+                    log.error("job %d: cannot kill process %d yet: %s", job.id, process.pid, describe(error))

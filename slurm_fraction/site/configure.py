@@ -23,6 +23,7 @@ from slurm_fraction.site import (
     history_directory,
     lua_hooks,
     manifest,
+    node_marks,
     regenerated,
     shell_hooks,
     steps,
@@ -197,10 +198,23 @@ def remove(
             outcome.changes = [c for c in (Change.to(directory / n, None, 0o644) for n in names) if c.needed]
         with limits.applied(set_limits or print):
             outcome.backup = changes.apply(outcome.changes, conf.directory)
+        if force or not _restore_nodes(cluster):
+            outcome.notes.append(
+                "Nodes may still have our notes in their Comment and Extra, and a raised Weight. Run this "
+                "again without --force while slurmctld is up."
+            )
         for parent in sorted({directory, *directory.glob("**/")}, reverse=True):
             with contextlib.suppress(OSError):
                 parent.rmdir()
     return outcome
+
+
+def _restore_nodes(cluster: SlurmClient) -> bool:
+    try:
+        node_marks.restore(cluster)
+    except CommandError:
+        return False
+    return True
 
 
 def _refuse_while_named(conf: SlurmConf, directory: Path) -> None:

@@ -10,7 +10,7 @@ from slurm_fraction.core import agent_client, text_file
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.waiting import wait_until
-from slurm_fraction.slurm import nodes, unfit_gpus
+from slurm_fraction.slurm import node_entry, nodes, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.node import local_node_name
 
@@ -26,11 +26,11 @@ class _Gpu:
 
     def cause(self) -> str:
         """Why Slurm shows it as unfit. Empty if it does not."""
-        state = nodes.named(self.slurm, self.node)
-        for gpu in state.gpus:
-            if gpu.index == self.index:
-                return gpu.unfit or ""
-        shared = ", ".join(str(gpu.index) for gpu in state.gpus) or "none"
+        entry = node_entry.read(self.slurm, self.node)
+        indices = [gpu.index for gpu in nodes.parse_node_gpus(entry.gres, "")]
+        if self.index in indices:
+            return unfit_gpus.published_in(entry.comment).get(self.index, "")
+        shared = ", ".join(map(str, indices)) or "none"
         raise FractionError(f"{self.node} does not share a GPU {self.index}; it shares {shared}")
 
 

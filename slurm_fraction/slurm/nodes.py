@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from slurm_fraction.slurm import gres, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient, pairs
 
-_CLOSED = re.compile(
+CLOSED = re.compile(
     r"DOWN(?<!POWERED_DOWN)|DRAIN|FAIL|MAINT|RESERVED|NOT_RESPONDING|REBOOT|INVAL|UNKNOWN|FUTURE"
 )
 
@@ -93,7 +93,7 @@ def parse_node(text: str) -> NodeState:
     def number(*keys: str) -> int:
         return next((int(values[key]) for key in keys if values.get(key, "").isdigit()), 0)
 
-    closed = _CLOSED.findall(values.get("State", ""))
+    closed = CLOSED.findall(values.get("State", ""))
     tracked = "gres/shard" in values.get("CfgTRES", "")
     taken = gres.parse_tres(values.get("AllocTRES", "")).get("gres/shard", "0")
     gpus = parse_node_gpus(values.get("Gres", ""), values.get("GresUsed", ""))
@@ -125,10 +125,6 @@ def with_shards(slurm: SlurmClient, *options: str) -> list[NodeState] | None:
         return None
     found = (parse_node(block) for block in re.split(r"(?m)^(?=NodeName=)", text) if "shard:" in block)
     return [node for node in found if node.gpus]
-
-
-def named(slurm: SlurmClient, node: str) -> NodeState:
-    return parse_node(slurm.run("scontrol", "-d", "show", "node", node))
 
 
 def descriptions(slurm: SlurmClient) -> dict[str, str]:

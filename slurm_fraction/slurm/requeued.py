@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from slurm_fraction.core import hostlist
@@ -12,8 +12,6 @@ from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.slurm import gres
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.gres import parse_tres
-from slurm_fraction.slurm.lookup import SlurmJob
-from slurm_fraction.slurm.nodes import NodeState
 from slurm_fraction.slurm.rows import squeue
 
 _FIELDS = (
@@ -72,33 +70,6 @@ def find(slurm: SlurmClient, job_id: int) -> Requeued | None:
                 int(job["RestartCnt"]),
             )
     return None
-
-
-def can_do_without(node: str, job: Requeued, last_run: SlurmJob, nodes: Collection[NodeState]) -> bool:
-    """Whether enough other nodes offer the job all that it had on `node`. In doubt, they do not."""
-    here = next((state for state in nodes if state.name == node), None)
-    if here is None or job.reservation or node in job.required_nodes:
-        return False
-    shards = last_run.shards[node]
-    types = {gpu.gres_type for gpu in here.gpus if gpu.index in shards}
-    barred = {node, *job.excluded_nodes}
-
-    def serves(other: NodeState) -> bool:
-        large = [gpu for gpu in other.gpus if gpu.shards >= max(shards.values())]
-        suitable = [gpu.gres_type for gpu in large if gpu.gres_type in types or not job.typed]
-        return (
-            other.name not in barred
-            and not other.closed
-            and not any(gpu.unfit for gpu in other.gpus)
-            and bool(job.partitions.intersection(here.partitions, other.partitions))
-            and job.features & here.features <= other.features
-            and other.cpus >= min(job.cpus, here.cpus)
-            and other.ram_mib >= min(job.ram_mib, here.ram_mib)
-            and len(suitable) >= len(shards)
-            and (types.issubset(suitable) or not job.typed)
-        )
-
-    return sum(map(serves, nodes)) >= len(last_run.shards)
 
 
 def exclude(slurm: SlurmClient, job: Requeued, nodes: Iterable[str], *settings: str) -> None:

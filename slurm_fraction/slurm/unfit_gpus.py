@@ -1,29 +1,36 @@
 """Telling the cluster which of a node's GPUs take no fractions.
 
-Everything is kept in the node's `Comment`, after the site's own text, so any agent can undo what an
-earlier one did. `Extra` would not do: Slurm may demand that it is JSON.
+The causes are in the node's `Comment`, after the site's own text. `Extra` would not do, since Slurm may
+demand that it is JSON. The site's weight is kept inside the raised weight, so anyone can restore it,
+whatever has become of the comment or of the node's disk.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from slurm_fraction.core import hostlist
+from slurm_fraction.slurm import node_entry
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.node_entry import NodeEntry
 
-#: Slurm gives a job the nodes of the lowest weight that have room for it.
-LAST_RESORT_WEIGHT = 1_000_000_000
+#: Slurm gives a job the nodes of the lowest weight that have room for it. We add the start of this range.
+#: It lies below 2**31, since some releases sort weights by their difference as a signed number.
+RAISED_WEIGHTS = range(1_300_000_000, 1_400_000_000)
 #: The start of the cause of a GPU that an admin has taken out.
 WITHDRAWN = "an admin has taken it out of sharing"
 FIRST_WITH_GPU_DRAIN = (26, 11)
 _DRAIN_REASON = "slurm-fraction"
 _LONGEST_CAUSE = 200
 
-_NOTE = re.compile(r" ?\[slurm-fraction: ([^\]]*)\]")
+_NOTE = re.compile(r" ?\[slurm-fraction: ([^\[\]]*)\]")
 _UNFIT = re.compile(r"GPU (\d+) is unfit: (.*)")
-_WEIGHT_WAS = re.compile(r"the weight was (\d+)")
-_DRAINED = re.compile(r"gres/gpu[^(,]*\(IDX:([\d,-]+)\)\(([^)]*)\)")
+#: Version 0.1.0 set this weight, and stored the site's in a note.
+_WEIGHT_OF_0_1, _WEIGHT_WAS = 1_000_000_000, re.compile(r"the weight was (\d+)")
+#: Slurm's source prints `gpu(IDX:1)(reason)`, and its manual has `gres/gpu`.
+_DRAINED = re.compile(r"(?:^|,)(?:gres/)?gpu(?::[^(,]*)?\(IDX:([\d,-]+)\)\(([^()]*)")
 
 
 def notes_in(comment: str) -> list[str]:
@@ -40,11 +47,12 @@ def with_notes(comment: str, notes: list[str]) -> str:
 
 def field(key: str, description: str) -> str:
     """A field that has a line of its own in `scontrol show node`. A comment can have several."""
-    found = re.search(rf"(?ms)^ +{key}=(.*?)(?=\n   [A-Z]\w+=|\n*\Z)", description)
-    return found[1] if found else ""
+    rest = description.partition(f"\n   {key}=")[2]
+    return re.split(r"\n   [A-Z]\w+=", rest, maxsplit=1)[0].rstrip("\n")
 
 
-def _drained(description: str) -> dict[int, str]:
+def drained_in(description: str) -> dict[int, str]:
+    """The reason of each GPU that Slurm has drained, from the node as `scontrol show node` prints it."""
     return {
         int(index): reason
         for ranges, reason in _DRAINED.findall(field("DrainedTRES", description))
@@ -52,57 +60,81 @@ def _drained(description: str) -> dict[int, str]:
     }
 
 
-def _published(description: str) -> dict[int, str]:
-    found = map(_UNFIT.fullmatch, notes_in(field("Comment", description)))
+def published_in(comment: str) -> dict[int, str]:
+    found = map(_UNFIT.fullmatch, notes_in(comment))
     return {int(match[1]): match[2] for match in found if match}
 
 
 def causes_in(description: str) -> dict[int, str]:
     """By GPU index, why it takes no fractions, from the node as `scontrol show node` prints it."""
-    drained = {index: f"it is drained ({reason})" for index, reason in _drained(description).items()}
-    return {**drained, **_published(description)}
+    drained = {index: f"it is drained ({reason})" for index, reason in drained_in(description).items()}
+    return {**drained, **published_in(field("Comment", description))}
 
 
-def updates(
-    node: str, description: str, causes: Mapping[int, str | None], can_drain: bool
-) -> list[list[str]]:
-    """The settings of each `scontrol update` that the node needs.
+def own_weight(entry: NodeEntry) -> int:
+    """The weight that the site has given the node."""
+    if entry.weight in RAISED_WEIGHTS:
+        return entry.weight - RAISED_WEIGHTS.start
+    if entry.weight == _WEIGHT_OF_0_1:
+        return next(
+            (int(m[1]) for m in map(_WEIGHT_WAS.fullmatch, notes_in(entry.comment)) if m), entry.weight
+        )
+    return entry.weight
 
-    `causes` has every GPU with shards, and None for one that is fit.
-    """
-    unfit = {index: cause for index, cause in sorted(causes.items()) if cause}
-    drained = _drained(description)
-    # A drain also keeps whole-GPU jobs off. A fault of all GPUs is the node's, and may not concern those.
-    to_drain = set(unfit) if can_drain and len(unfit) < len(causes) else set()
+
+def showing(entry: NodeEntry, unfit: Mapping[int, str], drained: Collection[int] = ()) -> NodeEntry:
+    """The entry as it should be while these GPUs are unfit. Slurm avoids a drained GPU by itself."""
+    weight = own_weight(entry)
+    if set(unfit) - set(drained) and weight < len(RAISED_WEIGHTS):
+        weight = RAISED_WEIGHTS[weight]
+    causes = {index: cause[:_LONGEST_CAUSE] for index, cause in sorted(unfit.items())}
+    notes = [f"GPU {index} is unfit: {cause}" for index, cause in causes.items()]
+    return replace(entry, weight=weight, comment=with_notes(entry.comment, notes))
+
+
+def drain_updates(node: str, drained: Mapping[int, str], wanted: Collection[int]) -> list[list[str]]:
+    """The settings of each `scontrol update` that leaves `wanted` drained. An admin's drain is left alone."""
     ours = {index for index, reason in drained.items() if reason == _DRAIN_REASON}
-    drains = [
+    return [
         ["TresName=gres/gpu", f"NodeName={node}", f"Index={index}", *action]
         for indices, action in (
-            (to_drain - set(drained), ["Action=Drain", f"Reason={_DRAIN_REASON}"]),
-            (ours - to_drain, ["Action=Resume"]),
+            (set(wanted) - set(drained), ["Action=Drain", f"Reason={_DRAIN_REASON}"]),
+            (ours - set(wanted), ["Action=Resume"]),
         )
         for index in sorted(indices)
     ]
 
-    comment = field("Comment", description)
-    shown = re.search(r"\sWeight=(\d+)", description)
-    weight = own_weight = int(shown[1]) if shown else 1
-    if weight == LAST_RESORT_WEIGHT:
-        own_weight = next((int(m[1]) for m in map(_WEIGHT_WAS.fullmatch, notes_in(comment)) if m), weight)
-    notes = [f"GPU {index} is unfit: {cause[:_LONGEST_CAUSE]}" for index, cause in unfit.items()]
-    new_weight = max(own_weight, LAST_RESORT_WEIGHT) if set(unfit) - to_drain else own_weight
-    if new_weight != own_weight:
-        notes.append(f"the weight was {own_weight}")
-    new_comment = with_notes(comment, notes)
-    # In one update, so that the node never has our weight without the note of its own.
-    settings = [f"Comment={new_comment}"] * (new_comment != comment)
-    settings += [f"Weight={new_weight}"] * (new_weight != weight)
-    return [[f"NodeName={node}", *settings], *drains] if settings else drains
 
-
-def publish(slurm: SlurmClient, node: str, causes: Mapping[int, str | None]) -> None:
-    """Make Slurm show `causes`. Where it does already, this only reads."""
-    description = slurm.run("scontrol", "show", "node", node)
-    can_drain = any(causes.values()) and slurm.version() >= FIRST_WITH_GPU_DRAIN
-    for settings in updates(node, description, causes, can_drain):
+def set_drains(slurm: SlurmClient, node: str, drained: Mapping[int, str], wanted: Collection[int]) -> None:
+    for settings in drain_updates(node, drained, wanted):
         slurm.run("scontrol", "update", *settings)
+
+
+def _may_be_ours(weight: int) -> bool:
+    """Judged by the first digits, which are all that sinfo may have shown."""
+    return str(weight).startswith((str(RAISED_WEIGHTS.start)[:2], str(_WEIGHT_OF_0_1)[:7]))
+
+
+def publish(
+    slurm: SlurmClient, node: str, causes: Mapping[int, str | None], last_weight: int, *, is_news: bool
+) -> int:
+    """Make Slurm show `causes`, which has every GPU with shards, and None for one that is fit.
+
+    Where Slurm shows them already, this only reads. Return the weight, as the next call's `last_weight`.
+    """
+    entry = node_entry.read(slurm, node)
+    unfit = {index: cause for index, cause in causes.items() if cause}
+    # A drain also keeps whole-GPU jobs off. A fault of all GPUs is the node's, and may not concern those.
+    can_drain = 0 < len(unfit) < len(causes) and slurm.version() >= FIRST_WITH_GPU_DRAIN
+    to_drain = set(unfit) if can_drain else set()
+    weight_matters = bool(unfit) or _may_be_ours(entry.weight)
+    if weight_matters:
+        entry = node_entry.with_whole_weight(slurm, entry, last_weight)
+    wanted = showing(entry, unfit, to_drain)
+    node_entry.update(slurm, entry, wanted)
+    if "DEGRADED" not in entry.state:
+        set_drains(slurm, node, {}, to_drain)
+    elif is_news:
+        # Only scontrol shows who has drained a GPU, and it fetches every node.
+        set_drains(slurm, node, drained_in(slurm.run("scontrol", "show", "node", node)), to_drain)
+    return wanted.weight if weight_matters else 0

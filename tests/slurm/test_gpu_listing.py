@@ -8,6 +8,7 @@ import pytest
 
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.node.gpus import Gpus
+from slurm_fraction.node.liveness import Liveness
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.node import gpu_files
 
@@ -47,7 +48,7 @@ def test_a_typo_in_slurm_conf_changes_nothing(etc, old, new):
 
 
 def test_the_last_answer_outlasts_a_typo_in_gres_conf(etc):
-    gpus = Gpus(SlurmClient(), "n2")
+    gpus = Gpus(SlurmClient(), "n2", Liveness())
     before = gpus.files()
     (etc / "gres.conf").write_text((etc / "gres.conf").read_text().replace("File=", "Flie="))
     with pytest.raises(FractionError):

@@ -2,23 +2,19 @@
 
 import dataclasses
 import json
-import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
-import time
 import urllib.request
 
 import pytest
 import yaml
 from support import sites
 from support.guide import commands, follow, systemctl
+from support.node import reload_agent
 
 from slurm_fraction.sandbox import services, supervisor
-from slurm_fraction.site.checks.agents import SILENCE
-from slurm_fraction.slurm import beats
 
 PREEMPTION = "PreemptType=preempt/qos\nPreemptMode=REQUEUE\nAccountingStorageEnforce=limits,qos"
 
@@ -50,12 +46,6 @@ def change(c, **settings):
     return [step["action"] for step in done["steps"]]
 
 
-def hang_up(c, outcome):
-    before = c.log("agent-n1").count(outcome)
-    os.kill(c.pid("agent-n1"), signal.SIGHUP)
-    c.wait_for(lambda: c.log("agent-n1").count(outcome) > before, outcome)
-
-
 def metrics(c):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
@@ -73,16 +63,16 @@ def test_a_reload_takes_up_settings_and_harms_no_job(c):
 
     assert change(c, metrics_labels=["user", "account"]) == ["copy", "reload-agent", "check"]
     assert "agent-stale" in sites.errors(c, "slurm-fraction", "check", "--node=n1")
-    hang_up(c, "reloaded the settings")
+    reload_agent(c, "reloaded the settings")
     assert re.search(f'account="{c.squeue(job, "Account")}".*user="{c.alice}"', metrics(c))
 
     good = c.sandbox.installed_yaml.read_text()
     c.sandbox.installed_yaml.write_text(good + "enforcment: hard\n")
-    hang_up(c, "keeping the old settings")
+    reload_agent(c, "keeping the old settings")
     c.sandbox.installed_yaml.write_text(good)
 
     change(c, record_field="SystemComment")
-    hang_up(c, "with 1 jobs taken over")
+    reload_agent(c, "with 1 jobs taken over")
     assert c.pid("agent-n1") == agent
     assert findings(c, "agent-stale") == findings(c, "agent-down") == []
     c.write("go", "")
@@ -166,26 +156,9 @@ def test_a_minimum_of_gpus_is_named_and_its_remedy_works(c):
 def test_the_controller_sees_every_node(make_cluster):
     c = make_cluster(nodes=4, gpus=1, driver=580)
 
-    def extra(node, value):
-        c.run("scontrol", "update", f"NodeName={node}", f"Extra={value}", user=c.admin)
-
     c.wait_for(lambda: c.out("scontrol", "show", "node").count("slurm_fraction") == 4)
-    beat = beats.beat_in(c.out("scontrol", "show", "node", "n2"))
-    own = json.dumps({"rack": 4, "note": "long " * 40})
-    extra("n1", own)
-    # Each agent's first survey fetches the table once.
-    c.wait_for(lambda: all("trial client ran" in c.log(f"agent-{node}") for node in c.nodes))
-    c.run("srun", "-N4", "--gres=gpu_mem:5G", "true")
-
-    def tables():
-        return re.findall(r"REQUEST_NODE_INFO .*count:\d+", c.out("sdiag", user=c.admin))
-
-    before = tables()
     c.stop("agent-n1")
-    assert tables() == before != []
-    assert f"Extra={own}\n" in c.out("scontrol", "show", "node", "n1") + "\n"
-    c.stop("agent-n2", signal.SIGKILL)
-    extra("n2", beats.with_beat("", beat._replace(time=int(time.time() - SILENCE))))
+    c.stop("agent-n2")
     c.stop("agent-n4")
     c.stop("slurmd-n4")
     c.run("scontrol", "update", "NodeName=n4", "State=DOWN", "Reason=off", user=c.admin)
@@ -193,7 +166,7 @@ def test_the_controller_sees_every_node(make_cluster):
     change(c, enforcement="hard", shard_size="512M")
     report = json.loads(c.out("slurm-fraction", "check", "--json", user=c.admin, check=False))
     found = {(f["code"], f["where"]) for f in report["findings"]}
-    assert found >= {("agent-down", "n1"), ("agent-down", "n2"), ("agent-stale", "n3")}
+    assert found >= {("agent-down", "n[1-2]"), ("agent-stale", "n3")}
     assert found >= {("restart-needed", "slurmctld"), ("slurmd-stale", "n[1-3]")}
     assert not any("n4" in where for _, where in found)
     c.wait_for(lambda: "is unfit" in c.out("scontrol", "show", "node", "n3"))

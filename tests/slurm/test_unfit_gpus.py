@@ -3,7 +3,7 @@
 import json
 import re
 
-from slurm_fraction.slurm.unfit_gpus import LAST_RESORT_WEIGHT
+from slurm_fraction.slurm.unfit_gpus import RAISED_WEIGHTS
 
 GRES = "--gres=gpu_mem:5G"
 
@@ -44,7 +44,7 @@ def test_fractions_go_round_an_unfit_gpu_until_it_recovers(watched_cluster):
             in json.loads(c.out("slurm-fraction", "status", "--json", "-j", pinned))["waiting"][0]["why"]
         )
 
-        c.wait_for(lambda: node()[0] == LAST_RESORT_WEIGHT)
+        c.wait_for(lambda: node()[0] == RAISED_WEIGHTS[1])
         assert node()[1].startswith("rack 4, ticket=17 [slurm-fraction: GPU 0 is unfit: ")
         status = json.loads(c.out("slurm-fraction", "status", "--json"))
         assert [bool(gpu["unfit"]) for gpu in status["gpus"]] == [True, False, False, False]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sqlite3
 from contextlib import closing, contextmanager
 
@@ -153,3 +154,10 @@ def wait_until_clean(c):
         c.wait_for(lambda: not leftovers(c))
     except AssertionError:
         raise AssertionError(f"left behind: {leftovers(c)}") from None
+
+
+def reload_agent(c, outcome, node="n1"):
+    """Send SIGHUP, and wait until the agent has logged `outcome` once more."""
+    before = c.log(f"agent-{node}").count(outcome)
+    os.kill(c.pid(f"agent-{node}"), signal.SIGHUP)
+    c.wait_for(lambda: c.log(f"agent-{node}").count(outcome) > before, outcome)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from slurm_fraction import __version__
 from slurm_fraction.core import hostlist
@@ -12,11 +13,9 @@ from slurm_fraction.core.commands import CommandError
 from slurm_fraction.node import reload
 from slurm_fraction.site import steps
 from slurm_fraction.site.checks.subject import Finding, Subject
-from slurm_fraction.slurm import beats, nodes, unfit_gpus
+from slurm_fraction.slurm import agent_note, nodes, unfit_gpus
 from slurm_fraction.slurm.client import pairs
 
-#: Two beats may be missed, and clocks may differ.
-SILENCE = 2.5 * beats.INTERVAL
 #: An agent that has just been started or reloaded needs a moment to say so.
 _PATIENCE = 6.0
 #: No agent is expected on such a node. A cloud node is mostly powered down.
@@ -25,6 +24,7 @@ _OFF = re.compile(r"DOWN|NOT_RESPONDING|POWERING|FUTURE|UNKNOWN|REBOOT_ISSUED")
 DOWN_REMEDY = f"systemctl enable --now {steps.AGENT}; if it fails, journalctl -u {steps.AGENT}"
 STALE = "the agent runs with other settings than the installed fraction.yaml has"
 STALE_REMEDY = f"give the node the controller's fraction/, and systemctl reload {steps.AGENT}"
+_RENEW = f"systemctl reload-or-restart {steps.AGENT}"
 
 
 def _running(site: Subject) -> dict[str, str]:
@@ -35,28 +35,50 @@ def _running(site: Subject) -> dict[str, str]:
     }
 
 
-def _agents(site: Subject, running: dict[str, str]) -> list[Finding]:
-    found: dict[tuple[str, str, str], list[str]] = {}
-    settings = reload.digest(site.config)
-    for node, text in running.items():
-        beat = beats.beat_in(text)
-        if not beat or time.time() - beat.time > SILENCE:
-            state = f"has been silent for over {SILENCE / 60:g} minutes" if beat else "is not running"
-            fault = "agent-down", f"the agent {state}, so no fraction can start there", DOWN_REMEDY
-        elif beat.version != __version__:
-            problem = f"the agent runs version {beat.version}, but {__version__} is installed here"
-            fault = "agent-version", problem, f"install the same there, and systemctl restart {steps.AGENT}"
-        elif beat.settings != settings:
-            fault = "agent-stale", STALE, STALE_REMEDY
-        else:
-            continue
-        found.setdefault(fault, []).append(node)
-    return [
-        Finding(
-            code, hostlist.fold(names), problem, remedy, "warning" if code == "agent-version" else "error"
+def _agent_fault(site: Subject, description: str) -> Finding | None:
+    """The finding has no place yet."""
+    extra, booted = unfit_gpus.field("Extra", description), pairs(description).get("BootTime", "")
+    note, no_fractions = agent_note.running_in(extra), "so no fraction can start there"
+    if agent_note.says_stopped(extra):
+        return Finding("agent-down", "", f"the agent has stopped or crashed, {no_fractions}", DOWN_REMEDY)
+    if not extra:
+        problem = f"the agent has not started, {no_fractions}, or else the node's Extra has been cleared"
+        return Finding("agent-down", "", problem, f"{DOWN_REMEDY}; if it runs already, {_RENEW}")
+    if not note:
+        problem = "it is unknown whether the agent runs: it has never started, or Extra has been overwritten"
+        return Finding(
+            "agent-unknown", "", problem, f"run `slurm-fraction check` there, or {_RENEW}", "warning"
         )
-        for (code, problem, remedy), names in found.items()
-    ]
+    if booted.isdecimal() and note.predates(int(booted)):
+        problem = f"the agent has not started since the node booted, {no_fractions}"
+        return Finding("agent-down", "", problem, DOWN_REMEDY)
+    if note.version != __version__:
+        problem = f"the agent runs version {note.version}, but {__version__} is installed here"
+        remedy = f"install the same there, and systemctl restart {steps.AGENT}"
+        return Finding("agent-version", "", problem, remedy, "warning")
+    if note.settings != reload.digest(site.config):
+        return Finding("agent-stale", "", STALE, STALE_REMEDY)
+    return None
+
+
+def _agents(site: Subject, running: dict[str, str]) -> list[Finding]:
+    found: dict[Finding, list[str]] = {}
+    for node, text in running.items():
+        # A node outside all partitions runs no job, and its agent cannot read its entry.
+        if "Partitions" in pairs(text) and (fault := _agent_fault(site, text)):
+            found.setdefault(fault, []).append(node)
+    return [replace(fault, where=hostlist.fold(names)) for fault, names in found.items()]
+
+
+def _unexplained_weights(running: dict[str, str]) -> Iterator[Finding]:
+    for node, text in running.items():
+        weight = int(pairs(text).get("Weight", 1))
+        if weight in unfit_gpus.RAISED_WEIGHTS and not unfit_gpus.causes_in(text):
+            problem = "its Weight is raised for an unfit GPU, but its Comment no longer says which"
+            remedy = (
+                f"run `slurm-fraction check` on {node}; its agent restores the Weight once all GPUs are fit"
+            )
+            yield Finding("node-weight", node, problem, remedy, "warning")
 
 
 def cluster(site: Subject, this_node: str | None) -> Iterator[Finding]:
@@ -75,6 +97,7 @@ def cluster(site: Subject, this_node: str | None) -> Iterator[Finding]:
             break
         time.sleep(1.5)
     yield from faults
+    yield from _unexplained_weights(running)
     for node, text in running.items():
         for index, cause in unfit_gpus.causes_in(text).items():
             if cause.startswith(unfit_gpus.WITHDRAWN):

@@ -136,7 +136,7 @@ def while_stuck_in(start, call):
 
 
 def test_a_slow_slurmd_holds_up_only_the_caller_that_asked_it(monkeypatch):
-    node = gpus.Gpus(None, "n1")
+    node = gpus.Gpus(None, "n1", None)
     monkeypatch.setattr(gpus, "conf_stamp", lambda: "old")
     monkeypatch.setattr(gpus, "gpu_files", lambda *_: ["known"])
     node.files()

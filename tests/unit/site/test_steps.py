@@ -1,9 +1,8 @@
 """What `configure` asks for after each kind of change, and the habits of a site that `check` warns of."""
 
 import pytest
-from support import sites
-
 from slurm_fraction.slurm.beats import Beat, beat_in, with_beat
+from support import sites
 
 SLURM = ["stop-slurmctld", "restart-slurmd", "start-slurmctld"]
 

@@ -19,16 +19,6 @@
     - name: Restart Slurm
       ansible.builtin.import_tasks: restart.yml
 
-    - name: Delete fraction/ on the controller, once slurmctld says that it has let go of it
-      slurm_fraction_configure:
-        conf_dir: "{{ slurm_fraction_conf_dir }}"
-        state: absent
-      when: inventory_hostname == slurm_fraction_primary
-      register: slurm_fraction_deleted
-      until: slurm_fraction_deleted is succeeded
-      retries: 6
-      delay: 5
-
 - name: Find our services
   ansible.builtin.find:
     paths: /etc/systemd/system
@@ -39,6 +29,19 @@
 - name: Remove our services
   ansible.builtin.include_tasks: remove_unit.yml
   loop: "{{ slurm_fraction_found.files | map(attribute='path') | map('basename') }}"
+
+# After the agents have stopped, since this also takes their last notes out of Slurm.
+- name: Delete fraction/ on the controller, once slurmctld says that it has let go of it
+  slurm_fraction_configure:
+    conf_dir: "{{ slurm_fraction_conf_dir }}"
+    state: absent
+  when:
+    - inventory_hostname == slurm_fraction_primary
+    - slurm_fraction_site.ours | length > 0 and not ansible_check_mode
+  register: slurm_fraction_deleted
+  until: slurm_fraction_deleted is succeeded
+  retries: 6
+  delay: 5
 
 # A host that was left out of an earlier run may still name our hooks, and this task then fails.
 - name: Delete fraction/
