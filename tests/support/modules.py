@@ -1,0 +1,28 @@
+"""The package's modules, and what each of them imports."""
+
+import ast
+
+from slurm_fraction.core.resources import PACKAGE_DIR
+
+FILES = {
+    ".".join(path.relative_to(PACKAGE_DIR.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE_DIR.rglob("*.py")
+}
+
+
+def imports(module):
+    """Ours by module and others by package, wherever in the file they stand."""
+    found = set()
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.Import):
+            found.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            found.update({f"{node.module}.{a.name}" for a in node.names} & FILES.keys() or {node.module})
+    return found
+
+
+IMPORTS = {module: imports(module) for module in FILES}
+
+
+def folder(module):
+    return [*module.split("."), "__init__"][1]

@@ -1,0 +1,80 @@
+"""Which modules, libraries and Slurm commands root may use on a GPU node. docs/security.md tells admins."""
+
+import ast
+import re
+import sys
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+
+from support.modules import FILES, IMPORTS, folder
+
+#: What systemd, Slurm and the agent start as root.
+ENTRY_POINTS = ("node.__main__", "node.hook", "node.fallback", "node.health_check", "nvidia.worker")
+#: Root may use all of `node/`, and these.
+MODULES = {
+    "core": """commands config config_file errors headroom hostlist logs processes record request resources
+        sizes stored text_file view waiting yaml_values""",
+    "slurm": """accounting agent_note client gres gres_detail jobs lookup node node_entry nodes other_nodes
+        requeued rows sinfo steps unfit_gpus""",
+    "nvidia": "cgroups client cuda daemon mps2 mps3 mps_features nvml trial worker",
+}
+LIBRARIES = {"pynvml", "yaml"}
+#: Root neither talks to a network nor loads objects that can carry code.
+BARRED = {"http", "marshal", "pickle", "shelve", "socketserver", "ssl", "urllib", "xmlrpc"}
+SLURM_PROGRAM = re.compile(
+    r"s(acct|acctmgr|alloc|attach|batch|bcast|cancel|control|crontab|diag|info|lurmctld|lurmd"
+    r"|prio|queue|report|run|share|stat|trigger)"
+)
+
+
+def loaded_by_root():
+    """Also what is imported inside a function."""
+    found, waiting = set(), [f"slurm_fraction.{name}" for name in ENTRY_POINTS]
+    while waiting:
+        if (module := waiting.pop()) not in found:
+            found.add(module)
+            waiting += IMPORTS[module] & FILES.keys()
+    return found
+
+
+ROOTS = loaded_by_root()
+
+
+def test_root_loads_only_these_modules():
+    outside = {module for module in ROOTS if folder(module) not in ("node", "__init__")}
+    allowed = {f"slurm_fraction.{top}.{name}" for top, names in MODULES.items() for name in names.split()}
+    assert outside == allowed
+
+
+def is_standard(name):
+    return name in sys.builtin_module_names or (
+        "-packages/" not in (origin := find_spec(name).origin)
+        and (origin == "frozen" or origin.startswith(sysconfig.get_path("stdlib")))
+    )
+
+
+def test_root_loads_only_these_libraries():
+    used = {name.partition(".")[0] for module in ROOTS for name in IMPORTS[module]} - {"slurm_fraction"}
+    assert {name for name in used if not is_standard(name)} == LIBRARIES
+    assert not used & BARRED
+
+
+def slurm_commands(module):
+    """Each program that the module names, and for scontrol the verb that follows it."""
+    for parent in ast.walk(ast.parse(FILES[module].read_text())):
+        children = list(ast.iter_child_nodes(parent))
+        words = [c.value for c in children if isinstance(c, ast.Constant) and isinstance(c.value, str)]
+        for at, word in enumerate(words):
+            if word == "scontrol":
+                verb = next((later for later in words[at + 1 :] if not later.startswith("-")), "?")
+                yield f"{word} {verb}"
+            elif SLURM_PROGRAM.fullmatch(word):
+                yield word
+
+
+def test_root_runs_only_the_slurm_commands_that_admins_are_told_of():
+    page = (Path(__file__).parents[2] / "docs/security.md").read_text()
+    table = page.partition("## Slurm commands that root runs")[2].partition("\n## ")[0]
+    told = set(re.findall("`(.*?)`", " ".join(re.findall(r"(?m)^\|([^|]*)", table))))
+    assert {command for module in ROOTS for command in slurm_commands(module)} == told
