@@ -2,11 +2,12 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 export VENV
+SKIPPED := build/skipped-tests.txt
 
 SHELL_SCRIPTS = $(shell grep -rlE '^\#! ?/(usr/)?bin/(env )?(ba)?sh' --exclude='*.py' --exclude='*.j2' \
 	.ci epilog.d etc packaging prolog.d scripts gpu_kit/run)
 
-.PHONY: demo setup lint test test-matrix bench gpu-kit packages docs
+.PHONY: demo setup lint test test-all test-matrix bench gpu-kit packages docs
 
 demo: setup
 	@PATH="$(abspath $(BIN)):$$PATH" scripts/demo
@@ -22,7 +23,10 @@ lint: setup
 	shellcheck $(SHELL_SCRIPTS)
 
 test: lint
-	$(BIN)/pytest -m 'not slow' --numprocesses 3 --dist loadfile --durations 15
+	$(BIN)/pytest -m 'not slow' --numprocesses 3 --dist loadfile --durations 15 --list-skipped $(SKIPPED)
+
+test-all: test
+	scripts/test-current-slurm $(SKIPPED)
 
 test-matrix: setup
 	scripts/test-matrix

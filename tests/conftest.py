@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from support.cluster import LIVE, public_directory, start_cluster
@@ -12,6 +13,27 @@ from support.cluster import LIVE, public_directory, start_cluster
 from slurm_fraction.slurm.client import SlurmClient
 
 _LOG_SIZES = pytest.StashKey[dict]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--list-skipped", type=Path, metavar="FILE", help="write the skipped tests' ids there")
+    parser.addoption(
+        "--skipped-in", type=Path, metavar="FILE", help="run only the tests in that list, and every_release"
+    )
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("list_skipped"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(f"{report.nodeid}\n" for report in terminalreporter.stats.get("skipped", ())))
+
+
+def pytest_collection_modifyitems(config, items):
+    if path := config.getoption("skipped_in"):
+        listed = set(path.read_text().splitlines())
+        kept = [item for item in items if item.nodeid in listed or item.get_closest_marker("every_release")]
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = kept
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ def c(hard_cluster):
     return hard_cluster
 
 
+@pytest.mark.every_release
 def test_the_cap_covers_the_whole_job_and_kills_nothing(c):
     job = Console(c, "--gres=gpu_mem:10G", "-w", "n1")
     first = job.start_holding("7G")

@@ -16,6 +16,8 @@ from slurm_fraction.sandbox import services
 from slurm_fraction.slurm import agent_note, node_entry
 from slurm_fraction.slurm.unfit_gpus import RAISED_WEIGHTS
 
+pytestmark = pytest.mark.every_release
+
 #: What slurmd and our look at the counters send.
 NOT_THE_AGENTS = ("REQUEST_STATS_INFO", "MESSAGE_NODE_REGISTRATION_STATUS", "ACCOUNTING_REGISTER_CTLD")
 

@@ -29,8 +29,12 @@ def reshape(sandbox, shape):
         configure.install(sandbox.etc / "fraction.yaml", sandbox.slurm_conf, apply=True, force=True)
 
 
+#: Every other shape is left to the matrix, but none that needs a later Slurm.
+SLOW = {name for name in list(sites.SHAPES)[1::2] if sites.SHAPES[name].release == (22, 5)}
+
+
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (at % 2)) for at, name in enumerate(sites.SHAPES)]
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in sites.SHAPES]
 )
 def test_slurm_accepts_the_site_and_runs_a_fraction(name, make_cluster):
     shape = sites.SHAPES[name]

@@ -3,11 +3,14 @@
 import json
 import re
 
+import pytest
+
 from slurm_fraction.slurm.unfit_gpus import RAISED_WEIGHTS
 
 GRES = "--gres=gpu_mem:5G"
 
 
+@pytest.mark.every_release
 def test_fractions_go_round_an_unfit_gpu_until_it_recovers(watched_cluster):
     c = watched_cluster
 

@@ -23,6 +23,7 @@ def results(text):
     return [word for word in text.split() if word.startswith(("7G=", "30G="))]
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize("who", ["alice", "bob"])
 def test_every_way_of_starting_a_job_gets_the_limit(c, who):
     user = getattr(c, who)
