@@ -6,9 +6,12 @@ The driver is still the simulated one, which reads the real tree.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
+import signal
+import sqlite3
 from pathlib import Path
 
 import pytest
@@ -58,7 +61,7 @@ def _install_unit(c):
     """The unit as `configure` wrote it, plus what a sandbox's node needs to be told."""
     units, agent = Path("/run/systemd/system"), services.define(c.sandbox, "agent-n1")
     text = (c.etc / "fraction" / UNIT).read_text()
-    (units / UNIT).write_text(re.sub(r"(?m)^ExecStart=.*", r"\g<0> --node n1", text))
+    (units / UNIT).write_text(re.sub(r"(?m)^Exec(Start|StopPost)=.*", r"\g<0> --node n1", text))
     (units / f"{UNIT}.d").mkdir(exist_ok=True)
     variables = [f"Environment={name}={value}" for name, value in agent.env.items()]
     lines = ["[Service]", f"TimeoutStartSec={PATIENCE:.0f}", *variables, ""]
@@ -112,6 +115,33 @@ def test_the_limit_survives_systemd_reloading_and_the_agent_restarting(cluster, 
         assert c.run(*step, "hold", "7G", check=False).returncode == 3
     assert json.loads(c.out(*step, "info"))["devices"][0]["total_mib"] == 10240
     assert c.state(job) == "RUNNING"
+
+
+def test_systemd_restarts_a_frozen_agent_and_tells_slurm_of_a_crash(cluster):
+    c = cluster
+    if "RunInJob" in c.sandbox.slurm_conf.read_text():
+        pytest.skip("once is enough, since it runs no job")
+
+    def unit(key):
+        return c.out("systemctl", "show", "--value", f"--property={key}", UNIT, user=c.admin)
+
+    def extra():
+        return c.out("sinfo", "--noheader", "--Format=Extra:200")
+
+    frozen = unit("MainPID")
+    os.kill(int(frozen), signal.SIGSTOP)
+    c.wait_for(lambda: unit("MainPID") not in ("0", frozen) and unit("SubState") == "running")
+    assert "Fatal Python error: Aborted" in c.out("journalctl", "--unit", UNIT, user=c.admin)
+    c.wait_for(lambda: " with " in extra())
+
+    ledger = c.sandbox.state_dir("n1") / "ledger.sqlite"
+    with contextlib.closing(sqlite3.connect(ledger)) as database:
+        # No agent starts on a ledger of a later release.
+        database.execute("PRAGMA user_version = 99")
+        os.kill(int(unit("MainPID")), signal.SIGKILL)
+        c.wait_for(lambda: "agent stopped" in extra())
+        database.execute("PRAGMA user_version = 1")
+    c.wait_for(lambda: " with " in extra())
 
 
 def test_a_hundred_jobs_leave_nothing_behind(cluster):

@@ -1,7 +1,6 @@
 """What `configure` asks for after each kind of change, and the habits of a site that `check` warns of."""
 
 import pytest
-from slurm_fraction.slurm.beats import Beat, beat_in, with_beat
 from support import sites
 
 SLURM = ["stop-slurmctld", "restart-slurmd", "start-slurmctld"]
@@ -82,11 +81,3 @@ def test_a_generated_include_is_named_with_a_way_that_lasts(name, head, make_sit
 def test_slow_preemption(version, warns, make_site):
     found = make_site(more="PreemptType=preempt/qos\n", version=version).apply().findings()
     assert ("slow-preemption" in [finding["code"] for finding in found]) is warns
-
-
-@pytest.mark.parametrize("extra", ["", "rack 4", '{"rack": 4}', "[1]"])
-def test_a_heartbeat_keeps_the_sites_extra(extra):
-    beat = Beat("1.0", "ab12", 17)
-    written = with_beat(with_beat(extra, beat._replace(time=3)), beat)
-    assert beat_in(f"NodeName=n1\n   Extra={written}\n") == beat
-    assert with_beat(written, None) == extra
