@@ -27,5 +27,5 @@ profiles:
 #shard_size: 256M
 #min_size: 1G
 #enforcement: best           # or hard: refuse a fraction that the driver cannot cap
-#record_field: AdminComment  # SystemComment beside Jobstats
+#record_field: AdminComment  # SystemComment where configure finds Jobstats
 #metrics_listen: 127.0.0.1:9835

@@ -65,6 +65,12 @@ def load_or_default(path: Path) -> Config:
         return Config()
 
 
+def states(path: Path, key: str) -> bool:
+    """Whether a file that loads gives one of the top keys a value, rather than leaving it to the default."""
+    root = yaml_values.read(path)
+    return root is not None and key in root.fields(["version", "auto_size", *_TOP])
+
+
 def _read(value: Value, keys: _Keys, required: Iterable[str] = ()) -> dict[str, Any]:
     return {keys[key][0]: keys[key][1](item) for key, item in value.fields(keys, required).items()}
 

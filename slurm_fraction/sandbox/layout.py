@@ -137,6 +137,7 @@ class Sandbox:
         """What puts a process into this sandbox: a node's daemon, or with None a user's command."""
         own = {"SLURM_CONF": str(self.slurm_conf), "PATH": str(self.root / "bin")}
         own["LD_PRELOAD"] = str(self.preload)
+        own["MYSQL_UNIX_PORT"] = str(self.private / "mariadb.sock")
         if self.options.site != "bare":
             own["SLURM_FRACTION_CONF"] = str(self.installed_yaml)
         return extend(self.driver_environment.get(node or "", {}), own)

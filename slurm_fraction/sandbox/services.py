@@ -94,7 +94,6 @@ def define(sandbox: Sandbox, name: str) -> Service:
             argv += ["-d", str(stepd)]
     else:
         argv = [host.program(kind), "-D"]
-        env["MYSQL_UNIX_PORT"] = database
     return Service(name, argv, env)
 
 

@@ -55,3 +55,7 @@ def restart_order(conf: SlurmConf) -> str:
     if conf.has("SlurmctldParameters", "enable_configless"):
         return "restart slurmctld, then every slurmd"
     return RESTART
+
+
+def listed(jobs: list[str]) -> str:
+    return ", ".join(jobs[:10]) + (f" and {len(jobs) - 10} more" if len(jobs) > 10 else "")

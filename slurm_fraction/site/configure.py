@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from fractions import Fraction
@@ -21,16 +20,19 @@ from slurm_fraction.site import (
     changes,
     generate,
     history_directory,
-    lua_hooks,
+    jobstats,
     manifest,
     node_marks,
+    obstacles,
     regenerated,
+    retyping,
     shell_hooks,
     steps,
     survey,
 )
 from slurm_fraction.site.changes import Change
-from slurm_fraction.site.cluster import fractional_jobs, may_run_hooks_in, restart_order, whole_gpu_jobs
+from slurm_fraction.site.checks.subject import Subject
+from slurm_fraction.site.cluster import fractional_jobs, listed, may_run_hooks_in, restart_order
 from slurm_fraction.site.generate import CONFIG_NAME
 from slurm_fraction.site.limit_changes import LimitChanges, with_billing_limits
 from slurm_fraction.site.local_gpus import LocalGpus, this_node
@@ -109,20 +111,25 @@ def install(
         conf = generate.stock_conf(slurm_conf)
         directory = generate.install_dir(conf)
         cluster = SlurmClient(config.paths.slurm_bin_dir, conf.path)
-        release = (version or cluster.version())[:2]
+        version = version or cluster.version()
+        has_jobstats = config.record_field == "AdminComment" and jobstats.is_found(conf, cluster)
         try:
-            plan, record = generate.installation(config_path, conf, release, _measurer(config, conf))
+            plan, record = generate.installation(
+                config_path, conf, version[:2], _measurer(config, conf), has_jobstats=has_jobstats
+            )
         except billing.CoarseWeights as error:
             raise with_billing_limits(error, cluster, conf) from None
         outcome = Outcome([change for change in plan.changes if change.needed], apply, plan.notes)
-        if missing := lua_hooks.missing_plugins(conf, cluster):
-            if apply:
-                raise FractionError(f"{missing}; {lua_hooks.MISSING_REMEDY}")
-            outcome.notes.append(f"{missing}. First {lua_hooks.MISSING_REMEDY}.")
+        config = plan.config
+        planned = generate.planned_conf(conf, {c.path.resolve(): c.new or "" for c in plan.changes})
+        found = obstacles.find(Subject(planned, config, config_path, cluster, version, directory, directory))
+        if found and apply:
+            raise FractionError("\n".join(found))
+        outcome.notes += (f"--apply will refuse. {obstacle}." for obstacle in found)
         if output:
             changes.write_copies(plan.changes, conf.directory, output)
         earlier, live = Manifest.read(directory), SlurmConf(conf.path)
-        planned = generate.planned_conf(conf, {c.path.resolve(): c.new or "" for c in plan.changes})
+        outcome.notes += retyping.notes(live, planned)
         # After --remove, the manifest outlives our shards until the second run.
         ours = earlier and shell_hooks.named_install(live)
         ratio = Fraction(earlier.shard_mib, record.shard_mib) if earlier and ours else None
@@ -140,7 +147,7 @@ def install(
             only = _shrunk(conf, earlier, record) if earlier and ours and not planner else None
             _refuse_under_jobs(cluster, upheaval, planner=planner, only=only)
         if not force:
-            _refuse_retyping(cluster, live, planned)
+            retyping.refuse_harm(cluster, live, planned)
         if ratio and ratio != 1 and not force:
             billing.refuse_stale_weights(live, planned, ratio)
         limits.require(set_limits=bool(set_limits), force=force)
@@ -170,8 +177,9 @@ def remove(
             changes.write_copies(restored, conf.directory, output)
         outcome = Outcome([change for change in restored if change.needed], applied=True)
         if outcome.changes and not force:
+            _refuse_to_drop_rules(conf)
             _refuse_under_jobs(cluster, "remove slurm-fraction", planner=config.placement == "planner")
-            _refuse_retyping(cluster, SlurmConf(conf.path), conf)
+            retyping.refuse_harm(cluster, SlurmConf(conf.path), conf)
         limits = LimitChanges(cluster)
         if outcome.changes and any(node.count("shard") for node in conf.nodes.values()):
             # The site's own shards come back, and are larger than ours.
@@ -215,6 +223,18 @@ def _restore_nodes(cluster: SlurmClient) -> bool:
     except CommandError:
         return False
     return True
+
+
+def _refuse_to_drop_rules(conf: SlurmConf) -> None:
+    """Rules that the admin wrote after we turned Lua on would stop with it."""
+    live = SlurmConf(conf.path)
+    for plugin in PLUGINS:
+        if plugin.has_later_rules(conf) and plugin.is_on(live):
+            raise FractionError(
+                f"{plugin.script(conf)} holds rules of yours, which would stop when {plugin.key} loses lua. "
+                f"To keep them, delete our comment at {live.where(plugin.key)}, and see that the script "
+                "defines every function that Slurm calls. Otherwise delete the rules"
+            )
 
 
 def _refuse_while_named(conf: SlurmConf, directory: Path) -> None:
@@ -305,34 +325,5 @@ def _refuse_under_jobs(
     if jobs:
         release = "stop the planner, run `slurm-fraction planner release`, and " if planner else ""
         raise FractionError(
-            f"will not {what} under the fractional jobs {_listed(jobs)}; {release}let them finish"
+            f"will not {what} under the fractional jobs {listed(jobs)}; {release}let them finish"
         )
-
-
-def _refuse_retyping(cluster: SlurmClient, before: SlurmConf, after: SlurmConf) -> None:
-    """slurmctld kills a job whose GPUs change their type, and one that waits for a lost type never starts."""
-
-    def types(conf: SlurmConf, node: str) -> Counter[str]:
-        gpus = (gres for gres in conf.nodes[node].gres if gres.name == "gpu")
-        return Counter((gres.type or "").lower() for gres in gpus for _ in range(gres.count))
-
-    lost = {node: types(before, node) - types(after, node) for node in before.nodes if node in after.nodes}
-    nodes = [node for node in lost if lost[node]]
-    if not nodes:
-        return
-    what = f"change the GPU types of {hostlist.fold(nodes)}"
-    try:
-        jobs = whole_gpu_jobs(cluster, nodes, {name for node in nodes for name in lost[node] if name})
-    except CommandError as error:
-        raise FractionError(
-            f"will not {what} without knowing that no job needs them; start slurmctld, or give --force"
-        ) from error
-    if jobs:
-        raise FractionError(
-            f"will not {what} under the whole-GPU jobs {_listed(jobs)}, which Slurm would kill or never "
-            "start; let them finish, or cancel them"
-        )
-
-
-def _listed(jobs: list[str]) -> str:
-    return ", ".join(jobs[:10]) + (f" and {len(jobs) - 10} more" if len(jobs) > 10 else "")

@@ -6,7 +6,7 @@ import hashlib
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import yaml
@@ -21,6 +21,7 @@ from slurm_fraction.site import (
     edits,
     gres_lines,
     hazards,
+    jobstats,
     lua_settings,
     manifest,
     private_dirs,
@@ -44,6 +45,8 @@ SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 class Plan:
     #: In the order of writing: a file comes after those that it names.
     changes: list[Change]
+    #: The settings as they will be installed.
+    config: Config
     notes: list[str] = field(default_factory=list)
 
 
@@ -72,11 +75,20 @@ def has_cons_tres(conf: SlurmConf, release: Release) -> bool:
 
 
 def installation(
-    config_path: Path, conf: SlurmConf, release: Release, measure: Measure
+    config_path: Path, conf: SlurmConf, release: Release, measure: Measure, *, has_jobstats: bool = False
 ) -> tuple[Plan, Manifest]:
     config = config_file.load(config_path)
     install = install_dir(conf)
     _refuse_unfit(conf, release)
+    states_field = config_file.states(config_path, "record_field")
+    if has_jobstats and states_field and config.record_field == "AdminComment":
+        raise FractionError(
+            f"{config_path}: record_field is AdminComment, which Jobstats needs to itself; take that line out"
+        )
+    had_jobstats = jobstats.was_found(install / CONFIG_NAME)
+    beside_jobstats = not states_field and (has_jobstats or had_jobstats)
+    if beside_jobstats:
+        config = replace(config, record_field="SystemComment")
     if hidden := private_dirs.hidden_run_dir(conf, config):
         raise FractionError(f"{config_path}: {hidden}; {private_dirs.RUN_DIR_REMEDY}")
     if unknown := pyxis.unknown_place(conf, config):
@@ -94,7 +106,9 @@ def installation(
         editor.extend("SelectTypeParameters", [*default, "MULTIPLE_SHARING_GRES_PJ"])
     notes = gres_lines.edit(editor, conf, config, found.slots)
     notes += billing.edit(editor, conf, config, Kinds(conf, planned_conf(conf, editor.texts())))
-    notes += hazards.edit(editor, conf, found.slots)
+    notes += hazards.edit(editor, conf, found.slots, release)
+    if beside_jobstats and not had_jobstats:
+        notes.append("Jobstats keeps AdminComment, so sacct shows the usage records in SystemComment.")
     if found.inventory.apart:
         whole = hostlist.fold(node.name for node in found.inventory.nodes if node.name not in found.slots)
         others = f"Whole-GPU jobs keep to {whole}" if whole else "No node is left for whole-GPU jobs"
@@ -119,7 +133,7 @@ def installation(
         slurm_bin=config.paths.slurm_bin or "",
     )
     files = {
-        CONFIG_NAME: _config_text(config_path, found.measured),
+        CONFIG_NAME: _config_text(config_path, found.measured, beside_jobstats),
         "shared_nodes": "".join(f"{node}\n" for node in found.slots),
         pyxis.MOUNTS: pyxis.mounts(config, install),
         **_service_files(config, conf),
@@ -138,7 +152,7 @@ def installation(
     changes += [*lua_scripts, *_conf_changes(conf, editor.texts())]
     changes += (Change.to(install / name, None, 0o644) for name in present if name not in record.files)
     changes.append(Change.to(install / manifest.NAME, record.text(), 0o644))
-    return Plan(changes, notes), record
+    return Plan(changes, config, notes), record
 
 
 def removal(conf: SlurmConf) -> list[Change]:
@@ -240,23 +254,38 @@ def _enter_lua(
     return changes
 
 
-def _config_text(path: Path, measured: Mapping[str, Model]) -> str:
-    """The site's settings as it wrote them, unless measured sizes must be added for the other hosts."""
-    text = read_text(path)
-    if not measured:
-        return text
+def _config_text(path: Path, measured: Mapping[str, Model], beside_jobstats: bool) -> str:
+    """The site's settings as it wrote them, unless the other hosts need what `configure` has found out."""
+    if not measured and not beside_jobstats:
+        return read_text(path)
     settings = yaml_values.read(path)
     root = settings and settings.node
     if not isinstance(root, yaml.MappingNode):
         root = yaml.MappingNode("tag:yaml.org,2002:map", [])
+    header = ""
+    if measured:
+        header += "# The site's settings, with the sizes of GPUs that `slurm-fraction configure` measured.\n"
+        _add_models(root, measured)
+    if beside_jobstats:
+        header += jobstats.MARK
+        # The key may be there without a value.
+        root.value = [pair for pair in root.value if pair[0].value.lower() != "record_field"]
+        root.value.append(_yaml_pair("record_field", "SystemComment"))
+    return header + str(yaml.serialize(root))
+
+
+def _yaml_pair(key: str, value: object) -> tuple[yaml.Node, yaml.Node]:
+    pair: tuple[yaml.Node, yaml.Node] = next(yaml.compose_all(yaml.safe_dump({key: value}))).value[0]
+    return pair
+
+
+def _add_models(root: yaml.MappingNode, measured: Mapping[str, Model]) -> None:
     sizes = {
         name: {"memory": f"{m.memory_mib}M", **({"reserve": f"{m.reserve_mib}M"} if m.reserve_mib else {})}
         for name, m in measured.items()
     }
-    ((key, models),) = next(yaml.compose_all(yaml.safe_dump({"models": sizes}))).value
+    key, models = _yaml_pair("models", sizes)
     for pair in [pair for pair in root.value if pair[0].value.lower() == "models"]:
         root.value.remove(pair)
         models.value += pair[1].value if isinstance(pair[1], yaml.MappingNode) else []
     root.value.append((key, models))
-    header = "# The site's settings, with the sizes of GPUs that `slurm-fraction configure` measured.\n"
-    return header + str(yaml.serialize(root))

@@ -45,24 +45,7 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, slots: Slots) -> list[
             f"{hostlist.fold(mixed)} cannot be shared: Slurm rejects shards on a node that also has MIG "
             "devices or another vendor's GPUs."
         )
-    if retyped := [node for node in slots if any(s.is_retyped for s in slots[node])]:
-        notes.append(
-            f"The GPUs of {hostlist.fold(retyped)} get new types. Let no GPU job start there until "
-            "Slurm has restarted."
-        )
-    moved = {node: _renumbered(conf, node, slots[node]) for node in retyped}
-    for change in dict.fromkeys(filter(None, moved.values())):
-        where = hostlist.fold(node for node in moved if moved[node] == change)
-        notes.append(
-            f"Slurm numbers GPUs type by type, so on {where}, {change}. sm_gpus keeps the old numbers."
-        )
     return notes
-
-
-def _renumbered(conf: SlurmConf, node: str, slots: list[Slot]) -> str:
-    old = devices(conf, node)
-    pairs = sorted((old.index(slot.device), slot.gpu.index) for slot in slots)
-    return ", ".join(f"GPU {was} becomes GPU {now}" for was, now in pairs if was != now)
 
 
 def _item(name: str, gres_type: str | None, count: int) -> str:

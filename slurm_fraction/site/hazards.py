@@ -8,11 +8,16 @@ from typing import NamedTuple
 
 from slurm_fraction.site import billing
 from slurm_fraction.site.edits import Editor
+from slurm_fraction.site.survey import Release
 from slurm_fraction.slurm.conf import SlurmConf
 from slurm_fraction.slurm.conf_syntax import Statement
 
 #: Longer than our prolog or epilog ever waits for the agent and for slurmctld.
 HOOK_SECONDS = 720
+#: Slurm's default.
+MESSAGE_SECONDS = 10
+#: Until 24.05.1 slurmd counts wake-ups instead of seconds as it waits for a job's prolog to be launched.
+_LAST_TO_COUNT_WAKE_UPS = (24, 5)
 
 _LOOPBACK = re.compile(r"(?i)localhost(\.localdomain)?|127\.[\d.]+|::1")
 
@@ -25,17 +30,19 @@ class Fix(NamedTuple):
     problem: str
 
 
-def find(conf: SlurmConf, shared_nodes: Collection[str]) -> Iterator[Fix]:
+def find(conf: SlurmConf, shared_nodes: Collection[str], release: Release | None) -> Iterator[Fix]:
     if shared_nodes:
         yield from _timeouts(conf)
+        if release and release <= _LAST_TO_COUNT_WAKE_UPS:
+            yield from _message_timeout(conf)
         yield from _database_host(conf, shared_nodes)
         yield from _device_memory(conf)
 
 
-def edit(editor: Editor, conf: SlurmConf, shared_nodes: Collection[str]) -> list[str]:
+def edit(editor: Editor, conf: SlurmConf, shared_nodes: Collection[str], release: Release) -> list[str]:
     """Make the changes, and return what the admin should know about them."""
     notes = []
-    for fix in find(conf, shared_nodes):
+    for fix in find(conf, shared_nodes, release):
         if fix.line:
             editor.change(fix.line, fix.key, fix.value)
         else:
@@ -50,6 +57,14 @@ def _timeouts(conf: SlurmConf) -> Iterator[Fix]:
         if re.fullmatch("[0-9]{1,5}", seconds) and 0 < int(seconds) < HOOK_SECONDS:
             problem = f"Slurm would drain a node whose hook waits over {seconds} s for the agent or slurmctld"
             yield Fix(key, str(HOOK_SECONDS), conf.setting(key)[-1], problem)
+
+
+def _message_timeout(conf: SlurmConf) -> Iterator[Fix]:
+    key = "MessageTimeout"
+    seconds = conf.get(key) or ""
+    if re.fullmatch("[0-9]{1,5}", seconds) and int(seconds) < MESSAGE_SECONDS:
+        problem = f"with a {key} of {seconds} s, this Slurm can drain a node on which many jobs start at once"
+        yield Fix(key, str(MESSAGE_SECONDS), conf.setting(key)[-1], problem)
 
 
 def _database_host(conf: SlurmConf, shared_nodes: Collection[str]) -> Iterator[Fix]:

@@ -82,7 +82,7 @@ def edit(editor: Editor, conf: SlurmConf, install: Path, release: Release) -> di
             editor.append_setting(key, ours)
         else:
             editor.insert_setting(key, ours, before=conf.setting(key)[0])
-    prolog_flags.edit(editor, conf)
+    prolog_flags.edit(editor, conf, release)
     return chains
 
 

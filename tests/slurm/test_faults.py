@@ -257,11 +257,17 @@ def test_a_hung_gpu_and_a_frozen_daemon_do_not_stall_the_other_gpu(c):
     assert not Process.find(daemon.pid)
 
 
+def give_up_sooner(c):
+    """Afterwards, since `configure` would raise it."""
+    conf = c.sandbox.slurm_conf
+    conf.write_text(conf.read_text().replace("MessageTimeout=30", "MessageTimeout=3"))
+
+
 def test_a_job_whose_prolog_cannot_reach_slurmctld_waits_for_its_limit(make_cluster):
     # The site's prolog runs first, and lets the test take slurmctld away before ours.
     gate = "#!/bin/sh\ntouch @DIR@/work/in-$SLURM_JOB_ID\nuntil [ -e @DIR@/work/go ]; do sleep 0.1; done\n"
-    settings = "Prolog=@ETC@/gate\nMessageTimeout=3"
-    c = make_cluster(driver=580, nodes=1, files={"gate": gate}, slurm_conf=settings)
+    c = make_cluster(driver=580, nodes=1, files={"gate": gate}, slurm_conf="Prolog=@ETC@/gate")
+    give_up_sooner(c)
     fraction = c.sbatch("--gres=gpu_mem:10G", script=attempt("12G"))
     whole = c.sbatch("--gres=gpu:1", script=attempt("70G"))
     c.wait_for(lambda: len(list(c.work.glob("in-*"))) == 2)
@@ -349,7 +355,8 @@ def test_a_requeued_job_whose_epilog_was_missed_too_is_admitted_anew(without_pro
 
 
 def test_an_agent_that_starts_without_slurmctld_still_gives_the_hard_level(make_cluster):
-    c = make_cluster(nodes=1, gpus=1, slurm_conf="MessageTimeout=3")
+    c = make_cluster(nodes=1, gpus=1)
+    give_up_sooner(c)
     c.stop("agent-n1")
     c.stop("slurmctld")
     before = len(c.log("agent-n1"))

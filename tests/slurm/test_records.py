@@ -252,10 +252,9 @@ def test_fifty_records_outlast_slurmdbd_and_the_agent(c):
         assert peak_gib(record) == 1 if gib % 5 == 0 else record["peak_mib"] in ("0", "na")
 
 
-@pytest.mark.parametrize("settings", [None, {"record_field": "SystemComment"}], ids=["default", "own field"])
-def test_beside_jobstats_neither_loses_anything_when_slurmctld_restarts(make_cluster, settings):
+def test_beside_jobstats_neither_loses_anything_when_slurmctld_restarts(make_cluster):
     conf, files = "EpilogSlurmctld=@ETC@/jobstats", {"jobstats": JOBSTATS}
-    c = make_cluster(nodes=1, slurm_conf=conf, files=files, fraction=settings)
+    c = make_cluster(nodes=1, slurm_conf=conf, files=files)
     job, missed = (
         c.sbatch("--gres=gpu_mem:10G", f"-J{name}", script=seen_holding(3)) for name in ("a", "missed")
     )
@@ -267,5 +266,4 @@ def test_beside_jobstats_neither_loses_anything_when_slurmctld_restarts(make_clu
     restart_slurmctld(c)
     assert c.sacct(job, "AdminComment") == "JS1:H4sIAbCdEf"
     assert reported(c, job)["jobs"][0]["peak_mib"] // GIB == 3
-    if settings:
-        assert sql(c, f"select id_job from {JOBS} where admin_comment is null") == missed
+    assert sql(c, f"select id_job from {JOBS} where admin_comment is null") == missed

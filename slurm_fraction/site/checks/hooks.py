@@ -46,7 +46,7 @@ def in_place(site: Subject) -> Iterator[Finding]:
 
 def _prolog_flags(site: Subject) -> Iterator[Finding]:
     conf, where = site.conf, site.conf.where("PrologFlags")
-    if not prolog_flags.runs_at_allocation(conf):
+    if not prolog_flags.runs_at_allocation(conf, site.version and site.version[:2]):
         problem = "without PrologFlags=Alloc, a fraction can be held with no limit prepared"
         yield Finding("prolog-flags", where, problem, CONFIGURE)
     if conf.has("PrologFlags", "RunInJob") and site.version and site.version < prolog_flags.RUN_IN_JOB_WORKS:
@@ -63,8 +63,7 @@ def _prolog_flags(site: Subject) -> Iterator[Finding]:
         )
     if prolog_flags.launch_is_impatient(conf):
         problem = "under NoHold, srun gives up on a fraction that must wait for an MPS server to restart"
-        remedy = f"set BatchStartTimeout={prolog_flags.LAUNCH_SECONDS}"
-        yield Finding("prolog-flags", conf.where("BatchStartTimeout"), problem, remedy, "warning")
+        yield Finding("prolog-flags", conf.where("BatchStartTimeout"), problem, CONFIGURE, "warning")
 
 
 def files(site: Subject) -> Iterator[Finding]:

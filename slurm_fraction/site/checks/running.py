@@ -9,11 +9,11 @@ from typing import Literal
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.planner import heartbeat
-from slurm_fraction.site import billing, quotas, steps
+from slurm_fraction.site import billing, jobstats, mariadb, quotas, steps
 from slurm_fraction.site.checks.settings import CONFIGURE, JOBSTATS_REMEDY
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import restart_order
-from slurm_fraction.slurm import history, limits, partitions, sinfo
+from slurm_fraction.slurm import limits, partitions, sinfo
 from slurm_fraction.slurm.conf import DYNAMIC_NODES
 from slurm_fraction.slurm.gres import named
 
@@ -50,7 +50,9 @@ def controller(site: Subject) -> Iterator[Finding]:
         remedy = "give them the controller's slurm.conf and gres.conf, and restart their slurmd"
         yield Finding("node-invalid", hostlist.fold(invalid), problem, remedy)
     if drained:
-        problem = "slurmctld drained these nodes while their slurmd had the old files, and will not undo that"
+        problem = (
+            "these nodes were drained while their slurmd had the old files, and Slurm will not undo that"
+        )
         remedy = shlex.join(["scontrol", "update", f"NodeName={hostlist.fold(drained)}", "State=RESUME"])
         yield Finding("node-drained", hostlist.fold(drained), problem, remedy)
 
@@ -96,8 +98,9 @@ def database(site: Subject) -> Iterator[Finding]:
         return
     try:
         escaped = list(_gpu_limits(site))
-        in_admin_comment = site.config.record_field == "AdminComment"
-        comments = history.recent_admin_comments(site.cluster) if in_admin_comment else []
+        meets_jobstats = site.config.record_field == "AdminComment" and jobstats.is_in_recent_jobs(
+            site.cluster
+        )
     except CommandError as error:
         yield Finding(
             "slurmdbd-down", "slurmdbd", str(error), "start it; records wait on the nodes meanwhile"
@@ -107,9 +110,20 @@ def database(site: Subject) -> Iterator[Finding]:
     if len(escaped) > _MOST_LISTED:
         problem = f"{len(escaped) - _MOST_LISTED} more limits on gres/gpu have no equivalent in gres/shard"
         yield Finding("gpu-limit", "slurmdbd", problem, "`slurm-fraction configure` lists them all")
-    if any(comment.upper().startswith("JS1:") for comment in comments):
+    if meets_jobstats:
         problem = "recent jobs hold the data of Jobstats, which needs AdminComment to itself"
         yield Finding("jobstats", "slurmdbd", problem, JOBSTATS_REMEDY)
+
+
+def snapshot_isolation(site: Subject) -> Iterator[Finding]:
+    if billing.has_database(site.conf) and mariadb.has_snapshot_isolation(site.conf):
+        name = mariadb.SNAPSHOT_ISOLATION
+        problem = f"{name} is on, so slurmdbd dies when a record and slurmctld's write to the same job meet"
+        remedy = (
+            f"put {name}=OFF under [mariadbd] in MariaDB's settings, run `SET GLOBAL {name}=OFF`, "
+            "and restart slurmdbd"
+        )
+        yield Finding("snapshot-isolation", "MariaDB", problem, remedy)
 
 
 def _gpu_minimums(site: Subject, found: list[limits.Limit]) -> Iterator[Finding]:
@@ -149,4 +163,4 @@ def planner(site: Subject) -> Iterator[Finding]:
         yield Finding("planner-down", "planner", problem, remedy, severity)  # type: ignore[arg-type]
 
 
-CHECKS = (controller, reservations, database, planner)
+CHECKS = (controller, reservations, database, snapshot_isolation, planner)

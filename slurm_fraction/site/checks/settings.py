@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from slurm_fraction.core import hostlist
-from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.site import (
     billing,
     generate,
     hazards,
+    jobstats,
     lua_hooks,
     private_dirs,
     regenerated,
+    script_text,
     shard_faults,
     shell_hooks,
     survey,
@@ -28,9 +26,11 @@ from slurm_fraction.site.lua_settings import gres_names
 from slurm_fraction.slurm.conf import Record, read_text
 from slurm_fraction.slurm.gres import parse_count
 
-_MOST_SCRIPTS = 200
 CONFIGURE = "run `slurm-fraction configure --apply`, and take the steps that it names"
-JOBSTATS_REMEDY = f"set `record_field: SystemComment` in fraction.yaml and {CONFIGURE}"
+JOBSTATS_REMEDY = f"{CONFIGURE}; it sets `record_field: SystemComment`"
+#: In an epilog, the admin's word that it ends only its own job's processes.
+_SPARES_OTHERS = "# slurm-fraction: spares other jobs"
+_USERS_PROCESSES = "all of the user's processes"
 
 
 def scheduling(site: Subject) -> Iterator[Finding]:
@@ -79,7 +79,7 @@ def release(site: Subject) -> Iterator[Finding]:
 
 def harmful(site: Subject) -> Iterator[Finding]:
     """The settings of the site's own that `configure` changes, because they would harm jobs or records."""
-    for fix in hazards.find(site.conf, site.shared_nodes):
+    for fix in hazards.find(site.conf, site.shared_nodes, site.version and site.version[:2]):
         yield Finding(
             "harmful-setting", fix.line.where if fix.line else str(site.conf.path), fix.problem, CONFIGURE
         )
@@ -214,28 +214,30 @@ def accounting(site: Subject) -> Iterator[Finding]:
     if field == "Comment" and not conf.has("AccountingStoreFlags", "job_comment"):
         problem = "records go to Comment, which is stored only with AccountingStoreFlags=job_comment"
         yield Finding("comment-not-stored", conf.where("AccountingStoreFlags"), problem, CONFIGURE)
-    for line in conf.setting("EpilogSlurmctld") if field == "AdminComment" else ():
-        script = conf.directory / (line.get("EpilogSlurmctld") or "")
-        if re.search(
-            r"(?i)jobstats|JS1:|AdminComment *=", f"{script.parent.name}/{script.name} {_code(script)}"
-        ):
-            problem = f"{script} looks like Jobstats, which needs AdminComment to itself"
-            yield Finding("jobstats", line.where, problem, JOBSTATS_REMEDY)
+    if field == "AdminComment" and (script := jobstats.epilog(conf)):
+        problem = f"{script} looks like Jobstats, which needs AdminComment to itself"
+        yield Finding("jobstats", conf.where("EpilogSlurmctld"), problem, JOBSTATS_REMEDY)
 
 
 def neighbours(site: Subject) -> Iterator[Finding]:
     """The site's own tools that assume one job on a GPU."""
     plugstack = site.conf.directory / (site.conf.get("PlugStackConfig") or "plugstack.conf")
-    if "gpu_cmode" in _code(plugstack):
+    if "gpu_cmode" in script_text.code(plugstack):
         problem = "the gpu_cmode plugin leaves GPUs in exclusive compute mode, which shuts fractions out"
         yield Finding(
             "compute-mode-plugin", str(plugstack), problem, "turn it off on shared nodes", "warning"
         )
-    for script in _with_callees(shell_hooks.site_scripts(site.conf, "Epilog"), site.install):
-        if victims := _victims(_code(script)):
+    for script in script_text.with_callees(shell_hooks.site_scripts(site.conf, "Epilog"), site.install):
+        victims = _victims(script_text.code(script))
+        if victims and _SPARES_OTHERS not in read_text(script):
             problem = f"this epilog seems to end {victims}, which would end other jobs' fractions"
-            remedy = "have it spare the processes of other jobs, and the MPS daemons"
-            yield Finding("epilog-kills", str(script), problem, remedy, "warning")
+            remedy = (
+                "have it spare the processes of other jobs and the MPS daemons, and then add the line "
+                f"`{_SPARES_OTHERS}` to it"
+            )
+            # That kind already ends a user's other jobs on a shared node, so the site has allowed for it.
+            is_known = victims == _USERS_PROCESSES
+            yield Finding("epilog-kills", str(script), problem, remedy, "warning" if is_known else "error")
     for path, tool in regenerated.edited(site.conf):
         problem = "this file looks generated, so our changes to it would be lost"
         yield Finding(
@@ -254,29 +256,8 @@ def _victims(code: str) -> str | None:
     )
     # Slurm's own example first makes sure that the user has no other job on the node.
     if by_user and (kills or "loginctl" in code) and not re.search(r"squeue|listpids|/job_", code):
-        return "all of the user's processes"
+        return _USERS_PROCESSES
     return None
-
-
-def _with_callees(scripts: list[Path], ours: Path) -> list[Path]:
-    """The scripts, and those that they name or run from a directory, as with run-parts."""
-    found = list(dict.fromkeys(scripts))
-    for script in found:
-        code = re.sub(r"\$\(dirname [^)]*\)|\$\{0%/\*\}", lambda _: str(script.parent), _code(script))  # noqa: B023
-        for line in code.replace('"', "").splitlines()[:2000]:
-            for name in re.findall(r"(?<![\w$}/])(?:/[\w.+@-]+)+", line):
-                path = Path(name)
-                with contextlib.suppress(OSError):
-                    runs_all = path.is_dir() and re.search(r"run-parts|\bfor\b", line)
-                    for each in sorted(path.iterdir()) if runs_all else [path]:
-                        system = re.match(r"/(proc|sys|dev|(usr/)?s?bin)/", str(each))
-                        if len(found) < _MOST_SCRIPTS and not system and not each.is_relative_to(ours):
-                            found += [each] * (each not in found and _is_script(each))
-    return found
-
-
-def _is_script(path: Path) -> bool:
-    return path.is_file() and (path.suffix == ".sh" or os.access(path, os.X_OK))
 
 
 def preemption(site: Subject) -> Iterator[Finding]:
@@ -289,13 +270,6 @@ def preemption(site: Subject) -> Iterator[Finding]:
             "take mix_whole_gpus out of fraction.yaml, and have such jobs ask for a large fraction instead"
         )
         yield Finding("slow-preemption", conf.where("PreemptType"), problem, remedy, "warning")
-
-
-def _code(path: Path) -> str:
-    """A script without its comments. Empty if it is a binary, or is kept on other hosts only."""
-    with contextlib.suppress(FractionError):
-        return re.sub(r"(?m)^\s*#.*", "", read_text(path))
-    return ""
 
 
 def planner(site: Subject) -> Iterator[Finding]:

@@ -76,6 +76,8 @@ def test_newer_slurm_gets_lines_instead_of_wrappers(make_site):
         ("", "NoHold"),
         ("PrologFlags=Serial\n", "Serial,NoHold"),
         ("PrologFlags=NoHold\n", "NoHold"),
+        ("PrologFlags=DeferBatch\n", "DeferBatch,Alloc"),
+        ("PrologFlags=ForceRequeueOnFail\n", "ForceRequeueOnFail"),
         ("PrologFlags=RunInJob\n", "RunInJob"),
         ("PrologFlags=x11\n", "x11"),
         ("PrologFlags=serial,alloc\n", "serial,alloc"),
@@ -83,6 +85,11 @@ def test_newer_slurm_gets_lines_instead_of_wrappers(make_site):
 )
 def test_prolog_flags(site, flags, make_site):
     assert make_site(more=site).apply().conf().get("PrologFlags") == flags
+
+
+def test_defer_batch_needs_no_other_flag_where_it_implies_alloc(make_site):
+    site = make_site(more="PrologFlags=DeferBatch\n", version="26.05.2").apply()
+    assert (site.conf().get("PrologFlags"), site.findings()) == ("DeferBatch", [])
 
 
 def test_hooks_env_holds_paths_as_data(make_site):
@@ -149,6 +156,16 @@ def test_rules_written_below_our_line_later_are_run_and_kept(make_site):
     assert in_lua(site.apply(), "job_submit.lua", "print(slurm_job_submit{name = 'banned'})") == ["99"]
     assert "add lua to JobSubmitPlugins" in site.configure("--remove")["notes"][0]
     assert site.text("job_submit.lua") == rules
+
+
+def test_removal_does_not_turn_later_rules_off(make_site):
+    site = make_site().apply()
+    site.append(SITE_RULES.partition("\n")[2], "job_submit.lua")
+    refused = site.run("configure", "--remove")
+    assert (refused.exit_code, "delete our comment at" in refused.output) == (1, True)
+    site.edit(' # slurm-fraction set JobSubmitPlugins "lua"', "")
+    assert "rules of yours" not in str(site.configure("--remove")["notes"])
+    assert site.conf().get("JobSubmitPlugins") == "lua"
 
 
 def test_sites_cli_filter_is_chained(make_site):

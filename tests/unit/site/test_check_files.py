@@ -108,7 +108,7 @@ WARNINGS = [
     ("prolog-flags", {"more": "PrologFlags=RunInJob\n"}),
     ("exclusive-partition", {"more": "PartitionName=whole Nodes=n1 OverSubscribe=EXCLUSIVE\n"}),
     ("compute-mode-plugin", {"files": {"plugstack.conf": "required gpu_cmode.so\n"}}),
-    ("epilog-kills", {"more": "Epilog=e\n", "files": {"e": "#!/bin/sh\nnvidia-smi pmon | xargs kill -9\n"}}),
+    ("epilog-kills", {"more": "Epilog=e\n", "files": {"e": "#!/bin/sh\npkill -u $SLURM_JOB_UID\n"}}),
 ]
 
 
@@ -130,7 +130,6 @@ def test_the_remedies_work(make_site):
     site.append(BILLED + "TaskProlog=/site/new\n")
     with_file("EpilogSlurmctld={}\n", "slurmctldepilog.sh", JOBSTATS)(site)
     assert len(site.findings()) == 3
-    site.append("record_field: SystemComment\n", "fraction.yaml")
     assert site.apply().findings() == []
 
 
@@ -150,12 +149,9 @@ def test_text_gives_place_problem_and_remedy_and_a_code_can_be_ignored(make_site
     assert json.loads(site.run("check", "--ignore", "constrain-devices", "--json").output)["ok"]
 
 
-@pytest.mark.parametrize(
-    ("version", "seconds", "problems"),
-    [("22.05.8", 60, []), ("26.05.2", 10, ["srun gives up"]), ("26.05.2", 60, [])],
-)
-def test_no_hold_needs_a_patient_launch(version, seconds, problems, make_site):
-    site = make_site(more=f"PrologFlags=NoHold\nBatchStartTimeout={seconds}\n", version=version).apply()
-    found = [finding["problem"] for finding in site.findings() if finding["code"] == "prolog-flags"]
-    assert len(found) == len(problems)
-    assert all(part in problem for part, problem in zip(problems, found))
+@pytest.mark.parametrize(("seconds", "raised"), [(10, "60"), (90, "90")])
+def test_no_hold_needs_a_patient_launch(seconds, raised, make_site):
+    site = make_site(more=f"PrologFlags=NoHold\nBatchStartTimeout={seconds}\n").apply()
+    assert (site.conf().get("BatchStartTimeout"), site.findings()) == (raised, [])
+    site.append("BatchStartTimeout=5\n")
+    assert "srun gives up" in site.findings()[0]["problem"]

@@ -91,3 +91,34 @@ def test_slurms_own_cap_on_each_step_is_turned_off_and_comes_back(make_site):
     assert site.findings() == []
     site.configure("--remove")
     assert sites.contents(site.etc)["cgroup.conf"][1].decode() == stock
+
+
+@pytest.mark.parametrize(
+    ("version", "stated", "value"), [("23.11.7", 2, "10"), ("23.11.7", 30, "30"), ("24.11.5", 2, "2")]
+)
+def test_a_message_timeout_that_would_drain_nodes_is_raised(version, stated, value, make_site):
+    site = make_site(more=f"MessageTimeout={stated}\n", version=version).apply()
+    assert site.conf().get("MessageTimeout") == value
+
+
+@pytest.mark.parametrize("line", ["nvidia-smi pmon | xargs kill -9", "echo quit | nvidia-cuda-mps-control"])
+def test_an_epilog_that_would_end_the_neighbours_is_refused(line, make_site):
+    site = make_site(more="Epilog=e\n", files={"e": f"#!/bin/sh\n{line}\n"})
+    assert "--apply will refuse" in site.configure()["notes"][-1]
+    site.append(site.refusal().split("`")[1] + "\n", "e")
+    assert site.apply().findings() == []
+
+
+def test_a_planner_whose_order_slurm_would_ignore_is_refused(make_site):
+    site = make_site(more="PriorityType=priority/basic\n", fraction=MODELS + "planner: {order: true}\n")
+    assert "set PriorityType=priority/multifactor" in site.refusal()
+
+
+def test_a_slurm_that_the_agent_would_not_find_is_refused(make_site, tmp_path, monkeypatch):
+    (tmp_path / "scontrol").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr("slurm_fraction.site.generate.SERVICE_PATH", "/nonexistent")
+    site = make_site()
+    assert f"set paths.slurm_bin to {tmp_path} " in site.refusal()
+    site.append(f"paths: {{slurm_bin: {tmp_path}}}\n", "fraction.yaml")
+    assert site.apply().conf().get("TaskProlog")

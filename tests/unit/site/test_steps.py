@@ -34,6 +34,19 @@ def test_only_the_changed_node_restarts(make_site):
     assert steps(site)["restart-slurmd"] == "n2"
 
 
+def test_new_types_are_announced_only_when_gpus_get_them(make_site):
+    def announced():
+        return [note.split()[3] for note in site.configure("--apply")["notes"] if "new types" in note]
+
+    site = make_site(fraction=sites.MODELS + "nodes: [{names: n2, sm_gpus: [1]}]\n")
+    assert announced() == ["n2"]
+    site.append("max_gpu_sm: 50\n", "fraction.yaml")
+    assert site.configure("--apply")["notes"] == []
+    for old, new in (("[1]", "[0]"), ("[0]", "[]")):
+        site.edit(old, new, "fraction.yaml")
+        assert announced() == ["n2"]
+
+
 def test_configless_has_one_order(make_site):
     outcome = make_site(more="SlurmctldParameters=enable_configless\n").configure("--apply")
     assert [step["action"] for step in outcome["steps"]][2:4] == ["restart-slurmctld", "restart-slurmd"]
@@ -54,7 +67,9 @@ def test_configless_has_one_order(make_site):
 @pytest.mark.parametrize("caller", ["run-parts @ETC@/e.d", '. "$(dirname "$0")/e.d/10"'])
 def test_an_epilog_that_ends_others_work(caller, line, victims, make_site):
     files = {"e": f"#!/bin/sh\n{caller}\n", "e.d/10": f"#!/bin/sh\n{line}\n"}
-    found = make_site(more="Epilog=e\n", files=files).apply().findings()
+    site = make_site(files=files).apply()
+    site.append("Epilog=e\n")
+    found = [finding for finding in site.findings() if finding["code"] == "epilog-kills"]
     assert [(f["where"][-6:], victims in f["problem"]) for f in found] == [("e.d/10", True)] * bool(victims)
 
 
