@@ -7,15 +7,18 @@ local tres = use("tres")
 local carrier = {}
 
 local PATTERN = " ?slurm%-fraction%((%a+)=([^()]*)%)"
+-- Slurm refuses a comment of more than 1024 characters, but only after job_submit. This many hold any request too.
+local LAST_BYTES = 8192
 
 -- Returns the comment as the user wrote it, and the key and text that it carried.
 function carrier.take(comment)
-    local key, text = (comment or ""):match(PATTERN)
+    local ending = (comment or ""):sub(-LAST_BYTES)
+    local key, text = ending:match(PATTERN)
     if not key then
         return comment
     end
     text = text:gsub("%%(%x%x)", function(code) return string.char(tonumber(code, 16)) end)
-    return (comment:gsub(PATTERN, "")), key, text
+    return comment:sub(1, #comment - #ending) .. ending:gsub(PATTERN, ""), key, text
 end
 
 function carrier.put(comment, key, text)

@@ -10,6 +10,8 @@ local settings = use("settings")
 local cluster = {}
 
 local MOST_NODES = 2 ^ 20
+-- Slurm refuses a job whose partitions take more than 1024 characters, but only after job_submit.
+local LONGEST_NAMES = 2048
 local kind_of, names_of = {}, {}
 local lists, is_present, missing = {}, {}, settings.node_count
 
@@ -27,6 +29,11 @@ function cluster.kind_of(node)
         end
     end
     return kind_of[node]
+end
+
+-- The nodes in a user's list, or nil where Slurm must judge it.
+function cluster.expand(list)
+    return hostlist.expand(list, settings.node_count, cluster.kind_of)
 end
 
 -- Those of `names` that slurmctld is known to have, as a list.
@@ -76,11 +83,14 @@ function cluster.follow(part_list, names)
     if missing > 0 then
         cluster.follow_all(part_list)
     end
-    local usable = {}
-    for name in (names or ""):gmatch("[^,]+") do
-        if part_list[name] then
+    if not names or #names > LONGEST_NAMES then
+        return false
+    end
+    local usable, seen = {}, {}
+    for name in names:gmatch("[^,]+") do
+        if part_list[name] and not seen[name] then
             follow(name, part_list[name])
-            usable[#usable + 1] = name
+            usable[#usable + 1], seen[name] = name, true
         end
     end
     return usable[1] ~= nil and table.concat(usable, ",")

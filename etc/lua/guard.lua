@@ -4,12 +4,15 @@ local guard = {}
 
 local PREFIX = "slurm-fraction: "
 local FRACTION_NAMES = {"shard", "gpu_mem", "gpu_frac", "gpu_sm", "gpu_weight", "gpu_idle", "vram", "mode"}
+-- Slurm itself refuses a far shorter list or comment.
+local MOST_BYTES = 8192
 
 -- Whether one of these GRES lists, any of which may be nil, names a fraction.
 function guard.mentions_fraction(...)
     for index = 1, select("#", ...) do
         local text = select(index, ...)
         if text then
+            text = #text > MOST_BYTES and text:sub(1, MOST_BYTES) or text
             for _, name in ipairs(FRACTION_NAMES) do
                 if text:find(name, 1, true) and text:find("%f[%w_]" .. name .. "%f[%A]") then
                     return true
@@ -18,6 +21,11 @@ function guard.mentions_fraction(...)
         end
     end
     return false
+end
+
+-- The part of a comment in which a client may have put a fraction beside the job's GPUs, or nil.
+function guard.carried_beside(comment)
+    return comment and comment:sub(-MOST_BYTES):match("slurm%-fraction%(beside=.*")
 end
 
 -- `work` returns a list of notes for the user, or nothing. The result is whether the job may go on.

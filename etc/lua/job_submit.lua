@@ -5,6 +5,8 @@
 
 -- Slurm 22.05 has no name in Lua for this code.
 local INVALID_GRES_ON_22_05 = 2072
+-- No job that Slurm has accepted has a longer TresPerSocket.
+local LONGEST_FORWARDED = 1024
 
 return function(directory, rules)
     local use = dofile(directory .. "/modules.lua")(directory)
@@ -14,7 +16,7 @@ return function(directory, rules)
 
     local function is_fraction(job)
         return guard.mentions_fraction(job.tres_per_node, job.tres_per_job, job.tres_per_task, job.tres_per_socket,
-            (job.comment or ""):match("slurm%-fraction%(beside=.*"))
+            guard.carried_beside(job.comment))
     end
 
     local function view_submission(job)
@@ -63,7 +65,7 @@ return function(directory, rules)
         local function work()
             use("sibling")(job, part_list)
         end
-        local is_forwarded = uid == 0 and (job.tres_per_socket or ""):find("sf1/", 1, true)
+        local is_forwarded = uid == 0 and (job.tres_per_socket or ""):sub(1, LONGEST_FORWARDED):find("sf1/", 1, true)
         if is_forwarded and not guard.run(work, true, slurm.log_user) then
             return INVALID_GRES
         end

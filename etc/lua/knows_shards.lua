@@ -3,5 +3,10 @@ return function(script)
     local file = assert(io.open(script))
     local text = file:read("*a")
     file:close()
-    return text:gsub("[^\n]*added by slurm%-fraction", ""):find("shard", 1, true) ~= nil
+    for line in text:gmatch("[^\n]+") do
+        if (line:match("^.*added by slurm%-fraction(.*)") or line):find("shard", 1, true) then
+            return true
+        end
+    end
+    return false
 end

@@ -2,15 +2,16 @@
 -- survey the cluster.
 local memo = {}
 
-local MOST_KEYS = 256
-local era = 0
+-- Users choose the keys, so there is a limit for each memo. An answer may hold a memo, so there is one for all too.
+local MOST_KEYS, MOST_ANSWERS = 256, 4096
+local era, kept = 0, 0
 
 function memo.forget_all()
-    era = era + 1
+    era, kept = era + 1, 0
 end
 
--- Returns recall(key, compute), which calls `compute` only for a key that it does not know. Users choose the
--- keys, so there is a limit to how many are kept.
+-- Returns recall(key, compute), which calls `compute` only for a key that it does not know. For a large answer,
+-- `compute` also returns how many more it counts as.
 function memo.new()
     local answers, count, since = {}, 0, era
     return function(key, compute)
@@ -18,7 +19,11 @@ function memo.new()
             answers, count, since = {}, 0, era
         end
         if answers[key] == nil then
-            answers[key], count = compute(), count + 1
+            local answer, extra = compute()
+            answers[key], count, kept = answer, count + 1, kept + 1 + (extra or 0)
+            if kept > MOST_ANSWERS then
+                memo.forget_all()
+            end
         end
         return answers[key]
     end

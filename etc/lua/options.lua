@@ -9,9 +9,8 @@ local tres = use("tres")
 local refuse = refusal.raise
 local options = {}
 
-local LONGEST_LIST = 2048
-
 local function names_gpu(list)
+    tres.check_length(list)
     return list ~= nil and list:find("%f[%w_]gpu%f[^%w_]") ~= nil
 end
 
@@ -136,14 +135,18 @@ function options.gather(job, per_node, counts)
     for _, field in ipairs(tres.FIELDS) do
         rest[field] = {}
         local list = field == "tres_per_node" and per_node or job[field] or ""
-        -- slurmctld holds its locks meanwhile.
-        if #list > LONGEST_LIST then
-            refuse("the list of GRES is longer than %s characters; shorten it", LONGEST_LIST)
-        end
+        tres.check_length(list)
+        -- A field that names GPUs twice will be refused, so only its first such item need be compared with others.
+        local has_gpu = false
         for _, item in ipairs(tres.split(list)) do
             if field == "tres_per_node" or tres.is_fraction(item) or item.name == "gpu" then
                 for _, translated in ipairs({to_per_node(item, field, job, counts)}) do
-                    options.add(items, translated, field)
+                    if translated.name == "gpu" and not has_gpu then
+                        has_gpu = true
+                        options.add(items, translated, field)
+                    else
+                        items[#items + 1] = translated
+                    end
                 end
             else
                 table.insert(rest[field], item)

@@ -64,9 +64,11 @@ end
 
 -- Takes the GPU's item out of a list such as CpusPerTres, and returns its number.
 local function take(job, field)
-    local count = gpus_in(job[field])
+    local list = job[field]
+    tres.check_length(list)
+    local count = gpus_in(list)
     if count then
-        job[field] = tres.without(job[field], "gpu")
+        job[field] = tres.without(list, "gpu")
     end
     return count
 end
@@ -99,9 +101,11 @@ function per_gpu.apply(job, gpus, nodes, partition)
     if mib then
         job.min_mem_per_node = mib * gpus
     end
-    if gpus > 1 and (job.tres_bind or ""):find("ma[ps]k?_gpu") then
+    local binding = job.tres_bind or ""
+    tres.check_length(binding)
+    if gpus > 1 and binding:find("ma[ps]k?_gpu") then
         refuse("a map or mask cannot bind tasks to fractions; use --gpu-bind=per_task:1 or --gpu-bind=single:N")
-    elseif job.tres_bind and job.tres_bind:find("gpu", 1, true) then
+    elseif binding:find("gpu", 1, true) then
         job.tres_bind = ""
     end
     if shape.given16(job.ntasks_per_tres) then

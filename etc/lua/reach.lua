@@ -5,7 +5,6 @@
 -- `nodes`, `count`, `driver`, and `gpus`: groups with `model`, `type`, `mode`, `shards`, `count`.
 local use = ...
 local cluster = use("cluster")
-local hostlist = use("hostlist")
 local memo = use("memo")
 local settings = use("settings")
 
@@ -56,6 +55,8 @@ local function new_scope(names, nodes)
 end
 
 local LONGEST_KEY = 32
+-- So many names take about the memory of one answer in a memo.
+local NODES_PER_ANSWER = 8
 local recall_scope, recall_listed = memo.new(), memo.new()
 
 -- Where a job may run: `partitions` and `nodes` (lists, or nil for any), and the `kinds` that they contain.
@@ -67,8 +68,8 @@ function reach.scope(job, part_list)
     names = cluster.follow(part_list, names)
     local listed = job.req_nodes or ""
     local function compute()
-        local nodes = hostlist.expand(listed, settings.node_count)
-        return new_scope(names, nodes and #nodes > 0 and nodes or nil)
+        local nodes = cluster.expand(listed)
+        return new_scope(names, nodes and #nodes > 0 and nodes or nil), nodes and #nodes / NODES_PER_ANSWER
     end
     local scope = listed == "" and recall_scope(names, compute)
         or #listed <= LONGEST_KEY and recall_listed((names or "") .. " " .. listed, compute) or compute()

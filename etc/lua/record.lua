@@ -9,9 +9,16 @@ local tres = use("tres")
 
 local record = {}
 
+-- Slurm does not limit AdminComment, which only an admin or a site's rule can set.
+local LONGEST_COMMENT = 65536
+
 -- A comment with its records taken out, and the rest as it was.
 function record.strip(comment)
-    return ((" " .. comment):gsub("%ssf1:%S*", ""):gsub("^%s", ""))
+    local beginning = comment:sub(1, LONGEST_COMMENT)
+    if not beginning:find("sf1:", 1, true) then
+        return comment
+    end
+    return (" " .. beginning):gsub("%ssf1:%S*", ""):gsub("^%s", "") .. comment:sub(LONGEST_COMMENT + 1)
 end
 
 local function format(fraction, nodes)
@@ -46,12 +53,24 @@ function record.attach(job, fraction, nodes)
     job.tres_per_socket = table.concat(entries, ",")
 end
 
+-- Divides TresPerSocket into its other entries and the request, if its last entry is one.
+function record.detach(list)
+    tres.check_length(list)
+    local start = list:match("^.*,()") or 1
+    start = list:find("sf1/", start, true)
+    if not start then
+        return list
+    end
+    return (list:sub(1, start - 1):gsub(",$", "")), list:sub(start)
+end
+
 -- A job that was queued before an upgrade has its request in AdminComment.
 local function keys_of(job)
-    local text = (job.tres_per_socket or ""):match("sf1/([^,]*):0$")
-        or (" " .. (job.admin_comment or "")):match("%ssf1:(%S*)")
+    local _, request = record.detach(job.tres_per_socket or "")
+    local text = request and request:match("^sf1/(.*):0$")
+        or (" " .. (job.admin_comment or ""):sub(1, LONGEST_COMMENT)):match("%ssf1:(%S*)")
     local keys = {}
-    for key, value in (text or ""):gmatch("([%w_]+)[/=]([^;]*)") do
+    for key, value in (text or ""):gmatch("%f[%w_]([%w_]+)[/=]([^;]*)") do
         keys[key] = value
     end
     return keys

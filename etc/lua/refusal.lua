@@ -7,7 +7,7 @@ local function quotable(value)
     if type(value) == "number" then
         return string.format("%.0f", value)
     end
-    local text = value:gsub("%c", "?")
+    local text = value:sub(1, LONGEST_QUOTE + 1):gsub("%c", "?")
     return #text > LONGEST_QUOTE and text:sub(1, LONGEST_QUOTE) .. "..." or text
 end
 
@@ -59,7 +59,8 @@ function refusal.nearest(word, set)
     local nearest, least = nil, math.max(2, math.floor(#word / 2) + 1)
     word = word:sub(1, LONGEST_QUOTE):lower()
     for _, name in ipairs(refusal.names(set)) do
-        local edits = distance(word, name)
+        -- It takes at least as many edits as the lengths differ by.
+        local edits = math.abs(#word - #name) <= #name / 2 and distance(word, name) or math.huge
         if edits < least and edits <= #name / 2 then
             nearest, least = name, edits
         end

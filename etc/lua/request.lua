@@ -199,6 +199,7 @@ end
 local function parse(items)
     local wanted, others = new(), {}
     for _, item in ipairs(items) do
+        tres.check_length(item.text)
         if tres.is_fraction(item) or item.name == "gpu" then
             readers[item.name](wanted, item)
         elseif item.name == "mps" then

@@ -5,10 +5,11 @@ local cluster = use("cluster")
 local hold = use("hold")
 local hostlist = use("hostlist")
 local record = use("record")
+local refuse = use("refusal").raise
 local shape = use("shape")
 local tres = use("tres")
 
-local MOST_NODES = 2 ^ 17
+local MOST_NODES, LONGEST_LIST = 2 ^ 17, 2 ^ 20
 
 return function(job, part_list)
     local shard
@@ -22,9 +23,14 @@ return function(job, part_list)
     local others = tres.without(job.tres_per_node, "shard")
     job.tres_per_node = others == "" and request or request .. "," .. others
     job.tres_per_task = tres.without(job.tres_per_task, "shard")
-    job.tres_per_socket = job.tres_per_socket:gsub(",?sf1/[^,]*$", "")
+    job.tres_per_socket = record.detach(job.tres_per_socket)
     hold.lift(job)
     -- It excludes nodes of its own cluster, and Slurm would refuse their names here.
+    local list = job.exc_nodes or ""
+    local excluded = #list <= LONGEST_LIST and hostlist.expand(list, MOST_NODES)
+    if not excluded then
+        refuse("the job's list of excluded nodes is too long or malformed, so this cluster cannot honour it")
+    end
     cluster.follow_all(part_list)
-    job.exc_nodes = cluster.present(hostlist.expand(job.exc_nodes or "", MOST_NODES) or {})
+    job.exc_nodes = cluster.present(excluded)
 end

@@ -71,8 +71,10 @@ return function(job, part_list)
     if key then
         job.comment = comment
     end
-    if job.admin_comment and job.admin_comment:find("sf1:", 1, true) then
-        job.admin_comment = record.strip(job.admin_comment)
+    local admin_comment = job.admin_comment
+    local stripped = admin_comment and record.strip(admin_comment)
+    if stripped ~= admin_comment then
+        job.admin_comment = stripped
     end
     local per_node = carrier.per_node(job.tres_per_node, key, carried)
     if tres.job_has_fraction(job, per_node) then

@@ -1,8 +1,12 @@
 -- Slurm's lists of resources, such as "gres/gpu:h100:2,cpu=4", as lists of items.
 local use = ...
+local refuse = use("refusal").raise
 local settings = use("settings")
 
 local tres = {}
+
+-- Slurm refuses a list of more than 1024 characters, but only after job_submit, for which slurmctld holds its locks.
+local LONGEST_LIST = 2048
 
 -- 23.11 changed the prefix. The flag, which is as new, tells of an upgrade since the settings were written.
 local PREFIX = (settings.release >= 2311 or (slurm and slurm.GRES_ONE_TASK_PER_SHARING)) and "gres/" or "gres:"
@@ -36,15 +40,24 @@ local function items_of(list)
     return last_items
 end
 
--- The caller may change the list that it gets, but not the text of the items in it.
+-- The caller may change the list that it gets, but not the text of the items in it. A list that is too long is one
+-- item without a name, so that it stays as it is and Slurm refuses it.
 function tres.split(list)
     local items = {}
-    if list and list ~= "" then
+    if list and #list > LONGEST_LIST then
+        items[1] = {text = list, bare = list, name = "", value = ""}
+    elseif list and list ~= "" then
         for index, item in ipairs(items_of(list)) do
             items[index] = item
         end
     end
     return items
+end
+
+function tres.check_length(list)
+    if list and #list > LONGEST_LIST then
+        refuse("the list of GRES is longer than %s characters; shorten it", LONGEST_LIST)
+    end
 end
 
 -- `form` is "bare" for a client, which adds the prefix itself.
@@ -95,10 +108,13 @@ function tres.is_fraction(item)
     return settings.gres_names[item.name] == true
 end
 
--- Whether a list has an item that asks for a fraction, or else one named `also`.
+-- Whether a list has an item that asks for a fraction, or else one named `also`. Of a list that is too long,
+-- only the first items count.
 function tres.has_fraction(list, also)
     if not list or list == "" then
         return false
+    elseif #list > LONGEST_LIST then
+        list = list:sub(1, LONGEST_LIST):match("^.*[,:=]") or ""
     end
     for _, item in ipairs(items_of(list)) do
         if tres.is_fraction(item) or item.name == also then

@@ -14,7 +14,7 @@ local function hint(item)
             model, settings.memory_name, size)
     elseif name == "mps" and not settings.gres_types.mps then
         return refusal.message("%s: this cluster has fractions instead; write --gres=gpu_frac:%s%,mode:sm", item.bare,
-            value:match("%d+$") or "25")
+            value:match("%f[%d]%d+$") or "25")
     elseif name == "gpu" then
         if value:find("^%d+[GgMm]$") or value:find("^0?%.%d+$") or settings.gres_names[value:match("^(.-):")] then
             return refusal.message("%s: gpu counts whole GPUs; for a part of one, write %s:20G or gpu_frac:25",

@@ -3,7 +3,6 @@ local use = ...
 local apart = use("apart")
 local cluster = use("cluster")
 local hold = use("hold")
-local hostlist = use("hostlist")
 local is_admin = use("is_admin")
 local options = use("options")
 local placement = use("placement")
@@ -148,7 +147,7 @@ local function update_fraction(change, job, part_list, shards, per_task)
         reach.exclude(change, reach.excluded(gres_type, need))
     end
     if change.req_nodes and is_pending then
-        placement.check_nodes(hostlist.expand(change.req_nodes, settings.node_count) or {}, false, gres_type, need)
+        placement.check_nodes(cluster.expand(change.req_nodes) or {}, false, gres_type, need)
     end
 end
 

@@ -64,6 +64,21 @@ def test_each_command_refuses_a_mistake_with_its_cause(watched_cluster, options,
         assert done.stdout == ""
 
 
+def test_slurm_refuses_what_is_too_long_for_job_submit_to_read(watched_cluster):
+    c = watched_cluster
+    job = c.sbatch("--hold", "--gres=gpu:1")
+    for option in ("--comment=" + "x" * 100_000, "--partition=" + "x," * 50_000):
+        done = c.run("sbatch", option, "--wrap=true", check=False)
+        assert "too long" in done.stderr or "nvalid partition" in done.stderr
+        assert "slurm-fraction" not in done.stderr
+    prefix = "gres/" if c.release >= (23, 11) else "gres:"
+    before = request_of(c, job)
+    for field in ("TresPerNode", "TresPerJob", "TresPerTask", "TresPerSocket"):
+        padded = f"{field}={prefix}gpu:1{',' * 3000}{prefix}shard:8"
+        assert "too long" in c.run("scontrol", "update", f"JobId={job}", padded, check=False).stderr
+    assert request_of(c, job) == before
+
+
 def test_a_direct_srun_is_limited_and_keeps_its_comment(watched_cluster):
     c = watched_cluster
     lines = c.out(

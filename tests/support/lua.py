@@ -118,7 +118,15 @@ class Site:
         job = {**_CLIENT_UNSET, "type": command, "gres": gres and self.listed(gres), **options}
         return self._call({"call": "pre_submit", "job": job}, env)
 
+    def measure(self, calls, most_steps):
+        """Each call's cost in one plugin (see lua_host.lua), the fields that were read, and the log."""
+        calls = [{**call, "job": {**_UNSET, **call["job"]}} for call in calls]
+        return self._run({"call": "measure", "calls": calls, "most_steps": most_steps})
+
     def _call(self, case, env=None):
+        return Outcome(**self._run(case, env))
+
+    def _run(self, case, env=None):
         case = {**case, "partitions": self.partitions, "has_sharing_flag": self.release >= (23, 11)}
         case["rules"] = self.rules
         done = subprocess.run(
@@ -131,4 +139,4 @@ class Site:
             timeout=120,
         )
         assert done.returncode == 0, done.stderr
-        return Outcome(**json.loads(done.stdout))
+        return json.loads(done.stdout)

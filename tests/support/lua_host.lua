@@ -20,9 +20,12 @@ rawset(_G, "slurm", {
 })
 setmetatable(_G, {__newindex = function(_, name) error("global " .. name) end})
 
+local was_read = {}
+
 local function proxy(fields, keeps_empty)
     return setmetatable({}, {
         __index = function(_, name)
+            was_read[name] = 1
             return type(fields[name]) == "number" and fields[name] + 0.0 or fields[name]
         end,
         __newindex = function(_, name, value)
@@ -46,8 +49,43 @@ local function json(value)
 end
 
 local rules = case.rules and (rawget(_G, "loadstring") or load)("return " .. case.rules)()
+
+local function copy(fields)
+    local copied = {}
+    for name, value in pairs(fields) do
+        copied[name] = type(value) == "table" and copy(value) or value
+    end
+    return copied
+end
+
+-- Each of `case.calls` has a `job`, a `uid` and, for an update, a `record`. Its `text` is a head, a unit to repeat and
+-- a tail, for the field that `into` and `field` name.
+local function measure()
+    local steps = dofile((arg[0]:gsub("lua_host", "lua_steps")))
+    local plugin, results = dofile(directory .. "/job_submit.lua")(directory, rules), {}
+    for index, call in ipairs(case.calls) do
+        call = copy(call)
+        local fields = call.into == "environment" and call.job.environment or call[call.into]
+        if call.text then
+            fields[call.field] = call.text[1] .. call.text[2]:rep(call.repeats) .. call.text[3]
+        end
+        local job, record = proxy(call.job), call.record and proxy(call.record)
+        local count, bytes, kept = steps.of(function()
+            if record then
+                plugin.modify(job, record, case.partitions, call.uid)
+            else
+                plugin.submit(job, case.partitions, call.uid)
+            end
+        end, case.most_steps)
+        results[index] = json({steps = count, allocated = bytes, kept = kept})
+    end
+    print("[[" .. table.concat(results, ",") .. "]," .. json(was_read) .. "," .. json(table.concat(log, "\n")) .. "]")
+end
+
 local code
-if case.call == "pre_submit" then
+if case.call == "measure" then
+    return measure()
+elseif case.call == "pre_submit" then
     code = dofile(directory .. "/cli_filter.lua")(directory, rules).pre_submit(proxy(case.job, true), 0)
 else
     local plugin = dofile(directory .. "/job_submit.lua")(directory, rules)
