@@ -28,6 +28,11 @@ function guard.carried_beside(comment)
     return comment and comment:sub(-MOST_BYTES):match("slurm%-fraction%(beside=.*")
 end
 
+-- Where in a comment a client has asked for its script to be checked (see earlier_gres.lua), or nil.
+function guard.unread_mark(comment)
+    return (comment:find("slurm-fraction(unread=", math.max(1, #comment - MOST_BYTES), true))
+end
+
 -- `work` returns a list of notes for the user, or nothing. The result is whether the job may go on.
 function guard.run(work, is_fraction, tell, note)
     local ok, result = pcall(work)

@@ -69,7 +69,7 @@ return function(directory, rules)
         if is_forwarded and not guard.run(work, true, slurm.log_user) then
             return INVALID_GRES
         end
-        local mark = (job.comment or ""):find("slurm-fraction(unread=", 1, true)
+        local mark = guard.unread_mark(comment)
         if mark and not guard.run(function() use("earlier_gres").check(job, mark) end, true, slurm.log_user) then
             return INVALID_GRES
         end

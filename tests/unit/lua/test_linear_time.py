@@ -1,6 +1,6 @@
-"""slurmctld holds its locks during job_submit, which therefore reads a bounded part of each text, in linear time.
+"""job_submit reads a bounded part of each text, in linear time, since slurmctld holds its locks meanwhile.
 
-The work is counted in steps (see lua_steps.lua) and in bytes allocated, so no result depends on the machine's load.
+The work is counted in steps (see lua_steps.lua) and in bytes allocated, so the machine's load has no effect.
 """
 
 import random
@@ -45,6 +45,7 @@ CALLS = {
     "fraction": {"job": {**BATCH, "tres_per_node": "gres/gpu_mem:auto"}},
     "fraction kept to one type": {"job": {**BATCH, "tres_per_node": "gres/gpu_mem:sm:2G"}},
     "fraction beside": {"job": {**BATCH, "comment": "slurm-fraction(beside=gpu_mem:2G)"}},
+    "script from a pipe": {"job": {**BATCH, "comment": "slurm-fraction(unread=gpu_mem:2G)"}},
     "forwarded": {"job": {**BATCH, **FRACTION}, "uid": 0},
     "report": {"job": {"comment": "sf1_ended_1_1_done_1_"}, "uid": 0},
     "update of a fraction": {"job": {}, "record": FRACTION},
@@ -80,11 +81,22 @@ KNOWN = {
     "tres_per_job": [("", "gpu:1,", "")],
     "tres_per_socket": [("sf1/", "a", ":0"), ("", "sf1/", ","), ("", "sf1/", "," + REQUEST)],
     "admin_comment": [("sf1:", "a", "")],
-    "comment": [("slurm-fraction(beside=gpu_mem:2G", ",gpu", ")"), ("", "sf1_ended_1_1_done_1_ ", "")],
+    "comment": [
+        ("slurm-fraction(beside=gpu_mem:2G", ",gpu", ")"),
+        ("", "sf1_ended_1_1_done_1_ ", ""),
+        ("slurm-fraction(unread=", "a, ", ")"),
+    ],
     "partition": [("", "gpu,", "")],
     "req_nodes": [("n[1-60]x[1", ",", "]"), ("", ",", "n1")],
     "exc_nodes": [("n[1-500]x[1", ",", "]")],
 }
+SCRIPTS = [
+    ("#SBATCH --gres=", "a,", ""),
+    ("", "#SBATCH --gres=gpu_mem:1G,a\n", ""),
+    ("", "#SBATCH --gres=gpu\n#SBATCH hetjob\n", ""),
+    ("#SBATCH", " ", "--gres"),
+    ("#PBS ", "naccelerators=", ""),
+]
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +132,8 @@ def measure(site, calls):
 def cases_for(into, field):
     """Every way through the plugin that has this field, with the known texts and with a random one."""
     chance = random.Random(f"{into} {field}")
+    if field == "script":
+        yield from (("script from a pipe", text) for text in SCRIPTS)
     for name, base in CALLS.items():
         if into in base or into in base["job"]:
             drawn = chance.choice(HEADS), "".join(chance.sample(TOKENS, 2)), chance.choice(TAILS)
@@ -172,7 +186,7 @@ def test_a_huge_history_is_not_read(sites, name):
 
 @pytest.fixture(scope="module")
 def large_site(make_site):
-    """The h100s of its 3,000 nodes have two types, so that even a job of whole GPUs has its node list read."""
+    """Its h100s have two types, so that even a job of whole GPUs has its node list read."""
     split = gpus(1) + gpus(1, mode=SM, gres_type="h100_sm")
     return make_site([node(f"node-{number:04}.rack.cluster.example.org", split) for number in range(3000)])
 
@@ -221,6 +235,6 @@ def test_a_request_is_found_behind_a_long_comment(site):
 
 
 def test_padding_hides_no_shards_from_slurms_limit(split_site):
-    """If the list were tidied, it would become short enough for Slurm, with shards that were never checked."""
+    """A tidied list would be short enough for Slurm, with shards that were never checked."""
     padded = "gres/gpu:h100:1" + "," * 3000 + "gres/shard:8"
     assert split_site.submit(tres_per_node=padded).accepted()["tres_per_node"] == padded
