@@ -41,7 +41,6 @@ CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
     ("mps_limit_live", "A running server takes a limit", limit_checks.live_server),
     ("mps_limit_async", "An MPS limit counts cudaMallocAsync", limit_checks.asynchronous),
     ("mps_limit_virtual", "An MPS limit counts cuMemCreate", limit_checks.virtual),
-    ("mps_limit_managed", "Does managed memory get past an MPS limit?", limit_checks.managed),
     ("mps_limit_shown", "A client sees its limit as free, not as total", limit_checks.shown),
     ("mps_limit_exact", "An MPS limit is not rounded to GiB", mps_checks.limit_exact),
     ("mps_limit_scope", "How is an MPS limit counted?", mps_checks.limit_scope),
@@ -69,7 +68,6 @@ CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
         "What becomes of a cap without the controller?",
         cap_checks.cap_without_controller,
     ),
-    ("cap_managed", "Does managed memory get past a cap?", cap_checks.managed_memory),
     ("eviction", "A borrower is evicted for a guarantee", cap_checks.eviction),
     ("eviction_without_mps", "Is a borrower that avoids MPS evicted too?", cap_checks.eviction_of_stranger),
     ("namespace_ceiling", "A client cannot raise a namespace's SM ceiling", cap_checks.namespace_ceiling),
@@ -84,6 +82,9 @@ CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
     ("v3_error", "How does MPS v3 report an unknown server?", cap_checks.v3_error),
     ("weights", "Servers take time-slice weights", cap_checks.weights),
     ("sm_partition", "A namespace is held to its SM partition", cap_checks.partition),
+    # Managed memory can hang a GPU, so these come last.
+    ("mps_limit_managed", "Does managed memory get past an MPS limit?", limit_checks.managed),
+    ("cap_managed", "Does managed memory get past a cap?", cap_checks.managed_memory),
 )
 
 
@@ -113,10 +114,12 @@ def run(
     cgroup_root: Path,
     on_result: Callable[[Result], None],
     only: Collection[str] | None = None,
+    scratch: Path = Path("/tmp"),
 ) -> Report:
     """Try the claims on the GPU with this NVML index or UUID, or with None on the first idle one.
 
     Once the first check has begun there is always a report. In it a check that was not reached has failed.
+    The daemons' files lie below `scratch`, which `user` must be able to enter.
     """
     driver = Driver()
     device, account = _choose(driver.devices(), gpu), _account(user)
@@ -125,7 +128,7 @@ def run(
         signals = stack.enter_context(_deferred_signals())
         # The ordinary user must reach our pipes, whatever root's umask and TMPDIR are.
         stack.callback(os.umask, os.umask(0o022))
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sf-selftest-", dir="/tmp")))
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sf-selftest-", dir=scratch)))
         directory.chmod(0o755)
         features, trouble = _probe(directory, device)
         setup = Setup(driver.version(), device, features, Hierarchy(cgroup_root), account)
