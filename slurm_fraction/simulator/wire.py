@@ -52,7 +52,8 @@ def _read(line: socket.socket, size: int) -> bytes:
 @contextlib.contextmanager
 def socket_path(root: Path) -> Iterator[str]:
     """A name for the daemon's socket that fits a socket address, however deep `root` is."""
-    directory = os.open(root, os.O_PATH)
+    # Some builds of Python have no O_PATH.
+    directory = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{directory}/{SOCKET_NAME}"
     finally:
