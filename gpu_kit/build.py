@@ -1,15 +1,15 @@
-"""Building the kit's archive from unpacked Ubuntu packages: `python -m gpu_kit.build ROOT ARCHIVE`."""
+"""Building the kit's archive from unpacked Debian packages: `python -m gpu_kit.build ROOT ARCHIVE`."""
 
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from gpu_kit import portability
 from slurm_fraction.sandbox import lifecycle
 from slurm_fraction.simulator import build, compiler
 
@@ -20,8 +20,6 @@ _PROGRAMS = {
     "bin": "sacct sacctmgr salloc sbatch scancel scontrol sinfo squeue srun my_print_defaults resolveip",
     "sbin": "slurmctld slurmd slurmdbd slurmstepd munged mariadbd",
 }
-#: These belong to the host's dynamic linker.
-_GLIBC = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv))\.so")
 _INSTALL_DB = '#!/bin/sh\nexec sh "${0%/*}/../share/mysql/install-db" "$@" --basedir="${0%/*}/.."\n'
 
 
@@ -36,7 +34,11 @@ def _carry(root: Path, source: Path, target: Path, slurm: Path) -> None:
     lib = f"$ORIGIN/{os.path.relpath(slurm / 'lib', target.parent)}"
     _output("patchelf", "--set-rpath", f"{lib}:{lib}/slurm", target)
     for name in _output("patchelf", "--print-needed", target).split():
-        if not (_GLIBC.match(name) or name == "libslurmfull.so" or (slurm / "lib" / name).exists()):
+        if not (
+            portability.GLIBC_LIBRARY.match(name)
+            or name == "libslurmfull.so"
+            or (slurm / "lib" / name).exists()
+        ):
             _carry(root, root / _LIBRARIES / name, slurm / "lib" / name, slurm)
 
 
@@ -72,7 +74,7 @@ def _add_python(python: Path) -> None:
         sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *wheels, "-t", python, _CHECKOUT
     )
     shutil.rmtree(python / "bin")
-    unwanted = shutil.ignore_patterns("__pycache__", "build.py", "run")
+    unwanted = shutil.ignore_patterns("__pycache__", "build.py", "portability.py", "run")
     shutil.copytree(Path(__file__).parent, python / "gpu_kit", ignore=unwanted)
     # The host may have no compiler.
     prebuilt = python / "slurm_fraction" / "simulator" / compiler.PREBUILT.name
@@ -90,6 +92,8 @@ def main(root: Path, archive: Path) -> None:
         _add_python(kit / "python")
         shutil.copy(Path(__file__).with_name("run"), kit)
         shutil.copy(_CHECKOUT / "docs" / "gpu-kit.md", kit / "README.md")
+        if faults := list(portability.faults(kit)):
+            sys.exit("\n".join(["The kit would not run on Ubuntu 24.04. Build it on Debian 12.", *faults]))
         archive.parent.mkdir(exist_ok=True)
         _output("tar", "--owner=0", "--group=0", "-I", "xz -T0", "-cf", archive, "-C", scratch, kit.name)
     if (size := archive.stat().st_size) > _LARGEST:
