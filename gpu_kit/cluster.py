@@ -1,27 +1,27 @@
-"""A sandbox on the host's GPUs, and the workload as a job in it or on the bare GPU."""
+"""A sandbox on the host's GPU, and the workload as a job in it."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shlex
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpu_kit import host
+from gpu_kit import launch, programs
+from gpu_kit.results import report
+from gpu_kit.step import Step
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.sandbox import enter, lifecycle, site_files
 from slurm_fraction.sandbox.layout import Options, Sandbox
 from slurm_fraction.sandbox.real_gpus import RealGpus
 
-_JOB_SECONDS = 60
-_UNFINISHED = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING")
+_RECORD_SECONDS, _LAST_RECORDS_SECONDS = 30, 8
+_SACCT_FIELDS = "JobID,User,State,ExitCode,Start,End,AllocTRES,Comment,AdminComment,SubmitLine"
 
 
 def _leave_settings_alone(sandbox: Sandbox) -> None:
@@ -30,77 +30,97 @@ def _leave_settings_alone(sandbox: Sandbox) -> None:
 
 
 @contextlib.contextmanager
-def start(work: Path, mode: str) -> Iterator[Cluster]:
-    """Only the first GPU is Slurm's, so that all jobs meet on it."""
+def start(step: Step, name: str, mode: str) -> Iterator[Cluster]:
+    """Only the first GPU is Slurm's, so that all jobs meet on it. The last result is `NAME.sacct`."""
     gpus = RealGpus(os.environ.get("GPU_KIT_DEVICE_DIR", Options.device_dir))
     options = replace(gpus.options(Options()), gpus=1, sm_gpus=int(mode == "sm"))
-    directory = Path(tempfile.mkdtemp(prefix=f"sandbox-{mode}-", dir=work))
-    sandbox = lifecycle.up(directory, options, edit=_leave_settings_alone, owner=os.getpid())
-    try:
-        yield Cluster(work, sandbox, mode, gpus.devices[0].uuid)
-    finally:
-        lifecycle.down(sandbox)
+    directory = Path(tempfile.mkdtemp(prefix=f"sandbox-{name}-", dir=step.work))
+    with contextlib.ExitStack() as stack:
+        sandbox = lifecycle.up(directory, options, edit=_leave_settings_alone, owner=os.getpid())
+        stack.callback(lifecycle.down, sandbox)
+        cluster = Cluster(step, sandbox, mode, gpus.devices[0].uuid)
+        stack.callback(_report_last_state, cluster, name)
+        yield cluster
 
 
-def events(output: str) -> dict[str, Any]:
-    """All that the workload has said so far. Frameworks print beside it."""
-    found: dict[str, Any] = {}
-    for line in output.splitlines(keepends=True):
-        if line.startswith("workload: ") and line.endswith("\n"):
-            found.update(json.loads(line.partition(" ")[2]))
-    return found
+def _report_last_state(cluster: Cluster, name: str) -> None:
+    cluster.wait_for_records()
+    questions = (
+        ("sacct", "--allusers", "--duplicates", "-XP", "--starttime=now-1hours", f"--format={_SACCT_FIELDS}"),
+        ("scontrol", "--details", "show", "job"),
+        ("scontrol", "--details", "show", "node"),
+    )
+    replies = [cluster.ask(*argv, timeout=2) for argv in questions]
+    rows = replies[0]["stdout"].splitlines()[1:]
+    detail = f"sacct lists {len(rows)} jobs" if replies[0]["exit"] == 0 else "sacct did not answer"
+    report(f"{name}.sacct", "note", detail, replies=replies)
 
 
 class Cluster:
-    def __init__(self, work: Path, sandbox: Sandbox, mode: str, uuid: str) -> None:
-        self._work, self._sandbox, self.mode, self.uuid = work, sandbox, mode, uuid
+    def __init__(self, step: Step, sandbox: Sandbox, mode: str, uuid: str) -> None:
+        #: Its deadline ends the waits for the jobs that are submitted from now on.
+        self.step = step
+        self._sandbox, self.mode, self.uuid = sandbox, mode, uuid
         self.directory = sandbox.work
+        self._submitted: list[str] = []
         #: What the GPU's shards of 256 MiB add up to.
         self.gib = site_files.shards_per_gpu(sandbox.options.gpu_memory_mib) // 4
 
     def workload(self, framework: str, *arguments: object) -> list[str]:
-        python = self._sandbox.python if framework == "probe" else sys.executable
-        return [python, str(self._work / "workload.py"), framework, *map(str, arguments)]
+        if framework == "probe":
+            return launch.workload(self.step, framework, *arguments, python=self._sandbox.python)
+        return launch.workload(self.step, framework, *arguments)
 
-    def on_bare_gpu(self, argv: Sequence[str], user: str) -> dict[str, Any]:
-        env = {**host.user_environment(self._work, user), "CUDA_VISIBLE_DEVICES": self.uuid}
-        env["CUDA_MPS_PIPE_DIRECTORY"] = str(self._work / "none")
-        return events(self._run(argv, env, user))
+    def on_bare_gpu(self, user: str, argv: Sequence[str]) -> contextlib.closing[launch.Bare]:
+        return contextlib.closing(
+            launch.Bare(self.step, "bare", argv, user, {"CUDA_VISIBLE_DEVICES": self.uuid})
+        )
 
-    def _run(self, argv: Sequence[str], env: dict[str, str], user: str) -> str:
-        reply = host.raw(argv, env, timeout=_JOB_SECONDS, cwd=self.directory, **host.identity(user))
-        if reply["exit"] != 0:
-            raise FractionError(f"`{shlex.join(argv)}` failed: {reply['stderr'].strip()[-2000:]}")
-        return str(reply["stdout"])
+    def ask(self, *argv: str, user: str = "root", timeout: float = 30) -> dict[str, Any]:
+        env = enter.environment(self._sandbox, programs.user_environment(self.step.work, user), None)
+        return programs.raw(argv, env, timeout=timeout, cwd=self.directory, **programs.identity(user))
 
     def slurm(self, *argv: str, user: str = "root") -> str:
-        env = enter.environment(self._sandbox, host.user_environment(self._work, user), None)
-        return self._run(argv, env, user).strip()
+        reply = self.ask(*argv, user=user)
+        if reply["exit"] != 0:
+            raise FractionError(f"`{shlex.join(argv)}` failed: {reply['stderr'].strip()[-2000:]}")
+        return str(reply["stdout"]).strip()
 
-    def sbatch(self, gib: int, user: str, *commands: Sequence[str]) -> str:
+    def sbatch(self, gib: int, user: str, *commands: Sequence[str]) -> Job:
         gres, script = f"--gres=gpu_mem:{gib}G,mode:{self.mode}", " && ".join(map(shlex.join, commands))
-        return self.slurm("sbatch", "--parsable", "--no-requeue", gres, "--wrap", script, user=user)
+        number = self.slurm("sbatch", "--parsable", "--no-requeue", gres, "--wrap", script, user=user)
+        self._submitted.append(number)
+        return Job(self, number)
 
-    def output(self, job: str) -> str:
-        path = self.directory / f"slurm-{job}.out"
-        return path.read_text(errors="replace") if path.exists() else ""
+    def wait_for_records(self) -> None:
+        """slurmdbd learns of a job some seconds after slurmctld."""
 
-    def state(self, job: str) -> str:
-        return self.slurm("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T")
+        def arrived() -> bool:
+            shown = self.ask("sacct", "-anXP", f"--jobs={','.join(self._submitted)}", "--format=AdminComment")
+            return bool(shown["stdout"].count(";end=") >= len(self._submitted))
 
-    def wait_for(self, job: str, event: str) -> None:
-        wait_until(
-            lambda: event in events(self.output(job)) or self.state(job) not in _UNFINISHED, _JOB_SECONDS
+        wait_until(arrived, self.step.within(_LAST_RECORDS_SECONDS).left())
+
+
+class Job(launch.Launch):
+    def __init__(self, cluster: Cluster, number: str) -> None:
+        super().__init__(cluster.step, f"job {number}", cluster.directory / f"slurm-{number}.out")
+        self._cluster, self._number = cluster, number
+
+    def state(self) -> str:
+        return self._cluster.slurm(
+            "squeue", "--noheader", "--states=all", f"--jobs={self._number}", "--format=%T"
         )
-        if event not in events(self.output(job)):
-            raise FractionError(f"job {job} is {self.state(job)}, and said: {self.output(job)[-2000:]}")
 
-    def wait_ended(self, job: str) -> str:
-        wait_until(lambda: self.state(job) not in _UNFINISHED, _JOB_SECONDS)
-        return self.state(job)
-
-    def record(self, job: str) -> str:
+    def record(self) -> str:
         """What sacct shows, once that is the job's final record."""
-        question = ("sacct", "-nXP", f"--jobs={job}", "--format=AdminComment")
-        wait_until(lambda: ";end=" in self.slurm(*question), _JOB_SECONDS / 2)
-        return self.slurm(*question)
+
+        def shown() -> str:
+            return self._cluster.slurm("sacct", "-nXP", f"--jobs={self._number}", "--format=AdminComment")
+
+        wait_until(lambda: ";end=" in shown(), self._step.within(_RECORD_SECONDS).left())
+        return shown()
+
+    def close(self) -> None:
+        """Cancel it, unless it has ended."""
+        self._cluster.ask("scancel", "--quiet", self._number, timeout=2)

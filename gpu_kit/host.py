@@ -1,108 +1,127 @@
-"""What the host has: its driver in the vendor's own words, and the frameworks that can use its GPU."""
+"""What the host is like, in its own words, before the other steps and after them."""
 
 from __future__ import annotations
 
-import json
 import os
-import pwd
+import platform
 import shutil
-import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
+from gpu_kit.programs import raw
 from gpu_kit.results import attempt, report
+from gpu_kit.step import Step
 from slurm_fraction.nvidia.daemon import CONTROL, SERVER
 from slurm_fraction.nvidia.nvml import Driver
 
-#: The jobs' owners. Every Debian and Ubuntu has them, so the kit adds no account.
-USERS = ("nobody", "daemon")
-_FRAMEWORKS = ("torch", "jax", "cupy")
+_MODULE = "/proc/driver/nvidia/version"
+_FILES = (
+    "/etc/os-release",
+    "/proc/cmdline",
+    "/proc/mounts",
+    "/proc/modules",
+    "/proc/self/cgroup",
+    "/proc/self/limits",
+    "/sys/fs/cgroup/cgroup.controllers",
+    "/proc/driver/nvidia/params",
+)
 
 
-def raw(
-    argv: Sequence[str],
-    env: Mapping[str, str] | None = None,
-    stdin: str = "",
-    timeout: float = 10,
-    **how: Any,
-) -> dict[str, Any]:
-    """Run a program, and keep all that it says."""
+def _read(path: str) -> str:
     try:
-        done = subprocess.run(
-            argv, input=stdin, env=env, timeout=timeout, capture_output=True, errors="replace", **how
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return {"argv": argv, "stdin": stdin, "exit": None, "stdout": "", "stderr": str(error)}
-    return {
-        "argv": argv,
-        "stdin": stdin,
-        "exit": done.returncode,
-        "stdout": done.stdout,
-        "stderr": done.stderr,
-    }
+        return Path(path).read_text(errors="replace")
+    except OSError as error:
+        return f"not read: {error.strerror}"
 
 
-def identity(user: str) -> dict[str, Any]:
-    account = pwd.getpwnam(user)
-    return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
+def flavour(version: str) -> str:
+    """Which of NVIDIA's two kernel modules wrote this text of /proc/driver/nvidia/version."""
+    if not version.startswith("NVRM version"):
+        return "unknown"
+    return "open" if "Open Kernel Module" in version else "proprietary"
 
 
-def user_environment(work: Path, user: str) -> dict[str, str]:
-    """The caller's, without the kit's own packages and any choice of GPU, and with a home for caches."""
-    home = work / f"home-{user}"
-    home.mkdir(exist_ok=True)
-    shutil.chown(home, user)
-    steering = ("CUDA_VISIBLE", "CUDA_MPS", "SLURM", "XLA_PYTHON_CLIENT")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(steering)}
-    ours = str(Path(__file__).parents[1])
-    env["PYTHONPATH"] = ":".join(entry for entry in env.get("PYTHONPATH", "").split(":") if entry != ours)
-    return {**env, "HOME": str(home), "TMPDIR": str(home), "USER": user, "LOGNAME": user}
+def _system(step: Step) -> None:
+    detail = (
+        f"Linux {platform.release()}, {' '.join(platform.libc_ver())}, Python {platform.python_version()}"
+    )
+    files = {path: _read(path) for path in _FILES}
+    report(
+        "host.system",
+        "note",
+        detail,
+        work=str(step.work),
+        python=sys.executable,
+        cpus=os.cpu_count(),
+        files=files,
+    )
+    version = _read(_MODULE)
+    report("host.kernel_module", "note", flavour(version), version=version)
 
 
-def frameworks(work: Path) -> dict[str, str]:
-    """Each framework that works, with the user who can run it."""
-    path = work / "frameworks.json"
-    return dict(json.loads(path.read_text())) if path.exists() else {}
+def _driver() -> None:
+    driver = Driver()
+    gpus = [f"{gpu.name}, {gpu.total_mib} MiB ({gpu.usable_mib} usable)" for gpu in driver.devices()]
+    report("host.driver", "pass" if gpus else "fail", f"{driver.version()}: {'; '.join(gpus) or 'no GPU'}")
 
 
-def _try_framework(work: Path, name: str) -> tuple[str | None, dict[str, Any]]:
-    # An installation may be closed to all but root.
-    for user in (USERS[0], "root"):
-        env = {**user_environment(work, user), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        argv = [sys.executable, str(work / "workload.py"), name, "version"]
-        reply = raw(argv, env, timeout=55, cwd=env["HOME"], **identity(user))
-        if reply["exit"] == 0:
-            return user, reply
-    return None, reply
+def _driver_files() -> None:
+    """List the folders of the loaded NVML and of the driver's programs, and any MPS that is not on PATH."""
+    loaded = [line.split()[-1] for line in _read("/proc/self/maps").splitlines() if "libnvidia-ml" in line]
+    programs = filter(None, map(shutil.which, ("nvidia-smi", CONTROL)))
+    folders = sorted({os.path.dirname(path) for path in (*loaded, *programs)})
+    names = ["(", "-iname", "*nv*", "-o", "-iname", "*cuda*", ")"]
+    replies = [
+        raw(["find", "-H", *folders, "/dev", "-maxdepth", "1", *names, "-ls"]),
+        raw(
+            ["find", "/usr/local", "/opt", "/run", "-maxdepth", "4", "-name", "nvidia-cuda-mps-*", "-ls"],
+            timeout=5,
+        ),
+    ]
+    report("host.driver_files", "note", ", ".join(folders) or "no folder was found", replies=replies)
 
 
-def run(work: Path) -> None:
-    with attempt("host.driver"):
-        driver = Driver()
-        gpus = [f"{gpu.name}, {gpu.total_mib} MiB ({gpu.usable_mib} usable)" for gpu in driver.devices()]
-        report(
-            "host.driver", "pass" if gpus else "fail", f"{driver.version()}: {'; '.join(gpus) or 'no GPU'}"
-        )
-    programs = {name: shutil.which(name) for name in ("nvidia-smi", CONTROL, SERVER, "slurmd")}
-    missing = ", ".join(name for name, path in programs.items() if not path)
+def _programs(step: Step) -> None:
+    paths = {name: shutil.which(name) for name in ("nvidia-smi", CONTROL, SERVER, "slurmd")}
+    missing = ", ".join(name for name, path in paths.items() if not path)
+    env = {**os.environ, "CUDA_MPS_PIPE_DIRECTORY": str(step.work / "none")}
     questions = (["nvidia-smi"], ["nvidia-smi", "-q"], [CONTROL, "-h"], [CONTROL, "-v"], ["slurmd", "-V"])
     report(
         "host.programs",
         "fail" if missing else "pass",
         missing and f"{missing} cannot be found",
-        paths=programs,
-        replies=[
-            raw(argv, {**os.environ, "CUDA_MPS_PIPE_DIRECTORY": str(work / "none")}) for argv in questions
-        ],
+        paths=paths,
+        replies=[raw(argv, env) for argv in questions],
     )
-    working = {}
-    with ThreadPoolExecutor() as pool:
-        for name, (user, reply) in zip(_FRAMEWORKS, pool.map(lambda n: _try_framework(work, n), _FRAMEWORKS)):
-            said = reply["stdout" if user else "stderr"].strip().rpartition("\n")[2]
-            report(f"host.{name}", "note" if user else "skip", said, user=user, reply=reply)
-            if user:
-                working[name] = user
-                (work / "frameworks.json").write_text(json.dumps(working))
+
+
+def before(step: Step) -> None:
+    """What needs no driver comes first, since a call into the driver can hang."""
+    with attempt("host.system"):
+        _system(step)
+    with attempt("host.driver"):
+        _driver()
+    with attempt("host.programs"):
+        _programs(step)
+    _driver_files()
+
+
+def after(step: Step) -> None:
+    """Whether the steps have harmed the GPU. The archive of logs has the whole of dmesg."""
+    dmesg = raw(["dmesg"], timeout=3)
+    if dmesg["exit"] == 0:
+        lines = [line for line in dmesg["stdout"].splitlines() if "NVRM" in line]
+        detail = (
+            f"the driver has written {len(lines)} lines, {sum('Xid' in line for line in lines)} with an Xid"
+        )
+        report("after.dmesg", "note", detail, lines=lines[-200:])
+    else:
+        report("after.dmesg", "skip", f"dmesg cannot be read: {dmesg['stderr'].strip()}")
+    reply = raw(["nvidia-smi"], timeout=step.left())
+    answered = reply["exit"] == 0
+    report(
+        "after.gpu",
+        "pass" if answered else "fail",
+        "nvidia-smi answers" if answered else "nvidia-smi fails",
+        reply=reply,
+    )

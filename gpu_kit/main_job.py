@@ -1,4 +1,7 @@
-"""The main job: a program meets its limit and recovers, its neighbour finishes, and sacct has its peak."""
+"""The main job: a program meets its limit and recovers, its neighbour finishes, and sacct has its peak.
+
+Each job is followed on a thread of its own, so one that fails or hangs costs only its own results.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,20 @@ import contextlib
 import re
 import threading
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 
-from gpu_kit import cluster, host
-from gpu_kit.cluster import Cluster, events
-from gpu_kit.results import attempt, report
+from gpu_kit import cluster, filling, frameworks
+from gpu_kit.cluster import Cluster, Job
+from gpu_kit.frameworks import Framework
+from gpu_kit.programs import USERS
+from gpu_kit.results import attempt, attempt_together, report
+from gpu_kit.step import Step
 from slurm_fraction.nvidia.nvml import Driver, NvmlError
 
 _PEAK_TOLERANCE = 0.05
+_NEIGHBOUR_START_SECONDS = 30
+#: Kept for the neighbour to finish in, even if another job hangs.
+_NEIGHBOUR_END_SECONDS = 5
 
 
 @contextlib.contextmanager
@@ -36,44 +45,63 @@ def _peaks(uuid: str) -> Iterator[dict[int, int]]:
         done.set()
 
 
-def run(mode: str, work: Path) -> None:
-    with cluster.start(work, mode) as c, _peaks(c.uuid) as peaks:
+def run(mode: str, step: Step) -> None:
+    name = f"main_job.{mode}"
+    with cluster.start(step, name, mode) as c, _peaks(c.uuid) as peaks:
         gib, stop = min(20, c.gib // 2), c.directory / "stop"
-        neighbour = c.sbatch(max(2, gib // 2), host.USERS[1], c.workload("probe", "neighbour", stop))
-        c.wait_for(neighbour, "working")
-        jobs = {
-            name: c.sbatch(gib, user, c.workload(name, "fill", gib * 1024))
-            for name, user in (host.frameworks(work) or {"probe": host.USERS[0]}).items()
-        }
-        for name, job in jobs.items():
-            with attempt(f"main_job.{mode}.{name}"):
-                _judge(c, f"main_job.{mode}.{name}", job, gib * 1024, peaks)
+        neighbour = None
+        with attempt(f"{name}.neighbour"):
+            job = c.sbatch(max(2, gib // 2), USERS[1], c.workload("probe", "neighbour", stop))
+            job.wait_for("working", min(_NEIGHBOUR_START_SECONDS, step.left() / 3))
+            neighbour = job
+        jobs = {}
+        for framework in (frameworks.PROBE, *(frameworks.find(step.work, each) for each in frameworks.NAMES)):
+            label = f"{name}.{framework.name}"
+            if framework.obstacle:
+                report(label, "skip", framework.obstacle)
+                continue
+            jobs[label] = partial(_fill, c, label, framework, gib, peaks, own_limit=False)
+            if framework.name == "cupy":
+                label += ".own_limit"
+                jobs[label] = partial(_fill, c, label, framework, gib, peaks, own_limit=True)
+        c.step = step.within(step.left() - _NEIGHBOUR_END_SECONDS)
+        attempt_together(jobs)
         stop.touch()
-        state, output = c.wait_ended(neighbour), c.output(neighbour)
-        finished = state == "COMPLETED" and "finished" in events(output)
-        detail = f"the job of {host.USERS[1]}, which worked on that GPU throughout, is {state}"
-        report(f"main_job.{mode}.neighbour", "pass" if finished else "fail", detail, output=output)
+        if neighbour:
+            _judge_neighbour(f"{name}.neighbour", neighbour)
 
 
-def _judge(c: Cluster, name: str, job: str, limit_mib: int, peaks: dict[int, int]) -> None:
-    state, output, record = c.wait_ended(job), c.output(job), c.record(job)
-    said = events(output)
-    held = said.get("held_mib", 0)
-    recovered = state == "COMPLETED" and said.get("out_of_memory") and said.get("recovered")
-    report(
-        f"{name}.limit",
-        "pass" if recovered and limit_mib * 0.8 <= held <= limit_mib else "fail",
-        f"{state}; it got {held} of {limit_mib} MiB, then {said.get('error', 'no out-of-memory error')!r}, "
-        f"and {'went on' if recovered else 'did not go on'}",
-        output=output,
-    )
-    seen, found = peaks.get(said.get("pid", 0)), re.search(r"peak_mib=(\d+)", record)
+def _fill(
+    c: Cluster, name: str, framework: Framework, gib: int, peaks: dict[int, int], own_limit: bool
+) -> None:
+    argv = c.workload(framework.name, "fill", gib * 1024)
+    if framework.name == "cupy" and not own_limit:
+        # A fraction gets this variable, and CuPy would stop there without meeting the limit of MPS.
+        argv = ["env", "-u", "CUPY_GPU_MEMORY_LIMIT", *argv]
+    job = c.sbatch(gib, framework.user, argv)
+    filling.judge(f"{name}.limit", job, gib * 1024, own_limit=own_limit)
+    if pid := job.said().get("pid"):
+        _judge_record(f"{name}.peak", job.record(), peaks.get(pid), gib * 1024)
+    else:
+        report(f"{name}.peak", "fail", "the program never reached the GPU")
+
+
+def _judge_record(name: str, record: str, seen_mib: int | None, limit_mib: int) -> None:
+    found = re.search(r"\bpeak_mib=(\d+)", record)
     peak = int(found[1]) if found else None
+    close = seen_mib and peak and abs(peak - seen_mib) <= _PEAK_TOLERANCE * seen_mib
     report(
-        f"{name}.peak",
-        "pass" if seen and peak and abs(peak - seen) <= _PEAK_TOLERANCE * seen else "fail",
-        f"sacct has {peak} MiB and NVML showed {seen}, under a limit of {limit_mib}",
+        name,
+        "pass" if close and f";limit_mib={limit_mib};" in record and ";end=ok" in record else "fail",
+        f"NVML showed {seen_mib or 'no'} MiB, and sacct has {record or 'no record'}",
         record=record,
         sacct_peak_mib=peak,
-        nvml_peak_mib=seen,
+        nvml_peak_mib=seen_mib,
     )
+
+
+def _judge_neighbour(name: str, job: Job) -> None:
+    state = job.wait_ended()
+    finished = state == "COMPLETED" and "finished" in job.said()
+    detail = f"the job of {USERS[1]}, which worked on that GPU before the others began, is {state}"
+    report(name, "pass" if finished else "fail", detail, output=job.output())

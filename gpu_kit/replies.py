@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from pathlib import Path
 
 import pynvml
 
-from gpu_kit.host import raw
-from gpu_kit.results import report
-from slurm_fraction.nvidia import trial
-from slurm_fraction.nvidia.daemon import CONTROL, MpsMissing
+from gpu_kit import mps
+from gpu_kit.programs import USERS, raw
+from gpu_kit.results import attempt, report
+from gpu_kit.step import Step
+from slurm_fraction.nvidia.daemon import CONTROL
 from slurm_fraction.nvidia.mps2 import Mps2
-from slurm_fraction.nvidia.nvml import Driver
+from slurm_fraction.nvidia.nvml import Device
 
 _LIMIT_MIB = 3584
 _QUESTIONS = (
@@ -28,32 +27,40 @@ _QUESTIONS = (
 )
 
 
-def run(work: Path) -> None:
-    device, mps = Driver().devices()[0], Mps2(work / "replies")
-    env = {**os.environ, "CUDA_MPS_PIPE_DIRECTORY": str(mps.daemon.pipe_dir)}
-    with contextlib.ExitStack() as stack:
-        stack.callback(mps.stop)
+def run(step: Step) -> None:
+    """The agent starts its daemons with `-multiuser-server`, and without it only on older drivers."""
+    device = mps.first_gpu()
+    for name, multiuser in (("replies", True), ("replies.single_user", False)):
+        with attempt(name), mps.daemon(step, name, device, _LIMIT_MIB, multiuser=multiuser) as daemon:
+            with mps.client(device, daemon.daemon.pipe_dir, USERS[0]) as client:
+                detail = f"client {client.pid} holds {client.fill(2 * _LIMIT_MIB)} of {_LIMIT_MIB} MiB"
+                report(f"{name}.mps", "note", detail, multiuser=multiuser, replies=_mps_replies(daemon))
+                lists, shm = _nvml_lists(device), raw(["ls", "-l", "/dev/shm"])
+                report(
+                    f"{name}.nvml",
+                    "note",
+                    f"the servers are {daemon.servers()}",
+                    bytes_by_pid=lists,
+                    dev_shm=shm,
+                )
+            report(f"{name}.daemon_log", "note", "", log=daemon.daemon.log_tail(200))
+
+
+def _mps_replies(daemon: Mps2) -> list[dict[str, object]]:
+    env = {**os.environ, "CUDA_MPS_PIPE_DIRECTORY": str(daemon.daemon.pipe_dir)}
+    # If the list of servers was not understood, the raw replies are needed all the more.
+    server = next(iter(daemon.servers()), 0)
+    replies = [raw([CONTROL], env, f"{line.format(server=server)}\n") for line in _QUESTIONS]
+    return [*replies, raw([CONTROL, "-p", "3", "server", "list", "--format=csv"], env), raw(["nvidia-smi"])]
+
+
+def _nvml_lists(device: Device) -> dict[str, object]:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(device.index)
+    lists: dict[str, object] = {}
+    for kind in ("Compute", "MPSCompute", "Graphics"):
         try:
-            mps.start([device.uuid], multiuser=False)
-        except MpsMissing as error:
-            report("replies", "skip", str(error))
-            return
-        stack.callback(lambda: report("replies.daemon_log", "note", "", log=mps.daemon.log_tail(200)))
-        mps.limit_clients([_LIMIT_MIB])
-        client = stack.enter_context(contextlib.closing(trial.client_of(mps.daemon.pipe_dir, device.uuid)))
-        held, [server] = client.fill(2 * _LIMIT_MIB), mps.servers()
-        replies = [raw([CONTROL], env, f"{line.format(server=server)}\n") for line in _QUESTIONS]
-        replies += [raw([CONTROL, "-p", "3", "server", "list", "--format=csv"], env), raw(["nvidia-smi"])]
-        report(
-            "replies.mps", "note", f"client {client.pid} holds {held} of {_LIMIT_MIB} MiB", replies=replies
-        )
-        handle = pynvml.nvmlDeviceGetHandleByIndex(device.index)
-        lists: dict[str, object] = {}
-        for kind in ("Compute", "MPSCompute", "Graphics"):
-            try:
-                listed = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses")(handle)
-                lists[kind] = {process.pid: process.usedGpuMemory for process in listed}
-            except pynvml.NVMLError as error:
-                lists[kind] = str(error)
-        shm = sorted(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else None
-        report("replies.nvml", "note", f"the server is {server}", bytes_by_pid=lists, dev_shm=shm)
+            listed = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses")(handle)
+            lists[kind] = {process.pid: process.usedGpuMemory for process in listed}
+        except pynvml.NVMLError as error:
+            lists[kind] = str(error)
+    return lists

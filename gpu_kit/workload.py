@@ -1,4 +1,4 @@
-"""The program of the kit's jobs: `workload.py torch|jax|cupy|probe TASK [ARGUMENT]`.
+"""The program of the kit's jobs: `workload.py torch|jax|cupy|probe TASK [ARGUMENT...]`.
 
 It runs under the host's own Python and knows nothing of fractions. Only `probe` needs slurm_fraction.
 """
@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+BEGAN = time.monotonic()
 MIB = 1 << 20
 Step = Callable[[], object]
 
@@ -22,11 +23,10 @@ def say(**facts: object) -> None:
 
 
 class Arrays:
-    """What the tasks need of a framework. This serves CuPy, and the others differ from it a little."""
+    """What the tasks need of a framework with NumPy's interface."""
 
     #: Sizes in MiB with which to fill a limit, one after another.
     blocks: tuple[int, ...] = (256, 16)
-    seconds = 3.0
 
     def __init__(self, name: str) -> None:
         self.module: Any = importlib.import_module(name)
@@ -39,7 +39,12 @@ class Arrays:
         self.held.append(self.ones(mib * MIB // 4))
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, self.module.cuda.memory.OutOfMemoryError)
+        # CuPy's OutOfMemoryError is one too.
+        return isinstance(error, MemoryError)
+
+    def own_limit_mib(self) -> int:
+        """A limit that the framework keeps to by itself, or 0."""
+        return 0
 
     def release(self) -> None:
         self.held.clear()
@@ -49,13 +54,19 @@ class Arrays:
         return bool(float((square @ square).max()) == 512)
 
 
+class Cupy(Arrays):
+    def own_limit_mib(self) -> int:
+        return int(self.module.get_default_memory_pool().get_limit()) // MIB
+
+
 class Jax(Arrays):
+    platform = "gpu"
     # It waits 10 s before it gives up on an allocation.
     blocks = (256,)
 
     def ones(self, *shape: int) -> Any:
         # Without the question it would fall back on the CPU in silence.
-        self.module.devices("gpu")
+        self.module.devices(self.platform)
         return self.module.numpy.ones(shape, dtype="float32").block_until_ready()
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -64,6 +75,8 @@ class Jax(Arrays):
 
 class Torch(Arrays):
     device = "cuda"
+    #: The side of the matrices in `matmul`, and how many steps are queued before each wait for the GPU.
+    side, batch = 8192, 10
 
     def ones(self, *shape: int) -> Any:
         return self.module.ones(shape, device=self.device)
@@ -72,10 +85,12 @@ class Torch(Arrays):
         return isinstance(error, self.module.cuda.OutOfMemoryError)
 
     def synchronize(self) -> None:
-        self.module.cuda.synchronize()
+        getattr(self.module, self.device).synchronize()
 
     def matmul(self) -> Step:
-        left, right = self.module.randn(2, 8192, 8192, device=self.device, dtype=self.module.float16)
+        left, right = self.module.randn(
+            2, self.side, self.side, device=self.device, dtype=self.module.float16
+        )
         return lambda: left @ right
 
     def train(self) -> Step:
@@ -98,7 +113,7 @@ class Torch(Arrays):
 class Probe(Arrays):
     """The CUDA driver alone."""
 
-    seconds = 0.5
+    batch = 1
 
     def __init__(self, name: str) -> None:
         super().__init__("slurm_fraction.nvidia.cuda")
@@ -134,12 +149,13 @@ class Probe(Arrays):
 def version(gpu: Arrays) -> None:
     if not gpu.works():
         sys.exit("a matrix product came out wrong")
-    print(gpu.module.__version__)
+    say(version=gpu.module.__version__, seconds=time.monotonic() - BEGAN)
 
 
 def fill(gpu: Arrays, limit_mib: str) -> None:
     """Take memory until it is refused, stay full for the watchdog to see, and then go on working."""
     say(pid=os.getpid(), works=gpu.works(), devices=os.environ.get("CUDA_VISIBLE_DEVICES"))
+    say(own_limit_mib=gpu.own_limit_mib())
     held = 0
     for mib in gpu.blocks:
         try:
@@ -150,10 +166,13 @@ def fill(gpu: Arrays, limit_mib: str) -> None:
             if not gpu.is_out_of_memory(error):
                 raise
             say(out_of_memory=True, error=f"{type(error).__name__}: {error}"[:80])
+            print(error, flush=True)
         say(held_mib=held)
     time.sleep(3)
     gpu.release()
-    gpu.take(int(limit_mib) // 4)
+    # One large block might fit none of the regions that the framework has kept.
+    for _ in range(int(limit_mib) // 4 // gpu.blocks[0]):
+        gpu.take(gpu.blocks[0])
     say(recovered=gpu.works())
 
 
@@ -176,32 +195,34 @@ def context(gpu: Probe, label: str) -> None:
 def _rate(gpu: Torch | Probe, step: Step, seconds: float) -> float:
     began, count = time.monotonic(), 0
     while time.monotonic() - began < seconds:
-        for _ in range(10):
+        for _ in range(gpu.batch):
             step()
         gpu.synchronize()
-        count += 10
+        count += gpu.batch
     return count / (time.monotonic() - began)
 
 
-def matmul(gpu: Torch | Probe) -> None:
-    step = gpu.matmul()
-    _rate(gpu, step, gpu.seconds / 3)
-    say(per_second=_rate(gpu, step, gpu.seconds))
-
-
-def train(gpu: Torch | Probe, go: str) -> None:
-    """All jobs begin together, once `go` exists."""
-    step = gpu.train()
-    _rate(gpu, step, gpu.seconds / 6)
+def turns(gpu: Torch | Probe, work: str, go: str, count: str, seconds: str) -> None:
+    """Warm up with `matmul` or `train`. Then, for each N, work for `seconds` once the file `go`.N exists."""
+    step = getattr(gpu, work)()
+    _rate(gpu, step, float(seconds))
     say(ready=True)
-    while not os.path.exists(go):
-        time.sleep(0.005)
-    say(per_second=_rate(gpu, step, gpu.seconds))
+    for turn in range(int(count)):
+        while not os.path.exists(f"{go}.{turn}"):
+            time.sleep(0.005)
+        say(**{f"per_second_{turn}": _rate(gpu, step, float(seconds))})
+    # A context that is torn down would slow another process's last turn.
+    while not os.path.exists(f"{go}.end"):
+        time.sleep(0.05)
 
 
-FRAMEWORKS = {"torch": Torch, "jax": Jax, "cupy": Arrays, "probe": Probe}
-TASKS: list[Callable[..., None]] = [version, fill, neighbour, context, matmul, train]
+FRAMEWORKS = {"torch": Torch, "jax": Jax, "cupy": Cupy, "probe": Probe}
+TASKS: list[Callable[..., None]] = [version, fill, neighbour, context, turns]
+
+
+def main(framework: str, task: str, *arguments: str) -> None:
+    {each.__name__: each for each in TASKS}[task](FRAMEWORKS[framework](framework), *arguments)
+
 
 if __name__ == "__main__":
-    framework, task, *arguments = sys.argv[1:]
-    {each.__name__: each for each in TASKS}[task](FRAMEWORKS[framework](framework), *arguments)
+    main(*sys.argv[1:])

@@ -1,18 +1,54 @@
 """The GPU kit and `--real-gpus`, with the simulator installed as the host's driver."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
 
 import pytest
-from support.cluster import PATIENCE
+from support.cluster import PATIENCE, wait_for
 from support.rig import needs_root, start_rig
 
 CHECKOUT = Path(__file__).parents[2]
 
 pytestmark = needs_root
+
+#: As much of CuPy as the workload uses, on the driver's own calls. Like CuPy, it keeps to its variable.
+CUPY = """
+import os, types
+from slurm_fraction.nvidia.cuda import Cuda, CudaError
+
+__version__ = "0"
+LIMIT = int(os.environ.get("CUPY_GPU_MEMORY_LIMIT", 0))
+context, pool = Cuda().open(0), types.SimpleNamespace(used=0, size=0, get_limit=lambda: LIMIT)
+
+def get_default_memory_pool():
+    return pool
+
+class ones:
+    mib = 0
+
+    def __init__(self, shape, dtype):
+        mib = shape[0] * 4 >> 20
+        if LIMIT and pool.used + mib > LIMIT >> 20:
+            raise MemoryError("the pool refuses")
+        if pool.used + mib > pool.size:
+            try:
+                context.allocate(mib)
+            except CudaError:
+                raise MemoryError("the driver refuses") from None
+            pool.size += mib
+        self.mib, pool.used = mib, pool.used + mib
+
+    def __del__(self):
+        pool.used -= self.mib
+
+    def __matmul__(self, other):
+        return types.SimpleNamespace(max=lambda: 512)
+"""
 
 
 def kit(out, *options, env=None):
@@ -28,18 +64,62 @@ def only(*steps):
     return [f"--only={step}" for step in steps]
 
 
+def write_program(path, script):
+    path.parent.mkdir(parents=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+
+
+def host_environment(rig, frameworks):
+    """The simulator as the host's own driver, with a CuPy beside it."""
+    (frameworks / "cupy.py").write_text(CUPY)
+    (frameworks / "cupy.py").chmod(0o644)
+    return rig.env(GPU_KIT_DEVICE_DIR=str(rig.driver.root / "dev/n1"), PYTHONPATH=str(frameworks))
+
+
+def logs_in(path):
+    with tarfile.open(path) as archive:
+        return {member.name: archive.extractfile(member).read().decode() for member in archive}
+
+
 @pytest.mark.slow
-def test_the_main_job_in_both_modes_and_the_speed_jobs(tmp_path):
-    summary, results = kit(tmp_path, "--simulate", *only("main_job.timeslice", "main_job.sm", "speed.sm"))
-    assert (summary["simulated"], summary["passed"]) == (True, True)
+def test_every_part_in_one_run(tmp_path):
+    summary, results = kit(tmp_path, "--simulate", "--seconds=1500")
+    assert (summary["simulated"], summary["passed"], summary["steps_left"]) == (True, True, [])
     for mode in ("timeslice", "sm"):
         for part in ("probe.limit", "probe.peak", "neighbour"):
             assert results[f"main_job.{mode}.{part}"]["status"] == "pass"
         assert f"mode={mode};" in results[f"main_job.{mode}.probe.peak"]["data"]["record"]
-    assert results["speed.sm.first_context"]["data"]["first"] > 0
-    assert results["speed.sm.7_jobs"]["status"] == "skip"
-    with tarfile.open(tmp_path / "logs.tar.gz") as logs:
-        assert any(name.endswith("agent-n1.log") for name in logs.getnames())
+        assert results[f"speed.{mode}.first_context"]["data"]["first"] > 0
+        assert results[f"speed.{mode}.7_jobs"]["status"] == "skip"
+        assert results[f"speed.{mode}.sacct"]["detail"] == "sacct lists 14 jobs"
+    assert results["speed.matmul"]["status"] == results["speed.matmul.launch_3"]["status"] == "skip"
+    assert [step["part"] for step in summary["steps"] if step["step"] == "managed"] == ["driver"]
+
+
+def test_the_main_job_is_limited_and_recorded_although_its_neighbour_fails(tmp_path, public_tmp):
+    refusal = '[ "$USER" != daemon ] || { echo no neighbours >&2; exit 1; }'
+    write_program(tmp_path / "slurm/bin/sbatch", f'{refusal}\nexec {shutil.which("sbatch")} "$@"')
+    with start_rig(branch=580, nodes=["n1"], gpus=1) as rig:
+        options = ["--slurm", tmp_path / "slurm", *only("main_job.timeslice")]
+        _, results = kit(tmp_path, *options, env=host_environment(rig, public_tmp))
+    main = {name.removeprefix("main_job.timeslice."): result for name, result in results.items()}
+    assert [name for name, result in main.items() if result["status"] == "fail"] == ["neighbour"]
+    assert "no neighbours" in main["neighbour"]["detail"]
+    for job in ("probe", "cupy", "cupy.own_limit"):
+        assert main[f"{job}.limit"]["status"] == main[f"{job}.peak"]["status"] == "pass"
+        assert "sf1:mode=timeslice;cap=watched;gpus=1;req_mib=20480;" in main[f"{job}.peak"]["data"]["record"]
+    assert "the driver refuses" in main["cupy.limit"]["detail"]
+    assert "the pool refuses" in main["cupy.own_limit.limit"]["detail"]
+    sacct = main["sacct"]["data"]["replies"][0]["stdout"]
+    assert sacct.count("--gres=gpu_mem:20G,mode:timeslice") == sacct.count(";end=ok") == 3
+
+    logs = logs_in(tmp_path / "logs.tar.gz")
+    assert any(name.endswith("agent-n1.log") for name in logs)
+    assert len([name for name, text in logs.items() if "/mps/log/daemon.log" in name and text]) == 3
+    assert "dmesg.txt" in logs
+    assert " /proc proc " in results["host.system"]["data"]["files"]["/proc/mounts"]
+    assert "libcuda.so.1" in results["host.driver_files"]["data"]["replies"][0]["stdout"]
 
 
 def test_a_driver_that_enforces_nothing_fails_and_keeps_its_settings(tmp_path):
@@ -51,28 +131,66 @@ def test_a_driver_that_enforces_nothing_fails_and_keeps_its_settings(tmp_path):
         before, env = rig.nvml(settings), rig.env(GPU_KIT_DEVICE_DIR=str(rig.driver.root / "dev/n1"))
         summary, results = kit(tmp_path, *only("main_job.timeslice", "limits"), env=env)
         assert (summary["simulated"], summary["passed"]) == (False, False)
-        assert results["selftest.mps_full"]["status"] == results["main_job.timeslice"]["status"] == "fail"
+        assert results["selftest.mps_full"]["status"] == "fail"
+        assert results["main_job.timeslice.probe.limit"]["status"] == "fail"
         assert (rig.nvml(settings), rig.gpu()["used_mib"]) == (before, 0)
 
 
-def test_without_slurm_the_other_steps_still_report_with_raw_replies(tmp_path):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/slurmdbd").write_text("#!/bin/sh\necho broken >&2\nexit 1\n")
-    (tmp_path / "bin/slurmdbd").chmod(0o755)
-    _, results = kit(tmp_path, "--simulate", "--slurm", tmp_path, *only("main_job.sm", "limits", "replies"))
+def test_without_slurm_a_framework_still_fills_a_limit_and_the_driver_is_questioned(tmp_path, public_tmp):
+    write_program(tmp_path / "slurm/bin/slurmdbd", "echo broken >&2\nexit 1")
+    with start_rig(branch=580, nodes=["n1"], gpus=1) as rig:
+        options = ["--slurm", tmp_path / "slurm", *only("main_job.sm", "bare_mps", "replies", "questions")]
+        _, results = kit(tmp_path, *options, env=host_environment(rig, public_tmp))
+    assert [name for name, result in results.items() if result["status"] == "fail"] == ["main_job.sm"]
     assert "slurmdbd ended instead of starting" in results["main_job.sm"]["detail"]
-    assert results["selftest.mps_full"]["status"] == "pass"
-    assert results["replies.mps"]["data"]["replies"][0]["stdout"] == "3G\n"
+    assert results["bare_mps.cupy.limit"]["status"] == "pass"
+    replies = results["replies.mps"]["data"]
+    assert (replies["multiuser"], replies["replies"][0]["stdout"]) == (True, "3G\n")
+    for name in ("bare_mps.cupy.cuda_log", "questions.cuda_log.plain", "questions.cuda_log.mps"):
+        assert results[name]["detail"] == "the program was refused memory, and the driver wrote no file"
+    for kind in ("plain", "mps"):
+        use = results[f"questions.sm_use_after_end.{kind}"]["data"]
+        assert (use["running"][0]["pid"] in use["pids"], len(use["after"])) == (True, 3)
+    assert results["questions.second_user.multiuser_server"]["detail"].startswith("it runs")
+    assert results["questions.second_user.single_user_server"]["detail"].startswith("it waits")
+    assert results["questions.second_user.users_own_daemon"]["status"] == "note"
 
 
-def test_a_step_that_hangs_is_stopped_and_loses_nothing(tmp_path):
+def test_a_step_that_hangs_is_stopped_and_the_next_part_is_left_for_another_run(tmp_path):
     with start_rig(branch=580, nodes=["n1"], gpus=1) as rig:
         rig.driver.set_server_start(3600)
-        _, results = kit(tmp_path, "--seconds=30", *only("replies", "selftest"), env=rig.env())
-        assert results["host.driver"]["status"] == "pass"
-        assert "stopped after" in results["replies"]["detail"]
-        assert results["selftest"]["detail"] == "no time was left for it"
+        summary, results = kit(tmp_path, "--seconds=36", *only("replies", "selftest"), env=rig.env())
+        assert results["host.driver"]["status"] == results["after.gpu"]["status"] == "pass"
+        assert re.search("stopped after|no time was left", results["replies"]["detail"])
+        assert summary["steps_left"][-1] == "selftest"
         assert rig.driver.state()["nodes"]["n1"]["daemons"] == []
+
+
+def test_a_kit_that_is_killed_leaves_what_it_had_found_and_the_next_run_keeps_that(tmp_path):
+    def mps_logs(archive):
+        logs = logs_in(archive) if archive.exists() else {}
+        return [text for name, text in logs.items() if name.startswith("mps/") and text]
+
+    with start_rig(branch=580, nodes=["n1"], gpus=1) as rig:
+        rig.driver.set_server_start(3600)
+        argv = [sys.executable, "-m", "gpu_kit", "--out", tmp_path, "--only=replies"]
+        with subprocess.Popen(argv, cwd=CHECKOUT, env=rig.env()) as process:
+            try:
+                wait_for(lambda: mps_logs(tmp_path / "logs.tar.gz"), "the log of the hanging daemon")
+            finally:
+                process.kill()
+        wait_for(lambda: not rig.driver.state()["nodes"]["n1"]["daemons"], "the daemon's end")
+        kit(tmp_path, "--only=host", env=rig.env())
+    killed = json.loads((tmp_path / "results.1.json").read_text())
+    results = {result["name"]: result for result in killed["results"]}
+    shutil.rmtree(results["host.system"]["data"]["work"])
+    assert (killed["complete"], killed["passed"], killed["steps_left"]) == (
+        False,
+        False,
+        ["replies", "after"],
+    )
+    assert results["host.driver"]["status"] == "pass"
+    assert mps_logs(tmp_path / "logs.1.tar.gz")
 
 
 def test_a_sandbox_on_the_hosts_own_gpus(public_tmp):
