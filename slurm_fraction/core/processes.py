@@ -12,6 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+#: Python lacks this constant if it was built for an old glibc, as conda's is.
+_CLOCK_BOOTTIME = 7
+
+
+def boot_time() -> float:
+    """In Unix time."""
+    return time.time() - time.clock_gettime(_CLOCK_BOOTTIME)
+
 
 def read_proc(pid: int, name: str) -> str:
     """Return a file of `/proc/PID`, or nothing if the process is gone."""
@@ -60,7 +68,7 @@ class Process:
 
     def start_time(self) -> float:
         """In Unix time."""
-        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + self.started / os.sysconf("SC_CLK_TCK")
+        return boot_time() + self.started / os.sysconf("SC_CLK_TCK")
 
     def real_uid(self) -> int | None:
         uids = read_proc(self.pid, "status").partition("\nUid:")[2].split(None, 1)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from slurm_fraction import __version__
 from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.processes import boot_time
 from slurm_fraction.node import reload
 from slurm_fraction.node.background import retry_pause
 from slurm_fraction.node.context import Node
@@ -78,8 +79,7 @@ class Presence(threading.Thread):
         marker.touch()
         shown = agent_note.running_in(entry.extra)
         note = agent_note.Running(__version__, reload.digest(node.config), int(time.time()))
-        boot_time = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-        if not shown or shown._replace(time=note.time) != note or shown.time < boot_time:
+        if not shown or shown._replace(time=note.time) != note or shown.time < boot_time():
             node_entry.update(
                 node.client, entry, replace(entry, extra=agent_note.with_note(entry.extra, str(note)))
             )
