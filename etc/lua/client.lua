@@ -167,6 +167,12 @@ local function filter_whole_gpus(cli)
     end
 end
 
+-- An salloc for no fraction that was started inside a fraction hands that job's shards per task on to its steps.
+local function has_shards_of_another_job(cli, offset)
+    return several_gpus.IS_PER_TASK and tres.has_fraction(os.getenv("SLURM_TRES_PER_TASK"))
+        and step.fraction(cli, offset) == false
+end
+
 local function filter(cli, offset)
     -- A component of a heterogeneous job inherits the comment of the one before.
     local comment, key = carrier.take(cli.comment)
@@ -187,6 +193,8 @@ local function filter(cli, offset)
                 step.job(cli))
         elseif has_fraction then
             return settings.multiple_sharing and several_gpus.drop_inherited_shards(cli)
+        elseif has_shards_of_another_job(cli, offset) then
+            several_gpus.drop_inherited_shards(cli)
         elseif several_gpus.IS_PER_TASK then
             several_gpus.inherit_shards(cli)
         end

@@ -28,10 +28,26 @@ local function load_posix()
     return posix
 end
 
+-- Whether `word` gives the option `name`. Slurm takes any clear abbreviation, and those that end in the name's last
+-- part cannot be another option in full.
+local function gives(word, name)
+    local typed = word:match("^%-%-([^=]*)") or word:match("^%-(%a)")
+    return typed == name or (typed and name:sub(1, #typed) == typed and #typed > #(name:match("^.*%-") or name))
+end
+
+local function dropped_option(word, dropped)
+    for name in pairs(dropped) do
+        if gives(word, name) then
+            return true
+        end
+    end
+    return word:find("^%-G") ~= nil
+end
+
 -- Whether the option is on srun's command line, as opposed to inherited.
 function rerun.is_typed(cli, name)
     for _, word in ipairs((command_line.divide(cli, command_line.words()))) do
-        if (word:match("^%-%-([^=]*)") or word:match("^%-(%a)")) == name then
+        if gives(word, name) then
             return true
         end
     end
@@ -47,14 +63,13 @@ function rerun.without(cli, dropped, added, variables)
     local words, skip = {}, false
     own[#own + 1] = "--"
     for _, word in ipairs(own) do
-        local name, value = word:match("^%-%-([^=]+)(=?)")
-        name, value = name or (word:find("^%-G") and "gpus"), value or word:sub(3)
+        local is_dropped = dropped_option(word, dropped)
         if word == ":" or is_repeat then
-            refuse("this step cannot have options per GPU or bind GPUs, since it runs in a fraction; write each "
-                .. "option's name in full, or " .. INSTEAD)
+            refuse("srun cannot apply these options per GPU, or this binding, to a fraction; " .. INSTEAD)
         end
-        words[#words + 1] = not (skip or dropped[name or ""] or word == "--") and word or nil
-        skip = not skip and dropped[name or ""] and value == ""
+        words[#words + 1] = not (skip or is_dropped or word == "--") and word or nil
+        -- The option's value may be the next word.
+        skip = not skip and is_dropped and (word == "-G" or word:find("^%-%-[^=]*$"))
     end
     for _, list in ipairs({added, {"--"}, command}) do
         for _, word in ipairs(list) do

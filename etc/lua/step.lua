@@ -24,15 +24,15 @@ end
 local function ask_slurmctld(job_id)
     local squeue = io.popen([["$(dirname "$(readlink /proc/$PPID/exe)")/squeue" 2>/dev/null --local --noheader ]]
         .. "--Format=NumNodes:20,tres-per-socket:2000 --jobs=" .. job_id)
-    local nodes, request = squeue:read("*a"):match("^(%d+)%S*%s+(%S*sf1/%S*)")
+    local nodes, request = squeue:read("*a"):match("^(%d+)%S*%s+(%S*)")
     squeue:close()
-    local found = nodes and record.parse({tres_per_socket = request})
+    local found = nodes and request:find("sf1/", 1, true) ~= nil and record.parse({tres_per_socket = request})
     return found and {mode = found.mode, shards = found.shards, limit = found.limit,
         gpus = math.ceil(found.total_gpus / tonumber(nodes))}
 end
 
--- The job's `mode`, and its `shards`, `limit` and `gpus` on a node. Nil if it is no fraction. `offset` is srun's
--- heterogeneous group. Only where the variables cannot tell is slurmctld asked.
+-- The job's `mode`, and its `shards`, `limit` and `gpus` on a node. False if it is no fraction, and nil if that is
+-- unknown. `offset` is srun's heterogeneous group. Only where the variables cannot tell is slurmctld asked.
 function step.fraction(cli, offset)
     local mib = tonumber(step.job_variable(cli, "SLURM_FRACTION_REQUEST_MIB") or "")
     if mib then
@@ -45,7 +45,9 @@ function step.fraction(cli, offset)
     local job_id, is_het = step.job(cli), os.getenv("SLURM_HET_SIZE")
     local has_whole_gpus = job_id == os.getenv("SLURM_JOB_ID") and os.getenv("SLURM_JOB_GPUS")
         and not (is_het or os.getenv("SLURM_SHARDS_ON_NODE"))
-    if job_id:find("^%d+$") and not has_whole_gpus then
+    if has_whole_gpus then
+        return false
+    elseif job_id:find("^%d+$") then
         return ask_slurmctld(is_het and string.format("%s+%.0f", job_id, offset) or job_id)
     end
 end

@@ -117,6 +117,7 @@ def test_the_cpus_of_a_gpu_can_run_as_many_tasks(plain):
 def test_steps(plain):
     steps = ["--gres=gpu:1", "--gpus=1", "-G 1", "-n1 --gpus-per-task=1", "--gpus-per-node 1", "--gres=none"]
     steps += ["-n2 --gpu-bind=closest", "--gpus=1 -n1 --mem-per-gpu=1G --export=NONE"]
+    steps += ["-n1 --gpus-per-t 1 --mem-per-g=1G"]
     script = "\n".join(f"srun {options} ./show {number}" for number, options in enumerate(steps))
     compare(plain, "--gres=gpu:1 -N1 -n2 -c2", script)
 

@@ -111,3 +111,15 @@ def test_with_20g_free_on_each_of_three_gpus_a_60g_job_waits(cluster, options):
     c.cancel(fillers[1])
     assert c.wait_ended(job) == "COMPLETED"
     assert c.output(job).strip().isdigit()
+
+
+def test_an_allocation_made_in_an_interactive_fraction_is_not_given_its_shards(cluster):
+    inner = "salloc -Q -n1 srun echo ran; salloc -Q -n1 --gpus=1 srun --gpus=1 echo ran"
+    for client in ("salloc", "srun"):
+        assert cluster.out(client, "-Q", "--gres=vram:2G", "sh", "-ec", inner) == "ran\nran"
+
+
+def test_a_step_in_salloc_sees_all_its_gpus(cluster):
+    cluster.require_release(26, 5)
+    step = ["srun", "-n1", "sh", "-c", "echo $SLURM_FRACTION_GPU_UUIDS"]
+    assert cluster.out("salloc", "--ntasks-per-node=2", "--gres=gpu:2,vram:2G", *step).count("GPU-") == 2
