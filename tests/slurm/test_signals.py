@@ -11,6 +11,7 @@ TASK = """#!/usr/bin/python3 -u
 import os, signal
 watched = {signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP}
 signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+signal.alarm(60)  # A signal that never arrives must fail the test, not hang it.
 print(os.getpid())
 while True:
     print(signal.sigwait(watched).name)
