@@ -22,12 +22,12 @@ _WORD = re.compile(rf"(?<!\S){PREFIX}\S*")
 _LATER_WORD = re.compile(rf"\s{PREFIX}\S*")
 _EARLIER_WORD = re.compile(rf"(?<!\S){EARLIER_PREFIX}(\S*)")
 # As etc/lua/record.lua writes it.
-_SUBMITTED = re.compile(r"(?:^|,)sf1/mode/(\w+);(gpus/\d+;req_mib/\d+;limit_mib/\d+)([^\s,]*):0$")
+_SUBMITTED = re.compile(r"(?:^|,)sf1/mode/(\w+);(gpus/\d+;req_mib/\d+;limit_mib/\d+)(;[^\s,]*|):0$")
 _NAME, _NUMBER = "[a-z_]{1,20}", "[0-9]{1,12}"
 _MEASURED = f"(?:({_NUMBER})|na)"
 # Keys keep this order, and new ones go at the end. One match per record keeps reports quick.
 _RECORD = re.compile(
-    rf"(?<!\S){PREFIX}mode=(timeslice|sm);cap=({_NAME});gpus=({_NUMBER});req_mib=({_NUMBER})"
+    rf"(?<!\S){PREFIX}mode=({_NAME});cap=({_NAME});gpus=({_NUMBER});req_mib=({_NUMBER})"
     rf";limit_mib=({_NUMBER});peak_mib={_MEASURED};avg_mib={_MEASURED};sm_pct={_MEASURED}"
     rf"(?:;end=({_NAME}))?((?:;[a-z0-9_]+=[^\s;|'\"]*)*)(?!\S)"
 )
@@ -128,6 +128,8 @@ def request_in(comment: str) -> Request | None:
     record = record_in(comment)
     if record is None:
         return None
+    if record.mode not in list(Mode):
+        raise FractionError(f"the record {str(record)!r} is damaged: there is no mode {record.mode}")
     for key in ("sm_max", "weight", "idle_h"):
         if record.text(key) is not None and not record.number(key):
             raise FractionError(f"the record {str(record)!r} is damaged: {key} is not a positive number")

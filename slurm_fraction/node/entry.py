@@ -9,9 +9,9 @@ from enum import Enum
 from typing import Any
 
 from slurm_fraction.core.record import UNSEEN_MIB
-from slurm_fraction.core.request import Level, Mode, Request
-from slurm_fraction.core.stored import rebuild
-from slurm_fraction.node.accounting.part import End, Part, Run
+from slurm_fraction.core.request import Level, Request
+from slurm_fraction.core.stored import member, rebuild
+from slurm_fraction.node.accounting.part import End, Part, Run, shared_fields
 from slurm_fraction.node.series import Point, Series
 
 
@@ -245,13 +245,12 @@ class LedgerEntry:
     def from_stored(cls, stored: dict[str, Any]) -> LedgerEntry:
         # Release 0.1.0 stored two flags in place of the phase.
         flagged = "refused" if stored.get("refused") else "ending" if stored.get("ending") else "admitted"
+        phase = stored.get("phase", flagged)
         rebuilt = {
-            "run": rebuild(Run, stored["run"], nodes=tuple(stored["run"]["nodes"])),
-            "request": rebuild(Request, stored["request"], mode=Mode(stored["request"]["mode"])),
-            "level": Level(stored["level"]),
-            "layout": Layout(stored["layout"]),
+            **shared_fields(stored),
+            "layout": member(Layout, stored["layout"]),
             "shares": [rebuild(Share, s, usage=Usage.from_stored(s["usage"])) for s in stored["shares"]],
-            "end": End(stored["end"]),
-            "phase": Phase(stored.get("phase", flagged)),
+            # For a later release's phase, the job's directory and Slurm tell how far it has come.
+            "phase": Phase(phase) if phase in list(Phase) else Phase.ADMITTED,
         }
         return rebuild(cls, stored, **rebuilt)

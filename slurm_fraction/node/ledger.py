@@ -13,10 +13,10 @@ import sqlite3
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.stored import flatten
 from slurm_fraction.node.disk import Disk, DiskStalled
 from slurm_fraction.node.entry import LedgerEntry
 
@@ -87,7 +87,7 @@ class Ledger:
             raise LedgerError(f"cannot write {self._path}") from error
 
     def _store(self, job: LedgerEntry) -> None:
-        self._write("INSERT OR REPLACE INTO jobs VALUES (?, ?)", [job.id, json.dumps(asdict(job))])
+        self._write("INSERT OR REPLACE INTO jobs VALUES (?, ?)", [job.id, json.dumps(flatten(job))])
 
     def _delete(self, job_id: int) -> None:
         self._write("DELETE FROM jobs WHERE id = ?", [job_id])

@@ -39,9 +39,10 @@ def test_depth_counts_what_sacct_does_not_show(tmp_path):
         lambda text: text[:40],
         lambda text: "[]",
         lambda text: "\0" * len(text),
-        lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: "[" * 100_000,
+        lambda text: text.replace('"version": 1', '"version": "one"'),
         lambda text: text.replace("7680", '"7680"'),
-        lambda text: text.replace('"hard"', '"soft"'),
+        lambda text: text.replace('"hard"', '"so;ft"'),
         lambda text: text.replace('"address": "1"', '"address": "x"'),
     ],
 )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from slurm_fraction.core.record import Record
-from slurm_fraction.core.request import Level, Request
+from slurm_fraction.core.request import Level, Mode, Request
+from slurm_fraction.core.stored import member, rebuild
 
 
 class End(str, Enum):
@@ -69,3 +71,13 @@ class Part:
     #: For gpu_mem:auto. A short job's row in sacct can lack them for a while.
     uid: int | None = None
     job_name: str = ""
+
+
+def shared_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    """What a stored part and a stored entry of the ledger both have, in their own types."""
+    return {
+        "run": rebuild(Run, stored["run"], nodes=tuple(stored["run"]["nodes"])),
+        "request": rebuild(Request, stored["request"], mode=member(Mode, stored["request"]["mode"])),
+        "level": member(Level, stored["level"]),
+        "end": member(End, stored["end"]),
+    }

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import os
 import re
 import threading
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from slurm_fraction.core import text_file
-from slurm_fraction.core.request import Level, Mode, Request
-from slurm_fraction.node.accounting.part import End, Part, Run
+from slurm_fraction.core.stored import flatten, rebuild
+from slurm_fraction.node.accounting.part import Part, shared_fields
 
 log = logging.getLogger(__name__)
 
 _VERSION = 1
+
+
+class _LaterFormat(Exception):
+    """Only the release that wrote the file knows what its keys mean."""
 
 
 class Spool:
@@ -31,6 +36,11 @@ class Spool:
         self._unsaved: set[str] = set()
         for unfinished in self._directory.glob("*.tmp"):
             unfinished.unlink()
+        # What another release has set aside may be readable to this one.
+        for aside in self._directory.glob("*.unreadable"):
+            with contextlib.suppress(OSError):
+                if not aside.with_suffix(".json").exists():
+                    aside.replace(aside.with_suffix(".json"))
         for path in sorted(self._directory.glob("*.json")):
             self._load(path)
 
@@ -44,7 +54,7 @@ class Spool:
             if name in self._parts and name not in self._unsaved:
                 return
             self._unsaved.add(name)
-            stored = {"version": _VERSION, "part": asdict(self._parts.setdefault(name, part))}
+            stored = {"version": _VERSION, "part": flatten(self._parts.setdefault(name, part))}
             text_file.replace(self._directory / name, json.dumps(stored), os.fsync)
             _sync(self._directory)
             self._unsaved.remove(name)
@@ -76,11 +86,13 @@ class Spool:
 
     def _load(self, path: Path) -> None:
         try:
-            part = _decode(path.read_text(encoding="utf-8"))
+            part = _decode(json.loads(path.read_text(encoding="utf-8")))
             if _name(part) != path.name:
                 raise ValueError("its name and content disagree")
             self._parts[path.name] = part
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except _LaterFormat:
+            log.warning("%s is in a later release's format, and waits here for that release", path)
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             aside = path.with_suffix(".unreadable")
             log.error("cannot read %s (%r); setting it aside as %s", path, error, aside.name)
             try:
@@ -93,15 +105,10 @@ def _name(part: Part) -> str:
     return f"{part.run.job_id}-{part.run.start_time}-{part.run.restart_count}-{part.node}.json"
 
 
-def _decode(text: str) -> Part:
-    stored = json.loads(text)
-    if stored["version"] != _VERSION:
-        raise ValueError(f"version {stored['version']} is not {_VERSION}")
-    fields = stored["part"]
-    run, request = fields["run"], fields["request"]
-    fields["run"] = Run(**{**run, "nodes": tuple(run["nodes"])})
-    fields["request"] = Request(**{**request, "mode": Mode(request["mode"])})
-    part = Part(**{**fields, "level": Level(fields["level"]), "end": End(fields["end"])})
+def _decode(stored: dict[str, Any]) -> Part:
+    if stored["version"] > _VERSION:
+        raise _LaterFormat
+    part = rebuild(Part, stored["part"], **shared_fields(stored["part"]))
     measured = (part.peak_mib, part.avg_mib, part.sm_pct, part.gpu_mib, part.seen_mib)
     identity = (part.run.job_id, part.run.start_time, part.run.restart_count, part.run.submit_time)
     numbers = (*identity, part.gpus, part.req_mib, part.limit_mib)

@@ -12,11 +12,17 @@ from typing import NamedTuple
 
 from slurm_fraction.core.record import NOT_MEASURED, Record
 from slurm_fraction.core.request import Level
+from slurm_fraction.core.stored import member
 from slurm_fraction.node.accounting.part import End, Part
 
 # A record of several nodes tells of the worst that befell any.
 _ENDS = (End.OK, End.LOST, End.IDLE, End.EVICTED, End.OVER_LIMIT)
 _SERIES_KEYS = ("every_s", "mem_series", "sm_series")
+
+
+def _severity(end: End) -> tuple[int, str]:
+    """An end that only a later release knows must not be hidden by one of ours."""
+    return _ENDS.index(end) if end in _ENDS else len(_ENDS), end.value
 
 
 def nodes_of(part: Part) -> list[str]:
@@ -98,15 +104,17 @@ class Tally:
         if not part.run.is_named_by(record) or (record.number("nodes") or 1) != count:
             return None
         seen = record.text("seen")
+        if seen is None and record.cap == NOT_MEASURED:
+            return None
         try:
             if seen is None:
                 nodes = dict(
                     enumerate(Sums.of_means(record.gpus, record.avg_mib, record.sm_pct).split(count))
                 )
-                level, end, peak = Level(record.cap), End(record.end), record.peak_mib
+                level, end, peak = member(Level, record.cap), member(End, record.end), record.peak_mib
             else:
                 nodes = _listed_nodes(record, int(seen, 16), count)
-                level, end = Level(record.text("seen_cap")), End(record.text("seen_end"))
+                level, end = member(Level, record.text("seen_cap")), member(End, record.text("seen_end"))
                 peak = record.number("seen_peak_mib")
         except ValueError:
             return None
@@ -125,7 +133,7 @@ class Tally:
         return Tally(
             {**other.nodes, **self.nodes},
             self.level if self.level == other.level else Level.WATCHED,
-            max(self.end, other.end, key=_ENDS.index),
+            max(self.end, other.end, key=_severity),
             max(self.req_mib, other.req_mib),
             max(self.limit_mib, other.limit_mib),
             max(self.gpu_mib or 0, other.gpu_mib or 0) or None,

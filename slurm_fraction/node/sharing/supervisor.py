@@ -53,11 +53,14 @@ class Supervisor:
         return self._features
 
     def _backend(self, job: LedgerEntry) -> Backend | None:
-        if job.layout is Layout.NONE:
-            return None
-        return self._v3 if job.layout in v3.LAYOUTS else self._v2
+        """None also for a later release's layout, whose MPS processes are left as they are."""
+        if job.layout in (Layout.OWN_DAEMON, Layout.GPU_DAEMON):
+            return self._v2
+        return self._v3 if job.layout in v3.LAYOUTS else None
 
     def ensure(self, job: LedgerEntry, started: bool) -> None:
+        if not started and job.layout not in list(Layout):
+            raise FractionError(f"only a later release can set up its MPS layout, {job.layout.value}")
         for process in self._needed.pop(job.id, ()):
             if not process.alive():
                 log.warning("job %d: its MPS process %d has ended; starting another", job.id, process.pid)

@@ -75,7 +75,7 @@ def _record(job: QueueEntry) -> record.Record | None:
 
 
 def _mode(request: record.Record | None) -> Mode:
-    return Mode(request.mode) if request else Mode.TIMESLICE
+    return Mode.SM if request and request.mode == Mode.SM else Mode.TIMESLICE
 
 
 class Picture:

@@ -156,7 +156,7 @@ def _shape(tres: dict[str, str], comments: list[str], shards_per_gpu: int | None
         usage = next(filter(None, map(record.record_in, comments)), None)
         gpus = max(nodes, usage.gpus if usage else 0, -(-shards // shards_per_gpu))
         size = max(1, shards * UNITS // (gpus * shards_per_gpu)) % UNITS
-        mode = Mode(usage.mode) if usage else Mode.TIMESLICE
+        mode = Mode.SM if usage and usage.mode == Mode.SM else Mode.TIMESLICE
     if not gpus:
         return None
     memory = tres.get("mem", "0")
