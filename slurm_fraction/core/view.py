@@ -54,3 +54,5 @@ class NodeView:
     mps_restarts_total: int | None = None
     spool_depth: int | None = None
     refusals_total: int | None = None
+    #: Whether the metrics must leave out the series of single jobs.
+    hides_jobs: bool = False

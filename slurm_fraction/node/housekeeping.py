@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from slurm_fraction.core.request import Mode
+from slurm_fraction.node import job_links
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.idle import IdleGuard
@@ -80,6 +81,8 @@ class Housekeeping:
                     loose.add(job_id)
         for job_id in loose:
             agent.reconcile_soon(job_id)
+        job_links.prepare(self._node.paths.run_dir)
+        job_links.tidy(self._node.paths.run_dir)
 
     def _check_servers(self) -> None:
         agent = self._agent

@@ -1,4 +1,4 @@
-"""A job's directory under `run_dir/jobs`, which the agent, the hooks and the TaskProlog all read.
+"""A job's directory in `run_dir`. The agent, the hooks and the TaskProlog reach it as job_links.py says.
 
 The TaskProlog and the epilog read these names in shell, so they are fixed:
 
@@ -22,25 +22,38 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from slurm_fraction.core import text_file
+from slurm_fraction.node import job_links
 from slurm_fraction.node.gate import gate
 from slurm_fraction.nvidia.mps2 import Mps2
 
 ENV, REFUSED, UNDECIDED, RELEASED = "env", "refused", "undecided", "released"
-#: The mode of a directory of job ids. A task can reach its own job's entry, and nobody can list them.
-UNLISTED = 0o711
 
 
 class JobDir:
     def __init__(self, run_dir: Path, job_id: int) -> None:
+        self._run_dir = run_dir
+        #: Root's way to it.
         self.path = run_dir / "jobs" / str(job_id)
+
+    @property
+    def real_path(self) -> Path:
+        """The way that tasks can take too. Its name may be shown to anyone."""
+        try:
+            return self._run_dir / "hidden" / Path(os.readlink(self.path)).name
+        except OSError:
+            return self.path  # It has yet to be made, or version 0.1.0 has made it.
 
     @staticmethod
     def ids(run_dir: Path) -> list[int]:
         return [int(name) for name in os.listdir(run_dir / "jobs") if name.isdigit()]
 
     def open_to(self, uid: int) -> None:
-        self.path.parent.mkdir(mode=UNLISTED, parents=True, exist_ok=True)
-        gate(self.path, [uid])
+        """The links come first, so that a directory that exists can be found."""
+        job_links.prepare(self._run_dir)
+        with contextlib.suppress(FileExistsError):
+            self.path.symlink_to(f"../hidden/{os.urandom(6).hex()}")
+        job_links.add(self._run_dir, uid, self.path.name, self.real_path)
+        gate(self.real_path, [uid])
 
     @contextlib.contextmanager
     def keeping_tasks_waiting(self) -> Iterator[None]:
@@ -77,6 +90,8 @@ class JobDir:
 
     def remove(self) -> None:
         # The job's MPS daemon can be found only through its files here.
-        Mps2(self.path / "mps").stop()
+        Mps2(self.real_path / "mps").stop()
         with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self.path)
+            shutil.rmtree(self.real_path)
+        self.path.unlink(missing_ok=True)
+        job_links.tidy(self._run_dir)

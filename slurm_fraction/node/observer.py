@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _READING_TIMEOUT = 1.0
 #: A GPU whose survey takes longer is published in a later round.
 _SURVEY_TIMEOUT = 5.0
+#: How long slurmctld's `PrivateData` is believed.
+_PRIVACY_LASTS = 600.0
 
 
 class Observer:
@@ -38,6 +40,8 @@ class Observer:
         self._readings: dict[str, tuple[float, int | None]] = {}
         self._noticed: dict[int, set[int]] = {}
         self._owners: dict[int, dict[str, str]] = {}
+        #: Until slurmctld has said otherwise, jobs are private.
+        self._jobs_are_private, self._privacy_until = True, 0.0
         self._troubles: dict[int, str | None] = {}
         #: As the troubles, but without those that are no fault of the GPU or the node.
         self._faults: dict[int, str | None] = {}
@@ -133,6 +137,18 @@ class Observer:
             neighbours_sm_pct=None if sm_pct is None else min(round(sum(busy.values())), 100),
         )
 
+    def _ask_about_privacy(self) -> None:
+        self._jobs_are_private = "jobs" in self._node.client.settings().get("privatedata", "").lower()
+        self._privacy_until = time.monotonic() + _PRIVACY_LASTS
+
+    def _hides_jobs(self) -> bool:
+        """Anyone can scrape the metrics. Under PrivateData=jobs, `metrics_labels` is the site's consent."""
+        if self._node.config.metrics_labels:
+            return False
+        if time.monotonic() > self._privacy_until:
+            self._node.background.start("read PrivateData", self._ask_about_privacy).join(_SURVEY_TIMEOUT)
+        return self._jobs_are_private
+
     def labelled_view(self) -> NodeView:
         """For the metrics. Slurm is asked once about each job, and only if the site wants the labels."""
         view, wanted = self.view(), self._node.config.metrics_labels
@@ -147,7 +163,9 @@ class Observer:
             replace(f, labels={key: owners.get(f.job_id, {}).get(key, "") for key in wanted})
             for f in view.fractions
         )
-        return replace(view, fractions=tuple(labelled))
+        return replace(
+            view, fractions=tuple(labelled), hides_jobs=bool(view.fractions) and self._hides_jobs()
+        )
 
     def view(self, only_uid: int | None = None) -> NodeView:
         agent = self._agent

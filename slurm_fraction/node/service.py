@@ -19,7 +19,7 @@ from slurm_fraction import __version__
 from slurm_fraction.core import config_file
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.node import metrics_child, presence, reload
+from slurm_fraction.node import job_links, metrics_child, presence, reload
 from slurm_fraction.node.accounting.part import Part
 from slurm_fraction.node.accounting.publish import Publisher
 from slurm_fraction.node.accounting.spool import Spool
@@ -29,7 +29,6 @@ from slurm_fraction.node.disk import Disk
 from slurm_fraction.node.fifos import FifoServer
 from slurm_fraction.node.history import History
 from slurm_fraction.node.housekeeping import Housekeeping
-from slurm_fraction.node.jobdir import UNLISTED
 from slurm_fraction.node.liveness import tell_systemd
 from slurm_fraction.node.observer import Observer
 from slurm_fraction.node.server import Caller, Server, is_privileged
@@ -149,8 +148,8 @@ def serve(reloads: reload.Reloads, name: str | None) -> bool:
     paths = config.paths.on_node(name)
     claim_directory(paths.run_dir, 0o755)
     for directory in (paths.run_dir / "jobs", paths.run_dir / "whole"):
-        claim_directory(directory, UNLISTED)
-        directory.chmod(UNLISTED)
+        claim_directory(directory, job_links.UNLISTED)
+    job_links.prepare(paths.run_dir)
     claim_directory(paths.state_dir, 0o700)
     _be_the_only_agent(paths.run_dir)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.waiting import wait_until
+from slurm_fraction.node import job_links
 from slurm_fraction.node.entry import LedgerEntry, Share
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.refusal import reject_job
@@ -29,7 +30,7 @@ _TIMEOUT = 20.0
 class Claims:
     """`run_dir/whole/JOB` lists a job's whole GPUs, after `runN` once it has been requeued N times.
 
-    The epilog and the TaskProlog know that too.
+    The epilog knows that too. The TaskProlog of a requeued job looks for its owner's link to the claim.
     """
 
     def __init__(self, run_dir: Path, node: str) -> None:
@@ -52,11 +53,14 @@ class Claims:
     def follow(self, job_id: int, found: SlurmJob | None) -> None:
         """Make a job's claim what Slurm says it is. A whole-GPU job must not suffer for a full disk."""
         indices = found.whole_gpus.get(self._node) if found and found.holds_resources else None
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, FractionError):
             if found and indices:
                 run = [f"run{found.restart_count}"] if found.restart_count else []
-                self._directory.mkdir(mode=0o755, parents=True, exist_ok=True)
-                text_file.replace(self._directory / str(job_id), " ".join([*run, *map(str, indices)]))
+                run_dir, claim = self._directory.parent, self._directory / str(job_id)
+                job_links.prepare(run_dir)
+                text_file.replace(claim, " ".join([*run, *map(str, indices)]))
+                if run:
+                    job_links.add(run_dir, found.uid, f"{job_id}.{run[0]}", claim)
             else:
                 (self._directory / str(job_id)).unlink(missing_ok=True)
 

@@ -74,7 +74,7 @@ def families(view: NodeView) -> Iterator[Metric]:
             **f.labels,
         }
 
-    for name, text, read in _PER_FRACTION:
+    for name, text, read in () if view.hides_jobs else _PER_FRACTION:
         yield gauge(f"job_{name}", text, [(of_job(f), read(f)) for f in view.fractions])
 
     gpus = [(of_gpu(g.uuid), g, [f for f in view.fractions if f.gpu_uuid == g.uuid]) for g in view.gpus]

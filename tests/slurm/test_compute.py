@@ -66,7 +66,8 @@ def test_a_server_that_a_cancelled_job_has_wedged_is_replaced(c):
     c.wait_output(staying.job, "was wedged, and was restarted")
     server = server_of(c, staying.start_holding("5G"))
     assert server["pid"] != wedged
-    assert server["namespaces"][f"j{staying.job}"]["thread_pct"] == 26
+    namespace = staying.run("basename $CUDA_MPS_PIPE_DIRECTORY")
+    assert server["namespaces"][namespace]["thread_pct"] == 26
 
 
 def test_we_end_a_client_through_mps_before_killing_it(c):

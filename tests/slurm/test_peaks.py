@@ -140,7 +140,9 @@ def test_nor_is_one_whose_agent_died_between_its_ledger_entry_and_its_directory(
     c.stop("agent-n1")
     for process in mps_processes(c):
         process.kill()
-    shutil.rmtree(paths(c).run_dir / "jobs" / job.job)
+    link = paths(c).run_dir / "jobs" / job.job
+    shutil.rmtree(link.resolve())
+    link.unlink()
     c.cancel(job.job)
     c.start("agent-n1")
     assert c.record(job.job)["end"] == "ok"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import urllib.request
 
@@ -165,8 +166,33 @@ def test_the_metrics_are_served_without_root(private):
     assert [(p.parent, p.real_uid()) for p in child] == [(c.pid("agent-n1"), os.getuid() or 65534)]
 
 
-def test_the_agent_serves_its_jobs_metrics(private):
+def test_privatedata_keeps_single_jobs_out_of_the_metrics(private):
     c, listen = private
+    c.wait_output(running(c, "gpu_mem:20G", script="echo in; sleep 600"), "in")
+    wait_for(lambda: scrape(listen, "gpu_fractions").get("0") == 1, "the fraction")
+    assert scrape(listen, "job_memory_request_bytes", "job_id") == {}
+
+
+@pytest.fixture
+def labelled(private):
+    """The site has chosen to show single jobs."""
+    c, _ = private
+    settings = c.etc / "fraction/fraction.yaml"
+    text = settings.read_text()
+
+    def reload_with(more):
+        reloads = c.log("agent-n1").count("reloaded")
+        settings.write_text(text + more)
+        os.kill(c.pid("agent-n1"), signal.SIGHUP)
+        wait_for(lambda: c.log("agent-n1").count("reloaded") > reloads, "the reload")
+
+    reload_with("\nmetrics_labels: [user]\n")
+    yield private
+    reload_with("")
+
+
+def test_the_agent_serves_its_jobs_metrics(labelled):
+    c, listen = labelled
     job = running(c, "gpu_mem:20G", script="slurm-fraction probe hold 7G --seconds 600")
     wait_for(lambda: scrape(listen, "job_memory_used_bytes", "job_id").get(job, 0) >= 7 << 30, "the memory")
 
@@ -190,8 +216,8 @@ def test_a_whole_gpu_shows_its_use_and_is_not_ready(private):
     assert scrape(listen, "gpu_memory_used_bytes") == {"0": 0, "1": 0}
 
 
-def test_a_gpu_has_one_number_and_its_fault_shows_under_a_running_fraction(private):
-    c, listen = private
+def test_a_gpu_has_one_number_and_its_fault_shows_under_a_running_fraction(labelled):
+    c, listen = labelled
     job = running(c, "gpu_mem:5G", script="slurm-fraction probe hold 1G --seconds 600")
     c.wait_output(job, "\n")
     gpu = c.driver.gpu("n1", 0)

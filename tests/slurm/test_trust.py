@@ -1,6 +1,7 @@
 """What a second user, or a job's own owner, cannot get from the agent and the hooks."""
 
 import json
+import re
 
 import pytest
 from support.node import Console, attempt, hold, ledger_ids, paths
@@ -59,6 +60,7 @@ def test_a_user_sees_only_their_own_jobs_and_can_change_none(c):
     seen = ask(c, c.bob, op="view", uid=uid, job=int(alices.job))["view"]
     assert [fraction["job_id"] for fraction in seen.pop("fractions")] == [int(bobs.job)]
     assert {(gpu["used_mib"], gpu["mode"], gpu["full"]) for gpu in seen.pop("gpus")} == {(None, None, False)}
+    assert not seen.pop("hides_jobs")
     assert set(seen.values()) == {"n1", None}
     for name in ("jobs", "whole"):
         assert "Permission denied" in c.run("ls", paths(c).run_dir / name, user=c.bob, check=False).stderr
@@ -76,6 +78,46 @@ def test_a_user_sees_only_their_own_jobs_and_can_change_none(c):
     c.run(c.etc / "fraction" / "epilog.d" / "50-slurm-fraction", user=c.bob, env=forged, check=False)
     assert not (paths(c).run_dir / "jobs" / alices.job / "released").exists()
     assert sorted(ledger_ids(c)) == [int(alices.job), int(bobs.job)]
+
+
+#: Prints every path below a directory that the caller can list or guess, and each file that they can read.
+EXPLORE = """
+import os, sys
+top, *guesses = sys.argv[1:]
+def explore(path):
+    print(os.path.relpath(path, top))
+    if os.path.isfile(path) and os.access(path, os.R_OK):
+        print(os.path.relpath(path, top), "is readable")
+    if os.path.isdir(path):
+        for name in os.listdir(path) if os.access(path, os.R_OK) else guesses:
+            if os.path.lexists(f"{path}/{name}"):
+                explore(f"{path}/{name}")
+explore(top)
+print(*(line.split()[-1][len(top):] for line in open("/proc/net/unix") if top in line), sep="\\n")
+"""
+
+
+@pytest.mark.parametrize(
+    ("cluster", "options"), [("watched_cluster", ""), ("hard_cluster", ",mode:sm")], ids=["v2", "v3"]
+)
+def test_counting_up_job_ids_shows_no_job_of_another_user(request, cluster, options):
+    c = request.getfixturevalue(cluster)
+    fraction = f"--gres=gpu_mem:10G{options}"
+    alices, bobs = (Console(c, fraction, "-wn1", user=user) for user in (c.alice, c.bob))
+    alices.start_holding("1G")
+    whole = Console(c, "--gres=gpu:1", "-wn2")
+    uids = [job.run("id -u") for job in (alices, bobs)]
+    guesses = [*uids, alices.job, bobs.job, whole.job, "daemon.log", "env"]
+
+    def seen_by_bob(node):
+        run_dir = paths(c, node).run_dir
+        return c.out("/usr/bin/python3", "-c", EXPLORE, run_dir, *guesses, user=c.bob).splitlines()
+
+    seen = seen_by_bob("n1") + seen_by_bob("n2")
+    assert f"users/{uids[1]}/{bobs.job}/env is readable" in seen
+    for line in seen:
+        assert not re.search(rf"/j?({alices.job}|{whole.job})\b", line)
+        assert "log is readable" not in line or line.startswith(f"users/{uids[1]}/")
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_a_second_user_cannot_reach_a_jobs_pipes(c):
     assert c.run("sh", "-c", ask, user=c.bob, check=False).returncode == 1
     assert "Permission denied" in c.run("ls", pipes, user=c.bob, check=False).stderr
     # Nor can the owner put anything where root will look, or open the way for others.
-    top = paths(c).run_dir / "jobs" / job.job
+    top = (paths(c).run_dir / "jobs" / job.job).resolve()
     for command in (
         f"echo >>{pipes}/nvidia-cuda-mps-control.pid",
         f"touch {pipes}/x",

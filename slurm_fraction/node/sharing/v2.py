@@ -28,7 +28,7 @@ class V2Backend:
 
     def _mps(self, job: LedgerEntry) -> Mps2:
         if job.layout is Layout.OWN_DAEMON:
-            return Mps2(JobDir(self._run_dir, job.id).path / "mps")
+            return Mps2(JobDir(self._run_dir, job.id).real_path / "mps")
         return Mps2(self._run_dir / f"gpu{job.shares[0].index}")
 
     def _users(self, job: LedgerEntry) -> set[int]:
@@ -38,6 +38,8 @@ class V2Backend:
         mps = self._mps(job)
         if job.layout is Layout.GPU_DAEMON:
             gate(mps.daemon.directory, self._users(job))
+            # The log tells of every user's clients.
+            gate(mps.daemon.log_dir, [])
         if not mps.daemon.process():
             # A multi-user server belongs to root, so the job's owner cannot raise its limits.
             mps.start(job.uuids, multiuser=self._features(job.uuids[0]).multiuser)

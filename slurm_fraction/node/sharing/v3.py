@@ -14,6 +14,7 @@ from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Level
 from slurm_fraction.node.entry import Layout, LedgerEntry
 from slurm_fraction.node.gate import gate
+from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.sharing.backend import TERMINATE_TIMEOUT
 from slurm_fraction.nvidia.daemon import Daemon, MpsError
@@ -26,18 +27,11 @@ LAYOUTS = (Layout.PLAIN, Layout.OWN_SERVER, Layout.GPU_SERVER)
 _LINGER = 10.0
 
 
-def _namespace(job: LedgerEntry) -> str:
-    return f"j{job.id}"
-
-
-def _server(job: LedgerEntry) -> str:
-    return _namespace(job) if job.layout is Layout.OWN_SERVER else f"g{job.shares[0].index}"
-
-
 class V3Backend:
     def __init__(
         self, run_dir: Path, config: Config, ledger: Ledger, features: Callable[[str], MpsFeatures]
     ) -> None:
+        self._run_dir = run_dir
         self._mps = Mps3(run_dir / "mps3")
         self._config = config
         self._ledger = ledger
@@ -48,12 +42,20 @@ class V3Backend:
         self._server_processes: dict[str, Process] = {}
         self._needed_at = time.monotonic()
 
+    def _namespace(self, job: LedgerEntry) -> str:
+        """Other users can see this name, so it is that of the job's directory and not the job's id."""
+        return f"j{JobDir(self._run_dir, job.id).real_path.name}"
+
+    def _server(self, job: LedgerEntry) -> str:
+        return self._namespace(job) if job.layout is Layout.OWN_SERVER else f"g{job.shares[0].index}"
+
     def _jobs(self) -> list[LedgerEntry]:
         return [job for job in self._ledger.running() if job.layout in LAYOUTS]
 
     def _on_server_of(self, job: LedgerEntry) -> list[LedgerEntry]:
+        server = self._server(job)
         return [
-            other for other in self._jobs() if other.layout is job.layout and _server(other) == _server(job)
+            other for other in self._jobs() if other.layout is job.layout and self._server(other) == server
         ]
 
     def _ensure_daemon(self, job: LedgerEntry) -> Process:
@@ -61,6 +63,8 @@ class V3Backend:
         with self._daemon_lock:
             self._needed_at = time.monotonic()
             gate(self._mps.daemon.directory, [other.uid for other in self._jobs()])
+            # The logs tell of every user's clients.
+            gate(self._mps.daemon.log_dir, [])
             if not (daemon := self._mps.daemon.process()):
                 self._mps.start(settings.force_polling)
                 if not (daemon := self._mps.daemon.process()):
@@ -83,7 +87,7 @@ class V3Backend:
             self._mps.set_timeslice(length)
 
     def _ensure_server(self, job: LedgerEntry) -> Process:
-        server, settings = _server(job), self._config.mps
+        server, settings = self._server(job), self._config.mps
         shared = job.layout is Layout.GPU_SERVER
         if self._mps.server_status(server) is None:
             self._mps.create_server(server, job.uuids, shared and settings.locality_domains)
@@ -113,7 +117,7 @@ class V3Backend:
         return min(partitions, key=lambda p: (crowd[p.name], abs(p.chunks - wanted))).name
 
     def _ensure_namespace(self, job: LedgerEntry) -> None:
-        server, namespace = _server(job), _namespace(job)
+        server, namespace = self._server(job), self._namespace(job)
         ceiling = None
         if job.layout is Layout.GPU_SERVER:
             if self._config.mps.sm_partitions and not job.sm_partition:
@@ -138,8 +142,9 @@ class V3Backend:
         return self._mps.daemon
 
     def environment(self, job: LedgerEntry) -> dict[str, str]:
-        plain = job.layout is Layout.PLAIN
-        pipes = self._mps.daemon.pipe_dir if plain else self._mps.namespace_dir(_server(job), _namespace(job))
+        pipes = self._mps.daemon.pipe_dir
+        if job.layout is not Layout.PLAIN:
+            pipes = self._mps.namespace_dir(self._server(job), self._namespace(job))
         return {"CUDA_MPS_PIPE_DIRECTORY": str(pipes)}
 
     def remove(self, job: LedgerEntry) -> None:
@@ -156,39 +161,39 @@ class V3Backend:
                 self._mps.daemon.kill(spare_running=True)
         if not running or job.layout is Layout.PLAIN:
             return
-        server = _server(job)
+        server = self._server(job)
         neighbours = self._on_server_of(job)
         if not neighbours:
             self.tear_down_server(job)
         elif self._mps.server_status(server) is not None:
-            self._mps.delete_namespace(server, _namespace(job))
+            self._mps.delete_namespace(server, self._namespace(job))
             gate(self._mps.daemon.pipe_dir / server, [other.uid for other in neighbours])
 
     def end_clients(self, job: LedgerEntry, pids: Collection[int]) -> None:
         if job.layout is not Layout.PLAIN:
-            for client in set(self._mps.clients(_server(job), _namespace(job))).intersection(pids):
+            for client in set(self._mps.clients(self._server(job), self._namespace(job))).intersection(pids):
                 self._mps.terminate(client, TERMINATE_TIMEOUT)
 
     def serves_only(self, job: LedgerEntry, process: Process) -> bool:
-        return job.layout is Layout.OWN_SERVER and self._server_processes.get(_server(job)) == process
+        return job.layout is Layout.OWN_SERVER and self._server_processes.get(self._server(job)) == process
 
     def shared_pipe_dir(self, job: LedgerEntry) -> Path | None:
-        exists = self._mps.daemon.process() and self._mps.server_status(_server(job)) is not None
-        return self._mps.namespace_dir(_server(job), "default") if exists else None
+        exists = self._mps.daemon.process() and self._mps.server_status(self._server(job)) is not None
+        return self._mps.namespace_dir(self._server(job), "default") if exists else None
 
     def faulted(self, job: LedgerEntry) -> bool:
-        return self._mps.server_status(_server(job)) != "Ready"
+        return self._mps.server_status(self._server(job)) != "Ready"
 
     def tear_down_server(self, job: LedgerEntry) -> None:
-        process = self._server_processes.pop(_server(job), None)
+        process = self._server_processes.pop(self._server(job), None)
         try:
-            self._mps.delete_server(_server(job))
+            self._mps.delete_server(self._server(job))
         except CommandError:
             # A wedged server may not answer the daemon either.
             if not process:
                 raise
             process.kill()
-            self._mps.delete_server(_server(job))
+            self._mps.delete_server(self._server(job))
 
     def evicted(self, pid: int) -> bool:
         return self._mps.daemon.logged_eviction(pid)
