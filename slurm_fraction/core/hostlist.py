@@ -6,27 +6,38 @@ Order pairs a `NodeName` with its `NodeAddr` and a device file with its index, a
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections.abc import Iterable
 
 from slurm_fraction.core.errors import FractionError
 
 MAX_NAMES = 1 << 17
+#: Of a list, and of all its names together. Slurm has no limit for a job's lists.
+_MOST_CHARACTERS = 1 << 23
 
 _ITEM = re.compile(r"(?:[^,\[\]\s]|\[[^\[\]]*\])+")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
 
 
 def expand(text: str) -> list[str]:
-    if _ITEM.sub("", text).strip(", \t"):
+    too_long = FractionError(f"{text[:80]!r} stands for more than {_MOST_CHARACTERS} characters")
+    if len(text) > _MOST_CHARACTERS:
+        raise too_long
+    if _ITEM.sub("", text).strip(", \t\n"):
         raise FractionError(f"the brackets in {text[:80]!r} do not match")
     names: list[str] = []
+    characters = 0
     for item in _ITEM.findall(text):
-        pieces = re.split(r"\[([^\]]*)\]", item)
-        choices = [_numbers(piece) if i % 2 else [piece] for i, piece in enumerate(pieces)]
-        if len(names) + math.prod(map(len, choices)) > MAX_NAMES:
-            raise FractionError(f"{text[:80]!r} stands for more than {MAX_NAMES} names")
+        choices, count, width = [], 1, 0
+        for at, piece in enumerate(re.split(r"\[([^\[\]]*)\]", item)):
+            choices.append(_numbers(piece) if at % 2 else [piece])
+            count *= len(choices[-1])
+            width += max(map(len, choices[-1]))
+            if len(names) + count > MAX_NAMES:
+                raise FractionError(f"{text[:80]!r} stands for more than {MAX_NAMES} names")
+        characters += count * width
+        if characters > _MOST_CHARACTERS:
+            raise too_long
         names += map("".join, itertools.product(*choices))
     return names
 

@@ -7,11 +7,16 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from slurm_fraction.core.proc_files import read_proc as read_proc
+from slurm_fraction.core.proc_files import real_uid
+
+#: A user can make a chain of processes as long as the kernel has pids.
+_MOST_ANCESTORS = 256
 #: Python lacks this constant if it was built for an old glibc, as conda's is.
 _CLOCK_BOOTTIME = 7
 
@@ -19,15 +24,6 @@ _CLOCK_BOOTTIME = 7
 def boot_time() -> float:
     """In Unix time."""
     return time.time() - time.clock_gettime(_CLOCK_BOOTTIME)
-
-
-def read_proc(pid: int, name: str) -> str:
-    """Return a file of `/proc/PID`, or nothing if the process is gone."""
-    try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.read().decode(errors="replace")
-    except OSError:
-        return ""
 
 
 @dataclass(frozen=True)
@@ -58,10 +54,24 @@ class Process:
         return cls.from_stat(read_proc(pid, "stat"))
 
     @classmethod
-    def all(cls) -> Iterator[Process]:
+    def all(cls, wanted: Callable[[int], bool] = lambda pid: True) -> Iterator[Process]:
+        """`wanted` chooses by pid, before anything is read that a process could hold up."""
         for entry in os.listdir("/proc"):
-            if entry.isdigit() and (process := cls.find(int(entry))):
+            if entry.isdigit() and wanted(int(entry)) and (process := cls.find(int(entry))):
                 yield process
+
+    @classmethod
+    def named(cls, name: str) -> Iterator[Process]:
+        return cls.all(lambda pid: read_proc(pid, "comm") == f"{name}\n")
+
+    @classmethod
+    def in_sessions(cls, sessions: Container[int]) -> Iterator[Process]:
+        def is_member(pid: int) -> bool:
+            with contextlib.suppress(OSError):
+                return os.getsid(pid) in sessions
+            return False
+
+        return cls.all(is_member)
 
     def alive(self) -> bool:
         return self.find(self.pid) == self
@@ -71,16 +81,18 @@ class Process:
         return boot_time() + self.started / os.sysconf("SC_CLK_TCK")
 
     def real_uid(self) -> int | None:
-        uids = read_proc(self.pid, "status").partition("\nUid:")[2].split(None, 1)
-        return int(uids[0]) if uids else None
+        return real_uid(self.pid)
 
     def lineage(self) -> Iterator[Process]:
-        """This process, its parent, and so on."""
-        link: Process | None = self
-        while link:
-            yield link
+        """This process, its parent, and so on, as far as `_MOST_ANCESTORS`."""
+        link = self
+        yield link
+        for _ in range(_MOST_ANCESTORS):
             parent = self.find(link.parent)
-            link = parent if parent and parent.started <= link.started else None
+            if not parent or parent.started > link.started:
+                return
+            link = parent
+            yield link
 
     def kill(self) -> None:
         """Send SIGKILL to this very process, never to a successor with its pid."""

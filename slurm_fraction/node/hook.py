@@ -7,6 +7,7 @@ into the interpreter. `socket` and `json` alone would double its start-up time.
 """
 
 import _socket
+import _struct
 import posix
 import sys
 import time
@@ -22,8 +23,12 @@ def exchange(socket_path: str, line: bytes, timeout: float, greeting_timeout: fl
     """Send one line and return the answer. Raises OSError unless the agent gives a whole one."""
     link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:
-        link.settimeout(greeting_timeout or timeout)
+        # Only a blocking socket waits for its turn while another user keeps the agent's queue full.
+        seconds, fraction = divmod(greeting_timeout or timeout, 1)
+        limit = _struct.pack("ll", int(seconds), int(fraction * 1e6))
+        link.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDTIMEO, limit)
         link.connect(socket_path)
+        link.settimeout(greeting_timeout or timeout)
         link.sendall(line + b"\n")
         answer = b""
         while not answer.endswith(b"}\n"):

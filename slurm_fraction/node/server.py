@@ -122,9 +122,8 @@ class Server:
         try:
             return {"ok": True, **handler(message, caller)}
         except Exception as error:
-            log.error("cannot answer %r: %s", message["op"], describe(error), exc_info=self._is_bug(error))
+            is_bug = not isinstance(error, (FractionError, OSError))
+            # Users could otherwise fill the log, and journald would then drop the lines that matter.
+            if is_bug or is_privileged(caller.uid):
+                log.error("cannot answer %r: %s", message["op"], describe(error), exc_info=is_bug)
             return {"ok": False, "error": describe(error)}
-
-    @staticmethod
-    def _is_bug(error: Exception) -> bool:
-        return not isinstance(error, (FractionError, OSError))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from slurm_fraction.nvidia.nvml import NO_LIMIT, Device, Limit
 _PIN = "slurm-fraction"
 
 _TRIAL_LIMIT = Limit(0, 256)
+_MOST_CGROUPS = 10_000
 
 
 class CgroupError(FractionError):
@@ -67,11 +70,19 @@ class Hierarchy:
         self._disable_below(cgroup, controller)
 
     def _disable_below(self, cgroup: Path, controller: str) -> None:
-        if controller in _words(cgroup / "cgroup.subtree_control"):
-            for child in cgroup.iterdir():
-                if child.is_dir():
-                    self._disable_below(child, controller)
-            _switch(cgroup, f"-{controller}")
+        """Where a site delegates cgroups to jobs, the tree is as deep and as wide as its owner likes."""
+        enabling, found = [], [cgroup]
+        for directory in found:
+            if controller in _words(directory / "cgroup.subtree_control"):
+                enabling.append(directory)
+                with os.scandir(directory) as entries:
+                    children = (directory / entry.name for entry in entries if entry.is_dir())
+                    found += itertools.islice(children, _MOST_CGROUPS)
+            if len(found) > _MOST_CGROUPS:
+                raise CgroupError(f"more than {_MOST_CGROUPS} cgroups below {cgroup} have {controller}")
+        # The kernel refuses a parent whose child still passes the controller on.
+        for directory in reversed(enabling):
+            _switch(directory, f"-{controller}")
 
     def limit(self, cgroup: Path, device: Device, limit: Limit) -> Limit:
         """Put a limit in force until `clear`. Return the one that was in force before."""

@@ -22,6 +22,7 @@ COMMAND_TIMEOUT = 15.0
 #: With a longer one the daemon exits in silence.
 _LONGEST_PIPE_DIR = 87
 _LARGEST_LOG = 4 << 20
+_LOG_END = 64 << 10
 _SERVER_FAILURE = re.compile(r"(?i)exited with status [1-9]|failed to start")
 
 # The daemon's own pid file is writable by anyone. This shell records its identity and then becomes the
@@ -45,9 +46,14 @@ class MpsStartError(MpsError):
 
 
 def _end_of(log: Path) -> str:
-    with contextlib.suppress(OSError), open(log, "rb") as file:
-        file.seek(max(0, log.stat().st_size - 65536))
-        return file.read().decode(errors="replace")
+    """Nothing for a link or a FIFO. Before driver 555 a server runs as its job's user."""
+    with contextlib.suppress(OSError):
+        handle = os.open(log, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        try:
+            start = max(0, os.fstat(handle).st_size - _LOG_END)
+            return os.pread(handle, _LOG_END, start).decode(errors="replace")
+        finally:
+            os.close(handle)
     return ""
 
 
@@ -148,7 +154,7 @@ class Daemon:
         running = self.process() if spare_running else None
         sessions = {daemon.pid for daemon in self._generations() if daemon != running}
         if sessions:
-            victims = [p for p in Process.all() if p.session in sessions and self.owns(p)]
+            victims = list(filter(self.owns, Process.in_sessions(sessions)))
             for victim in victims:
                 victim.kill()
             wait_until(lambda: not any(victim.alive() for victim in victims), 5)
@@ -198,5 +204,5 @@ class Daemon:
         # Its job may end meanwhile.
         with contextlib.suppress(FileNotFoundError):
             for path in self._logs():
-                if path.stat().st_blocks * 512 > _LARGEST_LOG:
+                if path.lstat().st_blocks * 512 > _LARGEST_LOG:
                     os.truncate(path, 0)

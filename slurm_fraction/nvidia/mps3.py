@@ -28,6 +28,7 @@ audit_log = true
 """
 
 _TRUE = ("true", "on", "enabled", "yes", "1")
+_LONGEST_ROW = 4096
 
 
 def _confirm(setting: str, shown: str, holds: bool) -> None:
@@ -39,6 +40,12 @@ def _is_number(shown: str, number: int) -> bool:
     return re.fullmatch(rf"{number}(\.0*)?%?", shown) is not None
 
 
+def rows_in(reply: str) -> list[list[str]]:
+    """Each line is read alone, since a quote in one process's name must not hide the next processes."""
+    lines = (line[:_LONGEST_ROW].replace("\0", "") for line in reply.split("\n"))
+    return [next(csv.reader([line])) for line in lines if line]
+
+
 class Mps3:
     def __init__(self, directory: Path) -> None:
         self.daemon = Daemon(directory)
@@ -48,7 +55,7 @@ class Mps3:
 
     def _rows(self, *args: str) -> list[list[str]]:
         # The table format cuts pids short.
-        return [row for row in csv.reader(self._ask(*args, "--format=csv,noheader").splitlines()) if row]
+        return rows_in(self._ask(*args, "--format=csv,noheader"))
 
     def start(self, force_polling: bool = False, uuids: Sequence[str] | None = None) -> None:
         settings = self.daemon.directory / "mps.toml"
@@ -63,11 +70,11 @@ class Mps3:
         """Whether the daemon speaks v3. An older one may have skipped the flags that it did not know."""
         # The manual does not say whether an empty list has its header, so there are two questions.
         for question, answer in (
-            ("server list --format=csv", r"name, ?uid, ?pid"),
+            ("server list --format=csv", "name,uid,pid"),
             ("memacct describe", "audit"),
         ):
             with contextlib.suppress(CommandError):
-                if re.search(answer, self._ask(*question.split()), re.IGNORECASE):
+                if answer in self._ask(*question.split()).lower().replace(", ", ","):
                     return True
         return False
 
@@ -194,7 +201,7 @@ class Mps3:
         # The namespace column is a bare name in the manual, and `server/name (0)` on r615.
         column = re.compile(rf"({server}/)?{namespace}( \(\d+\))?")
         rows = self._rows("client", "list", f"--server={server}")
-        return [int(row[0]) for row in rows if row[0].isdigit() and any(map(column.fullmatch, row[3:4]))]
+        return [int(row[0]) for row in rows if row[0].isdecimal() and any(map(column.fullmatch, row[3:4]))]
 
     def terminate(self, client: int, timeout: float) -> None:
         """End a client's work on the GPU, so that killing it cannot harm the server."""

@@ -37,6 +37,8 @@ def probe_mps(scratch: Path, uuid: str) -> MpsFeatures:
     """Start daemons in `scratch` and stop them again. With no client they never touch the GPU."""
     v3, v2 = Mps3(scratch), Mps2(scratch)
     v3.stop()
+    # A user who reached these daemons could hold up the probe.
+    scratch.mkdir(mode=0o700)
     try:
         v3.start(uuids=[uuid])
         if v3.answers():
@@ -46,6 +48,7 @@ def probe_mps(scratch: Path, uuid: str) -> MpsFeatures:
         pass
     finally:
         v3.stop()
+    scratch.mkdir(mode=0o700)
     try:
         v2.start([uuid], multiuser=True)
         return MpsFeatures(multiuser=True)

@@ -61,6 +61,8 @@ def under_mps(scratch: Path, device: Device, multiuser: bool) -> Trial:
     """Start a daemon in `scratch`, fill a limit with one client, and leave nothing behind."""
     mps, began = Mps2(scratch), time.time()
     mps.stop()
+    # A user who reached this daemon could hold up the trial, and with it the GPU's fractions.
+    scratch.mkdir(mode=0o700)
     try:
         mps.start([device.uuid], multiuser)
         mps.limit_clients([CONTEXT_MIB])

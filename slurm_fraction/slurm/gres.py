@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from slurm_fraction.core import hostlist
 
-_ITEM = re.compile(r"(?:[^,(]|\([^)]*\))+")
+_ITEM = re.compile(r"(?:[^,(]|\([^()]*\))+")
 _COUNT = re.compile(r"([0-9]{1,20})(?:([kmgtp])(?:i?b)?)?", re.IGNORECASE)
 
 

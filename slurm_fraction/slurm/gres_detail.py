@@ -70,7 +70,7 @@ def listed(
     before, *jobs = text.split(f"   SubmitTime={mark}")
     for job in jobs:
         found = re.search(r"\n   Socks/Node=.*(?:\n   JOB_GRES=.*((?:\n     Nodes=.*)*))?", job)
-        lines = re.findall(r"Nodes=(\S+) .* GRES=(.*)", (found and found[1]) or "")
+        lines = re.findall(r"(?m)^ +Nodes=(\S+) .* GRES=(.*)", (found and found[1]) or "")
         ids = set(map(int, re.findall(r"(?m)^JobId=([0-9]{1,10}) ", before)))
         yield ids, [(node, detail) for nodes, detail in lines for node in expand(nodes)]
         before = job

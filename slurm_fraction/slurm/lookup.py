@@ -23,6 +23,10 @@ _HOLDING_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING",
 _OVERRIDING = ("COMPLETING", "CONFIGURING")
 _NO_JSON = re.compile(r"(?i)unrecognized option|invalid option|plugin|serializer|data_parser")
 
+#: The interpreter runs no other thread while it parses JSON, and an array's id brings all of its tasks.
+_LONGEST_JSON = 4 << 20
+#: PATH_MAX. No file has a longer name.
+_LONGEST_PATH = 4096
 #: What we need of a job: each key in Slurm's JSON, and squeue's name for it.
 _FIELDS = {
     "job_id": "JobID",
@@ -123,7 +127,7 @@ def _output_files(row: Mapping[str, str]) -> tuple[str, ...]:
     unsaid = row["standard_output"] in ("", f"{row['current_working_directory']}/slurm-{row['job_id']}.out")
     names = filter(None, (row["standard_output"], default * unsaid, row["standard_error"]))
     paths = (os.path.join(row["current_working_directory"], re.sub(r"%(\d{0,2})(.)", fill, n)) for n in names)
-    return tuple(path for path in dict.fromkeys(paths) if path != os.devnull)
+    return tuple(path for path in dict.fromkeys(paths) if path != os.devnull and len(path) < _LONGEST_PATH)
 
 
 def _job(row: Mapping[str, str]) -> SlurmJob:
@@ -195,13 +199,15 @@ class Lookup:
             raise FractionError(f"cannot read Slurm's description of job {job_id}") from error
 
     def _from_json(self, job_id: int) -> SlurmJob | None:
-        """None also if slurmctld gave no answer, which scontrol does not tell apart here."""
+        """None also if slurmctld gave no answer, which scontrol does not tell apart here, or a huge one."""
         try:
             text = self._client.run("scontrol", "--local", "--json", "show", "job", str(job_id))
         except CommandError as error:
             if isinstance(error, CommandTimeout) or not _NO_JSON.search(error.output):
                 raise
             self._has_json = False
+            return None
+        if len(text) > _LONGEST_JSON:
             return None
         # The id that an array or a heterogeneous job goes by brings all of its parts.
         for found in json.loads(text, strict=False).get("jobs", ()):

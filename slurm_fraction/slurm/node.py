@@ -19,7 +19,7 @@ from slurm_fraction.slurm.client import SlurmClient, parse_version
 #: Where slurmd keeps the files that it fetched, in configless mode.
 _FETCHED_CONF = Path("/run/slurm/conf/slurm.conf")
 
-_DEVICE = re.compile(r"Gres Name=(gpu|shard) Type=\S+ Count=(\d+) .*?File=(\S+)")
+_DEVICE = re.compile(r"Gres Name=(gpu|shard) Type=\S+ Count=(\d+) .{0,200}?File=(\S+)")
 
 
 @dataclass(frozen=True)

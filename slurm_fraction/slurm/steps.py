@@ -11,7 +11,8 @@ from slurm_fraction.core.processes import Process, read_proc
 from slurm_fraction.slurm.client import SlurmClient
 
 _SLUID = re.compile(r"s[0-9A-Z]{13}")
-_STEPD_TITLE = re.compile(r"slurmstepd: \[(\d+)\.")
+_STEPD_TITLE = re.compile(r"slurmstepd: \[([0-9]{1,10})\.")
+_FREEZER_JOB = re.compile(r"/slurm[^/]*/uid_[0-9]+/job_([0-9]{1,10})(?:/|$)")
 
 
 def _job_of_stepd(process: Process) -> int | None:
@@ -24,7 +25,7 @@ def _job_of_stepd(process: Process) -> int | None:
 
 def jobs_with_steps() -> set[int]:
     """Of every slurmd on this host."""
-    return {job for process in Process.all() if (job := _job_of_stepd(process)) is not None}
+    return {job for process in Process.named("slurmstepd") if (job := _job_of_stepd(process)) is not None}
 
 
 class Steps:
@@ -38,9 +39,8 @@ class Steps:
         self._scope_names = (f"{node}_slurmstepd.scope", "slurmstepd.scope")
         # Anchored, because a user can give any name to a cgroup under their own systemd service.
         self._v2 = re.compile(
-            rf"(?m)^0::((?:/[^/]+\.slice)*/(?:{re.escape(node)}_)?slurmstepd\.scope/[^/\n]+)"
+            rf"(?m)^0::((?:/[^/\n]+\.slice)*/(?:{re.escape(node)}_)?slurmstepd\.scope/[^/\n]+)"
         )
-        self._v1 = re.compile(r"(?m)^\d+:[^:]*freezer[^:]*:/slurm[^/]*/uid_\d+/job_(\d+)(?:/|$)")
 
     def has_step(self, job_id: int) -> bool:
         """Whether a job has a step on this very node. It costs slurmctld nothing."""
@@ -89,8 +89,10 @@ class Steps:
         membership = read_proc(process.pid, "cgroup")
         if (v2 := self._v2.search(membership)) and (job := self._job_of_cgroup(self._root / v2[1][1:])):
             return job
-        if v1 := self._v1.search(membership):
-            return int(v1[1])
+        for line in membership.split("\n"):
+            controllers, _, path = line.partition(":")[2].partition(":")
+            if "freezer" in controllers and (v1 := _FREEZER_JOB.match(path)):
+                return int(v1[1])
         # The outermost one, since a job could start a program of that name itself.
         stepds = [job for ancestor in process.lineage() if (job := _job_of_stepd(ancestor)) is not None]
         return stepds[-1] if stepds else None

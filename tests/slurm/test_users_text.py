@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.node import attempt, start_holder
+from support.node import Console, attempt, hold, start_holder
 
 from slurm_fraction.slurm import queue
 from slurm_fraction.slurm.lookup import Lookup, OnNode
@@ -127,3 +127,17 @@ def test_a_job_costs_slurmctld_no_table_of_nodes(c, gres):
     before = fetched()
     c.run("srun", "-N2", f"--gres={gres}", "true")
     assert fetched() == before
+
+
+def test_output_that_repeats_the_start_of_a_refusal_stalls_nothing(c):
+    neighbour = Console(c, "--gres=gpu_mem:10G", "-wn1")
+    repeat = "yes CUDNN_STATUS_ALLOC | head -n 20000 | tr -d '\\n'"
+    noisy = c.sbatch("--gres=gpu_mem:10G", "-wn1", script=repeat, user=c.bob)
+    refused = c.sbatch("--gres=gpu_mem:10G", "-wn1", script=f"{repeat}; echo _FAILED", user=c.bob)
+    assert [c.record(job).get("oom") for job in (noisy, refused)] == [None, "1"]
+    assert len(c.output(noisy)) == 360_000
+    # The watchdog runs, and new fractions start.
+    neighbour.start_holding("6G")
+    neighbour.run(hold("6G"))
+    assert neighbour.record()["end"] == "over_limit"
+    assert c.out("srun", "-wn1", "--gres=gpu_mem:10G", "bash", "-c", attempt("7G")) == "7G=0"

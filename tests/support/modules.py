@@ -26,3 +26,17 @@ IMPORTS = {module: imports(module) for module in FILES}
 
 def folder(module):
     return [*module.split("."), "__init__"][1]
+
+
+#: What systemd, Slurm and the agent start as root.
+ROOTS_ENTRY_POINTS = ("node.__main__", "node.hook", "node.fallback", "node.health_check", "nvidia.worker")
+
+
+def loaded_by(*entry_points):
+    """Also what is imported inside a function."""
+    found, waiting = set(), [f"slurm_fraction.{name}" for name in entry_points]
+    while waiting:
+        if (module := waiting.pop()) not in found:
+            found.add(module)
+            waiting += IMPORTS[module] & FILES.keys()
+    return found

@@ -7,14 +7,12 @@ import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
-from support.modules import FILES, IMPORTS, folder
+from support.modules import FILES, IMPORTS, ROOTS_ENTRY_POINTS, folder, loaded_by
 
-#: What systemd, Slurm and the agent start as root.
-ENTRY_POINTS = ("node.__main__", "node.hook", "node.fallback", "node.health_check", "nvidia.worker")
 #: Root may use all of `node/`, and these.
 MODULES = {
-    "core": """commands config config_file errors headroom hostlist logs processes record request resources
-        sizes stored text_file view waiting yaml_values""",
+    "core": """commands config config_file errors headroom hostlist logs proc_files processes record request
+        resources sizes stored text_file view waiting yaml_values""",
     "slurm": """accounting agent_note client gres gres_detail jobs lookup node node_entry nodes other_nodes
         requeued rows sinfo steps unfit_gpus""",
     "nvidia": "cgroups client cuda daemon mps2 mps3 mps_features nvml trial worker",
@@ -28,17 +26,7 @@ SLURM_PROGRAM = re.compile(
 )
 
 
-def loaded_by_root():
-    """Also what is imported inside a function."""
-    found, waiting = set(), [f"slurm_fraction.{name}" for name in ENTRY_POINTS]
-    while waiting:
-        if (module := waiting.pop()) not in found:
-            found.add(module)
-            waiting += IMPORTS[module] & FILES.keys()
-    return found
-
-
-ROOTS = loaded_by_root()
+ROOTS = loaded_by(*ROOTS_ENTRY_POINTS)
 
 
 def test_root_loads_only_these_modules():

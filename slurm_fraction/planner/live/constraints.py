@@ -19,15 +19,21 @@ def has_features(features: frozenset[str], constraint: str) -> bool:
 
 def _evaluate(features: frozenset[str], tokens: Iterator[str]) -> bool:
     result, operator = True, "&"
+    #: The result and the operator before each bracket that is open.
+    outer: list[tuple[bool, str]] = []
     for token in tokens:
-        if token in (")", "]"):
-            break
         if token in ("&", ",", "|"):
             operator = token
+        elif token in ("(", "["):
+            outer.append((result, operator))
+            result, operator = True, "&"
         elif not token.startswith("*"):
-            value = (
-                _evaluate(features, tokens) if token in ("(", "[") else token.partition("*")[0] in features
-            )
+            if token not in (")", "]"):
+                value = token.partition("*")[0] in features
+            elif outer:
+                value, (result, operator) = result, outer.pop()
+            else:
+                break
             result = (result or value) if operator == "|" else (result and value)
     return result
 

@@ -114,6 +114,8 @@ class _Pass:
 
     def _obstacle(self, job: Pending, shape: Shape) -> str | None:
         entry = job.entry
+        if entry.unreadable:
+            return f"its request cannot be read: {entry.unreadable}"
         # Slurm holds a job that cannot run on the node it was sent to, until the job is next updated.
         if entry.priority == 0 and not (job.target and entry.reason == "BadConstraints"):
             return "it is on hold"

@@ -48,6 +48,7 @@ class Planner:
         )
         self._slurm = SlurmClient(config.paths.slurm_bin_dir)
         self._setbacks = Setbacks()
+        self._known = snapshot.Known()
         self._settings: tuple[float, dict[str, str]] | None = None
 
     def preview(self) -> list[Decision]:
@@ -101,7 +102,9 @@ class Planner:
         if self._switches.order and settings.get("prioritytype") != "priority/multifactor":
             raise FractionError("Order needs PriorityType=priority/multifactor in slurm.conf")
         counts_ram = "memory" in settings.get("selecttypeparameters", "").lower()
-        return snapshot.read(self._slurm, counts_ram=counts_ram, site_factors=self._switches.order)
+        return snapshot.read(
+            self._slurm, self._known, counts_ram=counts_ram, site_factors=self._switches.order
+        )
 
     def _pass(self) -> None:
         decisions = [decision for decision in self.preview() if decision.updates]

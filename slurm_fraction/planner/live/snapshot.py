@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.planner.model import NO_LIMIT
 from slurm_fraction.slurm import nodes, partitions, queue
@@ -69,6 +71,8 @@ class QueueEntry:
     begin: int = 0
     end: int = 0
     limit: int = NO_LIMIT
+    #: Why its request cannot be read. Such a job is in no partition, so it is planned nowhere.
+    unreadable: str = ""
 
     @property
     def takes_node_list(self) -> bool:
@@ -86,15 +90,55 @@ class Snapshot:
     closed_partitions: frozenset[str] = frozenset()
 
 
-def read(slurm: SlurmClient, *, counts_ram: bool, site_factors: bool) -> Snapshot:
+@dataclass
+class Known:
+    """What a pass leaves to the next, since a user can make it costly to find out."""
+
+    #: For each node list as its owner wrote it, the same with no node twice.
+    node_lists: dict[str, str] = field(default_factory=dict)
+    #: By `_run`. A job whose name imitates another's id needs a look-up of its own.
+    allocations: dict[object, Allocation] = field(default_factory=dict)
+
+    def node_list(self, text: str) -> str:
+        if text not in self.node_lists:
+            names = hostlist.expand(text)
+            distinct = dict.fromkeys(names)
+            self.node_lists[text] = text if len(distinct) == len(names) else hostlist.fold(distinct)
+        return self.node_lists[text]
+
+    def keep_for(self, jobs: Sequence[queue.QueuedJob]) -> None:
+        texts = {text for job in jobs for text in (job.required_nodes, job.excluded_nodes)}
+        self.node_lists = {text: self.node_lists[text] for text in texts & self.node_lists.keys()}
+        runs = set(map(_run, jobs))
+        self.allocations = {run: self.allocations[run] for run in runs & self.allocations.keys()}
+
+
+def _run(job: queue.QueuedJob) -> object:
+    """Changes whenever the job's GPUs can have."""
+    return job.id, job.state, job.start_time, job.restarts, job.node_list, job.tres
+
+
+def _allocations(slurm: SlurmClient, jobs: Sequence[queue.QueuedJob], known: Known) -> dict[int, Allocation]:
+    runs = {job.id: _run(job) for job in jobs}
+    new = {job_id for job_id, run in runs.items() if run not in known.allocations}
+    for job_id, found in queue.allocations(slurm, new).items():
+        # A job that has ended or been requeued since the queue was read holds nothing.
+        if found.shards or found.whole_gpus:
+            known.allocations[runs[job_id]] = found
+    return {job_id: known.allocations[run] for job_id, run in runs.items() if run in known.allocations}
+
+
+def read(slurm: SlurmClient, known: Known, *, counts_ram: bool, site_factors: bool) -> Snapshot:
     """The queue is read before the nodes, so a job that starts meanwhile is counted twice, never missed."""
     queued = queue.jobs(slurm, exclusions=True)
     active = [job for job in queued if job.state in ("PENDING", "RUNNING", "CONFIGURING", "SUSPENDED")]
     factors = queue.site_factors(slurm) if site_factors else {}
-    jobs = tuple(_entry(job, factors, counts_ram) for job in active)
+    known.keep_for(active)
+    jobs = tuple(entry(job, factors, counts_ram, known) for job in active)
     if not any(job.pending and job.gres for job in jobs):
         return Snapshot(time.time(), (), jobs)
-    allocations = queue.allocations(slurm, {job.id for job in jobs if job.gres and not job.pending})
+    holders = [job for job, made in zip(active, jobs) if made.gres and not made.pending]
+    allocations = _allocations(slurm, holders, known)
     shared = tuple(map(_node, nodes.with_shards(slurm, "-a") or ()))
     reservations = partitions.reservations(slurm)
     return Snapshot(time.time(), shared, jobs, allocations, reservations, partitions.closed(slurm))
@@ -105,6 +149,18 @@ def _limit(text: str) -> int:
         return min(NO_LIMIT, parse_duration(text)) or NO_LIMIT
     except ValueError:
         return NO_LIMIT
+
+
+def entry(
+    job: queue.QueuedJob, factors: dict[int, tuple[int, int]], counts_ram: bool, known: Known
+) -> QueueEntry:
+    """One job that cannot be read must not end the pass for all."""
+    try:
+        required, excluded = known.node_list(job.required_nodes), known.node_list(job.excluded_nodes)
+        return _entry(replace(job, required_nodes=required, excluded_nodes=excluded), factors, counts_ram)
+    except FractionError as error:
+        nowhere = replace(job, required_nodes="", excluded_nodes="", partitions=())
+        return replace(_entry(nowhere, factors, counts_ram=False), unreadable=str(error))
 
 
 def _entry(job: queue.QueuedJob, factors: dict[int, tuple[int, int]], counts_ram: bool) -> QueueEntry:

@@ -1,0 +1,64 @@
+"""Reading the files of `/proc/PID`, on some of which a process can make its reader wait for ever.
+
+`cmdline` and `environ` need the process's memory, and `stat` waits while it is in `exec`. A file system of
+the user's own, such as one on FUSE, can hold up either.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+
+#: The kernel answers these from its own tables.
+_NEVER_WAIT = ("status", "comm", "cgroup")
+_MOST_BYTES = 1 << 20
+#: The wait is counted in turns, so that a time in which we were stopped ourselves counts as one.
+_TURN, _TURNS = 0.05, 40
+
+#: The reads that have outlasted their wait and still go on, by pid and file, with the process's user.
+_stuck: dict[tuple[int, str], int] = {}
+
+
+def _read(pid: int, name: str) -> str:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read(_MOST_BYTES).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def real_uid(pid: int) -> int | None:
+    uids = _read(pid, "status").partition("\nUid:")[2].split(None, 1)
+    return int(uids[0]) if uids else None
+
+
+def read_proc(pid: int, name: str) -> str:
+    """Return the start of a file of `/proc/PID`, or nothing if the process is gone or holds the read up."""
+    if name in _NEVER_WAIT:
+        return _read(pid, name)
+    uid = real_uid(pid)
+    if uid == os.getuid():
+        return _read(pid, name)
+    if uid is None or (pid, name) in _stuck:
+        return ""
+    return _read_on_a_thread(pid, name, uid)
+
+
+def _read_on_a_thread(pid: int, name: str, uid: int) -> str:
+    texts = []
+
+    def read() -> None:
+        texts.append(_read(pid, name))
+        _stuck.pop((pid, name), None)
+
+    reader = threading.Thread(target=read, name=f"read /proc/{pid}/{name}", daemon=True)
+    reader.start()
+    # A user gets the whole wait once, and not for each of their processes.
+    for _ in range(1 if uid in _stuck.copy().values() else _TURNS):
+        reader.join(_TURN)
+    if not texts:
+        _stuck[pid, name] = uid
+    # The read may have ended just before the mark was made.
+    if texts:
+        _stuck.pop((pid, name), None)
+    return "".join(texts)
