@@ -16,8 +16,9 @@ License:        MIT AND BSD-2-Clause AND BSD-3-Clause AND Apache-2.0
 BuildArch:      noarch
 # The included libraries are private, so they must not count as provided.
 AutoReqProv:    no
-Requires:       python3 >= 3.9
-Requires:       bash, findutils, grep, util-linux
+# On RHEL 8 python3 is 3.6, and the later ones are packages of their own.
+Requires:       (python3 >= 3.9 or python3.12 or python3.11 or python39)
+Requires:       bash, coreutils, findutils, grep, sed, util-linux
 Recommends:     lua-posix
 
 %description
@@ -35,6 +36,10 @@ if [ -x %{home}/maintain ]; then %{home}/maintain clean; fi
 %{home}/maintain compile
 %{home}/maintain installed
 
+# The Python that was chosen may go while another stays.
+%triggerpostun -- python3.12, python3.11, python39
+if [ "$1" != 0 ] && [ "$2" = 0 ]; then %{home}/maintain compile; fi
+
 %preun
 if [ "$1" = 0 ]; then
     %{home}/maintain removing || exit 1
@@ -46,7 +51,14 @@ if [ "$1" = 0 ] && [ -d /run/systemd/system ]; then systemctl daemon-reload || t
 
 %files
 /usr/bin/slurm-fraction
-%{home}
+%dir %{home}
+%dir %{home}/bin
+# `maintain compile` points it at a Python that is new enough.
+%ghost %{home}/bin/python
+%{home}/lib
+%{home}/maintain
+%{home}/pyvenv.cfg
+%{home}/site-packages
 /usr/lib/systemd/system/*.service
 /usr/share/slurm-fraction
 /usr/share/bash-completion/completions/slurm-fraction

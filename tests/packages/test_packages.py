@@ -12,7 +12,7 @@ from slurm_fraction import __version__
 from slurm_fraction.cli import main
 
 CACHE = Path(os.environ.get("SLURM_FRACTION_CACHE", "/var/cache/slurm-fraction-matrix"))
-MIRROR = os.environ.get("DEBIAN_MIRROR", "http://deb.debian.org/debian")
+CHECKOUT = Path(__file__).parents[2]
 HOME = "/usr/lib/slurm-fraction"
 COMMANDS = [name for name in main.list_commands(None) if name != "sandbox"]
 AS_NOBODY = "setpriv --reuid=nobody --regid=nogroup --clear-groups"
@@ -20,7 +20,11 @@ CONFIGURE = "slurm-fraction configure --slurm-version 25.05.0 --force"
 LISTING = "find /etc /opt /usr -xdev -path /etc/slurm -prune -o -print | sort"
 #: Debian's rpm knows nothing of Debian's packages, so it cannot see that Python is there.
 MANAGERS = {
-    "deb": ("apt-get install -y /mnt/{}/*.deb", "apt-get purge -y slurm-fraction", "dpkg --verify"),
+    "deb": (
+        "apt-get install -y --no-install-recommends /mnt/{}/*.deb",
+        "apt-get purge -y slurm-fraction",
+        "dpkg --verify",
+    ),
     "rpm": ("rpm -U --nodeps /mnt/{}/*.rpm", "rpm -e slurm-fraction", "rpm -V --nodeps"),
 }
 SITE = {
@@ -40,7 +44,8 @@ def debian(built):
         subprocess.run(["rm", "-rf", "--one-file-system", root], check=True)
         CACHE.mkdir(parents=True, exist_ok=True)
         include = "--include=python3,python3-venv,man-db,rpm"
-        subprocess.run(["debootstrap", "--variant=minbase", include, "bookworm", root, MIRROR], check=True)
+        mirror = subprocess.check_output([CHECKOUT / "scripts/debian-mirror"], text=True).strip()
+        subprocess.run(["debootstrap", "--variant=minbase", include, "bookworm", root, mirror], check=True)
         done.touch()
     return root
 
@@ -104,6 +109,9 @@ def test_install_use_upgrade_and_remove(sh, kind):
     assert "still need this package" in sh(remove, fails=True)
     sh(f"{CONFIGURE} --remove")
     assert sh("cat /etc/slurm/slurm.conf") == SITE["slurm.conf"]
+    # slurmd runs our hooks until its restart.
+    assert "still need this package" in sh(remove, fails=True)
+    sh(f"{CONFIGURE} --remove")
     sh(remove)
     left = set(sh(LISTING).splitlines()) - set(before.splitlines())
     # rpm leaves the directories that belong to the shells.
@@ -116,7 +124,7 @@ def test_the_manuals_move_from_pip(sh):
     assert "/opt/slurm-fraction" in sh("cat /etc/slurm/fraction/hooks.env")
 
     assert "hides this package's command" in sh(MANAGERS["deb"][0].format(1))
-    page = (Path(__file__).parents[2] / "docs/packages.md").read_text()
+    page = (CHECKOUT / "docs/packages.md").read_text()
     for line in re.search(r"(?s)## From pip.*?```sh\n(.*?)```", page)[1].splitlines():
         if not line.startswith(("systemctl", "#")):
             sh(line.replace("slurm-fraction configure", CONFIGURE))
@@ -126,11 +134,54 @@ def test_the_manuals_move_from_pip(sh):
     assert "Nothing to change" in sh(CONFIGURE)
 
 
-def test_the_rpm_asks_for_python_and_offers_none_of_its_libraries(built):
+def test_removal_is_refused_wherever_slurm_keeps_its_files(sh):
+    def is_refused():
+        return "still need this package" in sh("dpkg -r slurm-fraction", fails=True)
+
+    sh(MANAGERS["deb"][0].format(1))
+    sh(f"cp -a /etc/slurm /srv/slurm; {CONFIGURE} --apply")
+    # A configless node has fraction/, and none of Slurm's own files.
+    sh("rm /etc/slurm/*.conf")
+    assert is_refused()
+    sh("rm -r /etc/slurm/fraction")
+
+    sh(f"{CONFIGURE} --apply --slurm-conf /srv/slurm/slurm.conf; mkdir -p /etc/systemd/system")
+    sh("ln -s /srv/slurm/fraction/slurm-fraction-agent.service /etc/systemd/system/")
+    assert is_refused()
+    sh("rm -r /srv/slurm/fraction; dpkg -r slurm-fraction")
+
+
+def provide(sh, name, version, *others):
+    """Tell rpm of a package that holds no file."""
+    spec = f"Name: {name}\nVersion: {version}\nRelease: 1\nSummary: s\nLicense: MIT\nBuildArch: noarch\n"
+    spec += "".join(f"Provides: {other}\n" for other in others) + "%description\n%files\n"
+    sh(f"echo '{spec}' >/tmp/spec; rpmbuild --quiet -bb /tmp/spec")
+    sh(f"rpm -i ~/rpmbuild/RPMS/noarch/{name}-{version}-1.noarch.rpm")
+
+
+def test_the_rpm_takes_a_later_python_where_python3_is_too_old(sh):
+    provide(sh, "base", "1", "/bin/sh", "bash", "coreutils", "findutils", "grep", "sed", "util-linux")
+    provide(sh, "python3", "3.6.8")
+    # As Python 3.6 answers whether it is 3.9 or later.
+    sh("rm /usr/bin/python3; ln -s false /usr/bin/python3")
+    assert "python3 >= 3.9 or" in sh("rpm -U /mnt/1/*.rpm", fails=True)
+
+    provide(sh, "python3.11", "3.11.9")
+    provide(sh, "python3.12", "3.12.1")
+    sh("cp /usr/bin/python3.11 /usr/bin/python3.12")
+    for release in (1, 2):
+        sh(f"rpm -U /mnt/{release}/*.rpm")
+        assert sh(f"realpath {HOME}/bin/python") == "/usr/bin/python3.12\n"
+    sh("rm /usr/bin/python3.12; rpm -e python3.12")
+    assert __version__ in sh(f"{AS_NOBODY} slurm-fraction --version")
+    assert sh("rpm -V slurm-fraction") == ""
+    sh(f"rpm -e slurm-fraction; test ! -e {HOME}")
+
+
+def test_the_rpm_offers_none_of_its_libraries(built):
     def query(option):
         return subprocess.check_output(
             ["rpm", "-qp", option, *built(1).glob("*.rpm")], text=True
         ).splitlines()
 
-    assert "python3 >= 3.9" in query("--requires")
     assert query("--provides") == [f"slurm-fraction = {__version__}-1"]

@@ -19,6 +19,13 @@
   when: slurm_fraction_package.endswith('.deb') and not ansible_check_mode
   register: slurm_fraction_deb
 
+# The module above leaves out what a deb recommends. A host that reaches no mirror can do without it.
+- name: Install lua-posix, which srun needs for options per GPU
+  ansible.builtin.apt:
+    name: lua-posix
+  when: slurm_fraction_deb is changed
+  ignore_errors: true
+
 - name: Install the rpm, which is not signed
   ansible.builtin.dnf:
     name: "{{ slurm_fraction_cache }}/slurm-fraction.rpm"
