@@ -39,21 +39,8 @@ def start(step: Step, name: str, mode: str) -> Iterator[Cluster]:
         sandbox = lifecycle.up(directory, options, edit=_leave_settings_alone, owner=os.getpid())
         stack.callback(lifecycle.down, sandbox)
         cluster = Cluster(step, sandbox, mode, gpus.devices[0].uuid)
-        stack.callback(_report_last_state, cluster, name)
+        stack.callback(cluster.report_last_state, name)
         yield cluster
-
-
-def _report_last_state(cluster: Cluster, name: str) -> None:
-    cluster.wait_for_records()
-    questions = (
-        ("sacct", "--allusers", "--duplicates", "-XP", "--starttime=now-1hours", f"--format={_SACCT_FIELDS}"),
-        ("scontrol", "--details", "show", "job"),
-        ("scontrol", "--details", "show", "node"),
-    )
-    replies = [cluster.ask(*argv, timeout=2) for argv in questions]
-    rows = replies[0]["stdout"].splitlines()[1:]
-    detail = f"sacct lists {len(rows)} jobs" if replies[0]["exit"] == 0 else "sacct did not answer"
-    report(f"{name}.sacct", "note", detail, replies=replies)
 
 
 class Cluster:
@@ -92,14 +79,20 @@ class Cluster:
         self._submitted.append(number)
         return Job(self, number)
 
-    def wait_for_records(self) -> None:
-        """slurmdbd learns of a job some seconds after slurmctld."""
+    def report_last_state(self, name: str) -> None:
+        def sacct() -> dict[str, Any]:
+            # By number, since a search by time can miss a job that has only just ended.
+            jobs = [f"--jobs={','.join(self._submitted)}"] if self._submitted else []
+            return self.ask("sacct", "-aDXP", *jobs, f"--format={_SACCT_FIELDS}", timeout=2)
 
-        def arrived() -> bool:
-            shown = self.ask("sacct", "-anXP", f"--jobs={','.join(self._submitted)}", "--format=AdminComment")
-            return bool(shown["stdout"].count(";end=") >= len(self._submitted))
-
-        wait_until(arrived, self.step.within(_LAST_RECORDS_SECONDS).left())
+        # slurmdbd learns of a job some seconds after slurmctld.
+        seconds = self.step.within(_LAST_RECORDS_SECONDS).left()
+        wait_until(lambda: sacct()["stdout"].count(";end=") >= len(self._submitted), seconds)
+        reply = sacct()
+        rows = reply["stdout"].splitlines()[1:]
+        detail = f"sacct lists {len(rows)} jobs" if reply["exit"] == 0 else "sacct did not answer"
+        shown = [self.ask("scontrol", "--details", "show", what, timeout=2) for what in ("job", "node")]
+        report(f"{name}.sacct", "note", detail, replies=[reply, *shown])
 
 
 class Job(launch.Launch):
