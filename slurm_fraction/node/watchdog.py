@@ -107,7 +107,12 @@ class Watchdog:
         active = [holding for holding in holdings if holding.job.active]
         in_doubt = any(uuid in h.job.uuids and verdict.may_be_context(h, uuid) for h in active)
         free_mib = max(0, device.usable_mib - sample.used_mib)
-        return verdict.excess_memory(active, uuid, free_mib, device.mps_clients() if in_doubt else ())
+        clients: set[int] = set()
+        if in_doubt:
+            clients = device.mps_clients()
+            # A process that has left the GPU since the sample may have been a client then.
+            clients |= {process.pid for h in active for process in h.processes} - device.processes().keys()
+        return verdict.excess_memory(active, uuid, free_mib, clients)
 
     def is_crowded(self, uuid: str) -> bool:
         """Whether the last sample had so many processes that a shared MPS server may be nearly full."""

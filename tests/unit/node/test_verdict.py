@@ -15,9 +15,10 @@ from slurm_fraction.node import gpus
 from slurm_fraction.node.accounting.part import End, Run
 from slurm_fraction.node.entry import Layout, LedgerEntry, Phase, Share
 from slurm_fraction.node.ledger import Ledger
-from slurm_fraction.node.sampler import Sampler
+from slurm_fraction.node.sampler import Sample, Sampler
 from slurm_fraction.node.sharing.v3 import V3Backend
 from slurm_fraction.node.verdict import Holding, Violation, excess_clients, excess_memory, is_second
+from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.nvidia.daemon import Daemon
 
 
@@ -159,3 +160,14 @@ def test_asking_after_a_silent_daemon_holds_up_no_epilog(tmp_path, monkeypatch):
         backend.maintain()
 
     while_stuck_in(maintain, lambda: backend.remove(plain))
+
+
+@pytest.mark.parametrize("still_on_gpu", [False, True])
+def test_a_full_client_that_exits_just_after_a_sample_is_not_over_its_limit(still_on_gpu):
+    full = holding(1, 10, 1)
+    full.mib = 10 * 1024 + 96
+    listed = {full.processes[0].pid: full.mib} if still_on_gpu else {}
+    device = SimpleNamespace(usable_mib=80 * 1024, mps_clients=set, processes=lambda: listed)
+    watchdog = Watchdog(SimpleNamespace(gpus=SimpleNamespace(device=lambda uuid: device)), print)
+    found = watchdog._memory_violations("GPU-a", Sample({1: full}, full.mib, [], [], []))
+    assert [violation.end for violation in found] == ([End.OVER_LIMIT] if still_on_gpu else [])
