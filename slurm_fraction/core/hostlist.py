@@ -13,16 +13,15 @@ from slurm_fraction.core.errors import FractionError
 
 MAX_NAMES = 1 << 17
 #: Of a list, and of all its names together. Slurm has no limit for a job's lists.
-_MOST_CHARACTERS = 1 << 23
+_LONGEST_LIST, _MOST_CHARACTERS = 1 << 20, 1 << 23
 
 _ITEM = re.compile(r"(?:[^,\[\]\s]|\[[^\[\]]*\])+")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
 
 
 def expand(text: str) -> list[str]:
-    too_long = FractionError(f"{text[:80]!r} stands for more than {_MOST_CHARACTERS} characters")
-    if len(text) > _MOST_CHARACTERS:
-        raise too_long
+    if len(text) > _LONGEST_LIST:
+        raise FractionError(f"{text[:80]!r} is longer than {_LONGEST_LIST} characters")
     if _ITEM.sub("", text).strip(", \t\n"):
         raise FractionError(f"the brackets in {text[:80]!r} do not match")
     names: list[str] = []
@@ -37,7 +36,7 @@ def expand(text: str) -> list[str]:
                 raise FractionError(f"{text[:80]!r} stands for more than {MAX_NAMES} names")
         characters += count * width
         if characters > _MOST_CHARACTERS:
-            raise too_long
+            raise FractionError(f"{text[:80]!r} stands for more than {_MOST_CHARACTERS} characters")
         names += map("".join, itertools.product(*choices))
     return names
 

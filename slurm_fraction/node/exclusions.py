@@ -54,7 +54,7 @@ class Exclusions:
             log.info("job %d: it waits for another node", refused.id)
 
     def older_than(self, seconds: float) -> list[int]:
-        files = self._directory.glob("*")
+        files = (file for file in self._directory.glob("*") if file.name.isdecimal())
         return [int(file.name) for file in files if time.time() - file.stat().st_mtime >= seconds]
 
     def lift(self, job_id: int) -> None:

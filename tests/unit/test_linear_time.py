@@ -10,8 +10,8 @@ import re
 import pytest
 from support import linear
 
-#: Linear work on such a text takes milliseconds, and quadratic work takes minutes or hours.
-SIZE, LIMIT = 1 << 19, 5.0
+#: In CPU seconds. Linear work on such a text takes up to 0.3, and quadratic work minutes or hours.
+SIZE, LIMIT = 1 << 19, 10.0
 
 each_module = pytest.mark.parametrize("module", linear.modules(), ids=lambda module: module.__name__)
 

@@ -94,23 +94,33 @@ class Snapshot:
 class Known:
     """What a pass leaves to the next, since a user can make it costly to find out."""
 
-    #: For each node list as its owner wrote it, the same with no node twice.
-    node_lists: dict[str, str] = field(default_factory=dict)
+    #: For each node list as its owner wrote it, the same with no node twice, and any fault in it.
+    node_lists: dict[str, tuple[str, str]] = field(default_factory=dict)
     #: By `_run`. A job whose name imitates another's id needs a look-up of its own.
     allocations: dict[object, Allocation] = field(default_factory=dict)
 
     def node_list(self, text: str) -> str:
         if text not in self.node_lists:
-            names = hostlist.expand(text)
-            distinct = dict.fromkeys(names)
-            self.node_lists[text] = text if len(distinct) == len(names) else hostlist.fold(distinct)
-        return self.node_lists[text]
+            try:
+                self.node_lists[text] = _without_repeats(text), ""
+            except FractionError as error:
+                self.node_lists[text] = "", str(error)
+        plain, fault = self.node_lists[text]
+        if fault:
+            raise FractionError(fault)
+        return plain
 
     def keep_for(self, jobs: Sequence[queue.QueuedJob]) -> None:
         texts = {text for job in jobs for text in (job.required_nodes, job.excluded_nodes)}
         self.node_lists = {text: self.node_lists[text] for text in texts & self.node_lists.keys()}
         runs = set(map(_run, jobs))
         self.allocations = {run: self.allocations[run] for run in runs & self.allocations.keys()}
+
+
+def _without_repeats(node_list: str) -> str:
+    names = hostlist.expand(node_list)
+    distinct = dict.fromkeys(names)
+    return node_list if len(distinct) == len(names) else hostlist.fold(distinct)
 
 
 def _run(job: queue.QueuedJob) -> object:

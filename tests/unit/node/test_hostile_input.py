@@ -151,6 +151,11 @@ def test_a_host_list_stands_for_a_limited_text(text):
         hostlist.expand(text)
 
 
+def test_a_huge_host_list_is_not_searched():
+    with pytest.raises(FractionError, match="longer than"):
+        hostlist.expand("x" * (2 << 20))
+
+
 def queued(**fields):
     asked = (("node", Gres.parse("gpu:1")),)
     job = queue.QueuedJob(7, "7", "PENDING", "", 0, "", "", ("gpu",), "", "", "", asked, "mem=1G", "", 0, 0)
@@ -169,6 +174,7 @@ def test_a_job_that_the_planner_cannot_read_only_waits(fields):
 def test_the_planner_pays_once_for_a_long_node_list_and_for_a_look_up(monkeypatch):
     lookups, expansions, expand = [], [], hostlist.expand
     jobs = [queued(excluded_nodes=",".join(["n[1-100]"] * 1000)), queued(id=8, state="RUNNING")]
+    jobs.append(queued(id=9, excluded_nodes="n[1-999999]"))
 
     def allocations(_, wanted):
         lookups.extend(wanted)
@@ -186,7 +192,7 @@ def test_the_planner_pays_once_for_a_long_node_list_and_for_a_look_up(monkeypatc
         jobs[1] = replace(jobs[1], restarts=restarts)
         seen = snapshot.read(None, known, counts_ram=False, site_factors=False)
         assert (seen.jobs[0].excluded_nodes, list(seen.allocations)) == ("n[1-100]", [8])
-    assert (lookups, len(list(filter(None, expansions)))) == ([8, 8], 1)
+    assert (lookups, len(list(filter(None, expansions)))) == ([8, 8], 2)
 
 
 def test_a_task_waits_for_its_turn_in_a_full_queue(public_tmp):

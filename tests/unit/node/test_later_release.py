@@ -18,6 +18,7 @@ from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.accounting.spool import Spool
 from slurm_fraction.node.accounting.tally import Tally
 from slurm_fraction.node.entry import Layout, LedgerEntry, Share, Usage
+from slurm_fraction.node.exclusions import Exclusions
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.series import Point, Series
 from slurm_fraction.node.sharing.supervisor import Supervisor
@@ -75,6 +76,13 @@ def test_a_file_that_an_earlier_release_set_aside_is_read(tmp_path):
     (path,) = tmp_path.glob("spool/*")
     path.rename(path.with_suffix(".unreadable"))
     assert Spool(tmp_path).parts() == [part()]
+
+
+def test_an_unknown_file_among_the_exclusions_is_passed_over(tmp_path):
+    (tmp_path / "exclusions").mkdir()
+    for name in ("7", "7.json"):
+        (tmp_path / "exclusions" / name).touch()
+    assert Exclusions(None, tmp_path, "n1").older_than(-60) == [7]
 
 
 def stored_entry():
