@@ -243,7 +243,7 @@ class LedgerEntry:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> LedgerEntry:
-        # Release 0.1.0 stored two flags in place of the phase.
+        # The first release stored two flags in place of the phase.
         flagged = "refused" if stored.get("refused") else "ending" if stored.get("ending") else "admitted"
         phase = stored.get("phase", flagged)
         rebuilt = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import pwd
 import re
@@ -17,6 +18,8 @@ from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.slurm.conf import read_text
+
+_LUA_POSIX = ("/usr/share/lua/*/posix*", "/usr/local/share/lua/*/posix*")
 
 
 def in_place(site: Subject) -> Iterator[Finding]:
@@ -151,4 +154,11 @@ def containers(site: Subject) -> Iterator[Finding]:
         yield Finding("pyxis-mounts", str(path), problem, shlex.quote(str(site.named_install / pyxis.LINKER)))
 
 
-CHECKS = (in_place, files, containers, writable)
+def lua_posix(site: Subject) -> Iterator[Finding]:
+    """Only this host can be seen, and which Lua its Slurm has is unknown, so any version will do."""
+    if site.named_install and not any(glob.glob(pattern) for pattern in _LUA_POSIX):
+        problem = "without it, an srun in a fraction is refused if it has options per GPU"
+        yield Finding("lua-posix", "this host", problem, "install lua-posix wherever srun runs", "warning")
+
+
+CHECKS = (in_place, files, containers, lua_posix, writable)

@@ -16,6 +16,11 @@ def test_sound_site_passes(shape, make_site):
     assert make_site(shape).apply().findings() == []
 
 
+def test_a_host_without_lua_posix_is_warned_of(make_site, monkeypatch, tmp_path):
+    monkeypatch.setattr("slurm_fraction.site.checks.hooks._LUA_POSIX", [f"{tmp_path}/*/posix*"])
+    assert [(f["code"], f["severity"]) for f in make_site().apply().findings()] == [("lua-posix", "warning")]
+
+
 def test_output_can_be_checked_before_it_is_applied(make_site, tmp_path):
     site = make_site()
     site.configure("--output", tmp_path / "review")
