@@ -149,7 +149,7 @@ def installation(
 
     changes = [Change.to(install / name, text, 0o644) for name, text in files.items()]
     changes += (Change.to(install / name, text, 0o755) for name, text in scripts.items())
-    changes += [*lua_scripts, *_conf_changes(conf, editor.texts())]
+    changes += [*lua_scripts, *map(_unless_only_moved, _conf_changes(conf, editor.texts()))]
     changes += (Change.to(install / name, None, 0o644) for name in present if name not in record.files)
     changes.append(Change.to(install / manifest.NAME, record.text(), 0o644))
     return Plan(changes, config, notes), record
@@ -185,6 +185,20 @@ def _conf_changes(conf: SlurmConf, texts: Mapping[Path, str]) -> list[Change]:
         Change.to(file.statements[0].path if file.statements else real, texts[real])
         for real, file in reversed(conf.files.items())
     ]
+
+
+def _lines_by_key(text: str) -> list[list[str]]:
+    """Lines with different keys may change places in slurm.conf, unless an Include lies between them."""
+    parts = re.split(r"(?im)^([ \t]*include\b.*)", text)
+    return [
+        sorted(part.split("\n"), key=lambda line: line.partition("=")[0].strip().lower()) for part in parts
+    ]
+
+
+def _unless_only_moved(change: Change) -> Change:
+    """We write our settings last, but a line that an admin has added below them needs no change."""
+    is_moved = change.old and change.new and _lines_by_key(change.old) == _lines_by_key(change.new)
+    return replace(change, new=change.old) if is_moved and change.path.name != "gres.conf" else change
 
 
 def _shipped(name: str) -> Path:

@@ -36,7 +36,9 @@ class Step:
 
 
 def _pairs(statements: Sequence[Statement], but: Collection[str] = ()) -> list[tuple[str, str]]:
-    return [(p.key.lower(), p.value) for s in statements for p in s.pairs if p.key.lower() not in but]
+    """The order of lines counts only among those of one kind."""
+    ordered = sorted(statements, key=lambda statement: statement.kind)
+    return [(p.key.lower(), p.value) for s in ordered for p in s.pairs if p.key.lower() not in but]
 
 
 def _shared(conf: SlurmConf) -> list[str]:

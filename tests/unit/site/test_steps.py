@@ -96,3 +96,14 @@ def test_a_generated_include_is_named_with_a_way_that_lasts(name, head, make_sit
 def test_slow_preemption(version, warns, make_site):
     found = make_site(more="PreemptType=preempt/qos\n", version=version).apply().findings()
     assert ("slow-preemption" in [finding["code"] for finding in found]) is warns
+
+
+def test_a_line_below_ours_needs_neither_configure_nor_a_restart(make_site):
+    site = make_site().apply()
+    site.append("# for the course\nMaxArraySize=5000\n")
+    assert site.findings() == []
+    assert site.configure()["changes"] == []
+    site.append("profiles: {small: 'gpu_mem:4G'}\n", "fraction.yaml")
+    site.append("Include more.conf\n")
+    site.append("MaxJobCount=20000\n", "more.conf")
+    assert list(steps(site)) == ["copy", "check"]
