@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.node.disk import Disk, DiskStalled
 from slurm_fraction.slurm import node_entry, other_nodes, requeued, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.lookup import SlurmJob
@@ -27,6 +28,7 @@ class Exclusions:
         self._slurm = slurm
         self._directory = state_dir / "exclusions"
         self._node = node
+        self._disk = Disk(self._directory)
 
     def divert(self, refused: SlurmJob, reason: str) -> None:
         """Tell a requeued job's owner why, and send the job elsewhere if it can run there."""
@@ -45,13 +47,16 @@ class Exclusions:
         here = node_entry.read(self._slurm, self._node)
         others = other_nodes.candidates(self._slurm, here, job, len(refused.shards))
         if other_nodes.can_do_without(here, job, refused, others):
-            # A full disk may be the very fault.
-            with contextlib.suppress(OSError):
-                self._directory.mkdir(mode=0o700, exist_ok=True)
-                (self._directory / str(refused.id)).touch()
+            # A full or stalled disk may be the very fault.
+            with contextlib.suppress(OSError, DiskStalled):
+                self._disk.finish(lambda: self._remember(refused.id))
             soon = [_START_AGAIN] if self._slurm.version() >= _MAY_START_SOON else []
             requeued.exclude(self._slurm, job, [*job.excluded_nodes, self._node], *soon)
             log.info("job %d: it waits for another node", refused.id)
+
+    def _remember(self, job_id: int) -> None:
+        self._directory.mkdir(mode=0o700, exist_ok=True)
+        (self._directory / str(job_id)).touch()
 
     def older_than(self, seconds: float) -> list[int]:
         files = (file for file in self._directory.glob("*") if file.name.isdecimal())

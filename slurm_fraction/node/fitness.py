@@ -12,7 +12,7 @@ from slurm_fraction.slurm.client import SlurmClient
 
 #: A site's script or a restart of slurmctld can undo what was published.
 _CONFIRM_EVERY = 60.0
-#: A refusal that no unfit GPU explains, such as one for a full disk, gives no sign when its cause has gone.
+#: A refusal that no unfit GPU explains, such as one for a dead agent, gives no sign when its cause has gone.
 _EXCLUSION_LASTS = 600.0
 
 

@@ -49,6 +49,7 @@ class Ledger:
         self._disk = Disk(self._path)
         self._lock = threading.Lock()
         self._unsaved: set[LedgerEntry] = set()
+        self._last_failure: str | None = None
         self._jobs: dict[int, LedgerEntry] = {}
         try:
             self._open()
@@ -84,7 +85,16 @@ class Ledger:
         try:
             self._db.execute(statement, values)
         except sqlite3.Error as error:
+            self._last_failure = f"cannot write {self._path}: {error}"
             raise LedgerError(f"cannot write {self._path}") from error
+        self._last_failure = None
+
+    def fault(self) -> str | None:
+        """Why no fraction can be admitted now. A write that has failed is tried again for the next call."""
+        failure = self._last_failure
+        if failure and not self._disk.stall():
+            self._disk.start(lambda: self._write(f"PRAGMA user_version = {_VERSION}", []))
+        return self._disk.stall() or failure
 
     def _store(self, job: LedgerEntry) -> None:
         self._write("INSERT OR REPLACE INTO jobs VALUES (?, ?)", [job.id, json.dumps(flatten(job))])

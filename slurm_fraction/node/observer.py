@@ -53,7 +53,8 @@ class Observer:
         for survey in [start(f"survey GPU {i}", functools.partial(self._survey, i)) for i in indices]:
             survey.join(max(0.0, deadline - time.monotonic()))
         if self._faults.keys() >= set(indices):
-            faults = {index: self._node.withdrawn(index) or self._faults[index] for index in indices}
+            disk = self._node.ledger.fault()
+            faults = {index: self._node.withdrawn(index) or self._faults[index] or disk for index in indices}
             start("tell Slurm which GPUs are unfit", lambda: self._fitness.follow(faults))
 
     def _survey(self, index: int) -> None:

@@ -109,6 +109,7 @@ def _listen(
             "version": __version__,
             "settings": reload.digest(node.config),
             "failed_trials": dict(agent.trials.failures),
+            "disk_fault": node.ledger.fault(),
         }
 
     def view(message: dict[str, Any], caller: Caller) -> dict[str, Any]:

@@ -111,7 +111,10 @@ def run(
             look("files", [_up_to_date])
         if not files_only:
             look("files", [history_directory.check])
-            look("slurm", (*running.CHECKS, partial(agents.cluster, this_node=report.node)))
+            look(
+                "slurm",
+                (agents.registration, *running.CHECKS, partial(agents.cluster, this_node=report.node)),
+            )
     if report.node in site.shared_nodes:
         assert report.node
         look("node", (partial(check, node=report.node) for check in node.CHECKS))

@@ -28,6 +28,10 @@ class _Gpu:
         """Why Slurm shows it as unfit. Empty if it does not."""
         entry = node_entry.read(self.slurm, self.node)
         indices = [gpu.index for gpu in nodes.parse_node_gpus(entry.gres, "")]
+        if entry.has_shards and not indices:
+            raise FractionError(
+                f"slurmctld has not heard from {self.node} since it started; try again shortly"
+            )
         if self.index in indices:
             return unfit_gpus.published_in(entry.comment).get(self.index, "")
         shared = ", ".join(map(str, indices)) or "none"

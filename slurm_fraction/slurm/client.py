@@ -83,3 +83,9 @@ class SlurmClient:
 def pairs(text: str) -> dict[str, str]:
     """Read scontrol's `Key=value` words. The first of each key counts, since free text comes last."""
     return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", text)))
+
+
+def field(key: str, description: str) -> str:
+    """A field that has a line of its own in `scontrol show node`. A comment can have several."""
+    rest = description.partition(f"\n   {key}=")[2]
+    return re.split(r"\n   [A-Z]\w+=", rest, maxsplit=1)[0].rstrip("\n")

@@ -6,9 +6,8 @@ import os
 from dataclasses import dataclass, replace
 
 from slurm_fraction.core import commands
-from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm import gres
-from slurm_fraction.slurm.client import SlurmClient, pairs
+from slurm_fraction.slurm.client import SlurmClient, field, pairs
 from slurm_fraction.slurm.rows import split_rows, unguessable_delimiter
 
 _FIELDS = (
@@ -24,10 +23,6 @@ _FIELDS = (
 )
 #: Before Slurm 25.05, sinfo prints no more of a weight.
 _WEIGHT_DIGITS = 7
-
-
-class NotListed(FractionError):
-    """sinfo lists only a node that is in a partition."""
 
 
 @dataclass(frozen=True)
@@ -48,20 +43,44 @@ class NodeEntry:
 
     @property
     def has_shards(self) -> bool:
-        return any(item.count for item in gres.named(self.gres, "shard"))
+        """A slurmctld that has just started shows `shard:0` for a node with fractions."""
+        return bool(gres.named(self.gres, "shard"))
+
+
+def _output(slurm: SlurmClient, name: str, *args: str, timeout: float) -> str:
+    argv = [slurm.program(name), *args]
+    return commands.run(argv, timeout=timeout, env=slurm.environment(), decode=os.fsdecode).stdout
 
 
 def read(slurm: SlurmClient, node: str, timeout: float = 20) -> NodeEntry:
+    """Only a node outside all partitions costs the table of nodes."""
+    if entry := from_sinfo(slurm, node, timeout):
+        return entry
+    return from_description(_output(slurm, "scontrol", "--all", "show", "node", node, timeout=timeout))
+
+
+def from_description(description: str) -> NodeEntry:
+    """As far as a node's own agent needs it, from the node as `scontrol show node` prints it."""
+    values = pairs(description)
+    return NodeEntry(
+        name=values["NodeName"],
+        weight=int(values["Weight"]),
+        comment=field("Comment", description),
+        extra=field("Extra", description),
+        state=values["State"],
+        gres=values.get("Gres", "").replace("(null)", ""),
+    )
+
+
+def from_sinfo(slurm: SlurmClient, node: str, timeout: float = 20) -> NodeEntry | None:
+    """None for a node that is in no partition."""
     end = unguessable_delimiter()
     columns = ",".join(f"{name}:0{end}" for name in _FIELDS)
-    argv = [slurm.program("sinfo"), "--local", "--all", "--noheader", "--Node", f"--nodes={node}"]
-    done = commands.run(
-        [*argv, f"--Format={columns}"], timeout=timeout, env=slurm.environment(), decode=os.fsdecode
-    )
+    options = ("--local", "--all", "--noheader", "--Node", f"--nodes={node}", f"--Format={columns}")
     # There is a row for each partition.
-    rows = list(split_rows(done.stdout, end, len(_FIELDS)))
+    rows = list(split_rows(_output(slurm, "sinfo", *options, timeout=timeout), end, len(_FIELDS)))
     if not rows:
-        raise NotListed(f"slurmctld has no node {node} in any partition")
+        return None
     _, state, weight, cpus, ram_mib, *texts = rows[0]
     generic, features, comment, extra = ("" if text == "(null)" else text for text in texts)
     return NodeEntry(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import random
 from collections.abc import Iterable, Iterator
@@ -31,8 +30,8 @@ def candidates(slurm: SlurmClient, here: NodeEntry, job: Requeued, needed: int) 
     by_distance = sorted(others, key=lambda name: abs(position[name] - position[here.name]))
     near, far = by_distance[: needed + _NEAREST], by_distance[needed + _NEAREST :]
     for name in near + random.sample(far, min(len(far), _AT_RANDOM)):
-        with contextlib.suppress(node_entry.NotListed):
-            yield node_entry.read(slurm, name)
+        if entry := node_entry.from_sinfo(slurm, name):
+            yield entry
 
 
 def can_do_without(here: NodeEntry, job: Requeued, last_run: SlurmJob, others: Iterable[NodeEntry]) -> bool:

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from slurm_fraction.core import hostlist
 from slurm_fraction.slurm import node_entry
-from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.client import SlurmClient, field
 from slurm_fraction.slurm.node_entry import NodeEntry
 
 #: Slurm gives a job the nodes of the lowest weight that have room for it. We add the start of this range.
@@ -43,12 +43,6 @@ def with_notes(comment: str, notes: list[str]) -> str:
     own = _NOTE.sub("", comment)
     plain = (re.sub(r"[^ -~]|[\[\]\\\"=]", " ", note) for note in notes)
     return " ".join([*filter(None, [own]), *(f"[slurm-fraction: {note}]" for note in plain)])
-
-
-def field(key: str, description: str) -> str:
-    """A field that has a line of its own in `scontrol show node`. A comment can have several."""
-    rest = description.partition(f"\n   {key}=")[2]
-    return re.split(r"\n   [A-Z]\w+=", rest, maxsplit=1)[0].rstrip("\n")
 
 
 def drained_in(description: str) -> dict[int, str]:
@@ -122,7 +116,9 @@ def publish(
 
     Where Slurm shows them already, this only reads. Return the weight, as the next call's `last_weight`.
     """
-    entry = node_entry.read(slurm, node)
+    entry = node_entry.read(slurm, node) if is_news else node_entry.from_sinfo(slurm, node)
+    if not entry:
+        return last_weight
     unfit = {index: cause for index, cause in causes.items() if cause}
     # A drain also keeps whole-GPU jobs off. A fault of all GPUs is the node's, and may not concern those.
     can_drain = 0 < len(unfit) < len(causes) and slurm.version() >= FIRST_WITH_GPU_DRAIN

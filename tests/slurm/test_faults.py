@@ -11,6 +11,7 @@ import sqlite3
 import subprocess
 
 import pytest
+from support import sites
 from support.node import (
     Console,
     attempt,
@@ -211,9 +212,12 @@ def test_a_full_disk_refuses_new_fractions_and_spares_running_ones(c):
     with disk_full(c):
         other_jobs_run(c)
         assert "ledger.sqlite" in refusal(c)
+        assert "state-dir" in sites.errors(c, "slurm-fraction", "check", "--node=n1")
+        c.wait_for(lambda: "is unfit: cannot write" in c.out("scontrol", "show", "node", "n1"))
         job.run(f"{hold('15G')} & {hold('15G')}; wait")
         assert job.record()["end"] == "over_limit"
     wait_until_clean(c)
+    c.wait_for(lambda: "is unfit" not in c.out("scontrol", "show", "node", "n1"))
 
 
 def test_without_a_driver_fractions_are_refused(c):

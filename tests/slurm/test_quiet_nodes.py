@@ -10,6 +10,7 @@ import time
 from collections import Counter
 
 import pytest
+from support import sites
 from support.node import reload_agent
 
 from slurm_fraction.sandbox import services
@@ -133,6 +134,24 @@ def test_check_finds_an_agent_that_has_crashed_or_is_old(c, client):
     set_on_n1(c, f"Extra={agent_note.with_note('', str(running._replace(version='0.1.0')))}")
     assert verdicts(c) == [("agent-version", "n1", "warning")]
     set_on_n1(c, f"Extra={agent_note.with_note('', str(running._replace(time=1)))}")
+    assert verdicts(c) == [("agent-down", "n1", "error")]
+
+
+def test_a_stop_is_seen_just_after_slurmctld_has_started_and_outside_all_partitions(c, client):
+    c.wait_state(c.sbatch("--gres=gpu_mem:5G", "-w", "n1"), "RUNNING")
+    gpu(c, "drain")
+    c.restart("slurmctld")
+    c.stop("agent-n1")
+    assert "GPU 0 is unfit" in node_entry.read(client, "n1").comment
+    assert sites.errors(c, "slurm-fraction", "check").keys() == {"agent-down"}
+
+    c.cancel()
+    c.run("scontrol", "update", "PartitionName=gpu", "Nodes=n2", user=c.admin)
+    c.start("agent-n1")
+    assert "shared again" in gpu(c, "resume")
+    assert (verdicts(c), weight(c)) == ([], 1)
+    c.stop("agent-n1")
+    c.run("scontrol", "update", "PartitionName=gpu", "Nodes=n1,n2", user=c.admin)
     assert verdicts(c) == [("agent-down", "n1", "error")]
 
 

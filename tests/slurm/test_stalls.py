@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import node
+from support import node, sites
 from support.cluster import PATIENCE
 from support.node import Console, ledger_ids
 
@@ -107,6 +107,7 @@ def test_a_stalled_disk_and_log_stop_no_watchdog_and_lose_no_record(c, agent):
         assert late.returncode
         assert "ran" not in output.split()
         assert re.search(r"a write to \S+ has not ended", output + errors)
+        assert "state-dir" in sites.errors(c, "slurm-fraction", "check", "--node=n1")
     assert job.record()["end"] == "over_limit"
     c.wait_for(lambda: ledger_ids(c) == [])
     assert "stopping its GPU processes" in c.log("agent-n1")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import time
 from collections.abc import Iterator
@@ -14,12 +15,14 @@ from slurm_fraction.node import reload
 from slurm_fraction.site import steps
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.slurm import agent_note, nodes, unfit_gpus
-from slurm_fraction.slurm.client import pairs
+from slurm_fraction.slurm.client import field, pairs
 
 #: An agent that has just been started or reloaded needs a moment to say so.
 _PATIENCE = 6.0
+#: A slurmctld that has just started asks its nodes to register within some seconds.
+_REGISTRATION_PATIENCE = 15.0
 #: No agent is expected on such a node. A cloud node is mostly powered down.
-_OFF = re.compile(r"DOWN|NOT_RESPONDING|POWERING|FUTURE|UNKNOWN|REBOOT_ISSUED")
+_OFF = re.compile(r"DOWN|NOT_RESPONDING|POWERING|FUTURE|REBOOT_ISSUED")
 
 DOWN_REMEDY = f"systemctl enable --now {steps.AGENT}; if it fails, journalctl -u {steps.AGENT}"
 STALE = "the agent runs with other settings than the installed fraction.yaml has"
@@ -35,9 +38,28 @@ def _running(site: Subject) -> dict[str, str]:
     }
 
 
+def _unregistered(site: Subject) -> list[str]:
+    """The nodes that slurmctld has not heard from since it started. It may show them without their shards."""
+    return [node for node, text in _running(site).items() if pairs(text).get("SlurmdStartTime") == "None"]
+
+
+def registration(site: Subject) -> Iterator[Finding]:
+    """This comes before the other checks of the running Slurm, which need the nodes' own word."""
+    deadline = time.monotonic() + _REGISTRATION_PATIENCE
+    with contextlib.suppress(CommandError):  # `running.controller` reports that.
+        while (silent := _unregistered(site)) and time.monotonic() < deadline:
+            time.sleep(1)
+        if silent:
+            problem = (
+                "slurmctld has not heard from slurmd since it started, so these nodes are not fully checked"
+            )
+            remedy = "see whether slurmd runs there, and check again"
+            yield Finding("node-unchecked", hostlist.fold(silent), problem, remedy, "warning")
+
+
 def _agent_fault(site: Subject, description: str) -> Finding | None:
     """The finding has no place yet."""
-    extra, booted = unfit_gpus.field("Extra", description), pairs(description).get("BootTime", "")
+    extra, booted = field("Extra", description), pairs(description).get("BootTime", "")
     note, no_fractions = agent_note.running_in(extra), "so no fraction can start there"
     if agent_note.says_stopped(extra):
         return Finding("agent-down", "", f"the agent has stopped or crashed, {no_fractions}", DOWN_REMEDY)
@@ -64,8 +86,7 @@ def _agent_fault(site: Subject, description: str) -> Finding | None:
 def _agents(site: Subject, running: dict[str, str]) -> list[Finding]:
     found: dict[Finding, list[str]] = {}
     for node, text in running.items():
-        # A node outside all partitions runs no job, and its agent cannot read its entry.
-        if "Partitions" in pairs(text) and (fault := _agent_fault(site, text)):
+        if fault := _agent_fault(site, text):
             found.setdefault(fault, []).append(node)
     return [replace(fault, where=hostlist.fold(names)) for fault, names in found.items()]
 

@@ -109,6 +109,9 @@ def agent(site: Subject, node: str) -> Iterator[Finding]:
     for uuid, problem in reply.get("failed_trials", {}).items():
         remedy = f"run `slurm-fraction selftest --gpu {uuid}`; the agent tries again by itself"
         yield Finding("cuda-client", f"{node} {uuid}", problem, remedy)
+    if fault := reply.get("disk_fault"):
+        remedy = "free or mend the file system of paths.state_dir; the agent tries again by itself"
+        yield Finding("state-dir", node, f"{fault}, so no fraction can start here", remedy)
     if reply.get("version") != __version__:
         problem = f"the agent runs version {reply.get('version')}, but {__version__} is installed"
         yield Finding("agent-version", node, problem, "systemctl restart slurm-fraction-agent", "warning")
