@@ -48,9 +48,7 @@ def lines(
     }
     yield from (f"unset {name}" for name in _INHERITED if name not in variables)
     yield from (f"export {name}={value}" for name, value in variables.items())
-    for name, value in _framework_defaults(job).items():
-        yield f"default {name} {value}"
-        yield f"offer {name} {value}"
+    yield from (f"default {name} {value}" for name, value in _framework_defaults(job).items())
     yield f"contain SLURM_FRACTION_SHARE {variables['SLURM_FRACTION_SHARE']}"
     yield from _for_containers(mps, socket, driver)
     yield from _gpus(job, devices, files)
@@ -82,7 +80,10 @@ def _share_of_total(job: LedgerEntry, devices: Sequence[Device]) -> str:
 
 
 def _framework_defaults(job: LedgerEntry) -> dict[str, object]:
-    """Left alone, these programs size themselves by the whole GPU, or use memory that no limit counts."""
+    """Left alone, these programs size themselves by the whole GPU, or use memory that no limit counts.
+
+    etc/container_wrapper lists the same names.
+    """
     limit_mib = min(share.net_limit_mib for share in job.shares)
     gib = sum(share.mib for share in job.shares) / 1024
     return {

@@ -124,7 +124,7 @@ def installation(
         notes.append(f"Nodes already have a GRES named {name}. It stays as it is, so {instead}.")
 
     scripts = shell_hooks.edit(editor, conf, install, release)
-    scripts.update((name, read_text(_shipped(name))) for name in shell_hooks.SCRIPTS)
+    scripts.update((name, read_text(_shipped(shell_hooks.source(name)))) for name in shell_hooks.SCRIPTS)
     scripts["health_check.sh"] = templates.render(
         "templates/health_check.sh.j2",
         python=sys.executable,

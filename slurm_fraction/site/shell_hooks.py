@@ -18,15 +18,22 @@ OURS = {
     "Epilog": "epilog.d/50-slurm-fraction",
     "TaskProlog": "task_prolog",
 }
+#: Copies of etc/container_wrapper. Each has its own directory, so that PATH can have one without the other.
+WRAPPERS = ("bin/for-apptainer/apptainer", "bin/for-singularity/singularity")
 #: All that those run too, which must therefore be there first.
 SCRIPTS = (
     "ask_agent",
-    "container_env",
     "enroot_hook",
     pyxis.LINKER,
     "bin/nvidia-cuda-mps-control",
+    *WRAPPERS,
     *OURS.values(),
 )
+
+
+def source(script: str) -> str:
+    """The name under which we ship one of SCRIPTS."""
+    return "container_wrapper" if script in WRAPPERS else script
 
 
 def chain_name(key: str) -> str:
