@@ -196,6 +196,7 @@ def test_the_wrapper_stands_only_for_a_program_that_is_there(watched_cluster):
     script = "command -v apptainer || echo none; PATH=$PATH:/usr/bin singularity exec -e 'a  b'"
     srun = ["env", f"PATH={own.parent}", c.out("sh", "-c", "command -v srun"), "--gres=gpu_mem:4G"]
     assert c.out(*srun, "/bin/sh", "-c", script).splitlines() == ["none", "true exec -e a  b"]
+    assert c.out(*srun, "singularity", "exec", "-e") == "true exec -e"
 
 
 def test_cleanenv_still_drops_everything_else(watched_cluster, apptainer):
@@ -228,8 +229,9 @@ def test_a_job_that_a_fraction_submits_inherits_nothing_for_containers(watched_c
     assert said == "APPTAINER_BIND=/data"
 
 
-def test_a_job_that_a_fraction_submits_has_the_users_path(watched_cluster, apptainer):
-    env = on_path(watched_cluster)
+def test_a_job_that_a_fraction_submits_has_the_users_path(watched_cluster):
+    program = Path(watched_cluster.write("singularity", "#!/bin/sh\n"))
+    env = {"PATH": f"{program.parent}:{watched_cluster.out('printenv', 'PATH')}"}
     whole = watched_cluster.out("srun", "printenv", "PATH", env=env)
     inner = "PATH=/own:$PATH sbatch --quiet --wait --output=path.out --wrap 'printenv PATH'; cat path.out"
     said = in_fraction(watched_cluster, inner, env=env).stdout.strip()

@@ -1,5 +1,7 @@
 """The variables that let GPU programs run in a fraction as they are."""
 
+import re
+
 import pytest
 from support.node import Console, attempt
 
@@ -91,7 +93,7 @@ def test_a_job_that_a_fraction_submits_is_like_one_from_a_login_node(watched_clu
         c.wait_ended(job)
         env = variables(c.output(job))
         return {
-            name: value.replace(f"/{job}/", "/JOB/")
+            name: re.sub(r"/hidden/\w+/", "/JOB/", value)
             for name, value in env.items()
             if name in DEFAULTS or (name.startswith(("CUDA_", "SLURM_FRACTION_")) and "JOB_ID" not in name)
         }
