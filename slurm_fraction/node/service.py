@@ -183,11 +183,15 @@ def serve(reloads: reload.Reloads, name: str | None) -> bool:
         signal.signal(number, end)
     threading.Thread(target=publisher.run, args=(stop,), name="publisher", daemon=True).start()
 
+    renaming = threading.Lock()
+
     def misnamed(name: str) -> None:
-        if learned_name and learned_name.parent == paths.state_dir:
-            log.warning("restarting as %s", name)
-            learned_name.write_text(name)
-            stop.set()
+        # Prologs keep asking while the agent exits, and a later write could be cut off halfway.
+        with renaming:
+            if learned_name and learned_name.parent == paths.state_dir and not stop.is_set():
+                log.warning("restarting as %s", name)
+                learned_name.write_text(name)
+                stop.set()
 
     announcer = presence.Presence(node)
 
