@@ -8,10 +8,9 @@ import os
 import queue
 import threading
 
-from slurm_fraction.core.waiting import wait_until
-
 _SYSLOG_PRIORITY = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
-_MOST_WAITING, _FLUSH_TIMEOUT = 10_000, 2.0
+_MOST_WAITING = 10_000
+_WRITE_TIMEOUT, _FLUSH_TIMEOUT = 0.25, 2.0
 
 
 class _JournalFormatter(logging.Formatter):
@@ -23,16 +22,23 @@ class _JournalFormatter(logging.Formatter):
 
 
 class _QueuedStderr(logging.Handler):
-    """journald stops reading while its disk stalls. Messages then queue up, and no caller waits."""
+    """journald stops reading while its disk stalls. Messages then queue up, and callers go on."""
 
     def __init__(self) -> None:
         super().__init__()
         self._messages: queue.Queue[str] = queue.Queue(_MOST_WAITING)
+        self._all_written = threading.Event()
+        self._all_written.set()
         threading.Thread(target=self._write, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
+        message, is_stalled = self.format(record), not self._all_written.is_set()
+        self._all_written.clear()
         with contextlib.suppress(queue.Full):
-            self._messages.put_nowait(self.format(record))
+            self._messages.put_nowait(message)
+        # A message is normally written before its caller goes on, so that a crash does not lose it.
+        if not is_stalled:
+            self._all_written.wait(_WRITE_TIMEOUT)
 
     def _write(self) -> None:
         while True:
@@ -40,10 +46,11 @@ class _QueuedStderr(logging.Handler):
             # Not through sys.stderr, whose lock Python needs in order to exit.
             with contextlib.suppress(OSError):
                 os.write(2, f"{message}\n".encode(errors="backslashreplace"))
-            self._messages.task_done()
+            if self._messages.empty():
+                self._all_written.set()
 
     def flush(self) -> None:
-        wait_until(lambda: not self._messages.unfinished_tasks, _FLUSH_TIMEOUT)
+        self._all_written.wait(_FLUSH_TIMEOUT)
 
 
 def log_to_stderr() -> None:

@@ -108,10 +108,10 @@ def test_only_a_fraction_that_ended_at_once_without_a_record_was_refused(change,
     [({}, False, "refused"), ({}, True, "begin_time"), ({"reason": "JobHeldUser"}, False, "held")],
 )
 def test_a_refusal_is_the_cause_only_while_it_is_the_latest_news(change, last_ran, cause):
-    note = "[slurm-fraction: not started on n1: \x1b[2J]"
+    note = "[slurm-fraction: not started on n1: \x1bc]"
     job = replace(
         JOB, **{"state": "PENDING", "reason": "BeginTime", "restarts": 1, "comment": note, **change}
     )
     answer = waiting.explain(job, explain([job], [], 0)[0], None, "gpu_mem", last_ran=last_ran)
     assert answer.cause == cause
-    assert r"\x1b[2J" in words(answer)
+    assert r"\x1bc" in words(answer)
