@@ -96,6 +96,25 @@ local function filter_job(cli)
     cli.comment = carrier.put(cli.comment, cli.type == "srun" and "srun" or "gres", tres.join(ours, "bare"))
 end
 
+-- In an salloc, the job's shards have replaced its GPUs in SLURM_TRES_PER_TASK, and only their binding still tells.
+local function gpus_per_task(cli)
+    local count = (cli_options.as_job(cli).tres_per_task or ""):match("%d+$")
+    if not count and tres.has_fraction(os.getenv("SLURM_TRES_PER_TASK")) then
+        count = (given(cli, "tres-bind") or ""):match("gpu:per_task:(%d+)")
+    end
+    return tonumber(count or "")
+end
+
+-- The most tasks that a step puts on one of its `nodes` nodes.
+local function tasks_on_node(cli, nodes)
+    local most = cli_options.number(cli, "ntasks-per-node")
+    if not several_gpus.has_task_count(cli) then
+        return most or 1
+    end
+    local tasks = cli_options.number(cli, "ntasks") or 1
+    return most and math.min(most, tasks - nodes + 1) or math.ceil(tasks / nodes)
+end
+
 -- The GPUs on each node that a step's options come to. Unlike a job's, they need not divide evenly.
 local function gpus_of_step(cli, items)
     local nodes = cli_options.number(cli, "nodes") or 1
@@ -106,9 +125,8 @@ local function gpus_of_step(cli, items)
         end
     end
     local each, total = cli_options.number(cli, "gpus-per-node"), cli_options.number(cli, "gpus")
-    local per_task, tasks = cli_options.number(cli, "gpus-per-task"), cli_options.number(cli, "ntasks") or 1
-    return per_task and per_task * (cli_options.number(cli, "ntasks-per-node") or math.ceil(tasks / nodes))
-        or each or (total and math.ceil(total / nodes)),
+    local per_task = gpus_per_task(cli)
+    return per_task and per_task * tasks_on_node(cli, nodes) or each or (total and math.ceil(total / nodes)),
         total and given(cli, "gpus") ~= os.getenv("SLURM_GPUS") or each and not os.getenv("SLURM_GPUS_PER_NODE")
 end
 
@@ -183,6 +201,7 @@ local function filter(cli, offset)
     if not step.job(cli) and has_fraction then
         return filter_job(cli)
     elseif step.job(cli) then
+        several_gpus.count_tasks(cli)
         local is_slurms_own = has_fraction and only_shards(items)
         local needs_job = cli_options.name_gpus(cli) or (#divide(items) > 0 and not is_slurms_own)
         local held = needs_job and step.fraction(cli, offset)
@@ -196,7 +215,7 @@ local function filter(cli, offset)
         elseif has_shards_of_another_job(cli, offset) then
             several_gpus.drop_inherited_shards(cli)
         elseif several_gpus.IS_PER_TASK then
-            several_gpus.inherit_shards(cli)
+            several_gpus.inherit_shards(cli, offset)
         end
     end
     if cli.type == "srun" and next(settings.retyped) then

@@ -42,8 +42,29 @@ function directives.collect(words, values)
     return values
 end
 
--- A list for each heterogeneous component, with its values in their order.
-function directives.gres(script)
+-- Whether `text` may hold one of the options, other than --gres, that ask for GPUs.
+local function may_count_gpus(text)
+    return text:find("--gpus", 1, true) or text:find("-G", 1, true) or text:find("gres[:/]gpu")
+end
+
+-- Whether one of `words` is such an option.
+function directives.count_gpus(words)
+    for index, word in ipairs(words) do
+        local value = word:match("^%-%-gpus[%a-]*=?(.*)") or word:match("^%-G(.*)")
+        if word:find("^%-%-tres%-per%-t") then
+            value = (word:match("=(.*)") or words[index + 1] or ""):match("gres[:/]gpu[^,]*")
+        end
+        value = value == "" and words[index + 1] or value
+        if value and not value:find("%f[%w]0$") then
+            return true
+        end
+    end
+    return false
+end
+
+-- A list for each heterogeneous component, with its values in their order, and `counts_gpus` if another option of
+-- that component asks for GPUs.
+function directives.gres(script, ignores_pbs)
     local components, bytes, accelerators = {{}}, 0, nil
     for line in script:sub(1, directives.HEADER_BYTES):gmatch("[^\n]+") do
         local directive = line:match("^#SBATCH%s*(.*)") or line:match("^#SLURM%s*(.*)")
@@ -52,12 +73,14 @@ function directives.gres(script)
             if first == "hetjob" or first == "packjob" then
                 components[#components + 1] = {}
             end
-            if directive:find("--gres", 1, true) then
+            if directive:find("--gres", 1, true) or may_count_gpus(directive) then
                 bytes = bytes + #directive
                 if bytes > GRES_BYTES then
                     break
                 end
-                directives.collect(words_of(directive), components[#components])
+                local words, values = words_of(directive), components[#components]
+                directives.collect(words, values)
+                values.counts_gpus = values.counts_gpus or directives.count_gpus(words)
             end
         elseif line:find("^#PBS") then
             accelerators = line:match("naccelerators=(%d+)") or accelerators
@@ -66,7 +89,7 @@ function directives.gres(script)
         end
     end
     -- sbatch adds the GPUs of a script for PBS to its --gres.
-    if accelerators and #components == 1 then
+    if accelerators and #components == 1 and not ignores_pbs then
         local values = components[1]
         values[#values + 1] = (values[#values] and values[#values] .. "," or "") .. "gpu:" .. accelerators
     end

@@ -14,6 +14,8 @@ local VARIABLES = {sbatch = "SBATCH_GRES", salloc = "SALLOC_GRES", srun = "SLURM
 local SUPERSEDED = {none = true, mps = true, ["gpu:0"] = true}
 -- slurmctld holds its locks while it reads a mark, once for each component of the script.
 local LONGEST_MARK, MARK_BYTES_IN_ALL = 4096, 16384
+-- A mark begins with this after --ignore-pbs.
+local IGNORES_PBS = "ignore-pbs "
 
 local function bare(list)
     return tres.join(tres.split(list), "bare")
@@ -70,8 +72,45 @@ local function typed_values(cli)
     for index, part in ipairs(parts) do
         local own = cli.type == "sbatch" and part or command_line.divide(cli, part)
         parts[index] = directives.collect(own, {os.getenv(VARIABLES[cli.type])})
+        parts[index].counts_gpus = directives.count_gpus(own)
+        parts[index].own = directives.collect(own, {})
     end
     return parts
+end
+
+-- Whether a component's values ask for a GPU, whole or shared.
+local function asks_for_gpu(values)
+    for _, item in ipairs(tres.split(values[1] and merge(values))) do
+        if tres.is_fraction(item) or item.name == "mps" or (item.name == "gpu" and item.bare ~= "gpu:0") then
+            return true
+        end
+    end
+    return values.counts_gpus
+end
+
+-- Slurm gives every component the environment's --gres, and the last one typed to the rest of the script's. Such a
+-- size is meant for the components that ask for a GPU, if there are any. Returns whether this one is to go without.
+local function goes_without(components, typed, offset)
+    local count, has_any = math.max(#components, #typed), false
+    for index = 1, count do
+        local part = typed[math.min(index, #typed)]
+        local is_shared = index >= #typed and count > #typed
+        local asks = asks_for_gpu(components[index] or {}) or part.counts_gpus
+            or not is_shared and asks_for_gpu(part.own)
+        if asks and index == offset + 1 then
+            return false
+        end
+        has_any = has_any or asks
+    end
+    return has_any and offset < count
+end
+
+local function without_fraction(value)
+    local kept = {}
+    for _, item in ipairs(tres.split(value)) do
+        kept[#kept + 1] = not tres.is_fraction(item) and item or nil
+    end
+    return #kept > 0 and tres.join(kept, "bare") or "none"
 end
 
 -- The start of sbatch's script, or nil if it came through a pipe, which sbatch has emptied.
@@ -97,7 +136,10 @@ function earlier_gres.restore(cli, offset)
         return nil
     end
     local script, typed, given = read_script(cli), typed_values(cli), bare(cli.gres)
-    local values = directives.gres(script or "")[offset + 1] or {}
+    local ignores_pbs = cli["ignore-pbs"] == "set"
+    local components = directives.gres(script or "", ignores_pbs)
+    local has_no_gpu = script and goes_without(components, typed, offset)
+    local values = components[offset + 1] or {}
     for _, value in ipairs(typed[math.min(offset + 1, #typed)]) do
         values[#values + 1] = value
         -- Before Slurm 23.02, salloc does not show where its command begins.
@@ -108,11 +150,14 @@ function earlier_gres.restore(cli, offset)
     if bare(values[#values]) == given and merge(values) ~= given then
         cli.gres = merge(values)
     end
+    if has_no_gpu and is_addition(cli.gres) then
+        cli.gres = without_fraction(cli.gres)
+    end
     if not script and offset == 0 then
         for index, part in ipairs(typed) do
             typed[index] = merge(part)
         end
-        return table.concat(typed, " ")
+        return (ignores_pbs and IGNORES_PBS or "") .. table.concat(typed, " ")
     end
 end
 
@@ -132,6 +177,18 @@ local function check_component(values, typed, is_heterogeneous)
         .. "script as a file" .. (is_heterogeneous and "" or ", or write --gres=%s"), kept, merge(values))
 end
 
+-- The client has given the size to every component from `first` on, also to those that should go without.
+local function check_shared_size(components, first)
+    local has_any, has_all = false, true
+    for index, values in ipairs(components) do
+        local asks = asks_for_gpu(values)
+        has_any, has_all = has_any or asks, has_all and (asks or index < first)
+    end
+    if has_any and not has_all then
+        refuse("sbatch cannot tell which components of a script from a pipe ask for a GPU; give the script as a file")
+    end
+end
+
 -- In job_submit: refuses a job whose script has lost GRES, and takes the mark out of its comment. The site's rules
 -- in the client have judged the job without those GRES, so it is too late to add them.
 function earlier_gres.check(job, position)
@@ -140,9 +197,13 @@ function earlier_gres.check(job, position)
     if not (text and job.script) then
         return
     end
-    local typed, components = {}, directives.gres(job.script)
-    for value in (text .. " "):gmatch("([^ ]*) ") do
+    local ignores_pbs = text:sub(1, #IGNORES_PBS) == IGNORES_PBS
+    local typed, components = {}, directives.gres(job.script, ignores_pbs)
+    for value in (text:sub(ignores_pbs and #IGNORES_PBS + 1 or 1) .. " "):gmatch("([^ ]*) ") do
         typed[#typed + 1] = value
+    end
+    if #components > #typed and is_addition(typed[#typed]) then
+        check_shared_size(components, #typed)
     end
     local bytes = 0
     for index, values in ipairs(components) do

@@ -1,6 +1,7 @@
 -- Options that count per GPU. Slurm applies them to whole GPUs only, so they are turned into counts of nodes, tasks,
 -- CPUs and memory that mean the same.
 local use = ...
+local node_size = use("node_size")
 local refuse = use("refusal").raise
 local settings = use("settings")
 local shape = use("shape")
@@ -13,28 +14,49 @@ local HAS_SEVERAL_GPUS = settings.planner or settings.multiple_sharing
 local function gpus_in(list)
     for _, item in ipairs(tres.split(list)) do
         if item.name == "gpu" then
-            return (select(2, tres.type_and_count(item)))
+            local model, count = tres.type_and_count(item)
+            return count, model
         end
     end
 end
 
+-- The fewest nodes that can hold `total` GPUs, if each has at most `most`, in groups of `per_task`.
+local function spread(job, counts, total, per_task, most)
+    local least, groups, each = counts.min_nodes or 1, total / per_task, math.floor(most / per_task)
+    local nodes = math.max(least, each > 0 and math.ceil(groups / each) or 1)
+    if nodes == least or nodes > math.min(counts.tasks or nodes, shape.given(job.max_nodes) or nodes) then
+        return least
+    elseif groups % nodes ~= 0 then
+        while each > 1 and groups % each ~= 0 do
+            each = each - 1
+        end
+        refuse("these %s GPUs need %s nodes, and a fraction must have as many on each; add --nodes=%s, or ask for "
+            .. "%s GPUs", total, nodes, math.ceil(groups / each), math.ceil(groups / nodes) * nodes * per_task)
+    end
+    return nodes
+end
+
 -- Where the options leave the number of nodes open, the fewest that can hold the GPUs.
-local function choose_nodes(job, counts, total, each, per_task)
+local function choose_nodes(job, counts, total, each, per_task, largest)
     local least = counts.min_nodes or 1
-    if counts.nodes and (counts.min_nodes or counts.tasks or not each) then
+    if counts.nodes and (counts.min_nodes or counts.tasks) then
         return counts.nodes
     elseif each then
         return math.max(least, math.ceil(total / each))
     elseif HAS_SEVERAL_GPUS then
-        return least
+        return spread(job, counts, total, per_task or 1, largest)
+    elseif counts.nodes then
+        return counts.nodes
     end
     local most = math.min(counts.tasks or math.huge, shape.given(job.max_nodes) or math.huge)
     return math.max(least, math.min(math.ceil(total / (per_task or 1)), most))
 end
 
--- Settles the nodes and tasks that --gpus, --gpus-per-task and --ntasks-per-gpu imply. `named` is as for shape.of.
-function per_gpu.settle_shape(job, per_node, named)
-    local total, per_task = gpus_in(job.tres_per_job), gpus_in(job.tres_per_task)
+-- Settles the nodes and tasks that --gpus, --gpus-per-task and --ntasks-per-gpu imply. Without a `scope` (see
+-- reach.lua), any node of the cluster counts.
+function per_gpu.settle_shape(job, per_node, scope)
+    local total, job_model = gpus_in(job.tres_per_job)
+    local per_task, task_model = gpus_in(job.tres_per_task)
     local tasks_per_gpu = shape.given16(job.ntasks_per_tres)
     if not (total or per_task or tasks_per_gpu) then
         return
@@ -43,12 +65,13 @@ function per_gpu.settle_shape(job, per_node, named)
     if total and per_task and per_task > 0 and not shape.given(job.num_tasks) then
         job.num_tasks = math.ceil(total / per_task)
     end
-    local counts = shape.of(job, named)
+    local counts = shape.of(job, scope and scope.nodes)
     local implied = counts.tasks and (per_task and counts.tasks * per_task
         or tasks_per_gpu and math.ceil(counts.tasks / tasks_per_gpu))
     local nodes = counts.nodes or counts.min_nodes or 1
     if (total or implied) and each ~= 0 and per_task ~= 0 then
-        nodes = choose_nodes(job, counts, total or implied, each, per_task)
+        local largest = node_size.gpus(scope and scope.kinds or settings.kinds, job_model or task_model)
+        nodes = choose_nodes(job, counts, total or implied, each, per_task, largest)
     end
     job.min_nodes, job.max_nodes = nodes, nodes
     if counts.tasks and per_task and counts.tasks % nodes == 0 then

@@ -241,8 +241,8 @@ local function choose(wanted, scope, class)
     end
     local gres_type, reaches_all = reach.best_type(scope, need, wanted.model ~= nil)
     if gres_type == nil and wanted.gpus > 1 then
-        refuse("%s: no node %s has that many GPUs that can honour this fraction; ask for fewer on each node",
-            wanted.said.gpus, scope.where)
+        refuse("%s: no node %s has that many GPUs that can honour this fraction; ask for fewer on each node, "
+            .. "with --nodes and --gpus-per-node", wanted.said.gpus, scope.where)
     elseif gres_type == nil then
         refuse("%s: Slurm cannot tell the suitable GPUs %s from the others on their nodes; ask your administrator "
             .. "to give them types", wanted.said.size, scope.where)

@@ -2,7 +2,8 @@
 -- type, and a list of excluded nodes. (A feature would not: --prefer replaces the constraint.)
 --
 -- The settings group the nodes into kinds, so nothing here grows with the size of the cluster. A kind has
--- `nodes`, `count`, `driver`, and `gpus`: groups with `model`, `type`, `mode`, `shards`, `count`.
+-- `nodes`, `count`, `driver`, `cpus` (of its largest node), and `gpus`: groups with `model`, `type`, `mode`, `shards`,
+-- `count`.
 local use = ...
 local cluster = use("cluster")
 local memo = use("memo")

@@ -18,8 +18,11 @@ local NOUNS = {
     model = "the GPU model", sm_max = "the SM ceiling", weight = "the weight", idle_hours = "the idle time",
 }
 
+-- Slurm lets a job name the same GPUs in --gres and in --gpus-per-node, and sends both in one list.
+local MAY_REPEAT = {gpus = true, model = true}
+
 local function set(wanted, key, value, said)
-    if wanted[key] ~= nil then
+    if wanted[key] ~= nil and not (MAY_REPEAT[key] and wanted[key] == value) then
         refuse("%s and %s both give %s; keep one of them", wanted.said[key], said, NOUNS[key])
     end
     wanted[key], wanted.said[key] = value, said

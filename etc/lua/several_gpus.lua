@@ -6,6 +6,7 @@
 local use = ...
 local cli_options = use("cli_options")
 local refusal = use("refusal")
+local rerun = use("rerun")
 local settings = use("settings")
 local shape = use("shape")
 local step = use("step")
@@ -47,17 +48,31 @@ local function tasks_per_node(tasks, nodes)
     return table.concat(runs, ",")
 end
 
--- The TaskProlog exports these in the batch script, over what Slurm derives from the rewritten job. Left in
--- SLURM_TRES_PER_TASK, the shards would also reach any allocation that the script makes.
-local function keep_variables(job, tasks, nodes, per_task_items, is_regrouped)
-    local variables = "SLURM_TRES_PER_TASK=" .. tres.join(per_task_items)
-    if is_regrouped then
-        local cpus = shape.given16(job.cpus_per_task)
-        variables = string.format("SLURM_NTASKS=%.0f SLURM_NPROCS=%.0f SLURM_TASKS_PER_NODE=%s %s%s",
-            tasks, tasks, tasks_per_node(tasks, nodes), variables,
-            cpus and string.format(" SLURM_CPUS_PER_TASK=%.0f", cpus) or "")
+-- The TaskProlog exports these in the batch script, over what Slurm derives from the rewritten job, and unsets a name
+-- that has no value. Left in SLURM_TRES_PER_TASK, the shards would also reach any allocation that the script makes.
+local function keep_variables(job, tasks, nodes, gpus)
+    local variables, is_regrouped = {}, tasks ~= gpus * nodes
+    local function keep(name, number)
+        variables[#variables + 1] = number and string.format("%s=%.0f", name, number) or name
     end
-    job.environment.SLURM_FRACTION_TASKS = variables
+    local cpus = shape.given16(job.cpus_per_task)
+    if not (shape.given(job.num_tasks) or shape.given16(job.ntasks_per_node)) then
+        -- With SLURM_NTASKS, srun would no longer count its tasks by --ntasks-per-node or --cpus-per-task.
+        keep("SLURM_NTASKS", tonumber(job.environment.SLURM_NTASKS or ""))
+        keep("SLURM_NPROCS", tonumber(job.environment.SLURM_NPROCS or ""))
+        keep("SLURM_FRACTION_CPUS", (cpus or 1) % gpus ~= 0 and (cpus or 1))
+    elseif is_regrouped then
+        keep("SLURM_NTASKS", tasks)
+        keep("SLURM_NPROCS", tasks)
+    end
+    if is_regrouped then
+        variables[#variables + 1] = "SLURM_TASKS_PER_NODE=" .. tasks_per_node(tasks, nodes)
+    end
+    variables[#variables + 1] = "SLURM_TRES_PER_TASK=" .. tres.without(job.tres_per_task, "shard")
+    if is_regrouped and cpus and job.environment.SLURM_CPUS_PER_TASK then
+        keep("SLURM_CPUS_PER_TASK", cpus)
+    end
+    job.environment.SLURM_FRACTION_TASKS = table.concat(variables, " ")
     -- Inherited from a step that ran sbatch, it would make the TaskProlog take the script for a step.
     if job.environment.SLURM_STEP_ID then
         job.environment.SLURM_STEP_ID = ""
@@ -86,8 +101,8 @@ function several_gpus.one_task_per_gpu(job, fraction, rest, counts)
     local tasks = counts.tasks or nodes * counts.per_node
     local is_batch = job.script ~= nil and not shape.is_component(job)
     local notes = {}
-    if is_batch then
-        keep_variables(job, tasks, nodes, rest.tres_per_task, tasks ~= gpus * nodes)
+    if job.script then
+        keep_variables(job, tasks, nodes, gpus)
     end
     if fraction.from_srun and gpus > 1 and #rest.tres_per_node > 0 then
         refuse("srun would give its tasks %s and no GPU; use sbatch or salloc", rest.tres_per_node[1].bare)
@@ -141,6 +156,23 @@ function several_gpus.drop_inherited_shards(cli)
     end
 end
 
+-- Whether srun was given a number of tasks. Its options do not tell one task from the default.
+function several_gpus.has_task_count(cli)
+    return (given(cli, "ntasks") or "1") ~= "1" or os.getenv("SLURM_NTASKS") or os.getenv("SLURM_NPROCS")
+        or rerun.is_typed(cli, "ntasks") or rerun.is_typed(cli, "n")
+end
+
+-- An srun with only --cpus-per-task fills the job's CPUs with tasks. Where those were rounded up to divide among the
+-- GPUs, SLURM_FRACTION_CPUS has the number that the job asked for on each node.
+function several_gpus.count_tasks(cli)
+    local asked = tonumber(step.job_variable(cli, "SLURM_FRACTION_CPUS") or "")
+    local cpus = asked and cli_options.number(cli, "cpus-per-task")
+    if cpus and not (given(cli, "ntasks-per-node") or several_gpus.has_task_count(cli)) then
+        local nodes = cli_options.number(cli, "nodes") or 1
+        cli.ntasks = string.format("%.0f", nodes * math.max(1, math.floor(asked / cpus)))
+    end
+end
+
 -- The shell of an salloc has no SLURM_SHARDS_ON_NODE, but it has the shards of each task, and a task for each GPU.
 local function shards_of_salloc(cli)
     if given(cli, "jobid") and cli.jobid ~= os.getenv("SLURM_JOB_ID") or os.getenv("SLURM_HET_SIZE") then
@@ -155,9 +187,16 @@ local function shards_of_salloc(cli)
     end
 end
 
+-- In a heterogeneous job, the variables describe only the first component.
+local function shards_of_component(cli, offset)
+    local held = os.getenv("SLURM_HET_SIZE") and not given(cli, "gres") and step.fraction(cli, offset)
+    return held and string.format("%.0f", held.shards * held.gpus)
+end
+
 -- Give a step that names no GRES what it would inherit at any other site: all of the node's shards.
-function several_gpus.inherit_shards(cli)
+function several_gpus.inherit_shards(cli, offset)
     local shards = step.job_variable(cli, "SLURM_SHARDS_ON_NODE") or shards_of_salloc(cli)
+        or shards_of_component(cli, offset)
     if shards and not given(cli, "gres") then
         several_gpus.drop_inherited_shards(cli)
         if not tres.has_fraction(given(cli, "tres-per-task"), "gpu") then

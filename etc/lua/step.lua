@@ -21,10 +21,16 @@ function step.job_variable(cli, name)
     return is_own and os.getenv(name) or nil
 end
 
-local function ask_slurmctld(job_id)
+-- squeue lists every component of a heterogeneous job, even if it is asked for one.
+local function ask_slurmctld(job_id, offset)
     local squeue = io.popen([["$(dirname "$(readlink /proc/$PPID/exe)")/squeue" 2>/dev/null --local --noheader ]]
-        .. "--Format=NumNodes:20,tres-per-socket:2000 --jobs=" .. job_id)
-    local nodes, request = squeue:read("*a"):match("^(%d+)%S*%s+(%S*)")
+        .. "--Format=HetJobOffset:20,NumNodes:20,tres-per-socket:2000 --jobs=" .. job_id)
+    local nodes, request
+    for component, count, text in squeue:read("*a"):gmatch("(%S+) +(%d+)%S* +(%S*)[^\n]*") do
+        if not nodes or tonumber(component) == offset then
+            nodes, request = count, text
+        end
+    end
     squeue:close()
     local found = nodes and request:find("sf1/", 1, true) ~= nil and record.parse({tres_per_socket = request})
     return found and {mode = found.mode, shards = found.shards, limit = found.limit,
@@ -48,7 +54,7 @@ function step.fraction(cli, offset)
     if has_whole_gpus then
         return false
     elseif job_id:find("^%d+$") then
-        return ask_slurmctld(is_het and string.format("%s+%.0f", job_id, offset) or job_id)
+        return ask_slurmctld(job_id, offset)
     end
 end
 

@@ -3,6 +3,7 @@ local use = ...
 local apart = use("apart")
 local carrier = use("carrier")
 local hold = use("hold")
+local node_size = use("node_size")
 local options = use("options")
 local per_gpu = use("per_gpu")
 local placement = use("placement")
@@ -38,7 +39,10 @@ local function submit_fraction(job, part_list, per_node, from_srun)
     options.check_cron(job.cron_job)
     local scope, partition_note = options.shared_scope(job, part_list)
     per_gpu.check_component(job)
-    per_gpu.settle_shape(job, per_node, scope.nodes)
+    if several_gpus.IS_PER_TASK then
+        node_size.fit_tasks(job, scope)
+    end
+    per_gpu.settle_shape(job, per_node, scope)
     local counts = shape.of(job, scope.nodes)
     local items, rest = options.gather(job, per_node, counts)
     local fraction

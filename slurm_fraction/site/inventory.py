@@ -28,6 +28,8 @@ class Node:
     gpus: tuple[Gpu, ...]
     #: The driver branch, such as 615. None if the site has not said.
     driver: int | None
+    #: 0 where it is unknown.
+    cpus: int = 0
 
 
 @dataclass(frozen=True)

@@ -159,6 +159,7 @@ def _kinds(nodes: Iterable[Node]) -> list[dict[str, Any]]:
         {
             "nodes": hostlist.fold(node.name for node in members),
             "count": len(members),
+            "cpus": max(node.cpus for node in members),
             "driver": driver,
             "gpus": [
                 {

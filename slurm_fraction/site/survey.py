@@ -14,6 +14,7 @@ from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.site import shard_faults
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
 from slurm_fraction.site.lua_settings import GRES_NAMES, IDLE_GRES
+from slurm_fraction.site.node_cpus import node_cpus
 from slurm_fraction.slurm.conf import SlurmConf
 from slurm_fraction.slurm.conf_syntax import Statement, items
 from slurm_fraction.slurm.gres import parse_count
@@ -157,6 +158,7 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
             tuple(slot.gpu for slot in slots.get(name, ()))
             or tuple(Gpu(i, d.type or "", d.type, 0, None) for i, d in enumerate(devices(conf, name))),
             settings[name].driver,
+            node_cpus(record),
         )
         for name, record in conf.nodes.items()
         if record.count("gpu")

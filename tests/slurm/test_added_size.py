@@ -76,10 +76,11 @@ def test_the_other_clients_keep_their_variables_gres(c, client):
 
 def test_each_component_keeps_its_own(c):
     text = script("--gres=gpu:1,scratch:1", "hetjob", "--gres=scratch:2")
+    first_only = script("--gres=gpu:1,scratch:1,gpu_mem:4G", "hetjob", "--gres=scratch:2")
     edited = script("--gres=gpu:1,scratch:1,gpu_mem:4G", "hetjob", "--gres=scratch:2,gpu_mem:4G")
     expected = submit(c, "sbatch $f", edited)
     assert re.findall(r"scratch:\d", expected[0]) in (["scratch:1", "scratch:2"], ["scratch:2", "scratch:1"])
-    assert submit(c, f"sbatch {SIZE} $f", text) == expected
+    assert submit(c, f"sbatch {SIZE} $f", text) == submit(c, "sbatch $f", first_only) != expected
     assert submit(c, f"sbatch {SIZE} : {SIZE} $f", text) == expected
     assert submit(c, "cat $f | sbatch", edited) == expected
     assert "give the script as a file" in submit(c, f"cat $f | sbatch {SIZE}", text.replace(",scratch:1", ""))

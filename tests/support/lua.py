@@ -50,11 +50,12 @@ def gpus(count, model="h100", mode=TIMESLICE, gres_type="", shards=None):
 
 @dataclass(frozen=True)
 class PlacedNode(Node):
-    partitions: tuple
+    partitions: tuple = ()
 
 
-def node(name, specs, driver=620, partitions=("gpu",)):
-    return PlacedNode(name, tuple(Gpu(index, *spec) for index, spec in enumerate(specs)), driver, partitions)
+def node(name, specs, driver=620, partitions=("gpu",), cpus=128):
+    devices = tuple(Gpu(index, *spec) for index, spec in enumerate(specs))
+    return PlacedNode(name, devices, driver, cpus, partitions)
 
 
 @dataclass

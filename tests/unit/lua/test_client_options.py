@@ -30,7 +30,7 @@ def test_what_slurm_can_read_is_left_for_the_sites_own_job_submit_to_see(site, g
         ("gpu_mem:20G:sm", "write gpu_mem:sm:20G"),
         ("gpu_mem:20G;mode:sm", "put commas between items"),
         ("gpu_mem:", "such as 20G"),
-        ("gpu:1,gpu:h100:1,gpu_mem:2G", "keep one"),
+        ("gpu:2,gpu:h100:1,gpu_mem:2G", "keep one"),
     ],
 )
 def test_what_slurm_would_refuse_without_a_reason_gets_one(site, gres, remedy):

@@ -31,7 +31,7 @@ NUMBERS = {
 PLACES = [
     *(("job", field) for field in TEXTS),
     *(("record", field) for field in (*TRES, "comment", "admin_comment", "name", "partition")),
-    *(("environment", field) for field in ("SLURM_TRES_PER_TASK", "SLURM_STEP_ID")),
+    *(("environment", field) for field in ("SLURM_TRES_PER_TASK", "SLURM_STEP_ID", "SLURM_NTASKS")),
 ]
 
 BATCH = {"user_id": OWNER, "script": "#!/bin/sh", "environment": {}}
@@ -95,6 +95,8 @@ SCRIPTS = [
     ("", "#SBATCH --gres=gpu_mem:1G,a\n", ""),
     ("", "#SBATCH --gres=gpu\n#SBATCH hetjob\n", ""),
     ("#SBATCH", " ", "--gres"),
+    ("#SBATCH --gpus=", "0", "x"),
+    ("", "#SBATCH -G 0\n#SBATCH hetjob\n", ""),
     ("#PBS ", "naccelerators=", ""),
 ]
 

@@ -124,7 +124,7 @@ def test_hand_typed_shards_with_a_gpu_per_task_are_several_gpus(sharing_site):
     ("gres", "fields", "slurm_sees", "script_sees"),
     [
         ("gpu_mem:20G", {"num_tasks": 4}, (1, 4), "NTASKS=4 NPROCS=4 TASKS_PER_NODE=4 TRES_PER_TASK="),
-        ("gpu:2,gpu_mem:40G", {}, (2, 1), "NTASKS=1 NPROCS=1 TASKS_PER_NODE=1 TRES_PER_TASK="),
+        ("gpu:2,gpu_mem:40G", {}, (2, 1), "NTASKS NPROCS FRACTION_CPUS=1 TASKS_PER_NODE=1 TRES_PER_TASK="),
         (
             "gpu:2,gpu_mem:40G",
             {"num_tasks": 5, "cpus_per_task": 3, "tres_per_task": "cpu=3", **nodes(2)},
@@ -136,7 +136,8 @@ def test_hand_typed_shards_with_a_gpu_per_task_are_several_gpus(sharing_site):
 def test_a_batch_job_keeps_its_tasks_and_is_told_of_the_regrouping(
     sharing_site, gres, fields, slurm_sees, script_sees
 ):
-    outcome = sharing_site.submit(gres, **BATCH, **fields)
+    environment = {"SLURM_CPUS_PER_TASK": str(fields["cpus_per_task"])} if "cpus_per_task" in fields else {}
+    outcome = sharing_site.submit(gres, **{**BATCH, "environment": environment}, **fields)
     job = outcome.accepted()
     assert (job["num_tasks"], job["cpus_per_task"]) == slurm_sees
     assert job["environment"]["SLURM_FRACTION_TASKS"].replace("SLURM_", "") == script_sees
@@ -147,7 +148,8 @@ def test_the_counts_of_a_parent_job_are_not_inherited(sharing_site):
     job = sharing_site.submit(
         "gpu_mem:2G", script="#!", environment={"SLURM_FRACTION_TASKS": "SLURM_NTASKS=4"}
     )
-    assert job.accepted()["environment"] == {"SLURM_FRACTION_TASKS": "SLURM_TRES_PER_TASK="}
+    kept = "SLURM_NTASKS SLURM_NPROCS SLURM_FRACTION_CPUS SLURM_TRES_PER_TASK="
+    assert job.accepted()["environment"] == {"SLURM_FRACTION_TASKS": kept}
 
 
 @pytest.mark.parametrize("fields", [{}, {**BATCH, "het_job_offset": 0}])

@@ -105,7 +105,7 @@ def test_the_agent_reads_what_the_user_asked_for(site, gres, shards, wanted):
         ("gpu_mem:20G,shard:8", "both give the size", "keep one"),
         ("gpu_mem:sm:20G,mode:timeslice", "both give the mode", "keep one"),
         ("gpu_mem:small,mode:timeslice", "both give the mode", "keep one"),
-        ("gpu_mem:20G,gpu:1,gpu:1", "both give the number of GPUs", "keep one"),
+        ("gpu_mem:20G,gpu:1,gpu:2", "both give the number of GPUs", "keep one"),
         ("gpu_mem:20G,gpu:0", "from 1 up", "gpu:2"),
         ("gpu_mem:20G,gpu:h10:1", "model 'h10'", "did you mean 'h100'?"),
         ("gpu_mem:20G,mps:50", "cannot be combined", "mode:sm"),
