@@ -78,6 +78,9 @@ def test_a_signal_withdraws_a_job_that_waits(c):
     def withdrawn(*size):
         client = c.popen("srun", "--begin=now+1hour", *OPTIONS, *size, "true")
         job = next(line for line in client.stderr if "queued" in line).split()[2]
+        # srun itself can miss a signal that comes between that message and its wait.
+        c.wait_state(job, "PENDING")
+        c.wait_for(lambda: state(client.pid) == "S", "srun to wait")
         client.terminate()
         return client.wait(60), c.wait_ended(job)
 
