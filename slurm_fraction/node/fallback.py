@@ -19,7 +19,7 @@ from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.refusal import block_launch, reject_job
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import Controller
-from slurm_fraction.slurm.lookup import SlurmJob
+from slurm_fraction.slurm.lookup import OnNode, SlurmJob
 
 #: Long enough for systemd to restart the agent.
 _RESTART_GRACE = 8.0
@@ -46,7 +46,7 @@ def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> Non
     slurm, state_dir = Controller(SlurmClient(paths.slurm_bin_dir)), paths.on_node(node).state_dir
     directory, claims = JobDir(run_dir, job_id), whole_gpus.Claims(run_dir, node)
     try:
-        job = slurm.job(job_id)
+        job = slurm.job(job_id, OnNode(node, os.environ.get("SLURM_JOB_GPUS", "")))
         claims.follow(job_id, job)
         if not job or not job.holds_resources:
             return  # The agent may still be at work in its directory.
