@@ -23,7 +23,7 @@ lint: setup
 	shellcheck $(SHELL_SCRIPTS)
 
 test: lint
-	$(BIN)/pytest -m 'not slow' --numprocesses 3 --dist loadfile --durations 15 --list-skipped $(SKIPPED)
+	$(BIN)/pytest -m 'not slow' --numprocesses 3 --dist loadfile --durations 15 --list-skipped=$(SKIPPED)
 
 test-all: test
 	scripts/test-current-slurm $(SKIPPED)
