@@ -40,7 +40,7 @@ _SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP = 0x8913, 0x8914, 1
 def main(out: Path, simulate: bool, only: tuple[str, ...], seconds: int, slurm: Path | None) -> None:
     """Try slurm-fraction on this host's GPU, and write DIR/results.json. Exits 1 if anything fails.
 
-    The parts are main, speed and driver, and each takes under nine minutes.
+    The parts are main, speed, neighbours and driver, and each takes under nine minutes.
     """
     if os.geteuid():
         raise click.UsageError("the kit runs jobs as two other users, so it needs root")

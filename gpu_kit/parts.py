@@ -12,6 +12,7 @@ PART_SECONDS = 525
 PARTS = {
     "main": {"frameworks": 110, "main_job.timeslice": 130, "bare_mps": 80, "main_job.sm": 110, "replies": 40},
     "speed": {"frameworks": 110, "speed.matmul": 150, "speed.timeslice": 110, "speed.sm": 100},
+    "neighbours": {"slowdown": 120},
     # Managed memory can hang a GPU, so nothing is left to lose when it is tried.
     "driver": {"limits": 100, "questions": 100, "selftest": 220, "managed": 40},
 }
@@ -19,7 +20,7 @@ PARTS = {
 FIRST_SECONDS, LAST_SECONDS = 35, 15
 
 NAMES = [*PARTS, "host", *dict.fromkeys(step for steps in PARTS.values() for step in steps)]
-_WITHOUT_FRAMEWORKS = ("replies", *PARTS["driver"])
+_WITHOUT_FRAMEWORKS = ("replies", "slowdown", *PARTS["driver"])
 
 
 class Planned(NamedTuple):

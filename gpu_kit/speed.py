@@ -24,8 +24,8 @@ _LAUNCHES, _PAIRS = 4, 10
 _MATMUL_SECONDS = 0.75
 _JOBS = (2, 4, 7)
 _TRAIN_TURNS, _TRAIN_SECONDS = 3, 2.0
-#: The probe's kernel waits for the GPU's clock, so it takes as long on a busy GPU as on an idle one.
-#: Its jobs only rehearse the step, and one kernel for each turn does that.
+#: The probe's kernel runs one warp, which says nothing of a framework's speed. Its jobs only rehearse the
+#: step, and one kernel for each turn does that.
 _PROBE_SECONDS = 0.01
 
 

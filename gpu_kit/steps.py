@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
-from gpu_kit import bare_mps, frameworks, host, main_job, mps, questions, replies, speed
+from gpu_kit import bare_mps, frameworks, host, main_job, mps, questions, replies, slowdown, speed
 from gpu_kit.programs import USERS
 from gpu_kit.results import attempt, report
 from gpu_kit.step import Step
@@ -52,6 +52,7 @@ STEPS: dict[str, Callable[[Step], None]] = {
     "speed.matmul": speed.matmul,
     "speed.timeslice": partial(speed.sharing, "timeslice"),
     "speed.sm": partial(speed.sharing, "sm"),
+    "slowdown": slowdown.run,
     "limits": partial(_selftest, _LIMITS),
     "questions": questions.run,
     "selftest": partial(_selftest, _OTHERS),

@@ -192,6 +192,12 @@ def context(gpu: Probe, label: str) -> None:
     say(**{label: gpu.context_seconds})
 
 
+def work(gpu: Probe, seconds: str, sm_pct: str) -> None:
+    probe = importlib.import_module("slurm_fraction.usage.probe")
+    _, took = probe.work(1, ordinal=0, seconds=float(seconds), sm_pct=int(sm_pct))
+    say(took=took, lived=time.monotonic() - BEGAN)
+
+
 def _rate(gpu: Torch | Probe, step: Step, seconds: float) -> float:
     began, count = time.monotonic(), 0
     while time.monotonic() - began < seconds:
@@ -217,7 +223,7 @@ def turns(gpu: Torch | Probe, work: str, go: str, count: str, seconds: str) -> N
 
 
 FRAMEWORKS = {"torch": Torch, "jax": Jax, "cupy": Cupy, "probe": Probe}
-TASKS: list[Callable[..., None]] = [version, fill, neighbour, context, turns]
+TASKS: list[Callable[..., None]] = [version, fill, neighbour, context, work, turns]
 
 
 def main(framework: str, task: str, *arguments: str) -> None:

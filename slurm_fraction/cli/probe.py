@@ -1,7 +1,10 @@
 from __future__ import annotations
 
+import contextlib
 import json
+import math
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 
 import click
@@ -20,6 +23,25 @@ def _ordinal(ctx: click.Context, param: click.Parameter, value: str) -> int | No
     return None if value == "all" else int(value)
 
 
+def _finite(ctx: click.Context, param: click.Parameter, value: float) -> float:
+    if not math.isfinite(value):
+        raise click.BadParameter(f"{value} is no number of seconds")
+    return value
+
+
+@contextlib.contextmanager
+def _holding(size: int) -> Iterator[None]:
+    if not size:
+        raise click.BadParameter("there is nothing to hold: give 1M or more", param_hint="SIZE")
+    try:
+        yield
+    except CudaError as error:
+        if error.code != OUT_OF_MEMORY:
+            raise
+        click.echo(f"slurm-fraction: out of memory: cannot hold {format_mib(size)}: {error}", err=True)
+        raise SystemExit(_EXIT_OUT_OF_MEMORY) from None
+
+
 @click.group("probe")
 def command() -> None:
     """A tiny CUDA client, to try a job's limits from inside.
@@ -28,6 +50,7 @@ def command() -> None:
     Examples:
       srun --gres=gpu_mem:20G slurm-fraction probe info
       srun --gres=gpu_mem:20G slurm-fraction probe hold 7G
+      srun --gres=gpu_mem:20G slurm-fraction probe work 7G --seconds 60
     """
 
 
@@ -52,8 +75,6 @@ def hold(size: int, seconds: float, busy: bool, device: int | None, as_json: boo
       slurm-fraction probe hold 7G
       slurm-fraction probe hold 30G --seconds 60 --busy --device all
     """
-    if not size:
-        raise click.BadParameter("there is nothing to hold: give 1M or more", param_hint="SIZE")
 
     def announce(devices: list[DeviceInfo]) -> None:
         if as_json:
@@ -65,13 +86,49 @@ def hold(size: int, seconds: float, busy: bool, device: int | None, as_json: boo
                 f"holding {format_mib(size)} on {', '.join(d.uuid for d in devices)} (pid {os.getpid()})"
             )
 
-    try:
+    with _holding(size):
         probe.hold(size, ordinal=device, seconds=seconds, busy=busy, on_hold=announce)
-    except CudaError as error:
-        if error.code != OUT_OF_MEMORY:
-            raise
-        click.echo(f"slurm-fraction: out of memory: cannot hold {format_mib(size)}: {error}", err=True)
-        raise SystemExit(_EXIT_OUT_OF_MEMORY) from None
+
+
+@command.command()
+@click.argument("size", type=Size())
+@click.option(
+    "--seconds",
+    type=click.FloatRange(min=0, min_open=True),
+    default=10,
+    show_default=True,
+    callback=_finite,
+    help="How long the work takes alone.",
+)
+@click.option(
+    "--sm-pct",
+    type=click.IntRange(0, 100),
+    default=100,
+    show_default=True,
+    help="The share of that time in which a kernel runs.",
+)
+@click.option("--device", type=click.IntRange(min=0), default=0, show_default=True, help="Which GPU.")
+@json_option
+def work(size: int, seconds: float, sm_pct: int, device: int, as_json: bool) -> None:
+    """Hold SIZE of GPU memory, do a fixed amount of work, and print how long that took.
+
+    The work is kernels and pauses in turn. A kernel counts only the time in which it has the GPU, so it takes
+    longer beside busy neighbours. It runs one warp, so in mode:sm it hardly meets them. Starting CUDA is not
+    timed. The exit status is as for hold.
+
+    \b
+    Examples:
+      slurm-fraction probe work 7G --seconds 60
+      slurm-fraction probe work 2G --seconds 60 --sm-pct 20 --json
+    """
+    with _holding(size):
+        gpu, took = probe.work(size, ordinal=device, seconds=seconds, sm_pct=sm_pct)
+    if as_json:
+        asked = {"pid": os.getpid(), "held_mib": size, "alone_seconds": seconds, "sm_pct": sm_pct}
+        measured = {"seconds": round(took, 3), "slowdown": round(took / seconds, 3)}
+        click.echo(json.dumps({**asked, **measured, "devices": [asdict(gpu)]}))
+    else:
+        click.echo(f"{seconds:g} s of work took {took:.2f} s, {took / seconds:.2f} times as long")
 
 
 @command.command()

@@ -21,7 +21,6 @@ Allocator = Literal["plain", "managed", "async", "virtual"]
 
 _MULTIPROCESSOR_COUNT = 16
 _ATTACH_GLOBAL = _PINNED = _ON_DEVICE = 1
-_KERNEL_NANOSECONDS = 50_000_000
 _HINTS = {
     46: "the GPU's compute mode shuts this process out",
     100: "this process can see no GPU",
@@ -32,7 +31,9 @@ _HINTS = {
     CLIENT_TERMINATED: "MPS ended this process's use of the GPU",
 }
 
-# Spins until the GPU's clock has advanced by its argument. The driver compiles it for any later GPU.
+# Runs until it has had the GPU for as long as its argument says. The GPU's clock goes on while another
+# context has its turn, so no step between two readings counts for more than 10 microseconds. The driver
+# compiles it for any later GPU.
 _SPIN = b"""
 .version 6.0
 .target sm_70
@@ -40,13 +41,17 @@ _SPIN = b"""
 .visible .entry spin(.param .u64 nanoseconds)
 {
     .reg .pred %early;
-    .reg .u64 %length, %now, %end;
+    .reg .u64 %length, %done, %before, %now, %step;
     ld.param.u64 %length, [nanoseconds];
-    mov.u64 %now, %globaltimer;
-    add.u64 %end, %now, %length;
+    mov.u64 %done, 0;
+    mov.u64 %before, %globaltimer;
 again:
     mov.u64 %now, %globaltimer;
-    setp.lt.u64 %early, %now, %end;
+    sub.u64 %step, %now, %before;
+    min.u64 %step, %step, 10000;
+    add.u64 %done, %done, %step;
+    mov.u64 %before, %now;
+    setp.lt.u64 %early, %done, %length;
     @%early bra again;
     ret;
 }
@@ -144,13 +149,13 @@ class Context:
         else:
             self._call("cuMemAlloc_v2", byref(address), size)
 
-    def launch(self) -> None:
-        """Start a kernel that keeps one warp running for 50 ms."""
+    def launch(self, seconds: float = 0.05) -> None:
+        """Start a kernel that needs the GPU for `seconds`, with one warp. Others' turns come on top."""
         if not self._kernel:
             module = c_void_p()
             self._call("cuModuleLoadData", byref(module), _SPIN)
             self._call("cuModuleGetFunction", byref(self._kernel), module, b"spin")
-        length = c_uint64(_KERNEL_NANOSECONDS)
+        length = c_uint64(round(seconds * 1e9))
         parameters = (c_void_p * 1)(ctypes.addressof(length))
         grid, block, shared_bytes = (1, 1, 1), (32, 1, 1), 0
         self._call("cuLaunchKernel", self._kernel, *grid, *block, shared_bytes, None, parameters, None)

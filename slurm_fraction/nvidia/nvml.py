@@ -201,11 +201,11 @@ class Device:
                 seen.setdefault(sample.pid, []).append(sample.smUtil)
         return {pid: sum(values) / len(values) for pid, values in seen.items()}
 
-    def is_idle(self) -> bool:
-        """Whether the GPU as a whole reports that no kernel has run lately."""
+    def busy_pct(self) -> int | None:
+        """The share of the last second or less in which any kernel ran. None if that is not measured."""
         ask = pynvml.nvmlDeviceGetUtilizationRates
         rates = self._call("read its utilisation", lambda: _if_offered(ask, self._handle))
-        return rates is not None and rates.gpu == 0
+        return None if rates is None else int(rates.gpu)
 
     def keeps_accounts(self) -> bool:
         """Whether accounting mode is on."""

@@ -17,6 +17,9 @@ from slurm_fraction.simulator.world import World, operation
 
 INVALID_VALUE, OUT_OF_MEMORY, UNAVAILABLE, INVALID_DEVICE, INVALID_CONTEXT, UNKNOWN = 1, 2, 46, 101, 201, 999
 
+#: A process that waits for a kernel learns this soon of an error, or that a neighbour has been killed.
+_LONGEST_SLEEP_NS = 100_000_000
+
 _addresses = itertools.count(1 << 46, 1 << 21)
 
 
@@ -148,18 +151,29 @@ def _check(world: World, peer: Peer, ordinal: str) -> str:
 
 
 @operation("cuda.launch")
-def _launch(world: World, peer: Peer, ordinal: str) -> str:
-    context = _context(world, peer, ordinal)
-    context.launches += 1
+def _launch(world: World, peer: Peer, ordinal: str, at: str, work: str) -> str:
+    """`at` is when the process made the call, which a busy host delivers late."""
+    client, context = world.client_of[peer], _context(world, peer, ordinal)
+    context.gpu.timeslicer.launch(int(at), context, client.owner_pid, client.slice_ns, int(work))
+    context.launched += int(work)
     context.worked_until = float("inf")
     return ""
 
 
 @operation("cuda.synchronize")
-def _synchronize(world: World, peer: Peer, ordinal: str) -> str:
-    context = _context(world, peer, ordinal)
-    context.worked_until = min(context.worked_until, time.monotonic())
-    return ""
+def _synchronize(world: World, peer: Peer, ordinal: str, goal: str) -> str:
+    """Return how much of the context's work the caller waits for, and when to ask again or else 0.
+
+    Its first call has the `goal` 0. What other threads launch after that call is not waited for.
+    """
+    context, now = _context(world, peer, ordinal), time.monotonic_ns()
+    timeslicer, wanted = context.gpu.timeslicer, int(goal) or context.launched
+    queued = timeslicer.queued(now, context)
+    if (left := wanted - (context.launched - queued)) > 0:
+        return fields(wanted, now + min(timeslicer.time_for(context, left), _LONGEST_SLEEP_NS))
+    if not queued:
+        context.worked_until = min(context.worked_until, time.monotonic())
+    return fields(wanted, 0)
 
 
 def _charge(world: World, context: Context, address: int, size: int) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from slurm_fraction.core.sizes import MIB
 from slurm_fraction.simulator.settings import Settings
+from slurm_fraction.simulator.timeslicer import Timeslicer
 
 NAME = "NVIDIA H100 80GB HBM3 (simulated)"
 CAPABILITY = (9, 0)
@@ -25,10 +26,6 @@ PAGE_BYTES = 2 * MIB
 HISTORY_SIZE = 4000
 #: NVML's codes for the compute mode.
 DEFAULT, PROHIBITED, EXCLUSIVE_PROCESS = 0, 2, 3
-
-
-class MpsServer(Protocol):
-    timeslice_pct: int | None
 
 
 class CudaProcess(Protocol):
@@ -45,7 +42,7 @@ class CudaProcess(Protocol):
     def owner_pid(self) -> int: ...
 
     @property
-    def server(self) -> MpsServer | None: ...
+    def server(self) -> object: ...
 
 
 @dataclass(eq=False)
@@ -73,7 +70,8 @@ class Context:
     peak: int = 0
     #: The most that its process, or its MPS server with all its clients, held as this context took memory.
     owner_peak: int = 0
-    launches: int = 0
+    #: The work of all its kernels so far, in nanoseconds.
+    launched: int = 0
     #: When a kernel was last seen to end. Infinite while one runs.
     worked_until: float = float("-inf")
     started: float = field(default_factory=time.time)
@@ -86,7 +84,7 @@ class Context:
 
     @property
     def busy(self) -> bool:
-        # Like the vendor's sampling period, this bridges the gaps between one kernel and the next.
+        # This bridges the gaps between one kernel and the next.
         return not self.client.error and time.monotonic() - self.worked_until < 1
 
     def charge(self, address: int, size: int, budgets: list[Budget]) -> None:
@@ -108,6 +106,7 @@ class Context:
         for address in list(self.blocks):
             self.free(address)
         self.ended = time.time()
+        self.gpu.timeslicer.cancel(time.monotonic_ns(), self)
         self.gpu.contexts.remove(self)
         del self.client.contexts[self.gpu]
 
@@ -129,6 +128,7 @@ class Gpu:
     lost: bool = False
     hung: bool = False
     contexts: list[Context] = field(default_factory=list)
+    timeslicer: Timeslicer = field(default_factory=Timeslicer)
     #: The pids of the MPS servers that have this GPU open, and graphics processes with their bytes.
     servers: list[int] = field(default_factory=list)
     graphics: dict[int, int] = field(default_factory=dict)

@@ -18,6 +18,8 @@ from slurm_fraction.simulator.settings import Settings
 NO_DEVICE, NOT_PERMITTED, CONNECTION_FAILED, RPC_FAILURE = 100, 800, 805, 806
 NOT_READY, TOO_MANY_CLIENTS, TERMINATED = 807, 808, 810
 FAULTS = {"illegal_address": 700, "assert": 710, "trap": 719}
+#: The default's length is not published; 2 ms is our guess.
+SLICE_MS = {"default": 2, "short": 10, "medium": 20, "long": 50}
 LISTEN, CLOSE, SPAWN, LOG, READY, EXIT = range(1, 7)
 
 
@@ -183,6 +185,13 @@ class Client:
     def owner_pid(self) -> int:
         """The process that the GPU's scheduler sees."""
         return self.server.pid if self.server else self.pid
+
+    @property
+    def slice_ns(self) -> int:
+        """The longest turn that the GPU's scheduler gives it."""
+        if self.server is None:
+            return SLICE_MS["default"] * 1_000_000
+        return SLICE_MS[self.server.daemon.policy["timeslice"]] * 10_000 * (self.server.timeslice_pct or 100)
 
     def sm_count(self, gpu: Gpu) -> int:
         if gpu in self.partitions:

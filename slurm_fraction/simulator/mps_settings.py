@@ -7,14 +7,13 @@ from collections.abc import Mapping
 
 from slurm_fraction.simulator import hardware
 from slurm_fraction.simulator.hardware import Gpu
-from slurm_fraction.simulator.mps import Daemon, Namespace, Partition, Server
+from slurm_fraction.simulator.mps import SLICE_MS, Daemon, Namespace, Partition, Server
 from slurm_fraction.simulator.wire import Refusal, fields
 
 Options = Mapping[str, str]
 
 _LIMITS = ("pinned_memory_limit", "active_thread_percentage", "client_priority")
-#: The default's length and the shortest slice are not published; 2 ms and 0.1 ms are our guesses.
-_SLICE_MS = {"default": 2, "short": 10, "medium": 20, "long": 50}
+#: The shortest slice is not published; this is our guess.
 _SHORTEST_SLICE_MS = 0.1
 _LONGEST_SOCKET_PATH = 107
 
@@ -70,7 +69,7 @@ def set_server(server: Server, options: Options) -> None:
     only(server.daemon, options, (*_LIMITS, "locality_domains"), r620=("timeslice_pct",))
     if "timeslice_pct" in options:
         pct = int(_valid("timeslice-pct", options["timeslice_pct"], "100|[1-9][0-9]?"))
-        if _SLICE_MS[server.daemon.policy["timeslice"]] * pct / 100 < _SHORTEST_SLICE_MS:
+        if SLICE_MS[server.daemon.policy["timeslice"]] * pct / 100 < _SHORTEST_SLICE_MS:
             raise failure(f"a timeslice of {pct}% is too short")
         server.timeslice_pct = pct
     if "locality_domains" in options:
@@ -156,7 +155,7 @@ def set_feature(daemon: Daemon, feature: str, options: Options) -> None:
 
 
 def set_policy(daemon: Daemon, options: Options) -> None:
-    patterns = {"timeslice": "|".join(_SLICE_MS), "timeslice_yield_level": "[12]"}
+    patterns = {"timeslice": "|".join(SLICE_MS), "timeslice_yield_level": "[12]"}
     only(daemon, options, tuple(patterns))
     for name, value in options.items():
         daemon.policy[name.replace("_", "-")] = _valid(name, value, patterns[name])

@@ -11,6 +11,7 @@ from slurm_fraction.simulator.cgroups import Cgroup
 from slurm_fraction.simulator.hardware import Context, Gpu
 from slurm_fraction.simulator.limits import INVALID_ARGUMENT, NOT_FOUND, NOT_SUPPORTED
 from slurm_fraction.simulator.monitor import Peer
+from slurm_fraction.simulator.timeslicer import SECOND
 from slurm_fraction.simulator.wire import Refusal, fields
 from slurm_fraction.simulator.world import World, operation
 
@@ -71,9 +72,15 @@ def _by_uuid(world: World, peer: Peer, uuid: str) -> str:
     raise Refusal(NOT_FOUND)
 
 
+def as_percent(share: float) -> int:
+    """Rounded down, and 99 for a GPU that never rests."""
+    return min(99, int(100 * share))
+
+
 def utilization(gpu: Gpu) -> int:
-    """The share of time in which any kernel ran, however few SMs it had."""
-    return 99 if any(context.busy for context in gpu.contexts) else 0
+    """The share of the last second in which any kernel ran, however few SMs it had."""
+    now = time.monotonic_ns()
+    return as_percent(sum(gpu.timeslicer.had(now - SECOND, now).values()))
 
 
 @operation("nvml.fact")
@@ -154,15 +161,12 @@ def _samples(world: World, peer: Peer, handle: str, since: str) -> str:
     gpu, now = _gpu(world, peer, handle), time.time_ns() // 1000
     if gpu.mig:
         raise Refusal(NOT_SUPPORTED)
-    # A client's work is credited to its server. Those take turns, each for the length of its slice.
-    slices = {
-        context.client.owner_pid: (context.client.server and context.client.server.timeslice_pct) or 100
-        for context in gpu.contexts
-        if context.busy
-    }
-    if not slices or int(since) >= now:
+    # A client's work is credited to its server.
+    clock = time.monotonic_ns()
+    shares = gpu.timeslicer.had(clock - 1000 * (now - int(since)), clock) if int(since) < now else {}
+    if not shares:
         raise Refusal(NOT_FOUND)
-    rows = [(pid, now, utilization(gpu) * length // sum(slices.values())) for pid, length in slices.items()]
+    rows = [(pid, now, as_percent(share)) for pid, share in shares.items()]
     # The vendor's buffer also holds entries that mean nothing.
     rows.append((0, 0, 2**32 - 1))
     return fields(len(rows), *(number for row in rows for number in row))
@@ -200,7 +204,7 @@ def _account(world: World, peer: Peer, handle: str, pid: str) -> str:
         raise Refusal(NOT_FOUND)
     start, end = contexts[0].started, max(context.ended or time.time() for context in contexts)
     running = int(pid) in gpu.servers or any(context.ended is None for context in contexts)
-    worked = 0.05 * sum(context.launches for context in contexts)
+    worked = sum(context.launched for context in contexts) / SECOND
     return fields(
         min(100, int(100 * worked / max(end - start, 0.05))),
         max(context.peak if world.credits_clients else context.owner_peak for context in contexts),

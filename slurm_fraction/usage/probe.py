@@ -1,13 +1,17 @@
-"""A tiny CUDA client, to see from inside a process which limits hold."""
+"""A tiny CUDA client, to see from inside a process which limits hold and how fast it gets on."""
 
 from __future__ import annotations
 
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from slurm_fraction.nvidia.cuda import Cuda, DeviceInfo
 
 _POLL_SECONDS = 0.1
+#: The shortest and the longest step of `work`. Jobs whose steps were all alike would keep their distance for
+#: ever, and so collide always or never.
+_STEP_SECONDS = (0.1, 0.3)
 
 
 def devices() -> list[DeviceInfo]:
@@ -40,3 +44,33 @@ def hold(
             context.synchronize()
     for context in contexts:
         context.close()
+
+
+def steps(seconds: float, sm_pct: int, chance: random.Random) -> Iterator[tuple[float, float]]:
+    """The seconds of each kernel and of the pause after it, which add up to `seconds`."""
+    while seconds > 0:
+        step = min(seconds, chance.uniform(*_STEP_SECONDS))
+        seconds -= step
+        yield step * sm_pct / 100, step * (100 - sm_pct) / 100
+
+
+def work(mib: int, *, ordinal: int, seconds: float, sm_pct: int) -> tuple[DeviceInfo, float]:
+    """Do work that takes `seconds` alone. Return the GPU, and the seconds that the work took."""
+    context = Cuda().open(ordinal)
+    context.allocate(mib)
+    device = context.info()
+    # The first launch compiles the kernel, which is no part of the work.
+    context.launch(0)
+    context.synchronize()
+    began, overslept = time.monotonic(), 0.0
+    for kernel, pause in steps(seconds, sm_pct, random.Random()):
+        if kernel:
+            context.launch(kernel)
+        context.synchronize()
+        # A busy host wakes it late, and the next pause makes up for that.
+        until = time.monotonic() + pause - overslept
+        time.sleep(max(0.0, pause - overslept))
+        overslept = time.monotonic() - until
+    took = time.monotonic() - began
+    context.close()
+    return device, took

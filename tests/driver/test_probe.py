@@ -1,9 +1,12 @@
 import json
+import random
 import sys
 
 import pytest
 from support.cluster import wait_for
 from support.rig import CONTEXT_MIB, COUNTED_MIB, MEMORY_MIB
+
+from slurm_fraction.usage.probe import steps
 
 BRANCH = 580
 PROBE = (sys.executable, "-m", "slurm_fraction", "probe")
@@ -53,3 +56,35 @@ def test_hold_names_the_cause_of_a_failure(rig, arguments, env, status, message)
     done = rig.cli("probe", "hold", *arguments.split(), check=False, **env)
     assert (done.returncode, done.stdout) == (status, "")
     assert message in done.stderr
+
+
+@pytest.mark.parametrize("sm_pct", [0, 1, 20, 100])
+def test_the_amount_of_work_is_fixed_though_its_steps_vary(sm_pct):
+    kernels, pauses = zip(*steps(7.5, sm_pct, random.Random(1)))
+    assert (sum(kernels), sum(kernels + pauses)) == pytest.approx((7.5 * sm_pct / 100, 7.5))
+    assert len(set(zip(kernels, pauses))) > 20
+
+
+def test_work_waits_for_its_turns_beside_busy_neighbours(rig):
+    for _ in range(3):
+        rig.client().work()
+    done = json.loads(rig.cli("probe", "work", "1G", "--seconds=0.4", "--device=1", "--json").stdout)
+    assert (done["alone_seconds"], done["devices"][0]["uuid"]) == (0.4, rig.uuids[0])
+    # It is 4 on a host that keeps the neighbours fed.
+    assert done["seconds"] / 0.4 == pytest.approx(done["slowdown"], abs=0.01)
+    assert done["slowdown"] > 2.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("1G --seconds 0.1 --sm-pct 0", 0, "0.1 s of work took "),
+        ("90G", 3, "out of memory: cannot hold 90G"),
+        ("1G --seconds nan", 2, "no number of seconds"),
+        ("1G --sm-pct 101", 2, "not in the range"),
+    ],
+)
+def test_work_says_how_it_went(rig, arguments, status, message):
+    done = rig.cli("probe", "work", *arguments.split(), check=False)
+    assert done.returncode == status
+    assert message in done.stdout + done.stderr

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest.mock import ANY
 
 import pytest
 from support.cluster import wait_for
@@ -56,12 +57,13 @@ def test_a_context_costs_memory_and_a_dead_process_frees_it_at_once(rig):
 
 
 def test_only_a_busy_process_has_samples_and_some_samples_are_junk(rig):
-    samples = "{s.pid: s.smUtil for s in nvmlDeviceGetProcessUtilization(h, 0)}"
+    samples = "{s.pid: s.smUtil for s in nvmlDeviceGetProcessUtilization(h, int(1e6 * time.time() - 3e5))}"
     idle, busy = rig.client(), rig.client()
     idle.info()
     assert rig.nvml(samples) == "error 6"
     busy.work()
-    wait_for(lambda: rig.nvml(samples) == {str(busy.pid): 99, "0": 2**32 - 1}, "the samples")
+    wait_for(lambda: isinstance(seen := rig.nvml(samples), dict) and seen[str(busy.pid)] > 50, "the samples")
+    assert rig.nvml(samples) == {str(busy.pid): ANY, "0": 2**32 - 1}
 
 
 def test_accounting_is_off_at_first_and_then_outlives_the_process(make_rig):

@@ -94,6 +94,8 @@ def test_every_part_in_one_run(tmp_path):
         assert results[f"speed.{mode}.7_jobs"]["status"] == "skip"
         assert results[f"speed.{mode}.sacct"]["detail"] == "sacct lists 14 jobs"
     assert results["speed.matmul"]["status"] == results["speed.matmul.launch_3"]["status"] == "skip"
+    for mix in ("alone", "busy", "light"):
+        assert {results[f"slowdown.{mix}.{check}"]["status"] for check in ("work", "record")} == {"pass"}
     assert [step["part"] for step in summary["steps"] if step["step"] == "managed"] == ["driver"]
 
 

@@ -1,14 +1,17 @@
-/* Stand-in for libcuda.so.1: enough of the driver API to hold memory and look busy. No kernel runs.
+/* Stand-in for libcuda.so.1: enough of the driver API to hold memory and keep a GPU busy.
+ *
+ * No code runs. Every kernel is taken to need the GPU for as many nanoseconds as its first parameter says.
  *
  * The process keeps one line to the daemon open. When the kernel closes it, the daemon frees the memory. */
 #include "link.h"
 #include <pthread.h>
+#include <time.h>
 
 enum { INVALID_VALUE = 1, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_CONTEXT = 201, UNKNOWN = 999 };
-enum { KERNEL_MICROSECONDS = 50000 };
+enum { SECOND = 1000000000 };
 
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
-static int line = -1, launched;
+static int line = -1;
 static pid_t owner;
 /* A context is its device's ordinal plus one. */
 static __thread uintptr_t current;
@@ -109,14 +112,28 @@ int cuLaunchKernel(uintptr_t function, unsigned gx, unsigned gy, unsigned gz, un
 {
 	if (function != current)
 		return INVALID_CONTEXT;
-	ANSWER(launched = 1, "cuda.launch" FS "%d", CURRENT);
+	if (!parameters)
+		return INVALID_VALUE;
+	struct timespec now;
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	ANSWER(, "cuda.launch" FS "%d" FS "%llu" FS "%llu", CURRENT, (u64)now.tv_sec * SECOND + now.tv_nsec,
+	       *(u64 *)parameters[0]);
+}
+
+static int ask_when_done(u64 *goal, u64 *when)
+{
+	ANSWER(*goal = NEXT; *when = NEXT, "cuda.synchronize" FS "%d" FS "%llu", CURRENT, *goal);
 }
 
 int cuCtxSynchronize(void)
 {
-	if (__sync_lock_test_and_set(&launched, 0))
-		usleep(KERNEL_MICROSECONDS);
-	ANSWER(, "cuda.synchronize" FS "%d", CURRENT);
+	u64 goal = 0, when;
+	int code;
+	while (!(code = ask_when_done(&goal, &when)) && when) {
+		struct timespec until = {when / SECOND, when % SECOND};
+		clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+	}
+	return code;
 }
 
 int cuGetErrorName(int code, const char **out)
