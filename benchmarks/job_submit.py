@@ -50,6 +50,7 @@ local job = setmetatable({}, {
 })
 local function submit(list)
     fields = {tres_per_node = list, req_nodes = nodes, bitflags = 0, user_id = 1000, name = "sweep-1"}
+    fields.time_limit = 60
     assert(plugin.submit(job, partitions, 1000) == 0)
 end
 -- The history is full, and the job's name is the last in it.
@@ -73,6 +74,37 @@ end
 print(best * 1000, first * 1000)
 """
 
+# A tenth of the queue runs, and backfill has looked at 500 of the rest. As in Slurm, a field costs a call.
+QUEUE_TIMER = """
+local directory, count = ...
+local NO_VAL, now = 0xfffffffe, os.time()
+slurm = {SUCCESS = 0, log_user = function() end, log_error = error, jobs = {}}
+local plugin = dofile(directory .. "/job_submit.lua")(directory)
+local partitions = {all = {flag_default = 1, max_share = 1, default_time = NO_VAL, max_time = NO_VAL + 1}}
+partitions.all.nodes = "gpu[0000-4999]"
+local function submit(minutes)
+    local job = {tres_per_node = "gres/gpu_mem:20G", bitflags = 0, time_limit = minutes}
+    assert(plugin.submit(job, partitions, 1000) == 0)
+end
+submit(60)
+slurm.jobs = {}
+for id = 1, tonumber(count) do
+    local runs = id % 10 == 0
+    local fields = {
+        job_state = runs and 1 or 0, start_time = runs and now or id <= 500 and 2 * now or 0, priority = 1,
+        submit_time = now, array_job_id = 0, min_nodes = 1, partition = "all", time_limit = NO_VAL + 1,
+        nodes = string.format("gpu%04d", id % 5000),
+        tres_per_node = runs and "gres/shard:" .. 4 + id % 77 or "gres/gpu:1",
+        tres_per_socket = runs and "sf1/mode/timeslice;gpus/1;req_mib/2048;limit_mib/2048:0" or nil,
+    }
+    slurm.jobs[tostring(id)] = setmetatable({}, {__index = function(_, name) return fields[name] end})
+end
+collectgarbage()
+local start = os.clock()
+submit(NO_VAL)
+print((os.clock() - start) * 1000)
+"""
+
 
 def make_node(number: int, model: str, driver: int, sm_gpus: int) -> Node:
     sm, turns = (f"{model}_sm", SHARDS[model], Mode.SM), (model, SHARDS[model], Mode.TIMESLICE)
@@ -93,7 +125,7 @@ def cluster(count: int) -> Inventory:
 
 def install(directory: Path, count: int) -> Path:
     shutil.copytree(resources.shipped("etc/lua"), directory)
-    inventory = replace(cluster(count), state_save_location=str(directory))
+    inventory = replace(cluster(count), state_save_location=str(directory), backfill_minutes=1440)
     (directory / history_directory.NAME).mkdir()
     (directory / "settings.lua").write_text(lua_settings.render(Config(), inventory))
     return directory
@@ -116,6 +148,10 @@ def main() -> None:
                 name = gres.replace("gres/", "") or "(none)"
                 print(f"{lua[3:]:5}{name:44}{few:9.3f} ms{many:9.3f} ms{many / few:7.1f}{first:8.2f} ms")
                 worst = max(worst, many)
+            for jobs in (1000, 100_000):
+                argv = [lua, "-", str(sites[1]), str(jobs)]
+                took = float(commands.run(argv, stdin=QUEUE_TIMER, timeout=600).stdout)
+                print(f"{lua[3:]:5}Reading a queue of {jobs:,} for a job with no time limit: {took:.1f} ms")
     if not worst:
         sys.exit("this needs lua5.1 or lua5.4")
     print(f"Slowest: {worst:.3f} ms; the target is {TARGET_MS} ms.")

@@ -24,6 +24,8 @@ profiles:
 #  small: gpu_mem:10G
 
 #mix_whole_gpus: true        # a node takes both kinds of job; the default from Slurm 25.05
+#spread: true                # or false: pack fractions onto as few GPUs as possible
+#fraction_partitions: {gpu: gpu-shared}  # a partition for gpu's fractions, in which they spread over nodes
 #shard_size: 256M
 #min_size: 1G
 #enforcement: best           # or hard: refuse a fraction that the driver cannot cap

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.cluster import LIVE, public_directory, start_cluster
+from support.cluster import LIVE, PACKED, public_directory, start_cluster
 
 from slurm_fraction.slurm.client import SlurmClient
 
@@ -38,13 +38,13 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def watched_cluster():
-    with start_cluster(driver=580) as cluster:
+    with start_cluster(driver=580, fraction=PACKED) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="session")
 def hard_cluster():
-    with start_cluster(driver=615, sm_gpus=1) as cluster:
+    with start_cluster(driver=615, sm_gpus=1, fraction=PACKED) as cluster:
         yield cluster
 
 

@@ -1,7 +1,8 @@
 -- The nodes and partitions that slurmctld has now, which may differ from those that `configure` saw.
 --
--- The settings group the GPU nodes into kinds. This adds to each kind its `partitions`, and `present`: the list of
--- those of its nodes that some partition has. Slurm refuses a job that names any node it does not know.
+-- The settings group the GPU nodes into kinds. This adds to each kind its `partitions`, each with how many of the
+-- kind's nodes it has, and `present`: the list of those of its nodes that some partition has. Slurm refuses a job that
+-- names any node it does not know.
 local use = ...
 local hostlist = use("hostlist")
 local memo = use("memo")
@@ -53,7 +54,7 @@ local function learn(name, list)
         if kind and not is_present[node] then
             grown[kind], missing = true, missing - 1
         end
-        inside[kind or "other"], is_present[node] = true, true
+        inside[kind or "other"], is_present[node] = (inside[kind or "other"] or 0) + 1, true
     end
     for _, kind in ipairs(settings.kinds) do
         kind.partitions[name] = inside[kind]

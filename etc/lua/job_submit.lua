@@ -14,6 +14,13 @@ return function(directory, rules)
     local INVALID_GRES = slurm.ESLURM_INVALID_GRES or INVALID_GRES_ON_22_05
     rules = rules or {}
 
+    -- Slurm renews slurm.jobs at most once for each second, and meanwhile may free the records that it points to.
+    -- Only a table that is new in this very call is therefore safe to read.
+    local last_jobs, new_jobs
+    local function note_jobs()
+        new_jobs, last_jobs = last_jobs and last_jobs ~= slurm.jobs and slurm.jobs or nil, slurm.jobs
+    end
+
     local function is_fraction(job)
         return guard.mentions_fraction(job.tres_per_node, job.tres_per_job, job.tres_per_task, job.tres_per_socket,
             guard.carried_beside(job.comment))
@@ -34,7 +41,7 @@ return function(directory, rules)
 
     local submit = chain(rules.submit, show_submission, function(job, part_list)
         local function work()
-            return use("submit")(job, part_list)
+            return use("submit")(job, part_list, new_jobs)
         end
         return guard.run(work, is_fraction(job), slurm.log_user, slurm.log_user) and slurm.SUCCESS or INVALID_GRES
     end)
@@ -55,6 +62,7 @@ return function(directory, rules)
     local plugin = {}
 
     function plugin.submit(job, part_list, uid)
+        note_jobs()
         -- Slurm shows us no update of a job that has ended, so a node's agent tells of one by a trial submission.
         -- The owner counts too, since slurmctld submits the jobs of a federation's other clusters as root.
         local comment = job.comment or ""
@@ -76,12 +84,17 @@ return function(directory, rules)
         return submit(job, part_list, uid)
     end
 
-    plugin.modify = chain(rules.modify, show_update, function(change, job, part_list, uid)
+    local modify = chain(rules.modify, show_update, function(change, job, part_list, uid)
         local function work()
             use("update")(change, job, part_list, uid)
         end
         return run_update(work, change, job, uid) and slurm.SUCCESS or slurm.ESLURM_ACCESS_DENIED
     end)
+
+    function plugin.modify(...)
+        note_jobs()
+        return modify(...)
+    end
 
     return plugin
 end

@@ -18,7 +18,7 @@ function reach.always()
     return true
 end
 
-local function default_partition(part_list)
+function reach.default_partition(part_list)
     for name, partition in pairs(part_list) do
         if partition.flag_default == 1 then
             return name
@@ -65,7 +65,7 @@ local recall_scope, recall_listed = memo.new(), memo.new()
 -- the user may use. Slurm has the last word on others.
 function reach.scope(job, part_list)
     -- A reservation may bring its own partition.
-    local names = job.partition or (not job.reservation and default_partition(part_list))
+    local names = job.partition or (not job.reservation and reach.default_partition(part_list))
     names = cluster.follow(part_list, names)
     local listed = job.req_nodes or ""
     local function compute()

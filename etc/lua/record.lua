@@ -33,6 +33,9 @@ local function format(fraction, nodes)
     if fraction.idle_hours then
         text = text .. string.format(";idle_h/%.0f", fraction.idle_hours)
     end
+    if fraction.after then
+        text = text .. ";after/" .. fraction.after
+    end
     if settings.planner and fraction.gpus > 1 then
         text = text .. string.format(";per_node/%.0f", fraction.gpus)
     end
@@ -101,7 +104,7 @@ function record.parse(job)
     local limit = math.ceil((tonumber(keys.limit_mib or "") or 0) / settings.shard_mib)
     return {
         mode = keys.mode or "timeslice", shards = shards, limit = math.max(shards, limit),
-        ceiling = limit > shards or nil, weight = keys.weight, model = keys.model,
+        ceiling = limit > shards or nil, weight = keys.weight, model = keys.model, after = keys.after,
         gpus = tonumber(keys.per_node or "") or 1, total_gpus = tonumber(keys.gpus or "") or 1,
     }
 end

@@ -2,6 +2,8 @@
 local use = ...
 local apart = use("apart")
 local carrier = use("carrier")
+local fraction_partition = use("fraction_partition")
+local give_way = use("give_way")
 local hold = use("hold")
 local node_size = use("node_size")
 local options = use("options")
@@ -35,8 +37,9 @@ local function write_shards(job, fraction, rest, counts)
     return notes
 end
 
-local function submit_fraction(job, part_list, per_node, from_srun)
+local function submit_fraction(job, part_list, per_node, from_srun, jobs)
     options.check_cron(job.cron_job)
+    fraction_partition(job, part_list)
     local scope, partition_note = options.shared_scope(job, part_list)
     per_gpu.check_component(job)
     if several_gpus.IS_PER_TASK then
@@ -57,6 +60,7 @@ local function submit_fraction(job, part_list, per_node, from_srun)
     local notes = write_shards(job, fraction, rest, counts)
     notes[#notes + 1] = partition_note
     notes[#notes + 1] = fraction.size_note
+    notes[#notes + 1] = give_way.apply(job, fraction, scope, jobs)
     reach.exclude(job, fraction.excluded)
     record.attach(job, fraction, nodes)
     if fraction.partial and not fraction.model and (job.features or job.prefer) then
@@ -70,7 +74,8 @@ local function submit_fraction(job, part_list, per_node, from_srun)
     return notes
 end
 
-return function(job, part_list)
+-- `jobs` is Slurm's table of jobs, or nil where that is not safe to read.
+return function(job, part_list, jobs)
     local comment, key, carried = carrier.take(job.comment)
     if key then
         job.comment = comment
@@ -82,7 +87,7 @@ return function(job, part_list)
     end
     local per_node = carrier.per_node(job.tres_per_node, key, carried)
     if tres.job_has_fraction(job, per_node) then
-        return submit_fraction(job, part_list, per_node, key == "srun")
+        return submit_fraction(job, part_list, per_node, key == "srun", jobs)
     end
     several_gpus.drop_inherited(job)
     local function scope()

@@ -86,7 +86,7 @@ local function resize(change, job, part_list, shards, size)
     if fraction.mode ~= old.mode then
         refuse("a waiting fraction can get another size, but not another mode" .. RESUBMIT)
     end
-    fraction.job = job
+    fraction.job, fraction.after = job, old.after
     placement.place(fraction, reach.scope({partition = change.partition or job.partition}, part_list), math.huge)
     local gres_type = tres.type_and_count(shards) or false
     local before = settings.planner and reach.lacking(placement.need(old))

@@ -140,6 +140,10 @@ class Config:
     auto_pct: int = 50
     max_gpu_sm: int = 100
     max_gpu_weight: int = 4
+    #: Whether a fraction goes to the least loaded GPU. False packs fractions onto as few GPUs as possible.
+    spread: bool = True
+    #: By partition, the one that takes its fractions and is kept for those.
+    fraction_partitions: Mapping[str, str] = field(default_factory=dict)
     #: Whether to let one job hold fractions of several GPUs on a node, where Slurm can.
     several_gpus: bool = False
     #: Whether a node may take both fractions and whole-GPU jobs. None leaves that to Slurm's release.

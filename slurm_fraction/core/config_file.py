@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -54,7 +55,16 @@ def load(path: Path) -> Config:
                 f"offers {format_mib(max(usable, 0))} after the reserve, which is less than the smallest "
                 f"fraction ({format_mib(smallest)}); check memory, reserve, min_size and shard_size"
             )
-    return config
+    return _with_fraction_partitions_exempt(config)
+
+
+def _with_fraction_partitions_exempt(config: Config) -> Config:
+    """The fractions of a partition that the idle guard spares are spared where they are sent."""
+    if not config.idle:
+        return config
+    exempt = config.idle.exempt_partitions
+    more = [to.lower() for name, to in config.fraction_partitions.items() if name.lower() in exempt]
+    return replace(config, idle=replace(config.idle, exempt_partitions=(*exempt, *more)))
 
 
 def load_or_default(path: Path) -> Config:
@@ -141,6 +151,13 @@ def _profiles(value: Value) -> dict[str, str]:
         _plain_name(name).lower(): items.matching(f"{item}(?:, ?{item})*", expected).replace(" ", "")
         for name, items in value.pairs()
     }
+
+
+def _fraction_partitions(value: Value) -> dict[str, str]:
+    def name(item: Value) -> str:
+        return item.matching(r"[^\s,]{1,256}", "one partition's name")
+
+    return {name(source): name(target) for source, target in value.pairs()}
 
 
 def _seconds(value: Value) -> float:
@@ -280,6 +297,8 @@ _TOP: _Keys = {
     "profiles": ("profiles", _profiles),
     "max_gpu_sm": ("max_gpu_sm", lambda v: v.integer(1, 100)),
     "max_gpu_weight": ("max_gpu_weight", lambda v: v.integer(1, 100)),
+    "spread": ("spread", Value.flag),
+    "fraction_partitions": ("fraction_partitions", _fraction_partitions),
     "several_gpus": ("several_gpus", Value.flag),
     "mix_whole_gpus": ("mix_whole_gpus", Value.flag),
     "enforcement": ("enforcement", lambda v: v.choice(["best", "hard"])),

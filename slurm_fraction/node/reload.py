@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 #: Only submission, the planner and `configure` read these.
 _NOT_OURS = {"default_unit", "models", "nodes", "driver", "profiles", "several_gpus", "mix_whole_gpus"}
-_NOT_OURS |= {"placement", "planner", "auto_mib", "auto_pct"}
+_NOT_OURS |= {"placement", "planner", "auto_mib", "auto_pct", "spread", "fraction_partitions"}
 #: These are read from `Node.config` at each use. Any other may have been built into something.
 _LIVE = {"min_size_mib", "enforcement", "nvml_accounting", "metrics_labels", "observe_whole_gpus", "idle"}
 _LIVE |= {"sample_interval", "node_heartbeat"}

@@ -27,6 +27,7 @@ from slurm_fraction.site import (
     private_dirs,
     pyxis,
     shell_hooks,
+    spreading,
     templates,
 )
 from slurm_fraction.site.changes import Change
@@ -101,9 +102,13 @@ def installation(
 
     editor = edits.Editor(conf)
     editor.extend("GresTypes", ["gpu", "shard", *lua_settings.gres_names(config)])
-    if found.inventory.multiple_sharing:
+    selection = ["MULTIPLE_SHARING_GRES_PJ"] if found.inventory.multiple_sharing else []
+    if spreading.is_over_gpus(config, release):
+        selection.append(spreading.LEAST_LOADED_GPU)
+        found.inventory = replace(found.inventory, backfill_minutes=spreading.backfill_minutes(conf))
+    if selection:
         default = [] if conf.get("SelectTypeParameters") else ["CR_Core_Memory"]
-        editor.extend("SelectTypeParameters", [*default, "MULTIPLE_SHARING_GRES_PJ"])
+        editor.extend("SelectTypeParameters", [*default, *selection])
     notes = gres_lines.edit(editor, conf, config, found.slots)
     notes += billing.edit(editor, conf, config, Kinds(conf, planned_conf(conf, editor.texts())))
     notes += hazards.edit(editor, conf, found.slots, release)
@@ -122,6 +127,7 @@ def installation(
     for name in found.inventory.foreign_gres:
         instead = "users ask for vram:20G instead" if name == "gpu_mem" else "fractions cannot use that name"
         notes.append(f"Nodes already have a GRES named {name}. It stays as it is, so {instead}.")
+    notes += spreading.edit(editor, conf, config, found.slots, release)
 
     scripts = shell_hooks.edit(editor, conf, install, release)
     scripts.update((name, read_text(_shipped(shell_hooks.source(name)))) for name in shell_hooks.SCRIPTS)

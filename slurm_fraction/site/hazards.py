@@ -10,7 +10,7 @@ from slurm_fraction.site import billing
 from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.survey import Release
 from slurm_fraction.slurm.conf import SlurmConf
-from slurm_fraction.slurm.conf_syntax import Statement
+from slurm_fraction.slurm.conf_syntax import Statement, is_yes
 
 #: Longer than our prolog or epilog ever waits for the agent and for slurmctld.
 HOOK_SECONDS = 720
@@ -84,6 +84,6 @@ def _device_memory(conf: SlurmConf) -> Iterator[Fix]:
     """The setting concerns only shards, and all of those are ours."""
     key = "ConstrainDeviceMemory"
     line = next((line for line in reversed(conf.beside("cgroup.conf")) if line.pair(key)), None)
-    if line and (line.get(key) or "").lower() in ("yes", "true", "up", "1"):
+    if line and is_yes(line.get(key)):
         problem = "Slurm would cap each step at its own shards, often one, and contend with the agent's cap"
         yield Fix(key, "no", line, problem)

@@ -49,3 +49,5 @@ class Inventory:
     gpu_defaults: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     #: Where slurmctld keeps its state, and job_submit the history of gpu_mem:auto.
     state_save_location: str = "/var/spool"
+    #: Slurm's `bf_window`, where Slurm spreads fractions over a node's GPUs.
+    backfill_minutes: int | None = None

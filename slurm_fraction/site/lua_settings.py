@@ -112,6 +112,8 @@ def _settings(config: Config, inventory: Inventory) -> dict[str, object]:
         "memory_name": "gpu_mem" if "gpu_mem" in ours else "vram",
         "multiple_sharing": inventory.multiple_sharing,
         "apart": inventory.apart,
+        "fraction_partitions": config.fraction_partitions,
+        "backfill_minutes": inventory.backfill_minutes,
         "gpu_defaults": inventory.gpu_defaults.get("", {}),
         "partition_defaults": {name: found for name, found in inventory.gpu_defaults.items() if name},
         "node_count": len(inventory.nodes),

@@ -5,7 +5,13 @@ from __future__ import annotations
 from slurm_fraction.site.checks import node, running, settings
 from slurm_fraction.site.checks.subject import Subject
 
-_CHECKS = (settings.release, settings.neighbours, settings.planner, running.snapshot_isolation)
+_CHECKS = (
+    settings.release,
+    settings.neighbours,
+    settings.planner,
+    running.snapshot_isolation,
+    running.fraction_partitions,
+)
 
 
 def find(site: Subject) -> list[str]:

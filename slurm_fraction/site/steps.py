@@ -21,7 +21,12 @@ from slurm_fraction.slurm.conf_syntax import Statement
 
 AGENT, PLANNER = "slurm-fraction-agent", "slurm-fraction-planner"
 #: slurmd reads none of these.
-_CONTROLLERS_KEYS = {"priorityweighttres", "accountingstoragetres", "jobsubmitplugins"}
+_CONTROLLERS_KEYS = {
+    "priorityweighttres",
+    "accountingstoragetres",
+    "jobsubmitplugins",
+    "selecttypeparameters",
+}
 _RESTARTS = "restarts.json"
 _CONTROLLER = "each controller"
 
@@ -139,7 +144,7 @@ def _slurm(live: SlurmConf, planned: SlurmConf) -> list[Step]:
 
 def _planner(changes: Sequence[Change], install: Path, old: Config, new: Config) -> Iterator[Step]:
     def settings(config: Config) -> object:
-        return config.planner, config.placement, config.shard_mib, config.paths
+        return config.planner, config.placement, config.spread, config.shard_mib, config.paths
 
     unit = install / f"{PLANNER}.service"
     action = next((change.action for change in changes if change.path == unit), None)

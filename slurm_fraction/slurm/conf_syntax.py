@@ -73,6 +73,11 @@ def quote(value: str) -> str:
     return f'"{escaped}"' if re.search(r"\s|^$", value) else escaped
 
 
+def is_yes(value: str | None) -> bool:
+    """Whether a value is one of Slurm's spellings of true."""
+    return (value or "").lower() in ("yes", "true", "up", "1")
+
+
 def items(value: str | None) -> list[str]:
     """Split a comma-separated value."""
     return [item.strip() for item in (value or "").split(",") if item.strip()]

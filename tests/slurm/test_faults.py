@@ -196,6 +196,7 @@ def test_after_a_reboot_nothing_of_the_old_boot_is_trusted(c):
 def test_a_corrupt_ledger_is_rebuilt_from_slurm(c):
     job = Console(c, "--gres=gpu_mem:20G")
     pid = job.start_holding("10G")
+    job.run("sleep 1")  # No more than a second may go unseen in a job's slowdown.
     c.stop("agent-n1", signal.SIGKILL)
     for file in paths(c).state_dir.glob("ledger.sqlite*"):
         file.write_bytes(os.urandom(8192))
@@ -203,7 +204,8 @@ def test_a_corrupt_ledger_is_rebuilt_from_slurm(c):
     c.wait_for(lambda: ledger_ids(c) == [int(job.job)])
     assert gpu_of(c, pid)[1]["error"] == 0
     job.run(hold("15G"))
-    assert job.record()["end"] == "over_limit"
+    record = job.record()
+    assert (record["end"], record.get("slowdown")) == ("over_limit", None)
     wait_until_clean(c)
 
 

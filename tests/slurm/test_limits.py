@@ -171,3 +171,4 @@ def test_the_remedy_for_coarse_weights_bills_fractions_and_keeps_billing_limits(
         job = c.sbatch(f"--gres={gres}")
         c.wait_state(job, "RUNNING")
         assert f"billing={bill}," in c.squeue(job, "tres-alloc")
+        c.cancel(job)

@@ -11,6 +11,7 @@ import urllib.request
 import pytest
 import yaml
 from support import sites
+from support.cluster import PACKED
 from support.guide import commands, follow, systemctl
 from support.node import reload_agent
 
@@ -23,7 +24,8 @@ PREEMPTION = "PreemptType=preempt/qos\nPreemptMode=REQUEUE\nAccountingStorageEnf
 def c(make_module_cluster):
     with socket.create_server(("127.0.0.1", 0)) as free:
         listen = f"127.0.0.1:{free.getsockname()[1]}"
-    cluster = make_module_cluster(nodes=1, slurm_conf=PREEMPTION, fraction={"metrics_listen": listen})
+    fraction = {"metrics_listen": listen, **PACKED}
+    cluster = make_module_cluster(nodes=1, slurm_conf=PREEMPTION, fraction=fraction)
     cluster.listen = listen
     cluster.run("sacctmgr", "-i", "add", "account", "lab", user=cluster.admin)
     cluster.run(

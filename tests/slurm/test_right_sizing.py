@@ -48,11 +48,12 @@ def test_an_array_teaches_its_largest_task(c):
 
 
 def test_a_whole_gpu_job_gets_a_record(c):
-    one = c.sbatch("--gres=gpu:1", "-Jwhole", script=hold("5G", 5, "--busy"))
+    one = c.sbatch("--gres=gpu:1", "-Jwhole", script="slurm-fraction probe work 5G --seconds 5 --sm-pct 60")
     two = c.sbatch("-N2", "--gres=gpu:1", script="srun " + hold("3G", 0))
     record = c.record(one)
     assert [record[key] for key in ("cap", "req_mib", "peak_mib", "end")] == ["none", "81408", "5568", "ok"]
     assert int(record["sm_pct"]) > 30
+    assert record["slowdown"] == "1.00"
     assert re.search("[▁-█]{3}", c.out("slurm-fraction", "report", "-j", one))
     assert max(map(int, record["mem_series"].split(","))) == 7
     assert [c.record(two)[key] for key in ("cap", "gpus", "peak_mib")] == ["none", "2", "3520"]

@@ -8,7 +8,7 @@ import urllib.request
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from support.cluster import wait_for
+from support.cluster import PACKED, wait_for
 from support.holding import seen_holding
 
 from slurm_fraction.core.processes import Process, read_proc
@@ -117,7 +117,8 @@ def test_report_reads_sacct_and_its_saved_output_alike_and_its_advice_runs(hard_
 def private(make_module_cluster):
     with socket.create_server(("127.0.0.1", 0)) as free:
         listen = f"127.0.0.1:{free.getsockname()[1]}"
-    c = make_module_cluster(nodes=1, slurm_conf="PrivateData=jobs", fraction={"metrics_listen": listen})
+    fraction = {"metrics_listen": listen, **PACKED}
+    c = make_module_cluster(nodes=1, slurm_conf="PrivateData=jobs", fraction=fraction)
     return c, listen
 
 

@@ -89,5 +89,6 @@ def test_a_running_job_keeps_its_limit_and_gets_its_record(
     assert later.run(f"srun bash -c '{attempt('5G')}'") == "5G=3"
     assert (record["cap"], record["req_mib"], record["end"]) == (level, "10240", "ok")
     assert int(record.get("seen_mib", record["peak_mib"])) >= 6144
+    assert "slowdown" not in record
     assert later.record()["req_mib"] == "4096"
     wait_until_clean(c)

@@ -2,7 +2,7 @@
 
 Fixtures (see conftest.py):
 
-    watched_cluster      shared; 2 nodes of 2 80G GPUs, --driver 580
+    watched_cluster      shared; 2 nodes of 2 80G GPUs, --driver 580, `spread: false`
     hard_cluster         shared; the same with --driver 615 --sm-gpus 1 (GPU 1 of each node runs mode:sm)
     make_cluster         a factory with the arguments of `start_cluster`; its clusters end with the test
     make_module_cluster  the same, for a module's own fixture
@@ -48,6 +48,9 @@ from support.users import ordinary_users
 PATIENCE = 120 * float(os.environ.get("SLURM_FRACTION_TEST_SLOWDOWN", "1"))
 ENDED = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY")
 ENDED += ("PREEMPTED", "TIMEOUT")
+
+#: For tests that need their jobs to be neighbours on one GPU.
+PACKED = {"spread": False}
 
 #: The clusters that are up.
 LIVE: list[Cluster] = []

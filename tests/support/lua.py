@@ -33,7 +33,7 @@ IN_20G_JOB = {
 _HOST = Path(__file__).with_name("lua_host.lua")
 _NO_VAL, _NO_VAL16 = 0xFFFFFFFE, 0xFFFE
 _UNSET = {
-    **dict.fromkeys(("min_nodes", "max_nodes", "num_tasks", "het_job_offset"), _NO_VAL),
+    **dict.fromkeys(("min_nodes", "max_nodes", "num_tasks", "het_job_offset", "time_limit"), _NO_VAL),
     **dict.fromkeys(
         ("ntasks_per_node", "ntasks_per_tres", "sockets_per_node", "cpus_per_task", "shared"), _NO_VAL16
     ),
@@ -85,16 +85,19 @@ class Site:
     """The plugins, installed in `directory` for a cluster of `nodes`."""
 
     def __init__(self, directory, interpreter, nodes, release=(22, 5), sharing=False, foreign=(), **config):
+        window = config.pop("backfill_minutes", None)
         self.directory, self.interpreter, self.release = directory, interpreter, release
         self.partitions = {"gpu": {"flag_default": 1, "max_share": 1}, "cpu": {"max_share": 1}}
         for name in {name for each in nodes for name in each.partitions}:
             members = hostlist.fold(each.name for each in nodes if name in each.partitions)
             self.partitions.setdefault(name, {"max_share": 1})["nodes"] = members
+        for partition in self.partitions.values():
+            partition.update(default_time=_NO_VAL, max_time=_NO_VAL + 1, state_up=3)
         #: The site's own rules, as the text of a Lua table.
         self.rules = None
         apart = config.get("mix_whole_gpus") is False
         inventory = Inventory(
-            tuple(nodes), sharing, release, foreign, ("nvme", "nvram"), apart, {}, str(directory)
+            tuple(nodes), sharing, release, foreign, ("nvme", "nvram"), apart, {}, str(directory), window
         )
         shutil.copytree(resources.shipped("etc/lua"), directory)
         (directory / history_directory.NAME).mkdir()
@@ -105,10 +108,14 @@ class Site:
         prefix = "gres/" if self.release >= (23, 11) else "gres:"
         return ",".join(prefix + item for item in gres.split(","))
 
-    def submit(self, gres=None, after=(), uid=OWNER, **fields):
-        """`after` lists what the same plugin handles first: a request, a job of root's, or a command."""
+    def submit(self, gres=None, after=(), uid=OWNER, jobs=None, is_stale=False, **fields):
+        """`after` lists what the same plugin handles first: a request, a job of root's, or a command.
+
+        `jobs` is `slurm.jobs`, which Slurm has renewed for this call unless it `is_stale`.
+        """
         job = {**_UNSET, "tres_per_node": gres and self.listed(gres), **fields}
-        return self._call({"call": "submit", "job": job, "uid": uid, "earlier": after})
+        case = {"call": "submit", "job": job, "uid": uid, "earlier": after}
+        return self._call({**case, "jobs": jobs, "is_stale": is_stale})
 
     def modify(self, record, uid=OWNER, **change):
         record = {"job_state": 0, "partition": "gpu", **record}

@@ -102,6 +102,12 @@ else
             end
             messages[1] = nil
         end
+        -- Slurm makes a new table when its jobs have changed. Until then, the old one may point to freed records.
+        if case.jobs then
+            slurm.jobs = case.is_stale and case.jobs or {}
+            plugin.submit(proxy({}), case.partitions, case.uid)
+            slurm.jobs = case.jobs
+        end
         code = plugin.submit(proxy(case.job), case.partitions, case.uid)
     end
 end

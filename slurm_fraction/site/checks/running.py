@@ -126,6 +126,32 @@ def snapshot_isolation(site: Subject) -> Iterator[Finding]:
         yield Finding("snapshot-isolation", "MariaDB", problem, remedy)
 
 
+def fraction_partitions(site: Subject) -> Iterator[Finding]:
+    """Without an association of its own, a fraction would be refused, or escape the limits of the first."""
+    if not site.config.fraction_partitions or not billing.has_database(site.conf):
+        return
+    cluster = site.conf.get("ClusterName") or ""
+    try:
+        known = limits.partition_associations(site.cluster, cluster)
+    except CommandError:
+        return  # `database` reports that.
+    for source, target in site.config.fraction_partitions.items():
+        lacking = [
+            (user, account)
+            for user, account, partition in sorted(known)
+            if partition == source.lower() and (user, account, target.lower()) not in known
+        ]
+        if lacking:
+            user, account = lacking[0]
+            problem = (
+                f"the partition {target} lacks {len(lacking)} of the associations that name {source}, "
+                "so those users' fractions would be refused or escape their limits"
+            )
+            words = ["add", "user", user, f"account={account}", f"cluster={cluster}", f"partition={target}"]
+            remedy = f"add each with the same limits and QOS, as with `sacctmgr {shlex.join(words)}`"
+            yield Finding("fraction-partition", "slurmdbd", problem, remedy)
+
+
 def _gpu_minimums(site: Subject, found: list[limits.Limit]) -> Iterator[Finding]:
     """A fraction has no gres/gpu, so it never reaches a minimum of those."""
     for limit in (limit for limit in found if limit.field == "MinTRESPerJob"):
@@ -163,4 +189,4 @@ def planner(site: Subject) -> Iterator[Finding]:
         yield Finding("planner-down", "planner", problem, remedy, severity)  # type: ignore[arg-type]
 
 
-CHECKS = (controller, reservations, database, snapshot_isolation, planner)
+CHECKS = (controller, reservations, database, snapshot_isolation, fraction_partitions, planner)

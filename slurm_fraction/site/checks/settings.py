@@ -24,6 +24,7 @@ from slurm_fraction.site import (
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.lua_settings import gres_names
 from slurm_fraction.slurm.conf import Record, read_text
+from slurm_fraction.slurm.conf_syntax import is_yes
 from slurm_fraction.slurm.gres import parse_count
 
 CONFIGURE = "run `slurm-fraction configure --apply`, and take the steps that it names"
@@ -133,7 +134,7 @@ def _node_faults(site: Subject, node: str, stated_model: str | None) -> Iterator
 def devices(site: Subject) -> Iterator[Finding]:
     conf = site.conf
     lines = [line for line in conf.beside("cgroup.conf") if line.pair("ConstrainDevices")]
-    is_on = bool(lines) and (lines[-1].get("ConstrainDevices") or "").lower() in ("yes", "true", "up", "1")
+    is_on = bool(lines) and is_yes(lines[-1].get("ConstrainDevices"))
     has_plugin = "cgroup" in (conf.get("TaskPlugin") or "").lower()
     risk = "any job can open any GPU and take memory that fractions were promised"
     if not is_on and (lines or has_plugin):

@@ -21,12 +21,13 @@ TRES = ("tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket")
 TEXTS = (
     *TRES,
     *("cpus_per_tres", "mem_per_tres", "tres_bind", "tres_freq", "comment", "admin_comment", "name"),
-    *("partition", "reservation", "req_nodes", "exc_nodes", "features", "prefer", "script"),
+    *("partition", "reservation", "req_nodes", "exc_nodes", "features", "prefer", "script", "dependency"),
 )
 NUMBERS = {
     *("min_nodes", "max_nodes", "num_tasks", "ntasks_per_node", "ntasks_per_tres", "sockets_per_node"),
     *("cpus_per_task", "min_cpus", "pn_min_cpus", "min_mem_per_node", "min_mem_per_cpu", "het_job_offset"),
     *("shared", "core_spec", "thread_spec", "bitflags", "begin_time", "cron_job", "user_id", "job_state"),
+    "time_limit",
 }
 PLACES = [
     *(("job", field) for field in TEXTS),
@@ -110,7 +111,7 @@ def sites(make_site):
     how = {"release": (24, 11), "profiles": {"small": "gpu_mem:2G"}}
     made = [
         make_site(nodes, mix_whole_gpus=False, **how),
-        make_site(nodes, sharing=True, **how),
+        make_site(nodes, sharing=True, backfill_minutes=1440, fraction_partitions={"cpu": "gpu"}, **how),
         make_site(nodes, placement="planner", **how),
     ]
     for site in made:

@@ -68,6 +68,7 @@ def make_site(tmp_path, monkeypatch):
     # The checkout may be its developer's to write, which `check` rightly minds in a real installation.
     monkeypatch.setattr("slurm_fraction.site.checks.hooks.programs", lambda site: {})
     monkeypatch.setattr("slurm_fraction.site.limit_changes._read", lambda cluster, conf: [])
+    monkeypatch.setattr("slurm_fraction.slurm.limits.partition_associations", lambda slurm, cluster: set())
     monkeypatch.setattr("slurm_fraction.slurm.history.recent_admin_comments", lambda cluster: [])
     umask = os.umask(0o022)
 

@@ -41,7 +41,7 @@ def test_new_types_are_announced_only_when_gpus_get_them(make_site):
     site = make_site(fraction=sites.MODELS + "nodes: [{names: n2, sm_gpus: [1]}]\n")
     assert announced() == ["n2"]
     site.append("max_gpu_sm: 50\n", "fraction.yaml")
-    assert site.configure("--apply")["notes"] == []
+    assert "type" not in str(site.configure("--apply")["notes"])
     for old, new in (("[1]", "[0]"), ("[0]", "[]")):
         site.edit(old, new, "fraction.yaml")
         assert announced() == ["n2"]
