@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from slurm_fraction.core.errors import FractionError
@@ -25,12 +26,19 @@ _EARLIER_WORD = re.compile(rf"(?<!\S){EARLIER_PREFIX}(\S*)")
 _SUBMITTED = re.compile(r"(?:^|,)sf1/mode/(\w+);(gpus/\d+;req_mib/\d+;limit_mib/\d+)(;[^\s,]*|):0$")
 _NAME, _NUMBER = "[a-z_]{1,20}", "[0-9]{1,12}"
 _MEASURED = f"(?:({_NUMBER})|na)"
+_FACTOR = re.compile(r"[1-9][0-9]{0,5}(?:\.[0-9]{1,6})?")
 # Keys keep this order, and new ones go at the end. One match per record keeps reports quick.
 _RECORD = re.compile(
     rf"(?<!\S){PREFIX}mode=({_NAME});cap=({_NAME});gpus=({_NUMBER});req_mib=({_NUMBER})"
     rf";limit_mib=({_NUMBER});peak_mib={_MEASURED};avg_mib={_MEASURED};sm_pct={_MEASURED}"
     rf"(?:;end=({_NAME}))?((?:;[a-z0-9_]+=[^\s;|'\"]*)*)(?!\S)"
 )
+
+
+@lru_cache(maxsize=1024)
+def _factor(text: str) -> float | None:
+    """A long report meets the same few hundred values again and again."""
+    return float(text) if _FACTOR.fullmatch(text) else None
 
 
 class Record(NamedTuple):
@@ -63,6 +71,10 @@ class Record(NamedTuple):
         value = self.extra.partition(f";{key}=")[2].partition(";")[0]
         return int(value) if value.isdecimal() and len(value) < 19 else None
 
+    def factor(self, key: str) -> float | None:
+        """The value of an optional key, or None if it is absent or no number of 1 or more."""
+        return _factor(self.extra.partition(f";{key}=")[2].partition(";")[0])
+
     @property
     def run(self) -> tuple[int | None, int]:
         """Which run of its job this is: the start, and how many times the job was requeued before."""
@@ -84,6 +96,11 @@ class Record(NamedTuple):
     def starved(self) -> bool:
         """Whether a neighbour took so much that the job may have been refused part of its own share."""
         return ";starved=" in self.extra and self.number("starved") == 1
+
+    @property
+    def slowdown(self) -> float | None:
+        """About how many times as long the job ran as it would have alone: 1 or more, or None if unknown."""
+        return self.factor("slowdown")
 
     def plus(self, **keys: int | str | None) -> Record:
         """This record with more optional keys. Those that are None are left out."""

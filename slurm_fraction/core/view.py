@@ -25,6 +25,11 @@ class FractionView:
     neighbours_sm_pct: int | None = None
     #: Further labels for the metrics.
     labels: dict[str, str] = field(default_factory=dict)
+    #: About how many times as long its work takes as alone: in the last seconds, and since its start.
+    slowdown: float | None = None
+    slowdown_so_far: float | None = None
+    #: The site's `max_gpu_weight`, where weights work on this GPU and the job has a lower one.
+    higher_weight: int | None = None
 
 
 @dataclass(frozen=True)

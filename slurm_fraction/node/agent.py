@@ -77,6 +77,7 @@ class Agent:
         for share in job.shares:
             share.usage.incomplete = True
             share.usage.accounted &= not rebooted
+            share.usage.waits.add(time.time() - job.admitted_at)
         job.enter(Phase.LIMITED if self._node.directory(job.id).has(ENV) else Phase.ADMITTED)
         if rebooted:
             job.cgroup = None
@@ -235,6 +236,7 @@ class Agent:
                 job.enter(Phase.LIMITED)
                 for share in shares:
                     share.usage.incomplete, share.usage.accounted = True, False
+                    share.usage.waits.unseen = max(0.0, job.admitted_at - found.start_time)
             self._node.ledger.add(job)
         sizes = ", ".join(f"{format_mib(share.mib)} of {share.uuid}" for share in shares)
         log.info(

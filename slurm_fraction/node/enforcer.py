@@ -216,6 +216,7 @@ class Enforcer:
             except FractionError as error:
                 log.error("job %d: no last sample: %s", job.id, describe(error))
                 share.usage.incomplete, share.usage.accounted = True, False
+                share.usage.waits.add(time.time() - job.admitted_at)
                 continue
             if holding and (
                 left := [p for p in holding.processes if self._node.steps.job_of(p) in (job.id, None)]

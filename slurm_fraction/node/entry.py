@@ -13,6 +13,7 @@ from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.stored import member, rebuild
 from slurm_fraction.node.accounting.part import End, Part, Run, shared_fields
 from slurm_fraction.node.series import Point, Series
+from slurm_fraction.node.waiting_time import Waits
 
 
 class Phase(str, Enum):
@@ -75,13 +76,17 @@ class Usage:
     #: For how long every look has shown that it does no work.
     idle_seconds: float = 0
     series: Series = field(default_factory=Series)
+    waits: Waits = field(default_factory=Waits)
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Usage:
         series = stored.get("series", {})
         points = [rebuild(Point, point) for point in series.get("points", ())]
+        waits = rebuild(Waits, stored.get("waits", {}))
         # Nobody has looked since it was stored.
-        return rebuild(cls, stored, idle_seconds=0, series=rebuild(Series, series, points=points))
+        return rebuild(
+            cls, stored, idle_seconds=0, series=rebuild(Series, series, points=points), waits=waits
+        )
 
     def add_sm(self, at: float, seconds: float, percent: float) -> None:
         """A mean over the `seconds` before `at`, which counts from the job's start."""
@@ -111,7 +116,11 @@ class Usage:
             return None
         if self.peak_mib == 0:
             return 0
-        return self.sm_pct_seconds / self.sm_seconds if self.sm_seconds else None
+        return self.sm_pct_seconds / self.sm_seconds if self.waits.covered_by(self.sm_seconds) else None
+
+    @property
+    def slowdown(self) -> float | None:
+        return 1 if self.peak_mib == 0 and self.peak_is_known else self.waits.slowdown
 
 
 @dataclass
@@ -213,6 +222,14 @@ class LedgerEntry:
         share = self.shares[0]
         return min(self.request.sm_max_pct or -(-100 * share.mib // share.gpu_mib), site_max_pct)
 
+    @property
+    def slowdown(self) -> float | None:
+        """The work on a job's GPUs usually goes in step, so the slowest sets the pace."""
+        if self.level is Level.NONE:
+            return 1
+        known = [factor for share in self.shares if (factor := share.usage.slowdown)]
+        return round(max(known), 2) if len(known) == len(self.shares) else None
+
     def part(self, node: str) -> Part:
         usages = [share.usage for share in self.shares]
         largest = max(self.shares, key=lambda share: share.mib)
@@ -236,6 +253,8 @@ class LedgerEntry:
             oom=self.oom,
             starved=self.starved,
             idle_s=self.idle_s,
+            slowdown=self.slowdown,
+            working_slowdown=round(max(usage.waits.working_slowdown for usage in usages), 2),
             uid=self.uid,
             job_name=self.name,
             series=fullest.series.keys(largest.limit_mib),

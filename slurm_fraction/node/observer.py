@@ -17,7 +17,7 @@ from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.caps import LevelUnknown
 from slurm_fraction.node.context import Node
-from slurm_fraction.node.entry import LedgerEntry, Share
+from slurm_fraction.node.entry import Layout, LedgerEntry, Share
 from slurm_fraction.node.fitness import Fitness
 
 log = logging.getLogger(__name__)
@@ -123,6 +123,9 @@ class Observer:
         holding = current.latest.holdings.get(job.id) if current else None
         busy = current.sm_pct.copy() if current else {}
         sm_pct = busy.pop(job.id, None)
+        waiting, so_far = current.waiting.get(job.id) if current else None, share.usage.slowdown
+        highest = self._node.config.max_gpu_weight
+        can_weigh_more = job.layout is Layout.OWN_SERVER and (job.request.weight or 1) < highest
         return FractionView(
             job_id=job.id,
             uid=job.uid,
@@ -136,6 +139,9 @@ class Observer:
             sm_pct=None if sm_pct is None else round(sm_pct),
             share=share.mib / share.gpu_mib,
             neighbours_sm_pct=None if sm_pct is None else min(round(sum(busy.values())), 100),
+            slowdown=None if waiting is None else round(1 / (1 - waiting), 2),
+            slowdown_so_far=None if so_far is None else round(so_far, 4),
+            higher_weight=highest if can_weigh_more else None,
         )
 
     def _ask_about_privacy(self) -> None:

@@ -11,10 +11,11 @@ from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Mode
 from slurm_fraction.node import idle
 from slurm_fraction.node.context import Node
-from slurm_fraction.node.entry import LedgerEntry, Usage
+from slurm_fraction.node.entry import Layout, LedgerEntry, Usage
 from slurm_fraction.node.peaks import Holder, Peaks
 from slurm_fraction.node.series import Point
 from slurm_fraction.node.verdict import Holding
+from slurm_fraction.node.waiting_time import Contender, Waits, waiting_shares
 from slurm_fraction.nvidia.daemon import SERVER
 from slurm_fraction.nvidia.nvml import Device
 
@@ -50,6 +51,32 @@ class _Owner:
     is_server: bool = False
 
 
+def _by_job(busy: dict[int, float], owners: dict[int, _Owner]) -> dict[int, float]:
+    """Drivers differ on whether a server or its clients get the credit. It must not count twice."""
+    totals: dict[tuple[int, bool], float] = {}
+    for pid, percent in busy.items():
+        if (owner := owners.get(pid)) and owner.job:
+            key = owner.job.id, owner.is_server
+            totals[key] = totals.get(key, 0) + percent
+    return {
+        job_id: min(100.0, max(totals.get((job_id, False), 0), totals.get((job_id, True), 0)))
+        for job_id, _ in totals
+    }
+
+
+def _contenders(busy: dict[int, float], owners: dict[int, _Owner]) -> list[Contender]:
+    """Each process takes turns, except that the clients of a job's own MPS server take one together."""
+    by_job = _by_job(busy, owners)
+    found: dict[int | LedgerEntry, Contender] = {}
+    for pid, percent in busy.items():
+        job = owners[pid].job if pid in owners else None
+        if job and job.layout in (Layout.OWN_DAEMON, Layout.OWN_SERVER):
+            found[job] = Contender(job.id, by_job[job.id], job.request.weight or 1)
+        else:
+            found[pid] = Contender(job.id if job else None, percent)
+    return list(found.values())
+
+
 class Sampler:
     def __init__(self, device: Device, node: Node) -> None:
         self._node = node
@@ -63,6 +90,8 @@ class Sampler:
         self._used_bytes: int | None = None
         self.latest = Sample({}, 0, [], [], [])
         self.sm_pct: dict[int, float] = {}
+        #: By job, the share of the last seconds in which it waited for neighbours, where that is known.
+        self.waiting: dict[int, float] = {}
 
     @property
     def _gap(self) -> float:
@@ -132,7 +161,7 @@ class Sampler:
                 self._settled_at = now
                 self._peaks.settle(jobs, held, listed_at, closing, dict(self._node.mps.trial_clients))
             if sm_due:
-                self._add_utilisation(jobs, now)
+                self._add_utilisation(jobs, now, closing)
             self.latest = sample
             return sample
 
@@ -182,29 +211,55 @@ class Sampler:
             usage.peak_mib = mib
             self._node.ledger.save_soon(job)
 
-    def _add_utilisation(self, jobs: list[LedgerEntry], now: float) -> None:
+    def _add_utilisation(self, jobs: list[LedgerEntry], now: float, closing: LedgerEntry | None) -> None:
         since, self._sm_sampled_at = self._sm_sampled_at, now
         owners, self._recent_owners = self._recent_owners, dict(self._owners)
-        self.sm_pct, elapsed = {}, now - since
+        self.sm_pct, self.waiting, elapsed = {}, {}, now - since
         # Under a shared server NVML may credit all work to the server, which would make every job look idle.
         measurable = [job for job in jobs if job.request.mode is Mode.TIMESLICE]
         since = max(since, min((job.admitted_at for job in measurable), default=now))
         busy = self._device.sm_use(since) if measurable else None
         if self._node.config.idle:
             self._add_idleness(jobs, owners, busy, elapsed)
+        self._add_waits(jobs, owners, busy, now, elapsed, closing)
         if busy is None:
             return
-        totals: dict[tuple[int, bool], float] = {}
-        for pid, percent in busy.items():
-            if (owner := owners.get(pid)) and owner.job:
-                key = owner.job.id, owner.is_server
-                totals[key] = totals.get(key, 0) + percent
+        by_job = _by_job(busy, owners)
         for job in measurable:
-            # Drivers differ on whether the server or its clients get the credit. It must not count twice.
-            percent = min(100.0, max(totals.get((job.id, False), 0), totals.get((job.id, True), 0)))
-            seconds = min(max(0.0, now - max(since, job.admitted_at)), SM_INTERVAL + _LONGEST_PAUSE)
+            percent = by_job.get(job.id, 0)
+            seconds = min(max(0.0, now - max(since, job.admitted_at)), SM_INTERVAL + self._longest_pause)
             self._usage(job).add_sm(now - job.admitted_at, seconds, percent)
             self.sm_pct[job.id] = percent
+
+    def _add_waits(
+        self,
+        jobs: list[LedgerEntry],
+        owners: dict[int, _Owner],
+        busy: dict[int, float] | None,
+        now: float,
+        elapsed: float,
+        closing: LedgerEntry | None,
+    ) -> None:
+        trials = dict(self._node.mps.trial_clients)
+        present = {
+            owner.job.id if owner.job else None
+            for pid, owner in owners.items()
+            if not owner.is_server and (owner.job or pid not in trials)
+        }
+        if busy is not None and elapsed < SM_INTERVAL / 2 and len(present) > 1:
+            # A job's end has cut this look so short that NVML may have no sample of it.
+            busy = self._device.sm_use(now - SM_INTERVAL)
+        shares = waiting_shares(_contenders(busy or {}, owners), self._device.busy_pct)
+        by_job, seconds = _by_job(busy or {}, owners), min(elapsed, SM_INTERVAL + self._longest_pause)
+        for job in jobs:
+            age, has_company = now - job.admitted_at, job.id in present and len(present) > 1
+            if has_company and job is closing and age < SM_INTERVAL:
+                self._usage(job).waits = Waits(age, unseen=age)
+            elif has_company and busy is None:
+                self._usage(job).waits.add(age)
+            else:
+                share = self.waiting[job.id] = shares.get(job.id, 0)
+                self._usage(job).waits.add(age, seconds, share, by_job.get(job.id, 0))
 
     def _add_idleness(
         self,
@@ -218,7 +273,7 @@ class Sampler:
             present={owner.job.id for owner in owners.values() if owner.job and not owner.is_server},
             working=None if busy is None else {job_of.get(pid) for pid, percent in busy.items() if percent},
             has_strangers=any(not owner.job and not owner.is_server for owner in owners.values()),
-            gpu_is_idle=self._device.is_idle(),
+            gpu_is_idle=self._device.busy_pct() == 0,
         )
         unbroken = 0 <= elapsed <= SM_INTERVAL + self._longest_pause
         for job in jobs:

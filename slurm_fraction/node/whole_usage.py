@@ -44,6 +44,7 @@ class _Meter:
         if busy is not None:
             self._sm_looked_at, percent = now, min(100.0, sum(busy.values()))
             usage.add_sm(now - self._start, sm_seconds, percent)
+            usage.waits.add(now - self._start, sm_seconds)
 
     def close(self) -> None:
         """NVML's accounts also have the processes that no look met."""

@@ -46,6 +46,7 @@ _PER_FRACTION: tuple[tuple[str, str, Callable[[FractionView], float | None]], ..
         "SM utilization divided by the job's share of the GPU. Above 1, it uses its neighbours' idle time.",
         lambda f: _sm_ratio(f, f.share),
     ),
+    ("slowdown_ratio", "About how many times as long the job's work takes as alone.", lambda f: f.slowdown),
 )
 
 

@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from support.cluster import wait_for
+from support.cluster import PACKED, wait_for
 from support.database import JOBS, sql
 from support.holding import seen_holding
 
@@ -28,7 +28,7 @@ touch @DIR@/work/jobstats-"$SLURM_JOB_ID"
 
 @pytest.fixture(scope="module")
 def c(make_module_cluster):
-    return make_module_cluster(nodes=4, slurm_conf=PREEMPTION)
+    return make_module_cluster(nodes=4, slurm_conf=PREEMPTION, fraction=PACKED)
 
 
 def peak_gib(record):
@@ -189,6 +189,7 @@ def test_neighbours_get_their_own_figures(c):
     assert (absent["peak_mib"], absent["avg_mib"], absent["sm_pct"]) == ("0", "0", "0")
     assert peak_gib(busy) == 15
     assert int(busy["sm_pct"]) > 0
+    assert [record["slowdown"] for record in (idle, absent, busy)] == ["1.00"] * 3
 
 
 def test_sm_use_under_a_shared_server_is_not_measured(hard_cluster):
@@ -196,6 +197,16 @@ def test_sm_use_under_a_shared_server_is_not_measured(hard_cluster):
         hard_cluster.sbatch("--gres=gpu_mem:10G,mode:sm", script=seen_holding(2, "--busy"))
     )
     assert (record["mode"], peak_gib(record), record["sm_pct"]) == ("sm", 2, "na")
+    assert record["slowdown"] == "1.00"
+
+
+def test_the_record_says_how_much_a_neighbour_slowed_a_job(c):
+    neighbour = c.sbatch("--gres=gpu_mem:4G", "-wn1", script=seen_holding(2, "--busy") + "wait")
+    c.wait_output(neighbour, "seen")
+    job = c.sbatch("--gres=gpu_mem:4G", "-wn1", script="slurm-fraction probe work 1G --seconds 3 --json")
+    record = c.record(job)
+    # The record also covers the job's start, in which it waited for nobody.
+    assert 1.2 < float(record["slowdown"]) < json.loads(c.output(job))["slowdown"] + 0.2
 
 
 @pytest.mark.slow

@@ -109,7 +109,7 @@ class Rig(contextlib.ExitStack):
     def nvml(self, expression, **env):
         """Evaluate with the real pynvml's names, and Slurm's GPU 0 as `h`. An NVML error gives `error N`."""
         script = (
-            "import json, sys; from pynvml import *\n"
+            "import json, sys, time; from pynvml import *\n"
             "try:\n"
             "    nvmlInit(); h = nvmlDeviceGetHandleByIndex(nvmlDeviceGetCount() - 1)\n"
             "    r = eval(sys.argv[1])\n"

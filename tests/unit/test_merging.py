@@ -175,6 +175,18 @@ def test_one_unsure_peak_leaves_a_lower_bound_and_one_refusal_marks_the_run():
         assert (record.peak_mib, record.number("seen_mib"), record.text("oom")) == (None, 1002, "1")
 
 
+@pytest.mark.parametrize(("factors", "merged"), [((1, 2.35, 1.2), 2.35), ((1, None, 3), None)])
+def test_a_run_is_as_slow_as_its_slowest_node_and_says_so_only_when_all_have_told(factors, merged):
+    parts = [replace(each, slowdown=factor) for each, factor in zip(parts_of(3), factors)]
+    for first, *rest in itertools.permutations(parts):
+        record = Tally.of_part(first).record(first)
+        for each in rest:
+            assert record.slowdown is None
+            record = Tally.of_record(record_in(str(record)), each).merged(Tally.of_part(each)).record(each)
+        assert record.slowdown == merged
+        assert Tally.of_record(record, first).record(first) == record
+
+
 def test_two_runs_that_start_in_one_second_each_keep_to_their_own_row():
     first = part(replace(run(), submit_time=900), peak_mib=5000)
     second = part(replace(run(), submit_time=1000, restart_count=1), peak_mib=2000)
@@ -212,3 +224,11 @@ def test_another_runs_record_is_never_merged(differing):
 )
 def test_a_reused_id_never_reaches_an_older_job(older, target):
     assert Accounting(SlurmClient()).target(ROW, [older, ROW]) == target
+
+
+@pytest.mark.parametrize(("working", "written"), [(6, "6.00"), (2.1, None)])
+def test_the_slowest_gpu_work_of_any_node_is_recorded_where_it_says_more(working, written):
+    first, second = (replace(each, slowdown=2) for each in parts_of(2))
+    first = replace(first, working_slowdown=working)
+    stored = Tally.of_record(Tally.of_part(first).record(first), second)
+    assert stored.merged(Tally.of_part(second)).record(second).text("working_slowdown") == written

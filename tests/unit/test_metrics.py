@@ -20,7 +20,9 @@ VIEW = NodeView(
         GpuView(2, "GPU-c", 81920, 1024, "hard", None, full=True),
     ),
     (
-        FractionView(11, 1000, "GPU-a", "timeslice", "hard", 20480, 40960, 8192, 9216, 50, 0.25),
+        FractionView(
+            11, 1000, "GPU-a", "timeslice", "hard", 20480, 40960, 8192, 9216, 50, 0.25, slowdown=1.5
+        ),
         FractionView(12, 1001, "GPU-a", "timeslice", "hard", 2048, 2048, 1024, 1024, None, 0.025),
     ),
     over_limit_total=3,
@@ -56,6 +58,7 @@ def test_each_figure_is_served_and_what_was_not_measured_has_no_sample(scraped):
         "job_share_ratio": {"11": 0.25, "12": 0.025},
         "job_sm_utilization_ratio": {"11": 0.5},
         "job_sm_utilization_normalized_ratio": {"11": 2},
+        "job_slowdown_ratio": {"11": 1.5},
         "gpu_memory_bytes": {"0": 80 * GIB, "1": 80 * GIB, "2": 80 * GIB},
         "gpu_memory_used_bytes": {"0": 9 * GIB, "2": GIB},
         "gpu_memory_request_bytes": {"0": 22 * GIB, "1": 0, "2": 0},

@@ -23,6 +23,22 @@ def test_zero_and_not_measured_differ():
     assert (record.peak_mib, record.sm_pct) == (0, None)
 
 
+@pytest.mark.parametrize(
+    ("keys", "slowdown"),
+    [
+        (";slowdown=2.35", 2.35),
+        (";run=5;slowdown=1;oom=1", 1),
+        ("", None),
+        (";seen_slowdown=2", None),
+        *((f";slowdown={text}", None) for text in ("na", "", "0", "0.5", "-2", "nan", "inf", "1e999", "2,5")),
+    ],
+)
+def test_slowdown_is_a_factor_of_at_least_one_or_unknown(keys, slowdown):
+    record = record_in(DONE + keys)
+    assert record.slowdown == slowdown
+    assert str(record) == DONE + keys
+
+
 def test_unknown_keys_are_skipped_and_kept():
     record = record_in(f"note {DONE};gpu0=a,b:c;run=12 more")
     assert (record.end, record.number("run"), record.number("gpu0"), record.text("un")) == (

@@ -71,6 +71,10 @@ class Part:
     #: For gpu_mem:auto. A short job's row in sacct can lack them for a while.
     uid: int | None = None
     job_name: str = ""
+    #: About how many times as long the job ran as it would have alone.
+    slowdown: float | None = None
+    #: The same for its GPU work alone. It means nothing without `slowdown`.
+    working_slowdown: float = 1
 
 
 def shared_fields(stored: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
 import os
 import re
 import threading
@@ -114,6 +115,9 @@ def _decode(stored: dict[str, Any]) -> Part:
     numbers = (*identity, part.gpus, part.req_mib, part.limit_mib)
     if not all(isinstance(n, int) and n >= 0 for n in (*numbers, *(n for n in measured if n is not None))):
         raise ValueError("a figure is no whole number")
+    factors = (1 if part.slowdown is None else part.slowdown, part.working_slowdown)
+    if not all(1 <= factor < math.inf for factor in factors):
+        raise ValueError("its slowdown is no factor")
     # sacct refuses a whole list for one bad id, which would hold up every other record.
     if not re.fullmatch(r"[1-9][0-9]*([_+][0-9]+)?", part.run.address):
         raise ValueError("its address is no job id")

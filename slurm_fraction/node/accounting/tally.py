@@ -17,6 +17,8 @@ from slurm_fraction.node.accounting.part import End, Part
 
 # A record of several nodes tells of the worst that befell any.
 _ENDS = (End.OK, End.LOST, End.IDLE, End.EVICTED, End.OVER_LIMIT)
+#: A record has `working_slowdown` only if that is at least this many times its `slowdown`.
+_WORTH_A_KEY = 1.1
 _SERIES_KEYS = ("every_s", "mem_series", "sm_series")
 
 
@@ -80,6 +82,9 @@ class Tally:
     starved: bool
     #: That of the node with the highest use.
     series: str
+    #: That of the slowest node, since the others wait for it.
+    slowdown: float | None
+    working_slowdown: float
 
     @classmethod
     def of_part(cls, part: Part) -> Tally:
@@ -95,6 +100,8 @@ class Tally:
             part.oom,
             part.starved,
             part.series,
+            part.slowdown,
+            part.working_slowdown,
         )
 
     @classmethod
@@ -120,7 +127,10 @@ class Tally:
             return None
         sizes = (record.req_mib, record.limit_mib, record.number("gpu_mib"))
         series = "".join(f";{key}={record.text(key)}" for key in _SERIES_KEYS if record.text(key))
-        return cls(nodes, level, end, *sizes, peak, record.least_mib, record.oom, record.starved, series)
+        slowdown = record.factor("slowdown" if seen is None else "seen_slowdown")
+        working = record.factor("working_slowdown") or 1
+        marks = (record.oom, record.starved)
+        return cls(nodes, level, end, *sizes, peak, record.least_mib, *marks, series, slowdown, working)
 
     def covers(self, other: Tally) -> bool:
         return self.nodes.keys() >= other.nodes.keys()
@@ -142,6 +152,8 @@ class Tally:
             self.oom or other.oom,
             self.starved or other.starved,
             max((self.seen_mib, self.series), (other.seen_mib, other.series))[1],
+            None if self.slowdown is None or other.slowdown is None else max(self.slowdown, other.slowdown),
+            max(self.working_slowdown, other.working_slowdown),
         )
 
     def record(self, part: Part, *, overdue: bool = False) -> Record:
@@ -149,6 +161,8 @@ class Tally:
         count, total = len(nodes_of(part)), _total(self.nodes.values())
         mode, sizes = part.request.mode.value, (self.req_mib, self.limit_mib)
         whole = len(self.nodes) == count
+        slowdown = None if self.slowdown is None else f"{self.slowdown:.2f}"
+        is_diluted = self.slowdown and self.working_slowdown >= _WORTH_A_KEY * self.slowdown
         if whole:
             avg_mib, sm_pct = total.means()
             usage = (self.peak_mib, avg_mib, sm_pct)
@@ -157,6 +171,8 @@ class Tally:
             gpus = round(total.gpus * count / len(self.nodes))
             record = Record(mode, NOT_MEASURED, gpus, *sizes, end=End.LOST.value if overdue else None)
         record = record.plus(
+            slowdown=slowdown if whole else None,
+            working_slowdown=f"{self.working_slowdown:.2f}" if is_diluted else None,
             sm_max=part.request.sm_max_pct,
             weight=part.request.weight,
             gpu_mib=self.gpu_mib,
@@ -178,6 +194,7 @@ class Tally:
             seen_cap=self.level.value,
             seen_end=self.end.value,
             seen_peak_mib=self.peak_mib,
+            seen_slowdown=slowdown,
             seen_mib_sum=total.mib,
             seen_sm_sum=total.sm,
             seen_each=",".join(str(self.nodes[at]) for at in sorted(self.nodes)),

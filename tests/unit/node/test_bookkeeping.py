@@ -71,6 +71,7 @@ def test_a_ledger_of_format_1_opens_whole(tmp_path):
         assert burst.unallocated_mib(ledger.running_on("GPU-a"), "GPU-a") == 79360 - 20480
     assert (part.run.address, part.request.mode, part.end) == ("5_2", Mode.SM, End.EVICTED)
     assert (part.req_mib, part.limit_mib, part.peak_mib, part.avg_mib) == (20480, 40960, 9000, 6000)
+    assert part.slowdown is None
 
 
 @pytest.mark.parametrize(
