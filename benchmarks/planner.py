@@ -52,7 +52,7 @@ def policy_pass(nodes, running, waiting):
     scheduler = Scheduler(cluster, policies.planner(cluster))
     for job, placement in running:
         cluster.start(job, placement, 0)
-        scheduler.policy.rule.observe(job.shape)
+        scheduler.policy.observe(job.shape)
     for job in waiting:
         scheduler.submit(job)
     return scheduler.plan(len(waiting)).starts
@@ -79,7 +79,7 @@ def as_snapshot(nodes, running, waiting):
             if job.shape.size
             else ({}, {f"n{node}": gpus})
         )
-        allocations[number] = Allocation(number, str(number), 0, "RUNNING", 0, 0, "", *held)
+        allocations[number] = Allocation(number, str(number), 0, "RUNNING", 0, 0, 0, "", *held)
     entries += [
         entry(number, job, begin=HOLD_SECONDS if job.shape.size else 0)
         for number, job in enumerate(waiting, len(running))
@@ -132,10 +132,10 @@ def show(title, study):
 
 
 def generated():
-    print("\nGenerated workloads on 32 GPUs, the mean of 8 seeds")
+    print("\nGenerated workloads on 32 GPUs without slowdown, the mean of 8 seeds")
     studies = [study_replay(Setup(ORDERS, seed=seed)) for seed in range(8)]
     for rows in zip(*(study.results[: len(ORDERS)] for study in studies)):
-        keys = [key for key in rows[0][1] if not key.endswith("curve")]
+        keys = [key for key, value in rows[0][1].items() if isinstance(value, float)]
         means = (f"{key}={statistics.fmean(figures[key] for _, figures in rows):.1f}" for key in keys)
         print(f"  {rows[0][0].label}:", *means, flush=True)
     show("Generated packing", study_packing(Setup(RULES), runs=30))

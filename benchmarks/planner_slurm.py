@@ -81,28 +81,28 @@ def on_slurm(tasks, priority_weight, **layout):
             c.run("sacctmgr", "-i", "add", *words, user=c.admin)
         c.wait_for(lambda: not c.run("sbatch", "--test-only", "--qos=w4", "--wrap=:", check=False).returncode)
         zero, ids = time.time(), []
-        for job, run in tasks:
+        for job, run, *_ in tasks:
             time.sleep(max(0, zero + job.submit - time.time()))
             ids.append(c.sbatch(*options(job), script=SCRIPT.format(run=run)))
         deadline = time.time() + 5 * HORIZON
         while c.out("squeue", "--noheader") and time.time() < deadline:
             time.sleep(2)
         ran = []
-        for (job, _), words in zip(tasks, (c.output(number).split() for number in ids)):
+        for (job, *_), words in zip(tasks, (c.output(number).split() for number in ids)):
             if len(words) == 3:
                 start, end = float(words[1]) - zero, float(words[2]) - zero
-                ran.append((Run(Task(job, end - start), start), words[0].split(",")))
+                ran.append((Run(Task(job, end - start), start, end), words[0].split(",")))
         return ran
 
 
 def audit(ran):
     """Count overlaps of the modes on a GPU, changes of mode, and fractions that got several GPUs."""
     by_gpu, several = defaultdict(list), 0
-    for ((job, run), start, _), gpus in ran:
+    for ((job, *_), start, end, _), gpus in ran:
         if job.shape.size:
             several += len(set(gpus)) == job.shape.gpus > 1
             for gpu in gpus:
-                by_gpu[gpu].append((start, start + run, job.shape.mode))
+                by_gpu[gpu].append((start, end, job.shape.mode))
     mixed = changes = 0
     for spans in map(sorted, by_gpu.values()):
         mixed += sum(a[2] is not b[2] and b[0] < a[1] for a, b in itertools.combinations(spans, 2))
@@ -129,15 +129,19 @@ def main(names):
         print("Skipped: Place needs Slurm 24.11 or later; try scripts/in-debian 24.11.")
         return 0
     tasks = make_tasks(seed=1)
-    wide = sum(job.shape.size > 0 and job.shape.gpus > 1 for job, _ in tasks)
+    wide = sum(job.shape.size > 0 and job.shape.gpus > 1 for job, *_ in tasks)
     print(f"Slurm {release[0]}.{release[1]:02}, {os.cpu_count()} cores, {JOBS} jobs on {GPUS} GPUs")
     node = workload.node(GPUS_PER_NODE)
     pooled = node._replace(pools=(Mode.TIMESLICE,) * (GPUS_PER_NODE - 1) + (Mode.SM,))
-    planned = {"placement": "planner", "fraction": {"planner": {"order": True, "max_boost": 100_000}}}
+    # The jobs only sleep, so spreading has nothing to gain, and both sides pack.
+    planner = {"order": True, "max_boost": 100_000}
+    planned = {"placement": "planner", "fraction": {"spread": False, "planner": planner}}
+    on_pools = {"sm_gpus": 1, "fraction": {"spread": False}}
     sound, weights = True, {}
     for policy in names or POLICIES:
-        hardware, layout = (node, planned) if policy == "planner" else (pooled, {"sm_gpus": 1})
-        report(f"{policy}, simulated", replay([hardware] * NODES, tasks, Scenario(policy, "dynamic")))
+        hardware, layout = (node, planned) if policy == "planner" else (pooled, on_pools)
+        scenario = Scenario(policy, "dynamic", spread=False)
+        report(f"{policy}, simulated", replay([hardware] * NODES, tasks, scenario))
         with contextlib.redirect_stdout(io.StringIO()):
             ran = on_slurm(tasks, 0 if policy == "backfill" else 1000, **layout)
         weights[policy] = report(f"{policy}, Slurm", [run for run, _ in ran])

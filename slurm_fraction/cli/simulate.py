@@ -25,13 +25,13 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 _STEPS = 1000
 
 
-class _Positive(click.FloatRange):
-    def __init__(self) -> None:
-        super().__init__(0.001, 1_000_000)
-
+class _Range(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
         return self.fail("not a number", param, ctx) if math.isnan(number) else number
+
+
+_POSITIVE = _Range(0.001, 1_000_000)
 
 
 def _cluster(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
@@ -132,16 +132,26 @@ def pack(runs: int, chart: Path | None, as_json: bool, **options: Any) -> None:
 
 
 @command.command()
-@_shared_options("fifo", "backfill", "planner")
+@_shared_options("fifo", "backfill", "spread-in-node", "spread", "planner")
 @click.option(
     "--load",
     "loads",
-    type=_Positive(),
+    type=_POSITIVE,
     multiple=True,
     help="Scale arrivals to offer this multiple of the GPUs' time. Repeat it to average.",
 )
 @click.option("--since", type=int, default=0, metavar="SECONDS", help="Leave out jobs submitted before this.")
-@click.option("--max-hours", type=_Positive(), help="Cut longer run times to this.")
+@click.option("--max-hours", type=_POSITIVE, help="Cut longer run times to this.")
+@click.option(
+    "--sm-pct",
+    type=_Range(0, 100),
+    help="Take every job to keep its GPUs this busy when alone. 0 leaves slowdown out.",
+)
+@click.option(
+    "--spread/--no-spread",
+    default=None,
+    help="Whether the planner and the pools spread fractions.  [default: unless no job has any SM use]",
+)
 def replay(
     loads: tuple[float, ...],
     since: int,
@@ -150,12 +160,16 @@ def replay(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """How long jobs wait under each policy, and how much work gets done.
+    """How long jobs wait and run under each policy, and how much work gets done.
+
+    Slurm does `spread-in-node` by default, `spread` in a partition for fractions, and `backfill` with
+    `spread: false`.
 
     \b
     Examples:
       slurm-fraction simulate replay --chart replay.svg
-      sacct -aXP -S now-30days -o JobID,Submit,Start,End,Timelimit,Priority,AllocTRES,AdminComment >jobs.txt
+      columns=JobID,State,Submit,Start,End,Suspended,Timelimit,Priority,AllocTRES,AdminComment
+      sacct -aXP -S now-30days -o $columns,SystemComment >jobs.txt
       slurm-fraction simulate replay --jobs jobs.txt --cluster 4x8 --shards-per-gpu 310
     """
     setup = _setup(options, chart)

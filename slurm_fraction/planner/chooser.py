@@ -66,7 +66,12 @@ class Chooser:
             return None
         if shape.nodes == 1 or not shape.size:
             return tuple(ranked[: shape.nodes])
-        return _aligned(shape, ranked, rooms)
+        usable = {node: rooms[node].usable(shape) or [] for node, _ in ranked}
+        if self.rule.spreads:
+            empty = {node: [gpu for gpu in usable[node] if not rooms[node].jobs[gpu]] for node in usable}
+            if placement := _aligned(shape, ranked, rooms, empty):
+                return placement
+        return _aligned(shape, ranked, rooms, usable)
 
     def _offer(self, room: Room, shape: Shape) -> Offer | None:
         usable = room.usable(shape)
@@ -106,12 +111,11 @@ def possible(nodes: Sequence[Hardware], shapes: Iterable[Shape]) -> set[Shape]:
     return {shape for shape in distinct if chooser.best(shape)}
 
 
-def _aligned(shape: Shape, ranked: list[Slot], rooms: Mapping[int, Room]) -> Placement | None:
+def _aligned(
+    shape: Shape, ranked: list[Slot], rooms: Mapping[int, Room], allowed: Mapping[int, list[int]]
+) -> Placement | None:
     """A job names its GPUs once for all its nodes, so a fraction needs the same ones on each."""
-    usable = {
-        node: {(gpu, rooms[node].hardware.models[gpu]) for gpu in rooms[node].usable(shape) or ()}
-        for node, _ in ranked
-    }
+    usable = {node: {(gpu, rooms[node].hardware.models[gpu]) for gpu in allowed[node]} for node, _ in ranked}
     tried = set()
     for first, preferred in ranked:
         offered = sorted(usable[first], key=lambda item: (item[0] not in preferred, item))

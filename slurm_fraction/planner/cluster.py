@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,11 @@ class Cluster:
         self._smallest_gpu = min((units for node in nodes for units in node.units), default=1)
         #: The most units free on any one GPU of each node.
         self.largest_gap = [max(node.units, default=0) for node in nodes]
+        #: The free units, by zone and GPU model.
+        self.free_units: Counter[tuple[int, str]] = Counter()
+        for node in nodes:
+            for model, units in zip(node.models, node.units):
+                self.free_units[node.zone, model] += units
         self.clock = 1
         #: Each node's last change, oldest first.
         self.changed = dict.fromkeys(range(len(nodes)), self.clock)
@@ -79,6 +85,9 @@ class Cluster:
         return time
 
     def _set(self, node: int, room: Room) -> None:
+        for model, before, after in zip(room.hardware.models, self.rooms[node].free, room.free):
+            if after != before:
+                self.free_units[room.hardware.zone, model] += after - before
         self.largest_gap[node] = max(room.free, default=0)
         self.rooms[node] = room
         self.clock += 1

@@ -80,10 +80,14 @@ class Room(NamedTuple):
     free: tuple[int, ...]
     modes: tuple[Mode | None, ...]
     hardware: Hardware
+    #: How many jobs each GPU has.
+    jobs: tuple[int, ...]
 
     @classmethod
     def empty(cls, hardware: Hardware) -> Room:
-        return cls(hardware.cpu, hardware.ram, hardware.units, hardware.pools, hardware)
+        return cls(
+            hardware.cpu, hardware.ram, hardware.units, hardware.pools, hardware, (0,) * len(hardware.units)
+        )
 
     def usable(self, shape: Shape) -> list[int] | None:
         """The GPUs that could each take their part of the job, or None if it does not fit here."""
@@ -106,20 +110,27 @@ class Room(NamedTuple):
         return found if len(found) >= count else None
 
     def take(self, shape: Shape, gpus: tuple[int, ...]) -> Room:
-        free, modes = list(self.free), list(self.modes)
+        free, modes, jobs = list(self.free), list(self.modes), list(self.jobs)
         for gpu in gpus:
+            jobs[gpu] += 1
             free[gpu] -= shape.size or self.hardware.units[gpu]
             if shape.size and shape.mode:
                 modes[gpu] = shape.mode
-        return Room(self.cpu - shape.cpu, self.ram - shape.ram, tuple(free), tuple(modes), self.hardware)
+        return Room(
+            self.cpu - shape.cpu, self.ram - shape.ram, tuple(free), tuple(modes), self.hardware, tuple(jobs)
+        )
 
     def give_back(self, shape: Shape, gpus: tuple[int, ...]) -> Room:
         free, modes, hardware = list(self.free), list(self.modes), self.hardware
+        jobs = list(self.jobs)
         for gpu in gpus:
+            jobs[gpu] -= 1
             free[gpu] += shape.size or hardware.units[gpu]
             if free[gpu] == hardware.units[gpu]:
                 modes[gpu] = hardware.pools[gpu]
-        return Room(self.cpu + shape.cpu, self.ram + shape.ram, tuple(free), tuple(modes), hardware)
+        return Room(
+            self.cpu + shape.cpu, self.ram + shape.ram, tuple(free), tuple(modes), hardware, tuple(jobs)
+        )
 
     def overlap(self, other: Room) -> Room:
         """What is free both here and in `other`, which is the same node at another time."""
@@ -128,7 +139,7 @@ class Room(NamedTuple):
             free.append(0 if my_mode and their_mode and my_mode is not their_mode else min(mine, theirs))
             modes.append(my_mode or their_mode)
         cpu, ram = min(self.cpu, other.cpu), min(self.ram, other.ram)
-        return Room(cpu, ram, tuple(free), tuple(modes), self.hardware)
+        return Room(cpu, ram, tuple(free), tuple(modes), self.hardware, self.jobs)
 
 
 def weight_of(priority: float, highest: float) -> float:

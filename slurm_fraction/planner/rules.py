@@ -13,10 +13,12 @@ Offer = tuple[float, tuple[int, ...]]
 
 
 class Rule:
-    """First fit, as Slurm places shards: the first node, and its first GPUs."""
+    """First fit, as Slurm places shards without LL_SHARED_GRES: the first node, and its first GPUs."""
 
     #: Rises whenever offers made earlier no longer hold.
     edition = 0
+    #: Whether a fraction on several nodes should look for empty GPUs first.
+    spreads = False
 
     def observe(self, shape: Shape) -> None:
         """Learn of a job that has arrived."""
@@ -27,6 +29,37 @@ class Rule:
 
 def fullest(room: Room, shape: Shape, usable: list[int]) -> tuple[int, ...]:
     return tuple(sorted(sorted(usable, key=room.free.__getitem__)[: shape.gpus]))
+
+
+class LeastLoaded(Rule):
+    """A fraction takes the GPUs with the least of their memory allocated, on whichever node they are."""
+
+    spreads = True
+
+    def offer(self, room: Room, shape: Shape, usable: list[int]) -> Offer:
+        if not shape.size:
+            return super().offer(room, shape, usable)
+        loads = sorted((1 - room.free[gpu] / room.hardware.units[gpu], gpu) for gpu in usable)[: shape.gpus]
+        return loads[-1][0], tuple(sorted(gpu for _, gpu in loads))
+
+
+class LeastLoadedInNode(LeastLoaded):
+    """The least loaded GPUs of the first node with room, as Slurm chooses in a partition without LLN."""
+
+    spreads = False
+
+    def offer(self, room: Room, shape: Shape, usable: list[int]) -> Offer:
+        return 0, super().offer(room, shape, usable)[1]
+
+
+class FewestJobs(Rule):
+    """The GPUs with the fewest jobs. A job's size says little about how busy it is, so each counts as one."""
+
+    spreads = True
+
+    def offer(self, room: Room, shape: Shape, usable: list[int]) -> Offer:
+        gpus = sorted(usable, key=room.jobs.__getitem__)[: shape.gpus]
+        return sum(room.jobs[gpu] for gpu in gpus), tuple(sorted(gpus))
 
 
 class BestFit(Rule):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from slurm_fraction.planner.backlog import Backlog
 from slurm_fraction.planner.chooser import Chooser
 from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.model import Placement, PlannedJob, Room, Shape
@@ -32,6 +33,14 @@ class Policy:
     pace: Callable[[PlannedJob], float] | None = None
     #: Whether turns too go by merit, as they go by priority in Slurm.
     merit_first: bool = False
+    #: Stands in for `rule` while more waits than can fit.
+    packing_rule: Rule | None = None
+
+    def observe(self, shape: Shape) -> None:
+        """Learn of a job that has arrived."""
+        self.rule.observe(shape)
+        if self.packing_rule:
+            self.packing_rule.observe(shape)
 
 
 class Reservation(NamedTuple):
@@ -48,6 +57,8 @@ class Plan:
     reservation: Reservation | None = None
     #: Those of the starts that passed the blocked job.
     backfilled: set[PlannedJob] = field(default_factory=set)
+    #: Those of the starts that were placed by a rule that spreads.
+    spread: set[PlannedJob] = field(default_factory=set)
 
 
 class _Line:
@@ -63,14 +74,16 @@ class _Line:
 class Scheduler:
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
         self.cluster, self.policy = cluster, policy
-        self._chooser = Chooser(cluster, policy.rule)
+        self._usual = Chooser(cluster, policy.rule)
+        self._packing = Chooser(cluster, policy.packing_rule) if policy.packing_rule else None
+        self._backlog = Backlog(cluster)
         self._lines: dict[tuple[Shape, float, float], _Line] = {}
         self._by_age: OrderedDict[PlannedJob, _Line] = OrderedDict()
         self._arrivals = 0
 
     def submit(self, job: PlannedJob) -> None:
         """Add a job, which must be no older than those before it."""
-        self.policy.rule.observe(job.shape)
+        self.policy.observe(job.shape)
         key = (job.shape, job.limit, job.weight)
         line = self._lines.get(key)
         if line is None:
@@ -79,6 +92,7 @@ class Scheduler:
         self._arrivals += 1
         line.jobs.append((self._arrivals, job))
         self._by_age[job] = line
+        self._backlog.add(job.shape)
 
     def plan(self, now: float) -> Plan:
         """Start on the cluster every job that should start now."""
@@ -89,6 +103,11 @@ class Scheduler:
             self._backfill(plan, now)
         return plan
 
+    def _chooser(self, shape: Shape) -> Chooser:
+        if self._packing and self._backlog.overflows(shape):
+            return self._packing
+        return self._usual
+
     def _start_in_order(self, plan: Plan, now: float) -> PlannedJob | None:
         while self._by_age:
             if self.policy.merit_first:
@@ -96,7 +115,7 @@ class Scheduler:
             else:
                 line = next(iter(self._by_age.values()))
             job = line.jobs[0][1]
-            placement = self._chooser.best(job.shape)
+            placement = self._chooser(job.shape).best(job.shape)
             if placement is None:
                 return job
             self._start(plan, line, placement, now)
@@ -123,7 +142,7 @@ class Scheduler:
         while turns:
             _, _, arrival, factor, line = heapq.heappop(turns)
             if line.jobs and line.jobs[0][0] == arrival:
-                placement = self._chooser.best(line.key[0])
+                placement = self._chooser(line.key[0]).best(line.key[0])
                 if placement is None:
                     if factor == 1:
                         return line.jobs[0][1]
@@ -138,6 +157,9 @@ class Scheduler:
         if not line.jobs:
             del self._lines[line.key]
         del self._by_age[job]
+        if self._chooser(job.shape).rule.spreads:
+            plan.spread.add(job)
+        self._backlog.remove(job.shape)
         self.cluster.start(job, placement, now)
         plan.starts.append((job, placement))
 
@@ -146,7 +168,7 @@ class Scheduler:
         earliest = [cluster.earliest(node, shape) for node in range(len(cluster.rooms))]
         for time in self._moments(earliest, shape):
             rooms = {node: cluster.room_at(node, time) for node, fits in enumerate(earliest) if fits <= time}
-            placement = self._chooser.best_among(shape, rooms)
+            placement = self._chooser(shape).best_among(shape, rooms)
             if placement:
                 return Reservation(job, max(time, now), placement)
         return None
@@ -181,7 +203,7 @@ class Scheduler:
             outlasts = reserved is not None and now + limit > reserved.time
             if (shape, outlasts) in blocked:
                 continue
-            placement = self._chooser.best(shape, narrowed if outlasts else None)
+            placement = self._chooser(shape).best(shape, narrowed if outlasts else None)
             if placement is None:
                 blocked.update([(shape, outlasts), (shape, True)])
                 continue

@@ -1,4 +1,4 @@
-"""The planner's rule: put a job where it adds least to the GPU memory that is likely to stay unused.
+"""The planner's rule for packing: put a job where it adds least to the GPU memory likely to stay unused.
 
 What is likely follows from the jobs seen so far, so the rule knows nothing of any workload in advance.
 """

@@ -87,6 +87,12 @@ def read(slurm: SlurmClient, cluster: str) -> list[Limit]:
     return found
 
 
+def partition_associations(slurm: SlurmClient, cluster: str) -> set[tuple[str, str, str]]:
+    """The user, account and partition of each association that names a partition."""
+    rows = _rows(slurm, "assoc", f"cluster={cluster.lower()}", fields=("User", "Account", "Partition"))
+    return {(row["User"], row["Account"], row["Partition"].lower()) for row in rows if row["Partition"]}
+
+
 def known_tres(slurm: SlurmClient) -> set[str]:
     """What a limit can be set on. slurmdbd learns of a TRES only when a slurmctld starts that tracks it."""
     rows = _rows(slurm, "tres", fields=("Type", "Name"))

@@ -8,7 +8,8 @@ from slurm_fraction.slurm import gres
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.rows import split_rows, unguessable_delimiter
 
-_FIELDS = ("JobID", "JobIDRaw", "UID", "State", "ExitCode", "Submit", "Start", "End", "AllocTRES")
+_TIMES = ("Submit", "Start", "End", "ElapsedRaw")
+_FIELDS = ("JobID", "JobIDRaw", "UID", "State", "ExitCode", *_TIMES, "AllocTRES")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class PastRun:
     start: int | None = None
     end: int | None = None
     has_shards: bool = False
+    #: The seconds that counted against its time limit, which leave out suspended time.
+    ran_s: int | None = None
 
 
 def of_job(slurm: SlurmClient, address: str) -> list[PastRun]:
@@ -39,10 +42,12 @@ def of_job(slurm: SlurmClient, address: str) -> list[PastRun]:
     )
     runs = []
     for own, raw_id, uid, state, exit_code, *times, tres in split_rows(printed, delimiter, len(_FIELDS)):
-        submit, start, end = (int(text) if text.isdecimal() else None for text in times)
+        submit, start, end, ran = (int(text) if text.isdecimal() else None for text in times)
         state, _, by = state.partition(" by ")
         shards = bool(gres.named(tres, "shard"))
         # A job that is cancelled while it waits may be given a start, but never resources.
         started = start if tres else None
-        runs.append(PastRun(own, int(raw_id), uid, state, by, exit_code, submit or 0, started, end, shards))
+        runs.append(
+            PastRun(own, int(raw_id), uid, state, by, exit_code, submit or 0, started, end, shards, ran)
+        )
     return sorted(runs, key=lambda run: run.submit)

@@ -34,7 +34,7 @@ _FIELDS = (
     *("Partition", "Reservation", "Feature", "Dependency", "ReqNodes", "NodeList", "NumNodes", "NumTasks"),
     *("tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket", "admin_comment"),
     *("SubmitTime", "EligibleTime", "StartTime", "EndTime", "TimeLimit", "Comment"),
-    *("GroupID", "RestartCnt", "PreemptTime"),
+    *("GroupID", "RestartCnt", "PreemptTime", "TimeUsed"),
 )
 
 
@@ -76,6 +76,8 @@ class QueuedJob:
     restarts: int = 0
     #: When Slurm chose to preempt it.
     preempt_time: int | None = None
+    #: For how long it has run, which leaves out suspended time.
+    time_used: str = ""
 
     def types_of(self, name: str) -> frozenset[str | None]:
         """The types of the GPUs or shards that it asks for or else holds, with None for any."""
@@ -151,6 +153,7 @@ def _queued(row: Mapping[str, str]) -> QueuedJob:
         gid=int(row["GroupID"]),
         restarts=number("RestartCnt") or 0,
         preempt_time=number("PreemptTime"),
+        time_used=row["TimeUsed"],
     )
 
 

@@ -101,7 +101,7 @@ def test_the_simulator_reads_what_sacct_prints(c):
     jobs = [c.sbatch(gres, "--time=1", script="sleep 1") for gres in ("--gres=gpu:1", "--gres=gpu_mem:20G")]
     for job in jobs:
         c.wait_accounted(job)
-    columns = "JobID,Submit,Start,End,Timelimit,Priority,AllocTRES,AdminComment"
+    columns = "JobID,State,Submit,Start,End,Suspended,Timelimit,Priority,AllocTRES,AdminComment"
     saved = c.write("jobs.txt", c.out("sacct", "-aP", "-j", ",".join(jobs), "-o", columns, user=c.admin))
     options = [f"--jobs={saved}", "--cluster=1x1", "--shards-per-gpu=310", "--json"]
     study = json.loads(c.out("slurm-fraction", "simulate", "replay", *options))

@@ -1,4 +1,4 @@
-"""Place, on two nodes of two GPUs."""
+"""Place, on two nodes of two GPUs unless a test says otherwise."""
 
 import json
 import re
@@ -68,6 +68,13 @@ def test_modes_never_mix_and_an_empty_gpu_changes_mode(c):
     c.cancel(slicers[emptied])
     assert gpus_of(c, sm) == used[emptied]
     assert gpus_of(c, fraction(c, "gpu_mem:10G,mode:sm")) == used[emptied]
+
+
+@pytest.mark.parametrize(("spread", "gpus"), [(True, 6), (False, 1)])
+def test_six_fractions_on_eight_idle_gpus(make_cluster, spread, gpus):
+    c = make_cluster(placement="planner", gpus=4, driver=580, fraction={} if spread else {"spread": False})
+    jobs = [fraction(c, "gpu_mem:10G") for _ in range(6)]
+    assert len(set.union(*(gpus_of(c, job) for job in jobs))) == gpus
 
 
 def test_fractions_over_several_gpus_and_nodes(c):

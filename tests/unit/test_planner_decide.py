@@ -86,6 +86,23 @@ def test_one_update_names_the_gpus_and_ends_the_hold():
     )
 
 
+@pytest.mark.parametrize(("spread", "gpus", "reason"), [(True, 6, "fewest jobs"), (False, 1, "wastes least")])
+def test_six_fractions_on_idle_nodes(spread, gpus, reason):
+    nodes = [node(0, 0, 0, 0), node(0, 0, 0, 0, name="n2")]
+    found = decisions(nodes, [held(job, 12) for job in range(6)], replace(BOTH, spread=spread)).values()
+    assert len({(decision.nodes, decision.gpus) for decision in found}) == gpus
+    assert all(reason in decision.reason for decision in found)
+
+
+def test_a_queue_in_one_partition_packs_no_fractions_in_another():
+    other = frozenset(["other"])
+    nodes = [node(0, 0), replace(node(0, name="n2"), partitions=other)]
+    found = decisions(
+        nodes, [held(1, 10), held(2, 10), *(held(job, 90, partitions=other) for job in range(3, 9))]
+    )
+    assert found["1"].gpus != found["2"].gpus
+
+
 def test_a_heterogeneous_job_is_sent_by_excluding_the_other_nodes():
     nodes = [node(0), node(0, name="n2")]
     assert decisions(nodes, [held(1, address="1+0")])["1+0"].updates == (

@@ -17,19 +17,19 @@ from slurm_fraction.planner.simulator.workload import HOUR, node
 SM, SLICE = Mode.SM, Mode.TIMESLICE
 
 
-def task(name, shape, submit=0, run=100, limit=None, weight=1):
-    return Task(PlannedJob(name, shape, submit, limit or run, weight), run)
+def task(name, shape, submit=0, run=100, limit=None, weight=1, sm_pct=0):
+    return Task(PlannedJob(name, shape, submit, limit or run, weight), run, sm_pct)
 
 
 def starts(nodes, tasks, policy):
     return {run.task.job.name: run.start for run in replay(nodes, tasks, Scenario(policy, "dynamic"))}
 
 
-def place(nodes, policy, running, shape, seen=()):
+def place(nodes, policy, running, shape, seen=(), spread=False):
     cluster = Cluster(nodes)
     for held, slot in running:
         cluster.start(PlannedJob("", held), (slot,), 0)
-    rule = policies.named(policy, cluster, seen).rule
+    rule = policies.named(policy, cluster, seen, spread=spread).rule
     for other in [*seen, shape]:
         rule.observe(other)
     return Chooser(cluster, rule).best(shape)
@@ -101,6 +101,35 @@ def test_a_fraction_takes_the_same_gpu_on_each_of_its_nodes():
     assert place([node(2)] * 2, "first-fit", running, shape) is None
 
 
+@pytest.mark.parametrize(("policy", "gpu"), [("spread", 1), ("planner", 0)])
+def test_slurm_spreads_by_memory_and_the_planner_by_jobs(policy, gpu):
+    running = [(Shape(1, 600), Slot(0, (0,))), *[(Shape(1, 100), Slot(0, (1,)))] * 2]
+    assert place([node(2)], policy, running, Shape(1, 100), spread=True) == (Slot(0, (gpu,)),)
+
+
+@pytest.mark.parametrize("policy", ["spread", "planner"])
+def test_a_fraction_on_several_nodes_takes_a_gpu_that_is_empty_on_all(policy):
+    running = [(Shape(1, 100), Slot(0, (0,))), (Shape(1, 100), Slot(1, (1,)))]
+    found = place([node(3)] * 2, policy, running, Shape(1, 100, nodes=2), spread=True)
+    assert found == (Slot(0, (2,)), Slot(1, (2,)))
+
+
+def gpus_of_two_fractions(nodes, waiting):
+    tasks = [task(str(at), shape) for at, shape in enumerate([Shape(1, 250)] * 2 + waiting)]
+    runs = replay(nodes, tasks, Scenario("planner"))
+    return {run.placement for run in runs if run.task.job.shape.size}
+
+
+def test_the_planner_packs_only_while_more_waits_than_can_fit():
+    assert len(gpus_of_two_fractions([node(4)], [Shape(1)] * 2)) == 2
+    assert len(gpus_of_two_fractions([node(4)], [Shape(1)] * 9)) == 1
+
+
+def test_a_queue_for_other_gpus_is_no_reason_to_pack():
+    nodes = [node(1, model="h100"), node(4, model="t4")]
+    assert len(gpus_of_two_fractions(nodes, [Shape(1, models=frozenset(["h100"]))] * 9)) == 2
+
+
 shapes = st.builds(
     lambda gpus, size, cpu, mode, nodes: Shape(gpus, size, cpu, cpu, mode if size else None, nodes),
     st.integers(1, 3),
@@ -116,7 +145,8 @@ NODES = [node(3, 8, 12), node(4, 12, 8), node(2, 8, 8)]
 def as_tasks(jobs):
     submits = [sum(job[1] for job in jobs[: at + 1]) for at in range(len(jobs))]
     return [
-        task(str(at), s, submits[at], run, 2 * run, weight) for at, (s, _, run, weight) in enumerate(jobs)
+        task(str(at), shape, submits[at], run, 2 * run, weight, sm_pct=25 * weight)
+        for at, (shape, _, run, weight) in enumerate(jobs)
     ]
 
 
@@ -125,16 +155,16 @@ def as_tasks(jobs):
 def test_every_job_runs_once_and_nothing_is_overbooked_or_mixed(jobs, policy):
     runs = replay(NODES, as_tasks(jobs), Scenario(policy, "dynamic"))
     assert sorted(int(run.task.job.name) for run in runs) == list(range(len(jobs)))
-    for (job, _), now, placement in runs:
+    for (job, *_), now, _, placement in runs:
         assert now >= job.submit
         assert len({slot.node for slot in placement}) == job.shape.nodes
         for at, gpus in placement:
             assert len(set(gpus)) == job.shape.gpus
             here = [
                 (other.shape, slot.gpus)
-                for (other, length), start, slots in runs
+                for (other, *_), start, end, slots in runs
                 for slot in slots
-                if slot.node == at and start <= now < start + length
+                if slot.node == at and start <= now < end
             ]
             assert sum(shape.cpu for shape, _ in here) <= NODES[at].cpu
             assert sum(shape.ram for shape, _ in here) <= NODES[at].ram
@@ -154,6 +184,45 @@ def test_the_planner_has_no_sight_of_later_arrivals(jobs, cut):
         return [(run.task.job.name, run.start, run.placement) for run in runs if run.start < until]
 
     assert early(tasks) == early(tasks[:cut])
+
+
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@given(job_lists)
+def test_while_nothing_waits_no_fraction_joins_another_beside_an_empty_gpu(jobs):
+    roomy = [(shape._replace(size=shape.size and 100, cpu=0, ram=0, nodes=1), *rest) for shape, *rest in jobs]
+    runs = replay(NODES, as_tasks(roomy), Scenario("planner", "dynamic"))
+    for at, (_, now, _, ((here, gpus),)) in enumerate(runs):
+        if not any(other.task.job.submit <= now < other.start for other in runs):
+            earlier = [other.placement[0] for other in runs[:at] if other.end > now]
+            taken = {gpu for slot in earlier if slot.node == here for gpu in slot.gpus}
+            assert not taken & set(gpus) or len(taken | set(gpus)) == len(NODES[here].units)
+
+
+def ends(nodes, tasks):
+    return {run.task.job.name: run.end for run in replay(nodes, tasks, Scenario("fifo"))}
+
+
+def test_a_jobs_speed_changes_as_neighbours_come_and_go():
+    visitors = [task(name, Shape(1, 100), submit=50, run=10, sm_pct=100) for name in "bc"]
+    tasks = [task("a", Shape(1, 100), sm_pct=100), task("idle", Shape(1, 100)), *visitors]
+    assert ends([node(1)], tasks) == pytest.approx({"a": 120, "idle": 100, "b": 80, "c": 80})
+
+
+def test_a_job_on_several_gpus_runs_at_the_speed_of_the_slowest():
+    tasks = [task(name, Shape(gpus, 100), sm_pct=100) for name, gpus in (("wide", 2), ("b", 1), ("c", 1))]
+    assert ends([node(2)], tasks)["wide"] == pytest.approx(300)
+
+
+def test_holding_memory_for_longer_is_no_more_work_done():
+    tasks = [task(name, Shape(1, 250), run=HOUR, sm_pct=100) for name in "abcd"]
+    packed, spread = (
+        measure(replay([node(4)], tasks, Scenario(policy)), gpus=4, horizon=2 * HOUR)
+        for policy in ("backfill", "spread")
+    )
+    assert (packed.utilization_pct, spread.utilization_pct) == pytest.approx((6.25, 12.5))
+    assert (packed.weighted_gpu_hours, spread.weighted_gpu_hours) == pytest.approx((0.5, 1))
+    assert (packed.jobs_completed, spread.jobs_completed) == (0, 4)
+    assert packed.fragmented_pct == pytest.approx(0)
 
 
 def test_the_measures_of_a_replay():
@@ -179,8 +248,15 @@ def test_weights_are_in_proportion_to_priority():
     assert [weight_of(priority, 1000) for priority in (1, 250, 500, 1000)] == [1, 1, 2, 4]
 
 
-def test_the_planner_beats_the_baselines_on_the_generated_workload():
-    (_, backfill), (_, planner), *_ = study_replay(Setup(("backfill", "planner"))).results
+@pytest.mark.parametrize(("load", "most"), [(0.3, 1.02), (1.2, 0.8)])
+def test_the_planners_turnaround_against_the_best_of_packing_spreading_and_whole_gpus(load, most):
+    study = study_replay(Setup(("planner", "backfill", "spread"), mixing=True), [load])
+    planner, *others = (figures["mean_turnaround_hours"] for _, figures in study.results)
+    assert planner <= most * min(others)
+
+
+def test_without_slowdown_the_planner_beats_the_baselines_on_the_generated_workload():
+    (_, backfill), (_, planner), *_ = study_replay(Setup(("backfill", "planner"), sm_pct=0)).results
     assert planner["weighted_completions"] > 1.05 * backfill["weighted_completions"]
     assert planner["mean_wait_hours"] < 0.6 * backfill["mean_wait_hours"]
     *others, (_, planner) = study_packing(Setup(("first-fit", "fgd", "planner")), runs=10).results[:3]

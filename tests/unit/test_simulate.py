@@ -54,6 +54,8 @@ def test_a_replay_of_a_trace(simulate):
     assert study["notes"] == [
         "Left out, because they use no GPU: 1 job.",
         "Left out, because they never ran: 1 job.",
+        "No job has an sm_pct, so no slowdown was assumed for 2 fractions, and the figures are a best case. "
+        "--sm-pct 100 gives the worst.",
     ]
     assert [row["sharing"] for row in study["results"]] == ["mixed", "whole"]
 
@@ -158,7 +160,199 @@ def test_a_replay_of_saved_sacct_output(simulate):
     assert study["suggested_pools"] == {"sm": 4, "timeslice": 0}
 
 
-@pytest.mark.parametrize(("experiment", "lines"), [("pack", 5), ("replay", 8)])
+def small_jobs(*sm_pcts, limit="", delimiter=","):
+    """Jobs of an hour that arrive together, each on an eighth of a GPU."""
+    header = "num_gpu,gpu_milli,creation_time,scheduled_time,deletion_time,time_limit,SM_Pct\n"
+    rows = [f"1,125,0,0,3600,{limit},".replace(",", delimiter) + f"{sm_pct}\n" for sm_pct in sm_pcts]
+    return header.replace(",", delimiter) + "".join(rows)
+
+
+def figure(study, key):
+    return {f"{row['policy']} {row['sharing']}": row[key] for row in study["results"]}
+
+
+def test_six_busy_jobs_take_six_times_as_long_when_packed(simulate):
+    jobs = small_jobs(*[100] * 6)
+    study = simulate("replay --cluster 2x4 --json", jobs)
+    packed = dict.fromkeys(["fifo mixed", "backfill mixed"], 6)
+    apart = dict.fromkeys(["spread mixed", "planner mixed", "backfill whole"], 1)
+    # On the first node, two jobs have a GPU each and the others share in pairs.
+    apart["spread-in-node mixed"] = pytest.approx((2 + 4 / 0.66) / 6, abs=0.01)
+    assert figure(study, "mean_turnaround_hours") == figure(study, "slowdown") == packed | apart
+    assert set(figure(study, "jobs_timed_out").values()) == {None}
+    assert not any("sm_pct" in note for note in study["notes"])
+    assert simulate("replay --cluster 2x4 --no-spread --json", jobs)["mean_turnaround_hours"] == 6
+    table = simulate("replay --cluster 2x4 --policy backfill", jobs).splitlines()
+    assert dict(zip(table[2].split(), table[3].split()))["TURNAROUND"] == "6.00"
+
+
+def test_a_job_that_is_slowed_past_its_limit_counts_as_timed_out(simulate):
+    jobs = small_jobs(*[100] * 6, limit=7200) + "1,125,36000,0,9000,60,100\n"
+    study = simulate("replay --cluster 1x8 --policy backfill --policy spread --json", jobs)
+    assert list(figure(study, "jobs_timed_out").values()) == [6, 0, 0]
+    assert list(figure(study, "jobs_completed").values()) == [0, 6, 6]
+    assert any("Slurm would kill" in note for note in study["notes"])
+    assert "TIMEOUTS" in simulate("replay --cluster 1x8", jobs)
+
+
+@pytest.mark.parametrize(
+    ("cell", "delimiter"),
+    [("62.5", ","), ("62.5%", ","), (" 62.50 % ", ","), ('"62,5"', ","), ("62,5%", ";"), ("6.25E+01", "\t")],
+)
+def test_spellings_of_sm_pct(simulate, cell, delimiter):
+    study = simulate("replay --cluster 1x1 --json", small_jobs(*[cell] * 4, delimiter=delimiter))
+    assert study["mean_turnaround_hours"] == 2.5
+
+
+@pytest.mark.parametrize("cell", ["busy", "101", "-5", "40-60", "inf", "%", "1.2.3", "4 5"])
+def test_a_bad_sm_pct_gets_its_line_and_cause(simulate, cell):
+    said = simulate("replay", small_jobs(50, cell), status=1)
+    assert f"jobs.csv:3: sm_pct is '{cell}': give a percentage from 0 to 100" in said
+
+
+def test_an_unknown_sm_use_beside_known_ones_is_taken_as_busy(simulate):
+    jobs = small_jobs(0, "", "N/A", "-")
+    study = simulate("replay --cluster 1x1 --json", jobs)
+    assert study["mean_turnaround_hours"] == (1 + 3 * 3) / 4
+    note = "Taken to keep their GPUs 100% busy, because they have no sm_pct: 3 fractions."
+    assert note in study["notes"]
+    assert note in simulate("replay --cluster 1x1", jobs)
+
+
+def test_with_no_sm_use_nothing_is_slowed_unless_one_is_given(simulate):
+    jobs = small_jobs("", "", "", "")
+    study = simulate("replay --cluster 1x1 --json", jobs)
+    assert study["mean_turnaround_hours"] == 1
+    assert "no slowdown was assumed for 4 fractions" in str(study["notes"])
+    assert "the planner packs" in str(study["notes"])
+    assert simulate("replay --cluster 1x1 --sm-pct 100 --json", jobs)["mean_turnaround_hours"] == 4
+
+
+@pytest.mark.parametrize("cells", [(0.95, 0.95, 0.9, 1.02, 0.99, 0.9), (0.45, 1), (0, "", 0.5)])
+def test_sm_use_that_looks_like_shares_of_one_is_refused(simulate, cells):
+    said = " ".join(simulate("replay", small_jobs(*cells), status=1).split())
+    assert "looks like shares of one" in said
+    assert "Multiply the column by 100" in said
+
+
+@pytest.mark.parametrize("cells", [(0, 1, 1), (0, 0), ("0.5%", 0.9), (0.5, 0.9, 40)])
+def test_jobs_may_be_nearly_idle(simulate, cells):
+    study = simulate("replay --cluster 1x1 --json", small_jobs(*cells))
+    assert study["slowdown"] == 1
+    assert ("It is read as percent" in str(study["notes"])) == (cells == (0, 1, 1))
+
+
+def saved_jobs(tres, comment, count, limit="UNLIMITED", **columns):
+    """Jobs that ran side by side for six hours."""
+    times = "2026-01-05T00:00:00|2026-01-05T00:00:00|2026-01-05T06:00:00"
+    header = "|".join(["JobID|Submit|Start|End|Timelimit|AllocTRES|AdminComment", *columns])
+    rows = ["|".join([f"{job}|{times}|{limit}|{tres}|{comment}", *columns.values()]) for job in range(count)]
+    return "\n".join([header, *rows, ""])
+
+
+def entry_of(jobs):
+    with io.BufferedReader(io.BytesIO(jobs.encode())) as file:
+        return history.read_jobs(Path("jobs"), file, 100).entries[0]
+
+
+#: All the jobs of `saved_jobs` share one GPU here, or else have one each.
+PACKED = "replay --cluster 1x6 --shards-per-gpu 100 --policy backfill --json"
+
+
+@pytest.mark.parametrize("highest", [99, 100])
+def test_jobs_are_as_busy_as_their_highest_sample(simulate, highest):
+    header, *rows = saved_jobs("gres/gpu:h100=1", "", 6, TRESUsageInMax="").splitlines()
+    steps = [f"{row.replace('|', '.batch|', 1)}gres/gpumem=5G,gres/gpuutil={highest}" for row in rows]
+    study = simulate(PACKED, "\n".join([header, *(line for pair in zip(rows, steps) for line in pair)]))
+    assert study["slowdown"] == pytest.approx(6, rel=0.02)
+    assert "even one of 100%, for lack of a mean: 6 jobs" in str(study["notes"])
+
+
+@pytest.mark.parametrize(
+    ("tres", "comment", "hours", "sm_pct"),
+    [
+        ("gres/gpu=1", "", 2, None),
+        ("gres/gpu=1", jobstats(5, busy=10), 2, 30),
+        ("gres/shard=10", record(sm=10, slowdown="1.00"), 2, 30),
+        # Of the two hours in which it was not suspended, it waited one for its neighbours.
+        ("gres/shard=10", record(sm=10, slowdown="1.20"), 1, 60),
+    ],
+    ids=("unmeasured", "jobstats", "fraction", "slowed"),
+)
+def test_suspended_time_is_no_work(tres, comment, hours, sm_pct):
+    entry = entry_of(saved_jobs(tres, comment, 1, Suspended="04:00:00"))
+    assert (entry.timing.run / 3600, entry.sm_pct) == pytest.approx((hours, sm_pct))
+
+
+@pytest.mark.parametrize(("cell", "cause"), [("07:00:00", " is longer than"), ("soon", ": 'soon' is not")])
+def test_a_bad_suspended_time_gets_its_line_and_cause(simulate, cell, cause):
+    jobs = saved_jobs("gres/gpu=1", "", 1, Suspended=cell)
+    assert f"jobs.csv:2: Suspended{cause}" in simulate("replay", jobs, status=1)
+
+
+@pytest.mark.parametrize("tres", ["gres/shard=10", "gres/gpu=1"])
+@pytest.mark.parametrize(
+    ("keys", "sm_pct"),
+    [
+        ({"end": "lost"}, 100),
+        ({"sm_series": "0,na,na,na"}, 75),
+        ({"sm_series": "0,na,0,0"}, 25),
+        ({"sm_series": "0,0,0,na"}, 0),
+    ],
+)
+def test_a_job_is_taken_as_busy_while_it_was_not_seen(tres, keys, sm_pct):
+    assert entry_of(saved_jobs(tres, record(sm=0, **keys), 1)).sm_pct == sm_pct
+
+
+def test_jobs_that_were_hardly_seen_slow_each_other(simulate):
+    study = simulate(PACKED, saved_jobs("gres/shard=10", record(sm=0, sm_series="0,na,na"), 6))
+    assert study["slowdown"] == pytest.approx(4, rel=0.01)
+    assert "did not see them: 6 jobs" in str(study["notes"])
+
+
+@pytest.mark.parametrize(
+    ("columns", "timeouts"), [({"State": "TIMEOUT"}, 6), ({}, 6), ({"State": "COMPLETED"}, 0)]
+)
+def test_a_job_that_timed_out_does_so_again_at_the_same_speed(simulate, columns, timeouts):
+    jobs = saved_jobs("gres/shard=10", record(sm=17, slowdown="6.00"), 6, "06:00:00", **columns)
+    study = simulate(PACKED, jobs)
+    assert [row["jobs_timed_out"] for row in study["results"]] == [timeouts, 0]
+    assert ("when they reached their time limit: 6 jobs" in str(study["notes"])) == bool(timeouts)
+
+
+def test_the_chart_says_what_was_assumed(simulate, tmp_path):
+    notes = simulate("replay --chart out.svg --json")["notes"]
+    chart = ElementTree.parse(tmp_path / "out.svg").getroot()
+    texts = chart.findall("{*}text")
+    assert "best case" in " ".join(notes)
+    assert " ".join(notes) in " ".join(text.text for text in texts)
+    assert max(float(text.get("y")) for text in texts) < float(chart.get("height"))
+
+
+@pytest.mark.parametrize(
+    ("usage", "packed", "alone", "note"),
+    [
+        (record(sm=25, slowdown="4.00"), 6, 1.5, "their records show a slowdown: 4 jobs"),
+        (record(sm=25, slowdown="4.00"), 6, 1.5, "makes whole GPUs look better than they are"),
+        (record(sm=75, slowdown=None), 18, 6, "no slowdown: 4 jobs. That is a best case for sharing"),
+        (record(sm=75, slowdown="na"), 18, 6, "give SM use but no slowdown: 4 jobs"),
+        (record(sm=None), 6, 6, "no slowdown was assumed for 4 fractions"),
+    ],
+)
+def test_a_record_gives_the_run_time_and_sm_use_alone(simulate, usage, packed, alone, note):
+    arguments = "replay --cluster 1x4 --shards-per-gpu 100 --policy backfill --json"
+    study = simulate(arguments, saved_jobs("gres/shard=10", usage, 4))
+    assert list(figure(study, "mean_turnaround_hours").values()) == [packed, alone]
+    assert note in str(study["notes"])
+
+
+def test_jobstats_gives_the_sm_use_of_a_whole_gpu_job():
+    jobs = saved_jobs("gres/gpu=2", jobstats(9, 9, busy=35), 1)
+    with io.BufferedReader(io.BytesIO(jobs.encode())) as file:
+        assert history.read_jobs(Path("jobs"), file, None).entries[0].sm_pct == 35
+
+
+@pytest.mark.parametrize(("experiment", "lines"), [("pack", 5), ("replay", 12)])
 def test_the_table_and_the_chart(simulate, tmp_path, experiment, lines):
     assert "planner" in simulate(f"{experiment} --chart out.svg")
     assert len(ElementTree.parse(tmp_path / "out.svg").findall(".//{*}polyline")) == lines
@@ -166,7 +360,10 @@ def test_the_table_and_the_chart(simulate, tmp_path, experiment, lines):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["pack --cluster 8", "pack --policy best", "replay --load nan", "replay --load 0", "pack --chart a.png"],
+    [
+        *("pack --cluster 8", "pack --policy best", "pack --chart a.png"),
+        *("replay --load nan", "replay --load 0", "replay --sm-pct 101", "replay --sm-pct nan"),
+    ],
 )
 def test_wrong_usage(simulate, arguments):
     assert "Error" in simulate(arguments, status=2)

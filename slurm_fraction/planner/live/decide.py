@@ -35,6 +35,7 @@ class Switches:
     steering: bool
     max_boost: int
     shard_mib: int
+    spread: bool = True
 
 
 def decide(snapshot: Snapshot, switches: Switches, setbacks: Setbacks) -> list[Decision]:
@@ -49,7 +50,7 @@ class _Pass:
         self._cluster = self._picture.cluster()
         nodes = [room.hardware for room in self._cluster.rooms]
         self._possible = possible(nodes, map(self._picture.shape, self._picture.pending))
-        self._policy = policies.planner(self._cluster)
+        self._policy = policies.planner(self._cluster, spread=switches.spread)
         self._source: dict[PlannedJob, Pending] = {}
         self._decisions: dict[str, Decision] = {}
 
@@ -65,7 +66,7 @@ class _Pass:
         )
         scheduler = Scheduler(self._cluster, policy)
         for shape, _, _ in picture.running:
-            policy.rule.observe(shape)
+            policy.observe(shape)
         for job in waiting:
             scheduler.submit(job)
         self._follow(scheduler.plan(self._now), waiting)
@@ -207,9 +208,8 @@ class _Pass:
         if not self._source[job].steerable:
             return f"it fits, and {turn}"
         left = min(self._cluster.rooms[node].free[gpu] for node, gpus in placement for gpu in gpus)
-        return (
-            f"{turn}, and this place wastes least ({terminal.gib(left * self._switches.shard_mib)} stay free)"
-        )
+        merit = "has the fewest jobs" if job in plan.spread else "wastes least"
+        return f"{turn}, and this place {merit} ({terminal.gib(left * self._switches.shard_mib)} stay free)"
 
     @staticmethod
     def _why_not(plan: Plan) -> str:

@@ -45,6 +45,7 @@ class Planner:
             steering=steering,
             max_boost=config.planner.max_boost,
             shard_mib=config.shard_mib,
+            spread=config.spread,
         )
         self._slurm = SlurmClient(config.paths.slurm_bin_dir)
         self._setbacks = Setbacks()

@@ -11,6 +11,9 @@ from slurm_fraction.text.table import Table
 # Three digits after a point could be thousands, so `1.000` does not match.
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,15})(?:[.,]0{1,2}|[.,]0{4,})?")
 _EXPONENT = re.compile(r"[0-9](?:\.[0-9]{1,15})?e\+?[0-9]{1,2}", re.IGNORECASE)
+_PERCENT = re.compile(
+    r"\+?([0-9]{1,15}(?:[.,][0-9]{0,20})?|[.,][0-9]{1,20})(e[-+]?[0-9]{1,2})?", re.IGNORECASE
+)
 _TOTALS = ("total", "totals", "sum", "grand total")
 _EMPTY = ("", "na", "n/a", "nan", "null", "none")
 
@@ -40,6 +43,16 @@ class Row:
 
     def optional(self, column: str) -> int | None:
         return self.number(column) if self.text(column) else None
+
+    def percent(self, column: str) -> float | None:
+        """Also `45%` and `45,5`. None where the value or the column is missing."""
+        text = self.text(column)
+        if text in ("", "-"):
+            return None
+        digits = text.removesuffix("%").strip()
+        if _PERCENT.fullmatch(digits) and (value := float(digits.replace(",", "."))) <= 100:
+            return value
+        raise self.fault(f"{column} is {text[:40]!r}: give a percentage from 0 to 100, or leave it empty")
 
     def number(self, column: str) -> int:
         """0 where the table lacks the column."""

@@ -14,8 +14,9 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.headroom import fitting_mib
 from slurm_fraction.core.request import Mode
 from slurm_fraction.core.sizes import parse_mib
+from slurm_fraction.core.sm_use import most_sm_pct
 from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Shape, weight_of
-from slurm_fraction.planner.simulator import input_file
+from slurm_fraction.planner.simulator import alone, input_file
 from slurm_fraction.planner.simulator.csv_table import whole_number
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload
 from slurm_fraction.slurm import gpu_models, gpu_use
@@ -31,6 +32,16 @@ _NO_LIMIT = ("", "unlimited", "partition_limit", "invalid")
 # What becomes of a whole-GPU job that was measured.
 _SHRUNK = "Taken for timeslice fractions that fit their measured peak: {}, which held whole GPUs."
 _UNSIZED = "Left whole, because the size of their GPUs is unknown, which --gpu-memory supplies: {}."
+_SAMPLED = (
+    "Taken to be as busy throughout as their highest sample of gres/gpuutil, even one of 100%, for lack of "
+    "a mean: {}. That is a worst case for sharing."
+)
+# What becomes of any job.
+_SUSPENDED = "Replayed without the time in which they were suspended: {}."
+_CUT_OFF = (
+    "Given only the work that they had done when they reached their time limit: {}. They had more, so their "
+    "turnaround is too low, and they count as timed out only where sharing slows them to that limit."
+)
 
 
 def is_history(file: BinaryIO) -> bool:
@@ -46,6 +57,7 @@ def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None, gpu_mib: i
     times = [table.require(column) for column in ("Submit", "Start", "End")]
     limit, priority = table.require("Timelimit", "TimelimitRaw"), table.column("Priority")
     in_minutes = table.column("Timelimit") is None
+    suspended, state = table.column("Suspended"), table.column("State")
     usage_columns = [table.column(column) for column in gpu_use.STEP_COLUMNS]
     comments = [at for at in map(table.column, ("AdminComment", "SystemComment")) if at is not None]
     entries: list[Entry] = []
@@ -53,16 +65,14 @@ def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None, gpu_mib: i
     fates: Counter[str] = Counter()
     # The job that the latest entry came from, while it holds whole GPUs and its steps may follow.
     whole: list[str] | None = None
+    held = alone.Held(0, 0)
     steps: list[gpu_use.Step] = []
 
     def settle() -> None:
         if whole:
-            size, fate = _measured_size(whole[tres], [whole[at] for at in comments], steps, gpu_mib)
-            fates[fate] += 1
-            if size:
-                entries[-1] = entries[-1]._replace(
-                    shape=entries[-1].shape._replace(size=size, mode=Mode.TIMESLICE)
-                )
+            texts = [whole[at] for at in comments]
+            entries[-1], notes = _as_measured(entries[-1], held, whole[tres], texts, steps, gpu_mib)
+            fates.update(notes)
         steps.clear()
 
     for values in table.rows():
@@ -82,14 +92,29 @@ def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None, gpu_mib: i
                 continue
             if end < start:
                 raise ValueError("End is before Start")
-            shape = _shape(parse_tres(values[tres].lower()), [values[at] for at in comments], shards_per_gpu)
-            timing = Timing(submit, end - start, _limit(values[limit], in_minutes))
+            held = _held(end - start, "" if suspended is None else values[suspended])
+            allocated = parse_tres(values[tres].lower())
+            is_fraction = bool(_gres(allocated, "gres/shard"))
+            usage = _record([values[at] for at in comments]) if is_fraction else None
+            shape = _shape(allocated, usage, shards_per_gpu)
+            timing = Timing(submit, held.seconds - held.suspended, _limit(values[limit], in_minutes))
             rank = 0 if priority is None else whole_number("Priority", values[priority])
         except (ValueError, FractionError) as error:
             raise FractionError(f"{path}:{table.line}: {error}") from None
         if shape:
             unrecorded += bool(shape.size) and not any(record.PREFIX in values[at] for at in comments)
-            entries.append(Entry(values[name].strip()[:40], shape, rank, timing))
+            cut_off = _was_cut_off(timing, None if state is None else values[state])
+            entry = Entry(values[name].strip()[:40], shape, rank, timing, cut_off=cut_off)
+            if usage:
+                run, sm_pct = alone.by_record(held, usage)
+                entry = entry._replace(timing=timing._replace(run=run), sm_pct=sm_pct)
+            entries.append(entry)
+            if usage and shape.size:
+                fates.update(alone.assumptions(usage))
+            if held.suspended:
+                fates[_SUSPENDED] += 1
+            if cut_off:
+                fates[_CUT_OFF] += 1
             whole = None if shape.size or "gres/shard" in values[tres] else values
     settle()
     if table.broken:
@@ -105,6 +130,8 @@ def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None, gpu_mib: i
             f"Taken for timeslice, because they have no record: {count(unrecorded, 'fraction')}."
         )
     workload.notes += [fate.format(count(number, "job")) for fate, number in fates.items() if fate]
+    if suspended is None:
+        workload.notes.append(f"{path.name} has no column Suspended, so any suspended time counts as work.")
     if priority is None:
         workload.notes.append(f"{path.name} has no column Priority, so all jobs weigh the same.")
     return workload
@@ -116,26 +143,68 @@ def _limit(text: str, in_minutes: bool) -> int:
     return max(1, 60 * whole_number("TimelimitRaw", text) if in_minutes else parse_duration(text))
 
 
-def _measured_size(
-    tres: str, comments: list[str], steps: list[gpu_use.Step], gpu_mib: int | None
-) -> tuple[int, str]:
-    """The part of each GPU that a whole-GPU job needed, by its memory and mean SM use, and a note."""
+def _held(seconds: int, suspended_text: str) -> alone.Held:
+    try:
+        suspended = parse_duration(suspended_text.strip() or "0")
+    except ValueError as error:
+        raise ValueError(f"Suspended: {error}") from None
+    if suspended > seconds:
+        raise ValueError("Suspended is longer than the time from Start to End")
+    return alone.Held(seconds, suspended)
+
+
+def _was_cut_off(timing: Timing, state: str | None) -> bool:
+    """Whether the job's time limit ended it. Without its state, the run time has to tell."""
+    if state is None:
+        return timing.run >= (timing.limit or NO_LIMIT)
+    return state.strip().upper() in ("TIMEOUT", "TO")
+
+
+def _record(comments: list[str]) -> record.Record | None:
+    return next(filter(None, map(record.record_in, comments)), None)
+
+
+def _as_measured(
+    entry: Entry,
+    held: alone.Held,
+    tres: str,
+    comments: list[str],
+    steps: list[gpu_use.Step],
+    gpu_mib: int | None,
+) -> tuple[Entry, list[str]]:
+    """A whole-GPU job as the fraction that fits what our record, Jobstats or its steps show, and notes."""
     gpus = gpu_models.whole_gpus(tres.lower())
     own = None
     with contextlib.suppress(FractionError):
-        own = next(filter(None, map(record.record_in, comments)), None)
+        own = _record(comments)
     if own:
-        fitted = own.peak_mib if own.end == "ok" and not own.oom else None
-        use = gpu_use.GpuUse("", fitted, gpus, own.req_mib, own.sm_pct)
+        use = gpu_use.GpuUse("", own.peak_mib if own.end == "ok" and not own.oom else None, gpus, own.req_mib)
     else:
         jobstats = next(filter(None, (gpu_use.from_jobstats(text, gpus) for text in comments)), None)
         use = gpu_use.best_of(jobstats, steps, gpus) or gpu_use.GpuUse("", None, gpus)
+    _, sm_pct = held.alone(most_sm_pct(own) if own else use.sm_pct)
+    size, fate = _fitting_size(use, sm_pct, tres, gpu_mib)
+    notes = [fate]
+    if size and own:
+        notes += alone.assumptions(own)
+    if sm_pct is None and use.sm_peak_pct is not None:
+        sm_pct = use.sm_peak_pct
+        if size:
+            notes.append(_SAMPLED)
+    shape = entry.shape._replace(size=size, mode=Mode.TIMESLICE if size else None)
+    return entry._replace(shape=shape, sm_pct=sm_pct), notes
+
+
+def _fitting_size(
+    use: gpu_use.GpuUse, sm_pct: float | None, tres: str, gpu_mib: int | None
+) -> tuple[int, str]:
+    """The part of each GPU that a whole-GPU job needed, by its memory and mean SM use, and a note."""
     if use.peak_mib is None:
         return WHOLE, ""
     gpu_mib = use.gpu_mib or gpu_mib or gpu_models.usual_mib(gpu_models.model_in(tres))
     if not gpu_mib:
         return WHOLE, _UNSIZED
-    size = math.ceil(UNITS * max(fitting_mib(use.peak_mib or 1) / gpu_mib, (use.sm_pct or 0) / 100))
+    size = math.ceil(UNITS * max(fitting_mib(use.peak_mib or 1) / gpu_mib, (sm_pct or 0) / 100))
     return (size, _SHRUNK) if 10 * size <= 9 * UNITS else (WHOLE, "")
 
 
@@ -146,14 +215,13 @@ def _gres(tres: dict[str, str], name: str) -> int:
     return sum(whole_number(key, value) for key, value in tres.items() if key.startswith(f"{name}:"))
 
 
-def _shape(tres: dict[str, str], comments: list[str], shards_per_gpu: int | None) -> Shape | None:
+def _shape(tres: dict[str, str], usage: record.Record | None, shards_per_gpu: int | None) -> Shape | None:
     """None for a job without GPUs."""
     gpus, shards = _gres(tres, "gres/gpu"), _gres(tres, "gres/shard")
     size, mode, nodes = WHOLE, None, max(1, whole_number("node", tres.get("node", "1")))
     if shards:
         if not shards_per_gpu:
             raise ValueError("this job used shards: say with --shards-per-gpu how many make one GPU")
-        usage = next(filter(None, map(record.record_in, comments)), None)
         gpus = max(nodes, usage.gpus if usage else 0, -(-shards // shards_per_gpu))
         size = max(1, shards * UNITS // (gpus * shards_per_gpu)) % UNITS
         mode = Mode.SM if usage and usage.mode == Mode.SM else Mode.TIMESLICE

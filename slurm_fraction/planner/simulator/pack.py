@@ -56,7 +56,9 @@ def pack(nodes: Sequence[Hardware], shapes: Sequence[Shape], scenario: Scenario,
     hardware = scenario.hardware(nodes)
     draw.shuffle(hardware)
     cluster = Cluster(hardware)
-    rule = policies.named(scenario.policy, cluster, map(scenario.shape, shapes)).rule
+    policy = policies.named(scenario.policy, cluster, map(scenario.shape, shapes))
+    # More is on offer than can fit, which is when the planner packs.
+    rule = policy.packing_rule or policy.rule
     chooser = Chooser(cluster, rule)
     demand = allocated = 0.0
     placed = 0

@@ -18,6 +18,8 @@ class Scenario(NamedTuple):
     sharing: Sharing = "mixed"
     #: The size of the `sm` pool, under `pools`.
     sm_gpus: int = 0
+    #: Whether the planner spreads while there is room, as `spread` in fraction.yaml has it do.
+    spread: bool = True
 
     @property
     def label(self) -> str:

@@ -15,7 +15,7 @@ from slurm_fraction.planner.model import Hardware
 from slurm_fraction.planner.simulator import history, input_file, trace
 from slurm_fraction.planner.simulator.pack import pack
 from slurm_fraction.planner.simulator.replay import measure, replay, timeline
-from slurm_fraction.planner.simulator.scenario import Scenario, suggest_sm_gpus
+from slurm_fraction.planner.simulator.scenario import Scenario, Sharing, suggest_sm_gpus
 from slurm_fraction.planner.simulator.workload import (
     Entry,
     Workload,
@@ -48,6 +48,10 @@ class Setup:
     #: None lets modes mix only where the input does not state them.
     mixing: bool | None = None
     sm_gpus: int | None = None
+    #: The SM use to give every job of a replay, in place of the input's.
+    sm_pct: float | None = None
+    #: Whether the planner and the pools spread. None has them spread unless no job can be slowed.
+    spread: bool | None = None
     seed: int = 42
 
 
@@ -66,7 +70,7 @@ def study_packing(setup: Setup, runs: int, progress: Progress = lambda done: Non
     nodes, workload = _read(setup, default_nodes=32)
     shapes, gpus = [entry.shape for entry in workload.entries], _gpus(nodes)
     suggested = suggest_sm_gpus(((shape, 1) for shape in shapes), gpus)
-    scenarios = _scenarios(setup, workload, "first-fit", suggested, gpus)
+    scenarios = _scenarios(setup, workload, "first-fit", suggested, gpus, spread=False)
     results = []
     for done, scenario in enumerate(scenarios):
         packings = []
@@ -90,9 +94,11 @@ def study_replay(
     nodes, workload = _read(setup, default_nodes=4)
     gpus = _gpus(nodes)
     entries = _replayable(workload, nodes, setup.seed, since, longest_run)
+    entries = _with_sm_use(entries, setup.sm_pct, workload.notes)
+    spread = _spreads(setup, entries, workload.notes)
     suggested = suggest_sm_gpus(((e.shape, e.timing.run) for e in entries if e.timing), gpus)
     scenarios = []
-    for scenario in _scenarios(setup, workload, "backfill", suggested, gpus):
+    for scenario in _scenarios(setup, workload, "backfill", suggested, gpus, spread=spread):
         if unfit := len(entries) - len(_fitting(entries, nodes, scenario)):
             workload.notes.append(f"No row for {scenario.label}: {count(unfit, 'job')} could never start.")
         else:
@@ -105,6 +111,11 @@ def study_replay(
             outcomes.append(measure(replay(nodes, tasks, scenario), gpus, horizon))
             progress((done + len(outcomes) / len(timelines)) / len(scenarios))
         results.append((scenario, _mean(outcomes)))
+    if any(figures["jobs_timed_out"] for _, figures in results):
+        workload.notes.append(
+            "Slurm would kill a job that is slowed past its time limit. Here it runs to its end, "
+            "and counts as timed out, not as completed."
+        )
     if not any(figures["max_wait_hours"] for _, figures in results):
         workload.notes.append("No job ever waited. To form a queue, try a smaller --cluster with --load 1.2.")
     return Study("replay", gpus, len(entries), results, suggested, workload.notes)
@@ -142,18 +153,20 @@ def _read(setup: Setup, default_nodes: int) -> tuple[list[Hardware], Workload]:
 
 
 def _scenarios(
-    setup: Setup, workload: Workload, stock: str, suggested: int | None, gpus: int
+    setup: Setup, workload: Workload, stock: str, suggested: int | None, gpus: int, *, spread: bool
 ) -> list[Scenario]:
-    """`stock` is the policy that stands for Slurm as it comes."""
+    """`stock` is the policy that stands for Slurm when it does not spread."""
     if setup.sm_gpus is not None and setup.sm_gpus > gpus:
         raise FractionError(f"--sm-gpus is {setup.sm_gpus}, but the cluster has {count(gpus, 'GPU')}")
     mixing = not workload.modes_known if setup.mixing is None else setup.mixing
-    scenarios = [Scenario(name, "mixed" if mixing else "dynamic") for name in dict.fromkeys(setup.policies)]
+    sharing: Sharing = "mixed" if mixing else "dynamic"
+    scenarios = [Scenario(name, sharing, spread=spread) for name in dict.fromkeys(setup.policies)]
+    on_pools = "spread" if spread else stock
     if suggested is not None:
         if setup.sm_gpus is not None:
-            scenarios.append(Scenario(stock, "pools", setup.sm_gpus))
+            scenarios.append(Scenario(on_pools, "pools", setup.sm_gpus))
         elif not mixing and 0 < suggested < gpus:
-            scenarios.append(Scenario(stock, "pools", suggested))
+            scenarios.append(Scenario(on_pools, "pools", suggested))
         scenarios.append(Scenario(stock, "whole"))
     return scenarios
 
@@ -188,6 +201,38 @@ def _replayable(
     if longest_run is None:
         return entries
     return [e._replace(timing=t._replace(run=min(t.run, longest_run))) for e in entries if (t := e.timing)]
+
+
+def _with_sm_use(entries: list[Entry], sm_pct: float | None, notes: list[str]) -> list[Entry]:
+    """Settle each job's SM use, and note what was assumed. It matters only for fractions."""
+    if sm_pct is not None:
+        notes.append(
+            f"Taken to keep their GPUs {sm_pct:g}% busy, as --sm-pct says: {count(len(entries), 'job')}."
+        )
+        return [entry._replace(sm_pct=sm_pct) for entry in entries]
+    unknown = sum(1 for entry in entries if entry.shape.size and entry.sm_pct is None)
+    if not unknown:
+        return entries
+    if all(entry.sm_pct is None for entry in entries):
+        notes.append(
+            f"No job has an sm_pct, so no slowdown was assumed for {count(unknown, 'fraction')}, "
+            "and the figures are a best case. --sm-pct 100 gives the worst."
+        )
+        return entries
+    notes.append(
+        f"Taken to keep their GPUs 100% busy, because they have no sm_pct: {count(unknown, 'fraction')}."
+    )
+    return [entry._replace(sm_pct=100) if entry.sm_pct is None else entry for entry in entries]
+
+
+def _spreads(setup: Setup, entries: Sequence[Entry], notes: list[str]) -> bool:
+    if setup.spread is not None:
+        return setup.spread
+    if any(entry.sm_pct for entry in entries):
+        return True
+    if "planner" in setup.policies and any(entry.shape.size for entry in entries):
+        notes.append("With no slowdown the planner packs, as with `spread: false`. --spread has it spread.")
+    return False
 
 
 def _mean(results: Sequence[Any]) -> Figures:

@@ -21,7 +21,7 @@ _LONGEST_SPEC = 500
 _WEIGHTS = {"ls": TOP_WEIGHT, "guaranteed": TOP_WEIGHT, "burstable": 2, "be": 1, "": 1}
 _JOB_COLUMNS = (
     *("name", "num_gpu", "gpu_milli", "cpu_milli", "memory_mib", "gpu_spec", "qos", "mode"),
-    *("creation_time", "scheduled_time", "deletion_time", "time_limit"),
+    *("creation_time", "scheduled_time", "deletion_time", "time_limit", "sm_pct"),
 )
 _MODES = {mode.value: mode for mode in Mode}
 
@@ -52,7 +52,10 @@ def read_nodes(path: Path) -> list[Hardware]:
 
 def read_jobs(path: Path) -> Workload:
     with _table(path, ["num_gpu", "gpu_milli"]) as table:
-        entries = [_entry(row) for row in rows(table, _JOB_COLUMNS)]
+        entries, says_percent = [], False
+        for row in rows(table, _JOB_COLUMNS):
+            entries.append(_entry(row))
+            says_percent = says_percent or row.text("sm_pct").endswith("%")
     workload = Workload(entries, modes_known=table.column("mode") is not None)
     for column, assumed in (("cpu_milli", "CPUs"), ("memory_mib", "RAM")):
         if table.column(column) is None:
@@ -60,7 +63,22 @@ def read_jobs(path: Path) -> Workload:
     if table.column("qos") is None:
         modes = "" if workload.modes_known else " and every fraction is timeslice"
         workload.notes.append(f"{path.name} has no column qos, so all jobs weigh the same{modes}.")
+    if not says_percent:
+        workload.notes += _check_scale(path, [entry.sm_pct for entry in entries if entry.sm_pct])
     return workload
+
+
+def _check_scale(path: Path, sm_pcts: list[float]) -> list[str]:
+    """Refuse what looks like shares of one, which a measurement can push a little past 1. Returns notes."""
+    if not sm_pcts or max(sm_pcts) >= 2:
+        return []
+    if share := next((value for value in sm_pcts if value != 1), None):
+        raise FractionError(
+            f"{path}: sm_pct looks like shares of one, since it has {share:g} and nothing above "
+            f"{max(sm_pcts):g}, but it counts percent. Multiply the column by 100, or if the jobs really are "
+            f"that idle, write a percent sign, as in {share:g}%"
+        )
+    return [f"No sm_pct in {path.name} is above 1. It is read as percent, so 1 means 1%."]
 
 
 def _entry(row: Row) -> Entry:
@@ -86,7 +104,7 @@ def _entry(row: Row) -> Entry:
         _MODES.get(mode, Mode.SM if qos == "ls" else Mode.TIMESLICE) if size else None,
         models=models if models and gpus else None,
     )
-    return Entry(row.text("name")[:40], shape, _WEIGHTS[qos], _timing(row))
+    return Entry(row.text("name")[:40], shape, _WEIGHTS[qos], _timing(row), row.percent("sm_pct"))
 
 
 @lru_cache(maxsize=1024)

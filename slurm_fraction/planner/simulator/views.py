@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import html
 import math
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,24 +26,30 @@ _COLUMNS = {
     ],
     "replay": [
         ("utilization_pct", "UTIL", "{:.1f}%", 0),
-        ("fragmented_pct", "FRAG", "{:.1f}%", 2),
+        ("fragmented_pct", "FRAG", "{:.1f}%", 3),
+        ("mean_turnaround_hours", "TURNAROUND", "{:.2f}", 0),
+        ("slowdown", "SLOWDOWN", "{:.2f}", 1),
+        ("jobs_timed_out", "TIMEOUTS", "{:,.0f}", 0),
         ("mean_wait_hours", "WAIT", "{:.2f}", 0),
-        ("p95_wait_hours", "P95", "{:.1f}", 3),
+        ("p95_wait_hours", "P95", "{:.1f}", 4),
         ("max_wait_hours", "MAX", "{:.1f}", 0),
-        ("multi_gpu_wait_hours", "MULTI", "{:.1f}", 1),
-        ("jobs_completed", "DONE", "{:,.0f}", 4),
+        ("multi_gpu_wait_hours", "MULTI", "{:.1f}", 2),
+        ("jobs_completed", "DONE", "{:,.0f}", 5),
         ("weighted_completions", "W-DONE", "{:,.0f}", 0),
-        ("weighted_gpu_hours", "W-HOURS", "{:,.0f}", 0),
+        ("weighted_gpu_hours", "W-HOURS", "{:,.0f}", 2),
     ],
 }
 _LEGENDS = {
     "pack": f"Shares of all GPU memory, once demand has reached {DEMAND_PCT}% of it.",
-    "replay": "Waits are in hours: the mean, p95, maximum, and the mean of multi-GPU jobs.\n"
+    "replay": "TURNAROUND is the mean time from submission to end, in hours.\n"
+    "SLOWDOWN is the jobs' run time over their run time alone.\n"
+    "Waits are in hours: the mean, p95, maximum, and the mean of multi-GPU jobs.\n"
     "W-DONE and W-HOURS are completed jobs and GPU-hours, weighted by priority.",
 }
 _BARS = {
     "pack": [("allocated_pct", "Allocated", "{:.1f}%")],
     "replay": [
+        ("mean_turnaround_hours", "Mean turnaround", "{:.2f} h"),
         ("weighted_completions", "Weighted completions", "{:,.0f}"),
         ("mean_wait_hours", "Mean wait", "{:.2f} h"),
     ],
@@ -54,8 +62,12 @@ _PANELS = {
         ("waiting_curve", "Jobs waiting", "Time (% of the horizon)", 100),
     ],
 }
-_COLOURS = ("#999999", "#e69f00", "#56b4e9", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#000000", "#8c564b")
+_COLOURS = (
+    *("#999999", "#e69f00", "#56b4e9", "#009e73", "#0072b2"),
+    *("#d55e00", "#cc79a7", "#000000", "#8c564b", "#9467bd", "#17becf"),
+)
 _LEFT, _WIDTH, _HEIGHT, _PANEL = 70, 520, 220, 310
+_NOTE_CHARACTERS, _NOTE_LINE = 100, 18
 
 
 def as_json(study: Study) -> dict[str, Any]:
@@ -103,6 +115,9 @@ def as_text(study: Study, width: int | None) -> Iterator[str]:
     ]
     yield from terminal.table(columns, rows, width)
     yield f"\n{_LEGENDS[study.experiment]}"
+    if study.experiment == "replay" and any(scenario.policy == "spread" for scenario, _ in study.results):
+        yield "Slurm does `spread-in-node` by default, `spread` in a partition for fractions, and `backfill`"
+        yield "with `spread: false`."
     indent = max(len(scenario.label) for scenario, _ in study.results)
     for key, title, form in _BARS[study.experiment]:
         top = 100 if key.endswith("_pct") else max(figures[key] for _, figures in study.results) or 1
@@ -117,9 +132,17 @@ def as_text(study: Study, width: int | None) -> Iterator[str]:
 
 
 def as_svg(study: Study) -> str:
+    """The notes stand below the curves, since a chart is passed on without the table."""
     panels = _PANELS[study.experiment]
+    notes = [
+        line
+        for note in study.notes
+        for line in textwrap.wrap(terminal.printable(note), _NOTE_CHARACTERS, break_on_hyphens=False)
+    ]
+    below = _PANEL * len(panels)
+    height = below + _NOTE_LINE * (len(notes) + 1)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{_PANEL * len(panels)}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" '
         'font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="white"/>'
     ]
     for number, panel in enumerate(panels):
@@ -132,6 +155,8 @@ def as_svg(study: Study) -> str:
         x, y = _LEFT + _WIDTH + 20, 50 + 20 * number
         parts.append(f'<path d="M{x} {y - 4}h18" stroke="{colour}" stroke-width="3"/>')
         parts.append(f'<text x="{x + 24}" y="{y}">{scenario.label}</text>')
+    for number, line in enumerate(notes, 1):
+        parts.append(f'<text x="20" y="{below + _NOTE_LINE * number}">{html.escape(line)}</text>')
     return "\n".join([*parts, "</svg>\n"])
 
 

@@ -20,6 +20,7 @@ _USUAL_LIMITS = (HOUR // 4, HOUR, 4 * HOUR, _DAY)
 
 class Timing(NamedTuple):
     submit: float
+    #: When alone on its GPUs.
     run: float
     #: None where the input has no time limits.
     limit: float | None = None
@@ -31,6 +32,10 @@ class Entry(NamedTuple):
     weight: float = 1
     #: None for a job that never ran, or where the input has no times.
     timing: Timing | None = None
+    #: How busy the job keeps each of its GPUs when alone. None if that is unknown.
+    sm_pct: float | None = None
+    #: Whether its time limit ended it, so that it had more work than its run time shows.
+    cut_off: bool = False
 
 
 @dataclass
