@@ -47,7 +47,7 @@ def write_rows(path: Path, rows: int) -> None:
                 *(rng.choice(("timeslice", "timeslice", "sm")), "hard", rng.choice((1,) * 9 + (2,))),
                 *(request, request, peak, int(peak * rng.uniform(0.5, 1)), rng.randrange(60) if peak else 0),
                 "ok" if rng.random() > 0.02 else "over_limit",
-            ).plus(gpu_mib=79360, run=int(start.timestamp()))
+            ).plus(gpu_mib=79360, run=int(start.timestamp()), slowdown=f"{1 + rng.expovariate(4):.2f}")
             times = (time.isoformat() for time in (submit, start, start + timedelta(seconds=seconds)))
             who = (f"{rng.choice(NAMES)}-{rng.randrange(1000)}", f"user{user}", f"lab{user % 12}")
             elapsed = f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"

@@ -62,7 +62,8 @@ def test_a_suspended_job_is_counted_for_as_long_as_it_held_its_memory(c):
     c.record(job)
     (start,), (end,), (elapsed,) = (times(c, job, field) for field in ("Start", "End", "ElapsedRaw"))
     assert elapsed < end - start
-    assert [run["gib_hours"] for run in reported(c, job)] == [round(60 * (end - start) / 3600, 4)]
+    (run,) = reported(c, job, columns=f"{SAVED},Suspended")
+    assert run["gib_hours"] == round(60 * (end - start) / 3600, 4)
 
 
 @pytest.mark.parametrize("columns", [SAVED, SAVED.replace("AllocTRES,", "")])
@@ -123,8 +124,27 @@ def test_whole_gpu_jobs_are_sized_from_slurms_steps_and_from_jobstats(c):
     assert advised == {"steps": (36266, "gpu_mem:41G"), "stats": (9 * GIB, "gpu_mem:11G")}
     assert found["jobs"] == []
     saved = c.out("sacct", "-DP", "--name=steps,stats", "-o", f"{SAVED},NTasks,TRESUsageInMax,TRESUsageInTot")
-    assert json.loads(c.out("slurm-fraction", "report", "-", "--json", input=saved)) == found
+    from_file = json.loads(c.out("slurm-fraction", "report", "-", "--json", input=saved))
+    # Only a saved file leaves open whether the nodes have these.
+    from_file["whole_gpus"].update(cpus_needed_per_gpu=None, ram_mib_needed_per_gpu=None)
+    assert from_file == found
     assert "--gres=gpu_mem:41G" in c.out("slurm-fraction", "report", "-j", stepped)
+
+
+def test_fractions_free_no_gpu_whose_cpus_or_ram_are_taken(c):
+    gpus = int(re.search(r"gpu:\w+:(\d+)", c.out("sinfo", "-hN", "-o%G"))[1])
+    cpus, mib = (int(c.out("sinfo", "-hN", f"-o%{field}").split()[0]) // gpus for field in "cm")
+    asks = {"cpus": (f"-c{cpus}", "--mem=1G"), "ram": (f"--mem={mib}",), "light": ("--mem=1G",)}
+    jobs = [c.sbatch("--gres=gpu:1", f"-J{name}", *ask, script="true") for name, ask in asks.items()]
+    for job in jobs:
+        c.wait_ended(job)
+        c.wait_accounted(job)
+        an_hour = "time_submit=time_end-3600, time_start=time_end-3600"
+        sql(c, f"update {JOBS} set admin_comment='{jobstats(5)}', {an_hour} where id_job={job}")
+    freed = {name: live(c, f"--name={name}")["whole_gpus"]["gpu_hours_freed"] for name in asks}
+    assert freed == {"cpus": 0, "ram": 0, "light": 0.8571}
+    assert "CPUs or RAM run out first" in c.out("slurm-fraction", "report", "--name=cpus")
+    assert "only on nodes" not in c.out("slurm-fraction", "report", "--name=light")
 
 
 def test_an_array_gets_one_size_and_the_page_knows_the_cluster(c):

@@ -2,11 +2,15 @@
 
 import json
 import re
+import time
+from functools import partial
 
 import pytest
 from support.holding import seen_holding
 from support.node import hold
 from support.why import why
+
+from slurm_fraction.text.times import parse_duration
 
 GIB = 1024
 SITE = """
@@ -47,14 +51,15 @@ def refused(c, *argv, **how):
 
 def test_a_running_job_is_told_its_use_and_what_neighbours_cost_but_not_who_they_are(c):
     busy = hold("7G", 600, "--busy")
-    job = c.sbatch("--gres=gpu_mem:20G", "-wn1", script=f"srun {busy}")
+    job = c.sbatch("--gres=gpu_mem:20G", "-wn1", "--time=60", script=f"srun {busy}")
     other = c.sbatch("--gres=gpu_mem:10G", "-wn1", "--job-name=secret", script=busy, user=c.bob)
     c.wait_output(job, "holding"), c.wait_output(other, "holding")
     answer = c.wait_for(lambda: (found := why(c, job))["slowdown"] == 2 and found)
     (use,) = answer["live"]
     assert (answer["cause"], use["used_mib"] // GIB, use["limit_mib"]) == ("busy_neighbours", 7, 20 * GIB)
     said = c.out("slurm-fraction", "why", job, user=c.admin)
-    assert "up to about 2 times as long" in said
+    assert re.search(r"takes up to about (1\.[6-9]|2\.0) times as long", said)
+    assert "--time=2:00:00" in answer["advice"]
     assert "of its limit of 20G" in said
     assert not re.search(f"secret|{c.bob}|10G", said + json.dumps(answer))
 
@@ -79,6 +84,46 @@ def test_a_running_job_is_told_its_use_and_what_neighbours_cost_but_not_who_they
     c.stop("agent-n1")
     assert "agent does not answer" in wait_cause(c, job, "running")
     assert set(c.out("sacct", "-nP", "-j", job, "-o", "ExitCode").split()) == {"0:0"}
+
+
+def test_six_busy_jobs_on_one_gpu_time_out_and_save_nothing_while_six_idle_ones_save_nearly_all(c):
+    def start_six(node, *how):
+        array = c.sbatch("--gres=gpu_mem:10G", f"-w{node}", "--array=1-6", script=hold("2G", 600, *how))
+        for task in range(1, 7):
+            c.wait_output(f"{array}_{task}", "holding")
+        return array
+
+    def reported(array):
+        found = json.loads(c.out("slurm-fraction", "report", "--json", "-j", array, check=False))
+        return [job["end"] for job in found["jobs"]] == ["ok"] * 6 and found
+
+    idle, busy = start_six("n2"), start_six("n1", "--busy")
+    all_busy = time.time()
+    time.sleep(5)  # The agent samples SM use every 2 s.
+    for array in (busy, idle):
+        c.run("scontrol", "update", f"JobId={array}", "EndTime=now+1", user=c.admin)
+    of_busy, of_idle = (c.wait_for(partial(reported, array), "six records") for array in (busy, idle))
+
+    slowed, unslowed = why(c, busy), why(c, idle)
+    assert (slowed["state"], slowed["cause"]) == ("TIMEOUT", "busy_neighbours")
+    assert 1.2 < slowed["slowdown"] == max(job["slowdown"] for job in of_busy["jobs"]) < 7
+    assert "larger" not in slowed["advice"]
+    assert (unslowed["state"], unslowed["cause"], unslowed["slowdown"]) == ("TIMEOUT", "time_limit", 1)
+    assert "Neighbours did not slow it" in unslowed["why"][0]
+
+    # The time limit works as it is printed, and allows for the slowdown.
+    again = c.sbatch("--hold", re.search(r"--time=[-\d:]+", slowed["advice"])[0])
+    record = c.record(slowed["job_id"])
+    needed = int(c.sacct(slowed["job_id"], "ElapsedRaw")) * float(
+        record.get("working_slowdown", record["slowdown"])
+    )
+    assert 0 <= parse_duration(c.out("squeue", "-h", "-j", again, "-o%l")) - needed < 60
+
+    for job in of_busy["jobs"]:
+        # It can have saved only the time before its kernels began, and a sample or so at each end.
+        assert job["gpu_hours_saved"] * 3600 < all_busy - job["start"] + 3
+    for job in of_idle["jobs"]:
+        assert job["gpu_hours_saved"] * 3600 == pytest.approx(job["elapsed_s"] * (1 - 10 / 77.5), abs=0.5)
 
 
 def test_no_room_a_limit_and_a_reservation(c):

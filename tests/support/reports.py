@@ -11,8 +11,8 @@ TIMES = "2026-03-02T09:50:00|2026-03-02T10:00:00|2026-03-02T12:00:00"
 
 
 def record(req=40960, peak=9216, sm=20, end="ok", gpus=1, mode="timeslice", limit=None, **extra):
-    usage = (peak, peak and peak // 2, sm, end)
-    return Record(mode, "hard", gpus, req, limit or req, *usage).plus(**{"gpu_mib": 81920, **extra})
+    usage, keys = (peak, peak and peak // 2, sm, end), {"gpu_mib": 81920, "slowdown": 1, **extra}
+    return Record(mode, "hard", gpus, req, limit or req, *usage).plus(**keys)
 
 
 def jobstats(*used_gib, busy=10, total_gib=80):

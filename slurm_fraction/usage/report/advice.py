@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from slurm_fraction.core.headroom import did_its_work, failed_near_limit, fitting_mib
 from slurm_fraction.core.record import Record
+from slurm_fraction.usage.report.slowed import BUSY_PCT, SLOWDOWN_KEYS, lacked_a_whole_gpu
+from slurm_fraction.usage.report.usage import WHOLE
 
 
 def of_all_runs(records: Sequence[Record], *, every_run: bool) -> Record:
@@ -23,6 +25,8 @@ def of_all_runs(records: Sequence[Record], *, every_run: bool) -> Record:
         seen_mib=least,
         oom=1 if any(record.oom for record in records) else None,
         starved=1 if any(record.starved for record in records) else None,
+        **{key: records[-1].text(key) for key in SLOWDOWN_KEYS},
+        gpu_mib=records[-1].number("gpu_mib"),
     )
 
 
@@ -38,11 +42,13 @@ def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) ->
 
     Only a job that got to do its work, and whose peak is known, shows that less is enough.
     """
-    _, _, _, req, limit, peak, _, _, end, _ = record
+    _, cap, _, req, limit, peak, _, sm_pct, end, _ = record
     seen = record.least_mib if peak is None else peak
     fits = fitting_mib(seen)
     if fits < min_mib:
         fits = min_mib
+    if state == "TIMEOUT" and lacked_a_whole_gpu(record) and (gpu_mib := record.number("gpu_mib")):
+        return gpu_mib
     if record.starved and end != "over_limit":
         return None
     if _ran_out(record, state):
@@ -53,6 +59,8 @@ def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) ->
         return None
     if peak == 0:
         return 0
+    if cap == WHOLE and (sm_pct or 0) >= BUSY_PCT:
+        return req
     # A job that could burst, and came near its guarantee, may have passed it between two samples.
     borrowed = peak > req or (fits > req and limit > req)
     return fits if borrowed or fits * 10 <= req * 9 else req

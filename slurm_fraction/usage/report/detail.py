@@ -12,7 +12,7 @@ from slurm_fraction.core.record import NOT_MEASURED, Record
 from slurm_fraction.slurm import gpu_use
 from slurm_fraction.text import terminal
 from slurm_fraction.text.terminal import amount, clip, duration, gib, percent, printable
-from slurm_fraction.usage.report import series
+from slurm_fraction.usage.report import series, slowed
 from slurm_fraction.usage.report.totals import Summary
 from slurm_fraction.usage.report.usage import IDLE, LOST, WHOLE, Usage
 
@@ -22,13 +22,36 @@ _SOURCES = {
 }
 _CHART_HEIGHT = 4
 #: From this SM use on, a job would notice its neighbours.
-_BUSY_PCT = 50
+_NOTICES_PCT = 50
 
 
 def peak_text(record: Record) -> str:
     if record.peak_mib is None and record.least_mib:
         return f">={terminal.gib(record.least_mib)}"
     return terminal.gib(record.peak_mib)
+
+
+def factor_text(slowdown: float | None) -> str:
+    return terminal.MISSING if slowdown is None else f"{slowdown:.1f}x"
+
+
+def _slowdown_text(record: Record) -> str:
+    if record.slowdown is None:
+        return "not measured"
+    about = "up to about" if slowed.was_slowed(record) else "about"
+    text = f"ran {about} {record.slowdown:.1f} times as long as it would have alone"
+    alone = slowed.sm_pct_alone(record)
+    return (
+        f"{text}, where its SM use would be up to {alone}%" if alone and slowed.was_slowed(record) else text
+    )
+
+
+def _saving_text(usage: Usage) -> str:
+    if usage.record.cap == WHOLE or usage.gpu_hours is None:
+        return ""
+    if usage.gpu_hours_saved is None:
+        return "; the saving against whole GPUs is unknown"
+    return f"; {amount(usage.gpu_hours_saved)} GPU-hours saved against whole GPUs"
 
 
 def lines(usage: Usage, summary: Summary, width: int | None) -> Iterator[str]:
@@ -47,7 +70,8 @@ def lines(usage: Usage, summary: Summary, width: int | None) -> Iterator[str]:
     peak = _memory(record.peak_mib, record.req_mib)
     if record.peak_mib is None and record.least_mib:
         peak += f"; at least {gib(record.least_mib)}"
-    sm = None if record.sm_pct is None else _meter(record.sm_pct, 100, f"{record.sm_pct}% of the time")
+    seen = " that was seen" if slowed.sm_pct_has_gaps(record) else ""
+    sm = None if record.sm_pct is None else _meter(record.sm_pct, 100, f"{record.sm_pct}% of the time{seen}")
     if not sm and (most := record.number("sm_peak_pct")):
         sm = f"{most}% at its highest; the mean was not measured"
     elif sm and record.cap != WHOLE and usage.share and usage.sm_of_share_pct is not None:
@@ -59,7 +83,6 @@ def lines(usage: Usage, summary: Summary, width: int | None) -> Iterator[str]:
     ]
     if (price := summary.cost(usage.gpu_hours)) is not None:
         cost.append(terminal.money(price, summary.currency))
-    saved = None if record.cap == WHOLE else usage.gpu_hours_saved
     idle = record.number("idle_s")
     places = (("partition", usage.partition), ("QOS", usage.qos), ("GPU", usage.gpu_model))
     gres = usage.next_gres
@@ -72,13 +95,10 @@ def lines(usage: Usage, summary: Summary, width: int | None) -> Iterator[str]:
         ("Peak memory", peak),
         ("Mean memory", _memory(record.avg_mib, record.req_mib)),
         ("SM use", sm or "not measured"),
+        ("Slowdown", None if record.cap == WHOLE else _slowdown_text(record)),
         ("Idle", idle and f"for {duration(idle)} at a stretch"),
         ("Measured by", _SOURCES.get(record.text("source") or "")),
-        (
-            "Cost",
-            ", ".join(cost)
-            + ("" if saved is None else f"; {amount(saved)} GPU-hours saved against whole GPUs"),
-        ),
+        ("Cost", ", ".join(cost) + _saving_text(usage)),
         ("Next time", gres and click.style(f"--gres={gres}" if usage.next_mib else gres, bold=True)),
     ):
         if text:
@@ -127,6 +147,19 @@ def _memory(mib: int | None, req_mib: int) -> str:
 
 
 def advice(usage: Usage) -> str:
+    own = usage.record
+    if not (slowed.was_held_up(own) if usage.state == "TIMEOUT" else slowed.was_slowed(own)):
+        return _advice_on_size(usage)
+    slow = f"Busy neighbours slowed it: {slowed.in_words(own)}."
+    if not slowed.lacked_a_whole_gpu(own):
+        return f"{_advice_on_size(usage)} {slow} Allow for that in --time."
+    slow += " It may keep a GPU busy by itself, so ask for a whole one"
+    if usage.state == "TIMEOUT":
+        return f"The job reached its time limit. {slow}."
+    return f"{_advice_on_size(usage)} {slow} instead if its speed matters."
+
+
+def _advice_on_size(usage: Usage) -> str:
     own, record, advised = usage.record, usage.basis, usage.next_mib
     size = "a whole GPU" if own.cap == WHOLE else gib(record.req_mib)
     asked = f"You asked for {size} and peaked at {peak_text(record)}"
@@ -166,15 +199,21 @@ def advice(usage: Usage) -> str:
     if advised == 0:
         return "The job never touched the GPU. Without --gres it would wait less."
     if own.cap == WHOLE:
+        if (record.sm_pct or 0) >= slowed.BUSY_PCT:
+            return (
+                f"{asked} It kept its GPU busy {record.sm_pct}% of the time, so sharing would only slow it."
+            )
         if usage.needs_whole_gpus:
             return f"{asked} That is a good fit."
         asked += (
             f" A fraction of {gib(advised)} leaves at least {HEADROOM_PCT}% to spare, and may start sooner."
         )
-        if (own.sm_pct or 0) >= _BUSY_PCT:
+        if (own.sm_pct or 0) >= _NOTICES_PCT:
             asked += (
                 f" The job kept its GPU busy {own.sm_pct}% of the time, so busy neighbours would slow it."
             )
+        elif own.sm_pct is None:
+            asked += " Its mean SM use is unknown. If it keeps its GPU busy, neighbours would slow it."
         return asked
     if advised > record.req_mib:
         return f"{asked} Memory past the guarantee is not certain to be there: have the peak guaranteed."

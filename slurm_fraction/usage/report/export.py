@@ -21,13 +21,15 @@ JOB_KEYS = (
     *("job_id", "name", "user", "account", "state", "start", "elapsed_s", "wait_s"),
     *("mode", "cap", "gpus", "req_mib", "limit_mib", "peak_mib", "avg_mib", "sm_pct", "end"),
     *("peak_pct", "sm_of_share_pct", "gib_hours", "gpu_hours_saved", "idle", "next_gres"),
-    *("seen_mib", "oom", "qos", "partition", "gpu_model", "idle_s", "gpu_hours", "cost"),
+    *("seen_mib", "oom", "qos", "partition", "gpu_model", "idle_s", "gpu_hours", "cost", "slowdown"),
 )
 GROUP_KEYS = (
     *("jobs", "req_mib", "peak_mib", "peak_pct", "sm_pct", "sm_of_share_pct"),
     *("gib_hours", "spare_gib_hours", "gpu_hours_saved", "mean_wait_s", "max_wait_s"),
     *("idle_jobs", "idle_gib_hours", "stopped_jobs", "unmeasured_jobs", "oom_jobs", "gpu_hours", "cost"),
 )
+#: These end every group's row, also after `next_gres`, since a script may read CSV by position.
+LAST_GROUP_KEYS = ("slowdown", "saving_unknown_jobs")
 _WHOLE_KEYS = (
     "jobs",
     "gpu_hours",
@@ -35,6 +37,10 @@ _WHOLE_KEYS = (
     "measured_gpu_hours",
     "gpu_hours_freed",
     "gpu_hours_freed_not_busy",
+    "busy_jobs",
+    "sm_unknown_jobs",
+    "cpus_needed_per_gpu",
+    "ram_mib_needed_per_gpu",
 )
 
 # Also after a semicolon, where spreadsheets in many countries start a new cell.
@@ -69,12 +75,15 @@ def _job(usage: Usage, price: float | None) -> tuple[object, ...]:
         record.number("idle_s") if ";idle_s=" in record.extra else None,
         _hours(gpu_hours),
         None if price is None or gpu_hours is None else _hours(gpu_hours * price),
+        usage.slowdown,
     )
 
 
-def _group(totals: Totals, summary: Summary) -> tuple[float | None, ...]:
+def _group(totals: Totals, summary: Summary, *between: str | None) -> tuple[object, ...]:
+    """The values of `GROUP_KEYS`, then `between`, then those of `LAST_GROUP_KEYS`."""
     figures = ((_hours if "hours" in key else _whole)(getattr(totals, key)) for key in GROUP_KEYS[:-1])
-    return (*figures, _hours(summary.cost(totals.gpu_hours)))
+    last = (totals.slowdown and round(totals.slowdown, 2), totals.saving_unknown_jobs)
+    return (*figures, _hours(summary.cost(totals.gpu_hours)), *between, *last)
 
 
 def _series(usage: Usage) -> dict[str, object]:
@@ -109,9 +118,10 @@ def _table(source: Source, summary: Summary) -> tuple[tuple[str, ...], Iterator[
         return JOB_KEYS, map(_job, summary.passing(source), repeat(summary.price))
     summary.take(source)
     if summary.by == "name":
-        rows = ((g.name, g.user, *_group(g.totals, summary), g.next_gres) for g in summary.groups)
-        return ("name", "user", *GROUP_KEYS, "next_gres"), rows
-    return (summary.by, *GROUP_KEYS), ((g.name, *_group(g.totals, summary)) for g in summary.groups)
+        rows = ((g.name, g.user, *_group(g.totals, summary, g.next_gres)) for g in summary.groups)
+        return ("name", "user", *GROUP_KEYS, "next_gres", *LAST_GROUP_KEYS), rows
+    rows = ((g.name, *_group(g.totals, summary)) for g in summary.groups)
+    return (summary.by, *GROUP_KEYS, *LAST_GROUP_KEYS), rows
 
 
 def write_csv(source: Source, summary: Summary, out: TextIO) -> None:
@@ -131,7 +141,7 @@ def write_json(source: Source, summary: Summary, out: TextIO, *, with_series: bo
     out.write(f'{{"version": 1, "by": "{summary.by}", "{PLURALS[summary.by]}": [\n{next(rows, "")}')
     out.writelines(map(",\n".__add__, rows))
     rest = {
-        "total": dict(zip(GROUP_KEYS, _group(summary.total, summary))),
+        "total": dict(zip(GROUP_KEYS + LAST_GROUP_KEYS, _group(summary.total, summary))),
         "whole_gpus": _whole_gpus(source.whole),
         "skipped": asdict(source.skipped),
     }

@@ -16,7 +16,7 @@ from slurm_fraction.slurm.gpu_models import whole_gpus
 from slurm_fraction.text.table import Table
 from slurm_fraction.text.times import parse_time
 from slurm_fraction.usage.report.selection import RowTest, Selection
-from slurm_fraction.usage.report.times import times_of
+from slurm_fraction.usage.report.times import suspended_of, times_of
 
 COLUMNS = (
     *("JobID", "JobName", "User", "Account", "Cluster", "State", "Submit", "Start", "End"),
@@ -92,6 +92,8 @@ class Row(NamedTuple):
     partition: str = ""
     #: Only for a whole-GPU job without a record.
     whole: Whole | None = None
+    #: The part of `seconds` in which it was suspended, as far as the table tells.
+    suspended: int = 0
 
     @property
     def shards(self) -> int:
@@ -188,16 +190,17 @@ class Rows:
                 f"{self._table.name}:{self._table.line}: the job's names, state and resources are longer "
                 f"than the limit of {_LONGEST_NAMES:,} characters"
             )
-        submit, start, seconds, ambiguous = times_of(self._times(values), record)
+        times = self._times(values)
+        submit, start, seconds, ambiguous = times_of(times, record)
         never_started = not seconds and (
             state == "PENDING"
             or (self._has_start and not start)
             or (state == "CANCELLED" and not (record and record.end))
         )
         names = (job_id.strip(), name.strip(), user.strip(), account.strip(), cluster, state)
-        end_alone = parse_time(self._times(values)[2]) if state == "REQUEUED" and not start else None
+        end_alone = parse_time(times[2]) if state == "REQUEUED" and not start else None
         rest = (submit, start, seconds, record, earlier, tres, never_started, ambiguous, end_alone)
-        return tuple.__new__(Row, names + rest + (qos, partition, whole))
+        return tuple.__new__(Row, names + rest + (qos, partition, whole, suspended_of(times, seconds)))
 
     def _whole(self, values: list[str]) -> Whole | None:
         gpus, jobstats = whole_gpus(values[self._tres][:_LONGEST_NAMES]), None

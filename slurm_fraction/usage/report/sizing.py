@@ -52,9 +52,3 @@ class Sizing:
         if self.next_gres is None:
             return 0
         return sum(hours * max(size - self._need, 0) for size, hours in self._hours.items()) / 1024
-
-    @property
-    def spare_part_hours(self) -> float | None:
-        """Hours times the part of the size held that the one size would leave. None without any size."""
-        parts = [hours * max(1 - self._need / size, 0) for size, hours in self._hours.items() if size]
-        return sum(parts) if parts else None

@@ -14,17 +14,18 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import NOT_MEASURED, Record
-from slurm_fraction.slurm import gpu_use, history
+from slurm_fraction.slurm import capacity, gpu_use, history
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.text import terminal
 from slurm_fraction.text.table import Table
-from slurm_fraction.usage.report import advice
+from slurm_fraction.usage.report import advice, slowed
 from slurm_fraction.usage.report.hardware import Hardware
 from slurm_fraction.usage.report.rows import COLUMNS, Row, Rows, Whole
-from slurm_fraction.usage.report.runs import may_have_more, runs_of
+from slurm_fraction.usage.report.runs import Run, may_have_more, runs_of
 from slurm_fraction.usage.report.selection import UNFINISHED, Selection
-from slurm_fraction.usage.report.usage import WHOLE, Span, Usage, finding_of, in_blocks, span_totals
+from slurm_fraction.usage.report.usage import ANY_SIZE, WHOLE, Span, Usage, finding_of, in_blocks, span_totals
 from slurm_fraction.usage.report.whole import WholeGpus
 
 _QUICK_BYTES = 4 << 20
@@ -39,8 +40,6 @@ _ADDRESS = re.compile(r"[1-9][0-9]*([_+][0-9]+)?")
 Jobs = dict[tuple[str, str, str], list[Row]]
 #: Gives every row of some jobs, and if asked reads their steps.
 LookUp = Callable[[list[str], bool], list[Row]]
-# Stands for the size of a GPU where only the peak decides the advice.
-_ANY_SIZE = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,7 @@ class Source:
         assume: Assumptions,
         look_up: LookUp | None = None,
         needs: Sequence[str] = (),
+        read_nodes: Callable[[], Sequence[capacity.GpuNode]] = tuple,
     ) -> None:
         table = Table(stream, name)
         for column in needs:
@@ -81,7 +81,7 @@ class Source:
         self.assume, self.skipped = assume, self._rows.skipped
         #: How many runs have been read, how many of them have no record, and how many have no certain length.
         self.jobs = self.sized_from_shards = self.ambiguous = 0
-        self.whole = WholeGpus()
+        self.whole = WholeGpus(read_nodes)
         #: The whole-GPU jobs that are not listed: how many, and what is given each.
         self.unlisted = 0
         self.on_unlisted: Callable[[Usage], None] = lambda usage: None
@@ -162,7 +162,7 @@ class Source:
         unfinished = row.state in UNFINISHED
         usage = advised = None
         if not (row.never_started or (unfinished and not (selection.until and seconds is not None))):
-            sized = record if record.req_mib else record._replace(req_mib=_ANY_SIZE, limit_mib=_ANY_SIZE)
+            sized = record if record.req_mib else record._replace(req_mib=ANY_SIZE, limit_mib=ANY_SIZE)
             advised = advice.next_mib(sized, row.state, seconds, assume.min_mib)
             usage = self._usage(row, row, record, ((start, seconds, whole.gpus),), record, advised)
         measured = record.peak_mib is not None
@@ -196,7 +196,7 @@ class Source:
     def _of_lone_row(self, row: Row) -> Usage | None:
         """A shortcut for most jobs: one row, with its finished record."""
         state, _, start, seconds, record = row[5:10]
-        if record is None or row.never_started or state in UNFINISHED:
+        if record is None or row.never_started or row.suspended or state in UNFINISHED:
             return next(self._of_job([row], [row]), None)
         advised = advice.next_mib(record, state, seconds, self.assume.min_mib)
         return self._usage(row, row, record, ((start, seconds, record.gpus),), record, advised)
@@ -216,6 +216,7 @@ class Source:
 
     def _of_job(self, rows: Sequence[Row], asked_for: Sequence[Row]) -> Iterator[Usage]:
         runs, rowless = runs_of(rows, self.assume.shard_mib)
+        runs = list(map(_without_suspension, runs))
         submits = {row.submit for row in asked_for}
         for row in asked_for:
             if (
@@ -264,9 +265,11 @@ class Source:
             qos,
             partition,
             _,
+            _,
         ) = first
         selection, state = self._selection, last.state
         elapsed, gpu_seconds = span_totals(spans)
+        finding = finding_of(record, state, elapsed)
         filtered = selection.filters_runs
         if filtered and not selection.admits(state, start, elapsed):
             return None
@@ -304,7 +307,7 @@ class Source:
             if gpu_mib
             else None,
             None if gpu_seconds is None else gpu_seconds / 3600,
-            finding_of(record),
+            finding,
             advised,
             gpu_mib,
             basis,
@@ -313,11 +316,20 @@ class Source:
             hardware.model(tres, gpu_mib),
             cluster,
             spans,
+            record.factor("slowdown"),
         )
         usage = tuple.__new__(Usage, values)
         if whole:
-            self.whole.add(usage)
+            self.whole.add(usage, tres or "", 1 - last.suspended / (last.seconds or 1))
         return usage
+
+
+def _without_suspension(run: Run) -> Run:
+    suspended = sum(row.suspended for row in run.rows)
+    if not (suspended and run.record):
+        return run
+    held, _ = span_totals(run.spans(run.record))
+    return run._replace(record=slowed.without_suspension(run.record, held or 0, suspended))
 
 
 def _bytes(row: Row) -> int:
@@ -355,10 +367,17 @@ def from_sacct(slurm: SlurmClient, selection: Selection, assume: Assumptions) ->
             rows = Rows(Table(stream, "sacct"), wanted, trust_comment=assume.trust_comment, whole_gpus=steps)
             return list(rows.read([], lambda: None))
 
+    def read_nodes() -> list[capacity.GpuNode]:
+        """Empty for other clusters, and where sinfo will not say. The report then states what it assumes."""
+        try:
+            return [] if selection.clusters else capacity.gpu_nodes(slurm)
+        except FractionError:
+            return []
+
     with tempfile.TemporaryFile() as stream:
         with terminal.progress("Asking sacct"):
             export(selection, stream)
-        yield Source(stream, "sacct", selection, assume, look_up)
+        yield Source(stream, "sacct", selection, assume, look_up, read_nodes=read_nodes)
 
 
 def _size(stream: BinaryIO) -> int | None:

@@ -38,14 +38,15 @@ _JOB_COLUMNS = (
     Column("USER", expendable=1),
     Column("NAME", expendable=2),
     Column("STATE", expendable=4),
-    Column("WAITED", right=True, expendable=6),
+    Column("WAITED", right=True, expendable=7),
     Column("RAN", right=True, expendable=3),
     Column("ASKED", right=True),
     Column("PEAK", right=True),
-    Column("", expendable=8),
+    Column("", expendable=9),
     Column("SM", right=True),
-    Column("SM/SHARE", right=True, expendable=7),
-    Column("GiB-H", right=True, expendable=5),
+    Column("SM/SHARE", right=True, expendable=8),
+    Column("SLOWDOWN", right=True, expendable=5),
+    Column("GiB-H", right=True, expendable=6),
     Column("NOTE", colours=_COLOURS),
     Column("ASK NEXT TIME"),
 )
@@ -57,6 +58,7 @@ _GROUP_COLUMNS = (
     Column("", expendable=9),
     Column("SM", right=True, expendable=1),
     Column("SM/SHARE", right=True, expendable=7),
+    Column("SLOWDOWN", right=True, expendable=5),
     Column("GPU-H", right=True),
     Column("COST", right=True),
     Column("GiB-H", right=True, expendable=4),
@@ -80,6 +82,7 @@ _SUGGESTION_COLUMNS = (
 # Most values come again and again, and formatting them is most of the time that a long table takes.
 _remembered = lru_cache(maxsize=1 << 13)
 gib, duration, percent = map(_remembered, (terminal.gib, terminal.duration, terminal.percent))
+factor = _remembered(detail.factor_text)
 _word = _remembered(partial(clip, length=16))
 
 
@@ -143,6 +146,23 @@ def _suggestions(whole: WholeGpus, width: int | None) -> Iterator[str]:
         yield f"--json lists {len(suggestions) - len(rows):,} more."
 
 
+def _freed(whole: WholeGpus) -> Iterator[str]:
+    freed, at_most, needs = whole.gpu_hours_freed, whole.gpu_hours_freed_at_most, whole.needs
+    if freed is None or at_most is None:
+        return
+    condition = ""
+    if needs.gpu_hours_freed:
+        cpus = count(needs.cpus, "CPU") if needs.cpus else "enough CPUs"
+        ram = f"{gib(needs.ram_mib)} of RAM" if needs.ram_mib else "enough RAM"
+        condition = f", but only on nodes with {cpus} and {ram} for each GPU"
+    yield (
+        f"Going by memory and SM use, fractions would have freed {amount(freed)} of those jobs' "
+        f"{amount(whole.measured_gpu_hours)} GPU-hours, given enough jobs to share the GPUs{condition}."
+    )
+    if amount(freed) != amount(at_most):
+        yield f"The nodes' CPUs or RAM run out first. Jobs that asked for less could free {amount(at_most)}."
+
+
 def whole_gpu_conclusions(whole: WholeGpus) -> Iterator[str]:
     held = f"{count(whole.jobs, 'job')} held whole GPUs" + (
         f" for {amount(whole.gpu_hours)} GPU-hours" if whole.gpu_hours else ""
@@ -154,15 +174,13 @@ def whole_gpu_conclusions(whole: WholeGpus) -> Iterator[str]:
         )
         return
     yield f"{held}. The peak memory of {whole.measured_jobs:,} of them is known."
-    if whole.gpu_hours_freed is not None:
+    yield from _freed(whole)
+    if whole.busy_jobs:
+        yield f"Sharing would only slow the {count(whole.busy_jobs, 'job')} that kept whole GPUs busy."
+    if whole.sm_unknown_jobs:
         yield (
-            f"Going by memory, fractions would have freed {amount(whole.gpu_hours_freed)} of those jobs' "
-            f"{amount(whole.measured_gpu_hours)} GPU-hours."
-        )
-    if whole.gpu_hours_freed_not_busy is not None:
-        yield (
-            f"For at least {amount(whole.gpu_hours_freed_not_busy)} of these the GPU was not busy either. "
-            "Sharing the rest may slow the jobs."
+            f"Hours freed leave out {count(whole.sm_unknown_jobs, 'job')} whose mean SM use is unknown; "
+            "Jobstats or observe_whole_gpus supplies it."
         )
     if whole.unsized_jobs:
         unsized = count(whole.unsized_jobs, "job")
@@ -200,6 +218,7 @@ def _job_cells(usage: Usage) -> tuple[str, ...]:
         _bar(peak_pct and round(peak_pct)),
         percent(record.sm_pct),
         percent(sm_pct and round(sm_pct)),
+        factor(usage.slowdown),
         amount(usage.gib_hours),
         finding,
         usage.next_gres or "",
@@ -217,16 +236,23 @@ def _group_cells(group: Group, summary: Summary) -> tuple[str, ...]:
         _bar(totals.peak_pct),
         percent(totals.sm_pct),
         percent(totals.sm_of_share_pct),
+        factor(totals.slowdown),
         amount(totals.gpu_hours),
         terminal.money(summary.cost(totals.gpu_hours), summary.currency),
         amount(totals.gib_hours),
         amount(totals.spare_gib_hours),
-        amount(totals.gpu_hours_saved),
+        saved_text(totals),
         duration(totals.mean_wait_s),
         f"{totals.idle_jobs:,}",
         f"{totals.stopped_jobs:,}",
         group.next_gres or MISSING,
     )
+
+
+def saved_text(totals: Totals) -> str:
+    """The GPU-hours saved, marked as a lower bound if some jobs' savings are unknown."""
+    saved = totals.gpu_hours_saved
+    return (">=" if saved and saved >= 0.005 and totals.saving_unknown_jobs else "") + amount(saved)
 
 
 def _conclusions(summary: Summary) -> Iterator[str]:
@@ -240,8 +266,11 @@ def _conclusions(summary: Summary) -> Iterator[str]:
         price = "" if cost is None else f", which cost {terminal.money(cost, summary.currency)}"
         yield f"That is {amount(total.gpu_hours)} GPU-hours{price}."
     if total.gpu_hours_saved is not None:
-        yield f"Against a whole GPU each, sharing saved {amount(total.gpu_hours_saved)} GPU-hours."
+        saved = saved_text(total).replace(">=", "at least ")
+        yield f"Against a whole GPU each, sharing saved {saved} GPU-hours."
     yield from gaps(total)
+    if total.slowdown is not None:
+        yield f"Where slowdown was measured, jobs ran up to {total.slowdown:.2f} times as long as alone."
     if total.spare_gib_hours:
         yield f"Asking for the suggested sizes would have freed {amount(total.spare_gib_hours)} GiB-hours."
     if total.idle_jobs:
@@ -261,10 +290,10 @@ def gaps(total: Totals) -> Iterator[str]:
     if total.billed_jobs < total.timed_jobs:
         unsized = count(total.timed_jobs - total.billed_jobs, "job")
         yield f"GPU-hours and cost leave out {unsized} on GPUs of unknown size; --gpu-memory supplies one."
-    if total.saving_jobs < total.timed_jobs:
-        unknown = count(total.timed_jobs - total.saving_jobs, "job")
+    if total.saving_unknown_jobs:
+        unknown = count(total.saving_unknown_jobs, "job")
         remedy = "; --gpu-memory supplies a size" if total.sized_jobs < total.jobs else ""
-        yield f"GPU-hours saved leave out {unknown} whose SM use or GPU size is unknown{remedy}."
+        yield f"The saving of {unknown} is unknown, for lack of slowdown, SM use, length or GPU size{remedy}."
 
 
 def omissions(source: Source) -> Iterator[str]:

@@ -29,6 +29,19 @@ def times_of(texts: Sequence[str], record: Record | None) -> Times:
     return _decided(submit, start, end, elapsed, record.number("run") if record else None)
 
 
+def suspended_of(texts: Sequence[str], seconds: int | None) -> int:
+    """The part of a row's `seconds` that Suspended gives, or else that Elapsed leaves out."""
+    _, _, _, elapsed_text, suspended_text = texts
+    if not seconds or suspended_text == "00:00:00" or not (suspended_text or elapsed_text):
+        return 0
+    try:
+        if suspended_text:
+            return min(parse_duration(suspended_text), seconds)
+        return max(seconds - parse_duration(elapsed_text), 0)
+    except ValueError:  # Start and End have given the row its hours, so it still counts.
+        return 0
+
+
 def _decided(submit: int | None, start: int, end: int | None, elapsed: int | None, run: int | None) -> Times:
     """Choose among the readings of local times in an hour that the clocks repeated."""
     evidence: list[Callable[[int, int, int], bool]] = [

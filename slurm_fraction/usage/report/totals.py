@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.usage.report import months
 from slurm_fraction.usage.report.sizing import Sizing
+from slurm_fraction.usage.report.slowed import running_part
 from slurm_fraction.usage.report.usage import (
     CANCELLED_IDLE,
     EVICTED,
@@ -66,6 +67,9 @@ class Totals:
     sm_sum: float = 0
     sized_sm_sum: float = 0
     sized_sm_share: float = 0
+    #: Of the jobs whose slowdown is known: the time that they ran, and what they would have taken alone.
+    shared_sum: float = 0
+    alone_sum: float = 0
 
     def add(self, usage: Usage) -> None:
         wait, record, share, hours, finding, advised = usage[7:13]
@@ -97,6 +101,10 @@ class Totals:
         if sm is not None:
             self.sm_weight += weight
             self.sm_sum += weight * sm
+        if slowdown := usage.slowdown:
+            ran = weight * running_part(record)
+            self.shared_sum += ran
+            self.alone_sum += ran / slowdown
         if share is not None:
             self.sized_jobs += 1
             if hours is not None:
@@ -159,7 +167,16 @@ class Totals:
 
     @property
     def gpu_hours_saved(self) -> float | None:
-        return self.saved_sum if self.saving_jobs else None
+        """The least that was saved. It is 0 only if no job's saving is unknown."""
+        return self.saved_sum if self.saved_sum or 0 < self.saving_jobs == self.jobs else None
+
+    @property
+    def saving_unknown_jobs(self) -> int:
+        return self.jobs - self.saving_jobs
+
+    @property
+    def slowdown(self) -> float | None:
+        return _ratio(self.shared_sum, self.alone_sum)
 
     @property
     def mean_wait_s(self) -> float | None:

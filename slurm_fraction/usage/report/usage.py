@@ -9,6 +9,7 @@ from typing import NamedTuple, Optional, TypeVar
 
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
+from slurm_fraction.usage.report.slowed import ran_no_kernels, running_part, was_slowed
 
 _T = TypeVar("_T")
 
@@ -18,12 +19,16 @@ Span = tuple[Optional[int], Optional[int], Optional[float]]
 NO_GPU = "no GPU"
 #: The `cap` of a job that held whole GPUs. Its `req_mib` is the GPU's size, or 0 if that is unknown.
 WHOLE = "none"
+#: Stands for the size of a whole GPU where that is unknown.
+ANY_SIZE = 1 << 30
 #: Every time zone's midnight falls on a quarter hour.
 QUARTER = 900
 YEAR_3000 = 32_503_680_000
 
 IDLE, OVER_LIMIT, EVICTED, LOST, UNMEASURED = "idle", "over limit", "evicted", "node lost", "not measured"
 OUT_OF_MEMORY, CANCELLED_IDLE = "out of memory", "cancelled idle"
+#: A job that failed sooner had no time to be idle.
+_START_UP_SECONDS = 60
 _FINDINGS = {"over_limit": OVER_LIMIT, "evicted": EVICTED, "lost": LOST, "idle": CANCELLED_IDLE}
 
 
@@ -55,6 +60,8 @@ class Usage(NamedTuple):
     gpu_model: str = ""
     cluster: str = ""
     spans: Sequence[Span] = ()
+    #: The record's, which is read only once. It is taken to hold throughout the run.
+    slowdown: float | None = None
 
     @property
     def gib_hours(self) -> float | None:
@@ -70,17 +77,22 @@ class Usage(NamedTuple):
         """Whether the advice is to ask for whole GPUs."""
         mib, record = self.next_mib or 0, self.record
         if record.cap == WHOLE:
-            return mib >= record.req_mib > 0
+            return mib >= (record.req_mib or ANY_SIZE)
         return mib > record.req_mib and mib >= (self.gpu_mib or mib + 1)
 
     @property
     def gpu_hours_saved(self) -> float | None:
-        """The part of its GPUs that the job neither held nor kept busy, and so left to others."""
-        hours, share, sm_pct = self.held_hours, self.share, self.record.sm_pct
-        if hours is None or share is None or sm_pct is None:
+        """The hours that the job would have held whole GPUs alone, less what it held or kept busy."""
+        hours, share, sm_pct, slowdown = self.held_hours, self.share, self.record.sm_pct, self.slowdown
+        if hours is None or share is None:
             return None
-        taken = share if 100 * share > sm_pct else sm_pct / 100
-        return hours * (1 - taken) if taken < 1 else 0
+        taken = sm_pct / 100 if sm_pct and sm_pct > 100 * share else share
+        left = running_part(self.record) / (slowdown or 1) - taken
+        if left <= 0:
+            # A figure that is missing could only make it less.
+            return 0
+        # A job that ran no kernels never waited for the GPU. Any other may have been slowed.
+        return hours * left if (sm_pct and slowdown) or ran_no_kernels(self.record) else None
 
     @property
     def peak_pct(self) -> float | None:
@@ -114,7 +126,11 @@ class Usage(NamedTuple):
         if record.mode == "sm":
             gres += ",mode:sm"
         if "sm_max" in record.extra or "weight" in record.extra:
-            options = (("gpu_sm", record.number("sm_max")), ("gpu_weight", record.number("weight")))
+            weight = record.number("weight")
+            # The lowest weight is no advice for a job that others' turns have slowed.
+            if weight == 1 and was_slowed(record):
+                weight = None
+            options = (("gpu_sm", record.number("sm_max")), ("gpu_weight", weight))
             gres += "".join(f",{name}:{value}" for name, value in options if value)
         return gres
 
@@ -145,11 +161,14 @@ def in_blocks(items: Iterator[_T]) -> Iterator[_T]:
     return chain.from_iterable(iter(lambda: list(islice(items, 250)), []))
 
 
-def finding_of(record: Record) -> str:
+def finding_of(record: Record, state: str, elapsed_s: int | None) -> str:
     if record.oom and record.end not in ("over_limit", "evicted"):
         return OUT_OF_MEMORY
     if record.end != "ok":
         return _FINDINGS.get(record.end, "") if record.end else UNMEASURED
     if record.peak_mib is None:
         return UNMEASURED
-    return IDLE if record.peak_mib == 0 or record.sm_pct == 0 else ""
+    if state == "FAILED" and elapsed_s is not None and elapsed_s < _START_UP_SECONDS:
+        return ""
+    # Neighbours can press the SM use of a job that wants the GPU down to nothing.
+    return IDLE if record.peak_mib == 0 or (ran_no_kernels(record) and not was_slowed(record)) else ""

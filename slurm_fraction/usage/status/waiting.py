@@ -42,6 +42,12 @@ _PLAIN = {
     "ReservationDeleted": ("reservation", "Its reservation was deleted; cancel it."),
     "Licenses": ("other_resources", "It waits for a licence."),
 }
+#: For the dependency that etc/lua/give_way.lua adds.
+_GIVES_WAY = (
+    "It was submitted with a time limit too long for backfill, so it waits until job {after} has started, "
+    "which came first and needs more of a GPU. If that job is held, or you have shortened the limit, "
+    "`scontrol update JobId={id} Dependency=` clears this job's dependencies."
+)
 #: The same, where the GPUs cannot tell more: for a job without a fraction, and where nodes are hidden.
 _COARSE = {
     "Resources": ("no_room", "No node that it may use has enough free for it."),
@@ -93,7 +99,10 @@ def _explain(
     request = request_of(job) if job.shard_types else None
     planned = request is not None and is_held(job.eligible_time or 0, now)
     reason = job.reason
-    if reason in _PLAIN:
+    after = request.number("after") if request else None
+    if reason == "Dependency" and after and re.search(rf"\bafter:{after}(_|\b)", job.dependency):
+        cause, why = "dependency", _GIVES_WAY.format(id=re.sub(r"%\d+", "", job.address), after=after)
+    elif reason in _PLAIN:
         cause, words = _PLAIN[reason]
         why = words.format(id=re.sub(r"%\d+", "", job.address), dependency=job.dependency)
     elif reason == "BeginTime" and not planned:

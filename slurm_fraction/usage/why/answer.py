@@ -19,6 +19,11 @@ class LiveUse:
     sm_pct: int | None
     #: Of all other jobs on the GPU together.
     neighbours_sm_pct: int | None
+    #: About how many times as long its work takes as alone: in the last seconds, and since its start.
+    slowdown: float | None = None
+    slowdown_so_far: float | None = None
+    #: The highest `gpu_weight`, where weights work on this GPU and the job has a lower one.
+    higher_weight: int | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Answer:
     why: list[str]
     advice: str | None = None
     next_gres: str | None = None
-    #: At most how many times as long as alone its work takes.
+    #: About how many times as long as alone its work takes.
     slowdown: float | None = None
     live: list[LiveUse] = field(default_factory=list)
     #: Where the id names several jobs: all of them. The rest of the answer is about `job_id` alone.

@@ -8,9 +8,11 @@ from typing import NamedTuple
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.slurm.past_runs import PastRun
-from slurm_fraction.text.terminal import gib
-from slurm_fraction.usage.report.usage import NO_GPU, Usage
+from slurm_fraction.text.terminal import duration, gib
+from slurm_fraction.usage.report import slowed
+from slurm_fraction.usage.report.usage import NO_GPU, WHOLE, Usage
 from slurm_fraction.usage.why.answer import Answer
+from slurm_fraction.usage.why.slowdown import WHOLE_GPU, longer_time
 
 AGAINST_PREEMPTION = (
     "Checkpoints limit the loss, and your site may have a QOS or partition that is not preempted."
@@ -30,7 +32,6 @@ _BY_STATE = {
     "PREEMPTED": _Finding(
         "preempted", "It was preempted by another job.", f"Submit it again. {AGAINST_PREEMPTION}"
     ),
-    "TIMEOUT": _Finding("time_limit", "It reached its time limit.", "Ask for more with --time."),
     "DEADLINE": _Finding("time_limit", "It could not end by its deadline.", "Give it a later --deadline."),
     "OUT_OF_MEMORY": _Finding(
         "host_memory", "It ran out of the host's memory, not the GPU's.", "Ask for more with --mem."
@@ -46,27 +47,67 @@ _VAGUE = ("COMPLETED", "FAILED", "CANCELLED")
 def explain(run: PastRun, usage: Usage | None) -> Answer:
     """`usage` is that of the last run, if it has a finished record."""
     of_gpu = list(_of_record(usage.record, run.state) if usage else _without_record(run))
-    state = _of_state(run)
+    state = _of_timeout(run, usage) if run.state == "TIMEOUT" else _of_state(run)
     findings = [*of_gpu, state] if run.state in _VAGUE else [state, *of_gpu]
     first = findings[0]
     # Where the agent has cancelled a job, that root did so is no news.
     why = [each.why for each in findings if each is first or each.cause != "cancelled"]
     advice, gres = [first.advice], usage and usage.next_gres
+    against_slowdown = None
     if usage:
+        if run.state != "TIMEOUT" and slowed.was_slowed(usage.record):
+            why.append(_slowed(usage.record))
+            against_slowdown = None if usage.needs_whole_gpus else _against_slowdown(usage.record)
         why.append(_use(usage.record))
     elif run.has_shards and run.start and not of_gpu:
         why.append("It has no record, so its use of the GPU is unknown. One may still arrive from its node.")
     if gres == NO_GPU:
         advice.append("It never touched the GPU, so leave out --gres next time.")
-    elif gres:
+    elif gres and f"--gres={gres}" not in (first.advice or ""):
         advice.append(f"Next time, ask for --gres={gres}.")
-    return Answer(
-        run.address, run.state, first.cause, why, " ".join(filter(None, advice)) or None, gres or None
-    )
+    words, slowdown = " ".join(filter(None, [*advice, against_slowdown])), usage.slowdown if usage else None
+    return Answer(run.address, run.state, first.cause, why, words or None, gres or None, slowdown)
 
 
 def is_trouble(run: PastRun, usage: Usage | None) -> bool:
     return explain(run, usage).cause not in ("completed", "cancelled")
+
+
+def _of_timeout(run: PastRun, usage: Usage | None) -> _Finding:
+    reached, more = "It reached its time limit.", "Ask for more with --time."
+    is_fraction = usage.record.cap != WHOLE if usage else run.has_shards
+    if not is_fraction:
+        return _Finding("time_limit", reached, more)
+    if usage is None or usage.slowdown is None:
+        return _Finding("time_limit", f"{reached} Whether neighbours slowed it is unknown.", more)
+    if not slowed.was_held_up(usage.record):
+        how = "did not slow it" if usage.slowdown == 1 else "hardly slowed it"
+        return _Finding("time_limit", f"{reached} Neighbours {how}.", more)
+    ran, slowdown = run.ran_s or usage.elapsed_s or 0, usage.slowdown
+    why = (
+        f"{reached} {_slowed(usage.record)} "
+        f"In its {duration(ran)} it may have done the work of only about {duration(ran / slowdown)} alone."
+    )
+    longer = longer_time(ran, slowed.working_slowdown(usage.record))
+    if usage.needs_whole_gpus and slowed.lacked_a_whole_gpu(usage.record):
+        advice = (
+            f"It may keep a GPU busy by itself, so ask for --gres={usage.next_gres}. "
+            f"If it is to stay a fraction, ask for {longer}."
+        )
+    else:
+        advice = f"Ask for {longer}."
+    return _Finding("busy_neighbours", why, advice)
+
+
+def _slowed(record: Record) -> str:
+    return f"Busy neighbours slowed it: {slowed.in_words(record)}."
+
+
+def _against_slowdown(record: Record) -> str:
+    allow = "Allow for busy neighbours in --time."
+    if record.number("weight") == 1:
+        allow += " A gpu_weight above 1, if your site allows one, would give it longer turns."
+    return f"{allow} {WHOLE_GPU}" if slowed.lacked_a_whole_gpu(record) else allow
 
 
 def _of_state(run: PastRun) -> _Finding:
@@ -142,6 +183,14 @@ def _of_record(record: Record, state: str) -> Iterator[_Finding]:
 def _use(record: Record) -> str:
     held = "a whole GPU" if record.cap == "none" else f"the {format_mib(record.req_mib)} that it asked for"
     busy = "" if record.sm_pct is None else f", and its kernels ran {record.sm_pct}% of the time"
+    if busy and slowed.sm_pct_has_gaps(record):
+        busy += " that was seen"
+    if busy and slowed.running_part(record) < 1:
+        busy += ", suspension included"
+    if slowed.was_slowed(record) and (alone := slowed.sm_pct_alone(record)):
+        busy += f", which would be up to {alone}% alone"
+        if alone < slowed.BUSY_PCT and slowed.lacked_a_whole_gpu(record):
+            busy += ", and more while it works"
     if record.peak_mib is not None:
         return f"Its peak was {gib(record.peak_mib)} of {held}{busy}."
     if record.least_mib:

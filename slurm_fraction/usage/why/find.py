@@ -17,6 +17,7 @@ from slurm_fraction.slurm.past_runs import PastRun
 from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.usage.report import source
 from slurm_fraction.usage.report.selection import UNFINISHED, Selection
+from slurm_fraction.usage.report.slowed import was_slowed
 from slurm_fraction.usage.report.usage import Usage
 from slurm_fraction.usage.status import cluster
 from slurm_fraction.usage.why import ended, live, running, waiting
@@ -82,6 +83,22 @@ class _Job:
             return 2 if self.active.state == "RUNNING" else 3
         return 4 if ended.is_trouble(self.end, self.last_usage) else self.end.state == "COMPLETED"
 
+    def slowdown_if(self, state: str) -> float:
+        """By how much neighbours slowed it, if they did and it has ended in this state. Otherwise 0."""
+        usage = None if self.active or self.end.state != state else self.last_usage
+        return usage.slowdown or 0 if usage and was_slowed(usage.record) else 0
+
+
+def _meant(jobs: list[_Job]) -> _Job:
+    """The first of the most urgent. Of those that ran out of time or completed, the most slowed.
+
+    The time limit that is advised for that one then serves them all.
+    """
+    first = max(jobs, key=_Job.urgency)
+    if first.active or first.end.state not in ("TIMEOUT", "COMPLETED"):
+        return first
+    return max(jobs, key=lambda job: (job.urgency(), job.slowdown_if(first.end.state)))
+
 
 def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
     match = _ID.fullmatch(wanted)
@@ -97,7 +114,7 @@ def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
         if not jobs:
             also = f" Ended jobs could not be looked up: {trouble}" if trouble else ""
             raise FractionError(f"Slurm knows no job {wanted}, or it is not yours to see.{also}")
-        job = max(jobs, key=_Job.urgency)
+        job = _meant(jobs)
         if trouble or time.monotonic() > deadline or not job.is_settling(time.time()):
             break
         time.sleep(1)

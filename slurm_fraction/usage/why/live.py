@@ -62,11 +62,13 @@ def uses_in(printed: str) -> list[LiveUse]:
     for line in printed.splitlines():
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             use = rebuild(LiveUse, {"neighbours_sm_pct": None, **json.loads(line)})
-            measured = (use.used_mib, use.peak_mib, use.sm_pct, use.neighbours_sm_pct)
+            measured = (use.used_mib, use.peak_mib, use.sm_pct, use.neighbours_sm_pct, use.higher_weight)
+            factors = [factor for factor in (use.slowdown, use.slowdown_so_far) if factor is not None]
             numbers = [use.req_mib, use.limit_mib, *(value for value in measured if value is not None)]
             if (
                 all(isinstance(text, str) and len(text) < 256 for text in (use.node, use.gpu_uuid, use.mode))
                 and all(isinstance(number, int) and 0 <= number < 1 << 32 for number in numbers)
+                and all(1 <= factor < 1e6 for factor in factors)
                 and use.limit_mib
             ):
                 found.append(use)

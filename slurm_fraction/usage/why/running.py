@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.slurm.queue import QueuedJob
-from slurm_fraction.text.terminal import count, gib
+from slurm_fraction.text.terminal import count, duration, gib
+from slurm_fraction.text.times import parse_duration
+from slurm_fraction.usage.report.slowed import BUSY_PCT, SLOWED, while_running
 from slurm_fraction.usage.status.waiting import moment
 from slurm_fraction.usage.why.answer import Answer, LiveUse
+from slurm_fraction.usage.why.slowdown import WHOLE_GPU, YEAR, longer_time, time_limit
 
-#: A job that takes less than this many times as long is not called slow.
-_SLOW = 1.2
 _NEAR_LIMIT = 0.9
+#: A longer time limit is usually a site's default, so a timeout is warned of only once half of it is spent.
+_LONG_LIMIT = 7 * 86400
+#: Slurm's answer may be so many seconds old, which must not pass for a suspension.
+_ANSWER_AGE = 3
 
 
 def explain(job: QueuedJob, look: Callable[[], list[LiveUse]]) -> Answer:
@@ -42,36 +50,38 @@ def explain(job: QueuedJob, look: Callable[[], list[LiveUse]]) -> Answer:
         held = "whole GPUs, so it has no neighbours on them and no limit" if job.uses_gpus else "no GPU"
         return plainly("running", f"It runs on {job.node_list} with {held}.")
     try:
-        return of_use(job, look())
+        now = time.time()
+        return of_use(job, look(), now)
     except FractionError as error:
         return plainly("running", f"It runs on {job.node_list}. Its use is unknown, because {error}.")
 
 
-def slowdown(use: LiveUse) -> float | None:
-    """Jobs take turns, so the most that one can lose is the time in which its neighbours' kernels run."""
-    own, others = use.sm_pct, use.neighbours_sm_pct
-    if not own or others is None:
-        return None
-    # NVML's figures for several processes may add up to more than the whole.
-    return round(max(100, own + others) / max(100 - others, own), 1)
-
-
-def of_use(job: QueuedJob, uses: Sequence[LiveUse]) -> Answer:
+def of_use(job: QueuedJob, uses: Sequence[LiveUse], now: float) -> Answer:
     """A job on several GPUs is judged by the fullest and by the slowest."""
+    uses = [_without_suspension(use, job, now) for use in uses]
     fullest = max(uses, key=lambda use: (use.used_mib or 0) / use.limit_mib)
-    slowest = max(uses, key=lambda use: (slowdown(use) or 0, use.sm_pct is not None))
-    factor = slowdown(slowest)
-    is_slow = factor is not None and factor >= _SLOW
-    memory, compute = list(_memory(fullest, len(uses))), _compute(slowest, is_slow, len(uses))
-    why = [compute, *memory] if is_slow else [*memory, compute]
+    slowest = max(uses, key=_pace)
+    factor, so_far = slowest.slowdown, max(use.slowdown_so_far or 0 for use in uses)
+    is_slow = (factor or 1) >= SLOWED
+    memory, compute = list(_memory(fullest, len(uses))), [_compute(slowest, is_slow, len(uses))]
+    advice = []
+    if so_far >= SLOWED:
+        compute.append(
+            f"Since its start, its work has taken up to about {so_far:.1f} times as long as alone."
+        )
+    if is_slow or so_far >= SLOWED:
+        if times := _limit_and_time_left(job, now):
+            limit, left = times
+            room = (limit - left) / (so_far or factor or 1) + left / (factor or so_far)
+            compute.append(
+                f"At this speed, its time limit of {duration(limit)} may have room for the work of only "
+                f"about {duration(room)} alone, so it may time out."
+            )
+            advice.append(_more_time(job, limit, max(factor or 1, so_far)))
+        advice += _against_neighbours(slowest) if is_slow else []
+    why = [*compute, *memory] if is_slow else [*memory, *compute]
     if (answered := len({use.node for use in uses})) < job.nodes:
         why.append(f"These figures are from {answered} of its {count(job.nodes, 'node')}.")
-    advice = []
-    if is_slow:
-        advice.append(
-            "If its speed matters, ask for a larger fraction next time, which leaves room for fewer "
-            "neighbours, or for a whole GPU."
-        )
     peak = max(use.peak_mib or 0 for use in uses)
     if peak > fullest.req_mib < fullest.limit_mib:
         advice.append(f"Next time, ask for more than its peak of {gib(peak)}, so that it is guaranteed.")
@@ -79,6 +89,45 @@ def of_use(job: QueuedJob, uses: Sequence[LiveUse]) -> Answer:
         advice.append("It has been close to its limit, so ask for more next time if its use may grow.")
     cause = "busy_neighbours" if is_slow else "running"
     return Answer(job.address, job.state, cause, why, " ".join(advice) or None, None, factor, list(uses))
+
+
+def _without_suspension(use: LiveUse, job: QueuedJob, now: float) -> LiveUse:
+    so_far, held = use.slowdown_so_far, now - (job.start_time or now)
+    with contextlib.suppress(ValueError):  # squeue shows INVALID if the clocks disagree.
+        ran = parse_duration(job.time_used)
+        if so_far and held - ran > _ANSWER_AGE:
+            so_far = while_running(so_far, held, ran)
+    return replace(use, slowdown_so_far=so_far and round(so_far, 2))
+
+
+def _pace(use: LiveUse) -> tuple[bool, bool, float]:
+    """A slow GPU comes first, and then one of which nothing is known, since that may be slow."""
+    return (use.slowdown or 1) >= SLOWED, use.slowdown is None, use.slowdown or 1
+
+
+def _limit_and_time_left(job: QueuedJob, now: float) -> tuple[int, float] | None:
+    try:
+        limit = parse_duration(job.time_limit)
+    except ValueError:  # It is UNLIMITED.
+        return None
+    if not job.end_time or limit >= YEAR:
+        return None
+    left = min(max(job.end_time - now, 0), limit)
+    return None if limit > _LONG_LIMIT and left > limit / 2 else (limit, left)
+
+
+def _more_time(job: QueuedJob, limit: int, factor: float) -> str:
+    update = f"scontrol update JobId={job.address} TimeLimit={time_limit(limit * factor)}"
+    return (
+        f"If it needs more, ask your admin for `{update}`. Next time, ask for {longer_time(limit, factor)}."
+    )
+
+
+def _against_neighbours(use: LiveUse) -> Iterator[str]:
+    if use.higher_weight:
+        yield f"With gpu_weight:{use.higher_weight} in --gres, it would get longer turns on the GPU."
+    if (use.sm_pct or 0) * (use.slowdown or 1) >= BUSY_PCT:
+        yield WHOLE_GPU
 
 
 def _memory(use: LiveUse, gpus: int) -> Iterator[str]:
@@ -96,17 +145,19 @@ def _memory(use: LiveUse, gpus: int) -> Iterator[str]:
 
 def _compute(use: LiveUse, is_slow: bool, gpus: int) -> str:
     own, others = use.sm_pct, use.neighbours_sm_pct
+    if own is None and use.slowdown == 1:
+        return "No neighbour has competed with it for the GPU in the last seconds."
     if use.mode == "sm":
         return "In mode:sm the driver does not tell jobs' work apart, so what neighbours cost it is unknown."
     if own is None:
         return "Its SM use is not measured, so what neighbours cost it is unknown."
     if not own:
         return "It ran next to no kernels in the last seconds, so it is not waiting for the GPU."
-    if others is None:
-        return f"Its kernels run {own}% of the time. Its node's agent is too old to tell of its neighbours."
-    shares = f"its kernels run {own}% of the time, and theirs {others}%"
+    if others is None or use.slowdown is None:
+        return f"Its kernels run {own}% of the time. Its node's agent is too old to tell of its slowdown."
+    shares = f"its kernels run {own}% of the time, and other jobs' {others}%"
     if not is_slow:
-        return f"Neighbours {'hardly' if others else 'do not'} slow it: {shares}."
+        return f"Neighbours {'hardly' if others or use.slowdown > 1 else 'do not'} slow it: {shares}."
     where = f" on {use.node}" if gpus > 1 else ""
-    cost = f"It takes up to about {slowdown(use):g} times as long as alone."
+    cost = f"Its work takes up to about {use.slowdown:.1f} times as long as alone."
     return f"Busy neighbours slow it{where}: {shares}. {cost}"

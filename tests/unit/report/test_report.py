@@ -58,6 +58,7 @@ def test_a_jobs_figures(data):
         "seen_mib": None,
         "oom": False,
         "gpu_hours": 1,
+        "slowdown": 1,
         **dict.fromkeys(("qos", "partition", "gpu_model", "idle_s", "cost")),
     }
 
@@ -84,6 +85,8 @@ def test_means_are_weighted_by_time_and_leave_out_what_was_not_measured(data):
         "oom_jobs": 0,
         "gpu_hours": 1.25,
         "cost": None,
+        "slowdown": 1,
+        "saving_unknown_jobs": 0,
     }
     assert (bob["gib_hours"], bob["peak_mib"], bob["gpu_hours_saved"], bob["unmeasured_jobs"]) == (
         80,
@@ -103,7 +106,9 @@ def test_csv_and_json_say_the_same(report, data, by):
         return "" if value is None else json.dumps(value).strip('"')
 
     rows = list(csv.DictReader(io.StringIO(report(LINES[:-1], "--csv", "--by", by).stdout)))
-    numbers = [{k: cell(float(v)) if "hours" in k else v for k, v in row.items()} for row in rows]
+    numbers = [
+        {k: cell(float(v)) if re.search("hours|slowdown", k) else v for k, v in row.items()} for row in rows
+    ]
     assert numbers == [{k: cell(v) for k, v in job.items()} for job in data(LINES[:-1], "--by", by)[f"{by}s"]]
 
 

@@ -33,7 +33,8 @@ def test_twelve_months_sum_to_the_year(data):
         start = int(datetime(2025, 11, 1).timestamp()) + rng.randrange(16 * 30 * 86400)
         middle = start + rng.randrange(40 * 86400)
         end = middle + rng.randrange(40 * 86400)
-        usage = record(rng.randrange(1, 70) * 1024, rng.randrange(900), rng.randrange(100), run=start)
+        keys = {"run": start, "slowdown": rng.choice((None, 1, 1.25, 3))}
+        usage = record(rng.randrange(1, 70) * 1024, rng.randrange(900), rng.randrange(100), **keys)
         if job % 3:
             lines.append(row(job, usage, times=f"{start - 99999}|{start}|{end}"))
         else:
@@ -44,8 +45,11 @@ def test_twelve_months_sum_to_the_year(data):
     months = [data(lines, "-S", since, "-E", until)["total"] for since, until in zip(firsts, firsts[1:])]
     year = data(lines, "-S", firsts[0], "-E", firsts[-1])["total"]
     assert 0 < year["gib_hours"] < hours(data(lines))
+    by_month = data(lines, "-S", firsts[0], "-E", firsts[-1], "--by", "month")["months"]
     for key in ("gib_hours", "spare_gib_hours", "idle_gib_hours", "gpu_hours_saved"):
         assert sum(month[key] for month in months) == pytest.approx(year[key], abs=0.001)
+    for key in ("gpu_hours_saved", "slowdown", "saving_unknown_jobs"):
+        assert [month[key] for month in by_month] == pytest.approx([month[key] for month in months])
 
 
 def test_a_period_that_is_over_counts_the_jobs_that_still_run(data):

@@ -22,6 +22,11 @@ def step(name, memory, total="", tasks="", times=TIMES, busy=100):
     return f"{name}|step||lab|COMPLETED|{times}|||{usage}|{total and f'gres/gpumem={total}'}|{tasks}"
 
 
+def freed(hours, places):
+    """By jobs of which so many fit one GPU."""
+    return round(hours * (1 - 1 / (0.7 * places)), 4)
+
+
 def observed(peak=9 * GIB, **how):
     return record(80 * GIB, peak, **how)._replace(cap="none")
 
@@ -81,7 +86,7 @@ SITE = [
     job(1, jobstats(9, 17, busy=50), "gres/gpu=2", name="pair"),
     job(2, jobstats(75), name="full"),
     job(3, "JS1:Short", "gres/gpu:h100=1", user="bob"),
-    step("3.batch", "34G"),
+    step("3.batch", "34G", busy=40),
     job(4, "JS1:Short", user="bob"),
     job(5, jobstats(9), state="FAILED", name="crash"),
     job(6, record(), "gres/shard=160"),
@@ -98,23 +103,53 @@ def test_hours_that_fractions_would_free_are_apart_from_hours_saved(data, report
         "gpu_hours": 12,
         "measured_jobs": 4,
         "measured_gpu_hours": 10,
-        "gpu_hours_freed": 4 * 0.75 + 2 * 0.5,
-        "gpu_hours_freed_not_busy": 4 * 0.5,
+        "gpu_hours_freed": freed(4 + 2, 2),
+        "gpu_hours_freed_not_busy": freed(4 + 2, 2),
+        "busy_jobs": 0,
+        "sm_unknown_jobs": 0,
+        "cpus_needed_per_gpu": None,
+        "ram_mib_needed_per_gpu": None,
     }
     keys = ("user", "name", "jobs", "unmeasured_jobs", "gpu_hours_freed", "next_gres")
     assert [tuple(map(each.get, keys)) for each in suggestions] == [
-        ("alice", "pair", 1, 0, 3, "gpu:2,gpu_mem:20G"),
-        ("bob", "train", 2, 1, 1, "gpu_mem:40G"),
+        ("alice", "pair", 1, 0, freed(4, 2), "gpu:2,gpu_mem:20G"),
+        ("bob", "train", 2, 1, freed(2, 2), "gpu_mem:40G"),
     ]
     text = report(SITE).stdout
-    assert "would have freed 4.0 of those jobs' 10.0 GPU-hours" in text
+    assert "would have freed 1.7 of those jobs' 10.0 GPU-hours" in text
     assert "assumed that h100 has 80G" in text
     assert re.search(r"bob +train +1 of 2 .* gpu_mem:40G", text)
 
 
+@pytest.mark.parametrize(
+    "comment", [jobstats(5, busy=100), observed(5 * GIB, sm=100)], ids=("jobstats", "ours")
+)
+def test_small_jobs_that_keep_their_gpus_busy_free_nothing_and_keep_them(data, report, comment):
+    lines = [COLUMNS, *(job(number, comment) for number in range(1, 1001))]
+    found = data(lines, "--whole-gpus")
+    whole = found["whole_gpus"]
+    assert (whole["gpu_hours_freed"], whole["gpu_hours_freed_not_busy"], whole["suggestions"]) == (0, 0, [])
+    assert {each["next_gres"] for each in found["jobs"]} == {"gpu:1"}
+    assert "only slow the 1,000 jobs that kept whole GPUs busy" in report(lines).stdout
+
+
+def test_a_busy_job_keeps_a_gpu_whose_size_is_unknown(data):
+    found = data([COLUMNS, job(1, jobstats(5, busy=100, total_gib=0))], "--whole-gpus")
+    assert (found["jobs"][0]["next_gres"], found["whole_gpus"]["suggestions"]) == ("gpu:1", [])
+
+
+@pytest.mark.parametrize(("highest", "hours"), [(0, None), (20, freed(2, 5)), (51, None), (100, None)])
+def test_without_a_mean_sm_use_only_a_low_highest_sample_frees_anything(data, report, highest, hours):
+    lines = [COLUMNS, job(1, tres="gres/gpu:h100=1"), step("1.batch", "4G", busy=highest)]
+    whole = data(lines)["whole_gpus"]
+    assert whole["gpu_hours_freed"] == whole["suggestions"][0]["gpu_hours_freed"] == hours
+    assert whole["sm_unknown_jobs"] == (hours is None)
+    assert ("1 job whose mean SM use is unknown" in report(lines).stdout) == (hours is None)
+
+
 def test_filters_keep_a_jobs_steps_and_clip_its_hours(data):
     whole = data(SITE, "-u", "bob", "-S", "2026-03-02T11:00")["whole_gpus"]
-    assert (whole["jobs"], whole["gpu_hours"], whole["gpu_hours_freed"]) == (2, 2, 0.5)
+    assert (whole["jobs"], whole["gpu_hours"], whole["gpu_hours_freed"]) == (2, 2, freed(1, 2))
 
 
 def test_an_invoice_can_cover_every_whole_gpu_job(data):
@@ -126,12 +161,45 @@ def test_without_a_gpus_size_there_is_advice_but_no_hours(data, report):
     lines = [
         "JobID|Start|End|AllocTRES|TRESUsageInMax",
         f"1{EARLY}|gres/gpu=1|",
-        f"1.0{EARLY}||gres/gpumem=34G",
+        f"1.0{EARLY}||gres/gpumem=34G,gres/gpuutil=30",
     ]
     whole = data(lines)["whole_gpus"]
     assert (whole["gpu_hours_freed"], whole["suggestions"][0]["next_gres"]) == (None, "gpu_mem:40G")
     assert re.search("--gpu-memory supplies.*each GPU ran one task", report(lines).stdout, re.DOTALL)
-    assert data(lines, "--gpu-memory", "80G")["whole_gpus"]["gpu_hours_freed"] == 0.5
+    assert data(lines, "--gpu-memory", "80G")["whole_gpus"]["gpu_hours_freed"] == freed(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("tres", "needs", "said"),
+    [
+        ("cpu=16,gres/gpu=1,mem=120G,node=1", (112, 840 * GIB), "112 CPUs and 840G of RAM"),
+        ("cpu=2K,gres/gpu=1,mem=0.50T", (14336, 3584 * GIB), "14,336 CPUs"),
+        ("cpu=1,gres/gpu=1", (7, None), "7 CPUs and enough RAM"),
+        ("gres/gpu=1", (None, None), "enough CPUs and enough RAM"),
+    ],
+)
+def test_a_saved_file_says_what_the_nodes_must_have(data, report, tres, needs, said):
+    lines = [COLUMNS, job(1, jobstats(5, busy=10), tres)]
+    whole = data(lines)["whole_gpus"]
+    assert whole["gpu_hours_freed"] == freed(2, 10)
+    assert (whole["cpus_needed_per_gpu"], whole["ram_mib_needed_per_gpu"]) == needs
+    assert f"to share the GPUs, but only on nodes with {said}" in report(lines).stdout
+
+
+@pytest.mark.parametrize(
+    ("keys", "hours"),
+    [({"sm_series": "0,na,0,0"}, freed(2, 4)), ({"sm_series": "0,na,na"}, 0), ({"end": "lost"}, None)],
+)
+def test_time_that_a_record_did_not_see_frees_nothing(data, keys, hours):
+    assert data([COLUMNS, job(1, observed(sm=0, **keys))])["whole_gpus"]["gpu_hours_freed"] == hours
+
+
+@pytest.mark.parametrize(
+    "comment", [jobstats(5, busy=10), observed(5 * GIB, sm=10)], ids=("jobstats", "ours")
+)
+def test_suspended_time_frees_nothing_and_makes_no_job_look_light(data, comment):
+    lines = [f"{COLUMNS}|Suspended", f"{job(1, comment)}|01:00:00"]
+    assert data(lines)["whole_gpus"]["gpu_hours_freed"] == freed(1, 5)
 
 
 def test_the_agents_record_is_the_best_source(data):
@@ -139,7 +207,7 @@ def test_the_agents_record_is_the_best_source(data):
     found = data(lines)
     assert [(each["peak_mib"], each["next_gres"]) for each in found["jobs"]] == [(9 * GIB, "gpu_mem:11G")]
     assert (found["total"]["gpu_hours"], found["total"]["gpu_hours_saved"]) == (2, 0)
-    assert found["whole_gpus"]["gpu_hours_freed"] == 2 * 69 / 80
+    assert found["whole_gpus"]["gpu_hours_freed"] == freed(2, 5)
 
 
 @pytest.mark.parametrize(
@@ -148,9 +216,11 @@ def test_the_agents_record_is_the_best_source(data):
         (observed(), ["1 whole GPU of 80G", "--gres=gpu_mem:11G"]),
         (observed(70 * GIB), ["--gres=gpu:1", "a good fit"]),
         (observed(oom=1), ["--gres=gpu:1", "ran out of GPU memory"]),
-        (jobstats(9, busy=90), ["Jobstats", "--gres=gpu_mem:11G", "busy neighbours would slow it"]),
+        (jobstats(9, busy=60), ["Jobstats", "--gres=gpu_mem:11G", "busy neighbours would slow it"]),
+        (jobstats(9, busy=90), ["--gres=gpu:1", "sharing would only slow it"]),
+        (observed(sm=None), ["--gres=gpu_mem:11G", "mean SM use is unknown"]),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_advice_for_one_whole_gpu_job(report, comment, said):
     text = " ".join(report([COLUMNS, job(1, comment)], "-j", "1").stdout.split())
