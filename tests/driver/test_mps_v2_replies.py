@@ -58,6 +58,11 @@ SIZES = [
     *(("0", "3GB", "3G"), ("0", "4096", "4G"), ("0", "1.5G", "1M"), ("0", "0M", ""), ("0", "2048K", "2G")),
     *(("0", "1T", "1M"), ("0", "junk", ""), ("31", "5G", "5G"), ("32", "5G", ""), (UUID, "7G", "")),
 ]
+SLOW_LISTEN = b"""
+#include <sys/syscall.h>
+#include <unistd.h>
+int listen(int fd, int backlog) { usleep(500000); return syscall(SYS_listen, fd, backlog); }
+"""
 
 
 class Program:
@@ -153,6 +158,19 @@ def test_the_foreground_daemon_outlives_its_input_and_dies_of_sigterm(program):
             daemon.terminate()
     assert daemon.returncode == -signal.SIGTERM
     assert f"{CONTROL}.pid" in program.files()
+
+
+def test_the_daemon_takes_commands_as_soon_as_its_control_socket_exists(program, public_tmp):
+    """A busy host can hold the daemon up between binding a socket and listening on it."""
+    library = public_tmp / "slow_listen.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, "-xc", "-"], input=SLOW_LISTEN, check=True)
+    env = {**program.environment(), "LD_PRELOAD": str(library)}
+    with subprocess.Popen([program.path, "-f"], stdin=subprocess.DEVNULL, env=env) as daemon:
+        try:
+            wait_for((program.pipes / "control").exists, "the control socket")
+            assert program(say="get_default_client_priority") == (0, "0\n", "")
+        finally:
+            daemon.terminate()
 
 
 def test_a_pipe_directory_of_88_characters_fails_in_silence(program):

@@ -47,18 +47,20 @@ static int show(int code, char *reply)
 	return code;
 }
 
+/* The socket gets its name only once it listens. By the time that the vendor's "control" appears, its daemon
+ * already takes commands through "control_privileged". */
 static int bind_to(const char *directory, const char *name)
 {
-	struct sockaddr_un address;
-	if (socket_address(&address, directory, name))
+	struct sockaddr_un address, unfinished;
+	if (socket_address(&address, directory, name) || socket_address(&unfinished, directory, ".new"))
 		return -1;
 	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-	unlink(address.sun_path);
-	if (bind(fd, (struct sockaddr *)&address, sizeof address) || listen(fd, 512)) {
+	unlink(unfinished.sun_path);
+	if (bind(fd, (struct sockaddr *)&unfinished, sizeof unfinished) || listen(fd, 512) ||
+	    chmod(unfinished.sun_path, 0666) || rename(unfinished.sun_path, address.sun_path)) {
 		close(fd);
 		return -1;
 	}
-	chmod(address.sun_path, 0666);
 	return fd;
 }
 
