@@ -187,16 +187,18 @@ local function shards_of_salloc(cli)
     end
 end
 
--- In a heterogeneous job, the variables describe only the first component.
-local function shards_of_component(cli, offset)
-    local held = os.getenv("SLURM_HET_SIZE") and not given(cli, "gres") and step.fraction(cli, offset)
+-- In a heterogeneous job, the variables describe only the first component. Before Slurm 25.05, the shell of an salloc
+-- has none for its shards; unlike a batch script or a task, it has no SLURMD_NODENAME either.
+local function shards_from_slurmctld(cli, offset)
+    local is_untold = os.getenv("SLURM_HET_SIZE") or (settings.release < 2505 and not os.getenv("SLURMD_NODENAME"))
+    local held = is_untold and not given(cli, "gres") and step.fraction(cli, offset)
     return held and string.format("%.0f", held.shards * held.gpus)
 end
 
 -- Give a step that names no GRES what it would inherit at any other site: all of the node's shards.
 function several_gpus.inherit_shards(cli, offset)
     local shards = step.job_variable(cli, "SLURM_SHARDS_ON_NODE") or shards_of_salloc(cli)
-        or shards_of_component(cli, offset)
+        or shards_from_slurmctld(cli, offset)
     if shards and not given(cli, "gres") then
         several_gpus.drop_inherited_shards(cli)
         if not tres.has_fraction(given(cli, "tres-per-task"), "gpu") then

@@ -69,8 +69,7 @@ def test_a_job_submitted_from_a_step_keeps_its_task_count(cluster):
 def test_a_step_may_divide_the_cpus_of_one_task(cluster):
     _, output = run_job(cluster, "-c4", "--gres=gpu_mem:20G", script=f"srun -n4 -c1 {SHOW}")
     assert output.count("limit=20480") == 4
-    # Older releases do not tell the shell of an salloc its shards, so there a step must repeat the request.
-    forms = ["--gres=vram:20G", *([""] if cluster.release >= (26, 5) else [])]
+    forms = ["--gres=vram:20G", ""]
     steps = " && ".join(f"srun -n4 -c1 {form} {SHOW}" for form in forms)
     said = cluster.out("salloc", "-c4", "--gres=vram:20G", "sh", "-c", steps)
     assert said.count("limit=20480") == 4 * len(forms)
@@ -120,6 +119,6 @@ def test_an_allocation_made_in_an_interactive_fraction_is_not_given_its_shards(c
 
 
 def test_a_step_in_salloc_sees_all_its_gpus(cluster):
-    cluster.require_release(26, 5)
+    cluster.require_release(23, 11)
     step = ["srun", "-n1", "sh", "-c", "echo $SLURM_FRACTION_GPU_UUIDS"]
     assert cluster.out("salloc", "--ntasks-per-node=2", "--gres=gpu:2,vram:2G", *step).count("GPU-") == 2
