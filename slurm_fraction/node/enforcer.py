@@ -177,7 +177,8 @@ class Enforcer:
     def check_cap(self, job: LedgerEntry) -> None:
         def check() -> None:
             with self._node.gpus.locked(job.uuids):
-                if job.active:
+                # A job's first limit is left to `_let_start`, which also ends processes that came before it.
+                if job.phase is Phase.LIMITED:
                     self._renew_cap(job)
 
         self._node.background.start(f"job {job.id}: check its limit", check)

@@ -15,7 +15,7 @@ from support.node import Console, attempt, ledger_ids, wait_until_clean
 from slurm_fraction.sandbox import services
 
 #: More than any admission or release takes, so that some go through unharmed.
-MOST_STEPS = 50
+MOST_STEPS = 80
 
 
 class MortalAgent:
@@ -83,6 +83,7 @@ class Jobs:
             assert self.c.record(job)["end"] == "ok"
         wait_until_clean(self.c)
         assert "drain" not in self.c.node_state("n1")
+        assert "had lost its limit" not in self.c.log("agent-n1")
 
 
 @pytest.fixture(params=[580, 615])
