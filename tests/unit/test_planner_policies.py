@@ -248,9 +248,10 @@ def test_weights_are_in_proportion_to_priority():
     assert [weight_of(priority, 1000) for priority in (1, 250, 500, 1000)] == [1, 1, 2, 4]
 
 
+@pytest.mark.parametrize("sm_pct", [None, 50, 100])
 @pytest.mark.parametrize(("load", "most"), [(0.3, 1.02), (1.2, 0.8)])
-def test_the_planners_turnaround_against_the_best_of_packing_spreading_and_whole_gpus(load, most):
-    study = study_replay(Setup(("planner", "backfill", "spread"), mixing=True), [load])
+def test_the_planners_turnaround_against_the_best_of_packing_spreading_and_whole_gpus(load, most, sm_pct):
+    study = study_replay(Setup(("planner", "backfill", "spread"), mixing=True, sm_pct=sm_pct), [load])
     planner, *others = (figures["mean_turnaround_hours"] for _, figures in study.results)
     assert planner <= most * min(others)
 
