@@ -12,7 +12,7 @@ local cluster = {}
 
 local MOST_NODES = 2 ^ 20
 -- Slurm refuses a job whose partitions take more than 1024 characters, but only after job_submit.
-local LONGEST_NAMES = 2048
+cluster.LONGEST_NAMES = 2048
 local kind_of, names_of = {}, {}
 local lists, is_present, missing = {}, {}, settings.node_count
 
@@ -84,7 +84,7 @@ function cluster.follow(part_list, names)
     if missing > 0 then
         cluster.follow_all(part_list)
     end
-    if not names or #names > LONGEST_NAMES then
+    if not names or #names > cluster.LONGEST_NAMES then
         return false
     end
     local usable, seen = {}, {}

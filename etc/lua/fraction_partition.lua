@@ -1,11 +1,9 @@
 -- Sends a fraction to the partition that the site keeps for the fractions of the one that it would go to. Only there
 -- can Slurm spread fractions over nodes and leave other jobs where they are.
 local use = ...
+local cluster = use("cluster")
 local reach = use("reach")
 local settings = use("settings")
-
--- Slurm refuses a longer list of partitions, but only after job_submit.
-local LONGEST_NAMES = 2048
 
 -- `part_list` has the partitions that the user may use.
 return function(job, part_list)
@@ -14,7 +12,7 @@ return function(job, part_list)
         return
     end
     local asked = job.partition or reach.default_partition(part_list)
-    if not asked or #asked > LONGEST_NAMES then
+    if not asked or #asked > cluster.LONGEST_NAMES then
         return
     end
     local names, seen, is_moved = {}, {}, false

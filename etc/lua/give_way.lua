@@ -8,14 +8,15 @@ local cluster = use("cluster")
 local record = use("record")
 local refusal = use("refusal")
 local settings = use("settings")
+local shape = use("shape")
 local tres = use("tres")
 
 local give_way = {}
 
 local PENDING, RUNNING, STATE_FLAGS = 0, 1, 256
-local NO_VAL = 0xfffffffe
+local NO_VAL = shape.NO_VAL
 local WHOLE = math.huge
--- Slurm refuses a longer list of partitions or dependencies, but only after job_submit.
+-- Slurm refuses a longer list of dependencies, but only after job_submit.
 local LONGEST_LIST = 2048
 -- slurmctld holds its locks while the queue is read, so a long queue is read less often, and few jobs are judged.
 local JOBS_PER_SECOND, MOST_JUDGED = 1000, 8

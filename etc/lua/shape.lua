@@ -2,7 +2,7 @@
 local shape = {}
 
 local NO_VAL = 0xfffffffe
-shape.NO_VAL16 = 0xfffe
+shape.NO_VAL, shape.NO_VAL16 = NO_VAL, 0xfffe
 
 function shape.given(value, unset)
     return value and value > 0 and value < (unset or NO_VAL) and value or nil

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import sys
 from contextlib import AbstractContextManager
@@ -11,7 +10,7 @@ from typing import Any, get_args
 
 import click
 
-from slurm_fraction.cli._options import Size, config_option, json_option
+from slurm_fraction.cli._options import Range, Size, config_option, json_option
 from slurm_fraction.cli._users import echo_lines, site_config, stdout, terminal_width
 from slurm_fraction.core.config import Config
 from slurm_fraction.slurm.client import SlurmClient
@@ -21,12 +20,6 @@ from slurm_fraction.usage.report.selection import DEFAULT_START, Selection
 from slurm_fraction.usage.report.totals import NEEDED_COLUMNS, By, Summary
 
 _JOB_IDS = re.compile(r"\d+([_+]\d+)?(,\d+([_+]\d+)?)*")
-
-
-def _price(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
-    if value is not None and math.isnan(value):
-        raise click.BadParameter("not a number")
-    return value
 
 
 @click.command("report")
@@ -56,9 +49,7 @@ def _price(ctx: click.Context, param: click.Parameter, value: float | None) -> f
     help="A row for each. A name's row has one size for all its user's jobs of that name.",
 )
 @click.option("--whole-gpus", is_flag=True, help="Also list and sum the whole-GPU jobs that have no record.")
-@click.option(
-    "--price", type=click.FloatRange(0, 1e9), callback=_price, metavar="NUMBER", help="What a GPU-hour costs."
-)
+@click.option("--price", type=Range(0, 1e9), metavar="NUMBER", help="What a GPU-hour costs.")
 @click.option("--currency", default="", metavar="TEXT", help="Shown with a cost, such as $ or EUR.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option

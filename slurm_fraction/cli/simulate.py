@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 import shutil
 import sys
@@ -13,7 +12,7 @@ from typing import Any
 
 import click
 
-from slurm_fraction.cli._options import Size, json_option
+from slurm_fraction.cli._options import Range, Size, json_option
 from slurm_fraction.planner import policies
 from slurm_fraction.planner.simulator import views
 from slurm_fraction.planner.simulator.study import Setup, Study, study_packing, study_replay
@@ -23,15 +22,7 @@ from slurm_fraction.text import terminal
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _STEPS = 1000
-
-
-class _Range(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        return self.fail("not a number", param, ctx) if math.isnan(number) else number
-
-
-_POSITIVE = _Range(0.001, 1_000_000)
+_POSITIVE = Range(0.001, 1_000_000)
 
 
 def _cluster(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
@@ -144,7 +135,7 @@ def pack(runs: int, chart: Path | None, as_json: bool, **options: Any) -> None:
 @click.option("--max-hours", type=_POSITIVE, help="Cut longer run times to this.")
 @click.option(
     "--sm-pct",
-    type=_Range(0, 100),
+    type=Range(0, 100),
     help="Take every job to keep its GPUs this busy when alone. 0 leaves slowdown out.",
 )
 @click.option(

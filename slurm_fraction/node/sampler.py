@@ -64,9 +64,10 @@ def _by_job(busy: dict[int, float], owners: dict[int, _Owner]) -> dict[int, floa
     }
 
 
-def _contenders(busy: dict[int, float], owners: dict[int, _Owner]) -> list[Contender]:
+def _contenders(
+    busy: dict[int, float], owners: dict[int, _Owner], by_job: dict[int, float]
+) -> list[Contender]:
     """Each process takes turns, except that the clients of a job's own MPS server take one together."""
-    by_job = _by_job(busy, owners)
     found: dict[int | LedgerEntry, Contender] = {}
     for pid, percent in busy.items():
         job = owners[pid].job if pid in owners else None
@@ -249,8 +250,8 @@ class Sampler:
         if busy is not None and elapsed < SM_INTERVAL / 2 and len(present) > 1:
             # A job's end has cut this look so short that NVML may have no sample of it.
             busy = self._device.sm_use(now - SM_INTERVAL)
-        shares = waiting_shares(_contenders(busy or {}, owners), self._device.busy_pct)
         by_job, seconds = _by_job(busy or {}, owners), min(elapsed, SM_INTERVAL + self._longest_pause)
+        shares = waiting_shares(_contenders(busy or {}, owners, by_job), self._device.busy_pct)
         for job in jobs:
             age, has_company = now - job.admitted_at, job.id in present and len(present) > 1
             if has_company and job is closing and age < SM_INTERVAL:

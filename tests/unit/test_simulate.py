@@ -348,8 +348,7 @@ def test_a_record_gives_the_run_time_and_sm_use_alone(simulate, usage, packed, a
 
 def test_jobstats_gives_the_sm_use_of_a_whole_gpu_job():
     jobs = saved_jobs("gres/gpu=2", jobstats(9, 9, busy=35), 1)
-    with io.BufferedReader(io.BytesIO(jobs.encode())) as file:
-        assert history.read_jobs(Path("jobs"), file, None).entries[0].sm_pct == 35
+    assert entry_of(jobs).sm_pct == 35
 
 
 @pytest.mark.parametrize(("experiment", "lines"), [("pack", 5), ("replay", 12)])
