@@ -34,6 +34,11 @@ local function key_of(name)
     return string.format("%.0f", hash)
 end
 
+-- What a job's runs are filed under, as digits, or nil if nothing can be learnt from them.
+function history.key(job)
+    return key_of(job.name or "")
+end
+
 -- A name's runs in a history. Where damage has taken them, one run stands for all that is still known of them.
 local function stored_runs(found, key)
     local runs, size = {}, found.sizes[key]

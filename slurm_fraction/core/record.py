@@ -89,8 +89,13 @@ class Record(NamedTuple):
 
     @property
     def oom(self) -> bool:
-        """Whether the job ran out of GPU memory, whatever its exit status."""
+        """Whether the job is known to have been refused GPU memory, whatever its exit status."""
         return ";oom=" in self.extra and self.number("oom") == 1
+
+    @property
+    def refusals(self) -> int | None:
+        """How many refusals the driver logged, or None if that is unknown."""
+        return self.number("refusals")
 
     @property
     def starved(self) -> bool:
@@ -156,6 +161,10 @@ def request_in(comment: str) -> Request | None:
         sm_max_pct=record.number("sm_max"),
         weight=record.number("weight"),
         idle_hours=record.number("idle_h"),
+        retries=record.number("retry") or 0,
+        most_mib=record.number("most_mib") or 0,
+        was_mib=record.number("was_mib"),
+        history_key=record.number("key"),
     )
 
 

@@ -32,3 +32,10 @@ class Request:
     weight: int | None = None
     #: How much longer than others it may leave its GPU idle.
     idle_hours: int | None = None
+    #: How many more times it may run again at twice the size, and the size that it must not grow beyond.
+    retries: int = 0
+    most_mib: int = 0
+    #: The size at which an earlier run was refused memory, if this run is a retry.
+    was_mib: int | None = None
+    #: What job_submit files its runs under, for gpu_mem:auto. None if its name says nothing of its work.
+    history_key: int | None = None

@@ -60,7 +60,7 @@ class Part:
     gpu_mib: int | None = None
     #: The most that was seen on any GPU, where `peak_mib` is None because the job may have used more.
     seen_mib: int | None = None
-    #: The job ran out of GPU memory, whatever its exit status.
+    #: The job is known to have been refused GPU memory, whatever its exit status.
     oom: bool = False
     #: A neighbour took more than its share, and this job may have been refused part of its own.
     starved: bool = False
@@ -75,6 +75,13 @@ class Part:
     slowdown: float | None = None
     #: The same for its GPU work alone. It means nothing without `slowdown`.
     working_slowdown: float = 1
+    #: How many refusals the driver logged. None if its log cannot tell.
+    refusals: int | None = None
+    #: For how long after its last refusal the job was still seen to hold GPU memory.
+    after_refusal_s: int | None = None
+    #: The size at which the job was requeued, or else what kept a job with `gpu_retry` from growing.
+    retry_mib: int | None = None
+    no_retry: str | None = None
 
 
 def shared_fields(stored: dict[str, Any]) -> dict[str, Any]:
