@@ -2,6 +2,7 @@
 local use = ...
 local carrier = use("carrier")
 local cli_options = use("cli_options")
+local kept_output = use("kept_output")
 local options = use("options")
 local refusal = use("refusal")
 local request = use("request")
@@ -199,7 +200,8 @@ local function filter(cli, offset)
     end
     local items, has_fraction = tres.split(given(cli, "gres")), tres.has_fraction(cli.gres)
     if not step.job(cli) and has_fraction then
-        return filter_job(cli)
+        filter_job(cli)
+        return kept_output.is_needed(cli, items) and kept_output.append(cli)
     elseif step.job(cli) then
         several_gpus.count_tasks(cli)
         local is_slurms_own = has_fraction and only_shards(items)

@@ -3,7 +3,7 @@
 local guard = {}
 
 local PREFIX = "slurm-fraction: "
-local FRACTION_NAMES = {"shard", "gpu_mem", "gpu_frac", "gpu_sm", "gpu_weight", "gpu_idle", "vram", "mode"}
+local FRACTION_NAMES = {"shard", "gpu_mem", "gpu_frac", "gpu_sm", "gpu_weight", "gpu_idle", "gpu_retry", "vram", "mode"}
 -- Slurm itself refuses a far shorter list or comment.
 local MOST_BYTES = 8192
 
@@ -31,6 +31,23 @@ end
 -- Where in a comment a client has asked for its script to be checked (see earlier_gres.lua), or nil.
 function guard.unread_mark(comment)
     return (comment:find("slurm-fraction(unread=", math.max(1, #comment - MOST_BYTES), true))
+end
+
+local TRUNCATE_MARK, TRUNCATE = "slurm-fraction(truncate=)", "SLURM_FRACTION_TRUNCATE"
+
+-- Turns a client's mark (see kept_output.lua) into the job's variable. A job without the mark may have inherited the
+-- variable, which can only be emptied.
+function guard.settle_truncation(job)
+    local comment = job.comment or ""
+    local is_marked = comment:sub(-#TRUNCATE_MARK) == TRUNCATE_MARK
+    if is_marked then
+        job.comment = comment:sub(1, math.max(0, #comment - #TRUNCATE_MARK - 1))
+    end
+    -- Slurm logs an error for each look at the environment of a job that has none.
+    local environment = job.script and job.environment
+    if environment and (is_marked or environment[TRUNCATE]) then
+        environment[TRUNCATE] = is_marked and "1" or ""
+    end
 end
 
 -- `work` returns a list of notes for the user, or nothing. The result is whether the job may go on.

@@ -41,7 +41,7 @@ return function(directory, rules)
 
     local submit = chain(rules.submit, show_submission, function(job, part_list)
         local function work()
-            return use("submit")(job, part_list, new_jobs)
+            return use("submit")(job, part_list, {jobs = new_jobs})
         end
         return guard.run(work, is_fraction(job), slurm.log_user, slurm.log_user) and slurm.SUCCESS or INVALID_GRES
     end)
@@ -80,6 +80,9 @@ return function(directory, rules)
         local mark = guard.unread_mark(comment)
         if mark and not guard.run(function() use("earlier_gres").check(job, mark) end, true, slurm.log_user) then
             return INVALID_GRES
+        end
+        if not is_forwarded then
+            guard.settle_truncation(job)
         end
         return submit(job, part_list, uid)
     end

@@ -11,7 +11,13 @@ local sizes = use("sizes")
 local refuse = refusal.raise
 local placement = {}
 
-local DRIVER_FOR = {sm = 555, ceiling = 615, hard = 615, weight = 620}
+local DRIVER_FOR = {sm = 555, ceiling = 615, hard = 615, weight = 620, log = 575}
+placement.DRIVER_FOR = DRIVER_FOR
+
+-- Whether the nodes' driver is known to be too old to log that it has refused memory.
+function placement.lacks_log(kind)
+    return kind.driver ~= nil and kind.driver < DRIVER_FOR.log
+end
 
 -- The driver branch that the request's options need, and the option that needs it.
 local function driver_needed(wanted)
@@ -158,6 +164,7 @@ local function survey(wanted, scope)
         found.largest = math.max(found.largest, group.shards)
         found.gpu_shards = found.gpu_shards == group.shards and group.shards
         found.models[group.model] = true
+        found.may_lack_log = found.may_lack_log or placement.lacks_log(offer.kind)
     end
     return found
 end
@@ -185,10 +192,12 @@ local function measure(wanted, found, scope)
         end
         wanted.gpu_shards = found.gpu_shards
     end
+    wanted.may_lack_log = found.may_lack_log
     if wanted.size.auto then
         local ceiling = wanted.ceiling and sizes.in_shards(wanted.ceiling, wanted.gpu_shards) or math.huge
         local largest = math.min(found.largest, math.max(ceiling, found.least))
-        wanted.shards, wanted.size_note = history.shards(wanted.job, found.least, largest)
+        local can_retry = wanted.may_retry and not found.may_lack_log or false
+        wanted.shards, wanted.size_note = history.shards(wanted.job, found.least, largest, can_retry)
     else
         wanted.shards = sizes.in_shards(wanted.size, wanted.gpu_shards)
     end
@@ -247,6 +256,9 @@ local function choose(wanted, scope, class)
         refuse("%s: Slurm cannot tell the suitable GPUs %s from the others on their nodes; ask your administrator "
             .. "to give them types", wanted.said.size, scope.where)
     end
+    if wanted.kept_type ~= nil and reach.reaches(scope, wanted.kept_type, need) then
+        gres_type = wanted.kept_type
+    end
     gres_type = not settings.planner and gres_type
     local excluded = recall_excluded(class .. " " .. (gres_type or ""), function()
         return settings.planner and reach.lacking(need) or reach.excluded(gres_type, need)
@@ -255,15 +267,17 @@ local function choose(wanted, scope, class)
 end
 
 -- Adds to the request `shards`, `limit`, `gres_type` (false for none), `excluded`, and `partial` if the type
--- leaves out some suitable GPUs. For gpu_mem:auto it reads the owner and name of `job`, and adds `size_note`.
+-- leaves out some suitable GPUs. Requests of one `class` suit the same GPUs. A `kept_type` is taken if it reaches any.
+-- For gpu_mem:auto it reads `job` and `may_retry`, and adds `size_note`.
 function placement.place(wanted, scope, max_nodes)
     local demands = wanted.mode .. " " .. (driver_needed(wanted) or 0) .. " " .. (wanted.model or "")
     measure(wanted, scope.recall(demands, function() return survey(wanted, scope) end), scope)
 
-    local class = string.format("%s %d %d %d %d", demands, wanted.gpus, wanted.gpu_shards or 0,
-        size_class(wanted.shards), size_class(wanted.limit))
+    local class = string.format("%s %d %d %d %d %s", demands, wanted.gpus, wanted.gpu_shards or 0,
+        size_class(wanted.shards), size_class(wanted.limit), tostring(wanted.kept_type))
     local choice = scope.recall(class, function() return choose(wanted, scope, class) end)
     wanted.gres_type, wanted.excluded, wanted.partial = choice.gres_type, choice.excluded, choice.partial
+    wanted.class = class
     if scope.nodes then
         placement.check_nodes(scope.nodes, #scope.nodes > max_nodes, choice.gres_type, choice.need)
     end

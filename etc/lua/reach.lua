@@ -93,9 +93,22 @@ local function offer(kind, gres_type, need)
     return suitable, unsafe
 end
 
+function reach.is_unsafe(kind, gres_type, need)
+    return (select(2, offer(kind, gres_type, need)))
+end
+
 local function reachable(kind, gres_type, need)
     local suitable, unsafe = offer(kind, gres_type, need)
     return (not unsafe and suitable >= need.count) and suitable or 0
+end
+
+function reach.reaches(scope, gres_type, need)
+    for _, kind in ipairs(scope.kinds) do
+        if reachable(kind, gres_type, need) > 0 then
+            return true
+        end
+    end
+    return false
 end
 
 -- The nodes to exclude, in every partition, since the owner can move a pending job to another.

@@ -33,6 +33,18 @@ local function format(fraction, nodes)
     if fraction.idle_hours then
         text = text .. string.format(";idle_h/%.0f", fraction.idle_hours)
     end
+    if fraction.most then
+        text = text .. string.format(";retry/%.0f;most_mib/%.0f", fraction.retries, fraction.most * settings.shard_mib)
+        if (fraction.most_limit or 0) > fraction.most then
+            text = text .. string.format(";most_limit_mib/%.0f", fraction.most_limit * settings.shard_mib)
+        end
+    end
+    if fraction.was then
+        text = text .. string.format(";was_mib/%.0f", fraction.was * settings.shard_mib)
+    end
+    if fraction.key then
+        text = text .. ";key/" .. fraction.key
+    end
     if fraction.after then
         text = text .. ";after/" .. fraction.after
     end
@@ -40,7 +52,8 @@ local function format(fraction, nodes)
         text = text .. string.format(";per_node/%.0f", fraction.gpus)
     end
     -- Where no GRES type holds the job to its model, the planner does, or exclusions that an update must restore.
-    if fraction.model and not fraction.gres_type then
+    -- A job that can grow may get another type, so its type does not tell whether it named a model.
+    if fraction.model and (fraction.most or not fraction.gres_type) then
         text = text .. ";model/" .. fraction.model
     end
     return text .. ":0"
@@ -86,26 +99,32 @@ function record.items(job, shard, nodes)
         return {shard}
     end
     local gres_type = tres.type_and_count(shard)
-    local model = keys.model or (settings.types[gres_type or ""] or {model = gres_type}).model
-    local gpus = math.ceil((tonumber(keys.gpus or "") or 1) / math.max(1, nodes or 1))
+    local model = keys.model
+        or not keys.most_mib and (settings.types[gres_type or ""] or {model = gres_type}).model or nil
+    local gpus = tonumber(keys.per_node or "") or math.ceil((tonumber(keys.gpus or "") or 1) / math.max(1, nodes or 1))
     return tres.split(table.concat({
         tres.bare("gpu", model, gpus), settings.memory_name .. ":" .. keys.req_mib .. "M",
         keys.mode == "sm" and "mode:sm" or "",
         (keys.limit_mib or keys.req_mib) ~= keys.req_mib and "gpu_mem_limit:" .. keys.limit_mib .. "M" or "",
         keys.sm_max and "gpu_sm:" .. keys.sm_max or "", keys.weight and "gpu_weight:" .. keys.weight or "",
-        keys.idle_h and "gpu_idle:" .. keys.idle_h or "",
+        keys.idle_h and "gpu_idle:" .. keys.idle_h or "", keys.retry and "gpu_retry:" .. keys.retry or "",
     }, ","))
 end
 
--- What a job's request says of where it may run. A job without one is in the default mode.
+local function in_shards(mib)
+    return tonumber(mib or "") and math.ceil(tonumber(mib) / settings.shard_mib)
+end
+
+-- What a job's request says of where it may run and how it may grow. A job without one is in the default mode.
 function record.parse(job)
     local keys = keys_of(job)
-    local shards = math.ceil((tonumber(keys.req_mib or "") or 0) / settings.shard_mib)
-    local limit = math.ceil((tonumber(keys.limit_mib or "") or 0) / settings.shard_mib)
+    local shards, limit = in_shards(keys.req_mib) or 0, in_shards(keys.limit_mib) or 0
     return {
         mode = keys.mode or "timeslice", shards = shards, limit = math.max(shards, limit),
         ceiling = limit > shards or nil, weight = keys.weight, model = keys.model, after = keys.after,
         gpus = tonumber(keys.per_node or "") or 1, total_gpus = tonumber(keys.gpus or "") or 1,
+        retries = tonumber(keys.retry or ""), most = in_shards(keys.most_mib), was = in_shards(keys.was_mib),
+        most_limit = in_shards(keys.most_limit_mib), key = keys.key,
     }
 end
 

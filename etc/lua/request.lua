@@ -1,7 +1,8 @@
 -- The only parser of the users' syntax: from GRES items to a request.
 --
 -- A request has any of `size` and `ceiling` (amounts, see sizes.lua; a size may be {auto = true}), `mode`, `gpus`,
--- `model`, `sm_max`, `weight` and `idle_hours`. `said` holds the item that gave each, to quote in a refusal.
+-- `model`, `sm_max`, `weight`, `idle_hours` and `retries`. `said` holds the item that gave each, to quote in a
+-- refusal.
 local use = ...
 local refusal = use("refusal")
 local settings = use("settings")
@@ -16,7 +17,10 @@ request.MODES = MODES
 local NOUNS = {
     size = "the size", ceiling = "the burst ceiling", mode = "the mode", gpus = "the number of GPUs",
     model = "the GPU model", sm_max = "the SM ceiling", weight = "the weight", idle_hours = "the idle time",
+    retries = "the number of retries",
 }
+-- So many doublings lead from the smallest fraction to more than any GPU has.
+local MOST_RETRIES = 16
 
 -- Slurm lets a job name the same GPUs in --gres and in --gpus-per-node, and sends both in one list.
 local MAY_REPEAT = {gpus = true, model = true}
@@ -152,6 +156,19 @@ function readers.gpu_idle(wanted, item)
     set(wanted, "idle_hours", whole_number(hours, settings.max_idle_hours), item.bare)
 end
 
+function request.is_retry_count(number)
+    return number >= 0 and number <= MOST_RETRIES and number % 1 == 0
+end
+
+function readers.gpu_retry(wanted, item)
+    local number = item.value:find("^%d+$") and tonumber(item.value)
+    if not (number and request.is_retry_count(number)) then
+        refuse("%s: give how often the job may run again at twice the size, as a whole number from 0 to %s", item.bare,
+            MOST_RETRIES)
+    end
+    set(wanted, "retries", number, item.bare)
+end
+
 local function read_type_and_count(wanted, item)
     local gres_type, count = tres.type_and_count(item)
     if not count or count < 1 or count >= 2 ^ 31 then
@@ -183,7 +200,7 @@ local function settle(wanted)
     if not wanted.size then
         local _, other = next(said)
         refuse("%s needs a size in the same --gres, such as %s:20G (a second --gres replaces the first)",
-            said.mode or said.ceiling or said.sm_max or said.weight or other, settings.memory_name)
+            said.mode or said.ceiling or said.sm_max or said.weight or said.retries or other, settings.memory_name)
     end
     if wanted.mode and wanted.type_mode and wanted.mode ~= wanted.type_mode then
         refuse("%s: these GPUs run mode:%s, not %s; name the model, %s, instead of the type",

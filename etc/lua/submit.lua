@@ -4,6 +4,7 @@ local apart = use("apart")
 local carrier = use("carrier")
 local fraction_partition = use("fraction_partition")
 local give_way = use("give_way")
+local history = use("history")
 local hold = use("hold")
 local node_size = use("node_size")
 local options = use("options")
@@ -13,6 +14,7 @@ local reach = use("reach")
 local record = use("record")
 local refusal = use("refusal")
 local request = use("request")
+local retry = use("retry")
 local settings = use("settings")
 local several_gpus = use("several_gpus")
 local shape = use("shape")
@@ -37,7 +39,7 @@ local function write_shards(job, fraction, rest, counts)
     return notes
 end
 
-local function submit_fraction(job, part_list, per_node, from_srun, jobs)
+local function submit_fraction(job, part_list, per_node, from_srun, context)
     options.check_cron(job.cron_job)
     fraction_partition(job, part_list)
     local scope, partition_note = options.shared_scope(job, part_list)
@@ -51,16 +53,19 @@ local function submit_fraction(job, part_list, per_node, from_srun, jobs)
     local fraction
     fraction, rest.tres_per_node = request.parse(items)
     fraction.from_srun, fraction.job = from_srun, job
+    fraction.key, fraction.may_retry = history.key(job), retry.is_possible(job, fraction)
     options.check(job)
     several_gpus.check(fraction)
     placement.place(fraction, scope, counts.max_nodes or math.huge)
 
     local nodes = counts.nodes or counts.min_nodes or 1
     per_gpu.apply(job, fraction.gpus, nodes, (scope.partitions or {})[1])
+    local retry_note = retry.apply(job, fraction, scope, nodes, context.allowed)
     local notes = write_shards(job, fraction, rest, counts)
     notes[#notes + 1] = partition_note
     notes[#notes + 1] = fraction.size_note
-    notes[#notes + 1] = give_way.apply(job, fraction, scope, jobs)
+    notes[#notes + 1] = retry_note
+    notes[#notes + 1] = give_way.apply(job, fraction, scope, context.jobs)
     reach.exclude(job, fraction.excluded)
     record.attach(job, fraction, nodes)
     if fraction.partial and not fraction.model and (job.features or job.prefer) then
@@ -74,8 +79,8 @@ local function submit_fraction(job, part_list, per_node, from_srun, jobs)
     return notes
 end
 
--- `jobs` is Slurm's table of jobs, or nil where that is not safe to read.
-return function(job, part_list, jobs)
+-- `context` may have `jobs`, Slurm's table of jobs where that is safe to read, and `allowed` (see retry.apply).
+return function(job, part_list, context)
     local comment, key, carried = carrier.take(job.comment)
     if key then
         job.comment = comment
@@ -87,7 +92,7 @@ return function(job, part_list, jobs)
     end
     local per_node = carrier.per_node(job.tres_per_node, key, carried)
     if tres.job_has_fraction(job, per_node) then
-        return submit_fraction(job, part_list, per_node, key == "srun", jobs)
+        return submit_fraction(job, part_list, per_node, key == "srun", context)
     end
     several_gpus.drop_inherited(job)
     local function scope()

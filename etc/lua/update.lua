@@ -9,13 +9,12 @@ local placement = use("placement")
 local reach = use("reach")
 local record = use("record")
 local refuse = use("refusal").raise
-local request = use("request")
+local resize = use("resize")
 local settings = use("settings")
 local shape = use("shape")
 local tres = use("tres")
 local whole_gpu = use("whole_gpu")
 
-local SIZES = {gpu_mem = true, vram = true, gpu_frac = true, shard = true}
 local RESUBMIT = "; cancel it and submit it again"
 
 local function shard_item(list)
@@ -62,55 +61,6 @@ local function check_gres(change, job, is_resize)
     options.check_specialized(change.core_spec or change.thread_spec)
 end
 
-local function size_in(change)
-    local found = {}
-    for _, field in ipairs(tres.FIELDS) do
-        for _, item in ipairs(tres.split(change[field])) do
-            found[#found + 1] = (tres.is_fraction(item) or item.name == "gpu") and item or nil
-        end
-    end
-    return #found == 1 and SIZES[found[1].name] and tres.is_fraction(found[1]) and found[1]
-end
-
--- Gives a waiting fraction another size, and leaves the rest of its request as it is. Slurm passes the result
--- through here again for each further task of an array.
-local function resize(change, job, part_list, shards, size)
-    local items = {size}
-    for _, item in ipairs(record.items(job, shards, job.min_nodes)) do
-        items[#items + 1] = not SIZES[item.name] and item or nil
-    end
-    if size.name == "shard" then
-        items[1] = tres.parse(tres.bare("shard", nil, select(2, tres.type_and_count(size)) or 0))
-    end
-    local old, fraction = record.parse(job), request.parse(items)
-    if fraction.mode ~= old.mode then
-        refuse("a waiting fraction can get another size, but not another mode" .. RESUBMIT)
-    end
-    fraction.job, fraction.after = job, old.after
-    placement.place(fraction, reach.scope({partition = change.partition or job.partition}, part_list), math.huge)
-    local gres_type = tres.type_and_count(shards) or false
-    local before = settings.planner and reach.lacking(placement.need(old))
-        or reach.excluded(gres_type, placement.need(old))
-    -- The job's present exclusions cannot be read from here, and new ones would replace them.
-    if not change.exc_nodes and fraction.excluded ~= before then
-        refuse("%s suits other nodes than the present size; add ExcNodeList= with the nodes that you exclude, if any",
-            size.bare)
-    end
-    local item = tres.item("shard", settings.planner and gres_type or fraction.gres_type, fraction.shards)
-    for _, field in ipairs({"tres_per_node", "tres_per_task"}) do
-        local others = tres.without(job[field], "shard")
-        if shard_item(job[field]) then
-            change[field] = others == "" and item.text or item.text .. "," .. others
-        elseif change[field] then
-            change[field] = others
-        end
-    end
-    local updated = {tres_per_socket = job.tres_per_socket}
-    record.attach(updated, fraction, old.total_gpus / fraction.gpus)
-    change.tres_per_socket = updated.tres_per_socket
-    return placement.need(fraction)
-end
-
 local function changes_nodes(change)
     return shape.given(change.min_nodes) or shape.given(change.max_nodes)
 end
@@ -121,8 +71,8 @@ end
 
 local function update_fraction(change, job, part_list, shards, per_task)
     local is_pending = job.job_state % 256 == 0
-    local size = is_pending and size_in(change)
-    check_gres(change, job, size)
+    local asked = is_pending and resize.asked(change)
+    check_gres(change, job, asked)
     if per_task and (changes_tasks(change) or (is_pending and changes_nodes(change))) then
         refuse("this fraction is tied to the job's counts of nodes and tasks" .. RESUBMIT)
     end
@@ -131,8 +81,8 @@ local function update_fraction(change, job, part_list, shards, per_task)
     end
     cluster.follow(part_list)
     local need = placement.need(record.parse(job))
-    if size then
-        need = resize(change, job, part_list, shards, size)
+    if asked then
+        need = resize.apply(change, job, part_list, shards, asked)
     end
     if settings.planner then
         if is_pending and (change.req_nodes or changes_nodes(change)) then
@@ -142,7 +92,7 @@ local function update_fraction(change, job, part_list, shards, per_task)
         end
         return change.exc_nodes and reach.exclude(change, reach.lacking(need))
     end
-    local gres_type = tres.type_and_count(size and shards_of(change) or shards) or false
+    local gres_type = tres.type_and_count(asked and shards_of(change) or shards) or false
     if change.exc_nodes then
         reach.exclude(change, reach.excluded(gres_type, need))
     end
@@ -180,8 +130,9 @@ end
 return function(change, job, part_list, uid)
     local shards, per_task = shards_of(job)
     if is_admin(uid) then
-        local size = shards and size_in(change)
-        if not (size and size.name ~= "shard" and job.job_state % 256 == 0) then
+        local asked = shards and resize.asked(change)
+        local is_in_our_words = asked and (asked.retries or asked.size.name ~= "shard")
+        if not (is_in_our_words and job.job_state % 256 == 0) then
             return check_admin(change)
         end
     end

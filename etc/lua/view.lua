@@ -5,8 +5,10 @@ local carrier = use("carrier")
 local cli_options = use("cli_options")
 local options = use("options")
 local per_gpu = use("per_gpu")
+local placement = use("placement")
 local record = use("record")
 local request = use("request")
+local retry = use("retry")
 local settings = use("settings")
 local shape = use("shape")
 local sizes = use("sizes")
@@ -53,14 +55,17 @@ end
 
 -- A share counts on the largest GPU that it could get.
 local function shards_of(wanted, job)
-    local most = 0
+    local most, may_lack_log = 0, false
     for _, kind in ipairs((wanted.size.share or wanted.size.auto) and settings.kinds or {}) do
         for _, group in ipairs(kind.gpus) do
-            most = (wanted.model or group.model) == group.model and math.max(most, group.shards) or most
+            if (wanted.model or group.model) == group.model and group.shards > 0 then
+                most, may_lack_log = math.max(most, group.shards), may_lack_log or placement.lacks_log(kind)
+            end
         end
     end
     if wanted.size.auto and job then
-        return (use("history").shards(job, settings.min_shards, most))
+        local can_retry = retry.is_possible(job, wanted) and not may_lack_log
+        return (use("history").shards(job, settings.min_shards, most, can_retry))
     end
     -- A client cannot read the history.
     return sizes.in_shards(wanted.size.auto and settings.auto_size or wanted.size, most)
@@ -139,7 +144,7 @@ function view.submission(job, knows_shards)
                 items, shown[field] = gathered, text_of(rest[field])
             end
         end
-        local how = {job = job, knows_shards = knows_shards}
+        local how = {job = key and overlay(job, {comment = shown.comment}) or job, knows_shards = knows_shards}
         shown.tres_per_node, restore, shown.fraction = disguise(items, parse(items), how)
     elseif key == "model" and settings.retyped[carried] then
         for _, field in ipairs(tres.FIELDS) do

@@ -51,3 +51,6 @@ class Inventory:
     state_save_location: str = "/var/spool"
     #: Slurm's `bf_window`, where Slurm spreads fractions over a node's GPUs.
     backfill_minutes: int | None = None
+    #: Slurm's `JobRequeue` and `JobFileAppend`: what a batch job gets unless it says otherwise.
+    requeues: bool = True
+    appends: bool = False

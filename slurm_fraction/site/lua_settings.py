@@ -25,6 +25,7 @@ GRES_NAMES = (
     "mode",
     "gpu_sm",
     "gpu_weight",
+    "gpu_retry",
 )
 
 #: Only a site with the idle guard needs this one.
@@ -114,6 +115,8 @@ def _settings(config: Config, inventory: Inventory) -> dict[str, object]:
         "apart": inventory.apart,
         "fraction_partitions": config.fraction_partitions,
         "backfill_minutes": inventory.backfill_minutes,
+        "requeues": inventory.requeues,
+        "appends": inventory.appends,
         "gpu_defaults": inventory.gpu_defaults.get("", {}),
         "partition_defaults": {name: found for name, found in inventory.gpu_defaults.items() if name},
         "node_count": len(inventory.nodes),

@@ -177,7 +177,18 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
         if name not in ("gpu", "shard", IDLE_GRES, *GRES_NAMES)
     )
     state = conf.get("StateSaveLocation") or Inventory.state_save_location
-    inventory = Inventory(nodes, several, release, foreign, others, apart, _gpu_defaults(conf), state)
+    inventory = Inventory(
+        nodes,
+        several,
+        release,
+        foreign,
+        others,
+        apart,
+        _gpu_defaults(conf),
+        state,
+        requeues=conf.get("JobRequeue") != "0",
+        appends=(conf.get("JobFileAppend") or "0") != "0",
+    )
     return Survey(inventory, slots, sizes.measured)
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slurm_fraction.core import hostlist, resources
@@ -37,6 +38,7 @@ _UNSET = {
     **dict.fromkeys(
         ("ntasks_per_node", "ntasks_per_tres", "sockets_per_node", "cpus_per_task", "shared"), _NO_VAL16
     ),
+    "requeue": _NO_VAL16,
     **dict.fromkeys(("begin_time", "bitflags"), 0),
 }
 _CLIENT_UNSET = {"nodes": "1-0", "deadline": "Unknown", "jobid": "unset", "cpus-per-gpu": "0", "wrap": "true"}
@@ -77,8 +79,8 @@ class Outcome:
 
 
 def request_of(job):
-    """The request as the agent reads it from a job that the plugin has accepted."""
-    return submitted_record(job.get("tres_per_socket", ""), "")
+    """The request as the agent reads it from a job that the plugin has accepted, less its history's key."""
+    return re.sub(";key=[0-9]+", "", submitted_record(job.get("tres_per_socket", ""), ""))
 
 
 class Site:
@@ -86,6 +88,7 @@ class Site:
 
     def __init__(self, directory, interpreter, nodes, release=(22, 5), sharing=False, foreign=(), **config):
         window = config.pop("backfill_minutes", None)
+        defaults = {name: config.pop(name) for name in ("requeues", "appends") if name in config}
         self.directory, self.interpreter, self.release = directory, interpreter, release
         self.partitions = {"gpu": {"flag_default": 1, "max_share": 1}, "cpu": {"max_share": 1}}
         for name in {name for each in nodes for name in each.partitions}:
@@ -99,6 +102,7 @@ class Site:
         inventory = Inventory(
             tuple(nodes), sharing, release, foreign, ("nvme", "nvram"), apart, {}, str(directory), window
         )
+        inventory = replace(inventory, **defaults)
         shutil.copytree(resources.shipped("etc/lua"), directory)
         (directory / history_directory.NAME).mkdir()
         (directory / "settings.lua").write_text(lua_settings.render(Config(**config), inventory))

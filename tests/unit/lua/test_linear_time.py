@@ -27,7 +27,7 @@ NUMBERS = {
     *("min_nodes", "max_nodes", "num_tasks", "ntasks_per_node", "ntasks_per_tres", "sockets_per_node"),
     *("cpus_per_task", "min_cpus", "pn_min_cpus", "min_mem_per_node", "min_mem_per_cpu", "het_job_offset"),
     *("shared", "core_spec", "thread_spec", "bitflags", "begin_time", "cron_job", "user_id", "job_state"),
-    "time_limit",
+    *("time_limit", "requeue", "restart_cnt"),
 }
 PLACES = [
     *(("job", field) for field in TEXTS),

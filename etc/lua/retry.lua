@@ -1,0 +1,85 @@
+-- gpu_retry at submission: whether a job can run again at a larger size, and what it must carry for that.
+local use = ...
+local exit_trap = use("exit_trap")
+local growth = use("growth")
+local placement = use("placement")
+local refusal = use("refusal")
+local settings = use("settings")
+local shape = use("shape")
+local sizes = use("sizes")
+
+local retry = {}
+
+local LOGGING_DRIVER = placement.DRIVER_FOR.log
+
+function retry.is_wanted(wanted)
+    if wanted.retries then
+        return wanted.retries > 0
+    end
+    return wanted.size.auto == true
+end
+
+-- Why Slurm would not let this job be requeued and resized, or nil.
+local function obstacle(job, wanted)
+    if not job.script then
+        return "only a batch job can run again"
+    elseif job.cron_job then
+        return "Slurm lets nobody resize a scrontab job"
+    elseif shape.is_component(job) then
+        return "a heterogeneous job is not retried"
+    elseif job.requeue == 0 then
+        return "--no-requeue forbids a second run"
+    elseif not (shape.given16(job.requeue) or settings.requeues or wanted.retries) then
+        return "this cluster requeues a job only with --requeue"
+    end
+end
+
+function retry.is_possible(job, wanted)
+    return retry.is_wanted(wanted) and not obstacle(job, wanted)
+end
+
+-- What follows the size in the note of gpu_mem:auto. `steps` has the sizes of the retries.
+local function automatic_note(fraction, steps)
+    local last = steps[math.min(fraction.retries, #steps)]
+    if not last then
+        return ""
+    end
+    return refusal.message("; if it fails for want of GPU memory, it is retried at twice the size, up to %s%s",
+        sizes.format_shards(last),
+        fraction.may_lack_log and ", though a driver before " .. LOGGING_DRIVER .. " may hide that cause" or "")
+end
+
+local function explicit_note(fraction)
+    if fraction.most == fraction.shards then
+        return refusal.message("%s has no effect, since this job cannot get more than %s", fraction.said.retries,
+            sizes.format_shards(fraction.most))
+    elseif fraction.may_lack_log then
+        return refusal.message("%s: on a node with a driver before %s, this job is retried only if the watchdog "
+            .. "stops it, and not if it is refused memory", fraction.said.retries, LOGGING_DRIVER)
+    end
+end
+
+-- Settles `retries`, `most` and `most_limit` of a fraction that has its size, prepares the job, and returns a note for
+-- the user, if any. `allowed(shards, most)` is the largest size up to `most` that the site's rule allows.
+function retry.apply(job, fraction, scope, nodes, allowed)
+    if not fraction.may_retry then
+        return (fraction.retries or 0) > 0
+            and refusal.message("%s has no effect, since %s", fraction.said.retries, obstacle(job, fraction)) or nil
+    end
+    local largest = growth.largest(job, fraction, scope, nodes)
+    fraction.most = allowed and allowed(fraction.shards, largest) or largest
+    fraction.most_limit = fraction.limit > fraction.shards and largest or nil
+    if not (settings.requeues or shape.given16(job.requeue)) then
+        job.requeue = 1
+    end
+    local script = exit_trap(job.script)
+    if script then
+        job.script = script
+    end
+    local steps = growth.doublings(fraction.shards, fraction.most)
+    fraction.retries = fraction.retries or #steps
+    fraction.size_note = fraction.size_note and fraction.size_note .. automatic_note(fraction, steps)
+    return fraction.said.retries and explicit_note(fraction)
+end
+
+return retry
