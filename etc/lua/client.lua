@@ -25,7 +25,10 @@ local function puzzles_slurm(items)
     for _, item in ipairs(items) do
         if tres.is_fraction(item) or item.name == "gpu" then
             local value = item.value
-            if seen[item.name] or value == "" or (value:find("[:=]") and not value:find("^[%w_-]+:%d+[GM]?$")) then
+            -- Without the idle guard, GresTypes lacks this name.
+            if item.name == "gpu_idle" and settings.max_idle_hours == 0 then
+                return true
+            elseif seen[item.name] or value == "" or (value:find("[:=]") and not value:find("^[%w_-]+:%d+[GM]?$")) then
                 return true
             end
             seen[item.name] = true

@@ -26,12 +26,25 @@ return function(directory, rules)
             guard.carried_beside(job.comment))
     end
 
-    local function view_submission(job)
-        return use("view").submission(job, rules.knows_shards)
+    -- For the submission in hand, if the site's rule must be asked how far it may grow.
+    local trial
+
+    local function view_submission(job, part_list, uid)
+        local view = use("view")
+        if not (is_fraction(job) and view.may_want_retries(job)) then
+            return view.submission(job, rules.knows_shards)
+        end
+        trial = use("rule_trial").follow(job, rules, part_list, uid)
+        return view.submission(trial.job, rules.knows_shards)
+    end
+
+    -- A fraction that the rule itself has given retries is not shown to it again.
+    local function no_growth(shards)
+        return shards
     end
 
     local function show_submission(job, part_list, uid)
-        local ok, shown, finish = pcall(view_submission, job)
+        local ok, shown, finish = pcall(view_submission, job, part_list, uid)
         if ok then
             return {shown, part_list, uid}, finish
         end
@@ -41,14 +54,22 @@ return function(directory, rules)
 
     local submit = chain(rules.submit, show_submission, function(job, part_list)
         local function work()
-            return use("submit")(job, part_list, {jobs = new_jobs})
+            if trial then
+                trial.note_outcome()
+            end
+            local allowed = trial and trial.allowed or rules.submit and no_growth
+            return use("submit")(trial and trial.job or job, part_list, {jobs = new_jobs, allowed = allowed})
         end
         return guard.run(work, is_fraction(job), slurm.log_user, slurm.log_user) and slurm.SUCCESS or INVALID_GRES
     end)
 
     -- Root must be able to mend jobs while our files are broken.
     local function run_update(work, change, job, uid)
-        return guard.run(work, uid ~= 0 and (is_fraction(change) or is_fraction(job)), slurm.log_user)
+        local function tell(form, text)
+            slurm.log_user(form, text)
+            pcall(function() use("refused_updates").note(job.job_id, uid, text) end)
+        end
+        return guard.run(work, uid ~= 0 and (is_fraction(change) or is_fraction(job)), tell)
     end
 
     local function show_update(change, job, part_list, uid)
@@ -63,11 +84,16 @@ return function(directory, rules)
 
     function plugin.submit(job, part_list, uid)
         note_jobs()
+        trial = nil
         -- Slurm shows us no update of a job that has ended, so a node's agent tells of one by a trial submission.
         -- The owner counts too, since slurmctld submits the jobs of a federation's other clusters as root.
         local comment = job.comment or ""
         if comment:find("^sf1_ended_") and use("is_admin")(uid) and use("is_admin")(job.user_id or uid) then
             guard.run(function() return use("history").learn(comment) end, false, slurm.log_user, slurm.log_user)
+            return slurm.ERROR
+        elseif comment:find("^sf1_refused_") then
+            guard.run(function() return {use("refused_updates").reply(comment, uid)} end, false, slurm.log_user,
+                slurm.log_user)
             return slurm.ERROR
         end
         local function work()
@@ -90,6 +116,7 @@ return function(directory, rules)
     local modify = chain(rules.modify, show_update, function(change, job, part_list, uid)
         local function work()
             use("update")(change, job, part_list, uid)
+            use("refused_updates").forget(job.job_id, uid)
         end
         return run_update(work, change, job, uid) and slurm.SUCCESS or slurm.ESLURM_ACCESS_DENIED
     end)

@@ -77,9 +77,10 @@ local function parse(items)
     return ok and wanted or {gpus = 1, mode = "timeslice", size = {shards = 0}}
 end
 
--- A fraction's items, as the list to show and a function that turns the rule's list into the job's.
+-- A fraction's items, as the list to show and a function that turns the rule's list into the job's. That also tells
+-- whether the rule has written a fraction of its own.
 local function disguise(items, wanted, how)
-    local shards = shards_of(wanted, how.job)
+    local shards = how.trial or shards_of(wanted, how.job)
     local gpu = not how.has_count and tres.item("gpu", wanted.model, wanted.gpus)
     local shard = how.knows_shards and tres.item("shard", wanted.model, shards)
     local list = {gpu or nil}
@@ -104,9 +105,10 @@ local function disguise(items, wanted, how)
                 kept[#kept + 1] = item
             end
         end
-        return kept
+        return kept, has_own
     end
-    return text_of(list), restore, {mib = shards * settings.shard_mib, mode = wanted.mode}
+    local fraction = {mib = shards * settings.shard_mib, mode = wanted.mode, is_trial = how.trial ~= nil}
+    return text_of(list), restore, fraction
 end
 
 -- srun leaves out a model whose GPUs have other types now.
@@ -119,8 +121,9 @@ local function with_model(list, model)
     return text_of(items)
 end
 
--- A new job. Returns what to show, and a function that carries the rule's changes over.
-function view.submission(job, knows_shards)
+-- A new job. Returns what to show, and a function that carries the rule's changes over and tells whether they
+-- include a size. With `trial`, the fraction is shown with that many shards (see rule_trial.lua).
+function view.submission(job, knows_shards, trial)
     local comment, key, carried = carrier.take(job.comment)
     local per_node = carrier.per_node(job.tres_per_node, key, carried)
     local is_fraction = tres.job_has_fraction(job, per_node)
@@ -144,7 +147,8 @@ function view.submission(job, knows_shards)
                 items, shown[field] = gathered, text_of(rest[field])
             end
         end
-        local how = {job = key and overlay(job, {comment = shown.comment}) or job, knows_shards = knows_shards}
+        local uncarried = key and overlay(job, {comment = shown.comment}) or job
+        local how = {job = uncarried, knows_shards = knows_shards, trial = trial}
         shown.tres_per_node, restore, shown.fraction = disguise(items, parse(items), how)
     elseif key == "model" and settings.retyped[carried] then
         for _, field in ipairs(tres.FIELDS) do
@@ -154,9 +158,11 @@ function view.submission(job, knows_shards)
     local shown_job, changed = overlay(job, shown, "tres_per_node")
 
     return shown_job, function()
+        local items, sets_size
         if changed.tres_per_node or changed.tres_per_job or changed.tres_per_task or changed.tres_per_socket then
             if restore then
-                shown.tres_per_node = text_of(restore(shown.tres_per_node))
+                items, sets_size = restore(shown.tres_per_node)
+                shown.tres_per_node = text_of(items)
             end
             for _, field in ipairs(tres.FIELDS) do
                 job[field] = shown[field] or ""
@@ -167,7 +173,20 @@ function view.submission(job, knows_shards)
         if key or changed.comment then
             job.comment = key and carrier.put(shown.comment or nil, key, carried) or shown.comment or ""
         end
+        return sets_size
     end
+end
+
+-- Whether a new job's own words may ask for retries. This is cheaper than parsing them, and errs towards yes.
+function view.may_want_retries(job)
+    local _, key, carried = carrier.take(job.comment)
+    for _, item in ipairs(job.script and tres.split(carrier.per_node(job.tres_per_node, key, carried)) or {}) do
+        local word = tres.is_fraction(item) and (item.value:match("^.*[:=](.*)$") or item.value):lower()
+        if word and (item.name == "gpu_retry" or word == "auto" or settings.profiles[word]) then
+            return true
+        end
+    end
+    return false
 end
 
 -- A job that exists, for the rule on updates.
@@ -204,7 +223,7 @@ function view.options(cli, knows_shards)
     local shown = {gres = list, fraction = fraction}
     return overlay(cli, shown), function()
         if shown.gres ~= list then
-            cli.gres = tres.join(restore(shown.gres), "bare")
+            cli.gres = tres.join((restore(shown.gres)), "bare")
         end
     end
 end

@@ -26,4 +26,47 @@ def test_a_requeued_task_grows_by_itself(watched_cluster):
         grown = request_of(c, task)
         assert (grown.retries, grown.most_mib, grown.was_mib) == (2, 79360, 4096)
         assert "shard:32" in c.squeue(task, "tres-per-node") + c.squeue(task, "tres-per-task")
+    for command in (("why", task), ("status", "-j", task)):
+        said = " ".join(c.run("slurm-fraction", *command).stdout.split())
+        assert "ran out of GPU memory in 4G, so it is retried with 8G" in said
     assert (request_of(c, other).retries, request_of(c, other).was_mib) == (3, None)
+
+
+@pytest.mark.every_release
+def test_the_reason_for_a_refused_update_reaches_the_user(watched_cluster):
+    c = watched_cluster
+    running, held = c.sbatch("--gres=gpu_mem:4G", script="sleep 600"), c.sbatch("--hold", "--gres=gpu_mem:4G")
+    wait_for(lambda: c.squeue(running, "state") == "RUNNING")
+
+    def why(job, **how):
+        return " ".join(c.run("slurm-fraction", "why", str(job), **how).stdout.split())
+
+    for job, gres, words in (
+        (running, "gpu_mem:8G", "while it waits"),
+        (held, "gpu_mem:100G", "offers 77.5G"),
+        (held, "gpu_mem:8", "needs a unit"),
+    ):
+        done = c.run("scontrol", "update", f"JobId={job}", f"Gres={gres}", check=False)
+        assert done.returncode
+        assert words in (why(job) if c.release < (23, 2) else done.stderr)
+    assert "refused" not in why(held, user=c.admin)
+    c.run("scontrol", "update", f"JobId={held}", "Gres=gpu_mem:8G")
+    assert "refused" not in why(held)
+    for command in (("sbatch", "--wrap=true"), ("srun", "true"), ("salloc", "true")):
+        done = c.run(command[0], "--gres=gpu_mem:4G,gpu_idle:4", command[1], check=False)
+        assert "gpu_idle:4: this cluster grants no extra idle time" in done.stderr
+
+
+@pytest.mark.every_release
+def test_a_job_that_may_be_retried_keeps_its_output(watched_cluster):
+    c = watched_cluster
+    job = c.sbatch(
+        "--gres=gpu_mem:auto", "--output=kept.out", script="echo run $SLURM_RESTART_COUNT; sleep 600"
+    )
+    output = c.work / "kept.out"
+    wait_for(lambda: output.exists() and "run" in output.read_text())
+    c.run("scontrol", "requeue", str(job))
+    wait_for(lambda: c.squeue(job, "state") == "PENDING")
+    c.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    wait_for(lambda: "run 1" in output.read_text())
+    assert "run\n" in output.read_text()

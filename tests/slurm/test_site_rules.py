@@ -21,6 +21,11 @@ function slurm_job_submit(job)
         return slurm.ERROR
     elseif job.name == "typo" then
         return job.nothing.here
+    elseif job.name == "bounded" and job.fraction.mib > 20480 then
+        slurm.log_user("too large")
+        return slurm.ERROR
+    elseif job.name == "bounded" and not job.min_mem_per_node then
+        job.min_mem_per_node, job.time_limit, job.environment.RULED = 50, "5", "yes"
     end
     return slurm.SUCCESS
 end
@@ -62,6 +67,15 @@ def refusal(c, *argv, **how):
     done = c.run(*argv, check=False, **how)
     assert done.returncode
     return done.stderr
+
+
+def test_a_rule_bounds_what_a_job_may_grow_to(c):
+    done = c.run(
+        "sbatch", "--parsable", "--hold", "-Jbounded", "--gres=gpu_mem:4G,gpu_retry:5", "--wrap=true"
+    )
+    assert done.stderr == ""
+    assert ";most_mib/16384" in c.squeue(done.stdout.strip(), "tres-per-socket")
+    assert c.squeue(done.stdout.strip(), "MinMemory") == "50M"
 
 
 def node_of(c, *options):

@@ -122,7 +122,7 @@ class Site:
         return self._call({**case, "jobs": jobs, "is_stale": is_stale})
 
     def modify(self, record, uid=OWNER, **change):
-        record = {"job_state": 0, "partition": "gpu", **record}
+        record = {"job_id": 7, "job_state": 0, "partition": "gpu", **record}
         return self._call({"call": "modify", "job": {**_UNSET, **change}, "record": record, "uid": uid})
 
     def client(self, command, gres=None, env=None, **options):

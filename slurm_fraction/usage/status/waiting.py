@@ -28,6 +28,7 @@ _CLOSED_BY: dict[str | None, str] = {
     "no spare CPU or memory": "other_resources",
 }
 _FOR_ROOM = re.compile(r"Resources|Priority|None|ReqNodeNotAvail|Nodes.required.for.job|$")
+_REQUEUE_DELAY = "Slurm keeps a requeued job waiting, by default for two minutes"
 #: By Slurm's reason, the cause and its words.
 _PLAIN = {
     "JobHeldUser": ("held", "It is held; `scontrol release {id}` lets it go."),
@@ -105,6 +106,8 @@ def _explain(
     elif reason in _PLAIN:
         cause, words = _PLAIN[reason]
         why = words.format(id=re.sub(r"%\d+", "", job.address), dependency=job.dependency)
+    elif reason == "BeginTime" and not planned and retried_from(job):
+        cause, why = "begin_time", f"{_REQUEUE_DELAY}, here until {moment(job.eligible_time or now)}."
     elif reason == "BeginTime" and not planned:
         cause, why = "begin_time", f"It may not begin before {moment(job.eligible_time or now)}."
     elif request and quotas and (quota := quotas.explain(job, request.req_mib)):
@@ -121,11 +124,20 @@ def _explain(
         cause, why = "planner", "It waits for the planner."
     else:
         cause, why = _COARSE.get(reason or "None", ("other", f"Slurm's reason is {reason}."))
+    if request and (was := retried_from(job)):
+        sizes = f"{format_mib(was)}, so it is retried with {format_mib(request.req_mib)}"
+        why = f"An earlier run ran out of GPU memory in {sizes}. {why}"
     if note := refusal_in(job):
         why += f' Its comment says "{note}".'
     start = job.start_time if reason != "BeginTime" and now < (job.start_time or 0) < now + _NEVER else None
     size, mode = (request.req_mib, request.mode) if request else (None, None)
     return Wait(job.address, job.user, job.name, size, mode, reason, why, start, cause)
+
+
+def retried_from(job: QueuedJob) -> int | None:
+    """The size in MiB that the job has outgrown, if it has been retried."""
+    request = request_of(job) if job.restarts and job.shard_types else None
+    return request.number("was_mib") if request else None
 
 
 def refusal_in(job: QueuedJob) -> str | None:

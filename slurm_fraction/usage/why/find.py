@@ -11,7 +11,7 @@ from pathlib import Path
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm import past_runs, queue
+from slurm_fraction.slurm import past_runs, queue, refused_updates
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.past_runs import PastRun
 from slurm_fraction.slurm.queue import QueuedJob
@@ -20,6 +20,7 @@ from slurm_fraction.usage.report.selection import UNFINISHED, Selection
 from slurm_fraction.usage.report.slowed import was_slowed
 from slurm_fraction.usage.report.usage import Usage
 from slurm_fraction.usage.status import cluster
+from slurm_fraction.usage.status.waiting import moment
 from slurm_fraction.usage.why import ended, live, running, waiting
 from slurm_fraction.usage.why.answer import Answer, Member
 
@@ -132,6 +133,9 @@ def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
             found = replace(
                 found, why=[*found.why, "sacct does not show its end yet, so ask again for more."]
             )
+    if job.active and (refused := refused_updates.latest(slurm, job.active)):
+        sentence = f"Your update of it at {moment(refused.time)} was refused: {refused.reason}."
+        found = replace(found, why=[*found.why, sentence])
     members = [Member(each.address, (each.active or each.end).state) for each in jobs]
     return replace(found, members=members if len(members) > 1 else [])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from slurm_fraction.slurm.past_runs import PastRun
 from slurm_fraction.slurm.queue import QueuedJob
-from slurm_fraction.usage.status.waiting import Wait, moment, refusal_in
+from slurm_fraction.usage.status.waiting import Wait, moment, refusal_in, retried_from
 from slurm_fraction.usage.why.answer import Answer
 from slurm_fraction.usage.why.ended import AGAINST_PREEMPTION
 
@@ -44,9 +44,10 @@ def explain(job: QueuedJob, wait: Wait, last: PastRun | None, memory_name: str, 
         )
     elif refusal_in(job) and not last_ran:
         setback = "refused", "A node refused it, and sent it back to the queue."
-    elif job.restarts:
-        failed = last is not None and last.state == "NODE_FAIL"
-        why.append(f"It was requeued{' after a node had failed' if failed else ''}.")
+    elif job.restarts and last and last.state == "NODE_FAIL":
+        why.append("It was requeued after a node had failed.")
+    elif job.restarts and not retried_from(job):
+        why.append("It was requeued.")
     if setback and cause in _PASSING:
         cause, why = setback[0], [setback[1], *why]
     elif setback:

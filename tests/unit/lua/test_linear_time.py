@@ -27,7 +27,7 @@ NUMBERS = {
     *("min_nodes", "max_nodes", "num_tasks", "ntasks_per_node", "ntasks_per_tres", "sockets_per_node"),
     *("cpus_per_task", "min_cpus", "pn_min_cpus", "min_mem_per_node", "min_mem_per_cpu", "het_job_offset"),
     *("shared", "core_spec", "thread_spec", "bitflags", "begin_time", "cron_job", "user_id", "job_state"),
-    *("time_limit", "requeue", "restart_cnt"),
+    *("time_limit", "requeue", "restart_cnt", "job_id"),
 }
 PLACES = [
     *(("job", field) for field in TEXTS),
@@ -37,8 +37,9 @@ PLACES = [
 
 BATCH = {"user_id": OWNER, "script": "#!/bin/sh", "environment": {}}
 REQUEST = "sf1/mode/timeslice;gpus/1;req_mib/2048;limit_mib/2048:0"
-QUEUED = {"job_state": 0, "user_id": OWNER, "partition": "gpu"}
+QUEUED = {"job_id": 7, "job_state": 0, "user_id": OWNER, "partition": "gpu"}
 FRACTION = {**QUEUED, "tres_per_node": "gres/shard:8", "tres_per_socket": REQUEST}
+RETRIED = {**FRACTION, "tres_per_socket": REQUEST.replace(":0", ";retry/2;most_mib/79360:0")}
 #: One for each way through the plugin.
 CALLS = {
     "no GPU": {"job": BATCH},
@@ -49,6 +50,8 @@ CALLS = {
     "script from a pipe": {"job": {**BATCH, "comment": "slurm-fraction(unread=gpu_mem:2G)"}},
     "forwarded": {"job": {**BATCH, **FRACTION}, "uid": 0},
     "report": {"job": {"comment": "sf1_ended_1_1_done_1_"}, "uid": 0},
+    "question": {"job": {"comment": "sf1_refused_7"}},
+    "retry": {"job": {"tres_per_node": "gres/gpu_mem:4G,gres/gpu_retry:1"}, "record": RETRIED},
     "update of a fraction": {"job": {}, "record": FRACTION},
     "update of an old fraction": {"job": {}, "record": {**QUEUED, "tres_per_node": "gres/shard:8"}},
     "resize": {"job": {"tres_per_node": "gres/gpu_mem:auto"}, "record": FRACTION},
@@ -100,6 +103,14 @@ SCRIPTS = [
     ("", "#SBATCH -G 0\n#SBATCH hetjob\n", ""),
     ("#PBS ", "naccelerators=", ""),
 ]
+SHELL_SCRIPTS = [
+    ("#!", "/", ""),
+    ("#!/bin/env ", "a/", ""),
+    ("#!/bin/sh\n", " ", "x"),
+    ("#!/bin/sh\n", "#\n", "x"),
+    ("#!/bin/sh\n", "echo $0\n", ""),
+    ("#!/bin/sh\necho $0 tail", " ", "x"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -137,6 +148,7 @@ def cases_for(into, field):
     chance = random.Random(f"{into} {field}")
     if field == "script":
         yield from (("script from a pipe", text) for text in SCRIPTS)
+        yield from (("fraction", text) for text in SHELL_SCRIPTS)
     for name, base in CALLS.items():
         if into in base or into in base["job"]:
             drawn = chance.choice(HEADS), "".join(chance.sample(TOKENS, 2)), chance.choice(TAILS)

@@ -211,3 +211,56 @@ def test_a_job_that_may_be_retried_appends_to_files_that_start_empty(site, comma
 def test_a_site_that_appends_anyway_is_left_alone(make_site):
     sent = make_site([node("n1", gpus(1))], appends=True).client("sbatch", "gpu_mem:auto").accepted()
     assert not {"open-mode", "comment"} & set(sent)
+
+
+@pytest.mark.parametrize(
+    ("rule", "most", "most_calls"),
+    [
+        ("", H100, 2),
+        ("job.qos = job.qos or 'gpu' job.gres = job.gres .. ',nvme:1' job.environment.A = 'b'", H100, 2),
+        ("if job.partition then return 7 end job.partition = 'gpu'", H100, 2),
+        ("if job.exc_nodes or job.script:find('trap') then return 7 end", H100, 2),
+        ("if mib > 20480 then slurm.log_user('no') slurm.log_error('no') return 7 end", 16384, 5),
+        ("if mib > 40000 then job.partition = 'cpu' end", 32768, 5),
+        ("if mib < 9000 then job.qos = 'small' end", 8192, 5),
+        ("if mib > 9000 then job.environment.A = 'large' end", 8192, 5),
+        ("if mib > 9000 then job.gres = 'gpu:h100:1' end", 8192, 5),
+        ("if mib > 9000 then error('broken') end", 8192, 5),
+        ("if mib > 2048 then job.gres = 'gpu_mem:2G,gpu_retry:3' end", 2048, 5),
+    ],
+)
+@pytest.mark.parametrize("carried", [False, True])
+def test_a_job_grows_only_while_the_sites_rule_treats_it_the_same(make_site, rule, most, most_calls, carried):
+    site = make_site([node("n1", gpus(1)), node("n2", gpus(1, mode=SM))])
+    site.rules = f"""(function() local calls = 0 return {{submit = function(job)
+        calls = calls + 1
+        if calls > {most_calls} or job.fraction.is_trial ~= (calls > 1) then os.exit(1) end
+        local mib = job.fraction.mib
+        {rule}
+    end}} end)()"""
+    gres = "gpu_mem:4G,gpu_retry:3"
+    fields = {"gres": "shard:1", "comment": f"slurm-fraction(gres={gres})"} if carried else {"gres": gres}
+    outcome = site.submit(**fields, **BATCH)
+    job = outcome.accepted()
+    assert keys(job, "most_mib") == (most,)
+    assert ("cannot get more than 2G" in outcome.message) if most == 2048 else outcome.message == ""
+    assert job.get("partition") != "cpu"
+    assert job["environment"].get("A") != "large"
+
+
+def test_a_rule_bounds_the_size_and_not_the_ceiling(make_site):
+    site = make_site([node("n1", gpus(1))], profiles={"safe": "gpu_mem:4G,gpu_mem_limit:20G,gpu_retry:3"})
+    site.rules = (
+        "{submit = function(job) return job.gres:find('shard:[13-4]%d$') and 0 or 7 end, knows_shards = 1}"
+    )
+    job = retried(site, site.submit("gpu_mem:safe", **BATCH).accepted(), 8192)
+    assert keys(job, "most_mib", "limit_mib") == (8192, 40960)
+
+
+@pytest.mark.parametrize(
+    ("gres", "fields"), [("gpu_mem:4G", {}), ("gpu_mem:auto", {"requeue": 0}), ("gpu:1", {})], ids=str
+)
+def test_a_rule_is_not_tried_for_a_job_that_is_not_retried(make_site, gres, fields):
+    site = make_site([node("n1", gpus(1))])
+    site.rules = "{submit = function(job) if job.fraction and job.fraction.is_trial then os.exit(1) end end}"
+    assert site.submit(gres, **BATCH, **fields).accepted()

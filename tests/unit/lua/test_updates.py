@@ -6,7 +6,7 @@ import os
 import time
 
 import pytest
-from support.lua import gpus, node, request_of
+from support.lua import OWNER, gpus, node, request_of
 
 from slurm_fraction.planner.hold import HOLD_SECONDS, is_held
 
@@ -144,3 +144,15 @@ def test_an_owner_can_resize_a_fraction_only_while_it_waits(site, size):
     assert (change["tres_per_node"], request_of(change)) == (wanted["tres_per_node"], request_of(wanted))
     assert "while it waits" in site.modify({**job, "job_state": 1}, tres_per_node=size).refusal()
     assert "offers 77.5G" in site.modify(job, tres_per_node="gres:gpu_mem:99G").refusal()
+
+
+def test_only_the_latest_refused_updates_are_kept(site):
+    job = {"job_state": 1, "tres_per_node": "gres:shard:8"}
+    change = {"tres_per_node": "gres:gpu_mem:4G"}
+
+    def kept(ids):
+        calls = [{"job": change, "record": {**job, "job_id": each}, "uid": OWNER} for each in ids]
+        costs, _, _ = site.measure(calls, 10**6)
+        return costs[-1]["kept"] - costs[400]["kept"]
+
+    assert kept(range(1200)) - kept([7] * 1200) < 50_000
