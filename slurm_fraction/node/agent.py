@@ -15,10 +15,11 @@ from slurm_fraction.core.processes import Process
 from slurm_fraction.core.record import request_in
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.node import admission, output, whole_gpus
+from slurm_fraction.node import admission, whole_gpus
 from slurm_fraction.node.accounting.part import End, Part
 from slurm_fraction.node.caps import Caps, LevelUnknown
 from slurm_fraction.node.context import Node
+from slurm_fraction.node.cuda_logs import CudaLogs
 from slurm_fraction.node.enforcer import Enforcer
 from slurm_fraction.node.entry import LedgerEntry, Phase
 from slurm_fraction.node.exclusions import Exclusions
@@ -61,7 +62,9 @@ class Agent:
         self.claims = whole_gpus.Claims(node.paths.run_dir, node.name)
         self._whole_usage = WholeUsage(node, self.claims, self._report)
         self.exclusions = Exclusions(node.client, node.paths.state_dir, node.name)
-        self.watchdog, self.trials, caps = Watchdog(node, self._follow), Trials(node), Caps(node)
+        self.cuda_logs = CudaLogs(node)
+        self.watchdog = Watchdog(node, self._follow, self._retry_or_cancel)
+        self.trials, caps = Trials(node), Caps(node)
         self.offer = Offer(node, caps, self.trials)
         self.enforcer = Enforcer(node, caps, self.watchdog, self._admit_again)
         for job in node.ledger.running():
@@ -80,11 +83,12 @@ class Agent:
             share.usage.waits.add(time.time() - job.admitted_at)
         job.enter(Phase.LIMITED if self._node.directory(job.id).has(ENV) else Phase.ADMITTED)
         if rebooted:
-            job.cgroup = None
+            job.cgroup, job.refusals.incomplete = None, True
             self._close(job, End.LOST)
 
     def _follow(self, sample: Sample) -> None:
         self.enforcer.follow(sample)
+        self.cuda_logs.check_processes(sample.arrived)
         self.notice(sample.unknown_pids)
 
     def _lock(self, job_id: int) -> threading.Lock:
@@ -158,10 +162,7 @@ class Agent:
         Slurm skips the prolog of a requeued job that starts again on the same node within two minutes.
         `restarts` is the task's SLURM_RESTART_COUNT. It is the user's word, so it only prompts a look-up.
         """
-        process = Process.find(pid)
-        job_id = self._node.steps.job_of(process) if process and process.real_uid() == uid else None
-        if job_id is None:
-            raise FractionError("this process is in no job")
+        job_id = self._job_of(pid, uid)
         if restarts and (job := self._node.ledger.get(job_id)) and restarts != str(job.run.restart_count):
             self.reconcile(job_id)
         elif restarts and self.claims.has(job_id) and not self.claims.is_for(job_id, restarts):
@@ -169,6 +170,33 @@ class Agent:
         if not self._ensure_admitted(job_id, uid):
             raise FractionError(f"slurmctld does not confirm that job {job_id} is running")
         return job_id
+
+    def _job_of(self, pid: int, uid: int) -> int:
+        process = Process.find(pid)
+        job_id = self._node.steps.job_of(process) if process and process.real_uid() == uid else None
+        if job_id is None:
+            raise FractionError("this process is in no job")
+        return job_id
+
+    def failing(self, pid: int, uid: int) -> bool:
+        """A job's own word that it is about to fail. Return whether it is requeued to be retried."""
+        job = self._node.ledger.get(self._job_of(pid, uid))
+        if not job or job.uid != uid:
+            return False
+        with self._lock(job.id):
+            return self._retry_running(job)
+
+    def _retry_running(self, job: LedgerEntry) -> bool:
+        if not job.active:
+            return job.retry_mib is not None
+        self.cuda_logs.read(job)
+        return self._node.retries.requeue(job, is_failing=True)
+
+    def _retry_or_cancel(self, job: LedgerEntry) -> None:
+        """The watchdog has had to stop it a second time."""
+        with self._lock(job.id):
+            if job.active and not self._retry_running(job):
+                self._node.slurm.cancel(job.run.address)
 
     def _ensure_admitted(self, job_id: int, uid: int) -> bool:
         """Return whether the job either has no fraction, or has a directory for its tasks to read."""
@@ -234,6 +262,7 @@ class Agent:
             if is_running:
                 # Its ledger entry was lost.
                 job.enter(Phase.LIMITED)
+                job.refusals.incomplete = True
                 for share in shares:
                     share.usage.incomplete, share.usage.accounted = True, False
                     share.usage.waits.unseen = max(0.0, job.admitted_at - found.start_time)
@@ -284,7 +313,8 @@ class Agent:
     def _finish(self, job: LedgerEntry, end: End | None = None) -> None:
         if job.active:
             self.enforcer.take_last_sample(job)
-            job.oom = output.tells_of_refusal(job)
+            self.cuda_logs.read(job)
+            self._node.retries.requeue(job, is_failing=False)
             self._close(job, end)
         self._clean_up(job)
 
@@ -307,6 +337,7 @@ class Agent:
                 self._node.directory(job.id).remove()
             self._node.ledger.drop(job)
             job.enter(Phase.RELEASED)
+            self._node.retries.resize_soon()
         except (FractionError, OSError) as error:
             log.error("job %d: cannot clean up yet: %s", job.id, describe(error))
         else:

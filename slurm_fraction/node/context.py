@@ -11,6 +11,7 @@ from slurm_fraction.node.gpus import Gpus
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.liveness import Liveness
+from slurm_fraction.node.retries import Retries
 from slurm_fraction.node.sharing.supervisor import Supervisor
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import Controller
@@ -30,6 +31,7 @@ class Node:
         self.ledger = Ledger(self.paths.state_dir)
         self.mps = Supervisor(self.paths.run_dir, config, self.ledger)
         self.background = Background()
+        self.retries = Retries(self.client, self.ledger, self.paths.state_dir, config.shard_mib)
 
     def directory(self, job_id: int) -> JobDir:
         return JobDir(self.paths.run_dir, job_id)

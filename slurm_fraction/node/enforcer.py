@@ -150,12 +150,13 @@ class Enforcer:
     def _let_start(self, job: LedgerEntry) -> None:
         self._end_early_processes(job, self._caps.apply(job))
         mps, gpus = self._node.mps.environment(job), self._node.gpus
-        self._node.directory(job.id).write(
-            ENV,
-            environment.lines(
-                job, mps, self._node.paths.socket, gpus.devices(), gpus.files(), gpus.driver_version()
-            ),
-        )
+        directory, run = self._node.directory(job.id), job.run.restart_count
+        if job.refusals.are_logged:
+            directory.make_cuda_log(run)
+        if job.request.retries:
+            directory.allow_retry()
+        node = (self._node.paths.socket, gpus.devices(), gpus.files(), gpus.driver_version())
+        directory.write(ENV, environment.lines(job, mps, *node, directory.cuda_log(run)))
         job.enter(Phase.LIMITED)
 
     def _end_early_processes(self, job: LedgerEntry, uuids: list[str]) -> bool:

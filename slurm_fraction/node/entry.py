@@ -12,6 +12,7 @@ from slurm_fraction.core.record import UNSEEN_MIB
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.stored import member, rebuild
 from slurm_fraction.node.accounting.part import End, Part, Run, shared_fields
+from slurm_fraction.node.refusals import Refusals
 from slurm_fraction.node.series import Point, Series
 from slurm_fraction.node.waiting_time import Waits
 
@@ -75,6 +76,8 @@ class Usage:
     most_mib: int = 0
     #: For how long every look has shown that it does no work.
     idle_seconds: float = 0
+    #: When a sample last showed it with memory, in Unix time.
+    held_at: float = 0
     series: Series = field(default_factory=Series)
     waits: Waits = field(default_factory=Waits)
 
@@ -178,18 +181,16 @@ class LedgerEntry:
     sm_partition: str | None = None
     end: End = End.OK
     phase: Phase = Phase.ADMITTED
-    #: The files of a batch job's output, on its first node, and the group to read them with.
-    output: list[str] = field(default_factory=list)
-    gid: int = 0
-    #: That output tells of GPU memory that it was refused.
-    oom: bool = False
+    refusals: Refusals = field(default_factory=Refusals)
+    #: The size with which it was requeued, or else what kept it from growing.
+    retry_mib: int | None = None
+    no_retry: str | None = None
     #: The pids that were stopped when it first took more than its share. A second time ends the job.
     first_violators: list[int] = field(default_factory=list)
     #: A neighbour took more than its share, and this job may have been refused part of its own.
     starved: bool = False
     #: The kernel's `PidCounter` at its admission.
     pid_counter: Sequence[int] = ()
-    name: str = ""
     partition: str = ""
     qos: str = ""
     #: The longest time without GPU work, once that has passed the idle guard's `warn_after`.
@@ -214,6 +215,10 @@ class LedgerEntry:
     def uuids(self) -> list[str]:
         return [share.uuid for share in self.shares]
 
+    @property
+    def size_mib(self) -> int:
+        return max(share.mib for share in self.shares)
+
     def share(self, uuid: str) -> Share:
         return next(share for share in self.shares if share.uuid == uuid)
 
@@ -236,6 +241,7 @@ class LedgerEntry:
         fullest = max(usages, key=lambda usage: usage.peak_mib)
         peak = fullest.peak_mib
         known = all(usage.peak_is_known for usage in usages)
+        after_refusal = max(usage.held_at for usage in usages) - self.refusals.last_at
         return Part(
             run=self.run,
             node=node,
@@ -250,13 +256,16 @@ class LedgerEntry:
             end=self.end,
             gpu_mib=largest.gpu_mib,
             seen_mib=None if known else peak or None,
-            oom=self.oom,
+            oom=self.refusals.seen > 0,
+            refusals=self.refusals.count,
+            after_refusal_s=max(0, int(after_refusal)) if self.refusals.seen else None,
+            retry_mib=self.retry_mib,
+            no_retry=self.no_retry,
             starved=self.starved,
             idle_s=self.idle_s,
             slowdown=self.slowdown,
             working_slowdown=round(max(usage.waits.working_slowdown for usage in usages), 2),
             uid=self.uid,
-            job_name=self.name,
             series=fullest.series.keys(largest.limit_mib),
         )
 
@@ -267,6 +276,7 @@ class LedgerEntry:
         phase = stored.get("phase", flagged)
         rebuilt = {
             **shared_fields(stored),
+            "refusals": rebuild(Refusals, stored.get("refusals", {"seen": int(stored.get("oom", 0))})),
             "layout": member(Layout, stored["layout"]),
             "shares": [rebuild(Share, s, usage=Usage.from_stored(s["usage"])) for s in stored["shares"]],
             # For a later release's phase, the job's directory and Slurm tell how far it has come.

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from slurm_fraction.core.request import Level
-from slurm_fraction.core.sizes import MIB
+from slurm_fraction.core.sizes import MIB, format_mib
 from slurm_fraction.node.entry import Layout, LedgerEntry
+from slurm_fraction.nvidia import error_log
 from slurm_fraction.nvidia.mps_features import needs_shm
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.slurm.node import GpuFile
@@ -34,6 +35,7 @@ def lines(
     devices: Sequence[Device],
     files: Sequence[GpuFile],
     driver: str,
+    cuda_log: Path,
 ) -> Iterator[str]:
     """`devices` are the node's GPUs that answer, in NVML's order, and `files` are those that Slurm has."""
     variables = {
@@ -51,17 +53,39 @@ def lines(
     yield from (f"default {name} {value}" for name, value in _framework_defaults(job).items())
     yield f"contain SLURM_FRACTION_SHARE {variables['SLURM_FRACTION_SHARE']}"
     yield from _for_containers(mps, socket, driver)
+    if job.refusals.are_logged:
+        yield f"default {error_log.VARIABLE} {cuda_log}"
+        yield f"log {cuda_log} {in_container(cuda_log, socket.parent)}"
+    yield from _for_retries(job)
     yield from _gpus(job, devices, files)
+
+
+def _for_retries(job: LedgerEntry) -> Iterator[str]:
+    request = job.request
+    if request.most_mib:
+        yield "retry"
+    if request.was_mib and request.was_mib < job.size_mib:
+        is_last = not request.retries or job.size_mib >= request.most_mib
+        yield (
+            f"announce slurm-fraction: job {job.run.address} ran out of GPU memory in "
+            f"{format_mib(request.was_mib)}, and now runs again with {format_mib(job.size_mib)}"
+            + (", which is the most that it can get" if is_last else "")
+        )
+
+
+def in_container(path: Path, run_dir: Path) -> Path:
+    """A path as Apptainer's containers see it."""
+    is_moved = _MOUNT_POINT.is_dir() and path.is_relative_to(run_dir)
+    return _MOUNT_POINT / path.relative_to(run_dir) if is_moved else path
 
 
 def _for_containers(mps: Mapping[str, str], socket: Path, driver: str) -> Iterator[str]:
     """What Apptainer must mount, and the variables with their paths as a container sees them."""
     run_dir = socket.parent
-    target = _MOUNT_POINT if _MOUNT_POINT.is_dir() else run_dir
-    yield f"bind {run_dir}:{target}"
+    yield f"bind {run_dir}:{in_container(run_dir, run_dir)}"
     for name, value in {**mps, "SLURM_FRACTION_SOCKET": str(socket)}.items():
         path = Path(value)
-        yield f"contain {name} {target / path.relative_to(run_dir) if run_dir in path.parents else value}"
+        yield f"contain {name} {in_container(path, run_dir) if run_dir in path.parents else value}"
     if needs_shm(driver):
         # With --contain, Apptainer skips a bind of /dev/shm unless the source has another name.
         yield "bind /proc/self/root/dev/shm:/dev/shm"

@@ -3,7 +3,7 @@
 It is run as a script by `python -IS` where etc/ask_agent gets no answer, so it imports only what is built
 into the interpreter. `socket` and `json` alone would double its start-up time.
 
-    hook.py prolog|epilog|task|whole RUN_DIR CONFIG
+    hook.py prolog|epilog|task|whole|failing RUN_DIR CONFIG
 """
 
 import _socket
@@ -17,6 +17,8 @@ _GREETING_TIMEOUT = 3.0
 _ANSWER_TIMEOUT = 180.0
 #: How long a task keeps trying, and how long it waits for an answer. A whole-GPU job then runs anyway.
 _CHECK_IN_LIMITS = {"task": (60.0, _ANSWER_TIMEOUT), "whole": (8.0, 30.0)}
+#: How long a job that may be retried waits for an agent that is restarting.
+_RESTART_GRACE = 10.0
 
 
 def exchange(socket_path: str, line: bytes, timeout: float, greeting_timeout: float = 0) -> bytes:
@@ -70,7 +72,22 @@ def check_in(run_dir: str, patience: float, timeout: float) -> int:
     return 1
 
 
+def tell_of_failure(run_dir: str) -> int:
+    """Say that the job of this process is about to fail. Return 0 if the agent has requeued it."""
+    deadline = time.monotonic() + _RESTART_GRACE
+    while time.monotonic() < deadline:
+        try:
+            answer = exchange(f"{run_dir}/agent.sock", b'{"op": "failing"}', _ANSWER_TIMEOUT)
+        except OSError:
+            time.sleep(0.1)
+        else:
+            return 0 if answer == b'{"ok": true, "requeued": true}' else 1
+    return 1
+
+
 def main(hook: str, run_dir: str, config: str) -> None:
+    if hook == "failing":
+        sys.exit(tell_of_failure(run_dir))
     if hook in _CHECK_IN_LIMITS:
         sys.exit(check_in(run_dir, *_CHECK_IN_LIMITS[hook]))
     node = posix.environ[b"SLURMD_NODENAME"].decode()
@@ -80,6 +97,12 @@ def main(hook: str, run_dir: str, config: str) -> None:
     if hook == "prolog":
         arguments = [run_dir, config, node, str(job_id), str(uid)]
         posix.execv(sys.executable, [sys.executable, "-I", "-m", "slurm_fraction.node.fallback", *arguments])
+    # A job can be retried only while it is completing.
+    deadline = time.monotonic() + _RESTART_GRACE
+    while posix.access(f"{run_dir}/jobs/{job_id}/retry", posix.F_OK) and time.monotonic() < deadline:
+        time.sleep(0.1)
+        if ask_agent(run_dir, "release", node, job_id, uid):
+            return
     try:  # noqa: SIM105
         open(f"{run_dir}/jobs/{job_id}/released", "w").close()
     except OSError:

@@ -33,10 +33,12 @@ class Housekeeping:
 
     def run(self, stop: threading.Event) -> None:
         rounds: list[tuple[float, Callable[[], None]]] = [
+            (1, self._agent.cuda_logs.read_all),
             (2, self._restore),
             (2, IdleGuard(self._node).check),
             (5, self._node.liveness.confirm),
             (5, self._reconcile_leftovers),
+            (5, self._node.retries.resize_soon),
             (10, self._check_servers),
             (10, self._survey),
             (60, self._save_usage),

@@ -7,6 +7,8 @@ The TaskProlog and the epilog read these names in shell, so they are fixed:
     undecided   slurmctld could not say whether the job holds a fraction
     released    the epilog ran while the agent was down
     runN        it is for the run whose restart count is N
+    retry       the job may be retried, so its epilog waits for an agent that is restarting
+    cudaN.log   that run's CUDA_LOG_FILE
 
 The directory itself is locked while the agent waits to cap the job, so that tasks need not poll for `env`.
 """
@@ -74,6 +76,17 @@ class JobDir:
 
     def mark_run(self, restart_count: int) -> None:
         (self.path / f"run{restart_count}").touch()
+
+    def allow_retry(self) -> None:
+        (self.path / "retry").touch()
+
+    def cuda_log(self, restart_count: int) -> Path:
+        return self.real_path / f"cuda{restart_count}.log"
+
+    def make_cuda_log(self, restart_count: int) -> None:
+        """Only the job's owner can enter the directory, so nobody else can write to it."""
+        self.cuda_log(restart_count).touch()
+        self.cuda_log(restart_count).chmod(0o666)
 
     def age(self, name: str) -> float:
         return time.time() - (self.path / name).stat().st_mtime

@@ -208,6 +208,7 @@ class Sampler:
             usage.seconds += seconds
             usage.mib_seconds += mib * changed_for + (before.mib if before else 0) * (seconds - changed_for)
         usage.series.add(now - job.admitted_at, Point(mib))
+        usage.held_at = now if mib else usage.held_at
         if mib > usage.peak_mib and job.active:
             usage.peak_mib = mib
             self._node.ledger.save_soon(job)

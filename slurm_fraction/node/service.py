@@ -100,6 +100,9 @@ def _listen(
     def check_in(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
         return {"job": agent.check_in(caller.pid, caller.uid, str(message.get("restarts", "")))}
 
+    def failing(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
+        return {"requeued": agent.failing(caller.pid, caller.uid)}
+
     def survey(message: dict[str, Any], caller: Caller | None = None) -> dict[str, Any]:
         node.background.start("survey the GPUs", observer.survey)
         return {}
@@ -118,7 +121,8 @@ def _listen(
     FifoServer(node.paths.run_dir / "hooks", {"admit": admit, "release": release}).start()
     private = {"admit": admit, "release": release, "survey": survey}
     Server(node.paths.run_dir / "hooks.sock", private, public=False).start()
-    Server(node.paths.socket, {"ping": ping, "view": view, "check_in": check_in}, public=True).start()
+    public = {"ping": ping, "view": view, "check_in": check_in, "failing": failing}
+    Server(node.paths.socket, public, public=True).start()
 
 
 def _learned_name(config: Config) -> Path:

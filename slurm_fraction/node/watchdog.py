@@ -34,9 +34,11 @@ _HUNG_AFTER = 120.0
 class Watchdog:
     """Each GPU has a thread of its own, which ends with the GPU's last job."""
 
-    def __init__(self, node: Node, on_sample: Callable[[Sample], None]) -> None:
+    def __init__(
+        self, node: Node, on_sample: Callable[[Sample], None], end_job: Callable[[LedgerEntry], None]
+    ) -> None:
         self._node = node
-        self._on_sample = on_sample
+        self._on_sample, self._end_job = on_sample, end_job
         self._lock = threading.Lock()
         self._wakers: dict[str, threading.Event] = {}
         self._stopping: set[Process] = set()
@@ -191,9 +193,7 @@ class Watchdog:
                 time.sleep(NOTICE_DELAY)
                 self.kill(job, victims)
                 if ends_job and job.active:
-                    self._node.background.start(
-                        f"job {job.id}: cancel it", lambda: self._node.slurm.cancel(job.run.address)
-                    )
+                    self._node.background.start(f"job {job.id}: cancel it", lambda: self._end_job(job))
                 time.sleep(_YOUNG_FOR)
             finally:
                 forget()

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 
 from slurm_fraction.core.request import Level, Request
-from slurm_fraction.node import output
 from slurm_fraction.node.accounting.part import Part, Run
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.entry import Layout, LedgerEntry, Share
@@ -89,6 +88,4 @@ class WholeUsage:
         nodes = tuple(found.whole_gpus)
         run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
         job = LedgerEntry(run, found.uid, Request(), Level.NONE, Layout.NONE, shares, "", start)
-        job.gid, job.output = found.gid, list(found.output) if nodes[0] == node.name else []
-        job.name, job.oom = found.name, output.tells_of_refusal(job)
         self._report(job.part(node.name))

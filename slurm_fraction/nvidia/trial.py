@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from slurm_fraction.nvidia import error_log
 from slurm_fraction.nvidia.client import STEP_MIB, Client, ClientError
 from slurm_fraction.nvidia.daemon import MpsError
 from slurm_fraction.nvidia.mps2 import Mps2
@@ -32,12 +35,26 @@ class Trial:
     listed_as_client: bool = False
     #: Whose account had the client's memory, if accounting mode was on.
     credited: Literal["client", "server"] | None = None
+    #: Whether the memory that it was refused showed in its `CUDA_LOG_FILE`.
+    logs_refusals: bool = False
 
 
-def client_of(pipe_dir: Path, uuid: str) -> Client:
+def client_of(pipe_dir: Path, uuid: str, **variables: str) -> Client:
     env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
-    env.update(CUDA_MPS_PIPE_DIRECTORY=str(pipe_dir), CUDA_VISIBLE_DEVICES=uuid)
+    env.update(CUDA_MPS_PIPE_DIRECTORY=str(pipe_dir), CUDA_VISIBLE_DEVICES=uuid, **variables)
     return Client(env, timeout=TIMEOUT)
+
+
+@contextlib.contextmanager
+def _logging_client(scratch: Path, pipe_dir: Path, uuid: str) -> Iterator[tuple[Client, Path]]:
+    log = scratch / "cuda.log"
+    log.write_bytes(b"")
+    with contextlib.closing(client_of(pipe_dir, uuid, **{error_log.VARIABLE: str(log)})) as client:
+        yield client, log
+
+
+def _shows_a_refusal(log: Path) -> bool:
+    return error_log.count_refusals(log.read_bytes()) > 0
 
 
 def _credited(
@@ -52,9 +69,13 @@ def _credited(
 
 
 def without_mps(scratch: Path, device: Device) -> Trial:
-    with contextlib.closing(client_of(scratch, device.uuid)) as client:
-        client.info()
-    return Trial()
+    scratch.mkdir(mode=0o700, exist_ok=True)
+    try:
+        with _logging_client(scratch, scratch, device.uuid) as (client, log):
+            client.takes(2 * device.total_mib)
+            return Trial(logs_refusals=_shows_a_refusal(log))
+    finally:
+        shutil.rmtree(scratch)
 
 
 def under_mps(scratch: Path, device: Device, multiuser: bool) -> Trial:
@@ -66,16 +87,15 @@ def under_mps(scratch: Path, device: Device, multiuser: bool) -> Trial:
     try:
         mps.start([device.uuid], multiuser)
         mps.limit_clients([CONTEXT_MIB])
-        with contextlib.closing(client_of(mps.daemon.pipe_dir, device.uuid)) as client:
+        with _logging_client(scratch, mps.daemon.pipe_dir, device.uuid) as (client, log):
             client.fill(2 * CONTEXT_MIB + STEP_MIB)
             if not (servers := mps.servers()):
                 raise ClientError("it did not reach MPS")
             held = device.processes()
             excess = max(0, (held.get(client.pid) or 0) - CONTEXT_MIB)
             credited = _credited(device, client.pid, servers[0], held.get(client.pid), began)
-            return Trial(
-                held.get(servers[0]) or _SERVER_MIB, excess, client.pid in device.mps_clients(), credited
-            )
+            server_mib, is_listed = held.get(servers[0]) or _SERVER_MIB, client.pid in device.mps_clients()
+            return Trial(server_mib, excess, is_listed, credited, _shows_a_refusal(log))
     except ClientError as error:
         raise MpsError(f"{error}. The MPS daemon's log ends: {mps.daemon.log_tail()}") from None
     finally:

@@ -28,6 +28,14 @@ def _version(world: World, peer: Peer) -> str:
     return str(world.settings.cuda_version)
 
 
+@operation("cuda.logs")
+def _logs(world: World, peer: Peer) -> str:
+    """Succeeds if a failed call goes into the file that CUDA_LOG_FILE names."""
+    if not (world.settings.has_error_log and world.logs_errors):
+        raise Refusal(INVALID_VALUE)
+    return ""
+
+
 @operation("cuda.init")
 def _init(world: World, peer: Peer, token: str) -> str:
     client = world.client_of[peer] = mps_routing.connect(world, peer, token)

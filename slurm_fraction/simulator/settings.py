@@ -49,6 +49,10 @@ class Settings:
         return self.branch >= 555
 
     @property
+    def has_error_log(self) -> bool:
+        return self.branch >= 575
+
+    @property
     def has_v3(self) -> bool:
         """MPS v3, and memory limits on cgroups."""
         return self.branch >= 615

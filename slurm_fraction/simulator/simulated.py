@@ -234,6 +234,10 @@ class SimulatedDriver:
         """Choose whether accounting mode credits an MPS client's memory to it, or to its server."""
         self._control("set_world", "credits_clients", clients)
 
+    def set_logs_errors(self, logs: bool) -> None:
+        """Choose whether libcuda writes CUDA_LOG_FILE, on the drivers that have it."""
+        self._control("set_world", "logs_errors", logs)
+
     def set_version(self, version: str) -> None:
         """Be another release of the same branch. Those of r535 before 535.104 garble NVML's process lists."""
         self._control("set_world", "version", version)

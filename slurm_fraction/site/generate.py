@@ -142,6 +142,7 @@ def installation(
         CONFIG_NAME: _config_text(config_path, found.measured, beside_jobstats),
         "shared_nodes": "".join(f"{node}\n" for node in found.slots),
         pyxis.MOUNTS: pyxis.mounts(config, install),
+        **{name: read_text(_shipped(name)) for name in shell_hooks.SUBMITIT_PLUGIN},
         **_service_files(config, conf),
         **{f"lua/{name}": text for name, text in _lua_library().items()},
         "lua/settings.lua": lua_settings.render(config, found.inventory),

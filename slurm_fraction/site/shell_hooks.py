@@ -24,10 +24,16 @@ WRAPPERS = ("bin/for-apptainer/apptainer", "bin/for-singularity/singularity")
 SCRIPTS = (
     "ask_agent",
     "enroot_hook",
+    "on_exit",
     pyxis.LINKER,
     "bin/nvidia-cuda-mps-control",
     *WRAPPERS,
     *OURS.values(),
+)
+SUBMITIT_PLUGIN = (
+    "submitit/slurm_fraction_submitit.py",
+    "submitit/slurm_fraction_submitit-1.dist-info/METADATA",
+    "submitit/slurm_fraction_submitit-1.dist-info/entry_points.txt",
 )
 
 

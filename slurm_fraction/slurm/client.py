@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slurm_fraction.core import commands
@@ -34,6 +35,11 @@ class SlurmClient:
     bin_dir: Path | None = None
     #: The cluster to ask, whatever `SLURM_CONF` says.
     slurm_conf: Path | None = None
+    launcher: tuple[str, ...] = ()
+
+    def under(self, launcher: Iterable[str]) -> SlurmClient:
+        """A client that puts these words before each command, such as those that change the user."""
+        return replace(self, launcher=tuple(launcher))
 
     def program(self, name: str) -> str:
         if self.bin_dir:
@@ -53,7 +59,7 @@ class SlurmClient:
     def run(self, name: str, *args: str, timeout: float = 20, mark: str = "") -> str:
         """Return the command's output, or raise `CommandError`. Each time in it starts with `mark`."""
         env = {**self.environment(), "SLURM_TIME_FORMAT": f"{mark}%s"}
-        return commands.run([self.program(name), *args], timeout=timeout, env=env).stdout
+        return commands.run([*self.launcher, self.program(name), *args], timeout=timeout, env=env).stdout
 
     def run_unless_private(self, name: str, *args: str) -> str | None:
         """For a long listing. None if `PrivateData` hides it from the caller."""

@@ -33,10 +33,12 @@ class Controller:
         user, _, account = self._client.run("squeue", *options, timeout=2).partition("\n")[0].partition(" ")
         return {"user": user, "account": account.replace("(null)", "")[:100]}
 
-    def requeue(self, address: str) -> None:
-        """Refused for a job that is not a batch job or has `--no-requeue`."""
-        # Without the word, a job that has ended meanwhile would be run again.
-        self._client.run("scontrol", "requeue", "Incomplete", address)
+    def requeue(self, address: str, *, if_incomplete: bool = True) -> None:
+        """Refused for a job that is not a batch job or has `--no-requeue`.
+
+        Without `if_incomplete`, a job that has ended is run again too.
+        """
+        self._client.run("scontrol", "requeue", *(["Incomplete"] if if_incomplete else []), address)
 
     def cancel(self, address: str) -> None:
         self._client.run("scancel", address)

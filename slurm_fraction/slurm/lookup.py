@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -25,8 +23,6 @@ _NO_JSON = re.compile(r"(?i)unrecognized option|invalid option|plugin|serializer
 
 #: The interpreter runs no other thread while it parses JSON, and an array's id brings all of its tasks.
 _LONGEST_JSON = 4 << 20
-#: PATH_MAX. No file has a longer name.
-_LONGEST_PATH = 4096
 #: What we need of a job: each key in Slurm's JSON, and squeue's name for it.
 _FIELDS = {
     "job_id": "JobID",
@@ -35,12 +31,10 @@ _FIELDS = {
     "het_job_id": "HetJobID",
     "het_job_offset": "HetJobOffset",
     "user_id": "UserID",
-    "group_id": "GroupID",
     "job_state": "State",
     "submit_time": "SubmitTime",
     "start_time": "StartTime",
     "restart_cnt": "RestartCnt",
-    "batch_flag": "BatchFlag",
     "nodes": "NodeList",
     "tres_alloc_str": "tres-alloc",
     "tres_per_node": "tres-per-node",
@@ -48,11 +42,6 @@ _FIELDS = {
     "admin_comment": "admin_comment",
     "partition": "Partition",
     "qos": "QOS",
-    "name": "Name",
-    "user_name": "UserName",
-    "current_working_directory": "WorkDir",
-    "standard_output": "StdOut",
-    "standard_error": "StdErr",
 }
 
 
@@ -89,10 +78,6 @@ class SlurmJob:
     shards: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
     #: Node name to the indices of whole GPUs.
     whole_gpus: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    #: The files of a batch job's standard output and error. Its owner can make them anything.
-    output: tuple[str, ...] = ()
-    gid: int = 0
-    name: str = ""
     partition: str = ""
     qos: str = ""
 
@@ -110,26 +95,6 @@ def _text(value: Any) -> str:
     return "" if value is None else str(int(value) if isinstance(value, bool) else value)
 
 
-def _output_files(row: Mapping[str, str]) -> tuple[str, ...]:
-    """Releases differ in which filename patterns they fill in. The rest are as on the batch host."""
-    numbers = {"j": row["job_id"], "J": row["job_id"], "n": "0", "t": "0"}
-    numbers["A"] = row["array_job_id"] if row["array_task_id"] else row["job_id"]
-    numbers["a"] = row["array_task_id"] or "4294967294"
-    host = socket.gethostname().partition(".")[0]
-    words = {"%": "%", "s": "batch", "N": host, "x": row["name"], "u": row["user_name"]}
-
-    def fill(pattern: re.Match[str]) -> str:
-        width, key = pattern.groups()
-        return numbers[key].zfill(min(int(width or 0), 10)) if key in numbers else words.get(key, pattern[0])
-
-    default = "slurm-%A_%a.out" if row["array_task_id"] else "slurm-%j.out"
-    # Where an array's task names no file, squeue prints a plain job's default.
-    unsaid = row["standard_output"] in ("", f"{row['current_working_directory']}/slurm-{row['job_id']}.out")
-    names = filter(None, (row["standard_output"], default * unsaid, row["standard_error"]))
-    paths = (os.path.join(row["current_working_directory"], re.sub(r"%(\d{0,2})(.)", fill, n)) for n in names)
-    return tuple(path for path in dict.fromkeys(paths) if path != os.devnull and len(path) < _LONGEST_PATH)
-
-
 def _job(row: Mapping[str, str]) -> SlurmJob:
     address = row["job_id"]
     if row["array_task_id"].isdigit():
@@ -145,9 +110,6 @@ def _job(row: Mapping[str, str]) -> SlurmJob:
         start_time=int(row["start_time"]) if row["start_time"].isdigit() else 0,
         restart_count=int(row["restart_cnt"]),
         submitted_record=submitted_record(row["tres_per_socket"], row["admin_comment"]),
-        output=_output_files(row) if row["batch_flag"] not in ("", "0") else (),
-        gid=int(row["group_id"]),
-        name=row["name"],
         partition=row["partition"],
         qos=row["qos"],
     )
@@ -215,11 +177,6 @@ class Lookup:
                 row = {key: _text(found.get(key)) for key in _FIELDS}
                 if not row["array_job_id"].strip("0"):
                     row["array_task_id"] = ""
-                for key, filled in (
-                    ("standard_output", "stdout_expanded"),
-                    ("standard_error", "stderr_expanded"),
-                ):
-                    row[key] = found.get(filled, "").replace("%", "%%") or row[key]
                 return _placed(_job(row), zip(expand(row["nodes"]), found.get("gres_detail") or ()))
         return None
 

@@ -77,6 +77,19 @@ def test_apptainer(watched_cluster, apptainer):
     assert "SINGULARITY" not in done.stderr
 
 
+@pytest.mark.parametrize("flags", ["", "--containall"])
+def test_a_refusal_in_a_container_reaches_the_record(watched_cluster, apptainer, flags):
+    c = watched_cluster
+    job = c.sbatch("--gres=gpu_mem:4G", script=apptainer(flags, *client(c)[0]))
+    assert c.record(job).items() >= {"oom": "1", "refusals": "1"}.items()
+
+
+def test_a_scripts_own_cuda_log_file_reaches_the_container(watched_cluster, apptainer):
+    c = watched_cluster
+    show = apptainer("", "printenv", "CUDA_LOG_FILE", program="apptainer")
+    assert in_fraction(c, "export CUDA_LOG_FILE=stderr", show, env=on_path(c)).stdout == "stderr\n"
+
+
 @pytest.mark.parametrize("before", [{}, {"APPTAINER_MOUNT": "type=bind,source=/etc,destination=/root"}])
 def test_a_users_own_mounts_keep_the_limit(watched_cluster, apptainer, before):
     own = ":" if before else "export APPTAINER_BIND=/etc:/root"

@@ -1,6 +1,5 @@
 """A record's peak is true or `na`, and it says when a job ran out of GPU memory."""
 
-import os
 import shutil
 
 import pytest
@@ -96,29 +95,6 @@ def test_a_site_can_keep_accounting_mode_off(make_cluster):
     assert (record["peak_mib"], record["seen_mib"]) == ("na", "1472")
     mode = c.out("nvidia-smi", "--query-gpu=accounting.mode", "--format=csv,noheader", user=c.admin)
     assert mode == "Disabled"
-
-
-@pytest.mark.parametrize(
-    "options", [[], ["-o", "out-%j", "-e", "err %N-%5j-%J", "-J", "a name"]], ids=["one file", "two files"]
-)
-def test_a_job_that_is_refused_memory_and_exits_0(c, options):
-    refused = c.sbatch("--gres=gpu_mem:10G", *options, script=f"{hold('3G', 1)}; {hold('11G')}; true")
-    fine = c.sbatch("--gres=gpu_mem:10G", *options, script=f"{attempt('3G')}; echo host out of memory")
-    assert (c.wait_ended(refused), c.record(refused).get("oom")) == ("COMPLETED", "1")
-    assert "oom" not in c.record(fine)
-
-
-def test_the_output_is_read_with_its_owners_rights(watched_cluster):
-    c = watched_cluster
-    secret = c.write("secret", "CUDA out of memory\n")
-    secret.chmod(0o640)
-    os.mkfifo(c.work / "endless", 0o644)
-    for target in ("secret", "endless"):
-        swap = f"ln -sf {target} slurm-$SLURM_JOB_ID.out"
-        assert "oom" not in c.record(c.sbatch("--gres=gpu_mem:4G", script=swap, user=c.bob))
-    secret.chmod(0o644)
-    swap = "ln -sf secret slurm-$SLURM_JOB_ID.out"
-    assert c.record(c.sbatch("--gres=gpu_mem:4G", script=swap, user=c.bob))["oom"] == "1"
 
 
 def test_a_job_that_is_cancelled_as_its_agent_dies_is_not_lost(c):

@@ -74,15 +74,7 @@ def test_every_field_at_submission_and_by_update(c, client, gres):
         assert {(each.id, each.address) for each in found} == {(job, str(job))}
         c.thaw("slurmd-n1")
         c.cancel(job)
-        same = {
-            "id": 0,
-            "address": "",
-            "submit_time": 0,
-            "start_time": 0,
-            "output": (),
-            "qos": "",
-            "name": "",
-        }
+        same = {"id": 0, "address": "", "submit_time": 0, "start_time": 0, "qos": ""}
         return [replace(each, **same) for each in found], allocations[job], allocations[neighbour]
 
     neighbour = int(start_holder(c, "gpu_mem:20G", "1G", "-wn2"))
@@ -129,13 +121,12 @@ def test_a_job_costs_slurmctld_no_table_of_nodes(c, gres):
     assert fetched() == before
 
 
-def test_output_that_repeats_the_start_of_a_refusal_stalls_nothing(c):
+def test_a_log_that_repeats_the_start_of_a_refusal_stalls_nothing(c):
     neighbour = Console(c, "--gres=gpu_mem:10G", "-wn1")
-    repeat = "yes CUDNN_STATUS_ALLOC | head -n 20000 | tr -d '\\n'"
-    noisy = c.sbatch("--gres=gpu_mem:10G", "-wn1", script=repeat, user=c.bob)
-    refused = c.sbatch("--gres=gpu_mem:10G", "-wn1", script=f"{repeat}; echo _FAILED", user=c.bob)
-    assert [c.record(job).get("oom") for job in (noisy, refused)] == [None, "1"]
-    assert len(c.output(noisy)) == 360_000
+    repeat = "yes '(CUDA_ERROR_OUT_OF_MEMORY) from ' | head -n 20000 | tr -d '\\n' >>$CUDA_LOG_FILE"
+    noisy = c.sbatch("--gres=gpu_mem:10G", "-wn1", script=f"{repeat}; echo >>$CUDA_LOG_FILE", user=c.bob)
+    refused = c.sbatch("--gres=gpu_mem:10G", "-wn1", script=f"{repeat}; {attempt('11G')}", user=c.bob)
+    assert [c.record(job)["refusals"] for job in (noisy, refused)] == ["0", "1"]
     # The watchdog runs, and new fractions start.
     neighbour.start_holding("6G")
     neighbour.run(hold("6G"))

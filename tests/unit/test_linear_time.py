@@ -51,6 +51,9 @@ def test_the_search_reaches_patterns_and_readers():
 
 #: The modules that open or list files, and why no user can make that slow.
 FILE_READERS = {
+    "node.refusals": "root owns the log's directory, and it reads a limited size",
+    "node.retries": "only root can write to its directory",
+    "nvidia.trial": "only root can enter its directory",
     "core.proc_files": "it limits the size of each read, and the wait for another user's process",
     "core.processes": "it lists /proc, and reads the kernel's counters",
     "core.text_file": "it opens only regular files of a limited size",

@@ -165,6 +165,27 @@ def test_the_order_of_merging_does_not_matter():
     assert records == {("watched", 4, 20480, 20480, 1002, 2, None, "over_limit")}
 
 
+@pytest.mark.parametrize(
+    ("counts", "merged"),
+    [((0, 0, 0), "0"), ((0, None, 0), "na"), ((None, 3, 1), "3"), ((None, 0, None), "na")],
+)
+def test_no_refusal_is_known_only_when_every_node_knows_of_none(counts, merged):
+    parts = [replace(each, refusals=count) for each, count in zip(parts_of(3), counts)]
+    for first, second, third in itertools.permutations(parts):
+        unfinished = Tally.of_part(first).merged(Tally.of_part(second)).record(first)
+        assert unfinished.refusals != 0
+        whole = Tally.of_record(unfinished, third).merged(Tally.of_part(third)).record(third)
+        assert whole.text("refusals") == merged
+
+
+def test_the_node_that_requeued_a_run_outweighs_one_that_could_not():
+    a, b = parts_of(2)
+    a, b = replace(a, retry_mib=8192, after_refusal_s=30), replace(b, no_retry="slurm", after_refusal_s=2)
+    for first, second in ((a, b), (b, a)):
+        record = Tally.of_record(Tally.of_part(first).record(first), second).merged(Tally.of_part(second))
+        assert record.record(a).extra.endswith(";after_refusal_s=2;retry_mib=8192")
+
+
 def test_one_unsure_peak_leaves_a_lower_bound_and_one_refusal_marks_the_run():
     a, b, c = parts_of(3)
     parts = [replace(a, peak_mib=None, seen_mib=700), replace(b, oom=True), c]

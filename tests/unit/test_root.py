@@ -13,9 +13,9 @@ from support.modules import FILES, IMPORTS, ROOTS_ENTRY_POINTS, folder, loaded_b
 MODULES = {
     "core": """commands config config_file errors headroom hostlist logs proc_files processes record request
         resources sizes stored text_file view waiting yaml_values""",
-    "slurm": """accounting agent_note client gres gres_detail jobs lookup node node_entry nodes other_nodes
-        requeued rows sinfo steps unfit_gpus""",
-    "nvidia": "cgroups client cuda daemon mps2 mps3 mps_features nvml trial worker",
+    "slurm": """accounting agent_note client gres gres_detail job_limits jobs lookup node node_entry nodes
+        other_nodes requeued rows sinfo standing steps unfit_gpus""",
+    "nvidia": "cgroups client cuda daemon error_log mps2 mps3 mps_features nvml trial worker",
 }
 LIBRARIES = {"pynvml", "yaml"}
 #: Root neither talks to a network nor loads objects that can carry code.

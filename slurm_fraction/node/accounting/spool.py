@@ -111,10 +111,14 @@ def _decode(stored: dict[str, Any]) -> Part:
         raise _LaterFormat
     part = rebuild(Part, stored["part"], **shared_fields(stored["part"]))
     measured = (part.peak_mib, part.avg_mib, part.sm_pct, part.gpu_mib, part.seen_mib)
+    shortage = (part.refusals, part.after_refusal_s, part.retry_mib)
     identity = (part.run.job_id, part.run.start_time, part.run.restart_count, part.run.submit_time)
     numbers = (*identity, part.gpus, part.req_mib, part.limit_mib)
-    if not all(isinstance(n, int) and n >= 0 for n in (*numbers, *(n for n in measured if n is not None))):
+    known = (n for n in (*measured, *shortage) if n is not None)
+    if not all(isinstance(n, int) and n >= 0 for n in (*numbers, *known)):
         raise ValueError("a figure is no whole number")
+    if not re.fullmatch("[a-z_]{0,20}", part.no_retry or ""):
+        raise ValueError("the reason why it was not retried is no word")
     factors = (1 if part.slowdown is None else part.slowdown, part.working_slowdown)
     if not all(1 <= factor < math.inf for factor in factors):
         raise ValueError("its slowdown is no factor")

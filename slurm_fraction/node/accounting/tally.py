@@ -66,6 +66,32 @@ def _total(sums: Iterable[Sums]) -> Sums:
     return Sums._make(None if None in column else sum(column) for column in zip(*sums))
 
 
+class Shortage(NamedTuple):
+    """What the record says of refused memory, and of the retry that it led to."""
+
+    #: On the node that had the most, so that the order of merging does not change it.
+    refusals: int | None
+    after_refusal_s: int | None
+    retry_mib: int | None
+    no_retry: str | None
+
+    @classmethod
+    def of_record(cls, record: Record) -> Shortage:
+        numbers = (record.number("after_refusal_s"), record.number("retry_mib"))
+        return cls(record.refusals, *numbers, record.text("no_retry"))
+
+    def merged(self, other: Shortage) -> Shortage:
+        most = max(self.refusals or 0, other.refusals or 0)
+        after = [each.after_refusal_s for each in (self, other) if each.after_refusal_s is not None]
+        retry_mib = max(self.retry_mib or 0, other.retry_mib or 0) or None
+        return Shortage(
+            most if most or None not in (self.refusals, other.refusals) else None,
+            min(after, default=None),
+            retry_mib,
+            None if retry_mib else max(self.no_retry or "", other.no_retry or "") or None,
+        )
+
+
 @dataclass(frozen=True)
 class Tally:
     #: By the node's position in `nodes_of`.
@@ -85,6 +111,7 @@ class Tally:
     #: That of the slowest node, since the others wait for it.
     slowdown: float | None
     working_slowdown: float
+    shortage: Shortage
 
     @classmethod
     def of_part(cls, part: Part) -> Tally:
@@ -102,6 +129,7 @@ class Tally:
             part.series,
             part.slowdown,
             part.working_slowdown,
+            Shortage(part.refusals, part.after_refusal_s, part.retry_mib, part.no_retry),
         )
 
     @classmethod
@@ -130,7 +158,11 @@ class Tally:
         slowdown = record.factor("slowdown" if seen is None else "seen_slowdown")
         working = record.factor("working_slowdown") or 1
         marks = (record.oom, record.starved)
-        return cls(nodes, level, end, *sizes, peak, record.least_mib, *marks, series, slowdown, working)
+        shortage = Shortage.of_record(record)
+        if seen is not None and not shortage.refusals:
+            shortage = shortage._replace(refusals=record.number("seen_refusals"))
+        use = (peak, record.least_mib)
+        return cls(nodes, level, end, *sizes, *use, *marks, series, slowdown, working, shortage)
 
     def covers(self, other: Tally) -> bool:
         return self.nodes.keys() >= other.nodes.keys()
@@ -154,6 +186,7 @@ class Tally:
             max((self.seen_mib, self.series), (other.seen_mib, other.series))[1],
             None if self.slowdown is None or other.slowdown is None else max(self.slowdown, other.slowdown),
             max(self.working_slowdown, other.working_slowdown),
+            self.shortage.merged(other.shortage),
         )
 
     def record(self, part: Part, *, overdue: bool = False) -> Record:
@@ -163,6 +196,8 @@ class Tally:
         whole = len(self.nodes) == count
         slowdown = None if self.slowdown is None else f"{self.slowdown:.2f}"
         is_diluted = self.slowdown and self.working_slowdown >= _WORTH_A_KEY * self.slowdown
+        # A node that is missing may have had refusals.
+        refusals = self.shortage.refusals if whole else self.shortage.refusals or None
         if whole:
             avg_mib, sm_pct = total.means()
             usage = (self.peak_mib, avg_mib, sm_pct)
@@ -184,6 +219,10 @@ class Tally:
             starved=1 if self.starved else None,
             idle_h=part.request.idle_hours,
             idle_s=part.idle_s,
+            refusals=NOT_MEASURED if refusals is None else refusals,
+            after_refusal_s=self.shortage.after_refusal_s,
+            retry_mib=self.shortage.retry_mib,
+            no_retry=self.shortage.no_retry,
         )
         record = record._replace(extra=record.extra + self.series)
         if whole:
@@ -195,6 +234,7 @@ class Tally:
             seen_end=self.end.value,
             seen_peak_mib=self.peak_mib,
             seen_slowdown=slowdown,
+            seen_refusals=self.shortage.refusals,
             seen_mib_sum=total.mib,
             seen_sm_sum=total.sm,
             seen_each=",".join(str(self.nodes[at]) for at in sorted(self.nodes)),

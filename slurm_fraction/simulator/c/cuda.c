@@ -5,6 +5,8 @@
  * The process keeps one line to the daemon open. When the kernel closes it, the daemon frees the memory. */
 #include "link.h"
 #include <pthread.h>
+#include <sys/file.h>
+#include <sys/syscall.h>
 #include <time.h>
 
 enum { INVALID_VALUE = 1, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_CONTEXT = 201, UNKNOWN = 999 };
@@ -16,7 +18,32 @@ static pid_t owner;
 /* A context is its device's ordinal plus one. */
 static __thread uintptr_t current;
 
-static int call(char **text, const char *format, ...)
+int cuGetErrorName(int code, const char **out);
+
+/* Like the vendor's library, this opens the file only at the first error, keeps it open, and locks it for each line. */
+static void log_failure(const char *function, int code)
+{
+	static int file = -1;
+	const char *path = getenv("CUDA_LOG_FILE"), *name;
+	if (!path || ask(ONCE, NULL, "cuda.logs"))
+		return;
+	if (file < 0)
+		file = !strcmp(path, "stdout") ? 1 : !strcmp(path, "stderr") ? 2
+			: open(path, O_WRONLY | O_CREAT | O_APPEND, 0666);
+	struct timespec now;
+	struct tm local;
+	clock_gettime(CLOCK_REALTIME, &now);
+	localtime_r(&now.tv_sec, &local);
+	cuGetErrorName(code, &name);
+	flock(file, LOCK_EX);
+	dprintf(file, "[%02d:%02d:%02d.%03ld][%ld][CUDA][E] Returning %d (%s) from %s\n", local.tm_hour, local.tm_min,
+		local.tm_sec, now.tv_nsec / 1000000, syscall(SYS_gettid), code, name ? name : "?", function);
+	flock(file, LOCK_UN);
+}
+
+/* A call that fails before cuInit has succeeded is not logged. */
+#define call(...) call_from(__func__, __VA_ARGS__)
+static int call_from(const char *function, char **text, const char *format, ...)
 {
 	va_list arguments;
 	if (owner != getpid()) {
@@ -26,9 +53,12 @@ static int call(char **text, const char *format, ...)
 	va_start(arguments, format);
 	pthread_mutex_lock(&turn);
 	int code = vask(line, text, format, arguments);
+	code = code == NO_DAEMON ? UNKNOWN : code;
+	if (code)
+		log_failure(function, code);
 	pthread_mutex_unlock(&turn);
 	va_end(arguments);
-	return code == NO_DAEMON ? UNKNOWN : code;
+	return code;
 }
 
 #define FACT(name) "cuda.fact" FS "%d" FS name, device
@@ -46,8 +76,11 @@ int cuInit(unsigned flags)
 		if (!outcome)
 			owner = getpid();
 	}
+	outcome = outcome == NO_DAEMON ? NO_DEVICE : outcome;
+	if (outcome)
+		log_failure(__func__, outcome);
 	pthread_mutex_unlock(&turn);
-	return outcome == NO_DAEMON ? NO_DEVICE : outcome;
+	return outcome;
 }
 
 int cuDriverGetVersion(int *out) { ANSWER(*out = NEXT, "cuda.version"); }

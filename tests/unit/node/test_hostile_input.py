@@ -1,7 +1,6 @@
 """Files, processes and replies that a user controls are read in a bounded time and size."""
 
 import os
-import re
 import socket
 import subprocess
 import threading
@@ -11,13 +10,11 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from slurm_fraction.core import agent_client, hostlist, proc_files, processes
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.processes import Process
-from slurm_fraction.node import hook, output, server
+from slurm_fraction.node import hook, server
 from slurm_fraction.nvidia import cgroups
 from slurm_fraction.nvidia.daemon import Daemon
 from slurm_fraction.nvidia.mps3 import Mps3
@@ -27,40 +24,6 @@ from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.slurm import queue, steps
 from slurm_fraction.slurm.gres import Gres
 from slurm_fraction.slurm.gres_detail import Allocation
-
-#: What counts as a refusal, in one pattern that is fit only for short text.
-REFUSAL = re.compile(
-    r"(?i:cuda.{0,60}out.?of.?memory)|cudaErrorMemoryAllocation|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED"
-    r"|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating tensor.*GPU"
-)
-WORDS = ["CUDNN_STATUS_", "CUBLAS_STATUS_", "ALLOC", "_FAILED", "OOM when allocating tensor", "GPU"]
-
-
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
-@given(
-    st.lists(st.sampled_from([*WORDS, "CUDNN_STATUS_ALLOC", "CUDA", "out of memory", *"x \n"])).map("".join)
-)
-def test_the_words_of_a_refusal(text):
-    assert output.is_refusal(text) == bool(REFUSAL.search(text))
-
-
-def writing_to(*paths):
-    return SimpleNamespace(uid=os.getuid(), gid=os.getgid(), output=list(map(str, paths)))
-
-
-def test_only_the_end_of_a_huge_output_is_read(tmp_path):
-    os.mkfifo(tmp_path / "fifo")
-    with (tmp_path / "huge").open("w") as file:
-        file.seek(1 << 40)
-        file.write("CUDA out of memory")
-    assert output.tells_of_refusal(writing_to(tmp_path / "fifo", "/dev/zero", tmp_path / "huge"))
-
-
-@pytest.mark.parametrize(("script", "size"), [("yes", 256 << 10), ("kill -STOP $$", 0)])
-def test_an_owner_who_takes_the_reader_over_gains_nothing(monkeypatch, script, size):
-    monkeypatch.setattr(output, "_READ_ENDS", script)
-    monkeypatch.setattr(output, "_TIMEOUT", 60 if size else 1)
-    assert len(output._ends(writing_to("any"))) == size
 
 
 @pytest.fixture

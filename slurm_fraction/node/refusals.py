@@ -1,0 +1,94 @@
+"""What one run's `CUDA_LOG_FILE` has shown of refused GPU memory. Neither MPS nor a cap counts refusals.
+
+The job's owner can write anything to the file, but cannot replace it, since root owns its directory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_fraction.core.processes import read_proc
+from slurm_fraction.nvidia import error_log
+
+#: A longer log is emptied. Of what has come since the last look, only the last `_MOST_READ` bytes are read.
+MOST_BYTES = 1 << 20
+_MOST_READ = 2 * MOST_BYTES
+#: What etc/task_prolog writes into the log for a task that names a file of its own.
+_OWN_LOG = b"has its own CUDA_LOG_FILE"
+
+_reading = threading.Lock()
+
+
+def _is_too_long(log: os.stat_result) -> bool:
+    return max(log.st_size, log.st_blocks * 512) > MOST_BYTES
+
+
+@dataclass
+class Refusals:
+    #: The trial client's refusal showed in its log, so this run has one.
+    are_logged: bool = False
+    #: Some process wrote to another log or to none, or a part of the log was lost unread.
+    incomplete: bool = False
+    seen: int = 0
+    #: When the last was seen, in Unix time.
+    last_at: float = 0
+    read_bytes: int = 0
+
+    @property
+    def count(self) -> int | None:
+        """None if there may have been refusals, and none was seen."""
+        return self.seen if self.seen or (self.are_logged and not self.incomplete) else None
+
+    def read(self, path: Path) -> bool:
+        """Count what is new in the log. Return whether it had grown so long that it was emptied."""
+        try:
+            with _reading, open(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as file:
+                return self._read(file.fileno())
+        except OSError:
+            self.incomplete = True
+            return False
+
+    def _read(self, file: int) -> bool:
+        is_too_long, is_locked = _is_too_long(os.fstat(file)), False
+        if is_too_long:
+            # libcuda takes this lock for each line, so none is lost between our read and our truncation.
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_locked = True
+        found = os.fstat(file)
+        start = max(self.read_bytes if self.read_bytes <= found.st_size else 0, found.st_size - _MOST_READ)
+        text = os.pread(file, found.st_size - start, start)
+        text = text[: text.rfind(b"\n") + 1]
+        self.incomplete |= start != self.read_bytes or _OWN_LOG in text
+        self.read_bytes = start + len(text)
+        if refusals := error_log.count_refusals(text):
+            self.seen, self.last_at = self.seen + refusals, min(time.time(), found.st_mtime)
+        if is_too_long:
+            os.ftruncate(file, 0)
+            self.incomplete |= not is_locked
+            self.read_bytes = 0
+        return is_too_long
+
+    def check_process(self, pid: int, log: Path, names: Collection[Path]) -> None:
+        """Note whether a process on the GPU writes elsewhere. `names` are the log's, in containers too.
+
+        A file system of the user's can hold this up.
+        """
+        variables = read_proc(pid, "environ")
+        for name in names:
+            if f"\0{error_log.VARIABLE}={name}\0" in f"\0{variables}":
+                try:
+                    if log.samefile(f"/proc/{pid}/root{name}"):
+                        return
+                except OSError:
+                    break
+        # A process that has ended meanwhile shows neither its variables nor its files.
+        if os.path.exists(f"/proc/{pid}/exe"):
+            self.incomplete = True

@@ -1,0 +1,198 @@
+"""A batch job that fails for want of GPU memory runs again with twice as much."""
+
+import re
+import signal
+
+import pytest
+from support.node import attempt, hold, paths, skipping
+from support.retries import finish, runs, wait_resized
+
+#: Neither reaches the agent before Slurm has taken the job for failed, so the epilog retries them.
+OWN_TRAP = "trap 'echo cleaning up' EXIT; {}"
+PYTHON = "#!/usr/bin/python3\nimport subprocess\nsubprocess.run({!r}, shell=True, check=True)\n"
+
+
+@pytest.fixture
+def c(watched_cluster):
+    return watched_cluster
+
+
+def needs(size):
+    return f"echo has $SLURM_FRACTION_REQUEST_MIB; {hold(size, 0)}"
+
+
+def sizes(output):
+    return [int(mib) for mib in re.findall(r"(?m)^has (\d+)$", output)]
+
+
+def test_a_job_grows_until_it_fits_and_keeps_its_dependants_and_output(c):
+    scripts = [needs("9G"), OWN_TRAP.format(needs("9G")), PYTHON.format(needs("9G"))]
+    jobs = [c.sbatch("--gres=gpu_mem:4G,gpu_retry:3", script=script) for script in scripts]
+    after = c.sbatch(f"--dependency=afterok:{':'.join(jobs)}", "--kill-on-invalid-dep=yes", script="true")
+    assert finish(c, *jobs) == ["COMPLETED"] * 3
+    assert c.wait_ended(after) == "COMPLETED"
+    for job in jobs:
+        assert sizes(c.output(job)) == [4096, 8192, 16384]
+        assert f"job {job} ran out of GPU memory in 8G, and now runs again with 16G" in c.output(job)
+        assert [(state, r.req_mib, r.oom, r.number("retry_mib")) for state, r in runs(c, job, 3)] == [
+            ("REQUEUED", 4096, True, 8192),
+            ("REQUEUED", 8192, True, 16384),
+            ("COMPLETED", 16384, False, None),
+        ]
+        charged = c.out("sacct", "-nDXP", f"--jobs={job}", "--format=AllocTRES", user=c.admin)
+        assert re.findall(r"gres/shard=(\d+)", charged) == ["16", "32", "64"]
+    assert "in 4G, and is requeued with 8G" in c.output(jobs[0])
+    assert not list((paths(c).state_dir / "retries").glob("*"))
+
+
+def test_each_task_of_an_array_grows_by_itself(c):
+    array = c.sbatch(
+        "--gres=gpu_mem:4G,gpu_retry:2", "--array=2,5,9", script=needs("${SLURM_ARRAY_TASK_ID}G")
+    )
+    after = c.sbatch(f"--dependency=afterok:{array}", "--kill-on-invalid-dep=yes", script="true")
+    tasks = [f"{array}_{task}" for task in (2, 5, 9)]
+    assert finish(c, *tasks) == ["COMPLETED"] * 3
+    assert [sizes(c.output(task)) for task in tasks] == [[4096], [4096, 8192], [4096, 8192, 16384]]
+    assert c.wait_ended(after) == "COMPLETED"
+
+
+def test_what_is_never_retried(c):
+    gres, refused = "--gres=gpu_mem:4G,gpu_retry:2", attempt("5G")
+    copy = f'[ "$1" ] && {{ {refused}; exit 1; }}; bash "$0" copy; true'
+    jobs = {
+        c.sbatch(gres, script=f"{hold('2G', 0)}; exit 3"): "FAILED",
+        c.sbatch(gres, script=refused): "COMPLETED",
+        c.sbatch(gres, script=copy): "COMPLETED",
+        c.sbatch(gres, "--no-requeue", script=hold("5G")): "FAILED",
+        c.sbatch("--gres=gpu_mem:4G", script=hold("5G")): "FAILED",
+        c.sbatch(gres, script=f"{refused}; scancel $SLURM_JOB_ID; sleep 600"): "CANCELLED",
+        c.sbatch(
+            gres, script=f"trap 'exit 1' TERM; {refused}; scancel $SLURM_JOB_ID; sleep 600"
+        ): "CANCELLED",
+    }
+    assert {job: c.wait_ended(job) for job in jobs} == jobs
+    assert [c.squeue(job, "RestartCnt") for job in jobs] == ["0"] * len(jobs)
+    assert c.run("srun", gres, "sh", "-c", hold("5G"), check=False).returncode == 3
+
+
+def test_growth_ends_with_the_retries_or_the_gpu(c):
+    few = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", script=needs("30G"))
+    huge = c.sbatch("--gres=gpu_mem:60G,gpu_retry:5", script=needs("100G"))
+    assert finish(c, few, huge) == ["FAILED"] * 2
+    assert (sizes(c.output(few)), sizes(c.output(huge))) == ([4096, 8192], [61440, 79360])
+    assert "is not retried, since it has no gpu_retry left" in c.output(few)
+    assert [runs(c, job, 2)[1][1].text("no_retry") for job in (few, huge)] == ["used_up", "largest"]
+    assert c.sacct(few, "ExitCode") == "3:0"
+
+
+def test_a_job_that_the_watchdog_stops_is_retried(c):
+    both = f"{hold('3G', 4)} & first=$!; {hold('3G', 4)} && wait $first"
+    once = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", "-wn1", script=both)
+    twice = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", "-wn2", script=f"until {both}; do sleep 4; done")
+    assert finish(c, once, twice) == ["COMPLETED"] * 2
+    for job in (once, twice):
+        assert [(r.end, r.req_mib) for _, r in runs(c, job, 2)] == [("over_limit", 4096), ("ok", 8192)]
+
+
+def test_a_job_on_two_nodes_is_requeued_once(c):
+    options = ("--gres=gpu_mem:4G,gpu_retry:3", "--nodes=2")
+    second = f"srun sh -c '[ $SLURM_NODEID = 0 ] || {hold('5G', 0)}'"
+    scripts = [f"srun {hold('5G', 0)}", OWN_TRAP.format(f"srun {hold('5G', 0)}"), second]
+    jobs = [c.sbatch(*options, script=script) for script in scripts]
+    assert finish(c, *jobs) == ["COMPLETED"] * 3
+    for job in jobs:
+        assert [(r.req_mib, r.number("retry_mib")) for _, r in runs(c, job, 2)] == [
+            (4096, 8192),
+            (8192, None),
+        ]
+
+
+def test_a_new_job_starts_with_an_empty_file_and_a_retry_adds_to_it(c):
+    for name in ("fit.log", "fit-007.err"):
+        c.write(name, "of an earlier job\n").chmod(0o666)
+    options = ("--gres=gpu_mem:4G,gpu_retry:1", "--array=7", "--job-name=fit", "-o%x.log", "-e%x-%3a.err")
+    assert finish(c, c.sbatch(*options, script=needs("5G"))) == ["COMPLETED"]
+    output, errors = ((c.work / name).read_text() for name in ("fit.log", "fit-007.err"))
+    assert (sizes(output), "earlier job" in output + errors) == ([4096, 8192], False)
+    assert "CUDA_ERROR_OUT_OF_MEMORY" in errors
+
+
+def test_auto_retries_by_default_and_sbatch_waits_for_the_last_run(c):
+    options = ("--wait", "--parsable", "--job-name=outgrows", "--gres=gpu_mem:auto", f"--wrap={needs('50G')}")
+    client = c.popen("sbatch", *options)
+    job = c.wait_for(lambda: c.out("squeue", "-h", "--name=outgrows", "--format=%i"))
+    assert finish(c, job) == ["COMPLETED"]
+    assert (client.wait(120), sizes(c.output(job))) == (0, [39680, 79360])
+
+
+RULES = """
+function slurm_job_submit(job)
+    return job.fraction and job.account == "small" and job.fraction.mib > 10240 and slurm.ERROR or slurm.SUCCESS
+end
+function slurm_job_modify(change, job)
+    return job.name == "frozen" and change.tres_per_node and slurm.ERROR or slurm.SUCCESS
+end
+"""
+
+
+@pytest.fixture(scope="module")
+def strict(make_module_cluster):
+    settings = """
+        AccountingStorageEnforce=limits
+        JobSubmitPlugins=lua
+        PriorityWeightAge=1000
+        PriorityMaxAge=1
+    """
+    c = make_module_cluster(driver=615, nodes=1, gpus=1, slurm_conf=settings, files={"job_submit.lua": RULES})
+    for change in (
+        "add qos capped MaxTRESPerJob=gres/shard=24",
+        "add account lab,small qos=normal,capped defaultqos=normal",
+        f"add user {c.alice} account=lab,small",
+    ):
+        c.run("sacctmgr", "-i", *change.split(), user=c.admin)
+    c.wait_for(lambda: not c.run("sbatch", "--test-only", "-Asmall", "--wrap=true", check=False).returncode)
+    return c
+
+
+def test_the_sites_limits_and_rules_hold_at_the_new_size(strict):
+    c, gres = strict, "--gres=gpu_mem:4G,gpu_retry:5"
+    limited = c.sbatch(gres, "--account=lab", "--qos=capped", script=needs("30G"))
+    ruled = c.sbatch(gres, "--account=small", script=needs("30G"))
+    frozen = c.sbatch(gres, "--account=lab", "--job-name=frozen", script=needs("30G"))
+    assert finish(c, limited, ruled, frozen) == ["FAILED", "FAILED", "CANCELLED"]
+    assert (sizes(c.output(limited)), sizes(c.output(ruled))) == ([4096, 6144], [4096, 8192])
+    assert runs(c, limited, 2)[1][1].text("no_retry") == "limit"
+    assert "cancelled, since it was refused 8G" in c.squeue(frozen, "Comment")
+
+
+def test_a_retried_job_keeps_the_priority_that_it_had_waited_for(strict):
+    c = strict
+    blocker = c.sbatch("--gres=gpu:1", "--account=lab")
+    job = c.sbatch("--gres=gpu_mem:40G,gpu_retry:1", "--account=lab", script=needs("50G"))
+    c.wait_for(lambda: c.squeue(job, "AccrueTime") != "N/A")
+    c.run("sleep", "6")
+    c.cancel(blocker)
+    wait_resized(c, job, 1)
+    later = c.sbatch("--gres=gpu_mem:50G", "--account=lab", "--begin=now+600")
+    # Six of PriorityMaxAge's 60 seconds are worth 100 points.
+    assert 100 <= int(c.squeue(job, "PriorityLong")) - int(c.squeue(later, "PriorityLong")) <= 1001
+
+
+def test_the_planner_places_a_retried_job_anew(make_cluster):
+    c = make_cluster(driver=580, nodes=1, gpus=2, placement="planner")
+    job = c.sbatch("--gres=gpu:2,gpu_mem:4G,gpu_retry:1", script=f"{needs('5G')} --device all")
+    assert finish(c, job) == ["COMPLETED"]
+    assert [(r.gpus, r.req_mib) for _, r in runs(c, job, 2)] == [(2, 4096), (2, 8192)]
+
+
+def test_an_agent_that_is_down_after_the_requeue_resizes_the_job_later(c):
+    # Without an epilog the agent does not hear that the run has ended, and so cannot resize it before it dies.
+    with skipping(c, "epilog"):
+        job = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", "-wn1", script=needs("5G"))
+        c.wait_for(lambda: (c.state(job), c.squeue(job, "RestartCnt")) == ("PENDING", "1"))
+        c.stop("agent-n1", signal.SIGKILL)
+    assert "req_mib/4096" in c.squeue(job, "tres-per-socket")
+    assert "Held" not in c.squeue(job, "Reason")
+    c.start("agent-n1")
+    assert finish(c, job) == ["COMPLETED"]
+    assert [(r.req_mib, r.number("retry_mib")) for _, r in runs(c, job, 2)] == [(4096, 8192), (8192, None)]
