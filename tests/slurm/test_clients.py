@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from support.retries import finish, runs
 
 #: Prints "0 3" in a job that may hold 3G but not 6G.
 TRY_LIMIT = """#!/bin/sh
@@ -75,6 +76,31 @@ rule limited:
     output: "limited.txt"
     resources: gres="gpu_mem:timeslice:4G", slurm_partition="gpu", runtime=10, mem_mb=2000, tasks=1
     shell: "echo $SLURM_JOB_ID $({config[probe]}) > {output}"
+"""
+SNAKEMAKE = ["-m", "snakemake", "--executor=slurm", "--jobs=1", "--slurm-init-seconds-before-status-checks=1"]
+SNAKEMAKE += ["--seconds-between-status-checks=1"]
+
+SNAKEFILE_RETRY = """
+rule grows:
+    output: "grown.txt"
+    resources: gres="vram:auto", slurm_partition="gpu", runtime=10, mem_mb=2000, tasks=1
+    shell: "echo $SLURM_FRACTION_REQUEST_MIB > {output}; slurm-fraction probe hold 50G --seconds 0"
+"""
+
+SUBMITIT_RETRY = """
+import os, subprocess, submitit
+
+def train():
+    subprocess.run("slurm-fraction probe hold 5G --seconds 0", shell=True, check=True)
+    return os.environ["SLURM_FRACTION_REQUEST_MIB"]
+
+def crash():
+    raise ValueError("It is a bug")
+
+executor = submitit.AutoExecutor(folder="retried", cluster="slurm")
+executor.update_parameters(timeout_min=10, slurm_gres="gpu_mem:4G,gpu_retry:1")
+print(executor.submit(train).result())
+print(str(executor.submit(crash).exception()).partition("ValueError: ")[2].splitlines()[0])
 """
 
 
@@ -146,11 +172,36 @@ def test_the_guides_line_for_open_ondemand_as_it_calls_sbatch(cluster):
 def test_snakemake_runs_a_limited_job(cluster):
     require("snakemake_executor_plugin_slurm")
     directory = cluster.write("snakemake/Snakefile", SNAKEFILE).parent
-    argv = ["-m", "snakemake", "--executor=slurm", "--jobs=1", "--slurm-init-seconds-before-status-checks=1"]
-    argv += ["--seconds-between-status-checks=1", "--config", f"probe={cluster.work}/try-limit"]
+    argv = [*SNAKEMAKE, "--config", f"probe={cluster.work}/try-limit"]
     env = {"HOME": str(directory)}
     cluster.run(sys.executable, *argv, user=cluster.admin, cwd=directory, env=env, timeout=280)
     assert_limited(cluster, (directory / "limited.txt").read_text())
+
+
+def through_its_retry(c, client):
+    """Let the client's only job be retried at once, and return the job and what the client prints."""
+    job = c.wait_for(lambda: c.out("squeue", "--noheader", "--format=%i", user=c.admin))
+    assert finish(c, job) == ["COMPLETED"]
+    output, errors = client.communicate(timeout=280)
+    assert client.returncode == 0, errors
+    assert [state for state, _ in runs(c, job, 2)] == ["REQUEUED", "COMPLETED"]
+    return job, output
+
+
+def test_submitit_sees_one_job_that_succeeds(cluster):
+    require("submitit")
+    script = cluster.write("retry_submitit.py", SUBMITIT_RETRY)
+    job, output = through_its_retry(cluster, cluster.popen(sys.executable, script, user=cluster.admin))
+    assert output.splitlines() == ["8192", "It is a bug"]
+    assert "CalledProcessError" in (cluster.work / "retried" / f"{job}_0_log.err").read_text()
+
+
+def test_snakemake_sees_one_job_that_succeeds(cluster):
+    require("snakemake_executor_plugin_slurm")
+    directory = cluster.write("snakemake-retry/Snakefile", SNAKEFILE_RETRY).parent
+    how = {"user": cluster.admin, "cwd": directory, "env": {"HOME": str(directory)}}
+    through_its_retry(cluster, cluster.popen(sys.executable, *SNAKEMAKE, **how))
+    assert (directory / "grown.txt").read_text() == "79360\n"
 
 
 def test_slurmrestd_runs_a_limited_job(cluster):

@@ -7,6 +7,8 @@ import pytest
 from support.node import attempt, hold, paths, skipping
 from support.retries import finish, runs, wait_resized
 
+from slurm_fraction.sandbox import host
+
 #: Neither reaches the agent before Slurm has taken the job for failed, so the epilog retries them.
 OWN_TRAP = "trap 'echo cleaning up' EXIT; {}"
 PYTHON = "#!/usr/bin/python3\nimport subprocess\nsubprocess.run({!r}, shell=True, check=True)\n"
@@ -25,6 +27,7 @@ def sizes(output):
     return [int(mib) for mib in re.findall(r"(?m)^has (\d+)$", output)]
 
 
+@pytest.mark.every_release
 def test_a_job_grows_until_it_fits_and_keeps_its_dependants_and_output(c):
     scripts = [needs("9G"), OWN_TRAP.format(needs("9G")), PYTHON.format(needs("9G"))]
     jobs = [c.sbatch("--gres=gpu_mem:4G,gpu_retry:3", script=script) for script in scripts]
@@ -45,6 +48,7 @@ def test_a_job_grows_until_it_fits_and_keeps_its_dependants_and_output(c):
     assert not list((paths(c).state_dir / "retries").glob("*"))
 
 
+@pytest.mark.every_release
 def test_each_task_of_an_array_grows_by_itself(c):
     array = c.sbatch(
         "--gres=gpu_mem:4G,gpu_retry:2", "--array=2,5,9", script=needs("${SLURM_ARRAY_TASK_ID}G")
@@ -127,7 +131,8 @@ def test_auto_retries_by_default_and_sbatch_waits_for_the_last_run(c):
 
 RULES = """
 function slurm_job_submit(job)
-    return job.fraction and job.account == "small" and job.fraction.mib > 10240 and slurm.ERROR or slurm.SUCCESS
+    local is_too_large = job.fraction and job.account == "small" and job.fraction.mib > 10240
+    return is_too_large and slurm.ERROR or slurm.SUCCESS
 end
 function slurm_job_modify(change, job)
     return job.name == "frozen" and change.tres_per_node and slurm.ERROR or slurm.SUCCESS
@@ -179,6 +184,8 @@ def test_a_retried_job_keeps_the_priority_that_it_had_waited_for(strict):
 
 
 def test_the_planner_places_a_retried_job_anew(make_cluster):
+    if host.slurm_release() < (24, 11):
+        pytest.skip("needs Slurm 24.11 or later")
     c = make_cluster(driver=580, nodes=1, gpus=2, placement="planner")
     job = c.sbatch("--gres=gpu:2,gpu_mem:4G,gpu_retry:1", script=f"{needs('5G')} --device all")
     assert finish(c, job) == ["COMPLETED"]
@@ -186,7 +193,7 @@ def test_the_planner_places_a_retried_job_anew(make_cluster):
 
 
 def test_an_agent_that_is_down_after_the_requeue_resizes_the_job_later(c):
-    # Without an epilog the agent does not hear that the run has ended, and so cannot resize it before it dies.
+    # Without an epilog the agent does not hear that the run has ended, and so leaves its size.
     with skipping(c, "epilog"):
         job = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", "-wn1", script=needs("5G"))
         c.wait_for(lambda: (c.state(job), c.squeue(job, "RestartCnt")) == ("PENDING", "1"))
