@@ -30,12 +30,10 @@ return function(directory, rules)
     local trial
 
     local function view_submission(job, part_list, uid)
-        local view = use("view")
-        if not (is_fraction(job) and view.may_want_retries(job)) then
-            return view.submission(job, rules.knows_shards)
-        end
-        trial = use("rule_trial").follow(job, rules, part_list, uid)
-        return view.submission(trial.job, rules.knows_shards)
+        return use("view").submission(job, rules.knows_shards, nil, function()
+            trial = use("rule_trial").follow(job, rules, part_list, uid)
+            return trial.job
+        end)
     end
 
     -- A fraction that the rule itself has given retries is not shown to it again.

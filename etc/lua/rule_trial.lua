@@ -70,11 +70,13 @@ local function scratch(real, before, written, environment)
     end)
 end
 
+local function say_nothing() end
+
 local function quietly(work)
     local loggers = {}
     for _, name in ipairs(LOGGERS) do
         loggers[name] = slurm[name]
-        rawset(slurm, name, slurm[name] and function() end)
+        rawset(slurm, name, slurm[name] and say_nothing)
     end
     local ran, result = pcall(work)
     for _, name in ipairs(LOGGERS) do

@@ -123,7 +123,8 @@ end
 
 -- A new job. Returns what to show, and a function that carries the rule's changes over and tells whether they
 -- include a size. With `trial`, the fraction is shown with that many shards (see rule_trial.lua).
-function view.submission(job, knows_shards, trial)
+-- For a job whose own words ask for retries, `follow()` returns what is to stand for it from then on.
+function view.submission(job, knows_shards, trial, follow)
     local comment, key, carried = carrier.take(job.comment)
     local per_node = carrier.per_node(job.tres_per_node, key, carried)
     local is_fraction = tres.job_has_fraction(job, per_node)
@@ -147,9 +148,13 @@ function view.submission(job, knows_shards, trial)
                 items, shown[field] = gathered, text_of(rest[field])
             end
         end
+        local wanted = parse(items)
+        if follow and job.script and retry.is_wanted(wanted) then
+            job = follow()
+        end
         local uncarried = key and overlay(job, {comment = shown.comment}) or job
         local how = {job = uncarried, knows_shards = knows_shards, trial = trial}
-        shown.tres_per_node, restore, shown.fraction = disguise(items, parse(items), how)
+        shown.tres_per_node, restore, shown.fraction = disguise(items, wanted, how)
     elseif key == "model" and settings.retyped[carried] then
         for _, field in ipairs(tres.FIELDS) do
             shown[field] = with_model(job[field], carried)
@@ -175,18 +180,6 @@ function view.submission(job, knows_shards, trial)
         end
         return sets_size
     end
-end
-
--- Whether a new job's own words may ask for retries. This is cheaper than parsing them, and errs towards yes.
-function view.may_want_retries(job)
-    local _, key, carried = carrier.take(job.comment)
-    for _, item in ipairs(job.script and tres.split(carrier.per_node(job.tres_per_node, key, carried)) or {}) do
-        local word = tres.is_fraction(item) and (item.value:match("^.*[:=](.*)$") or item.value):lower()
-        if word and (item.name == "gpu_retry" or word == "auto" or settings.profiles[word]) then
-            return true
-        end
-    end
-    return false
 end
 
 -- A job that exists, for the rule on updates.
