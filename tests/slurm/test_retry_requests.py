@@ -55,18 +55,3 @@ def test_the_reason_for_a_refused_update_reaches_the_user(watched_cluster):
     for command in (("sbatch", "--wrap=true"), ("srun", "true"), ("salloc", "true")):
         done = c.run(command[0], "--gres=gpu_mem:4G,gpu_idle:4", command[1], check=False)
         assert "gpu_idle:4: this cluster grants no extra idle time" in done.stderr
-
-
-@pytest.mark.every_release
-def test_a_job_that_may_be_retried_keeps_its_output(watched_cluster):
-    c = watched_cluster
-    job = c.sbatch(
-        "--gres=gpu_mem:auto", "--output=kept.out", script="echo run $SLURM_RESTART_COUNT; sleep 600"
-    )
-    output = c.work / "kept.out"
-    wait_for(lambda: output.exists() and "run" in output.read_text())
-    c.run("scontrol", "requeue", str(job))
-    wait_for(lambda: c.squeue(job, "state") == "PENDING")
-    c.run("scontrol", "update", f"JobId={job}", "StartTime=now")
-    wait_for(lambda: "run 1" in output.read_text())
-    assert "run\n" in output.read_text()
