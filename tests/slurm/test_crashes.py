@@ -1,5 +1,6 @@
 """The agent is killed between any two steps of admitting and releasing jobs, and converges all the same."""
 
+import re
 import subprocess
 import sys
 import threading
@@ -10,7 +11,8 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 from support import node
-from support.node import Console, attempt, ledger_ids, wait_until_clean
+from support.node import Console, attempt, ledger_ids, paths, wait_until_clean
+from support.retries import wait_resized
 
 from slurm_fraction.sandbox import services
 
@@ -139,3 +141,31 @@ def test_a_crash_at_every_step_converges(jobs, mode):
             break
     assert 10 < step < MOST_STEPS, "the last step was never passed"
     jobs.settle()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("first_line", [":", "trap : EXIT"], ids=["while it runs", "from the epilog"])
+def test_a_crash_at_every_step_of_a_retry_leaves_the_job_waiting_at_twice_its_size(make_cluster, first_line):
+    c = make_cluster(driver=615, nodes=1, gpus=1)
+    agent = MortalAgent(c)
+    try:
+        for step in range(1, MOST_STEPS + 1):
+            before, wait = agent.deaths, f"until [ -e fail-{step} ]; do sleep 0.05; done"
+            script = f"{first_line}; {attempt('5G')}; {wait}; exit 1"
+            job = c.sbatch("--gres=gpu_mem:4G,gpu_retry:2", script=script)
+            c.wait_output(job, "5G=3")
+            agent.arm(step)
+            c.write(f"fail-{step}", "")
+            wait_resized(c, job, 1)
+            c.wait_for(lambda: not list((paths(c).state_dir / "retries").glob("*.json")))
+            assert "Held" not in c.squeue(job, "Reason")
+            assert re.findall(r"(?:req_mib|retry)/(\d+)", c.squeue(job, "tres-per-socket")) == ["8192", "1"]
+            comments = ["sacct", "-nDXP", f"--jobs={job}", "--format=SystemComment"]
+            c.wait_for(lambda comments=comments: ";retry_mib=8192" in c.out(*comments, user=c.admin))
+            c.cancel(job)
+            if agent.deaths == before:
+                break
+        assert 10 < step < MOST_STEPS, "the last step was never passed"
+    finally:
+        agent.close()

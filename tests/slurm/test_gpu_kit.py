@@ -149,7 +149,7 @@ def test_without_slurm_a_framework_still_fills_a_limit_and_the_driver_is_questio
     replies = results["replies.mps"]["data"]
     assert (replies["multiuser"], replies["replies"][0]["stdout"]) == (True, "3G\n")
     for name in ("bare_mps.cupy.cuda_log", "questions.cuda_log.plain", "questions.cuda_log.mps"):
-        assert results[name]["detail"] == "the program was refused memory, and the driver wrote no file"
+        assert results[name]["detail"].count("(CUDA_ERROR_OUT_OF_MEMORY) from cuMemAlloc_v2") == 1
     for kind in ("plain", "mps"):
         use = results[f"questions.sm_use_after_end.{kind}"]["data"]
         assert (use["running"][0]["pid"] in use["pids"], len(use["after"])) == (True, 3)

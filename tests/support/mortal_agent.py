@@ -48,10 +48,10 @@ def armed(method):
 
 def works_on_a_job(frame, event, argument):
     name = threading.current_thread().name
-    sys.setprofile(count_steps if name == "request" or "cap run" in name else None)
+    sys.setprofile(count_steps if name == "request" or "cap run" in name or "resize it" in name else None)
 
 
-Agent.admit, Agent.release = armed(Agent.admit), armed(Agent.release)
+Agent.admit, Agent.release, Agent.failing = map(armed, (Agent.admit, Agent.release, Agent.failing))
 threading.setprofile(works_on_a_job)
 sys.argv[1:] = arguments
 runpy.run_module("slurm_fraction.node", run_name="__main__")
