@@ -2,6 +2,7 @@
 
 import re
 import signal
+from pathlib import Path
 
 import pytest
 from support.node import attempt, hold, paths, skipping
@@ -58,6 +59,14 @@ def test_each_task_of_an_array_grows_by_itself(c):
     assert finish(c, *tasks) == ["COMPLETED"] * 3
     assert [sizes(c.output(task)) for task in tasks] == [[4096], [4096, 8192], [4096, 8192, 16384]]
     assert c.wait_ended(after) == "COMPLETED"
+
+
+def test_the_manuals_own_trap_cleans_up_and_requeues_the_job_while_it_runs(c):
+    trap = re.search(r"(?m)^trap .*", (Path(__file__).parents[2] / "docs/retries.md").read_text())[0]
+    script = f"set -eu; scratch=scratch-$SLURM_JOB_ID; mkdir $scratch; {trap}; {needs('5G')}"
+    job = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", script=script)
+    assert finish(c, job) == ["COMPLETED"]
+    assert "is requeued with 8G" in c.output(job)
 
 
 def test_what_is_never_retried(c):
