@@ -53,10 +53,12 @@ local function submit(list)
     fields.time_limit = 60
     assert(plugin.submit(job, partitions, 1000) == 0)
 end
+local history_key = dofile(directory .. "/history_key.lua")
 -- The history is full, and the job's name is the last in it.
 for run = 1, gres:find("auto") and 1600 or 0 do
-    local name = ("sweep-" .. math.ceil(run / 16)):gsub(".", function(c) return ("%02x"):format(c:byte()) end)
-    plugin.submit({comment = "sf1_ended_1000_" .. run .. "_done_9000_" .. name}, partitions, 0)
+    local key = history_key({name = "sweep-" .. math.ceil(run / 16)})
+    local word = ("sf1_ended_1000_%s_%d_%d:9000:done:12288:3600:%d"):format(key, 2e9 + run, run, 2e9 + run)
+    plugin.submit({comment = word}, partitions, 0)
 end
 submit(nil)
 collectgarbage()

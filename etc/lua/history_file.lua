@@ -1,20 +1,20 @@
 -- One user's history of sizes on disk. It is in StateSaveLocation, which a backup controller shares.
 --
 -- After its header, a file has a line "NAME MIB USED OUTCOME" for each name, from sizing.next, and after those a line
--- "runs NAME ID:MIB:OUTCOME..." for each. Names are stored as numbers, and the latest comes first.
+-- "runs NAME ID:MIB:OUTCOME:HAD:SECONDS:ENDED..." for each. Names are stored as numbers, and the latest comes first.
+-- A size counts only where damage has taken its runs.
 --
 -- Lua cannot set a file's mode, so the files are in a directory that `configure` makes for SlurmUser alone.
 local use = ...
 local settings = use("settings")
+local sizing = use("sizing")
 
 local history_file = {}
 
 local MOST_NAMES = 100
 history_file.MOST_NAMES = MOST_NAMES
-local LONGEST_SIZE_LINE, LONGEST_RUNS_LINE, LONGEST_RUN = 64, 560, 32
-local MOST_BYTES = 65536
--- The lines of sizes, which are all that a submission needs, nearly always fit in this.
-local FIRST_BYTES = 4096
+local LONGEST_SIZE_LINE, LONGEST_RUNS_LINE, LONGEST_RUN = 64, 1100, 62
+local MOST_BYTES = 120000
 local WHOLE, INCOMPLETE = "version 1", "version 1 incomplete"
 local NO_SUCH_FILE = 2
 
@@ -28,7 +28,7 @@ local function public_path_of(uid)
 end
 
 -- Returns the first bytes of the user's file; or nil if there is none; or nil and why it cannot be read.
-local function read(uid, bytes)
+local function read(uid)
     local file, problem, code = io.open(path_of(uid))
     if code == NO_SUCH_FILE then
         file, problem, code = io.open(public_path_of(uid))
@@ -36,7 +36,7 @@ local function read(uid, bytes)
     if not file then
         return nil, code ~= NO_SUCH_FILE and problem or nil
     end
-    local text, failure = file:read(bytes)
+    local text, failure = file:read(MOST_BYTES)
     file:close()
     if failure then
         return nil, path_of(uid) .. ": " .. failure
@@ -48,26 +48,6 @@ end
 local function parse_size(text)
     local key, mib, used, outcome = text:sub(1, LONGEST_SIZE_LINE):match("^(%d+) (%d+) (%d+) (%a+)\n")
     return key, key and {mib = tonumber(mib), used = tonumber(used), outcome = outcome}
-end
-
--- A quick look for a name's size, as {mib =, used =, outcome =}. Returns false if the user certainly has no such name,
--- and nil if only `load` can tell.
-function history_file.size(uid, key)
-    local text, problem = read(uid, FIRST_BYTES)
-    if problem then
-        return nil
-    elseif not text then
-        return false
-    end
-    local first = text:find("\n" .. key .. " ", 1, true)
-    if first then
-        return (select(2, parse_size(text:sub(first + 1, first + LONGEST_SIZE_LINE))))
-    end
-    local runs = text:find("\nruns ", 1, true)
-    local sizes = runs and text:sub(1, #WHOLE + 1) == WHOLE .. "\n" and text:sub(#WHOLE + 1, runs - 1)
-    if sizes and sizes:gsub("\n%d+ %d+ %d+ %a+", "") == "" then
-        return false
-    end
 end
 
 -- The lines after the header. The last lacks its line break if it was cut short.
@@ -114,26 +94,74 @@ end
 -- Returns a history, or nil and why the file cannot be read. A history has `keys` (the names, latest first), by name
 -- their `sizes` and `runs` (as text), and `is_incomplete` if damage may have taken whole names from it.
 function history_file.load(uid)
-    local text, problem = read(uid, MOST_BYTES)
+    local text, problem = read(uid)
     if problem then
         return nil, problem
     end
     return text and parse(text) or {keys = {}, sizes = {}, runs = {}}
 end
 
+-- As `load`, but quicker, since the history need hold no name but `key`.
+function history_file.look_up(uid, key)
+    local text, problem = read(uid)
+    if not text then
+        return not problem and {sizes = {}, runs = {}} or nil, problem
+    end
+    local _, before = text:find("\nruns " .. key .. " ", 1, true)
+    local last = before and text:find("\n", before, true)
+    local runs = last and last - before <= LONGEST_RUNS_LINE and text:sub(before + 1, last - 1)
+    if runs and history_file.parse_runs(runs) then
+        return {sizes = {}, runs = {[key] = runs}}
+    end
+    local first_runs = not before and text:find("\nruns ", 1, true)
+    local is_whole = first_runs and first_runs <= (MOST_NAMES + 1) * LONGEST_SIZE_LINE
+        and text:sub(1, first_runs - 1):gsub("\n%d+ %d+ %d+ %a+", "") == WHOLE
+    if is_whole and not text:find("\n" .. key .. " ", 1, true) then
+        return {sizes = {}, runs = {}}
+    end
+    return parse(text)
+end
+
+-- Returns nil if `word` is no run.
+function history_file.parse_run(word)
+    local id, mib, outcome, rest = (#word <= LONGEST_RUN and word or ""):match("^(%d+):(%d+):(%a+)(.*)$")
+    if not (id and sizing.is_outcome(outcome)) then
+        return nil
+    end
+    local had, seconds, ended = rest:match("^:(%d+):(%d+):(%d+)$")
+    if rest == "" then
+        -- Version 0.1.0 kept one figure, which for a refusal is the limit.
+        had, seconds, ended = outcome == "oom" and mib or 0, sizing.LONG_S, 0
+        mib = outcome == "oom" and 0 or mib
+    end
+    return had and {
+        id = id, outcome = outcome, mib = tonumber(mib), had_mib = tonumber(had),
+        seconds = tonumber(seconds), ended = tonumber(ended), submitted = 0,
+    }
+end
+
+-- The runs as sizing.add keeps them, or nil if there are none or any is damaged.
 function history_file.parse_runs(text)
     local runs = {}
     for word in (text or ""):gmatch("%S+") do
-        local id, mib, outcome = (#word <= LONGEST_RUN and word or ""):match("^(%d+):(%d+):(%a+)$")
-        runs[#runs + 1] = id and {id = id, mib = tonumber(mib), outcome = outcome}
+        local run = history_file.parse_run(word)
+        if not run then
+            return nil
+        elseif run.ended == 0 then
+            -- Version 0.1.0 kept every refusal, in the order of its runs.
+            sizing.add(runs, run)
+        else
+            runs[#runs + 1] = run
+        end
     end
-    return runs
+    return runs[1] and runs
 end
 
 function history_file.format_runs(runs)
     local words = {}
     for index, run in ipairs(runs) do
-        words[index] = string.format("%s:%.0f:%s", run.id, run.mib, run.outcome)
+        words[index] = string.format("%s:%.0f:%s:%.0f:%.0f:%.0f", run.id, run.mib, run.outcome, run.had_mib,
+            run.seconds, math.max(run.ended, 1))
     end
     return table.concat(words, " ")
 end

@@ -1,49 +1,193 @@
--- The rule of gpu_mem:auto: from the latest runs of one job name to the size of the next.
+-- The one rule from a job's runs to its next size. slurm_fraction/core/headroom.py is the same rule for `report` and
+-- `why`, and explains the outcomes. tests/data/sizing_cases.txt tests both.
 --
--- A run is {id =, mib =, outcome =}, and the newest comes last. Its outcome is one of:
---   "done"     it did its work, and `mib` is its peak;
---   "partial"  it used at least `mib`;
---   "failed"   the same, and it may have failed for want of memory that it was refused;
---   "oom"      it ran out of memory, and `mib` is the limit that was too small;
---   "unread"   it stands for runs that a damaged history may have lost.
+-- A run is {id =, outcome =, mib =, had_mib =, seconds =, ended =, submitted =}. So is a round: the runs that were
+-- submitted before any of them had ended, such as an array, a sweep or the nodes of one job.
 local sizing = {}
 
--- Enough runs count that an occasional large one is remembered. A few say less about the next than many, so they get
--- more room. benchmarks/auto_size.py chooses the margins.
-sizing.RULE = {runs = 16, margin = 0.12, doubt = 0.1}
+-- A job that can be retried goes by its recent rounds, and any other by all that are kept. A few say less about the
+-- next than many, so they get more room. benchmarks/auto_size.py chooses the figures of RULE.
+local ROUNDS = 16
+local RULE = {recent = 4, margin_pct = 4, doubt_pct = 40}
+-- The room above the peak of a single run, and the further room for a job that cannot be retried.
+local HEADROOM_PCT, CARE_PCT = 15, 15
 -- A CUDA context that no sample met, and what an MPS server takes from the limit.
 local UNSEEN_MIB = 576
-local SEVERITY = {unread = 0, partial = 1, done = 2, failed = 3, oom = 4}
+local FULL_PCT, FOLLOWS_PCT = 88, 70
+-- A run of this length is no test.
+sizing.LONG_S = 600
+local TESTS, LONG_LIMIT_S, FAR_LONGER = 4, 3600, 100
 
--- The nodes of a job and the tasks of an array count as one run, or a sweep would push out its own largest member.
-function sizing.add(runs, run)
-    for index, known in ipairs(runs) do
-        if known.id == run.id then
-            run.mib = math.max(run.mib, known.mib)
-            run.outcome = SEVERITY[known.outcome] > SEVERITY[run.outcome] and known.outcome or run.outcome
-            table.remove(runs, index)
-            break
-        end
-    end
-    runs[#runs + 1] = run
-    while #runs > sizing.RULE.runs do
-        table.remove(runs, 1)
-    end
+local SEVERITY = {unread = 0, partial = 0, done = 0, full = 1, evicted = 2, unsure = 3, failed = 4}
+local FINISHED, REFUSED = {done = true, full = true}, {oom = true, earlier = true}
+
+function sizing.is_outcome(word)
+    return SEVERITY[word] ~= nil or REFUSED[word] ~= nil
 end
 
--- Returns the MiB to give, the use that this rests on, and "done" if that is enough. Any other word is the reason
--- to give no less than a job without a history gets.
-function sizing.next(runs)
-    local most, done, outcome, is_unread = 0, 0, "partial", false
-    for _, run in ipairs(runs) do
-        most = math.max(most, run.mib)
-        done = done + (run.outcome == "done" and 1 or 0)
-        outcome = run.outcome ~= "partial" and run.outcome or outcome
-        is_unread = is_unread or run.outcome == "unread"
+local function with_room(mib, room_pct, step_mib)
+    return math.ceil(math.max(mib * (100 + room_pct), (mib + UNSEEN_MIB) * 100) / (100 * step_mib)) * step_mib
+end
+
+local function changed(run, changes)
+    for key, value in pairs(run) do
+        changes[key] = changes[key] or value
     end
-    outcome = is_unread and outcome == "done" and "unread" or outcome
-    local room = outcome == "oom" and 0.5 or sizing.RULE.margin + sizing.RULE.doubt / math.max(1, done)
-    return math.ceil(most + math.max(most * room, UNSEEN_MIB)), most, outcome
+    return changes
+end
+
+local function is_worse(run, known)
+    local severity = SEVERITY[run.outcome]
+    if severity ~= SEVERITY[known.outcome] then
+        return severity > SEVERITY[known.outcome]
+    end
+    local field = severity > 0 and "had_mib" or "mib"
+    return run[field] > known[field]
+end
+
+local function joined(known, run)
+    local worst = is_worse(run, known) and run or known
+    local is_done = worst.outcome == "partial" and (known.outcome == "done" or run.outcome == "done")
+    return {
+        id = known.id, outcome = is_done and "done" or worst.outcome,
+        mib = math.max(known.mib, run.mib), had_mib = worst.had_mib,
+        seconds = math.max(known.seconds, run.seconds), ended = math.min(known.ended, run.ended),
+    }
+end
+
+-- Whether it took the same large part of another size, as JAX does.
+local function follows_its_size(last, run)
+    if run.outcome ~= "done" or not FINISHED[last.outcome] or last.had_mib == 0 or run.had_mib == 0 then
+        return false
+    end
+    local is_same_part = math.abs(run.mib * last.had_mib - last.mib * run.had_mib) * 200 <= run.had_mib * last.had_mib
+    local is_resized = math.abs(run.had_mib - last.had_mib) * 10 >= run.had_mib
+    local is_large = run.mib * 100 >= run.had_mib * FOLLOWS_PCT
+    return is_same_part and is_large and (is_resized or last.outcome == "full")
+end
+
+-- Keeps the latest rounds, oldest first, and after them the largest refusal that still stands. No run is altered.
+function sizing.add(runs, run)
+    local refusal = runs[1] and REFUSED[runs[#runs].outcome] and table.remove(runs) or nil
+    if REFUSED[run.outcome] then
+        runs[#runs + 1] = refusal and refusal.had_mib > run.had_mib and refusal or run
+        return
+    end
+    if refusal and FINISHED[run.outcome] then
+        if run.id == refusal.id and run.had_mib > refusal.had_mib then
+            run, refusal = changed(run, {mib = math.max(run.mib, refusal.mib)}), nil
+        elseif run.submitted >= refusal.ended then
+            refusal = refusal.outcome == "oom" and changed(refusal, {outcome = "earlier", ended = run.ended}) or nil
+        end
+    end
+    local last = runs[#runs]
+    if last and run.submitted < last.ended then
+        runs[#runs] = joined(last, run)
+    else
+        runs[#runs + 1] = last and follows_its_size(last, run) and changed(run, {outcome = "full"}) or run
+    end
+    while #runs > ROUNDS do
+        table.remove(runs, 1)
+    end
+    runs[#runs + 1] = refusal
+end
+
+local function is_filled(run)
+    return run.had_mib * FULL_PCT <= run.mib * 100 and run.mib <= run.had_mib
+end
+
+-- A program that once left room beside nearly as much does not take whatever it gets.
+local function has_left_room(runs, mib)
+    for _, run in ipairs(runs) do
+        if run.outcome == "done" and not is_filled(run) and run.mib * 5 >= mib * 4 then
+            return true
+        end
+    end
+    return false
+end
+
+-- What one round calls for, and whether that is the size which it filled.
+local function need_of(run, runs, fit_mib, is_alone)
+    if run.outcome == "evicted" then
+        return math.max(fit_mib, run.had_mib), false
+    elseif run.outcome == "full" and run.mib <= run.had_mib then
+        return run.had_mib, true
+    elseif is_filled(run) and not has_left_room(runs, run.mib) then
+        return run.had_mib, true
+    end
+    local is_good_fit = is_alone and run.mib <= run.had_mib and fit_mib * 10 > run.had_mib * 9
+    return is_good_fit and run.had_mib or fit_mib, false
+end
+
+local function survey(runs)
+    local seen = {finished = 0}
+    for _, run in ipairs(runs) do
+        if REFUSED[run.outcome] then
+            seen.refusal = run
+        else
+            seen.is_unread = seen.is_unread or run.outcome == "unread"
+            seen.last = run.outcome ~= "partial" and run.outcome ~= "unread" and run or seen.last
+        end
+        if FINISHED[run.outcome] then
+            seen.finished, seen.longest_s = seen.finished + 1, math.max(seen.longest_s or 0, run.seconds)
+        end
+    end
+    return seen
+end
+
+-- Only finished rounds of a known size and a usual length push out older ones, so tests do not.
+local function first_recent(runs, longest_s)
+    local count = 0
+    for index = #runs, 1, -1 do
+        local run = runs[index]
+        if FINISHED[run.outcome] and run.had_mib > 0 and run.seconds * 10 >= longest_s then
+            count = count + 1
+        end
+        if count == RULE.recent then
+            return index
+        end
+    end
+    return 1
+end
+
+local function size(mib, reason, figure_mib, is_enough)
+    return {mib = mib, reason = reason, figure_mib = figure_mib, is_enough = is_enough}
+end
+
+-- `runs` are as `add` keeps them. Unless the result `is_enough`, its `mib` is only a lower bound.
+function sizing.next(runs, can_retry, time_limit_s)
+    local seen = survey(runs)
+    local is_alone, longest_s = seen.finished <= 1, seen.longest_s or sizing.LONG_S
+    local room_pct = is_alone and HEADROOM_PCT or RULE.margin_pct + math.floor(RULE.doubt_pct / seen.finished)
+    room_pct = math.min(room_pct, HEADROOM_PCT) + (can_retry and 0 or CARE_PCT)
+    local step_mib = is_alone and 1024 or 256
+
+    local mib, used, is_kept = 0, 0, false
+    for index = can_retry and first_recent(runs, longest_s) or 1, #runs do
+        local run = runs[index]
+        if not REFUSED[run.outcome] then
+            used = math.max(used, run.mib)
+            local need, keeps = need_of(run, runs, with_room(run.mib, room_pct, step_mib), is_alone and can_retry)
+            if need > mib or (need == mib and keeps) then
+                mib, is_kept = need, keeps
+            end
+        end
+    end
+
+    local refusal, last = seen.refusal, seen.last
+    if refusal then
+        local fit_mib = refusal.mib > 0 and with_room(refusal.mib, HEADROOM_PCT, 1024) or 0
+        return size(math.max(mib, 2 * refusal.had_mib, fit_mib), refusal.outcome, refusal.had_mib, can_retry)
+    elseif last and (last.outcome == "failed" or last.outcome == "unsure") then
+        return size(math.max(mib, last.had_mib), last.outcome, used, false)
+    elseif seen.is_unread or not last then
+        return size(mib, seen.is_unread and "unread" or "partial", used, false)
+    end
+    local is_far_longer = time_limit_s >= math.max(LONG_LIMIT_S, FAR_LONGER * longest_s)
+    if longest_s < sizing.LONG_S and is_far_longer and not (can_retry and seen.finished > TESTS) then
+        return size(mib, "brief", used, false)
+    end
+    return is_kept and size(mib, "full", mib, true) or size(mib, "done", used, true)
 end
 
 return sizing

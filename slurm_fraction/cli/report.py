@@ -116,7 +116,7 @@ def command(
     assume = source.Assumptions(
         config.min_size_mib, config.shard_mib, gpu_memory, trust_comment, hardware, whole_gpus
     )
-    summary = Summary(by, price, currency)
+    summary = Summary(by, price, currency, config.min_size_mib)
 
     def read(wanted: Selection) -> AbstractContextManager[source.Source]:
         if saved:

@@ -1,26 +1,180 @@
-"""What a run says of the size that it needs. `report` and `gpu_mem:auto` go by the same rules."""
+"""The one rule from a job's runs to its next size, for `report`, `why` and `gpu_mem:auto`.
+
+etc/lua/sizing.lua is the same rule for job_submit, and tests/data/sizing_cases.txt tests both.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from slurm_fraction.core.record import UNSEEN_MIB
 
+#: The room above the peak of a single run. Later ones get a margin, and a doubt that is shared among them.
 HEADROOM_PCT = 15
-#: Notebooks and servers end by being cancelled. A job that is cancelled sooner was probably a mistake.
-_SERVED_SECONDS = 600
+MARGIN_PCT, DOUBT_PCT = 4, 40
+#: The further room for a job that cannot be retried.
+CARE_PCT = 15
+#: The rounds that are kept, and those that count for a job which can be retried.
+ROUNDS, RECENT = 16, 4
+#: A run of this length is no test, and no mistake that was cancelled.
+LONG_S = 600
+
+#: It did its work, and `mib` is its peak.
+DONE = "done"
+#: It takes what it is given, and did its work in that.
+FULL = "full"
+#: It used at least `mib`.
+PARTIAL = "partial"
+EVICTED = "evicted"
+#: It failed, or ended soon, and may have been refused memory unseen.
+FAILED, UNSURE = "failed", "unsure"
+#: It died of its size. The second word says that a later run has finished since.
+OOM, EARLIER = "oom", "earlier"
+#: It stands for runs that a damaged history may have lost.
+UNREAD = "unread"
+#: No outcome, but a reason: the runs were too short to speak for a job with this time limit.
+BRIEF = "brief"
+
+_SEVERITY = {UNREAD: 0, PARTIAL: 0, DONE: 0, FULL: 1, EVICTED: 2, UNSURE: 3, FAILED: 4}
+_FINISHED, _REFUSED = (DONE, FULL), (OOM, EARLIER)
+_FULL_PCT, _FOLLOWS_PCT = 88, 70
+_TESTS, _LONG_LIMIT_S, _FAR_LONGER = 4, 3600, 100
 
 
-def did_its_work(state: str, elapsed_s: int) -> bool:
-    return state in ("COMPLETED", "TIMEOUT") or (
-        state.startswith("CANCELLED") and elapsed_s >= _SERVED_SECONDS
-    )
+class Run(NamedTuple):
+    """One run, or a round: the runs that were submitted before any of them had ended."""
+
+    id: str
+    outcome: str
+    #: The most that it was seen to use, and the size that it ran in. The latter is 0 if unknown.
+    mib: int
+    had_mib: int
+    seconds: int
+    #: Unix seconds. A requeued run has the submission 0, since it is no later work.
+    ended: int = 0
+    submitted: int = 0
 
 
-def failed_near_limit(state: str, used_mib: int, limit_mib: int) -> bool:
-    return state == "FAILED" and used_mib * 10 >= limit_mib * 9
+class Size(NamedTuple):
+    mib: int
+    #: An outcome, or `BRIEF`.
+    reason: str
+    #: What was used, or for `FULL`, `OOM` and `EARLIER` the size that was had.
+    figure_mib: int
+    #: If not, `mib` is only a lower bound.
+    is_enough: bool
+
+
+def _with_room(mib: int, room_pct: int, step_mib: int) -> int:
+    return -(-max(mib * (100 + room_pct), (mib + UNSEEN_MIB) * 100) // (100 * step_mib)) * step_mib
 
 
 def fitting_mib(peak_mib: int) -> int:
     """With room for what sampling missed, in whole GiB."""
-    return (
-        -(-max(peak_mib * (100 + HEADROOM_PCT), peak_mib and (peak_mib + UNSEEN_MIB) * 100) // 102400) * 1024
+    return peak_mib and _with_room(peak_mib, HEADROOM_PCT, 1024)
+
+
+def _joined(known: Run, run: Run) -> Run:
+    worst = max(
+        known, run, key=lambda r: (_SEVERITY[r.outcome], r.had_mib if _SEVERITY[r.outcome] else r.mib)
     )
+    outcome = worst.outcome
+    if outcome == PARTIAL and DONE in (known.outcome, run.outcome):
+        outcome = DONE
+    mib, seconds = max(known.mib, run.mib), max(known.seconds, run.seconds)
+    return Run(known.id, outcome, mib, worst.had_mib, seconds, min(known.ended, run.ended))
+
+
+def _follows_its_size(last: Run, run: Run) -> bool:
+    """Whether it took the same large part of another size, as JAX does."""
+    if run.outcome != DONE or last.outcome not in _FINISHED or not (last.had_mib and run.had_mib):
+        return False
+    is_same_part = abs(run.mib * last.had_mib - last.mib * run.had_mib) * 200 <= run.had_mib * last.had_mib
+    is_resized = abs(run.had_mib - last.had_mib) * 10 >= run.had_mib
+    is_large = run.mib * 100 >= run.had_mib * _FOLLOWS_PCT
+    return is_same_part and is_large and (is_resized or last.outcome == FULL)
+
+
+def add(runs: list[Run], run: Run) -> None:
+    """Keeps the latest rounds, oldest first, and after them the largest refusal that still stands."""
+    refusal = runs.pop() if runs and runs[-1].outcome in _REFUSED else None
+    if run.outcome in _REFUSED:
+        runs.append(refusal if refusal and refusal.had_mib > run.had_mib else run)
+        return
+    if refusal and run.outcome in _FINISHED:
+        if run.id == refusal.id and run.had_mib > refusal.had_mib:
+            run, refusal = run._replace(mib=max(run.mib, refusal.mib)), None
+        elif run.submitted >= refusal.ended:
+            refusal = refusal._replace(outcome=EARLIER, ended=run.ended) if refusal.outcome == OOM else None
+    if runs and run.submitted < runs[-1].ended:
+        runs[-1] = _joined(runs[-1], run)
+    else:
+        runs.append(run._replace(outcome=FULL) if runs and _follows_its_size(runs[-1], run) else run)
+    del runs[:-ROUNDS]
+    if refusal:
+        runs.append(refusal)
+
+
+def _is_filled(run: Run) -> bool:
+    return run.had_mib * _FULL_PCT <= run.mib * 100 <= run.had_mib * 100
+
+
+def _need(run: Run, runs: Sequence[Run], fit_mib: int, is_alone: bool) -> tuple[int, bool]:
+    """What one round calls for, and whether that is the size which it filled."""
+    if run.outcome == EVICTED:
+        return max(fit_mib, run.had_mib), False
+    if run.outcome == FULL and run.mib <= run.had_mib:
+        return run.had_mib, True
+    # A program that once left room beside nearly as much does not take whatever it gets.
+    if _is_filled(run) and not any(
+        other.outcome == DONE and not _is_filled(other) and other.mib * 5 >= run.mib * 4 for other in runs
+    ):
+        return run.had_mib, True
+    is_good_fit = is_alone and run.mib <= run.had_mib and fit_mib * 10 > run.had_mib * 9
+    return run.had_mib if is_good_fit else fit_mib, False
+
+
+def _recent(rounds: list[Run], longest_s: int) -> list[Run]:
+    """Only finished rounds of a known size and a usual length push out older ones, so tests do not."""
+    count = 0
+    for at in reversed(range(len(rounds))):
+        run = rounds[at]
+        count += run.outcome in _FINISHED and run.had_mib > 0 and run.seconds * 10 >= longest_s
+        if count == RECENT:
+            return rounds[at:]
+    return rounds
+
+
+def next_size(runs: Sequence[Run], *, can_retry: bool = True, time_limit_s: int = 0) -> Size:
+    """`runs` are as `add` keeps them. The caller holds the size to what a GPU has."""
+    rounds = [run for run in runs if run.outcome not in _REFUSED]
+    finished = [run for run in rounds if run.outcome in _FINISHED]
+    longest_s = max((run.seconds for run in finished), default=LONG_S)
+    is_alone = len(finished) <= 1
+    room_pct = HEADROOM_PCT if is_alone else min(HEADROOM_PCT, MARGIN_PCT + DOUBT_PCT // len(finished))
+    room_pct += 0 if can_retry else CARE_PCT
+    step_mib = 1024 if is_alone else 256
+
+    mib, used, is_kept = 0, 0, False
+    last = None
+    for run in _recent(rounds, longest_s) if can_retry else rounds:
+        need = _need(run, rounds, _with_room(run.mib, room_pct, step_mib), is_alone and can_retry)
+        mib, is_kept = max((mib, is_kept), need)
+        used = max(used, run.mib)
+        last = last if run.outcome in (PARTIAL, UNREAD) else run
+
+    if len(rounds) < len(runs):
+        refusal = runs[-1]
+        mib = max(mib, 2 * refusal.had_mib, fitting_mib(refusal.mib))
+        return Size(mib, refusal.outcome, refusal.had_mib, can_retry)
+    if last and last.outcome in (FAILED, UNSURE):
+        return Size(max(mib, last.had_mib), last.outcome, used, False)
+    if any(run.outcome == UNREAD for run in rounds):
+        return Size(mib, UNREAD, used, False)
+    if last is None:
+        return Size(mib, PARTIAL, used, False)
+    is_far_longer = time_limit_s >= max(_LONG_LIMIT_S, _FAR_LONGER * longest_s)
+    if longest_s < LONG_S and is_far_longer and not (can_retry and len(finished) > _TESTS):
+        return Size(mib, BRIEF, used, False)
+    return Size(mib, FULL, mib, True) if is_kept else Size(mib, DONE, used, True)

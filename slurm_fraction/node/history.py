@@ -7,9 +7,11 @@ import queue
 import threading
 import time
 
+from slurm_fraction.core import outcome
 from slurm_fraction.core.errors import FractionError, describe
-from slurm_fraction.core.headroom import did_its_work, failed_near_limit
-from slurm_fraction.node.accounting.part import End, Part
+from slurm_fraction.core.record import Record
+from slurm_fraction.core.request import Level
+from slurm_fraction.node.accounting.part import Part
 from slurm_fraction.slurm.accounting import JobRow
 from slurm_fraction.slurm.jobs import Controller
 
@@ -17,28 +19,44 @@ log = logging.getLogger(__name__)
 
 #: Runs that end within so many seconds share a trial submission. slurmctld rewrites a file for each.
 _INTERVAL, _MOST_RUNS = 2.0, 32
-#: What etc/lua/history.lua reads of a name.
+#: What etc/lua/history_key.lua reads of a name.
 _NAME_BYTES = 200
 
 
-def outcome(part: Part, row: JobRow) -> tuple[str, int]:
-    """How the run ended and its MiB, as etc/lua/sizing.lua takes them."""
-    mib = part.peak_mib or part.seen_mib or 0
-    refused = part.oom or failed_near_limit(row.state, mib, part.limit_mib)
-    if part.end is End.OVER_LIMIT or (refused and not part.starved):
-        return "oom", max(mib, part.limit_mib)
-    if row.state == "FAILED":
-        return "failed", mib
-    is_whole = part.peak_mib is not None and part.end is End.OK and not part.starved
-    worked = did_its_work(row.state, (row.end or 0) - part.run.start_time)
-    return "done" if is_whole and worked else "partial", mib
+def _own_record(part: Part) -> Record:
+    """As if the run had no other node. job_submit joins the nodes' words."""
+    sizes = (part.gpus, part.req_mib, part.limit_mib, part.peak_mib, part.avg_mib, part.sm_pct)
+    record = Record(part.request.mode.value, part.level.value, *sizes, part.end.value, part.series)
+    return record.plus(
+        seen_mib=part.seen_mib,
+        oom=1 if part.oom else None,
+        starved=1 if part.starved else None,
+        refusals=part.refusals,
+        after_refusal_s=part.after_refusal_s,
+        retry_mib=part.retry_mib,
+        restarts=part.run.restart_count,
+    )
 
 
-def word_for(part: Part, row: JobRow) -> str:
-    """The tasks of an array go by one id. The name is in hexadecimal, so that it stays text."""
-    (ending, mib), (array, is_task, _) = outcome(part, row), part.run.address.partition("_")
-    name = part.job_name.encode(errors="replace")[:_NAME_BYTES].hex()
-    return f"sf1_ended_{part.uid}_{array if is_task else part.run.job_id}_{ending}_{mib}_{name}"
+def _key(part: Part) -> str | None:
+    """A whole-GPU job has no request to carry a key, so its name is sent, in hexadecimal to stay text."""
+    if part.level is Level.NONE and part.job_name:
+        return "x" + part.job_name.encode(errors="replace")[:_NAME_BYTES].hex()
+    return None if part.request.history_key is None else str(part.request.history_key)
+
+
+def word_for(part: Part, row: JobRow) -> str | None:
+    """The run as etc/lua/history.lua reads it. None if it teaches nothing."""
+    key, start = _key(part), part.run.start_time
+    if key is None or part.uid is None:
+        return None
+    seconds = max((row.end or start) - start, 0)
+    submit = part.run.submit_time or row.submit or 0
+    run = outcome.run_of(str(part.run.job_id), _own_record(part), row.state, submit, start, seconds)
+    if run is None:
+        return None
+    stored = f"{run.id}:{run.mib}:{run.outcome}:{run.had_mib}:{run.seconds}:{run.ended}"
+    return f"sf1_ended_{part.uid}_{key}_{run.submitted}_{stored}"
 
 
 class History(threading.Thread):
@@ -50,8 +68,8 @@ class History(threading.Thread):
         self._words: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def add(self, part: Part, row: JobRow) -> None:
-        if part.uid is not None:
-            self._words.put(word_for(part, row))
+        if word := word_for(part, row):
+            self._words.put(word)
 
     def run(self) -> None:
         while True:

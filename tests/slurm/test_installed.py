@@ -82,7 +82,7 @@ def test_the_demo_shows_a_job_that_finds_its_size_and_a_refusal_beside_finished_
     shown = run(CHECKOUT / "scripts/demo", env={**os.environ, "PATH": path})
     assert "SIMULATED" in shown
     assert len(re.findall(r"\|COMPLETED\|0:0\|sf1:.*;peak_mib=\d+;.*;end=ok", shown)) == 4
-    assert re.findall(r"gpu_mem:auto is (\S+):", shown) == ["38.75G", "9.25G"]
+    assert re.findall(r"gpu_mem:auto is (\S+):", shown) == ["38.75G", "9G"]
     assert "|greedy|FAILED|3:0|sf1:" in shown
     directory = re.search(r"/tmp/slurm-fraction-demo\.\w+", shown)[0]
     assert not processes_naming(directory)

@@ -18,7 +18,7 @@ def c(make_module_cluster):
 def offer(c, name, **how):
     """What sbatch says that it would give."""
     said = c.run("sbatch", "--test-only", "--gres=gpu_mem:auto", f"-J{name}", "--wrap=true", **how).stderr
-    return re.search(r"gpu_mem:auto is (.*)", said)[1]
+    return re.search(r"gpu_mem:auto is ([^;\n]*)", said)[1]
 
 
 def report(c, job):
@@ -30,12 +30,12 @@ def test_auto_shrinks_to_what_its_owner_used_and_grows_again(c):
     assert offer(c, name).startswith("38.75G: you have no earlier run")
     first = c.sbatch("--gres=gpu_mem:auto", f"-J{name}", script=hold("7G", 1))
     assert c.record(first)["req_mib"] == "39680"
-    c.wait_for(lambda: offer(c, name) == "9.25G: your recent runs of this name used up to 7616M")
+    c.wait_for(lambda: offer(c, name) == "9G: your recent runs of this name used up to 7616M")
     assert offer(c, name, user=c.bob).startswith("38.75G")
     inside = c.out("srun", "--gres=gpu_mem:auto", f"-J{name}", "printenv", "SLURM_FRACTION_REQUEST_MIB")
-    assert inside == "9472"
-    c.sbatch("--gres=gpu_mem:auto", f"-J{name}", script=hold("20G", 1))
-    c.wait_for(lambda: offer(c, name) == "38.75G: your last run of this name ran out of memory in 9.25G")
+    assert inside == "10240"
+    c.sbatch("--gres=gpu_mem:9G", f"-J{name}", script=hold("20G", 1))
+    c.wait_for(lambda: offer(c, name) == "18G: your last run of this name ran out of memory in 9G")
     state = c.dir / "state/slurmctld"
     assert [path.name for path in state.glob("fraction_sizes*")] == ["fraction_sizes.d"]
     assert any((state / "fraction_sizes.d").iterdir())

@@ -185,7 +185,7 @@ def test_a_refusal_and_the_ways_to_end(c):
         c.record(f"{array}_1"), c.record(f"{array}_2")
         answer = why(c, array)
         assert (answer["job_id"], answer["cause"]) == (f"{array}_2", "out_of_memory")
-        assert answer["next_gres"] == "gpu_mem:15G"
+        assert answer["next_gres"] == "gpu_mem:20G"
         assert [member["state"] for member in answer["members"]] == ["COMPLETED", "FAILED"]
         assert "ask for --gres=gpu_mem:3G" in wait_cause(c, f"{array}_1", "completed")
         c.wait_for(lambda: c.sacct(cpu, "State") == "FAILED")

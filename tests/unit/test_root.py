@@ -11,8 +11,8 @@ from support.modules import FILES, IMPORTS, ROOTS_ENTRY_POINTS, folder, loaded_b
 
 #: Root may use all of `node/`, and these.
 MODULES = {
-    "core": """commands config config_file errors headroom hostlist logs proc_files processes record request
-        resources sizes stored text_file view waiting yaml_values""",
+    "core": """commands config config_file errors headroom hostlist logs outcome proc_files processes record
+        request resources sizes stored text_file view waiting yaml_values""",
     "slurm": """accounting agent_note client gres gres_detail job_limits jobs lookup node node_entry nodes
         other_nodes requeued rows sinfo standing steps unfit_gpus""",
     "nvidia": "cgroups client cuda daemon error_log mps2 mps3 mps_features nvml trial worker",

@@ -126,7 +126,7 @@ def test_only_well_formed_lines_of_the_step_count():
     [
         ("CANCELLED", "hard", 4096, "idle", "idle", "gpu_idle:4"),
         ("CANCELLED", "none", 4096, "idle", "idle", "of a whole GPU"),
-        ("CANCELLED", "watched", 11000, "over_limit", "over_limit", "--gres=gpu_mem:15G"),
+        ("CANCELLED", "watched", 11000, "over_limit", "over_limit", "--gres=gpu_mem:20G"),
         ("FAILED", "watched", 4096, "ok;oom=1;starved=1", "starved", "not at fault"),
         ("FAILED", "hard", 10000, "ok", "out_of_memory", "probably"),
         ("FAILED", "none", 4096, "ok;oom=1", "out_of_memory", "on a whole GPU"),

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 import click
 
 from slurm_fraction.core.headroom import HEADROOM_PCT
+from slurm_fraction.core.outcome import failed_near_limit, survived_refusal, was_retried
 from slurm_fraction.core.record import NOT_MEASURED, Record
 from slurm_fraction.slurm import gpu_use
 from slurm_fraction.text import terminal
 from slurm_fraction.text.terminal import amount, clip, duration, gib, percent, printable
-from slurm_fraction.usage.report import series, slowed
+from slurm_fraction.usage.report import refusals, series, slowed
 from slurm_fraction.usage.report.totals import Summary
 from slurm_fraction.usage.report.usage import IDLE, LOST, WHOLE, Usage
 
@@ -160,10 +161,17 @@ def advice(usage: Usage) -> str:
 
 
 def _advice_on_size(usage: Usage) -> str:
+    return " ".join(filter(None, [_verdict(usage), *refusals.story(usage), refusals.remedy(usage)]))
+
+
+def _verdict(usage: Usage) -> str:
     own, record, advised = usage.record, usage.basis, usage.next_mib
     size = "a whole GPU" if own.cap == WHOLE else gib(record.req_mib)
     asked = f"You asked for {size} and peaked at {peak_text(record)}"
     asked += "." if record.least_mib == own.least_mib else " in another run."
+    if was_retried(own):
+        how = "was stopped for passing" if own.end == "over_limit" else "was refused GPU memory at"
+        return f"This run {how} its limit of {gib(own.limit_mib)}."
     if record.end == "over_limit":
         return (
             f"The job was stopped for passing its limit of {gib(record.limit_mib)}. It may need more still."
@@ -176,13 +184,13 @@ def _advice_on_size(usage: Usage) -> str:
         )
     if record.starved:
         return f"{asked} A neighbour took more than its share, so this job may have run short within its own."
-    if record.oom:
+    if record.oom and not survived_refusal(record, usage.state):
         return (
             f"The job ran out of GPU memory with a limit of {gib(record.limit_mib)}. It may need more still."
         )
     if record.end == "evicted":
         return f"{asked} A neighbour took the burst memory back: have the peak guaranteed."
-    if (advised or 0) > record.req_mib and usage.state == "FAILED":
+    if (advised or 0) > record.req_mib and failed_near_limit(record, usage.state):
         return f"{asked} It failed close to its limit, so it probably ran out of GPU memory."
     if usage.finding == LOST:
         return "A node was lost, and its measurements with it."
@@ -190,11 +198,17 @@ def _advice_on_size(usage: Usage) -> str:
         return "Nothing measured this job's GPU memory, so there is no advice."
     if own.end is None:
         return "No usage is on record. It arrives within seconds of a job's end, unless its node was lost."
+    if survived_refusal(own, usage.state) and advised == own.limit_mib:
+        return f"{asked} It takes what it is given, so it can keep its size."
     if own.peak_mib is None:
         return "The job may have used more memory than was measured, so there is no advice."
     if record.peak_mib is None:
         return "The peak of another run of this job is not known, so there is no advice."
-    if advised is None:
+    if advised is None and record.peak_mib == 0:
+        return "This run did not reach the GPU, so it says nothing of the size that the job needs."
+    if advised is None and refusals.is_unsure(usage):
+        return f"{asked} So short a run does not show that the job did its work, so there is no advice."
+    if advised is None or (usage.state == "FAILED" and record.number("was_mib")):
         return f"{asked} The job did not complete, so the peak may be less than it needs."
     if advised == 0:
         return "The job never touched the GPU. Without --gres it would wait less."

@@ -22,6 +22,7 @@ JOB_KEYS = (
     *("mode", "cap", "gpus", "req_mib", "limit_mib", "peak_mib", "avg_mib", "sm_pct", "end"),
     *("peak_pct", "sm_of_share_pct", "gib_hours", "gpu_hours_saved", "idle", "next_gres"),
     *("seen_mib", "oom", "qos", "partition", "gpu_model", "idle_s", "gpu_hours", "cost", "slowdown"),
+    *("refusals", "retry_mib", "no_retry"),
 )
 GROUP_KEYS = (
     *("jobs", "req_mib", "peak_mib", "peak_pct", "sm_pct", "sm_of_share_pct"),
@@ -76,6 +77,9 @@ def _job(usage: Usage, price: float | None) -> tuple[object, ...]:
         _hours(gpu_hours),
         None if price is None or gpu_hours is None else _hours(gpu_hours * price),
         usage.slowdown,
+        record.refusals,
+        record.number("retry_mib") if ";retry_mib=" in record.extra else None,
+        record.text("no_retry") if ";no_retry=" in record.extra else None,
     )
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from slurm_fraction.core.headroom import fitting_mib
-from slurm_fraction.usage.report.usage import Usage
+from slurm_fraction.core import headroom, outcome
+from slurm_fraction.usage.report import advice
+from slurm_fraction.usage.report.usage import WHOLE, Usage
 
 
 class Sizing:
@@ -26,7 +27,7 @@ class Sizing:
             if basis.peak_mib is None or basis.starved:
                 self.unknown_jobs += 1
                 return
-            need = fitting_mib(basis.peak_mib)
+            need = headroom.fitting_mib(basis.peak_mib)
         else:
             self._advised = max(self._advised, need)
         if need > self._need:
@@ -42,13 +43,46 @@ class Sizing:
             return None
         return self._largest._replace(next_mib=self._need)
 
+    def spare_at(self, mib: int) -> float:
+        """The GiB-hours that this size would have freed, or the largest member's if that is more."""
+        mib = max(mib, self._need)
+        return sum(hours * max(size - mib, 0) for size, hours in self._hours.items()) / 1024
+
+
+class NextSize:
+    """What the next job of a name should ask for. For fractions, that is what `gpu_mem:auto` gives."""
+
+    __slots__ = ("_floor", "_runs", "_sizing")
+
+    def __init__(self, min_mib: int) -> None:
+        self._sizing = Sizing()
+        self._runs: list[headroom.Run] = []
+        #: What the rule knows nothing of: the site's least size, and advice for whole GPUs or for speed.
+        self._floor = min_mib
+
+    def add(self, usage: Usage) -> None:
+        record, start, advised = usage.record, usage.start or 0, usage.next_mib
+        self._sizing.add(usage)
+        if record.cap == WHOLE:
+            self._floor = max(self._floor, advised or headroom.fitting_mib(record.least_mib))
+            return
+        self._floor = max(self._floor, advice.mib_for_speed(record, usage.state) or 0)
+        times = (start - (usage.wait_s or 0), start, outcome.length_s(record, usage.elapsed_s))
+        if run := outcome.run_of(usage.job_id, record, usage.state, *times):
+            headroom.add(self._runs, run)
+
+    @property
+    def _advised(self) -> Usage | None:
+        largest = None if self._sizing.unknown_jobs else self._sizing.of_known
+        if not (largest and self._runs):
+            return largest
+        mib = advice.advisable_mib(headroom.next_size(self._runs))
+        return None if mib is None else largest._replace(next_mib=max(mib, self._floor))
+
     @property
     def next_gres(self) -> str | None:
-        largest = None if self.unknown_jobs else self.of_known
-        return largest.next_gres if largest else None
+        return self._advised.next_gres if self._advised else None
 
     @property
     def spare_gib_hours(self) -> float:
-        if self.next_gres is None:
-            return 0
-        return sum(hours * max(size - self._need, 0) for size, hours in self._hours.items()) / 1024
+        return self._sizing.spare_at(self._advised.next_mib or 0) if self._advised else 0

@@ -225,12 +225,16 @@ class Source:
                 and self._selection.admits(row.state, row.start or row.submit, 0)
             ):
                 self.skipped.never_started += 1
-        records = sorted(rowless, key=lambda record: record.run) + [run.record for run in runs if run.record]
+        ended = [advice.Ended(record, "REQUEUED", None) for record in sorted(rowless, key=lambda r: r.run)]
+        ended += [
+            advice.Ended(run.record, run.rows[-1].state, run.rows[-1].seconds) for run in runs if run.record
+        ]
+        if len(ended) > 1 and ended[-1].state in UNFINISHED:
+            ended.pop()
         basis = advised = None
-        if runs and records:
-            last = runs[-1].rows[-1]
-            basis = advice.of_all_runs(records, every_run=len(records) > max(r.run[1] for r in records))
-            advised = advice.next_mib(basis, last.state, last.seconds, self.assume.min_mib)
+        if runs and ended:
+            every_run = len(ended) > max(each.record.run[1] for each in ended)
+            basis, advised = advice.of_job(ended, self.assume.min_mib, every_run=every_run)
         for run in runs:
             first, last = run.rows[0], run.rows[-1]
             if not any(row.submit in submits for row in run.rows):

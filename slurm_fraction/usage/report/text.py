@@ -20,6 +20,7 @@ from slurm_fraction.usage.report.usage import (
     LOST,
     OUT_OF_MEMORY,
     OVER_LIMIT,
+    RETRIED,
     WHOLE,
     Usage,
 )
@@ -30,6 +31,7 @@ IN_FULL = 3
 _SUGGESTIONS_SHOWN = 15
 _COLOURS = {
     IDLE: "yellow",
+    RETRIED: "yellow",
     **dict.fromkeys((OVER_LIMIT, EVICTED, LOST, OUT_OF_MEMORY, CANCELLED_IDLE), "red"),
 }
 

@@ -11,13 +11,14 @@ from typing import Literal, NamedTuple
 
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.usage.report import months
-from slurm_fraction.usage.report.sizing import Sizing
+from slurm_fraction.usage.report.sizing import NextSize
 from slurm_fraction.usage.report.slowed import running_part
 from slurm_fraction.usage.report.usage import (
     CANCELLED_IDLE,
     EVICTED,
     IDLE,
     LOST,
+    OUT_OF_MEMORY,
     OVER_LIMIT,
     UNMEASURED,
     Usage,
@@ -88,7 +89,7 @@ class Totals:
         elif finding:
             self.stopped_jobs += finding in (OVER_LIMIT, EVICTED)
             self.unmeasured_jobs += finding in (LOST, UNMEASURED)
-            self.oom_jobs += record.oom
+            self.oom_jobs += record.oom and finding in (OUT_OF_MEMORY, OVER_LIMIT, EVICTED)
         if wait is not None:
             self.waits += 1
             self.wait_sum += wait
@@ -198,10 +199,10 @@ class Group(NamedTuple):
 class Summary:
     """The totals of each group, and of all, gathered as the jobs pass by. Single jobs are grouped by user."""
 
-    def __init__(self, by: By, price: float | None = None, currency: str = "") -> None:
+    def __init__(self, by: By, price: float | None = None, currency: str = "", min_mib: int = 0) -> None:
         self.by, self.price, self.currency = by, price, currency
         self._groups: defaultdict[str | tuple[str, str], Totals] = defaultdict(Totals)
-        self._sizes: defaultdict[str | tuple[str, str], Sizing] = defaultdict(Sizing)
+        self._sizes: defaultdict[str | tuple[str, str], NextSize] = defaultdict(lambda: NextSize(min_mib))
         #: A job counts in each of its months, but once here.
         self._of_months = Totals()
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import NamedTuple, Optional, TypeVar
 
+from slurm_fraction.core.outcome import survived_refusal, was_retried
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.usage.report.slowed import ran_no_kernels, running_part, was_slowed
@@ -26,7 +27,7 @@ QUARTER = 900
 YEAR_3000 = 32_503_680_000
 
 IDLE, OVER_LIMIT, EVICTED, LOST, UNMEASURED = "idle", "over limit", "evicted", "node lost", "not measured"
-OUT_OF_MEMORY, CANCELLED_IDLE = "out of memory", "cancelled idle"
+OUT_OF_MEMORY, CANCELLED_IDLE, RETRIED = "out of memory", "cancelled idle", "retried"
 #: A job that failed sooner had no time to be idle.
 _START_UP_SECONDS = 60
 _FINDINGS = {"over_limit": OVER_LIMIT, "evicted": EVICTED, "lost": LOST, "idle": CANCELLED_IDLE}
@@ -162,7 +163,9 @@ def in_blocks(items: Iterator[_T]) -> Iterator[_T]:
 
 
 def finding_of(record: Record, state: str, elapsed_s: int | None) -> str:
-    if record.oom and record.end not in ("over_limit", "evicted"):
+    if was_retried(record):
+        return RETRIED
+    if record.oom and record.end not in ("over_limit", "evicted") and not survived_refusal(record, state):
         return OUT_OF_MEMORY
     if record.end != "ok":
         return _FINDINGS.get(record.end, "") if record.end else UNMEASURED

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from slurm_fraction.core.outcome import failed_near_limit, survived_refusal
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.slurm.past_runs import PastRun
-from slurm_fraction.text.terminal import duration, gib
-from slurm_fraction.usage.report import slowed
+from slurm_fraction.text.terminal import count, duration, gib
+from slurm_fraction.usage.report import refusals, slowed
 from slurm_fraction.usage.report.usage import NO_GPU, WHOLE, Usage
 from slurm_fraction.usage.why.answer import Answer
 from slurm_fraction.usage.why.slowdown import WHOLE_GPU, longer_time
@@ -37,11 +38,12 @@ _BY_STATE = {
         "host_memory", "It ran out of the host's memory, not the GPU's.", "Ask for more with --mem."
     ),
     "COMPLETING": _Finding("other", "It has ended, and its nodes are still cleaning up.", "Ask again later."),
+    "REQUEUED": _Finding("other", "It was sent back to the queue."),
     "NODE_FAIL": _Finding("node_failed", "One of its nodes failed.", "Submit it again."),
     "BOOT_FAIL": _Finding("node_failed", "One of its nodes did not start.", "Submit it again."),
 }
 #: States that tell how a job ended, but not why.
-_VAGUE = ("COMPLETED", "FAILED", "CANCELLED")
+_VAGUE = ("COMPLETED", "FAILED", "CANCELLED", "REQUEUED")
 
 
 def explain(run: PastRun, usage: Usage | None) -> Answer:
@@ -53,8 +55,10 @@ def explain(run: PastRun, usage: Usage | None) -> Answer:
     # Where the agent has cancelled a job, that root did so is no news.
     why = [each.why for each in findings if each is first or each.cause != "cancelled"]
     advice, gres = [first.advice], usage and usage.next_gres
-    against_slowdown = None
+    against_slowdown = against_refusal = None
     if usage:
+        why += refusals.story(usage)
+        against_refusal = refusals.remedy(usage)
         if run.state != "TIMEOUT" and slowed.was_slowed(usage.record):
             why.append(_slowed(usage.record))
             against_slowdown = None if usage.needs_whole_gpus else _against_slowdown(usage.record)
@@ -65,7 +69,8 @@ def explain(run: PastRun, usage: Usage | None) -> Answer:
         advice.append("It never touched the GPU, so leave out --gres next time.")
     elif gres and f"--gres={gres}" not in (first.advice or ""):
         advice.append(f"Next time, ask for --gres={gres}.")
-    words, slowdown = " ".join(filter(None, [*advice, against_slowdown])), usage.slowdown if usage else None
+    words = " ".join(filter(None, [*advice, against_refusal, against_slowdown]))
+    slowdown = usage.slowdown if usage else None
     return Answer(run.address, run.state, first.cause, why, words or None, gres or None, slowdown)
 
 
@@ -165,17 +170,12 @@ def _of_record(record: Record, state: str) -> Iterator[_Finding]:
             f"A neighbour took more than its share, so this job may have run short within its own {request}.",
             "Its size was not at fault. If it went wrong, submit it again as it is.",
         )
-    if record.oom and record.end not in ("over_limit", "evicted"):
-        held = "on a whole GPU" if is_whole else f"at its limit of {limit}"
+    if record.oom and record.end not in ("over_limit", "evicted") and not survived_refusal(record, state):
+        held = " on a whole GPU" if is_whole else "" if record.starved else f" at its limit of {limit}"
         smaller = "Make it need less, or use a GPU with more memory." if is_whole else None
-        yield _Finding(
-            "out_of_memory",
-            f"Its output says that it ran out of GPU memory, {held}."
-            if not record.starved
-            else "Its output says that it ran out of GPU memory.",
-            smaller,
-        )
-    elif state == "FAILED" and record.end == "ok" and record.least_mib * 10 >= record.limit_mib * 9:
+        logged = f": the driver logged {count(record.refusals, 'refusal')}" if record.refusals else ""
+        yield _Finding("out_of_memory", f"It ran out of GPU memory{held}{logged}.", smaller)
+    elif record.end == "ok" and failed_near_limit(record, state):
         held = "with its GPU nearly full" if is_whole else f"close to its limit of {limit}"
         yield _Finding("out_of_memory", f"It ended {held}, so it probably ran out of GPU memory.")
 

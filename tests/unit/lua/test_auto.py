@@ -5,11 +5,13 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from support.learning import BATCH, key_of
 from support.lua import IN_20G_JOB, OWNER, gpus, node, request_of
 from support.parts import part
 
 from slurm_fraction.core.config import Idle
 from slurm_fraction.core.record import record_in, request_in
+from slurm_fraction.core.request import Request
 from slurm_fraction.node.history import word_for
 
 COMPLETED, CANCELLED, FAILED = "COMPLETED", "CANCELLED by 1", "FAILED"
@@ -22,23 +24,24 @@ def site(make_site):
     return make_site([node("n1", gpus(2))])
 
 
-def word(told, state="COMPLETED", job_id=None, name="train"):
+def word(told, state="COMPLETED", array=None, name="train"):
     """`told` is what the agent knows: `peak`, `least` or `oom`, the MiB used, and the limit."""
+    seconds = 5 if state == CANCELLED else 600
     evidence, mib, limit = told.split("_")
     used = {"peak_mib": int(mib)} if evidence == "peak" else {"peak_mib": None, "seen_mib": int(mib)}
-    ended = part(limit_mib=int(limit), oom=evidence == "oom", uid=OWNER, job_name=name, **used)
-    ended = replace(ended, run=replace(ended.run, address=f"{job_id or next(IDS)}_1"))
-    return word_for(ended, SimpleNamespace(state=state, end=ended.run.start_time + 5))
+    request, number = Request(history_key=key_of(name)), next(IDS)
+    sizes = {"req_mib": int(limit), "limit_mib": int(limit), **used}
+    ended = part(oom=evidence == "oom", uid=OWNER, request=request, **sizes)
+    run = replace(ended.run, job_id=number, start_time=1000 * number, submit_time=1000 * (array or number))
+    return word_for(replace(ended, run=run), SimpleNamespace(state=state, end=run.start_time + seconds))
 
 
-def ran(site, told, state="COMPLETED", uid=0, job_id=None):
-    return site.submit(uid=uid, comment=word(told, state, job_id))
+def ran(site, told, state="COMPLETED", uid=0, array=None):
+    return site.submit(uid=uid, comment=word(told, state, array))
 
 
 def size(site, gres="gpu_mem:auto", **job):
-    return record_in(
-        request_of(site.submit(gres, **{"user_id": OWNER, "name": "train", **job}).accepted())
-    ).req_mib
+    return record_in(request_of(site.submit(gres, **{**BATCH, "name": "train", **job}).accepted())).req_mib
 
 
 def test_a_history_is_one_owners_and_one_names(site):
@@ -61,14 +64,13 @@ def test_a_user_cannot_teach_it(site):
     [
         ([("least_900_4096", COMPLETED)], HALF),
         ([("peak_900_4096", CANCELLED)], HALF),
-        ([("peak_0_4096", COMPLETED)], 1024),
         ([("peak_3000_4096", COMPLETED), ("peak_500_4096", FAILED)], HALF),
-        ([("peak_3000_4096", COMPLETED), ("least_20000_40960", CANCELLED)], 24576),
-        ([("oom_500_40960", COMPLETED)], 61440),
-        ([("peak_40000_40960", FAILED)], 61440),
+        ([("peak_3000_4096", COMPLETED), ("least_20000_40960", CANCELLED)], 23552),
+        ([("oom_500_40960", COMPLETED)], 79360),
+        ([("peak_20000_20480", FAILED)], 40960),
         ([("oom_500_61440", FAILED)], 79360),
-        ([("oom_500_10000", FAILED), ("peak_2000_39680", COMPLETED)], 12288),
-        ([("peak_30000_39680", COMPLETED)] + [("peak_10000_39680", COMPLETED)] * 16, 11264),
+        ([("oom_500_10000", FAILED), ("peak_2000_39680", COMPLETED)], 20224),
+        ([("peak_30000_39680", COMPLETED)] + [("peak_10000_39680", COMPLETED)] * 16, 10752),
     ],
 )
 def test_what_each_ending_teaches(site, runs, expected):
@@ -78,8 +80,9 @@ def test_what_each_ending_teaches(site, runs, expected):
 
 
 def test_an_array_does_not_push_out_its_largest_task(site):
+    array = next(IDS)
     for mib in [10000] + [2000] * 17:
-        ran(site, f"peak_{mib}_39680", job_id=7)
+        ran(site, f"peak_{mib}_39680", array=array)
     assert size(site) == 12288
 
 

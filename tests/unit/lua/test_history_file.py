@@ -5,17 +5,17 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.learning import BATCH, key_of
 from support.lua import OWNER, gpus, node
 
 RELEASED = Path(__file__).parents[2] / f"data/68be78a/fraction_sizes.{OWNER}"
-#: What the commit that wrote that file made of it.
 RELEASED_SIZES = {
-    "train": "33G: your recent runs of this name used up to 30000M",
-    "large": "60G: your last run of this name ran out of memory in 40G",
+    "train": "31.25G: your recent runs of this name used up to 30000M",
+    "large": "77.5G: your last run of this name ran out of memory in 40G, and no more can be had here",
     "flaky": "38.75G: your last run of this name failed, so it may need more than the 3000M seen",
     "cancelled": "38.75G: no run of this name has yet finished with a known peak",
-    "": "2.75G: your recent runs of this name used up to 2000M",
-    "模型 1": "8.5G: your recent runs of this name used up to 7000M",
+    "": "3G: your recent runs of this name used up to 2000M",
+    "模型 1": "8G: your recent runs of this name used up to 7000M",
 }
 
 
@@ -30,8 +30,9 @@ def path(site):
 
 
 def report(*peaks, name="train", uid=OWNER, first_id=1000):
-    words = (f"sf1_ended_{uid}_{n}_done_{mib}_{name.encode().hex()}" for n, mib in enumerate(peaks, first_id))
-    return " ".join(words)
+    """Each run is submitted when the one with the id before has ended."""
+    start = f"sf1_ended_{uid}_{key_of(name)}"
+    return " ".join(f"{start}_{n}_{n}:{mib}:done:79360:3600:{n + 1}" for n, mib in enumerate(peaks, first_id))
 
 
 def learn(site, *reports):
@@ -39,9 +40,9 @@ def learn(site, *reports):
 
 
 def offer(site, name="train", uid=OWNER, after=()):
-    outcome = site.submit("gpu_mem:auto", after=after, user_id=uid, name=name)
+    outcome = site.submit("gpu_mem:auto", after=after, name=name, **{**BATCH, "user_id": uid})
     assert outcome.code == 0
-    return outcome.message.partition("gpu_mem:auto is ")[2]
+    return outcome.message.partition("gpu_mem:auto is ")[2].partition("; if it fails")[0]
 
 
 def gib(text):
@@ -56,11 +57,10 @@ def test_a_released_history_opens_whole(site, path, is_moved):
     learn(site, report(5000, name="new")).refusal()
     assert set(RELEASED.read_text().splitlines()) < set(path.read_text().splitlines())
     assert not public.exists()
-    # The peak was the fifth of 16 runs.
-    learn(site, report(*[1000] * 4)).refusal()
+    learn(site, report(*[1000] * 3)).refusal()
     assert offer(site).endswith("30000M")
     learn(site, report(1000, first_id=2000)).refusal()
-    assert offer(site).endswith("9015M")
+    assert offer(site).endswith("1000M")
 
 
 def test_no_history_is_written_where_other_users_could_read_it(site, path):
@@ -80,7 +80,7 @@ def test_a_cut_at_any_byte_shrinks_no_size(site, path):
         assert gib(offer(site, after=later)) >= afterwards, length
 
 
-@pytest.mark.parametrize("end", [b" 60000 d", b"done\n", b":60000:do"])
+@pytest.mark.parametrize("end", [b" 60000 d", b"done\n", b":60000:do", b":3600:10"])
 def test_a_peak_that_survives_a_cut_counts_above_the_default_size(site, path, end):
     learn(site, report(60000))
     later = [{"comment": report(100, first_id=2000)}]

@@ -49,7 +49,7 @@ CALLS = {
     "fraction beside": {"job": {**BATCH, "comment": "slurm-fraction(beside=gpu_mem:2G)"}},
     "script from a pipe": {"job": {**BATCH, "comment": "slurm-fraction(unread=gpu_mem:2G)"}},
     "forwarded": {"job": {**BATCH, **FRACTION}, "uid": 0},
-    "report": {"job": {"comment": "sf1_ended_1_1_done_1_"}, "uid": 0},
+    "report": {"job": {"comment": "sf1_ended_1_1_1_1:1:done:1:1:1"}, "uid": 0},
     "question": {"job": {"comment": "sf1_refused_7"}},
     "retry": {"job": {"tres_per_node": "gres/gpu_mem:4G,gres/gpu_retry:1"}, "record": RETRIED},
     "update of a fraction": {"job": {}, "record": FRACTION},
@@ -87,7 +87,7 @@ KNOWN = {
     "admin_comment": [("sf1:", "a", "")],
     "comment": [
         ("slurm-fraction(beside=gpu_mem:2G", ",gpu", ")"),
-        ("", "sf1_ended_1_1_done_1_ ", ""),
+        ("", "sf1_ended_1_1_1_1:1:done:1:1:1 ", ""),
         ("slurm-fraction(unread=", "a, ", ")"),
     ],
     "partition": [("", "gpu,", "")],
@@ -187,7 +187,7 @@ def test_every_field_that_the_plugin_reads_is_covered(sites):
 
 @pytest.mark.parametrize("name", [f"fraction_sizes.d/{OWNER}", f"fraction_sizes.{OWNER}"])
 def test_a_huge_history_is_not_read(sites, name):
-    ended = {"job": {"comment": f"sf1_ended_{OWNER}_1_done_1_"}, "uid": 0}
+    ended = {"job": {"comment": f"sf1_ended_{OWNER}_1_1_1:1:done:1:1:1"}, "uid": 0}
     path = sites[0].directory / name
     for unit in ("1", "\n", "\nruns 0 ", "\nruns 0 1:1:done", "\n1 2 3 done", " 1"):
         for each in (call("fraction"), ended):

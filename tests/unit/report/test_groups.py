@@ -13,12 +13,13 @@ WIDE = f"{HEADER}|QOS|Partition|AllocTRES"
     ("other", "state", "gres"),
     [
         (record(peak=20 * GIB), "COMPLETED", "gpu_mem:23G"),
-        (record(peak=20 * GIB), "FAILED", "gpu_mem:23G"),
-        (record(peak=GIB), "FAILED", "gpu_mem:11G"),
+        (record(peak=20 * GIB, refusals=0), "FAILED", "gpu_mem:23G"),
+        (record(peak=GIB, refusals=0), "FAILED", "gpu_mem:11G"),
+        (record(peak=GIB), "FAILED", None),
         (record(peak=0), "COMPLETED", "gpu_mem:11G"),
         (record(peak=None, seen_mib=GIB), "COMPLETED", None),
         (record(peak=GIB, starved=1), "COMPLETED", None),
-        (record(req=20 * GIB, peak=None, oom=1), "FAILED", "gpu_mem:30G"),
+        (record(req=20 * GIB, peak=None, oom=1), "FAILED", "gpu_mem:40G"),
         (record(req=60 * GIB, end="over_limit"), "CANCELLED", "gpu:1"),
     ],
 )

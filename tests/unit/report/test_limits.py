@@ -43,7 +43,7 @@ def test_too_many_users_are_refused_with_the_limit(report, monkeypatch):
 
 
 def test_rows_that_wait_for_others_are_let_go_before_memory_runs_out(data, monkeypatch):
-    lines = [HEADER, *[row(1, state="REQUEUED")] * 50, row(1)]
+    lines = [HEADER, *[row(1, state="NODE_FAIL")] * 50, row(1)]
     whole = data(lines)
     monkeypatch.setattr(source, "_MOST_HELD", 10_000)
     in_pieces = data(lines)
