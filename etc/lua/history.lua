@@ -44,7 +44,7 @@ end
 
 -- A name's runs in a history. Where damage has taken any, one run stands for all that is still known of them.
 local function stored_runs(found, key)
-    local runs, size = history_file.parse_runs(found.runs[key]), found.sizes[key]
+    local runs, size = found.parsed or history_file.parse_runs(found.runs[key]), found.sizes[key]
     if runs then
         return runs
     end

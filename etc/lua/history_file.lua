@@ -101,7 +101,7 @@ function history_file.load(uid)
     return text and parse(text) or {keys = {}, sizes = {}, runs = {}}
 end
 
--- As `load`, but quicker, since the history need hold no name but `key`.
+-- As `load`, but quicker, since the history need hold no name but `key`, whose runs may then be in `parsed`.
 function history_file.look_up(uid, key)
     local text, problem = read(uid)
     if not text then
@@ -110,8 +110,9 @@ function history_file.look_up(uid, key)
     local _, before = text:find("\nruns " .. key .. " ", 1, true)
     local last = before and text:find("\n", before, true)
     local runs = last and last - before <= LONGEST_RUNS_LINE and text:sub(before + 1, last - 1)
-    if runs and history_file.parse_runs(runs) then
-        return {sizes = {}, runs = {[key] = runs}}
+    local parsed = runs and history_file.parse_runs(runs)
+    if parsed then
+        return {sizes = {}, runs = {}, parsed = parsed}
     end
     local first_runs = not before and text:find("\nruns ", 1, true)
     local is_whole = first_runs and first_runs <= (MOST_NAMES + 1) * LONGEST_SIZE_LINE
