@@ -35,6 +35,11 @@ end
 
 local TRUNCATE_MARK, TRUNCATE = "slurm-fraction(truncate=)", "SLURM_FRACTION_TRUNCATE"
 
+-- Whether an earlier job may have left a file of this name. Slurm's default has the job's id.
+local function may_exist(name)
+    return name and name ~= "/dev/null" and not name:sub(-MOST_BYTES):find("%%%d?%d?[jJA]")
+end
+
 -- Turns a client's mark (see kept_output.lua) into the job's variable. A job without the mark may have inherited the
 -- variable, which can only be emptied.
 function guard.settle_truncation(job)
@@ -46,7 +51,8 @@ function guard.settle_truncation(job)
     -- Slurm logs an error for each look at the environment of a job that has none.
     local environment = job.script and job.environment
     if environment and (is_marked or environment[TRUNCATE]) then
-        environment[TRUNCATE] = is_marked and "1" or ""
+        local has_old_files = may_exist(job.std_out) or may_exist(job.std_err)
+        environment[TRUNCATE] = is_marked and (has_old_files and "1" or "0") or ""
     end
 end
 

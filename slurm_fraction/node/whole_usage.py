@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.node.accounting.part import Part, Run
@@ -88,4 +89,4 @@ class WholeUsage:
         nodes = tuple(found.whole_gpus)
         run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
         job = LedgerEntry(run, found.uid, Request(), Level.NONE, Layout.NONE, shares, "", start)
-        self._report(job.part(node.name))
+        self._report(replace(job.part(node.name), job_name=found.name))

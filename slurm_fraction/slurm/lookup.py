@@ -42,6 +42,7 @@ _FIELDS = {
     "admin_comment": "admin_comment",
     "partition": "Partition",
     "qos": "QOS",
+    "name": "Name",
 }
 
 
@@ -78,6 +79,7 @@ class SlurmJob:
     shards: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
     #: Node name to the indices of whole GPUs.
     whole_gpus: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    name: str = ""
     partition: str = ""
     qos: str = ""
 
@@ -110,6 +112,7 @@ def _job(row: Mapping[str, str]) -> SlurmJob:
         start_time=int(row["start_time"]) if row["start_time"].isdigit() else 0,
         restart_count=int(row["restart_cnt"]),
         submitted_record=submitted_record(row["tres_per_socket"], row["admin_comment"]),
+        name=row["name"],
         partition=row["partition"],
         qos=row["qos"],
     )

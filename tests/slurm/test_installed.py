@@ -77,12 +77,14 @@ def _not_sources(directory, names):
     ]
 
 
-def test_the_demo_shows_a_job_that_finds_its_size_and_a_refusal_beside_finished_neighbours():
+def test_the_demo_shows_a_job_that_finds_its_size_and_outgrows_it_and_a_refusal_beside_neighbours():
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     shown = run(CHECKOUT / "scripts/demo", env={**os.environ, "PATH": path})
     assert "SIMULATED" in shown
     assert len(re.findall(r"\|COMPLETED\|0:0\|sf1:.*;peak_mib=\d+;.*;end=ok", shown)) == 4
-    assert re.findall(r"gpu_mem:auto is (\S+):", shown) == ["38.75G", "9G"]
+    assert re.findall(r"gpu_mem:auto is (\S+):", shown)[:2] == ["38.75G", "9G"]
+    assert re.search(r"now runs again with (17.5|18)G\n.*holding 12G", shown)
+    assert re.findall(r"(?m)^\d+ +train +(\w+) +billing", shown) == ["REQUEUED", "COMPLETED"]
     assert "|greedy|FAILED|3:0|sf1:" in shown
     directory = re.search(r"/tmp/slurm-fraction-demo\.\w+", shown)[0]
     assert not processes_naming(directory)

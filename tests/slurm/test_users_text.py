@@ -74,7 +74,7 @@ def test_every_field_at_submission_and_by_update(c, client, gres):
         assert {(each.id, each.address) for each in found} == {(job, str(job))}
         c.thaw("slurmd-n1")
         c.cancel(job)
-        same = {"id": 0, "address": "", "submit_time": 0, "start_time": 0, "qos": ""}
+        same = {"id": 0, "address": "", "submit_time": 0, "start_time": 0, "qos": "", "name": ""}
         return [replace(each, **same) for each in found], allocations[job], allocations[neighbour]
 
     neighbour = int(start_holder(c, "gpu_mem:20G", "1G", "-wn2"))

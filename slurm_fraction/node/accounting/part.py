@@ -68,7 +68,7 @@ class Part:
     idle_s: int | None = None
     #: The record's keys for its use over time, as `Series` writes them.
     series: str = ""
-    #: For gpu_mem:auto. A short job's row in sacct can lack them for a while.
+    #: For gpu_mem:auto. A short job's row in sacct can lack them for a while. Only whole GPUs need the name.
     uid: int | None = None
     job_name: str = ""
     #: About how many times as long the job ran as it would have alone.

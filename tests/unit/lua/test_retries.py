@@ -203,9 +203,19 @@ def test_an_owner_can_change_the_retries_but_not_their_bound(mixed_site):
 def test_a_job_that_may_be_retried_appends_to_files_that_start_empty(site, command, gres, options, appends):
     sent = site.client(command, gres, comment="mine", **options).accepted()
     assert (sent.get("open-mode") == "append") == appends
-    batch = {**BATCH, "environment": {"SLURM_FRACTION_TRUNCATE": "inherited"}}
+    batch = {**BATCH, "environment": {"SLURM_FRACTION_TRUNCATE": "inherited"}, "std_out": "train.log"}
     job = site.submit(sent["gres"], comment=sent["comment"], **batch).accepted()
     assert (job["comment"], job["environment"]["SLURM_FRACTION_TRUNCATE"]) == ("mine", "1" * appends)
+
+
+@pytest.mark.parametrize(
+    ("files", "value"),
+    [({}, "0"), ({"std_out": "%x-%8j.out", "std_err": "/dev/null"}, "0"), ({"std_err": "%x-%a.err"}, "1")],
+)
+def test_only_files_that_an_earlier_job_may_have_left_are_emptied(site, files, value):
+    sent = site.client("sbatch", "gpu_mem:auto").accepted()
+    job = site.submit(sent["gres"], comment=sent["comment"], **{**BATCH, "environment": {}, **files})
+    assert job.accepted()["environment"]["SLURM_FRACTION_TRUNCATE"] == value
 
 
 def test_a_site_that_appends_anyway_is_left_alone(make_site):
