@@ -1,12 +1,13 @@
 -- Lets a shell script tell its node how it ends while the job still runs, so that Slurm never sees a job fail that is
 -- about to be retried. A script that does not get the trap is retried from the epilog.
-local TRAP = [[trap '"${SLURM_FRACTION_ON_EXIT:-:}" $? || :' EXIT; ]]
+-- The requeue's SIGTERM must not reach a handler of a script that has ended, which might submit the job again.
+local TRAP = [[trap 'set -- $?; trap "" TERM; "${SLURM_FRACTION_ON_EXIT:-:}" $1 || :' EXIT; ]]
 local SHELLS = {sh = true, bash = true, dash = true, zsh = true, ksh = true}
 -- How much of a script is read. The kernel reads no more of its first line than this.
 local HEADER_BYTES, INTERPRETER_BYTES = 65536, 256
 -- A script that is also a program in another language hands itself over within its first few commands.
 local OPENING_LINES = 4
-local HARMLESS_USES = {"dirname", "basename", "realpath", "readlink", "echo", "sbatch"}
+local HANDING_OVER = {"exec", "python", "perl", "ruby", "node", "tclsh", "Rscript", "julia", "awk", "php", "lua", "run"}
 
 local function is_plain_shell(line)
     local program, rest = line:match("^#![ \t]*(%S+)(.*)$")
@@ -34,12 +35,12 @@ local function hands_over(line)
     if not names_itself(line) then
         return false
     end
-    for _, word in ipairs(line:find("%f[%w]exec%f[%W]") and {} or HARMLESS_USES) do
-        if line:find(word, 1, true) then
-            return false
+    for _, word in ipairs(HANDING_OVER) do
+        if line:find("%f[%w]" .. word .. "%f[%A]") then
+            return true
         end
     end
-    return true
+    return false
 end
 
 -- Whether the line may cut a payload out of the script, by counting bytes.
@@ -47,8 +48,24 @@ local function counts_bytes(line)
     return names_itself(line) and (line:find("%f[%w]dd ") or line:find("tail +%-c") or line:find("--bytes", 1, true))
 end
 
+local exit_trap = {}
+
+-- Whether the script's last EXIT trap tells the agent.
+function exit_trap.serves(script)
+    local serves = false
+    for line in script:sub(1, HEADER_BYTES):gmatch("[^\n]+") do
+        local own = line:find(TRAP, 1, true) == 1 and line:sub(#TRAP + 1) or line
+        if own:find("%f[%w]trap ") and own:find(" EXIT%f[%W]") and not own:find("^[ \t]*#") then
+            serves = own:find("SLURM_FRACTION_ON_EXIT", 1, true) ~= nil
+        else
+            serves = serves or own ~= line
+        end
+    end
+    return serves
+end
+
 -- Returns the script with the trap, or nil to leave it alone.
-return function(script)
+function exit_trap.add(script)
     local header = script:sub(1, HEADER_BYTES)
     if not is_plain_shell(header:sub(1, INTERPRETER_BYTES):match("^[^\n]*")) then
         return nil
@@ -72,3 +89,5 @@ return function(script)
     end
     return script:sub(1, start - 1) .. TRAP .. script:sub(start)
 end
+
+return exit_trap

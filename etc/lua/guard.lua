@@ -37,7 +37,9 @@ local TRUNCATE_MARK, TRUNCATE = "slurm-fraction(truncate=)", "SLURM_FRACTION_TRU
 
 -- Whether an earlier job may have left a file of this name. Slurm's default has the job's id.
 local function may_exist(name)
-    return name and name ~= "/dev/null" and not name:sub(-MOST_BYTES):find("%%%d?%d?[jJA]")
+    name = name and name ~= "/dev/null" and name:sub(-MOST_BYTES)
+    -- A backslash turns all patterns off.
+    return name and (name:find("\\", 1, true) or not name:find("%%%d?%d?[jJA]"))
 end
 
 -- Turns a client's mark (see kept_output.lua) into the job's variable. A job without the mark may have inherited the

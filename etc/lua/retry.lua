@@ -44,9 +44,12 @@ local function automatic_note(fraction, steps)
     if not last then
         return ""
     end
-    return refusal.message("; if it fails for want of GPU memory, it is retried at twice the size, up to %s%s",
-        sizes.format_shards(last),
-        fraction.may_lack_log and ", though a driver before " .. LOGGING_DRIVER .. " may hide that cause" or "")
+    if fraction.may_lack_log then
+        return refusal.message("; on a node with a driver before %s, it is not retried if it is refused memory",
+            LOGGING_DRIVER)
+    end
+    return refusal.message("; if it fails for want of GPU memory, it is retried at twice the size, up to %s",
+        sizes.format_shards(last))
 end
 
 local function explicit_note(fraction)
@@ -59,8 +62,16 @@ local function explicit_note(fraction)
     end
 end
 
--- Settles `retries`, `most` and `most_limit` of a fraction that has its size, prepares the job, and returns a note for
--- the user, if any. `allowed(shards, most)` is the largest size up to `most` that the site's rule allows.
+-- Slurm holds a task that is retried from the epilog against its array.
+local function array_note(job)
+    if job.array_inx and not exit_trap.serves(job.script) then
+        return "if a task of this array is retried, afterok on the whole array is never met, since this script cannot "
+            .. "tell of its failure in time; see \"What clients see\" in the manual's page on retries"
+    end
+end
+
+-- Settles `retries`, `most` and `most_limit` of a fraction that has its size, prepares the job, and returns two notes
+-- for the user, either of which may be nil. `allowed(shards, most)` is the largest size up to `most` that the site's rule allows.
 function retry.apply(job, fraction, scope, nodes, allowed)
     if not fraction.may_retry then
         return (fraction.retries or 0) > 0
@@ -72,14 +83,14 @@ function retry.apply(job, fraction, scope, nodes, allowed)
     if not (settings.requeues or shape.given16(job.requeue)) then
         job.requeue = 1
     end
-    local script = exit_trap(job.script)
+    local script = exit_trap.add(job.script)
     if script then
         job.script = script
     end
     local steps = growth.doublings(fraction.shards, fraction.most)
     fraction.retries = fraction.retries or #steps
     fraction.size_note = fraction.size_note and fraction.size_note .. automatic_note(fraction, steps)
-    return fraction.said.retries and explicit_note(fraction)
+    return fraction.said.retries and explicit_note(fraction), #steps > 0 and array_note(job) or nil
 end
 
 return retry

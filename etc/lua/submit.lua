@@ -59,12 +59,13 @@ local function submit_fraction(job, part_list, per_node, from_srun, context)
     placement.place(fraction, scope, counts.max_nodes or math.huge)
 
     local nodes = counts.nodes or counts.min_nodes or 1
-    local retry_note = retry.apply(job, fraction, scope, nodes, context.allowed)
+    local retry_note, array_note = retry.apply(job, fraction, scope, nodes, context.allowed)
     per_gpu.apply(job, fraction.gpus, nodes, (scope.partitions or {})[1])
     local notes = write_shards(job, fraction, rest, counts)
     notes[#notes + 1] = partition_note
     notes[#notes + 1] = fraction.size_note
     notes[#notes + 1] = retry_note
+    notes[#notes + 1] = array_note
     notes[#notes + 1] = give_way.apply(job, fraction, scope, context.jobs)
     reach.exclude(job, fraction.excluded)
     record.attach(job, fraction, nodes)

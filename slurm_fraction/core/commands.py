@@ -61,7 +61,7 @@ def as_nobody(groups: Iterable[int] = ()) -> list[str]:
 
 
 def as_user(uid: int, gid: int) -> list[str]:
-    """What to put before a command so that it has only this user's rights. Nothing if we are that user."""
+    """What to put before a command so that it has only this user's rights, whom the node need not know."""
     if uid == os.getuid():
         return []
-    return ["setpriv", f"--reuid={uid}", f"--regid={gid}", "--init-groups", "--inh-caps=-all"]
+    return ["setpriv", f"--reuid={uid}", f"--regid={gid}", "--clear-groups", "--inh-caps=-all"]

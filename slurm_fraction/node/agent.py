@@ -66,7 +66,7 @@ class Agent:
         self.watchdog = Watchdog(node, self._follow, self._retry_or_cancel)
         self.trials, caps = Trials(node), Caps(node)
         self.offer = Offer(node, caps, self.trials)
-        self.enforcer = Enforcer(node, caps, self.watchdog, self._admit_again)
+        self.enforcer = Enforcer(node, caps, self.watchdog, self.cuda_logs, self._admit_again)
         for job in node.ledger.running():
             self._take_over(job)
         for job_id in self.claims.ids() if node.config.observe_whole_gpus else ():
@@ -77,13 +77,14 @@ class Agent:
     def _take_over(self, job: LedgerEntry) -> None:
         """Nobody has sampled it since the last agent ended, and a reboot has ended it."""
         rebooted = job.boot_id != self.offer.boot_id
+        job.refusals.incomplete = True
         for share in job.shares:
             share.usage.incomplete = True
             share.usage.accounted &= not rebooted
             share.usage.waits.add(time.time() - job.admitted_at)
         job.enter(Phase.LIMITED if self._node.directory(job.id).has(ENV) else Phase.ADMITTED)
         if rebooted:
-            job.cgroup, job.refusals.incomplete = None, True
+            job.cgroup = None
             self._close(job, End.LOST)
 
     def _follow(self, sample: Sample) -> None:
@@ -178,19 +179,19 @@ class Agent:
             raise FractionError("this process is in no job")
         return job_id
 
-    def failing(self, pid: int, uid: int) -> bool:
-        """A job's own word that it is about to fail. Return whether it is requeued to be retried."""
+    def failing(self, pid: int, uid: int, status: int) -> bool:
+        """A job's own word that it is about to exit with `status`. Return whether it is requeued."""
         job = self._node.ledger.get(self._job_of(pid, uid))
         if not job or job.uid != uid:
             return False
         with self._lock(job.id):
-            return self._retry_running(job)
+            return self._retry_running(job, status)
 
-    def _retry_running(self, job: LedgerEntry) -> bool:
+    def _retry_running(self, job: LedgerEntry, status: int = 1) -> bool:
         if not job.active:
             return job.retry_mib is not None
         self.cuda_logs.read(job)
-        return self._node.retries.requeue(job, is_failing=True)
+        return self._node.retries.requeue(job, status)
 
     def _retry_or_cancel(self, job: LedgerEntry) -> None:
         """The watchdog has had to stop it a second time."""
@@ -314,7 +315,7 @@ class Agent:
         if job.active:
             self.enforcer.take_last_sample(job)
             self.cuda_logs.read(job)
-            self._node.retries.requeue(job, is_failing=False)
+            self._node.retries.requeue(job)
             self._close(job, end)
         self._clean_up(job)
 

@@ -2,46 +2,75 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
+import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from slurm_fraction.node import environment
+from slurm_fraction.node import environment, inotify, refusals
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.entry import LedgerEntry, Phase
 
-#: A log that had to be emptied is looked at this often, until it has stayed short for the second time span.
-_FLOOD_INTERVAL, _FLOOD_OVER_AFTER = 0.01, 2.0
+log = logging.getLogger(__name__)
+
+#: A log is read as it is written, but at most this often.
+_INTERVAL = 0.02
 
 
 class CudaLogs:
     def __init__(self, node: Node) -> None:
         self._node = node
+        #: By the number of their log's watch.
+        self._jobs: dict[int, LedgerEntry] = {}
+        self._events: inotify.Inotify | None = None
+        try:
+            self._events = inotify.Inotify()
+        except OSError as error:
+            log.warning(
+                "the jobs' CUDA logs are read only now and then, since inotify fails: %s", error.strerror
+            )
+        else:
+            threading.Thread(target=self._follow, args=(self._events,), name="CUDA logs", daemon=True).start()
 
-    def _path(self, job: LedgerEntry) -> Path:
+    def path(self, job: LedgerEntry) -> Path:
         return self._node.directory(job.id).cuda_log(job.run.restart_count)
 
-    def read(self, job: LedgerEntry) -> bool:
-        """Return whether the log was too long."""
-        refusals, seen = job.refusals, job.refusals.seen
-        was_too_long = refusals.are_logged and refusals.read(self._path(job))
-        if was_too_long or refusals.seen != seen:
+    def create(self, job: LedgerEntry) -> None:
+        if job.refusals.has_log:
+            refusals.create_log(self.path(job))
+            self._watch(job)
+
+    def _watch(self, job: LedgerEntry) -> None:
+        with contextlib.suppress(OSError):
+            if self._events:
+                self._jobs[self._events.watch(self.path(job), inotify.MODIFY)] = job
+
+    def _follow(self, events: inotify.Inotify) -> None:
+        while True:
+            for number, _ in set(events.read()):
+                if job := self._jobs.get(number):
+                    self.read(job)
+            time.sleep(_INTERVAL)
+
+    def read(self, job: LedgerEntry) -> None:
+        before = job.refusals.count
+        if job.active and job.refusals.has_log:
+            job.refusals.read(self.path(job))
+        if job.refusals.count != before:
             self._node.ledger.save_soon(job)
-        return was_too_long
 
-    def read_all(self) -> None:
-        for job in self._node.ledger.running():
-            if job.phase is Phase.LIMITED and self.read(job):
-                follow = functools.partial(self._follow_flood, job)
-                self._node.background.start(f"job {job.id}: keep its CUDA log short", follow)
-
-    def _follow_flood(self, job: LedgerEntry) -> None:
-        emptied_at = time.monotonic()
-        while job.active and time.monotonic() - emptied_at < _FLOOD_OVER_AFTER:
-            time.sleep(_FLOOD_INTERVAL)
-            if self.read(job):
-                emptied_at = time.monotonic()
+    def read_unwatched(self) -> None:
+        """These are the logs of an earlier agent's jobs, or all where inotify fails."""
+        for number, job in self._jobs.copy().items():
+            if not job.active:
+                del self._jobs[number]
+        for job in set(self._node.ledger.running()) - set(self._jobs.copy().values()):
+            if job.phase is Phase.LIMITED and job.refusals.has_log:
+                self._watch(job)
+                self.read(job)
 
     def check_processes(self, arrived: Iterable[tuple[LedgerEntry, int]]) -> None:
         """A script can set the variable itself or drop it, and a container may lack the file."""
@@ -51,7 +80,7 @@ class CudaLogs:
                 self._node.background.start(f"job {job.id}: find the CUDA log of process {pid}", check)
 
     def _check_process(self, job: LedgerEntry, pid: int) -> None:
-        path = self._path(job)
+        path = self.path(job)
         names = {path, environment.in_container(path, self._node.paths.run_dir)}
         job.refusals.check_process(pid, path, names)
         if job.refusals.incomplete:

@@ -15,6 +15,7 @@ from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node import environment
 from slurm_fraction.node.caps import Caps
 from slurm_fraction.node.context import Node
+from slurm_fraction.node.cuda_logs import CudaLogs
 from slurm_fraction.node.entry import LedgerEntry, Phase
 from slurm_fraction.node.jobdir import ENV
 from slurm_fraction.node.sampler import Sample
@@ -33,10 +34,15 @@ _CAP_ATTEMPTS = 3
 
 class Enforcer:
     def __init__(
-        self, node: Node, caps: Caps, watchdog: Watchdog, on_cap_failure: Callable[[LedgerEntry], None]
+        self,
+        node: Node,
+        caps: Caps,
+        watchdog: Watchdog,
+        cuda_logs: CudaLogs,
+        on_cap_failure: Callable[[LedgerEntry], None],
     ) -> None:
         self._node, self._caps, self._watchdog = node, caps, watchdog
-        self._on_cap_failure = on_cap_failure
+        self._cuda_logs, self._on_cap_failure = cuda_logs, on_cap_failure
         #: `sm` GPUs that a client has left since their server was last tried.
         self._suspect: set[str] = set()
         #: When the last trial of each `sm` GPU's server began.
@@ -150,13 +156,12 @@ class Enforcer:
     def _let_start(self, job: LedgerEntry) -> None:
         self._end_early_processes(job, self._caps.apply(job))
         mps, gpus = self._node.mps.environment(job), self._node.gpus
-        directory, run = self._node.directory(job.id), job.run.restart_count
-        if job.refusals.are_logged:
-            directory.make_cuda_log(run)
+        directory = self._node.directory(job.id)
+        self._cuda_logs.create(job)
         if job.request.retries:
             directory.allow_retry()
         node = (self._node.paths.socket, gpus.devices(), gpus.files(), gpus.driver_version())
-        directory.write(ENV, environment.lines(job, mps, *node, directory.cuda_log(run)))
+        directory.write(ENV, environment.lines(job, mps, *node, self._cuda_logs.path(job)))
         job.enter(Phase.LIMITED)
 
     def _end_early_processes(self, job: LedgerEntry, uuids: list[str]) -> bool:

@@ -53,7 +53,7 @@ def lines(
     yield from (f"default {name} {value}" for name, value in _framework_defaults(job).items())
     yield f"contain SLURM_FRACTION_SHARE {variables['SLURM_FRACTION_SHARE']}"
     yield from _for_containers(mps, socket, driver)
-    if job.refusals.are_logged:
+    if job.refusals.has_log:
         yield f"default {error_log.VARIABLE} {cuda_log}"
         yield f"log {cuda_log} {in_container(cuda_log, socket.parent)}"
     yield from _for_retries(job)
@@ -69,7 +69,7 @@ def _for_retries(job: LedgerEntry) -> Iterator[str]:
         yield (
             f"announce slurm-fraction: job {job.run.address} ran out of GPU memory in "
             f"{format_mib(request.was_mib)}, and now runs again with {format_mib(job.size_mib)}"
-            + (", which is the most that it can get" if is_last else "")
+            + (", for the last time" if is_last else "")
         )
 
 

@@ -6,21 +6,17 @@ A hook makes a FIFO whose name is its request, in a directory that only root can
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import logging
 import os
-import struct
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.node import inotify
 
 log = logging.getLogger(__name__)
-
-_IN_OPEN = 0x20
-_EVENT = struct.Struct("iIII")
 
 
 class FifoServer:
@@ -28,22 +24,18 @@ class FifoServer:
         self._directory, self._handlers = directory, handlers
 
     def start(self) -> None:
-        libc = ctypes.CDLL(None, use_errno=True)
         self._directory.mkdir(mode=0o700, exist_ok=True)
-        events = libc.inotify_init1(os.O_CLOEXEC)
-        if events < 0 or libc.inotify_add_watch(events, bytes(self._directory), _IN_OPEN) < 0:
-            log.warning(
-                "the hooks must start Python, since inotify fails: %s", os.strerror(ctypes.get_errno())
-            )
+        try:
+            events = inotify.Inotify()
+            events.watch(self._directory, inotify.OPEN)
+        except OSError as error:
+            log.warning("the hooks must start Python, since inotify fails: %s", error.strerror)
         else:
             threading.Thread(target=self._accept, args=(events,), name="fifos", daemon=True).start()
 
-    def _accept(self, events: int) -> None:
+    def _accept(self, events: inotify.Inotify) -> None:
         while True:
-            data = os.read(events, 65536)
-            while data:
-                end = _EVENT.size + _EVENT.unpack_from(data)[3]
-                name, data = os.fsdecode(data[_EVENT.size : end].rstrip(b"\0")), data[end:]
+            for _, name in events.read():
                 # This fails if the hook has given up on us, or if we have the request already.
                 with contextlib.suppress(OSError, RuntimeError):
                     reply = os.open(self._directory / name, os.O_WRONLY | os.O_NONBLOCK)

@@ -3,7 +3,8 @@
 It is run as a script by `python -IS` where etc/ask_agent gets no answer, so it imports only what is built
 into the interpreter. `socket` and `json` alone would double its start-up time.
 
-    hook.py prolog|epilog|task|whole|failing RUN_DIR CONFIG
+    hook.py prolog|epilog|task|whole RUN_DIR CONFIG
+    hook.py failing RUN_DIR STATUS
 """
 
 import _socket
@@ -72,12 +73,13 @@ def check_in(run_dir: str, patience: float, timeout: float) -> int:
     return 1
 
 
-def tell_of_failure(run_dir: str) -> int:
+def tell_of_failure(run_dir: str, status: str) -> int:
     """Say that the job of this process is about to fail. Return 0 if the agent has requeued it."""
+    request = b'{"op": "failing", "status": %d}' % int(status)
     deadline = time.monotonic() + _RESTART_GRACE
     while time.monotonic() < deadline:
         try:
-            answer = exchange(f"{run_dir}/agent.sock", b'{"op": "failing"}', _ANSWER_TIMEOUT)
+            answer = exchange(f"{run_dir}/agent.sock", request, _ANSWER_TIMEOUT)
         except OSError:
             time.sleep(0.1)
         else:
@@ -86,8 +88,6 @@ def tell_of_failure(run_dir: str) -> int:
 
 
 def main(hook: str, run_dir: str, config: str) -> None:
-    if hook == "failing":
-        sys.exit(tell_of_failure(run_dir))
     if hook in _CHECK_IN_LIMITS:
         sys.exit(check_in(run_dir, *_CHECK_IN_LIMITS[hook]))
     node = posix.environ[b"SLURMD_NODENAME"].decode()
@@ -110,4 +110,6 @@ def main(hook: str, run_dir: str, config: str) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "failing":
+        sys.exit(tell_of_failure(*sys.argv[2:]))
     main(*sys.argv[1:])

@@ -33,7 +33,7 @@ class Housekeeping:
 
     def run(self, stop: threading.Event) -> None:
         rounds: list[tuple[float, Callable[[], None]]] = [
-            (1, self._agent.cuda_logs.read_all),
+            (2, self._agent.cuda_logs.read_unwatched),
             (2, self._restore),
             (2, IdleGuard(self._node).check),
             (5, self._node.liveness.confirm),

@@ -83,11 +83,6 @@ class JobDir:
     def cuda_log(self, restart_count: int) -> Path:
         return self.real_path / f"cuda{restart_count}.log"
 
-    def make_cuda_log(self, restart_count: int) -> None:
-        """Only the job's owner can enter the directory, so nobody else can write to it."""
-        self.cuda_log(restart_count).touch()
-        self.cuda_log(restart_count).chmod(0o666)
-
     def age(self, name: str) -> float:
         return time.time() - (self.path / name).stat().st_mtime
 

@@ -68,22 +68,25 @@ class Offer:
         levels = {self.level(node.gpus.device(uuid)) for uuid in uuids}
         level = Level.WATCHED if Level.WATCHED in levels else Level.HARD
         layout = self.layout(request, level, uuids)
-        logs_refusals = [self._apply_trial(share, level, layout) for share in shares]
+        logs_refusals = {self._apply_trial(share, level, layout) for share in shares}
         nodes = tuple(found.shards)
         run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
         job = LedgerEntry(run, found.uid, request, level, layout, shares, self.boot_id, time.time())
         job.partition, job.qos = found.partition, found.qos
-        job.refusals.are_logged = all(logs_refusals)
+        job.refusals.has_log = False not in logs_refusals
+        if None not in logs_refusals:
+            job.refusals.are_logged = job.refusals.has_log
         job.pid_counter = list(PidCounter.now())
         return job
 
-    def _apply_trial(self, share: Share, level: Level, layout: Layout) -> bool:
-        """Return whether the driver logs refusals on this GPU. Raises if no client can run on it."""
+    def _apply_trial(self, share: Share, level: Level, layout: Layout) -> bool | None:
+        """Return whether the driver logs refusals, if known. Raises if no client can run on this GPU."""
         uuid, device = share.uuid, self._node.gpus.device(share.uuid)
         if neighbours := self._trials.inherited(uuid):
             like = neighbours[0].share(uuid)
             share.overhead_mib, share.usage.accounted = like.overhead_mib, like.usage.accounted
-            return neighbours[0].refusals.are_logged
+            known = (job.refusals.are_logged for job in neighbours if job.refusals.are_logged is not None)
+            return next(known, None)
         trial = self._trials.require(device, level)
         share.overhead_mib = admission.overhead_mib(trial, level, layout)
         share.usage.accounted = device.keeps_accounts() and admission.accounts_cover(trial, layout)

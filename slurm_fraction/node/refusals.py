@@ -20,10 +20,19 @@ from slurm_fraction.nvidia import error_log
 #: A longer log is emptied. Of what has come since the last look, only the last `_MOST_READ` bytes are read.
 MOST_BYTES = 1 << 20
 _MOST_READ = 2 * MOST_BYTES
+#: A log that does not start with this has been emptied by its job.
+_HEADER = b"slurm-fraction: the CUDA driver logs this run's failed calls here\n"
 #: What etc/task_prolog writes into the log for a task that names a file of its own.
 _OWN_LOG = b"has its own CUDA_LOG_FILE"
 
 _reading = threading.Lock()
+
+
+def create_log(path: Path) -> None:
+    """Only the job's owner can enter the directory, so nobody else can write to it."""
+    if not path.exists():
+        path.write_bytes(_HEADER)
+    path.chmod(0o666)
 
 
 def _is_too_long(log: os.stat_result) -> bool:
@@ -32,8 +41,9 @@ def _is_too_long(log: os.stat_result) -> bool:
 
 @dataclass
 class Refusals:
-    #: The trial client's refusal showed in its log, so this run has one.
-    are_logged: bool = False
+    has_log: bool = False
+    #: Whether the trial client's refusal showed in its log. None if jobs have kept the trial off the GPU.
+    are_logged: bool | None = None
     #: Some process wrote to another log or to none, or a part of the log was lost unread.
     incomplete: bool = False
     seen: int = 0
@@ -46,16 +56,15 @@ class Refusals:
         """None if there may have been refusals, and none was seen."""
         return self.seen if self.seen or (self.are_logged and not self.incomplete) else None
 
-    def read(self, path: Path) -> bool:
-        """Count what is new in the log. Return whether it had grown so long that it was emptied."""
+    def read(self, path: Path) -> None:
+        """Count what is new in the log, and empty it if it is long."""
         try:
             with _reading, open(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as file:
-                return self._read(file.fileno())
+                self._read(file.fileno())
         except OSError:
             self.incomplete = True
-            return False
 
-    def _read(self, file: int) -> bool:
+    def _read(self, file: int) -> None:
         is_too_long, is_locked = _is_too_long(os.fstat(file)), False
         if is_too_long:
             # libcuda takes this lock for each line, so none is lost between our read and our truncation.
@@ -67,14 +76,14 @@ class Refusals:
         text = os.pread(file, found.st_size - start, start)
         text = text[: text.rfind(b"\n") + 1]
         self.incomplete |= start != self.read_bytes or _OWN_LOG in text
+        self.incomplete |= os.pread(file, len(_HEADER), 0) != _HEADER
         self.read_bytes = start + len(text)
         if refusals := error_log.count_refusals(text):
             self.seen, self.last_at = self.seen + refusals, min(time.time(), found.st_mtime)
         if is_too_long:
-            os.ftruncate(file, 0)
+            os.ftruncate(file, len(_HEADER))
             self.incomplete |= not is_locked
-            self.read_bytes = 0
-        return is_too_long
+            self.read_bytes = len(_HEADER)
 
     def check_process(self, pid: int, log: Path, names: Collection[Path]) -> None:
         """Note whether a process on the GPU writes elsewhere. `names` are the log's, in containers too.

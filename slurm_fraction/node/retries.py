@@ -10,13 +10,14 @@ import contextlib
 import functools
 import json
 import logging
+import signal
 import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_fraction.core import commands, text_file
-from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.core.stored import flatten, rebuild
@@ -41,8 +42,24 @@ _OBSTACLES = {
     "slurm": "Slurm did not requeue it",
 }
 #: A change of size that fails so often is refused, and was not just lost on its way.
-_ATTEMPTS = 3
-_LONGEST_PAUSE = 15.0
+_ATTEMPTS, _RETRY_PAUSE = 3, 1.5
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 15.0
+#: What scancel and `--signal` send. srun too sends some to its other tasks, soon after one has failed.
+_STOPPING = (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+_OUTLIVED_AFTER = 120.0
+
+
+def fails_of_its_size(job: LedgerEntry, status: int, now: float) -> bool:
+    """`status` is the script's, or below 0 the signal that has ended the script itself.
+
+    Many programs outlive a refusal, so a signal that ends one long afterwards has another cause.
+    """
+    if -status in _STOPPING:
+        return False
+    if job.end in (End.OVER_LIMIT, End.EVICTED):
+        return True
+    is_signalled = status - 128 in (*_STOPPING, signal.SIGKILL) or status == -signal.SIGKILL
+    return job.refusals.seen > 0 and not (is_signalled and now - job.refusals.last_at > _OUTLIVED_AFTER)
 
 
 @dataclass(frozen=True)
@@ -76,15 +93,17 @@ class Retries:
             except (OSError, ValueError, TypeError) as error:
                 log.error("cannot read %s (%r), so its job runs at its old size once more", path, error)
 
-    def requeue(self, job: LedgerEntry, *, is_failing: bool) -> bool:
+    def requeue(self, job: LedgerEntry, status: int | None = None) -> bool:
         """Retry the job if its size is why it has just failed, and return whether this run is requeued.
 
-        With `is_failing`, that is also done to a job that still runs. The caller holds the job's lock.
+        A job that still runs is about to exit with `status`, if that is given. The caller holds its lock.
         """
-        if not (job.request.most_mib and (job.refusals.seen or job.end in (End.OVER_LIMIT, End.EVICTED))):
+        if not (job.request.most_mib and fails_of_its_size(job, status or 0, time.time())):
             return False
+        if (status or 0) - 128 in _STOPPING:
+            return False  # Only the epilog can tell whether the signal was for the script itself.
         try:
-            return self._requeue(job, is_failing)
+            return self._requeue(job, status is not None)
         except FractionError as error:
             log.error("job %d: cannot retry it: %s", job.id, describe(error))
             job.no_retry = job.no_retry or "slurm"
@@ -96,7 +115,8 @@ class Retries:
         found = standing.find(self._client, job.id)
         if found and found.restart_count == job.run.restart_count:
             is_running = is_failing and found.state == "RUNNING"
-            if not (is_running or found.has_just_failed) or job.no_retry not in (None, "slurm"):
+            has_failed = found.has_just_failed and fails_of_its_size(job, found.exit_status, time.time())
+            if found.is_preempted or not (is_running or has_failed) or job.no_retry not in (None, "slurm"):
                 return False
             if not self._plan(job, found):
                 self._tell(job, f"is not retried, since {_OBSTACLES[job.no_retry or '']}", is_running)
@@ -122,10 +142,9 @@ class Retries:
             job.no_retry = "largest" if old_mib >= request.most_mib else "used_up"
             return False
         settings, new_mib = self._client.settings(), min(2 * old_mib, request.most_mib)
-        # Slurm holds the job to its limits anyway. Knowing them keeps it from waiting for ever.
-        with contextlib.suppress(CommandError):
-            allowed_mib = old_mib * job_limits.most_growth(self._client, settings, found)
-            new_mib = int(min(new_mib, allowed_mib)) // self._shard_mib * self._shard_mib
+        # Slurm would take a size that is beyond a limit, and let the job wait for ever.
+        allowed_mib = old_mib * job_limits.most_growth(self._client, settings, found)
+        new_mib = int(min(new_mib, allowed_mib)) // self._shard_mib * self._shard_mib
         if new_mib <= old_mib:
             job.no_retry = "limit"
             return False
@@ -171,40 +190,50 @@ class Retries:
                 self._background.start(f"job {growth.job_id}: resize it", resize)
 
     def _resize(self, growth: Growth) -> None:
-        pause, failures = NOTICE_DELAY, 0
-        while found := standing.find(self._client, growth.job_id):
-            is_requeued = found.restart_count > growth.restart_count
-            if not is_requeued or found.req_mib != growth.old_mib:
-                break
+        """Only a look at the job ends this, since a site's rule can drop a change and still accept it."""
+        settings, began = self._client.settings(), time.monotonic()
+        failures: list[str] = []
+        longest_pause = min(standing.requeue_delay(settings) / 4, _LONGEST_PAUSE)
+        while (found := standing.find(self._client, growth.job_id)) and self._is_due(growth, found):
             # An update of a completing job would overwrite its last run's row in slurmdbd.
-            if found.state != "COMPLETING":
-                if not (job := requeued.find(self._client, growth.job_id)):
-                    break
-                try:
-                    self._update(job, growth, found)
-                    break
-                except CommandError as error:
-                    if (failures := failures + 1) == _ATTEMPTS:
-                        self._give_up(job, growth, error)
-                        break
-            time.sleep(pause)
-            pause = min(pause * 1.5, _LONGEST_PAUSE)
+            if found.state == "COMPLETING":
+                time.sleep(max(_SHORTEST_PAUSE, min((time.monotonic() - began) / 2, longest_pause)))
+            elif not (job := requeued.find(self._client, growth.job_id)):
+                break
+            elif len(failures) == _ATTEMPTS:
+                self._give_up(job, growth, failures[-1])
+                break
+            else:
+                time.sleep(min(_RETRY_PAUSE * len(failures), longest_pause))
+                failures.append(self._update(job, growth, found, settings))
         self._forget(growth)
 
-    def _update(self, job: requeued.Requeued, growth: Growth, found: Standing) -> None:
+    @staticmethod
+    def _is_due(growth: Growth, found: Standing) -> bool:
+        return found.restart_count > growth.restart_count and found.req_mib == growth.old_mib
+
+    def _update(
+        self, job: requeued.Requeued, growth: Growth, found: Standing, settings: dict[str, str]
+    ) -> str:
+        """Return what to say if the job turns out to have kept its size."""
         if growth.nice != found.nice:
             with contextlib.suppress(CommandError):
                 requeued.update(self._client, job, f"Nice={growth.nice}")
         # As its owner, since Slurm exempts a job from the limits on whatever root has set.
         owner = self._client.under(commands.as_user(growth.uid, found.gid))
-        is_taken = "gpu_mem" in self._client.settings().get("grestypes", "").split(",")
-        size = f"Gres={'vram' if is_taken else 'gpu_mem'}:{growth.new_mib}M,gpu_retry:{growth.retries}"
-        requeued.exclude(owner, job, job.excluded_nodes, size)
-        log.info("job %d: it waits with %s", growth.job_id, format_mib(growth.new_mib))
+        name = "vram" if "gpu_mem" in settings.get("grestypes", "").split(",") else "gpu_mem"
+        size = f"Gres={name}:{growth.new_mib}M,gpu_retry:{growth.retries}"
+        try:
+            requeued.exclude(owner, job, job.excluded_nodes, size)
+        except CommandTimeout:
+            raise
+        except CommandError as error:
+            return error.output[:300]
+        return "the change had no effect"
 
-    def _give_up(self, job: requeued.Requeued, growth: Growth, error: CommandError) -> None:
+    def _give_up(self, job: requeued.Requeued, growth: Growth, cause: str) -> None:
         """At its old size the job would only fail again."""
-        note = f"cancelled, since it was refused {format_mib(growth.new_mib)}: {error.output[:300]}"
+        note = f"cancelled, since it was refused {format_mib(growth.new_mib)}: {cause}"
         log.warning("job %d: %s", growth.job_id, note)
         # Text that was not UTF-8 could not be written back as it is.
         if "\ufffd" not in job.comment:

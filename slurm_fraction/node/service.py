@@ -101,7 +101,7 @@ def _listen(
         return {"job": agent.check_in(caller.pid, caller.uid, str(message.get("restarts", "")))}
 
     def failing(message: dict[str, Any], caller: Caller) -> dict[str, Any]:
-        return {"requeued": agent.failing(caller.pid, caller.uid)}
+        return {"requeued": agent.failing(caller.pid, caller.uid, _number(message, "status"))}
 
     def survey(message: dict[str, Any], caller: Caller | None = None) -> dict[str, Any]:
         node.background.start("survey the GPUs", observer.survey)

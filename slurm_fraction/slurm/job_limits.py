@@ -1,52 +1,97 @@
-"""How many times its present shards a job could have under the limits of its QOS and association."""
+"""How many times its present shards a job could have, and still start under its QOS and associations.
+
+The limits come from slurmctld, which knows them also while slurmdbd is down.
+"""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
 from slurm_fraction.slurm.client import SlurmClient, pairs
-from slurm_fraction.slurm.gres import parse_count, parse_tres
+from slurm_fraction.slurm.gres import parse_tres
 from slurm_fraction.slurm.standing import Standing
 
-_TIMEOUT = 5
-_OF_ANY = ("MaxTRESPerJob", "MaxTRESPerNode", "GrpTRES")
-_OF_QOS = (*_OF_ANY, "MaxTRESPerUser", "MaxTRESPerAccount")
+#: As `scontrol show assoc_mgr` names them. Those of the second kind are in TRES-minutes.
+_COUNTS = ("GrpTRES", "MaxTRESPJ", "MaxTRESPN", "MaxTRESPU", "MaxTRESPA")
+_MINUTES = ("GrpTRESRunMins", "MaxTRESMinsPJ", "MaxTRESRunMinsPU", "MaxTRESRunMinsPA")
+_LIMIT = re.compile(rf"(?<!\S)({'|'.join(_COUNTS + _MINUTES)})=(\S*)")
+_DEEPEST_ACCOUNT = 32
 
-_Row = Mapping[str, str]
-
-
-def _rows(slurm: SlurmClient, fields: tuple[str, ...], *query: str) -> list[_Row]:
-    output = slurm.run("sacctmgr", "-nP", "show", *query, f"format={','.join(fields)}", timeout=_TIMEOUT)
-    return [dict(zip(fields, line.split("|"))) for line in output.splitlines()]
+#: By field and TRES.
+_Limits = dict[tuple[str, str], int]
 
 
-def _owners(slurm: SlurmClient, cluster: str, job: Standing) -> Iterator[_Row]:
-    """In Slurm's order, in which the first that sets a limit decides it."""
-    names = [pairs(slurm.run("scontrol", "show", "partition", job.partition)).get("QoS", ""), job.qos]
-    qos = {row["Name"]: row for row in _rows(slurm, ("Name", "Flags", *_OF_QOS), "qos")}
-    if "OverPartQOS" in qos.get(job.qos, {}).get("Flags", ""):
-        names.reverse()
-    # The counts of a relative QOS are percentages of the cluster.
-    yield from (qos[name] for name in names if name in qos and "Relative" not in qos[name]["Flags"])
-    where = (f"cluster={cluster}", f"account={job.account}")
-    rows = _rows(slurm, ("User", "Partition", *_OF_ANY), "assoc", *where)
-    own = {row["Partition"]: row for row in rows if row["User"] == job.user}
-    yield own.get(job.partition) or own.get("", {})
-    yield from ({"GrpTRES": row["GrpTRES"]} for row in rows if not row["User"])
+def _limits_in(text: str) -> _Limits:
+    """A count is `N` if it has no limit, and may be followed by its use in brackets."""
+    counts = (
+        (field, tres, count.partition("(")[0])
+        for field, items in _LIMIT.findall(text)
+        for tres, count in parse_tres(items).items()
+    )
+    return {(field, tres): int(count) for field, tres, count in counts if count.isdecimal()}
+
+
+def _show(slurm: SlurmClient, *query: str) -> str:
+    return slurm.run("scontrol", "--oneliner", "show", "assoc_mgr", *query)
+
+
+def _associations(slurm: SlurmClient, job: Standing) -> Iterator[_Limits]:
+    """The job's own, which has inherited each Max limit, and then the Grp limits of the accounts above it."""
+    account = job.account
+    for depth in range(_DEEPEST_ACCOUNT):
+        lines = _show(slurm, "flags=assoc", f"accounts={account}").splitlines()
+        found = {
+            (p.get("UserName", "?").partition("(")[0], p.get("Partition")): line
+            for line in lines
+            if (p := pairs(line)).get("Account") == account
+        }
+        if not depth:
+            yield _limits_in(found.get((job.user, job.partition)) or found.get((job.user, ""), ""))
+        line = found.get(("", ""), "")
+        yield {key: count for key, count in _limits_in(line).items() if key[0].startswith("Grp")}
+        if not (account := pairs(line).get("ParentAccount", "").partition("(")[0]):
+            return
+
+
+def _limits(slurm: SlurmClient, job: Standing, partition_qos: str) -> Iterator[tuple[str, str, int]]:
+    """A limit of a QOS replaces that of the associations. Of two QOS, the stricter is sure to hold."""
+    of_qos = [
+        _limits_in(_show(slurm, "flags=qos", f"qos={name}"))
+        for name in {job.qos, partition_qos} - {"", "N/A"}
+    ]
+    for limits in of_qos:
+        yield from ((*key, count) for key, count in limits.items())
+    for limits in _associations(slurm, job):
+        yield from ((*key, count) for key, count in limits.items() if not any(key in qos for qos in of_qos))
+
+
+def _billing_of_shards(job: Standing, weights: str) -> Fraction:
+    """Under MAX_TRES, doubling them may add less than this."""
+    weight = parse_tres(weights.lower())
+    return sum(
+        (
+            Fraction(weight[tres].rstrip("kmgtp")) * held
+            for tres, held in job.tres.items()
+            if tres.startswith("gres/shard") and tres in weight
+        ),
+        Fraction(),
+    )
 
 
 def most_growth(slurm: SlurmClient, settings: Mapping[str, str], job: Standing) -> Fraction | float:
-    """`settings` are slurmctld's. Infinity if no limit on shards applies."""
+    """`settings` are slurmctld's. Infinity if no limit applies."""
     if "limits" not in settings.get("accountingstorageenforce", ""):
         return math.inf
-    factors: dict[tuple[str, str], Fraction] = {}
-    for owner in _owners(slurm, settings["clustername"], job):
-        for field in _OF_QOS:
-            for tres, text in parse_tres(owner.get(field, "")).items():
-                limit, held = parse_count(text), job.tres.get(tres)
-                if tres.startswith("gres/shard") and held and limit is not None:
-                    nodes = job.tres.get("node", 1) if field == "MaxTRESPerNode" else 1
-                    factors.setdefault((field, tres), Fraction(limit * nodes, held))
-    return min(factors.values(), default=math.inf)
+    partition = pairs(slurm.run("scontrol", "--all", "show", "partition", job.partition))
+    growing = {tres: Fraction(held) for tres, held in job.tres.items() if tres.startswith("gres/shard")}
+    growing["billing"] = _billing_of_shards(job, partition.get("TRESBillingWeights", ""))
+    factors = []
+    for field, tres, count in _limits(slurm, job, partition.get("QoS", "")):
+        if growing.get(tres) and (job.minutes or field in _COUNTS):
+            nodes = job.tres.get("node", 1) if field == "MaxTRESPN" else 1
+            allowed = Fraction(count * nodes, job.minutes if field in _MINUTES else 1)
+            factors.append(1 + (allowed - job.tres.get(tres, 0)) / growing[tres])
+    return min(factors, default=math.inf)

@@ -14,7 +14,16 @@ from slurm_fraction.slurm.rows import squeue
 
 _FIELDS = (
     *("JobID", "State", "Reason", "RestartCnt", "UserName", "GroupID", "Account", "Partition", "QOS"),
-    *("Nice", "AccrueTime", "StartTime", "tres-alloc", "tres-per-socket"),
+    *(
+        "Nice",
+        "AccrueTime",
+        "StartTime",
+        "TimeLimit",
+        "PreemptTime",
+        "exit_code",
+        "tres-alloc",
+        "tres-per-socket",
+    ),
 )
 #: squeue hides the state of a completing job, but these reasons show FAILED. Early releases give the last
 #: for a script that a signal has ended.
@@ -34,6 +43,12 @@ class Standing:
     nice: int
     #: For how long it gathered priority before it started.
     waited_s: int
+    #: Its time limit, or 0 if it has none.
+    minutes: int
+    #: It may still be running, in its grace time.
+    is_preempted: bool
+    #: Once it has ended, its script's status, or below 0 the signal that ended the script.
+    exit_status: int
     #: Over all its nodes.
     tres: Mapping[str, int]
     #: The size that its request has now.
@@ -56,6 +71,13 @@ def find(slurm: SlurmClient, job_id: int) -> Standing | None:
     return next((_standing(row) for row in rows if row["JobID"] == str(job_id)), None)
 
 
+def _exit_status(text: str) -> int:
+    """Read `3:0`, or what wait() gave, which early releases print."""
+    numbers = [int(number) for number in re.findall(r"\d+", text)] or [0]
+    status, signal = numbers if len(numbers) == 2 else divmod(numbers[0], 256)
+    return -(signal % 128) if signal else status
+
+
 def _standing(row: Mapping[str, str]) -> Standing:
     accrued, started = (int(row[key]) if row[key].isdigit() else 0 for key in ("AccrueTime", "StartTime"))
     request = record_in(submitted_record(row["tres-per-socket"], ""))
@@ -70,6 +92,9 @@ def _standing(row: Mapping[str, str]) -> Standing:
         qos=row["QOS"],
         nice=int(row["Nice"]),
         waited_s=max(0, started - accrued) if accrued else 0,
+        minutes=-(-_seconds(row["TimeLimit"]) // 60),
+        is_preempted=row["PreemptTime"].isdigit() and int(row["PreemptTime"]) > 0,
+        exit_status=_exit_status(row["exit_code"]),
         tres={tres: parse_count(text) or 0 for tres, text in parse_tres(row["tres-alloc"]).items()},
         req_mib=request.req_mib if request else None,
     )
@@ -79,6 +104,12 @@ def _seconds(duration: str) -> int:
     """Read `7-00:00:00` or `00:05:00`."""
     parts = reversed(re.findall(r"\d+", duration))
     return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400)))
+
+
+def requeue_delay(settings: Mapping[str, str]) -> int:
+    """For how many seconds Slurm keeps a requeued job waiting, at least."""
+    options = f"{settings.get('schedulerparameters')},{settings.get('authinfo')}"
+    return min(map(int, re.findall(r"(?:requeue_delay|cred_expire)=(\d+)", options)), default=120)
 
 
 def nice_after_requeue(job: Standing, settings: Mapping[str, str]) -> int:

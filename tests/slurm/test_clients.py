@@ -200,7 +200,8 @@ def test_snakemake_sees_one_job_that_succeeds(cluster):
     require("snakemake_executor_plugin_slurm")
     directory = cluster.write("snakemake-retry/Snakefile", SNAKEFILE_RETRY).parent
     how = {"user": cluster.admin, "cwd": directory, "env": {"HOME": str(directory)}}
-    through_its_retry(cluster, cluster.popen(sys.executable, *SNAKEMAKE, **how))
+    job, _ = through_its_retry(cluster, cluster.popen(sys.executable, *SNAKEMAKE, **how))
+    assert [record.refusals for _, record in runs(cluster, job, 2)] == [1, 0]
     assert (directory / "grown.txt").read_text() == "79360\n"
 
 

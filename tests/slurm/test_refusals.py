@@ -47,7 +47,8 @@ def test_a_users_own_log_stands_and_leaves_refusals_unknown(watched_cluster):
     at_submission = c.sbatch("--gres=gpu_mem:4G", script=attempt("5G"), env={"CUDA_LOG_FILE": "own.log"})
     in_script = c.sbatch("--gres=gpu_mem:4G", script=f"CUDA_LOG_FILE=/dev/null {hold('1G', 3)}")
     dropped = c.sbatch("--gres=gpu_mem:4G", script=f"env -u CUDA_LOG_FILE {hold('1G', 3)}")
-    assert [shown(c, job) for job in (at_submission, in_script, dropped)] == [{"refusals": "na"}] * 3
+    emptied = c.sbatch("--gres=gpu_mem:4G", script=": >$CUDA_LOG_FILE")
+    assert [shown(c, job) for job in (at_submission, in_script, dropped, emptied)] == [{"refusals": "na"}] * 4
     line = r"\[\d\d:\d\d:\d\d\.\d{3}\]\[\d+\]\[CUDA\]\[E\] Returning 2 \(CUDA_ERROR_OUT_OF_MEMORY\) from "
     assert re.fullmatch(f"{line}cuMemAlloc_v2\n", (c.work / "own.log").read_text())
 
@@ -63,6 +64,12 @@ def test_a_flood_is_emptied_and_a_refusal_outlasts_the_agent(watched_cluster):
     assert "Permission denied" in job.run("ln -sf /etc/passwd $CUDA_LOG_FILE") or c.alice == c.admin
     c.kill("agent-n1")
     assert job.record().items() >= REFUSED.items()
+
+
+def test_a_job_that_ran_while_its_agent_was_down_may_have_been_refused_unseen(watched_cluster):
+    job = Console(watched_cluster, "--gres=gpu_mem:4G", "-wn1")
+    watched_cluster.restart("agent-n1")
+    assert job.record()["refusals"] == "na"
 
 
 def test_the_record_says_for_how_long_a_job_outlived_its_refusal(watched_cluster):

@@ -91,6 +91,23 @@ def test_what_is_never_retried(c):
     assert c.run("srun", gres, "sh", "-c", hold("5G"), check=False).returncode == 3
 
 
+@pytest.mark.parametrize("shell", ["bash", "sh"])
+def test_a_script_that_scancel_signals_is_not_retried(c, shell):
+    job = c.sbatch("--gres=gpu_mem:4G,gpu_retry:2", script=f"#!/bin/{shell}\n{attempt('5G')}\nsleep 600\n")
+    c.wait_output(job, "5G=3")
+    c.run("scancel", "--full", "--signal=TERM", job)
+    assert (finish(c, job), c.squeue(job, "RestartCnt")) == (["FAILED"], "0")
+
+
+def test_a_retry_neither_calls_a_handler_of_sigterm_nor_doubles_a_steps_file(c):
+    step = f"srun -o result.csv sh -c 'echo header; {hold('5G', 0)} >/dev/null 2>&1'"
+    job = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", script=f"trap 'echo handled' TERM; cat $0; {step}")
+    assert finish(c, job) == ["COMPLETED"]
+    assert "is requeued with 8G" in c.output(job)
+    assert "handled" not in c.output(job).splitlines()
+    assert (c.work / "result.csv").read_text().count("header") == 1
+
+
 def test_growth_ends_with_the_retries_or_the_gpu(c):
     few = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", script=needs("30G"))
     huge = c.sbatch("--gres=gpu_mem:60G,gpu_retry:5", script=needs("100G"))
@@ -127,7 +144,10 @@ def test_a_new_job_starts_with_an_empty_file_and_a_retry_adds_to_it(c):
     for name in ("fit.log", "fit-007.err"):
         c.write(name, "of an earlier job\n").chmod(0o666)
     options = ("--gres=gpu_mem:4G,gpu_retry:1", "--array=7", "--job-name=fit", "-o%x.log", "-e%x-%3a.err")
-    assert finish(c, c.sbatch(*options, script=needs("5G"))) == ["COMPLETED"]
+    # A job that a retried one submits inherits this variable.
+    assert finish(c, c.sbatch(*options, script=needs("5G"), env={"SLURM_RESTART_COUNT": "2"})) == [
+        "COMPLETED"
+    ]
     output, errors = ((c.work / name).read_text() for name in ("fit.log", "fit-007.err"))
     assert (sizes(output), "earlier job" in output + errors) == ([4096, 8192], False)
     assert "CUDA_ERROR_OUT_OF_MEMORY" in errors
@@ -147,6 +167,9 @@ function slurm_job_submit(job)
     return is_too_large and slurm.ERROR or slurm.SUCCESS
 end
 function slurm_job_modify(change, job)
+    if job.name == "ignored" and change.tres_per_node then
+        change.tres_per_node = ""
+    end
     return job.name == "frozen" and change.tres_per_node and slurm.ERROR or slurm.SUCCESS
 end
 """
@@ -159,27 +182,56 @@ def strict(make_module_cluster):
         JobSubmitPlugins=lua
         PriorityWeightAge=1000
         PriorityMaxAge=1
+        PreemptType=preempt/partition_prio
+        PreemptMode=CANCEL
+        PartitionName=low Nodes=n1 PriorityTier=0 GraceTime=60 PreemptMode=CANCEL
+        PartitionName=billed Nodes=n1 TRESBillingWeights=CPU=10,GRES/shard=0.5 QOS=normal
     """
     c = make_module_cluster(driver=615, nodes=1, gpus=1, slurm_conf=settings, files={"job_submit.lua": RULES})
     for change in (
         "add qos capped MaxTRESPerJob=gres/shard=24",
-        "add account lab,small qos=normal,capped defaultqos=normal",
-        f"add user {c.alice} account=lab,small",
+        "add qos billing MaxTRESPerJob=billing=22 Flags=DenyOnLimit",
+        "add qos minutes MaxTRESMinsPerJob=gres/shard=240",
+        "add qos each MaxTRESPerUser=gres/shard=24",
+        "add account lab,small qos=normal,capped,billing,minutes,each defaultqos=normal",
+        "add account faculty GrpTRES=gres/shard=24",
+        "add account group parent=faculty",
+        f"add user {c.alice} account=lab,small,group",
+        f"modify user {c.alice} where account=group set GrpTRES=gres/shard=1000",
     ):
         c.run("sacctmgr", "-i", *change.split(), user=c.admin)
-    c.wait_for(lambda: not c.run("sbatch", "--test-only", "-Asmall", "--wrap=true", check=False).returncode)
+    c.wait_for(lambda: not c.run("sbatch", "--test-only", "-Agroup", "--wrap=true", check=False).returncode)
     return c
 
 
-def test_the_sites_limits_and_rules_hold_at_the_new_size(strict):
+@pytest.mark.every_release
+def test_a_job_grows_as_far_as_its_limits_let_it_start(strict):
+    c = strict
+    ways = ["-qcapped", "-qeach", "-qminutes -t10", "-qbilling -pbilled", "-Agroup"]
+    gres, script = "--gres=gpu_mem:4G,gpu_retry:5", needs("30G")
+    jobs = [c.sbatch(gres, "-Alab", *way.split(), script=script) for way in ways]
+    assert finish(c, *jobs) == ["FAILED"] * len(ways)
+    assert [sizes(c.output(job)) for job in jobs] == [[4096, 6144]] * len(ways)
+    assert runs(c, jobs[0], 2)[1][1].text("no_retry") == "limit"
+
+
+def test_the_sites_rules_hold_at_the_new_size(strict):
     c, gres = strict, "--gres=gpu_mem:4G,gpu_retry:5"
-    limited = c.sbatch(gres, "--account=lab", "--qos=capped", script=needs("30G"))
     ruled = c.sbatch(gres, "--account=small", script=needs("30G"))
-    frozen = c.sbatch(gres, "--account=lab", "--job-name=frozen", script=needs("30G"))
-    assert finish(c, limited, ruled, frozen) == ["FAILED", "FAILED", "CANCELLED"]
-    assert (sizes(c.output(limited)), sizes(c.output(ruled))) == ([4096, 6144], [4096, 8192])
-    assert runs(c, limited, 2)[1][1].text("no_retry") == "limit"
-    assert "cancelled, since it was refused 8G" in c.squeue(frozen, "Comment")
+    stuck = [c.sbatch(gres, "-Alab", f"-J{name}", script=needs("30G")) for name in ("frozen", "ignored")]
+    assert finish(c, ruled, *stuck) == ["FAILED", "CANCELLED", "CANCELLED"]
+    assert sizes(c.output(ruled)) == [4096, 8192]
+    for job in stuck:
+        assert "cancelled, since it was refused 8G" in c.squeue(job, "Comment")
+
+
+def test_a_preempted_job_is_not_retried_for_a_refusal_that_it_had_outlived(strict):
+    c, script = strict, f"{attempt('5G')}; srun sh -c 'echo ready; sleep 600'"
+    job = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", "-Alab", "-plow", script=script)
+    c.wait_output(job, "ready")
+    c.sbatch("-Alab", "--exclusive", script="true")
+    assert finish(c, job) != ["COMPLETED"]
+    assert c.squeue(job, "RestartCnt") == "0"
 
 
 def test_a_retried_job_keeps_the_priority_that_it_had_waited_for(strict):
@@ -215,3 +267,17 @@ def test_an_agent_that_is_down_after_the_requeue_resizes_the_job_later(c):
     c.start("agent-n1")
     assert finish(c, job) == ["COMPLETED"]
     assert [(r.req_mib, r.number("retry_mib")) for _, r in runs(c, job, 2)] == [(4096, 8192), (8192, None)]
+
+
+@pytest.mark.slow
+def test_a_job_is_resized_within_a_short_requeue_delay_after_a_long_epilog(make_cluster):
+    def shorten(sandbox):
+        sandbox.slurm_conf.write_text(
+            sandbox.slurm_conf.read_text().replace("AuthInfo=", "AuthInfo=cred_expire=5,")
+        )
+
+    epilog = {"slow": "#!/bin/sh\n/bin/sleep 25\n"}
+    c = make_cluster(nodes=1, gpus=1, slurm_conf="Epilog=@ETC@/slow", files=epilog, edit=shorten)
+    job = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", script=needs("5G"))
+    c.wait_output(job, "holding")
+    assert sizes(c.output(job)) == [4096, 8192]

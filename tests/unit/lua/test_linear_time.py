@@ -22,7 +22,7 @@ TEXTS = (
     *TRES,
     *("cpus_per_tres", "mem_per_tres", "tres_bind", "tres_freq", "comment", "admin_comment", "name"),
     *("partition", "reservation", "req_nodes", "exc_nodes", "features", "prefer", "script", "dependency"),
-    *("std_out", "std_err"),
+    *("std_out", "std_err", "array_inx"),
 )
 NUMBERS = {
     *("min_nodes", "max_nodes", "num_tasks", "ntasks_per_node", "ntasks_per_tres", "sockets_per_node"),

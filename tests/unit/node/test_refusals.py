@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from slurm_fraction.node.refusals import MOST_BYTES, Refusals
+from slurm_fraction.node.refusals import MOST_BYTES, Refusals, create_log
 
 
 def line(call="cuMemAlloc_v2", error="2 (CUDA_ERROR_OUT_OF_MEMORY)"):
@@ -17,7 +17,7 @@ HARMLESS = line("cuInit", "100 (CUDA_ERROR_NO_DEVICE)")
 
 @pytest.fixture
 def log(tmp_path):
-    (tmp_path / "log").touch()
+    create_log(tmp_path / "log")
     return tmp_path / "log"
 
 
@@ -63,8 +63,6 @@ def test_a_log_that_was_never_tried_shows_nothing():
 @pytest.mark.parametrize("harm", [os.unlink, lambda log: os.truncate(log, 0)])
 def test_a_log_that_lost_lines_does_not_show_that_there_were_no_refusals(log, harm):
     refusals = Refusals(are_logged=True)
-    log.write_bytes(HARMLESS)
-    refusals.read(log)
     harm(log)
     refusals.read(log)
     assert refusals.count is None
