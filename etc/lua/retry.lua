@@ -66,12 +66,13 @@ end
 local function array_note(job)
     if job.array_inx and not exit_trap.serves(job.script) then
         return "if a task of this array is retried, afterok on the whole array is never met, since this script cannot "
-            .. "tell of its failure in time; see \"What clients see\" in the manual's page on retries"
+            .. "tell of its failure in time; the manual's page on retries has the remedy"
     end
 end
 
 -- Settles `retries`, `most` and `most_limit` of a fraction that has its size, prepares the job, and returns two notes
--- for the user, either of which may be nil. `allowed(shards, most)` is the largest size up to `most` that the site's rule allows.
+-- for the user, either of which may be nil. `allowed(shards, most)` is the largest size up to `most` that the site's
+-- rule allows.
 function retry.apply(job, fraction, scope, nodes, allowed)
     if not fraction.may_retry then
         return (fraction.retries or 0) > 0

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
 from slurm_fraction.slurm.client import SlurmClient, pairs
-from slurm_fraction.slurm.gres import parse_tres
+from slurm_fraction.slurm.gres import parse_count, parse_tres
 from slurm_fraction.slurm.standing import Standing
 
 #: As `scontrol show assoc_mgr` names them. Those of the second kind are in TRES-minutes.
@@ -68,17 +68,14 @@ def _limits(slurm: SlurmClient, job: Standing, partition_qos: str) -> Iterator[t
         yield from ((*key, count) for key, count in limits.items() if not any(key in qos for qos in of_qos))
 
 
-def _billing_of_shards(job: Standing, weights: str) -> Fraction:
-    """Under MAX_TRES, doubling them may add less than this."""
-    weight = parse_tres(weights.lower())
-    return sum(
-        (
-            Fraction(weight[tres].rstrip("kmgtp")) * held
-            for tres, held in job.tres.items()
-            if tres.startswith("gres/shard") and tres in weight
-        ),
-        Fraction(),
-    )
+def _charges(job: Standing, weights: str) -> dict[str, Fraction]:
+    """What each TRES adds to the job's `billing`. Slurm's own figure stays that of the job's first run."""
+    charges = {}
+    for tres, weight in parse_tres(weights.lower()).items():
+        number = weight.rstrip("kmgtp")
+        unit = parse_count("1" + (weight[len(number) :] or "m" * (tres == "mem"))) or 1
+        charges[tres] = Fraction(number) * job.tres.get(tres, 0) / unit
+    return charges
 
 
 def most_growth(slurm: SlurmClient, settings: Mapping[str, str], job: Standing) -> Fraction | float:
@@ -86,12 +83,15 @@ def most_growth(slurm: SlurmClient, settings: Mapping[str, str], job: Standing) 
     if "limits" not in settings.get("accountingstorageenforce", ""):
         return math.inf
     partition = pairs(slurm.run("scontrol", "--all", "show", "partition", job.partition))
-    growing = {tres: Fraction(held) for tres, held in job.tres.items() if tres.startswith("gres/shard")}
-    growing["billing"] = _billing_of_shards(job, partition.get("TRESBillingWeights", ""))
+    held = {tres: Fraction(count) for tres, count in job.tres.items() if tres.startswith("gres/shard")}
+    charges = _charges(job, partition.get("TRESBillingWeights", ""))
+    growing = {**held, "billing": sum((charges.get(tres, Fraction()) for tres in held), Fraction())}
+    takes_largest = "MAX_TRES" in settings.get("priorityflags", "").split(",")
+    held["billing"] = growing["billing"] if takes_largest else sum(charges.values(), Fraction())
     factors = []
     for field, tres, count in _limits(slurm, job, partition.get("QoS", "")):
         if growing.get(tres) and (job.minutes or field in _COUNTS):
             nodes = job.tres.get("node", 1) if field == "MaxTRESPN" else 1
             allowed = Fraction(count * nodes, job.minutes if field in _MINUTES else 1)
-            factors.append(1 + (allowed - job.tres.get(tres, 0)) / growing[tres])
+            factors.append(1 + (allowed - held[tres]) / growing[tres])
     return min(factors, default=math.inf)

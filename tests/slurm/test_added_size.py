@@ -32,7 +32,8 @@ def submit(c, line, text, **how):
     if done.returncode:
         return done.stderr
     fields = c.squeue(done.stdout.strip(), "tres-per-node:200,tres-per-socket:200,comment")
-    return [" ".join(fields.replace("(null)", "").split())]
+    # The key stands for the job's name, which depends on how sbatch got the script.
+    return [" ".join(re.sub(r"\(null\)|;key/\d+", "", fields).split())]
 
 
 @pytest.mark.parametrize("gres", ["gpu:h100:1", "scratch:2", "gpu:2", "gpu:a100:1"])

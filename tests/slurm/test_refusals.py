@@ -31,7 +31,7 @@ def test_words_in_the_output_and_another_jobs_refusal_count_for_nothing(watched_
 
 def test_the_log_belongs_to_one_run(watched_cluster):
     c = watched_cluster
-    submit = "sbatch --parsable --gres=gpu:1 --wrap 'echo ${CUDA_LOG_FILE-none}' >child"
+    submit = "sbatch --parsable --gres=gpu:1 --wrap 'echo ${CUDA_LOG_FILE-none}' >child-of-refused"
     first = f"{attempt('30G')}; {submit}; scontrol requeue $SLURM_JOB_ID; sleep 600"
     job = c.sbatch("--gres=gpu_mem:20G", "-wn1", script=f'[ "$SLURM_RESTART_COUNT" ] || {{ {first}; }}')
     c.wait_for(lambda: (c.state(job), c.squeue(job, "RestartCnt")) == ("PENDING", "1"))
@@ -39,7 +39,7 @@ def test_the_log_belongs_to_one_run(watched_cluster):
     c.wait_ended(job)
     c.wait_for(lambda: c.record(job).get("restarts") == "1")
     assert shown(c, job) == {"refusals": "0"}
-    assert c.wait_output((c.work / "child").read_text().strip(), "\n") == "none\n"
+    assert c.wait_output((c.work / "child-of-refused").read_text().strip(), "\n") == "none\n"
 
 
 def test_a_users_own_log_stands_and_leaves_refusals_unknown(watched_cluster):

@@ -185,7 +185,7 @@ def strict(make_module_cluster):
         PreemptType=preempt/partition_prio
         PreemptMode=CANCEL
         PartitionName=low Nodes=n1 PriorityTier=0 GraceTime=60 PreemptMode=CANCEL
-        PartitionName=billed Nodes=n1 TRESBillingWeights=CPU=10,GRES/shard=0.5 QOS=normal
+        PartitionName=billed Nodes=n1 TRESBillingWeights=CPU=6,Mem=4G,GRES/shard=0.5 QOS=normal
     """
     c = make_module_cluster(driver=615, nodes=1, gpus=1, slurm_conf=settings, files={"job_submit.lua": RULES})
     for change in (
@@ -207,12 +207,15 @@ def strict(make_module_cluster):
 @pytest.mark.every_release
 def test_a_job_grows_as_far_as_its_limits_let_it_start(strict):
     c = strict
-    ways = ["-qcapped", "-qeach", "-qminutes -t10", "-qbilling -pbilled", "-Agroup"]
+    ways = ["-qcapped", "-qeach", "-qminutes -t10", "-qbilling -pbilled --mem=1G", "-Agroup"]
     gres, script = "--gres=gpu_mem:4G,gpu_retry:5", needs("30G")
     jobs = [c.sbatch(gres, "-Alab", *way.split(), script=script) for way in ways]
     assert finish(c, *jobs) == ["FAILED"] * len(ways)
     assert [sizes(c.output(job)) for job in jobs] == [[4096, 6144]] * len(ways)
     assert runs(c, jobs[0], 2)[1][1].text("no_retry") == "limit"
+    # The manual warns that Slurm works out a job's billing only once.
+    charged = c.out("sacct", "-nDXP", f"--jobs={jobs[3]}", "--format=AllocTRES", user=c.admin)
+    assert re.findall(r"billing=(\d+).*gres/shard=(\d+)", charged) == [("18", "16"), ("18", "24")]
 
 
 def test_the_sites_rules_hold_at_the_new_size(strict):

@@ -68,7 +68,10 @@ def test_a_user_sees_only_their_own_jobs_and_can_change_none(c):
     for user in (c.alice, c.bob):
         for op in ("release", "admit"):
             message = {"op": op, "job": int(alices.job), "uid": 0}
-            assert ask(c, user, **message) == {"ok": False, "error": "op must be one of ping, view, check_in"}
+            assert ask(c, user, **message) == {
+                "ok": False,
+                "error": "op must be one of ping, view, check_in, failing",
+            }
             assert "Permission denied" in send(c, user, json.dumps(message) + "\n", "hooks.sock").stderr
     for private in (paths(c).run_dir / "jobs" / alices.job / "env", paths(c).state_dir / "ledger.sqlite"):
         assert "Permission denied" in c.run("cat", private, user=c.bob, check=False).stderr

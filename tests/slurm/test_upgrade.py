@@ -90,5 +90,9 @@ def test_a_running_job_keeps_its_limit_and_gets_its_record(
     assert (record["cap"], record["req_mib"], record["end"]) == (level, "10240", "ok")
     assert int(record.get("seen_mib", record["peak_mib"])) >= 6144
     assert "slowdown" not in record
-    assert later.record()["req_mib"] == "4096"
+    # No trial client has run beside the old job, and the log serves all the same.
+    assert (later.record()["req_mib"], c.record(later.job).get("oom")) == (
+        "4096",
+        "1" if driver >= 575 else None,
+    )
     wait_until_clean(c)

@@ -36,7 +36,7 @@ def test_spool_files_give_the_records_that_were_written_from_them(parts):
     assert len(parts) == len(list(DATA.glob("spool/*.json"))) == 10
     assert {part.slowdown for part in parts} == {record.slowdown for record in RECORDS.values()} == {None}
     for job in (1, 2, 3, 5, 6):
-        assert summed([part for part in parts if part.run.job_id == job]) == RECORDS[job]
+        assert summed([part for part in parts if part.run.job_id == job]) == RECORDS[job].plus(refusals="na")
 
 
 def test_an_unfinished_record_is_completed_by_its_last_node(parts):

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-TRAP = """trap '"${SLURM_FRACTION_ON_EXIT:-:}" $? || :' EXIT; """
+TRAP = """trap 'set -- $?; trap "" TERM; "${SLURM_FRACTION_ON_EXIT:-:}" $1 || :' EXIT; """
 BODIES = [
     "set -eu\necho $LINENO $# $?\nfalse\necho never\n",
     "\n# a note \\\n  \t\n  # another\n\tgreet() {\n  echo hello\n}\ngreet\nexit 3\n",
@@ -18,6 +18,7 @@ BODIES = [
     "case a in\n a) (exit 4);;\nesac\n",
     "trap 'echo own $?' EXIT\nexit 5\n",
     'cd "$(dirname "$0")"\n(echo inner)\nkill -TERM $$\n',
+    'cat "$0" >/dev/null\ncp "$0" /dev/null\nexit 7\n',
     '"$SHELL_OF_TEST" -c "exit 6"\n',
 ]
 #: Each is also a program in another language, reads itself by position, or is no shell's.
@@ -80,3 +81,20 @@ def test_a_script_does_the_same_with_the_trap(site, tmp_path, body):
         assert results[0] == results[1] == results[2]
         if "trap" not in body and "kill" not in body:
             assert told.read_text() == f"{results[0][0]}\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "warns"),
+    [
+        ("#!/bin/sh\ntrain\n", False),
+        ("#!/bin/sh\n# trap it on EXIT\ntrap save TERM\ntrain\n", False),
+        ("#!/bin/sh\ntrap 'clean; $SLURM_FRACTION_ON_EXIT $s' EXIT\n", False),
+        ("#!/bin/sh\ntrap clean EXIT\ntrain\n", True),
+        ("#!/bin/sh\nset -e\n  trap clean INT EXIT\n", True),
+        ("#!/usr/bin/python3\ntrain()\n", True),
+    ],
+)
+def test_an_array_is_warned_if_only_the_epilog_can_retry_it(site, script, warns):
+    for tasks in ("1-3", None):
+        result = site.submit("gpu_mem:4G,gpu_retry:1", script=script, environment={}, array_inx=tasks)
+        assert ("afterok" in result.message) == (warns and bool(tasks))

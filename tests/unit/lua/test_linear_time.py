@@ -48,6 +48,7 @@ CALLS = {
     "fraction": {"job": {**BATCH, "tres_per_node": "gres/gpu_mem:auto"}},
     "fraction kept to one type": {"job": {**BATCH, "tres_per_node": "gres/gpu_mem:sm:2G"}},
     "fraction beside": {"job": {**BATCH, "comment": "slurm-fraction(beside=gpu_mem:2G)"}},
+    "appending": {"job": {**BATCH, "comment": "slurm-fraction(truncate=)"}},
     "script from a pipe": {"job": {**BATCH, "comment": "slurm-fraction(unread=gpu_mem:2G)"}},
     "forwarded": {"job": {**BATCH, **FRACTION}, "uid": 0},
     "report": {"job": {"comment": "sf1_ended_1_1_1_1:1:done:1:1:1"}, "uid": 0},

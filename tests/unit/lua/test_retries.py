@@ -210,7 +210,12 @@ def test_a_job_that_may_be_retried_appends_to_files_that_start_empty(site, comma
 
 @pytest.mark.parametrize(
     ("files", "value"),
-    [({}, "0"), ({"std_out": "%x-%8j.out", "std_err": "/dev/null"}, "0"), ({"std_err": "%x-%a.err"}, "1")],
+    [
+        ({}, "0"),
+        ({"std_out": "%x-%8j.out", "std_err": "/dev/null"}, "0"),
+        ({"std_err": "%x-%a.err"}, "1"),
+        ({"std_out": "\\%j.out"}, "1"),
+    ],
 )
 def test_only_files_that_an_earlier_job_may_have_left_are_emptied(site, files, value):
     sent = site.client("sbatch", "gpu_mem:auto").accepted()

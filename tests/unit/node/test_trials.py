@@ -17,7 +17,7 @@ class Node:
         self.supervisor = supervisor = MagicMock(restart_if_unhealthy=self._check_server)
         node, watchdog = MagicMock(mps=supervisor), MagicMock()
         watchdog.is_crowded.return_value = False
-        self._enforcer = Enforcer(node, MagicMock(), watchdog, None)
+        self._enforcer = Enforcer(node, MagicMock(), watchdog, MagicMock(), None)
 
     def _check_server(self, job, try_client):
         if self.broken:
