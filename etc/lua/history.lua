@@ -19,6 +19,7 @@ local WHY = {
     oom = "your last run of this name ran out of memory in %s",
     earlier = "a recent run of this name ran out of memory in %s",
     failed = "your last run of this name failed, so it may need more than the %s seen",
+    failing = "your last two runs of this name failed, the second in %s, and may have been refused memory",
     unsure = "your last run of this name was short and may have been refused memory, "
         .. "so it may need more than the %s seen",
     brief = "your runs of this name were far shorter than this job's time limit, so it may need more than the %s seen",

@@ -126,7 +126,9 @@ local function survey(runs)
             seen.refusal = run
         else
             seen.is_unread = seen.is_unread or run.outcome == "unread"
-            seen.last = run.outcome ~= "partial" and run.outcome ~= "unread" and run or seen.last
+            if run.outcome ~= "partial" and run.outcome ~= "unread" then
+                seen.before, seen.last = seen.last, run
+            end
         end
         if FINISHED[run.outcome] then
             seen.finished, seen.longest_s = seen.finished + 1, math.max(seen.longest_s or 0, run.seconds)
@@ -148,6 +150,12 @@ local function first_recent(runs, longest_s)
         end
     end
     return 1
+end
+
+-- Where refusals are unknown, a job that is too small would otherwise get the same size for ever.
+local function keeps_failing(before, last)
+    return before and before.outcome == "failed" and last.outcome == "failed"
+        and 0 < last.had_mib and last.had_mib <= before.had_mib
 end
 
 local function size(mib, reason, figure_mib, is_enough)
@@ -178,6 +186,8 @@ function sizing.next(runs, can_retry, time_limit_s)
     if refusal then
         local fit_mib = refusal.mib > 0 and with_room(refusal.mib, HEADROOM_PCT, 1024) or 0
         return size(math.max(mib, 2 * refusal.had_mib, fit_mib), refusal.outcome, refusal.had_mib, can_retry)
+    elseif keeps_failing(seen.before, last) then
+        return size(math.max(mib, 2 * last.had_mib), "failing", last.had_mib, false)
     elseif last and (last.outcome == "failed" or last.outcome == "unsure") then
         return size(math.max(mib, last.had_mib), last.outcome, used, false)
     elseif seen.is_unread or not last then

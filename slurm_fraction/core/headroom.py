@@ -35,6 +35,8 @@ OOM, EARLIER = "oom", "earlier"
 UNREAD = "unread"
 #: No outcome, but a reason: the runs were too short to speak for a job with this time limit.
 BRIEF = "brief"
+#: Nor is this: two rounds in a row have `FAILED`, and the second had no more than the first.
+FAILING = "failing"
 
 _SEVERITY = {UNREAD: 0, PARTIAL: 0, DONE: 0, FULL: 1, EVICTED: 2, UNSURE: 3, FAILED: 4}
 _FINISHED, _REFUSED = (DONE, FULL), (OOM, EARLIER)
@@ -58,9 +60,9 @@ class Run(NamedTuple):
 
 class Size(NamedTuple):
     mib: int
-    #: An outcome, or `BRIEF`.
+    #: An outcome, `BRIEF` or `FAILING`.
     reason: str
-    #: What was used, or for `FULL`, `OOM` and `EARLIER` the size that was had.
+    #: What was used, or for `FULL`, `OOM`, `EARLIER` and `FAILING` the size that was had.
     figure_mib: int
     #: If not, `mib` is only a lower bound.
     is_enough: bool
@@ -157,17 +159,20 @@ def next_size(runs: Sequence[Run], *, can_retry: bool = True, time_limit_s: int 
     step_mib = 1024 if is_alone else 256
 
     mib, used, is_kept = 0, 0, False
-    last = None
+    before = last = None
     for run in _recent(rounds, longest_s) if can_retry else rounds:
         need = _need(run, rounds, _with_room(run.mib, room_pct, step_mib), is_alone and can_retry)
         mib, is_kept = max((mib, is_kept), need)
         used = max(used, run.mib)
-        last = last if run.outcome in (PARTIAL, UNREAD) else run
+        if run.outcome not in (PARTIAL, UNREAD):
+            before, last = last, run
 
     if len(rounds) < len(runs):
         refusal = runs[-1]
         mib = max(mib, 2 * refusal.had_mib, fitting_mib(refusal.mib))
         return Size(mib, refusal.outcome, refusal.had_mib, can_retry)
+    if before and last and before.outcome == last.outcome == FAILED and 0 < last.had_mib <= before.had_mib:
+        return Size(max(mib, 2 * last.had_mib), FAILING, last.had_mib, False)
     if last and last.outcome in (FAILED, UNSURE):
         return Size(max(mib, last.had_mib), last.outcome, used, False)
     if any(run.outcome == UNREAD for run in rounds):

@@ -30,6 +30,10 @@ class FractionView:
     slowdown_so_far: float | None = None
     #: The site's `max_gpu_weight`, where weights work on this GPU and the job has a lower one.
     higher_weight: int | None = None
+    #: How many refusals of GPU memory the driver has logged for the job on this node so far.
+    refusals: int | None = None
+    #: The size that an earlier run outgrew, if this run is a retry.
+    was_mib: int | None = None
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,8 @@ class Observer:
             slowdown=None if waiting is None else round(1 / (1 - waiting), 2),
             slowdown_so_far=None if so_far is None else round(so_far, 4),
             higher_weight=highest if can_weigh_more else None,
+            refusals=job.refusals.count,
+            was_mib=job.request.was_mib,
         )
 
     def _ask_about_privacy(self) -> None:

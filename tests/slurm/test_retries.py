@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support.node import attempt, hold, paths, skipping
 from support.retries import finish, runs, wait_resized
+from support.why import why
 
 from slurm_fraction.sandbox import host
 
@@ -62,6 +63,41 @@ def test_each_task_of_an_array_grows_by_itself(c):
     assert finish(c, *tasks) == ["COMPLETED"] * 3
     assert [sizes(c.output(task)) for task in tasks] == [[4096], [4096, 8192], [4096, 8192, 16384]]
     assert c.wait_ended(after) == "COMPLETED"
+    assert [record.number("retry") for _, record in runs(c, tasks[2], 3)] == [2, 1, 0]
+    runs(c, tasks[1], 2)
+    assert "In its array, 2 tasks outgrew 4G and were retried, with up to 16G." in why(c, array)["why"]
+
+
+def test_why_tells_of_a_retry_while_it_runs_after_it_ended_waiting_and_to_a_dependant(c):
+    gres = "--gres=gpu_mem:4G,gpu_retry:2"
+    cancelled = c.sbatch(gres, script=needs("5G"))
+    late = c.sbatch(gres, "--time=1", "--deadline=now+1hour", script=needs("5G"))
+    array = c.sbatch(gres, "--array=1,5", script=OWN_TRAP.format(needs("${SLURM_ARRAY_TASK_ID}G")))
+    after = c.sbatch(f"--dependency=afterok:{array}", script="true")
+    inside = '[ -n "$SLURM_RESTART_COUNT" ] || exit 1; sleep 1; slurm-fraction status; sleep 100'
+    running = c.sbatch(gres, script=f"{needs('9G')}; {inside}")
+    for job in (cancelled, running, late):
+        wait_resized(c, job, 1)
+    # This stands in for a wait that leaves no room before the deadline.
+    c.run("scontrol", "update", f"JobId={late}", "TimeLimit=120", user=c.admin)
+    c.hurry(late)
+    c.hurry(running)
+    c.run("scancel", cancelled)
+    assert finish(c, f"{array}_1", f"{array}_5") == ["COMPLETED"] * 2
+    assert c.wait_ended(late) == "DEADLINE"
+    outgrew = "Its last run ran out of GPU memory in 4G, and it was requeued at 8G."
+    for job in (cancelled, late):
+        c.wait_for(lambda job=job: outgrew in why(c, job)["why"])
+        assert why(c, job)["next_gres"] == "gpu_mem:8G,gpu_retry:2"
+    assert why(c, cancelled)["why"][0] == "It was cancelled by its owner while it waited to run again."
+    c.wait_for(lambda: f"Every task of array {array} completed." in " ".join(why(c, after)["why"]))
+
+    c.wait_for(lambda: "SM use" in c.output(running))
+    assert "Retry   an earlier run ran out of GPU memory in 4G" in c.output(running)
+    assert "Refused 1 request for GPU memory so far" in c.output(running)
+    said = why(c, running)["why"]
+    assert "This run is a retry: an earlier one ran out of GPU memory in 4G." in said
+    assert "The driver has refused it GPU memory 1 time so far." in said
 
 
 def test_the_manuals_own_trap_cleans_up_and_requeues_the_job_while_it_runs(c):
@@ -226,6 +262,7 @@ def test_the_sites_rules_hold_at_the_new_size(strict):
     assert sizes(c.output(ruled)) == [4096, 8192]
     for job in stuck:
         assert "cancelled, since it was refused 8G" in c.squeue(job, "Comment")
+        assert 'Its comment says "cancelled, since it was refused 8G' in why(c, job)["why"][1]
 
 
 def test_a_preempted_job_is_not_retried_for_a_refusal_that_it_had_outlived(strict):

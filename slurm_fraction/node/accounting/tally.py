@@ -223,6 +223,8 @@ class Tally:
             after_refusal_s=self.shortage.after_refusal_s,
             retry_mib=self.shortage.retry_mib,
             no_retry=self.shortage.no_retry,
+            retry=part.request.retries if part.request.most_mib or part.request.was_mib else None,
+            name_key=part.request.history_key,
         )
         record = record._replace(extra=record.extra + self.series)
         if whole:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from slurm_fraction.core import headroom, outcome
 from slurm_fraction.core.record import Record
 from slurm_fraction.usage.report.slowed import BUSY_PCT, SLOWDOWN_KEYS, lacked_a_whole_gpu
-from slurm_fraction.usage.report.usage import WHOLE
+from slurm_fraction.usage.report.usage import ANY_SIZE, WHOLE
 
 
 class Ended(NamedTuple):
@@ -31,7 +31,8 @@ def _after_one_run(ending: str, mib: int, had_mib: int) -> int | None:
 
 def mib_for_speed(record: Record, state: str) -> int | None:
     """A whole GPU, for a job that timed out because it had to share one."""
-    return record.number("gpu_mib") if state == "TIMEOUT" and lacked_a_whole_gpu(record) else None
+    is_shared = state == "TIMEOUT" and lacked_a_whole_gpu(record) and record.number("gpu_mib")
+    return ANY_SIZE if is_shared else None
 
 
 def _needs_no_gpu(record: Record, state: str, seconds: int) -> bool:
@@ -99,6 +100,7 @@ def _worst(records: Sequence[Record], size: headroom.Size, *, every_run: bool) -
         oom=1 if any(record.oom for record in refused) else None,
         starved=1 if any(record.starved for record in standing) else None,
         **{key: last.text(key) for key in (*SLOWDOWN_KEYS, "gpu_mib", "refusals")},
+        retry=max(record.number("retry") or 0 for record in records) or None,
         retries=len(retried) or None,
         was_mib=retried[0].req_mib if retried else None,
     )

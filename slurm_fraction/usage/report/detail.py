@@ -167,7 +167,8 @@ def _advice_on_size(usage: Usage) -> str:
 def _verdict(usage: Usage) -> str:
     own, record, advised = usage.record, usage.basis, usage.next_mib
     size = "a whole GPU" if own.cap == WHOLE else gib(record.req_mib)
-    asked = f"You asked for {size} and peaked at {peak_text(record)}"
+    had = "Its last run had" if record.number("was_mib") else "You asked for"
+    asked = f"{had} {size} and peaked at {peak_text(record)}"
     asked += "." if record.least_mib == own.least_mib else " in another run."
     if was_retried(own):
         how = "was stopped for passing" if own.end == "over_limit" else "was refused GPU memory at"
@@ -203,7 +204,8 @@ def _verdict(usage: Usage) -> str:
     if own.peak_mib is None:
         return "The job may have used more memory than was measured, so there is no advice."
     if record.peak_mib is None:
-        return "The peak of another run of this job is not known, so there is no advice."
+        seen = f" It used at least {gib(record.least_mib)}." if record.least_mib > own.least_mib else ""
+        return f"The peak of another run of this job is not known, so there is no advice.{seen}"
     if advised is None and record.peak_mib == 0:
         return "This run did not reach the GPU, so it says nothing of the size that the job needs."
     if advised is None and refusals.is_unsure(usage):

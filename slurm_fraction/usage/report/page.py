@@ -107,6 +107,7 @@ def render(source: Source, summary: Summary, selection: Selection, context: Cont
     for shown in (amount, terminal.clip, terminal.count, duration, gib, terminal.percent):
         environment.filters[shown.__name__] = shown
     environment.filters.update(factor=text.factor, saved=text.saved_text)
+    environment.filters.update(jobs=text.jobs_text, peak_of_group=text.peak_text)
     environment.filters["money"] = partial(terminal.money, currency=summary.currency)
     return environment.get_template("page.html.j2").render(
         title=context.title or ", ".join(sorted(found.clusters)),

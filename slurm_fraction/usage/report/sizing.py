@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import heapq
+
 from slurm_fraction.core import headroom, outcome
 from slurm_fraction.usage.report import advice
 from slurm_fraction.usage.report.usage import WHOLE, Usage
+
+#: `gpu_mem:auto` learns of runs as they end. So many of a name's latest are kept, to be put in that order.
+_REORDERED = 64
 
 
 class Sizing:
@@ -52,11 +57,15 @@ class Sizing:
 class NextSize:
     """What the next job of a name should ask for. For fractions, that is what `gpu_mem:auto` gives."""
 
-    __slots__ = ("_floor", "_runs", "_sizing")
+    __slots__ = ("_floor", "_last", "_latest", "_runs", "_sizing")
 
     def __init__(self, min_mib: int) -> None:
         self._sizing = Sizing()
         self._runs: list[headroom.Run] = []
+        #: A heap of the runs that are not in `_runs` yet, by their end and then their arrival.
+        self._latest: list[tuple[int, int, headroom.Run]] = []
+        #: The last fraction that the rule learns from.
+        self._last: Usage | None = None
         #: What the rule knows nothing of: the site's least size, and advice for whole GPUs or for speed.
         self._floor = min_mib
 
@@ -69,20 +78,29 @@ class NextSize:
         self._floor = max(self._floor, advice.mib_for_speed(record, usage.state) or 0)
         times = (start - (usage.wait_s or 0), start, outcome.length_s(record, usage.elapsed_s))
         if run := outcome.run_of(usage.job_id, record, usage.state, *times):
-            headroom.add(self._runs, run)
+            self._last = usage
+            heapq.heappush(self._latest, (run.ended, self._sizing.jobs, run))
+            if len(self._latest) > _REORDERED:
+                headroom.add(self._runs, heapq.heappop(self._latest)[-1])
 
     @property
-    def _advised(self) -> Usage | None:
-        largest = None if self._sizing.unknown_jobs else self._sizing.of_known
-        if not (largest and self._runs):
-            return largest
-        mib = advice.advisable_mib(headroom.next_size(self._runs))
+    def advised(self) -> Usage | None:
+        """One of the runs, with the size for them all as its advice."""
+        if self._last is None:
+            return None if self._sizing.unknown_jobs else self._sizing.of_known
+        runs = self._runs.copy()
+        for *_, run in sorted(self._latest):
+            headroom.add(runs, run)
+        mib = advice.advisable_mib(headroom.next_size(runs))
+        largest = self._sizing.of_known or self._last
         return None if mib is None else largest._replace(next_mib=max(mib, self._floor))
 
     @property
     def next_gres(self) -> str | None:
-        return self._advised.next_gres if self._advised else None
+        advised = self.advised
+        return advised.next_gres if advised else None
 
     @property
     def spare_gib_hours(self) -> float:
-        return self._sizing.spare_at(self._advised.next_mib or 0) if self._advised else 0
+        advised = self.advised
+        return self._sizing.spare_at(advised.next_mib or 0) if advised else 0

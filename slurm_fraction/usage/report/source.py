@@ -235,6 +235,7 @@ class Source:
         if runs and ended:
             every_run = len(ended) > max(each.record.run[1] for each in ended)
             basis, advised = advice.of_job(ended, self.assume.min_mib, every_run=every_run)
+        is_rerun = False
         for run in runs:
             first, last = run.rows[0], run.rows[-1]
             if not any(row.submit in submits for row in run.rows):
@@ -242,7 +243,8 @@ class Source:
             if run.record and basis:
                 if usage := self._usage(first, last, run.record, run.spans(run.record), basis, advised):
                     self.sized_from_shards += run.from_shards
-                    yield usage
+                    yield usage._replace(is_rerun=True) if is_rerun else usage
+                    is_rerun = True
             elif self._selection.admits(last.state, first.start, first.seconds):
                 self.skipped.other += 1
 
@@ -273,7 +275,7 @@ class Source:
         ) = first
         selection, state = self._selection, last.state
         elapsed, gpu_seconds = span_totals(spans)
-        finding = finding_of(record, state, elapsed)
+        finding = finding_of(record, state, elapsed, basis)
         filtered = selection.filters_runs
         if filtered and not selection.admits(state, start, elapsed):
             return None
@@ -321,6 +323,7 @@ class Source:
             cluster,
             spans,
             record.factor("slowdown"),
+            False,
         )
         usage = tuple.__new__(Usage, values)
         if whole:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, islice
 from operator import itemgetter
@@ -94,7 +95,9 @@ def lines(source: Source, summary: Summary, *, in_full: bool, width: int | None)
     if summary.by != "job":
         summary.take(source)
         groups = [_group_cells(group, summary) for group in summary.groups]
-        columns = (Column(summary.by.upper()), *_GROUP_COLUMNS)
+        counted = f"{summary.total.noun.upper()}S"
+        titled = (replace(column, title=column.title.replace("JOBS", counted)) for column in _GROUP_COLUMNS)
+        columns = (Column(summary.by.upper()), *titled)
         # The table leaves out empty columns only where it is short.
         unused = {"COST"} if summary.price is None else set()
         unused |= set() if summary.by == "name" else {"USER", "ASK NEXT TIME"}
@@ -234,7 +237,7 @@ def _group_cells(group: Group, summary: Summary) -> tuple[str, ...]:
         _word(group.user) or MISSING,
         f"{totals.jobs:,}",
         gib(totals.req_mib),
-        gib(totals.peak_mib),
+        peak_text(totals),
         _bar(totals.peak_pct),
         percent(totals.sm_pct),
         percent(totals.sm_of_share_pct),
@@ -251,6 +254,15 @@ def _group_cells(group: Group, summary: Summary) -> tuple[str, ...]:
     )
 
 
+def peak_text(totals: Totals) -> str:
+    return f">={gib(totals.seen_mib)}" if totals.seen_mib else gib(totals.peak_mib)
+
+
+def jobs_text(totals: Totals) -> str:
+    jobs = count(totals.jobs - totals.reruns, "job")
+    return f"{jobs} in {count(totals.jobs, 'run')}" if totals.reruns else jobs
+
+
 def saved_text(totals: Totals) -> str:
     """The GPU-hours saved, marked as a lower bound if some jobs' savings are unknown."""
     saved = totals.gpu_hours_saved
@@ -262,7 +274,7 @@ def _conclusions(summary: Summary) -> Iterator[str]:
     did = [] if total.gib_hours is None else [f"held {amount(total.gib_hours)} GiB-hours"]
     if total.peak_pct is not None:
         did.append(f"peaked at {percent(total.peak_pct)} of the memory asked for")
-    yield f"{count(total.jobs, 'job')} {' and '.join(did) or 'ran'}."
+    yield f"{jobs_text(total)} {' and '.join(did) or 'ran'}."
     if total.gpu_hours is not None:
         cost = summary.cost(total.gpu_hours)
         price = "" if cost is None else f", which cost {terminal.money(cost, summary.currency)}"
@@ -277,7 +289,7 @@ def _conclusions(summary: Summary) -> Iterator[str]:
         yield f"Asking for the suggested sizes would have freed {amount(total.spare_gib_hours)} GiB-hours."
     if total.idle_jobs:
         held = "" if total.idle_gib_hours is None else f" on {amount(total.idle_gib_hours)} GiB-hours"
-        yield f"{count(total.idle_jobs, 'job')} sat idle{held}."
+        yield f"{count(total.idle_jobs, total.noun)} sat idle{held}."
     if total.oom_jobs:
         yield f"{count(total.oom_jobs, 'job')} ran out of GPU memory."
     if total.mean_wait_s is not None:
@@ -287,13 +299,13 @@ def _conclusions(summary: Summary) -> Iterator[str]:
 def gaps(total: Totals) -> Iterator[str]:
     """Which jobs the sums of hours do not cover."""
     if total.timed_jobs < total.jobs:
-        untimed = count(total.jobs - total.timed_jobs, "job")
+        untimed = count(total.jobs - total.timed_jobs, total.noun)
         yield f"Hours leave out {untimed} of unknown length or size; Start, End and AllocTRES supply them."
     if total.billed_jobs < total.timed_jobs:
-        unsized = count(total.timed_jobs - total.billed_jobs, "job")
+        unsized = count(total.timed_jobs - total.billed_jobs, total.noun)
         yield f"GPU-hours and cost leave out {unsized} on GPUs of unknown size; --gpu-memory supplies one."
     if total.saving_unknown_jobs:
-        unknown = count(total.saving_unknown_jobs, "job")
+        unknown = count(total.saving_unknown_jobs, total.noun)
         remedy = "; --gpu-memory supplies a size" if total.sized_jobs < total.jobs else ""
         yield f"The saving of {unknown} is unknown, for lack of slowdown, SM use, length or GPU size{remedy}."
 

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.usage.report import months
+from slurm_fraction.usage.report import months, names
 from slurm_fraction.usage.report.sizing import NextSize
 from slurm_fraction.usage.report.slowed import running_part
 from slurm_fraction.usage.report.usage import (
@@ -41,7 +41,9 @@ def _ratio(part: float, whole: float) -> float | None:
 
 @dataclass
 class Totals:
+    #: Here each run of a requeued job is a job. `reruns` are those that are not their job's first.
     jobs: int = 0
+    reruns: int = 0
     #: The jobs whose time held is known, and its sums.
     timed_jobs: int = 0
     held_sum: float = 0
@@ -64,6 +66,8 @@ class Totals:
     peak_weight: float = 0
     peak_sum: float = 0
     req_sum: float = 0
+    #: The most that was seen of a job whose peak is unknown.
+    seen_max: int = 0
     sm_weight: float = 0
     sm_sum: float = 0
     sized_sm_sum: float = 0
@@ -77,6 +81,7 @@ class Totals:
         _, _, _, req, _, peak, _, sm, _, _ = record
         weight = hours or _LEAST_HOURS
         self.jobs += 1
+        self.reruns += usage.is_rerun
         if hours is not None:
             self.timed_jobs += 1
             self.held_sum += hours * req / 1024
@@ -99,6 +104,8 @@ class Totals:
             self.peak_weight += weight
             self.peak_sum += weight * peak
             self.req_sum += weight * req
+        elif peak is None:
+            self.seen_max = max(self.seen_max, record.least_mib)
         if sm is not None:
             self.sm_weight += weight
             self.sm_sum += weight * sm
@@ -124,7 +131,7 @@ class Totals:
         for group in groups:
             for key, value in vars(group).items():
                 so_far = getattr(total, key)
-                setattr(total, key, max(so_far, value) if key == "wait_max" else so_far + value)
+                setattr(total, key, max(so_far, value) if key.endswith("_max") else so_far + value)
         return total
 
     def _if_timed(self, total: float) -> float | None:
@@ -151,12 +158,22 @@ class Totals:
         return _ratio(self.req_sum, self.peak_weight)
 
     @property
+    def noun(self) -> str:
+        """What `jobs` and the other counts are of."""
+        return "run" if self.reruns else "job"
+
+    @property
+    def seen_mib(self) -> int | None:
+        """The most that was seen, where no job that used the GPU has a known peak. 0 would then mislead."""
+        return None if self.peak_sum else self.seen_max or None
+
+    @property
     def peak_mib(self) -> float | None:
-        return _ratio(self.peak_sum, self.peak_weight)
+        return None if self.seen_mib else _ratio(self.peak_sum, self.peak_weight)
 
     @property
     def peak_pct(self) -> float | None:
-        return _ratio(100 * self.peak_sum, self.req_sum)
+        return None if self.seen_mib else _ratio(100 * self.peak_sum, self.req_sum)
 
     @property
     def sm_pct(self) -> float | None:
@@ -203,6 +220,8 @@ class Summary:
         self.by, self.price, self.currency = by, price, currency
         self._groups: defaultdict[str | tuple[str, str], Totals] = defaultdict(Totals)
         self._sizes: defaultdict[str | tuple[str, str], NextSize] = defaultdict(lambda: NextSize(min_mib))
+        #: The name of the group for each of Snakemake's rules, by its user and its key.
+        self._rules: dict[tuple[str, int], str] = {}
         #: A job counts in each of its months, but once here.
         self._of_months = Totals()
 
@@ -214,22 +233,33 @@ class Summary:
 
     def _adding(self, usages: Iterable[Usage]) -> Iterator[Usage]:
         groups, by = self._groups, "user" if self.by == "job" else self.by
-        key_of: Callable[[Usage], str | tuple[str, str]] = (
-            attrgetter("name", "user") if by == "name" else attrgetter(by)
-        )
+        key_of: Callable[[Usage], str] = attrgetter(by)
         for usage in usages:
             if by == "month":
                 self._of_months.add(usage)
                 for month, piece in months.pieces(usage):
                     groups[month].add(piece)
-            else:
-                key = key_of(usage)
+            elif by == "name":
+                work = self._work_of(usage)
+                key = (usage.name if work is None else work, usage.user)
                 groups[key].add(usage)
-                if by == "name":
+                if work is not None:
                     self._sizes[key].add(usage)
+            else:
+                groups[key_of(usage)].add(usage)
             if len(groups) > _MOST_GROUPS:
                 raise FractionError(f"the jobs have more than the limit of {_MOST_GROUPS:,} {PLURALS[by]}")
             yield usage
+
+    def _work_of(self, usage: Usage) -> str | None:
+        """The name that `gpu_mem:auto` files the job under, if any. Of a rule, records have only the key."""
+        work = names.work_of(usage.name)
+        if work is not None:
+            return work
+        prefix, key = names.before_uuid(usage.name), usage.record.number("name_key")
+        if prefix is None or key is None:
+            return None
+        return self._rules.setdefault((usage.user, key), f"{prefix}rule of job {usage.job_id}")
 
     def take(self, usages: Iterable[Usage]) -> None:
         for _ in self._adding(usages):

@@ -20,7 +20,7 @@ Span = tuple[Optional[int], Optional[int], Optional[float]]
 NO_GPU = "no GPU"
 #: The `cap` of a job that held whole GPUs. Its `req_mib` is the GPU's size, or 0 if that is unknown.
 WHOLE = "none"
-#: Stands for the size of a whole GPU where that is unknown.
+#: Stands for the size of a whole GPU where that is unknown, and for the advice that no fraction will do.
 ANY_SIZE = 1 << 30
 #: Every time zone's midnight falls on a quarter hour.
 QUARTER = 900
@@ -63,6 +63,8 @@ class Usage(NamedTuple):
     spans: Sequence[Span] = ()
     #: The record's, which is read only once. It is taken to hold throughout the run.
     slowdown: float | None = None
+    #: Whether the report has an earlier run of the same job.
+    is_rerun: bool = False
 
     @property
     def gib_hours(self) -> float | None:
@@ -79,7 +81,13 @@ class Usage(NamedTuple):
         mib, record = self.next_mib or 0, self.record
         if record.cap == WHOLE:
             return mib >= (record.req_mib or ANY_SIZE)
-        return mib > record.req_mib and mib >= (self.gpu_mib or mib + 1)
+        # A refusal doubles the size, so this much says that a whole GPU's memory was too small.
+        return mib >= ANY_SIZE or mib >= 2 * self._largest_mib
+
+    @property
+    def _largest_mib(self) -> int:
+        """The largest fraction of the GPU that the job ran on last."""
+        return (self.basis is not self.record and self.basis.number("gpu_mib")) or self.gpu_mib or ANY_SIZE
 
     @property
     def gpu_hours_saved(self) -> float | None:
@@ -119,7 +127,8 @@ class Usage(NamedTuple):
             return None if mib is None else NO_GPU
         if mib >= record.req_mib and self.needs_whole_gpus:
             return f"gpu:{_per_node(record)}"
-        gres = _gpu_mem(mib)
+        largest = self._largest_mib
+        gres = _gpu_mem(min(mib, largest))
         if record.gpus > 1 and _per_node(record) > 1:
             gres = f"gpu:{_per_node(record)},{gres}"
         if record.limit_mib > record.req_mib and record.limit_mib > mib:
@@ -133,6 +142,8 @@ class Usage(NamedTuple):
                 weight = None
             options = (("gpu_sm", record.number("sm_max")), ("gpu_weight", weight))
             gres += "".join(f",{name}:{value}" for name, value in options if value)
+        if ";retry=" in self.basis.extra and mib < largest and (retries := self.basis.number("retry")):
+            gres += f",gpu_retry:{retries}"
         return gres
 
 
@@ -162,7 +173,7 @@ def in_blocks(items: Iterator[_T]) -> Iterator[_T]:
     return chain.from_iterable(iter(lambda: list(islice(items, 250)), []))
 
 
-def finding_of(record: Record, state: str, elapsed_s: int | None) -> str:
+def finding_of(record: Record, state: str, elapsed_s: int | None, basis: Record) -> str:
     if was_retried(record):
         return RETRIED
     if record.oom and record.end not in ("over_limit", "evicted") and not survived_refusal(record, state):
@@ -171,7 +182,9 @@ def finding_of(record: Record, state: str, elapsed_s: int | None) -> str:
         return _FINDINGS.get(record.end, "") if record.end else UNMEASURED
     if record.peak_mib is None:
         return UNMEASURED
-    if state == "FAILED" and elapsed_s is not None and elapsed_s < _START_UP_SECONDS:
+    is_brief = elapsed_s is not None and elapsed_s < _START_UP_SECONDS
+    # A job that has requeued itself may find its work done.
+    if is_brief and (state == "FAILED" or (record.peak_mib == 0 and basis.least_mib)):
         return ""
     # Neighbours can press the SM use of a job that wants the GPU down to nothing.
     return IDLE if record.peak_mib == 0 or (ran_no_kernels(record) and not was_slowed(record)) else ""

@@ -133,6 +133,10 @@ def job_lines(job: OwnJob) -> Iterator[str]:
         yield f"  Limit   {format_mib(fraction.limit_mib)}, {_LEVELS.get(fraction.level, 'level unknown')}"
         if fraction.limit_mib > fraction.req_mib:
             yield f"  Burst   {format_mib(fraction.req_mib)} is guaranteed; neighbours may take the rest"
+        if fraction.was_mib:
+            yield f"  Retry   an earlier run ran out of GPU memory in {format_mib(fraction.was_mib)}"
+        if fraction.refusals:
+            yield f"  Refused {count(fraction.refusals, 'request')} for GPU memory so far"
         for label, mib in (("Used", fraction.used_mib), ("Peak", fraction.peak_mib)):
             if mib is None or not fraction.limit_mib:
                 yield f"  {label}    not measured"

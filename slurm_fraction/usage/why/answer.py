@@ -24,6 +24,8 @@ class LiveUse:
     slowdown_so_far: float | None = None
     #: The highest `gpu_weight`, where weights work on this GPU and the job has a lower one.
     higher_weight: int | None = None
+    #: How many refusals of GPU memory the driver has logged for the job on this node so far.
+    refusals: int | None = None
 
 
 @dataclass(frozen=True)
@@ -48,5 +50,5 @@ class Answer:
     #: About how many times as long as alone its work takes.
     slowdown: float | None = None
     live: list[LiveUse] = field(default_factory=list)
-    #: Where the id names several jobs: all of them. The rest of the answer is about `job_id` alone.
+    #: Where the id names several jobs: all of them. The rest is about `job_id`, but a size fits its array.
     members: list[Member] = field(default_factory=list)

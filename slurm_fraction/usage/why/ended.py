@@ -44,6 +44,29 @@ _BY_STATE = {
 }
 #: States that tell how a job ended, but not why.
 _VAGUE = ("COMPLETED", "FAILED", "CANCELLED", "REQUEUED")
+#: The causes for which the agent cancels a job. That root did so is then no news.
+_BY_THE_AGENT = ("over_limit", "evicted", "idle", "refused")
+
+
+def explain_requeued(run: PastRun, before: Usage | None) -> Answer:
+    """A job that ended while it waited to run again. `before` is its last run, if that has a record."""
+    state = _of_state(run, " while it waited to run again")
+    why, advice = [state.why], [state.advice]
+    if before and (retry_mib := before.record.number("retry_mib")):
+        why.append(
+            f"Its last run ran out of GPU memory in {format_mib(before.record.limit_mib)}, "
+            f"and it was requeued at {format_mib(retry_mib)}."
+        )
+    else:
+        why.append("It had started before, and was requeued.")
+    if run.state == "DEADLINE":
+        why.append("A requeued job waits, and must again have room for its whole time limit.")
+    gres = before.next_gres if before and before.next_mib else None
+    if before:
+        why.append(_use(before))
+    if gres:
+        advice.append(f"Next time, ask for --gres={gres}.")
+    return Answer(run.address, run.state, state.cause, why, " ".join(filter(None, advice)) or None, gres)
 
 
 def explain(run: PastRun, usage: Usage | None) -> Answer:
@@ -52,8 +75,7 @@ def explain(run: PastRun, usage: Usage | None) -> Answer:
     state = _of_timeout(run, usage) if run.state == "TIMEOUT" else _of_state(run)
     findings = [*of_gpu, state] if run.state in _VAGUE else [state, *of_gpu]
     first = findings[0]
-    # Where the agent has cancelled a job, that root did so is no news.
-    why = [each.why for each in findings if each is first or each.cause != "cancelled"]
+    why = [each.why for each in findings if each.cause != "cancelled" or first.cause not in _BY_THE_AGENT]
     advice, gres = [first.advice], usage and usage.next_gres
     against_slowdown = against_refusal = None
     if usage:
@@ -62,7 +84,7 @@ def explain(run: PastRun, usage: Usage | None) -> Answer:
         if run.state != "TIMEOUT" and slowed.was_slowed(usage.record):
             why.append(_slowed(usage.record))
             against_slowdown = None if usage.needs_whole_gpus else _against_slowdown(usage.record)
-        why.append(_use(usage.record))
+        why.append(_use(usage))
     elif run.has_shards and run.start and not of_gpu:
         why.append("It has no record, so its use of the GPU is unknown. One may still arrive from its node.")
     if gres == NO_GPU:
@@ -115,10 +137,10 @@ def _against_slowdown(record: Record) -> str:
     return f"{allow} {WHOLE_GPU}" if slowed.lacked_a_whole_gpu(record) else allow
 
 
-def _of_state(run: PastRun) -> _Finding:
+def _of_state(run: PastRun, unstarted: str = " before it started") -> _Finding:
     if run.state == "CANCELLED":
         who = {"": "", run.uid: " by its owner"}.get(run.cancelled_by, " by an admin or by Slurm")
-        return _Finding("cancelled", f"It was cancelled{who}{'' if run.start else ' before it started'}.")
+        return _Finding("cancelled", f"It was cancelled{who}{'' if run.start else unstarted}.")
     if run.state == "FAILED":
         status, _, signal = run.exit_code.partition(":")
         how = (
@@ -180,8 +202,21 @@ def _of_record(record: Record, state: str) -> Iterator[_Finding]:
         yield _Finding("out_of_memory", f"It ended {held}, so it probably ran out of GPU memory.")
 
 
-def _use(record: Record) -> str:
-    held = "a whole GPU" if record.cap == "none" else f"the {format_mib(record.req_mib)} that it asked for"
+def _use(usage: Usage) -> str:
+    """A job that requeues itself may do all its work in an earlier run."""
+    record, basis = usage.record, usage.basis
+    if basis.least_mib <= record.least_mib:
+        return _use_in_run(usage)
+    peak = f"{'at least ' if basis.peak_mib is None else ''}{gib(basis.least_mib)}"
+    if record.peak_mib == 0:
+        return f"Its peak was {peak}, in an earlier run. Its last run did not reach the GPU."
+    return f"{_use_in_run(usage)} That was its last run, and an earlier one used {peak}."
+
+
+def _use_in_run(usage: Usage) -> str:
+    record = usage.record
+    got = "was retried with" if usage.basis.number("was_mib") else "asked for"
+    held = "a whole GPU" if record.cap == "none" else f"the {format_mib(record.req_mib)} that it {got}"
     busy = "" if record.sm_pct is None else f", and its kernels ran {record.sm_pct}% of the time"
     if busy and slowed.sm_pct_has_gaps(record):
         busy += " that was seen"

@@ -11,7 +11,8 @@ from pathlib import Path
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm import past_runs, queue, refused_updates
+from slurm_fraction.core.outcome import was_retried
+from slurm_fraction.slurm import past_runs, queue, refused_updates, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.past_runs import PastRun
 from slurm_fraction.slurm.queue import QueuedJob
@@ -21,7 +22,7 @@ from slurm_fraction.usage.report.slowed import was_slowed
 from slurm_fraction.usage.report.usage import Usage
 from slurm_fraction.usage.status import cluster
 from slurm_fraction.usage.status.waiting import moment
-from slurm_fraction.usage.why import ended, live, running, waiting
+from slurm_fraction.usage.why import arrays, ended, live, running, waiting
 from slurm_fraction.usage.why.answer import Answer, Member
 
 _ID = re.compile(r"([1-9][0-9]{0,9})(?:([_+])(0|[1-9][0-9]{0,8}))?")
@@ -40,6 +41,9 @@ class _Job:
     #: Its latest run that has ended, and that run's usage if it has a finished record.
     run: PastRun | None
     usage: Usage | None
+    #: All its runs that have a finished record, oldest first, and whether any run has started.
+    usages: tuple[Usage, ...] = ()
+    has_started: bool = False
 
     @property
     def active(self) -> QueuedJob | None:
@@ -63,6 +67,14 @@ class _Job:
     @property
     def last_usage(self) -> Usage | None:
         return self.usage if self.end is self.run else None
+
+    @property
+    def was_retried(self) -> bool:
+        return any(was_retried(usage.record) for usage in self.usages)
+
+    @property
+    def used_mib(self) -> int:
+        return max((usage.record.least_mib for usage in self.usages), default=0)
 
     def is_settling(self, now: float) -> bool:
         """Whether slurmdbd is about to hear more of a run that has only just ended."""
@@ -93,12 +105,12 @@ class _Job:
 def _meant(jobs: list[_Job]) -> _Job:
     """The first of the most urgent. Of those that ran out of time or completed, the most slowed.
 
-    The time limit that is advised for that one then serves them all.
+    The time limit that is advised for that one then serves them all. Among equals, it is the largest.
     """
     first = max(jobs, key=_Job.urgency)
     if first.active or first.end.state not in ("TIMEOUT", "COMPLETED"):
         return first
-    return max(jobs, key=lambda job: (job.urgency(), job.slowdown_if(first.end.state)))
+    return max(jobs, key=lambda job: (job.urgency(), job.slowdown_if(first.end.state), job.used_mib))
 
 
 def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
@@ -120,13 +132,17 @@ def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
             break
         time.sleep(1)
 
+    is_array = len(jobs) > 1 and "_" in job.address
+    of_array = [usage for each in jobs for usage in each.usages] if is_array else []
     if job.active and job.active.state == "PENDING":
         wait, site = cluster.wait_of(slurm, config, install, job.active)
         found = waiting.explain(job.active, wait, job.run, site.memory_name, last_ran=job.usage is not None)
+        if (array := arrays.failed_for(job.active)) and _only_retried(slurm, settings, array):
+            found = arrays.with_retry_as_cause(found, job.active, array)
     elif job.active:
         found = running.explain(job.active, partial(live.look, slurm, settings.paths, job.active))
     else:
-        found = ended.explain(job.end, job.last_usage)
+        found = _of_ended(job, of_array, settings.min_size_mib)
         if trouble:
             found = replace(found, why=[*found.why, f"Its record could not be read: {trouble}"])
         elif job.end is not job.run:
@@ -137,7 +153,33 @@ def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
         sentence = f"Your update of it at {moment(refused.time)} was refused: {refused.reason}."
         found = replace(found, why=[*found.why, sentence])
     members = [Member(each.address, (each.active or each.end).state) for each in jobs]
-    return replace(found, members=members if len(members) > 1 else [])
+    why = [*found.why, *arrays.retries(of_array)]
+    return replace(found, why=why, members=members if len(members) > 1 else [])
+
+
+def _of_ended(job: _Job, of_array: list[Usage], min_mib: int) -> Answer:
+    """`of_array` has the runs of all tasks, if an array was asked about."""
+    end = job.end
+    is_requeued = job.has_started and not end.start
+    usage = job.usages[-1] if is_requeued and job.usages else job.last_usage
+    if usage and of_array:
+        usage = arrays.sized_for_all(usage, of_array, min_mib)
+    found = ended.explain_requeued(end, usage) if is_requeued else ended.explain(end, usage)
+    why = list(found.why)
+    # The job's owner can write there, so it is only quoted.
+    notes = unfit_gpus.notes_in(job.queued.comment) if job.queued and end.state == "CANCELLED" else []
+    if note := next((note for note in notes if note.startswith("cancelled, since")), None):
+        why.insert(1, f'Its comment says "{note[:400]}".')
+    if of_array and usage and usage.next_mib:
+        why.append("The size that is advised is for the whole array.")
+    return replace(found, why=why)
+
+
+def _only_retried(slurm: SlurmClient, config: Config, array: str) -> bool:
+    """Whether every task of the array has completed, and some after a retry."""
+    tasks, _ = _jobs(slurm, config, array, int(array))
+    completed = all(not task.active and task.end.state == "COMPLETED" for task in tasks)
+    return completed and any(task.was_retried for task in tasks)
 
 
 def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[list[_Job], str | None]:
@@ -157,7 +199,8 @@ def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[l
     ):
         return [lone], None
     runs: dict[str, PastRun] = {}
-    usages: dict[tuple[str, int | None], Usage] = {}
+    usages: dict[str, list[Usage]] = {}
+    started: set[str] = set()
     trouble = None
     try:
         listed = past_runs.of_job(slurm, wanted)
@@ -171,23 +214,29 @@ def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[l
             run for run in past if run.uid == owner and run.state not in (*UNFINISHED, "PENDING", "RESIZING")
         ]
         runs = {own(run.address): run for run in over}
-        usages = _usages(slurm, config, wanted) if any(run.start for run in over) else {}
+        started = {run.address for run in over if run.start or run.state == "REQUEUED"}
+        starts = {(run.address, run.start) for run in over}
+        for usage in _usages(slurm, config, wanted) if started else ():
+            if (usage.job_id, usage.start) in starts or usage.state == "REQUEUED":
+                usages.setdefault(usage.job_id, []).append(usage)
     except CommandError as error:
         trouble = (error.output or "sacct gave no answer").splitlines()[-1]
 
     def job(address: str) -> _Job:
         job, run = queued.get(address), runs.get(address)
-        usage = usages.get((run.address, run.start)) if run else None
-        return _Job(
-            address, job and replace(job, address=address), run and replace(run, address=address), usage
-        )
+        job = job and replace(job, address=address)
+        if run is None:
+            return _Job(address, job, None, None)
+        recorded = tuple(usages.get(run.address, ()))
+        usage = next((each for each in reversed(recorded) if each.start == run.start), None)
+        return _Job(address, job, replace(run, address=address), usage, recorded, run.address in started)
 
     in_order = sorted({*queued, *runs}, key=lambda address: [int(n) for n in re.findall("[0-9]+", address)])
     return list(map(job, in_order)), trouble
 
 
-def _usages(slurm: SlurmClient, config: Config, wanted: str) -> dict[tuple[str, int | None], Usage]:
-    """The runs that have a finished record, by address and start."""
+def _usages(slurm: SlurmClient, config: Config, wanted: str) -> list[Usage]:
+    """The runs that have a finished record."""
     assume = source.Assumptions(config.min_size_mib, config.shard_mib)
     with source.from_sacct(slurm, Selection(jobs=wanted, allusers=True), assume) as found:
-        return {(usage.job_id, usage.start): usage for usage in found if usage.record.end}
+        return [usage for usage in found if usage.record.end]

@@ -62,7 +62,8 @@ def uses_in(printed: str) -> list[LiveUse]:
     for line in printed.splitlines():
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             use = rebuild(LiveUse, {"neighbours_sm_pct": None, **json.loads(line)})
-            measured = (use.used_mib, use.peak_mib, use.sm_pct, use.neighbours_sm_pct, use.higher_weight)
+            measured = [use.used_mib, use.peak_mib, use.sm_pct, use.neighbours_sm_pct]
+            measured += [use.higher_weight, use.refusals]
             factors = [factor for factor in (use.slowdown, use.slowdown_so_far) if factor is not None]
             numbers = [use.req_mib, use.limit_mib, *(value for value in measured if value is not None)]
             if (

@@ -13,7 +13,7 @@ from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.text.terminal import count, duration, gib
 from slurm_fraction.text.times import parse_duration
 from slurm_fraction.usage.report.slowed import BUSY_PCT, SLOWED, while_running
-from slurm_fraction.usage.status.waiting import moment
+from slurm_fraction.usage.status.waiting import moment, retried_from
 from slurm_fraction.usage.why.answer import Answer, LiveUse
 from slurm_fraction.usage.why.slowdown import WHOLE_GPU, YEAR, longer_time, time_limit
 
@@ -26,7 +26,14 @@ _ANSWER_AGE = 3
 
 def explain(job: QueuedJob, look: Callable[[], list[LiveUse]]) -> Answer:
     """`look` starts a step in the job, so it is called only where that can tell something."""
+    answer = _of_state(job, look)
+    if was_mib := retried_from(job):
+        retry = f"This run is a retry: an earlier one ran out of GPU memory in {format_mib(was_mib)}."
+        return replace(answer, why=[*answer.why, retry])
+    return answer
 
+
+def _of_state(job: QueuedJob, look: Callable[[], list[LiveUse]]) -> Answer:
     def plainly(cause: str, why: str, advice: str | None = None) -> Answer:
         return Answer(job.address, job.state, cause, [why], advice)
 
@@ -65,6 +72,9 @@ def of_use(job: QueuedJob, uses: Sequence[LiveUse], now: float) -> Answer:
     is_slow = (factor or 1) >= SLOWED
     memory, compute = list(_memory(fullest, len(uses))), [_compute(slowest, is_slow, len(uses))]
     advice = []
+    refusals = max(use.refusals or 0 for use in uses)
+    if refusals:
+        memory.append(f"The driver has refused it GPU memory {count(refusals, 'time')} so far.")
     if so_far >= SLOWED:
         compute.append(
             f"Since its start, its work has taken up to about {so_far:.1f} times as long as alone."
@@ -85,6 +95,8 @@ def of_use(job: QueuedJob, uses: Sequence[LiveUse], now: float) -> Answer:
     peak = max(use.peak_mib or 0 for use in uses)
     if peak > fullest.req_mib < fullest.limit_mib:
         advice.append(f"Next time, ask for more than its peak of {gib(peak)}, so that it is guaranteed.")
+    elif refusals:
+        advice.append("If it cannot do its work without the memory that it was refused, ask for more.")
     elif peak >= _NEAR_LIMIT * fullest.limit_mib:
         advice.append("It has been close to its limit, so ask for more next time if its use may grow.")
     cause = "busy_neighbours" if is_slow else "running"

@@ -17,10 +17,10 @@ WIDE = f"{HEADER}|QOS|Partition|AllocTRES"
         (record(peak=GIB, refusals=0), "FAILED", "gpu_mem:11G"),
         (record(peak=GIB), "FAILED", None),
         (record(peak=0), "COMPLETED", "gpu_mem:11G"),
-        (record(peak=None, seen_mib=GIB), "COMPLETED", None),
-        (record(peak=GIB, starved=1), "COMPLETED", None),
+        (record(peak=None, seen_mib=GIB), "COMPLETED", "gpu_mem:11G"),
+        (record(peak=GIB, starved=1), "COMPLETED", "gpu_mem:11G"),
         (record(req=20 * GIB, peak=None, oom=1), "FAILED", "gpu_mem:40G"),
-        (record(req=60 * GIB, end="over_limit"), "CANCELLED", "gpu:1"),
+        (record(req=60 * GIB, end="over_limit"), "CANCELLED", "gpu_mem:80G"),
     ],
 )
 def test_a_names_size_fits_its_largest_member(data, other, state, gres):
