@@ -20,7 +20,7 @@ def story(make_site):
 
 
 def all_give(story, mib):
-    gres = "gpu:1" if mib == GPU else f"gpu_mem:{format_mib(mib)}"
+    gres = f"gpu_mem:{format_mib(mib)}"
     assert story.size() == mib
     assert story.why().next_gres == story.usages()[-1].next_gres == story.by_name().next_gres == gres
 
@@ -42,7 +42,7 @@ def test_a_job_that_dies_of_a_refusal_and_exits_0_grows(story, peak):
 def test_a_refusal_past_half_a_gpu_gives_the_whole(story):
     story.ran(60 * G, 4544, "FAILED", refusals=1)
     all_give(story, GPU)
-    both_say(story, "With gpu_retry:3 in --gres")
+    both_say(story, "Only a job from sbatch that has a count such as gpu_retry:3 in --gres")
 
 
 def test_a_job_that_was_not_refused_shrinks(story):
@@ -113,7 +113,7 @@ def test_a_sweeps_smaller_tasks_do_not(story):
     for peak in (2 * G, 4 * G, 3 * G):
         story.ran(HALF, peak, how="together")
     mib, said = story.offer()
-    assert (mib, story.by_name().next_gres) == (GPU, "gpu:1")
+    assert (mib, story.by_name().next_gres) == (GPU, "gpu_mem:77.5G")
     assert "ran out of memory in 38.75G" in said
 
 
