@@ -50,7 +50,7 @@ local job = setmetatable({}, {
 })
 local function submit(list)
     fields = {tres_per_node = list, req_nodes = nodes, bitflags = 0, user_id = 1000, name = "sweep-1"}
-    fields.time_limit = 60
+    fields.time_limit, fields.script, fields.environment = 60, "#!/bin/sh\\ntrain\\n", {}
     assert(plugin.submit(job, partitions, 1000) == 0)
 end
 local history_key = dofile(directory .. "/history_key.lua")
