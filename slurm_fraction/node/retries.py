@@ -70,7 +70,8 @@ class Growth:
     #: That of the run that failed.
     restart_count: int
     uid: int
-    old_mib: int
+    #: Its request as it failed. Once that has changed, by our hand or its owner's, nothing is left to do.
+    request: str
     new_mib: int
     retries: int
     nice: int
@@ -104,8 +105,9 @@ class Retries:
             return False  # Only the epilog can tell whether the signal was for the script itself.
         try:
             return self._requeue(job, status is not None)
-        except FractionError as error:
-            log.error("job %d: cannot retry it: %s", job.id, describe(error))
+        except Exception as error:  # Nothing may keep the job from being released.
+            is_bug = not isinstance(error, FractionError)
+            log.error("job %d: cannot retry it: %s", job.id, describe(error), exc_info=is_bug)
             job.no_retry = job.no_retry or "slurm"
             return False
         finally:
@@ -149,7 +151,7 @@ class Retries:
             job.no_retry = "limit"
             return False
         retries, nice = request.retries - 1, standing.nice_after_requeue(found, settings)
-        self._keep(Growth(job.id, job.run.restart_count, job.uid, old_mib, new_mib, retries, nice))
+        self._keep(Growth(job.id, job.run.restart_count, job.uid, found.request, new_mib, retries, nice))
         return True
 
     def _tell(self, job: LedgerEntry, outcome: str, is_running: bool) -> None:
@@ -210,7 +212,7 @@ class Retries:
 
     @staticmethod
     def _is_due(growth: Growth, found: Standing) -> bool:
-        return found.restart_count > growth.restart_count and found.req_mib == growth.old_mib
+        return found.restart_count > growth.restart_count and found.request == growth.request
 
     def _update(
         self, job: requeued.Requeued, growth: Growth, found: Standing, settings: dict[str, str]

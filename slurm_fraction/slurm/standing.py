@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from slurm_fraction.core.commands import CommandError
-from slurm_fraction.core.record import record_in, submitted_record
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.gres import parse_count, parse_tres
 from slurm_fraction.slurm.rows import squeue
@@ -51,8 +50,8 @@ class Standing:
     exit_status: int
     #: Over all its nodes.
     tres: Mapping[str, int]
-    #: The size that its request has now.
-    req_mib: int | None
+    #: As job_submit has last written it.
+    request: str
 
     @property
     def has_just_failed(self) -> bool:
@@ -80,7 +79,6 @@ def _exit_status(text: str) -> int:
 
 def _standing(row: Mapping[str, str]) -> Standing:
     accrued, started = (int(row[key]) if row[key].isdigit() else 0 for key in ("AccrueTime", "StartTime"))
-    request = record_in(submitted_record(row["tres-per-socket"], ""))
     return Standing(
         state=row["State"],
         reason=row["Reason"],
@@ -96,7 +94,7 @@ def _standing(row: Mapping[str, str]) -> Standing:
         is_preempted=row["PreemptTime"].isdigit() and int(row["PreemptTime"]) > 0,
         exit_status=_exit_status(row["exit_code"]),
         tres={tres: parse_count(text) or 0 for tres, text in parse_tres(row["tres-alloc"]).items()},
-        req_mib=request.req_mib if request else None,
+        request=row["tres-per-socket"],
     )
 
 

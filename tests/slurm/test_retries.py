@@ -154,6 +154,15 @@ def test_growth_ends_with_the_retries_or_the_gpu(c):
     assert c.sacct(few, "ExitCode") == "3:0"
 
 
+def test_a_job_whose_shards_an_admin_has_set_grows_from_those(c):
+    job = c.sbatch("--gres=gpu_mem:2G,gpu_retry:1", "--hold", script=needs("5G"))
+    kind = re.search(r"shard(:[a-z]\w*)?", c.squeue(job, "tres-per-node:100,tres-per-task"))[0]
+    field = "Gres=" if "shard" in c.squeue(job, "tres-per-node") else "TresPerTask=gres/"
+    c.run("scontrol", "update", f"JobId={job}", f"{field}{kind}:16", user=c.admin)
+    c.run("scontrol", "release", job)
+    assert (finish(c, job), sizes(c.output(job))) == (["COMPLETED"], [4096, 8192])
+
+
 def test_a_job_that_the_watchdog_stops_is_retried(c):
     both = f"{hold('3G', 4)} & first=$!; {hold('3G', 4)} && wait $first"
     once = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", "-wn1", script=both)
