@@ -54,12 +54,13 @@ def test_a_running_job_is_told_its_use_and_what_neighbours_cost_but_not_who_they
     job = c.sbatch("--gres=gpu_mem:20G", "-wn1", "--time=60", script=f"srun {busy}")
     other = c.sbatch("--gres=gpu_mem:10G", "-wn1", "--job-name=secret", script=busy, user=c.bob)
     c.wait_output(job, "holding"), c.wait_output(other, "holding")
-    answer = c.wait_for(lambda: (found := why(c, job))["slowdown"] == 2 and found)
+    # NVML gives whole percents, so the two jobs may show as 49 and 50 for good.
+    answer = c.wait_for(lambda: 1.95 <= ((found := why(c, job))["slowdown"] or 0) <= 2.05 and found)
     (use,) = answer["live"]
     assert (answer["cause"], use["used_mib"] // GIB, use["limit_mib"]) == ("busy_neighbours", 7, 20 * GIB)
     said = c.out("slurm-fraction", "why", job, user=c.admin)
     assert re.search(r"takes up to about (1\.[6-9]|2\.0) times as long", said)
-    assert "--time=2:00:00" in answer["advice"]
+    assert re.search("--time=2:(00|15):00", answer["advice"])
     assert "of its limit of 20G" in said
     assert not re.search(f"secret|{c.bob}|10G", said + json.dumps(answer))
 
