@@ -9,7 +9,7 @@ from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.node.disk import Disk, DiskStalled
-from slurm_fraction.slurm import node_entry, other_nodes, requeued, unfit_gpus
+from slurm_fraction.slurm import node_entry, other_nodes, requeued
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.lookup import SlurmJob
 
@@ -36,10 +36,7 @@ class Exclusions:
             job = requeued.find(self._slurm, refused.id)
             if job and job.restart_count > refused.restart_count:
                 self._exclude_this_node(job, refused)
-                # Text that was not UTF-8 could not be written back as it is.
-                if "\ufffd" not in job.comment:
-                    note = f"not started on {self._node}: {reason[:300]}"
-                    requeued.update(self._slurm, job, f"Comment={unfit_gpus.with_notes(job.comment, [note])}")
+                requeued.leave_note(self._slurm, job, f"not started on {self._node}: {reason[:300]}")
         except FractionError as error:
             log.error("job %d: cannot send it elsewhere: %s", refused.id, describe(error))
 

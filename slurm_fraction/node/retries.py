@@ -27,7 +27,7 @@ from slurm_fraction.node.disk import Disk, DiskStalled
 from slurm_fraction.node.entry import LedgerEntry
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.refusal import NOTICE_DELAY
-from slurm_fraction.slurm import job_limits, requeued, standing, unfit_gpus
+from slurm_fraction.slurm import job_limits, requeued, standing
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import Controller
 from slurm_fraction.slurm.standing import Standing
@@ -237,8 +237,6 @@ class Retries:
         """At its old size the job would only fail again."""
         note = f"cancelled, since it was refused {format_mib(growth.new_mib)}: {cause}"
         log.warning("job %d: %s", growth.job_id, note)
-        # Text that was not UTF-8 could not be written back as it is.
-        if "\ufffd" not in job.comment:
-            with contextlib.suppress(CommandError):
-                requeued.update(self._client, job, f"Comment={unfit_gpus.with_notes(job.comment, [note])}")
+        with contextlib.suppress(CommandError):
+            requeued.leave_note(self._client, job, note)
         self._slurm.cancel(job.address)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.sizes import parse_mib
-from slurm_fraction.slurm import gres
+from slurm_fraction.slurm import gres, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.gres import parse_tres
 from slurm_fraction.slurm.rows import squeue
@@ -75,6 +75,13 @@ def find(slurm: SlurmClient, job_id: int) -> Requeued | None:
 def exclude(slurm: SlurmClient, job: Requeued, nodes: Iterable[str], *settings: str) -> None:
     """Make these the job's excluded nodes."""
     update(slurm, job, f"ExcNodeList={hostlist.fold(dict.fromkeys(nodes))}", *settings)
+
+
+def leave_note(slurm: SlurmClient, job: Requeued, note: str) -> None:
+    """Put the note after the owner's own comment."""
+    # Text that was not UTF-8 could not be written back as it is.
+    if "\ufffd" not in job.comment:
+        update(slurm, job, f"Comment={unfit_gpus.with_notes(job.comment, [note])}")
 
 
 def update(slurm: SlurmClient, job: Requeued, *settings: str) -> None:

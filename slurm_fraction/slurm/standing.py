@@ -13,16 +13,8 @@ from slurm_fraction.slurm.rows import squeue
 
 _FIELDS = (
     *("JobID", "State", "Reason", "RestartCnt", "UserName", "GroupID", "Account", "Partition", "QOS"),
-    *(
-        "Nice",
-        "AccrueTime",
-        "StartTime",
-        "TimeLimit",
-        "PreemptTime",
-        "exit_code",
-        "tres-alloc",
-        "tres-per-socket",
-    ),
+    *("Nice", "AccrueTime", "StartTime", "TimeLimit", "PreemptTime", "exit_code"),
+    *("tres-alloc", "tres-per-socket"),
 )
 #: squeue hides the state of a completing job, but these reasons show FAILED. Early releases give the last
 #: for a script that a signal has ended.
