@@ -95,11 +95,15 @@ def _retain(world: World, peer: Peer, ordinal: str) -> str:
         world
     ):
         raise Refusal(mps.TOO_MANY_CLIENTS)
-    context = Context(client, gpu, accounted=gpu.accounting)
+    context = Context(client, gpu)
     _charge(world, context, 0, hardware.CONTEXT_BYTES)
     client.contexts[gpu] = context
     gpu.contexts.append(context)
     gpu.history.append(context)
+    if gpu.accounting:
+        holder = client if world.credits_clients else client.server or client
+        context.account = gpu.accounts.open(holder.pid, holder)
+        context.update_account()
     gpu.watch_modes()
     gpu.peak_guaranteed = max(gpu.peak_guaranteed, nvml_calls.guaranteed(world, gpu))
     return ""
@@ -164,6 +168,8 @@ def _launch(world: World, peer: Peer, ordinal: str, at: str, work: str) -> str:
     client, context = world.client_of[peer], _context(world, peer, ordinal)
     context.gpu.timeslicer.launch(int(at), context, client.owner_pid, client.slice_ns, int(work))
     context.launched += int(work)
+    if context.account:
+        context.account.launched += int(work)
     context.worked_until = float("inf")
     return ""
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from slurm_fraction.core.sizes import MIB
+from slurm_fraction.simulator.accounts import Account, Accounts
 from slurm_fraction.simulator.settings import Settings
 from slurm_fraction.simulator.timeslicer import Timeslicer
 
@@ -68,15 +69,14 @@ class Context:
     blocks: dict[int, tuple[int, list[Budget]]] = field(default_factory=dict)
     references: int = 1
     peak: int = 0
-    #: The most that its process, or its MPS server with all its clients, held as this context took memory.
-    owner_peak: int = 0
     #: The work of all its kernels so far, in nanoseconds.
     launched: int = 0
     #: When a kernel was last seen to end. Infinite while one runs.
     worked_until: float = float("-inf")
     started: float = field(default_factory=time.time)
     ended: float | None = None
-    accounted: bool = False
+    #: That of its process or of its MPS server, if accounting mode was on as it was made.
+    account: Account | None = None
 
     @property
     def used(self) -> int:
@@ -92,10 +92,12 @@ class Context:
         for budget in budgets:
             budget.used += size
         self.peak = max(self.peak, self.used)
-        together = sum(
-            c.used for c in {self, *self.gpu.contexts} if c.client.owner_pid == self.client.owner_pid
-        )
-        self.owner_peak = max(self.owner_peak, together + SERVER_BYTES * bool(self.client.server))
+        self.update_account()
+
+    def update_account(self) -> None:
+        if account := self.account:
+            together = sum(context.used for context in self.gpu.contexts if context.account is account)
+            account.peak = max(account.peak, together + SERVER_BYTES * (account.holder is not self.client))
 
     def free(self, address: int) -> None:
         size, budgets = self.blocks.pop(address)
@@ -108,6 +110,7 @@ class Context:
         self.ended = time.time()
         self.gpu.timeslicer.cancel(time.monotonic_ns(), self)
         self.gpu.contexts.remove(self)
+        self.gpu.accounts.close(self.client.pid)
         del self.client.contexts[self.gpu]
 
 
@@ -125,6 +128,7 @@ class Gpu:
     persistent: bool = True
     mig: bool = False
     accounting: bool = False
+    accounts: Accounts = field(default_factory=Accounts)
     lost: bool = False
     hung: bool = False
     contexts: list[Context] = field(default_factory=list)

@@ -147,6 +147,7 @@ class Server:
         for gpu in self.gpus:
             if self.pid in gpu.servers:
                 gpu.servers.remove(self.pid)
+                gpu.accounts.close(self.pid)
         if self.line:
             with contextlib.suppress(OSError):
                 self.line.shutdown(socket.SHUT_RDWR)

@@ -31,6 +31,7 @@ def connect(world: World, peer: Peer, token: str) -> Client:
         _apply_limits(client, client.server, client.namespace, peer.env)
         client.server.clients.append(client)
         client.server.log(f"Client {client.pid} connected")
+        client.server.daemon.log(f"NEW CLIENT {client.pid} from user {client.uid}: Server already exists")
     return client
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import struct
 import time
 
-from slurm_fraction.simulator import hardware
+from slurm_fraction.simulator import accounts, hardware
 from slurm_fraction.simulator.cgroups import Cgroup
-from slurm_fraction.simulator.hardware import Context, Gpu
+from slurm_fraction.simulator.hardware import Gpu
 from slurm_fraction.simulator.limits import INVALID_ARGUMENT, NOT_FOUND, NOT_SUPPORTED
 from slurm_fraction.simulator.monitor import Peer
 from slurm_fraction.simulator.timeslicer import SECOND
@@ -97,7 +96,7 @@ def _fact(world: World, peer: Peer, handle: str, name: str) -> str:
         "compute_mode": gpu.compute_mode,
         "persistence": int(gpu.persistent),
         "accounting": int(gpu.accounting),
-        "accounting_size": hardware.HISTORY_SIZE,
+        "accounting_size": accounts.REPORTED_SIZE,
         "mig": int(gpu.mig),
         "utilization": fields(utilization(gpu), 0),
         "capability": fields(*gpu.capability),
@@ -117,8 +116,8 @@ def set_compute_mode(world: World, peer: Peer, handle: str, mode: str) -> str:
 def _set_accounting(world: World, peer: Peer, handle: str, on: str) -> str:
     gpu = _changeable(world, peer, handle)
     gpu.accounting = on != "0"
-    for context in gpu.history:
-        context.accounted &= gpu.accounting
+    if not gpu.accounting:
+        gpu.accounts.running.clear()
     return ""
 
 
@@ -172,45 +171,33 @@ def _samples(world: World, peer: Peer, handle: str, since: str) -> str:
     return fields(len(rows), *(number for row in rows for number in row))
 
 
-def _credited(world: World, context: Context) -> object:
-    return context.client if world.credits_clients else context.client.server or context.client
-
-
-def _accounts(world: World, gpu: Gpu) -> dict[int, list[Context]]:
+def _accounts(world: World, peer: Peer, handle: str) -> accounts.Accounts:
+    gpu = _gpu(world, peer, handle)
     if not gpu.accounting:
         raise Refusal(NOT_SUPPORTED)
-    accounts: dict[int, list[Context]] = collections.defaultdict(list)
-    for context in gpu.history:
-        if context.accounted:
-            earlier = accounts[context.client.pid if world.credits_clients else context.client.owner_pid]
-            # As in NVML, a process that gets an old pid replaces its account.
-            if earlier and _credited(world, earlier[0]) is not _credited(world, context):
-                earlier.clear()
-            earlier.append(context)
-    return accounts
+    return gpu.accounts
 
 
 @operation("nvml.accounted")
 def _accounted(world: World, peer: Peer, handle: str) -> str:
-    accounts = _accounts(world, _gpu(world, peer, handle))
-    return fields(len(accounts), *accounts)
+    kept = _accounts(world, peer, handle)
+    hides_ended = world.in_pid_namespace and world.settings.branch >= 570
+    pids = [*(() if hides_ended else kept.ended), *kept.running]
+    return fields(len(pids), *pids)
 
 
 @operation("nvml.account")
 def _account(world: World, peer: Peer, handle: str, pid: str) -> str:
-    gpu = _gpu(world, peer, handle)
-    contexts = _accounts(world, gpu).get(int(pid))
-    if not contexts:
+    account = _accounts(world, peer, handle).find(int(pid))
+    if not account:
         raise Refusal(NOT_FOUND)
-    start, end = contexts[0].started, max(context.ended or time.time() for context in contexts)
-    running = int(pid) in gpu.servers or any(context.ended is None for context in contexts)
-    worked = sum(context.launched for context in contexts) / SECOND
+    seconds = (account.ended or time.time()) - account.started
     return fields(
-        min(100, int(100 * worked / max(end - start, 0.05))),
-        max(context.peak if world.credits_clients else context.owner_peak for context in contexts),
-        0 if running else int(1000 * (end - start)),
-        int(start * 1e6),
-        int(running),
+        min(100, int(100 * account.launched / SECOND / max(seconds, 0.05))),
+        account.peak,
+        int(1000 * seconds) if account.ended else 0,
+        int(account.started * 1e6),
+        int(not account.ended),
     )
 
 

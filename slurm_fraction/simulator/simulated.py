@@ -35,7 +35,7 @@ class SimulatedDriver:
     - Jobs: `adopt`; without Slurm, `start_step` and `end_step`.
     - Faults: `inject_fault`, `wedge`, `set_unsafe_kill`, `set_lost`, `set_hung`, `set_loaded`.
     - Set-ups: `set_exclusive`, `set_mig`, `set_graphics`, `set_rigged`, `set_version`, `set_uncounted`,
-      `set_server_start`, `set_constrain_devices`, `set_credits_clients`.
+      `set_server_start`, `set_constrain_devices`, `set_credits_clients`, `set_pid_namespace`.
 
     A context costs 448 MiB, of which an MPS limit overlooks 96. An MPS server costs 30 MiB on each of its
     GPUs, and the driver keeps 1/160.
@@ -233,6 +233,10 @@ class SimulatedDriver:
     def set_credits_clients(self, clients: bool) -> None:
         """Choose whether accounting mode credits an MPS client's memory to it, or to its server."""
         self._control("set_world", "credits_clients", clients)
+
+    def set_pid_namespace(self, inside: bool) -> None:
+        """Treat NVML's callers as if they were in a pid namespace. From r570 they see no ended account."""
+        self._control("set_world", "in_pid_namespace", inside)
 
     def set_logs_errors(self, logs: bool) -> None:
         """Choose whether libcuda writes CUDA_LOG_FILE, on the drivers that have it."""

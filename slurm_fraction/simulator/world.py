@@ -55,6 +55,7 @@ class World(Registry):
         self.unloaded: set[str] = set()
         self.rigged = False
         self.credits_clients = False
+        self.in_pid_namespace = False
         self.logs_errors = True
         self.constrain_devices = True
         self.unsafe_kill = "harmless"

@@ -11,6 +11,7 @@ from support.rig import CONTEXT_MIB, MEMORY_MIB
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.nvidia.client import ClientError
 from slurm_fraction.simulator import SimulatedDriver
+from slurm_fraction.simulator.accounts import Accounts
 
 BRANCH = 580
 EVERY_GPU = "[{} for g in map(nvmlDeviceGetHandleByIndex, range(nvmlDeviceGetCount()))]"
@@ -76,6 +77,37 @@ def test_accounting_is_off_at_first_and_then_outlives_the_process(make_rig):
     client.close()
     assert rig.nvml(stats) == [1000 + CONTEXT_MIB, 0]
     assert rig.nvml("nvmlDeviceGetAccountingPids(h)") == [client.pid]
+
+
+def test_an_agent_in_a_pid_namespace_sees_only_running_accounts(make_rig):
+    rig = make_rig()
+    rig.nvml("nvmlDeviceSetAccountingMode(h, 1)")
+    ended, running = rig.client(), rig.client()
+    assert ended.takes(1000)
+    assert running.takes(1000)
+    ended.close()
+    assert rig.nvml("nvmlDeviceGetAccountingPids(h)") == [ended.pid, running.pid]
+    rig.driver.set_pid_namespace(True)
+    assert rig.nvml("nvmlDeviceGetAccountingPids(h)") == [running.pid]
+
+
+def test_only_the_last_128_ended_accounts_are_kept():
+    kept = Accounts()
+    for pid in range(200):
+        kept.open(pid, object())
+    for pid in range(1, 200):
+        kept.close(pid)
+    assert (list(kept.running), list(kept.ended)) == ([0], list(range(72, 200)))
+
+
+def test_a_reused_pid_replaces_an_account_only_as_it_ends():
+    kept = Accounts()
+    first = kept.open(7, object())
+    kept.close(7)
+    second = kept.open(7, object())
+    assert kept.find(7) is first
+    kept.close(7)
+    assert kept.find(7) is second
 
 
 def test_graphics_memory_is_in_neither_compute_list(rig):
