@@ -87,7 +87,8 @@ def _fill(
 
 
 def _judge_record(name: str, record: str, seen_mib: int | None, limit_mib: int) -> None:
-    found = re.search(r"\bpeak_mib=(\d+)", record)
+    # The kit leaves accounting mode as it is, and without that a record has only the highest sample.
+    found = re.search(r"\b(?:peak|seen)_mib=(\d+)", record)
     peak = int(found[1]) if found else None
     close = seen_mib and peak and abs(peak - seen_mib) <= _PEAK_TOLERANCE * seen_mib
     report(

@@ -15,6 +15,7 @@ local REPORT_BYTES = 32768
 local NO_VAL = 4294967294
 local WHY = {
     done = "your recent runs of this name used up to %s",
+    bounded = "your recent runs of this name cannot have used more than %s, though not all their peaks are known",
     full = "your recent runs of this name filled most of %s and did their work in it",
     oom = "your last run of this name ran out of memory in %s",
     earlier = "a recent run of this name ran out of memory in %s",
@@ -77,7 +78,7 @@ function history.shards(job, least, largest, can_retry)
     local why = size and WHY[size.reason]:format(sizes.format(size.figure_mib)) or key and NEW or UNNAMED
     if shards > largest then
         why = why .. ", and no more can be had here"
-    elseif size and size.reason == "done" and can_retry == false then
+    elseif size and (size.reason == "done" or size.reason == "bounded") and can_retry == false then
         why = why .. ", and a job that cannot be retried gets more room"
     end
     shards = math.min(math.max(shards, least), largest)

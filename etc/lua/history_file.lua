@@ -2,7 +2,7 @@
 --
 -- After its header, a file has a line "NAME MIB USED OUTCOME" for each name, from sizing.next, and after those a line
 -- "runs NAME ID:MIB:OUTCOME:HAD:SECONDS:ENDED..." for each. Names are stored as numbers, and the latest comes first.
--- A size counts only where damage has taken its runs.
+-- A run that has a bound ends in ":BOUND". A size counts only where damage has taken its runs.
 --
 -- Lua cannot set a file's mode, so the files are in a directory that `configure` makes for SlurmUser alone.
 local use = ...
@@ -130,14 +130,17 @@ function history_file.parse_run(word)
         return nil
     end
     local had, seconds, ended = rest:match("^:(%d+):(%d+):(%d+)$")
+    local bound = 0
     if rest == "" then
         -- Version 0.1.0 kept one figure, which for a refusal is the limit.
         had, seconds, ended = outcome == "oom" and mib or 0, sizing.LONG_S, 0
         mib = outcome == "oom" and 0 or mib
+    elseif not had then
+        had, seconds, ended, bound = rest:match("^:(%d+):(%d+):(%d+):(%d+)$")
     end
     return had and {
         id = id, outcome = outcome, mib = tonumber(mib), had_mib = tonumber(had),
-        seconds = tonumber(seconds), ended = tonumber(ended), submitted = 0,
+        seconds = tonumber(seconds), ended = tonumber(ended), submitted = 0, bound_mib = tonumber(bound),
     }
 end
 
@@ -163,6 +166,9 @@ function history_file.format_runs(runs)
     for index, run in ipairs(runs) do
         words[index] = string.format("%s:%.0f:%s:%.0f:%.0f:%.0f", run.id, run.mib, run.outcome, run.had_mib,
             run.seconds, math.max(run.ended, 1))
+        if (run.bound_mib or 0) > 0 then
+            words[index] = string.format("%s:%.0f", words[index], run.bound_mib)
+        end
     end
     return table.concat(words, " ")
 end

@@ -1,8 +1,8 @@
 -- The one rule from a job's runs to its next size. slurm_fraction/core/headroom.py is the same rule for `report` and
 -- `why`, and explains the outcomes. tests/data/sizing_cases.txt tests both.
 --
--- A run is {id =, outcome =, mib =, had_mib =, seconds =, ended =, submitted =}. So is a round: the runs that were
--- submitted before any of them had ended, such as an array, a sweep or the nodes of one job.
+-- A run is {id =, outcome =, mib =, had_mib =, seconds =, ended =, submitted =}, and may have a `bound_mib`. So is a
+-- round: the runs that were submitted before any of them had ended, such as an array, a sweep or the nodes of one job.
 local sizing = {}
 
 -- A job that can be retried goes by its recent rounds, and any other by all that are kept. A few say less about the
@@ -18,8 +18,8 @@ local FULL_PCT, FOLLOWS_PCT = 88, 70
 sizing.LONG_S = 600
 local TESTS, LONG_LIMIT_S, FAR_LONGER = 4, 3600, 100
 
-local SEVERITY = {unread = 0, partial = 0, done = 0, full = 1, evicted = 2, unsure = 3, failed = 4}
-local FINISHED, REFUSED = {done = true, full = true}, {oom = true, earlier = true}
+local SEVERITY = {unread = 0, partial = 0, bounded = 0, done = 0, full = 1, evicted = 2, unsure = 3, failed = 4}
+local FINISHED, REFUSED = {done = true, bounded = true, full = true}, {oom = true, earlier = true}
 
 function sizing.is_outcome(word)
     return SEVERITY[word] ~= nil or REFUSED[word] ~= nil
@@ -47,9 +47,13 @@ end
 
 local function joined(known, run)
     local worst = is_worse(run, known) and run or known
-    local is_done = worst.outcome == "partial" and (known.outcome == "done" or run.outcome == "done")
+    local outcome, both = worst.outcome, {[known.outcome] = true, [run.outcome] = true}
+    if outcome == "partial" or outcome == "bounded" then
+        -- A bound speaks for no other run, so it finishes a round only if every run has one.
+        outcome = both.done and "done" or both.partial and "partial" or outcome
+    end
     return {
-        id = known.id, outcome = is_done and "done" or worst.outcome,
+        id = known.id, outcome = outcome, bound_mib = math.max(known.bound_mib or 0, run.bound_mib or 0),
         mib = math.max(known.mib, run.mib), had_mib = worst.had_mib,
         seconds = math.max(known.seconds, run.seconds), ended = math.min(known.ended, run.ended),
     }
@@ -57,7 +61,8 @@ end
 
 -- Whether it took the same large part of another size, as JAX does.
 local function follows_its_size(last, run)
-    if run.outcome ~= "done" or not FINISHED[last.outcome] or last.had_mib == 0 or run.had_mib == 0 then
+    local is_done = run.outcome == "done" or run.outcome == "bounded"
+    if not is_done or not FINISHED[last.outcome] or last.had_mib == 0 or run.had_mib == 0 then
         return false
     end
     local is_same_part = math.abs(run.mib * last.had_mib - last.mib * run.had_mib) * 200 <= run.had_mib * last.had_mib
@@ -104,6 +109,15 @@ local function has_left_room(runs, mib)
         end
     end
     return false
+end
+
+-- The room above a bound never shrinks, or the next run's bound would be too near its size to count.
+local function for_bound(run, can_retry)
+    if (run.bound_mib or 0) == 0 then
+        return 0
+    end
+    local careful_mib = math.min(with_room(run.bound_mib, HEADROOM_PCT + CARE_PCT, 1024), run.had_mib)
+    return math.max(with_room(run.bound_mib, HEADROOM_PCT, 1024), can_retry and 0 or careful_mib)
 end
 
 -- What one round calls for, and whether that is the size which it filled.
@@ -170,12 +184,17 @@ function sizing.next(runs, can_retry, time_limit_s)
     room_pct = math.min(room_pct, HEADROOM_PCT) + (can_retry and 0 or CARE_PCT)
     local step_mib = is_alone and 1024 or 256
 
-    local mib, used, is_kept = 0, 0, false
+    local mib, used, bound, is_kept = 0, 0, 0, false
     for index = can_retry and first_recent(runs, longest_s) or 1, #runs do
         local run = runs[index]
         if not REFUSED[run.outcome] then
-            used = math.max(used, run.mib)
-            local need, keeps = need_of(run, runs, with_room(run.mib, room_pct, step_mib), is_alone and can_retry)
+            used, bound = math.max(used, run.mib), math.max(bound, run.bound_mib or 0)
+            local floor_mib = for_bound(run, can_retry)
+            local fit_mib = math.max(with_room(run.mib, room_pct, step_mib), floor_mib)
+            local need, keeps = need_of(run, runs, fit_mib, is_alone and can_retry)
+            if floor_mib > need then
+                need, keeps = floor_mib, false
+            end
             if need > mib or (need == mib and keeps) then
                 mib, is_kept = need, keeps
             end
@@ -196,8 +215,10 @@ function sizing.next(runs, can_retry, time_limit_s)
     local is_far_longer = time_limit_s >= math.max(LONG_LIMIT_S, FAR_LONGER * longest_s)
     if longest_s < sizing.LONG_S and is_far_longer and not (can_retry and seen.finished > TESTS) then
         return size(mib, "brief", used, false)
+    elseif is_kept then
+        return size(mib, "full", mib, true)
     end
-    return is_kept and size(mib, "full", mib, true) or size(mib, "done", used, true)
+    return bound > used and size(mib, "bounded", bound, true) or size(mib, "done", used, true)
 end
 
 return sizing

@@ -31,8 +31,6 @@ def _finite(ctx: click.Context, param: click.Parameter, value: float) -> float:
 
 @contextlib.contextmanager
 def _holding(size: int) -> Iterator[None]:
-    if not size:
-        raise click.BadParameter("there is nothing to hold: give 1M or more", param_hint="SIZE")
     try:
         yield
     except CudaError as error:

@@ -22,6 +22,8 @@ LONG_S = 600
 
 #: It did its work, and `mib` is its peak.
 DONE = "done"
+#: It did its work, and its peak lies between `mib` and `bound_mib`.
+BOUNDED = "bounded"
 #: It takes what it is given, and did its work in that.
 FULL = "full"
 #: It used at least `mib`.
@@ -38,8 +40,8 @@ BRIEF = "brief"
 #: Nor is this: two rounds in a row have `FAILED`, and the second had no more than the first.
 FAILING = "failing"
 
-_SEVERITY = {UNREAD: 0, PARTIAL: 0, DONE: 0, FULL: 1, EVICTED: 2, UNSURE: 3, FAILED: 4}
-_FINISHED, _REFUSED = (DONE, FULL), (OOM, EARLIER)
+_SEVERITY = {UNREAD: 0, PARTIAL: 0, BOUNDED: 0, DONE: 0, FULL: 1, EVICTED: 2, UNSURE: 3, FAILED: 4}
+_FINISHED, _REFUSED = (DONE, BOUNDED, FULL), (OOM, EARLIER)
 _FULL_PCT, _FOLLOWS_PCT = 88, 70
 _TESTS, _LONG_LIMIT_S, _FAR_LONGER = 4, 3600, 100
 
@@ -56,13 +58,15 @@ class Run(NamedTuple):
     #: Unix seconds. A requeued run has the submission 0, since it is no later work.
     ended: int = 0
     submitted: int = 0
+    #: The largest bound of its `BOUNDED` runs, or 0. It only holds the size up. All else goes by `mib`.
+    bound_mib: int = 0
 
 
 class Size(NamedTuple):
     mib: int
     #: An outcome, `BRIEF` or `FAILING`.
     reason: str
-    #: What was used, or for `FULL`, `OOM`, `EARLIER` and `FAILING` the size that was had.
+    #: What was used; for `BOUNDED` the bound; for `FULL`, `OOM`, `EARLIER` and `FAILING` the size had.
     figure_mib: int
     #: If not, `mib` is only a lower bound.
     is_enough: bool
@@ -81,16 +85,20 @@ def _joined(known: Run, run: Run) -> Run:
     worst = max(
         known, run, key=lambda r: (_SEVERITY[r.outcome], r.had_mib if _SEVERITY[r.outcome] else r.mib)
     )
-    outcome = worst.outcome
-    if outcome == PARTIAL and DONE in (known.outcome, run.outcome):
-        outcome = DONE
+    outcome, both = worst.outcome, (known.outcome, run.outcome)
+    if outcome in (PARTIAL, BOUNDED):
+        # A bound speaks for no other run, so it finishes a round only if every run has one.
+        outcome = DONE if DONE in both else PARTIAL if PARTIAL in both else outcome
     mib, seconds = max(known.mib, run.mib), max(known.seconds, run.seconds)
-    return Run(known.id, outcome, mib, worst.had_mib, seconds, min(known.ended, run.ended))
+    ended, bound_mib = min(known.ended, run.ended), max(known.bound_mib, run.bound_mib)
+    return Run(known.id, outcome, mib, worst.had_mib, seconds, ended, bound_mib=bound_mib)
 
 
 def _follows_its_size(last: Run, run: Run) -> bool:
     """Whether it took the same large part of another size, as JAX does."""
-    if run.outcome != DONE or last.outcome not in _FINISHED or not (last.had_mib and run.had_mib):
+    if run.outcome not in (DONE, BOUNDED) or last.outcome not in _FINISHED:
+        return False
+    if not (last.had_mib and run.had_mib):
         return False
     is_same_part = abs(run.mib * last.had_mib - last.mib * run.had_mib) * 200 <= run.had_mib * last.had_mib
     is_resized = abs(run.had_mib - last.had_mib) * 10 >= run.had_mib
@@ -120,6 +128,14 @@ def add(runs: list[Run], run: Run) -> None:
 
 def _is_filled(run: Run) -> bool:
     return run.had_mib * _FULL_PCT <= run.mib * 100 <= run.had_mib * 100
+
+
+def _for_bound(run: Run, can_retry: bool) -> int:
+    """The room above a bound never shrinks, or the next run's bound would be too near its size to count."""
+    fit_mib = fitting_mib(run.bound_mib)
+    if can_retry or not fit_mib:
+        return fit_mib
+    return max(fit_mib, min(_with_room(run.bound_mib, HEADROOM_PCT + CARE_PCT, 1024), run.had_mib))
 
 
 def _need(run: Run, runs: Sequence[Run], fit_mib: int, is_alone: bool) -> tuple[int, bool]:
@@ -158,12 +174,14 @@ def next_size(runs: Sequence[Run], *, can_retry: bool = True, time_limit_s: int 
     room_pct += 0 if can_retry else CARE_PCT
     step_mib = 1024 if is_alone else 256
 
-    mib, used, is_kept = 0, 0, False
+    mib, used, bound, is_kept = 0, 0, 0, False
     before = last = None
     for run in _recent(rounds, longest_s) if can_retry else rounds:
-        need = _need(run, rounds, _with_room(run.mib, room_pct, step_mib), is_alone and can_retry)
-        mib, is_kept = max((mib, is_kept), need)
-        used = max(used, run.mib)
+        floor_mib = _for_bound(run, can_retry)
+        fit_mib = max(_with_room(run.mib, room_pct, step_mib), floor_mib)
+        need = _need(run, rounds, fit_mib, is_alone and can_retry)
+        mib, is_kept = max((mib, is_kept), need, (floor_mib, False))
+        used, bound = max(used, run.mib), max(bound, run.bound_mib)
         if run.outcome not in (PARTIAL, UNREAD):
             before, last = last, run
 
@@ -182,4 +200,6 @@ def next_size(runs: Sequence[Run], *, can_retry: bool = True, time_limit_s: int 
     is_far_longer = time_limit_s >= max(_LONG_LIMIT_S, _FAR_LONGER * longest_s)
     if longest_s < LONG_S and is_far_longer and not (can_retry and len(finished) > _TESTS):
         return Size(mib, BRIEF, used, False)
-    return Size(mib, FULL, mib, True) if is_kept else Size(mib, DONE, used, True)
+    if is_kept:
+        return Size(mib, FULL, mib, True)
+    return Size(mib, BOUNDED, bound, True) if bound > used else Size(mib, DONE, used, True)

@@ -38,7 +38,7 @@ def survived_refusal(record: Record, state: str) -> bool:
 
 def failed_near_limit(record: Record, state: str) -> bool:
     """A sign of a refusal, where the driver's log cannot tell."""
-    return state == "FAILED" and record.least_mib * 10 >= record.limit_mib * 9 and record.refusals is None
+    return state == "FAILED" and record.least_mib * 10 >= record.limit_mib * 9 > 0 and record.refusals is None
 
 
 def _worked_to_its_end(record: Record) -> bool:
@@ -57,8 +57,14 @@ def length_s(record: Record, elapsed_s: int | None) -> int:
     return (record.number("every_s") or 0) * (len(_points(record, "mem_series")) - 1)
 
 
+def has_room_above_bound(record: Record) -> bool:
+    """Whether a fraction's unknown peak is clearly below its request, so that a size can rest on that."""
+    bound = record.bound_mib
+    return bound is not None and record.cap != _WHOLE and fitting_mib(bound) <= record.req_mib
+
+
 def of(record: Record, state: str, elapsed_s: int) -> tuple[str, int, int] | None:
-    """The outcome, the MiB used and the size had. None if the run is not known to have reached the GPU.
+    """The outcome, the MiB seen and the size had. None if the run is not known to have reached the GPU.
 
     An empty state is one that a saved file does not give.
     """
@@ -78,11 +84,17 @@ def of(record: Record, state: str, elapsed_s: int) -> tuple[str, int, int] | Non
     had = limit if limit > req and fitting_mib(used) > req else req
     if state == "FAILED":
         return headroom.FAILED if record.refusals is None else headroom.PARTIAL, used, had
-    if peak is None or end != "ok" or (state and not did_its_work(state, elapsed_s)):
+    if end != "ok" or (state and not did_its_work(state, elapsed_s)):
         return headroom.PARTIAL, used, had
-    if elapsed_s >= LONG_S or cap == _WHOLE or record.refusals == 0 or _worked_to_its_end(record):
-        return headroom.DONE, used, had
-    return headroom.UNSURE, used, had
+    is_sure = elapsed_s >= LONG_S or cap == _WHOLE or record.refusals == 0 or _worked_to_its_end(record)
+    if peak is None:
+        return headroom.BOUNDED if is_sure and has_room_above_bound(record) else headroom.PARTIAL, used, had
+    return headroom.DONE if is_sure else headroom.UNSURE, used, had
+
+
+def counted_bound_mib(record: Record, ending: str) -> int:
+    """The `bound_mib` of a `headroom.Run` with this outcome."""
+    return (record.bound_mib or 0) if ending == headroom.BOUNDED else 0
 
 
 def run_of(
@@ -94,4 +106,5 @@ def run_of(
         return None
     submitted = 0 if record.number("restarts") else submit
     # The tasks of an array belong together even if one ends in the second of their submission.
-    return headroom.Run(job_id, *found, seconds, max(start + seconds, submit + 1), submitted)
+    ended = max(start + seconds, submit + 1)
+    return headroom.Run(job_id, *found, seconds, ended, submitted, counted_bound_mib(record, found[0]))

@@ -7,10 +7,8 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
 
 from slurm_fraction.core.proc_files import read_proc as read_proc
 from slurm_fraction.core.proc_files import real_uid
@@ -111,21 +109,3 @@ class Process:
                     signal.pidfd_send_signal(handle, signal.SIGKILL)
             finally:
                 os.close(handle)
-
-
-class PidCounter(NamedTuple):
-    """Where the kernel is in handing out pids, which it does in rising order, round and round."""
-
-    last_pid: int
-    forks: int
-
-    @classmethod
-    def now(cls) -> PidCounter:
-        forks = Path("/proc/stat").read_text().partition("\nprocesses ")[2].split()[0]
-        return cls(int(Path("/proc/loadavg").read_text().split()[-1]), int(forks))
-
-    def issued_since(self, pids: Iterable[int]) -> set[int]:
-        """Those of `pids` that a new process may have been given since this reading."""
-        now, count = self.now(), int(Path("/proc/sys/kernel/pid_max").read_text())
-        moved = (now.last_pid - self.last_pid) % count if 0 <= now.forks - self.forks < count // 2 else count
-        return {pid for pid in pids if (pid - self.last_pid) % count <= moved}

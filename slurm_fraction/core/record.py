@@ -35,6 +35,11 @@ _RECORD = re.compile(
 )
 
 
+def tolerance_mib(peak_mib: int) -> int:
+    """How much more than its recorded peak a job may have held."""
+    return max(peak_mib // 20, UNSEEN_MIB) if peak_mib else 0
+
+
 @lru_cache(maxsize=1024)
 def _factor(text: str) -> float | None:
     """A long report meets the same few hundred values again and again."""
@@ -86,6 +91,12 @@ class Record(NamedTuple):
         if self.peak_mib is not None:
             return self.peak_mib
         return self.number("seen_mib") or self.number("seen_peak_mib") or 0
+
+    @property
+    def bound_mib(self) -> int | None:
+        """Where the peak is unknown, the most that it can have been. None if that is unknown too."""
+        bound = self.number("bound_mib") if self.peak_mib is None else None
+        return bound if bound and bound >= self.least_mib else None
 
     @property
     def oom(self) -> bool:

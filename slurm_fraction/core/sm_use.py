@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from slurm_fraction.core.record import NOT_MEASURED, Record
 
+#: From this SM use alone, a job keeps a GPU busy, so that any working neighbour slows it.
+BUSY_PCT = 80
+
 
 def unseen_part(record: Record) -> float:
     """The part of the run that `sm_pct` says nothing about. It is 1 where not even that part is known."""

@@ -34,6 +34,10 @@ class FractionView:
     refusals: int | None = None
     #: The size that an earlier run outgrew, if this run is a retry.
     was_mib: int | None = None
+    #: If the idle guard has warned the job and it is still idle: for how many seconds, and in how many
+    #: it is cancelled. The second is None where the guard only warns.
+    idle_s: int | None = None
+    cancel_in_s: int | None = None
 
 
 @dataclass(frozen=True)

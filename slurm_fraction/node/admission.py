@@ -86,9 +86,5 @@ def overhead_mib(trial: Trial, level: Level, layout: Layout) -> int:
 
 
 def accounts_cover(trial: Trial, layout: Layout) -> bool:
-    """Whether NVML's accounts, if they are on, will show a job's memory apart from its neighbours'."""
-    return (
-        layout in (Layout.NONE, Layout.PLAIN)
-        or trial.credited == "client"
-        or (trial.credited == "server" and layout in (Layout.OWN_DAEMON, Layout.OWN_SERVER))
-    )
+    """Whether NVML's accounts, if they are on, will hold a job's memory, as its own or as its server's."""
+    return layout in (Layout.NONE, Layout.PLAIN) or trial.credited is not None

@@ -60,7 +60,6 @@ class Agent:
         self._job_locks: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
         self._job_locks_guard = threading.Lock()
         self.claims = whole_gpus.Claims(node.paths.run_dir, node.name)
-        self._whole_usage = WholeUsage(node, self.claims, self._report)
         self.exclusions = Exclusions(node.client, node.paths.state_dir, node.name)
         self.cuda_logs = CudaLogs(node)
         self.watchdog = Watchdog(node, self._follow, self._retry_or_cancel)
@@ -69,17 +68,15 @@ class Agent:
         self.enforcer = Enforcer(node, caps, self.watchdog, self.cuda_logs, self._admit_again)
         for job in node.ledger.running():
             self._take_over(job)
-        for job_id in self.claims.ids() if node.config.observe_whole_gpus else ():
-            node.background.start(
-                f"job {job_id}: find it", functools.partial(self._whole_usage.resume, job_id)
-            )
+        self.whole_usage = WholeUsage(node, self.claims, self.watchdog, self._report)
 
     def _take_over(self, job: LedgerEntry) -> None:
         """Nobody has sampled it since the last agent ended, and a reboot has ended it."""
         rebooted = job.boot_id != self.offer.boot_id
         job.refusals.incomplete = True
         for share in job.shares:
-            share.usage.incomplete = True
+            # That a neighbour came may not have been stored.
+            share.usage.alone = False
             share.usage.accounted &= not rebooted
             share.usage.waits.add(time.time() - job.admitted_at)
         job.enter(Phase.LIMITED if self._node.directory(job.id).has(ENV) else Phase.ADMITTED)
@@ -97,7 +94,7 @@ class Agent:
         with self._job_locks_guard:
             return self._job_locks.setdefault(job_id, threading.Lock())
 
-    def admit(self, job_id: int, uid: int, gpus: str = "") -> Holds:
+    def admit(self, job_id: int, uid: int, gpus: str = "", *, may_be_running: bool = False) -> Holds:
         """The prolog's call, for every job with a GPU. Whatever goes wrong, the prolog need not fail."""
         with self._lock(job_id):
             directory = self._node.directory(job_id)
@@ -110,6 +107,8 @@ class Agent:
                 not earlier.active or not _is_run_of(earlier, found)
             ):
                 self._finish_unreleased(earlier)
+            # A prolog that has given up on a frozen agent has made the claim, and let the job start.
+            may_be_running |= bool(found and self.claims.is_for(job_id, found.restart_count))
             self.claims.follow(job_id, found)
             running = found if found and found.holds_resources else None
             if running and self._node.name in running.shards:
@@ -125,12 +124,12 @@ class Agent:
         if self._node.name in running.whole_gpus:
             self._make_way_for(running)
             if not directory.has(REFUSED):
-                self._whole_usage.observe(running, from_its_start=True)
+                self.whole_usage.observe(running, from_its_start=not may_be_running)
         return Holds.NO_SHARDS
 
     def _make_way_for(self, whole: SlurmJob) -> None:
         indices = whole.whole_gpus[self._node.name]
-        # A job whose epilog was missed would otherwise be measured with this one's memory.
+        # A job whose epilog was missed still has its claim.
         for job_id in self.claims.on(*indices) - {whole.id}:
             self.reconcile_soon(job_id)
         self.claims.wait_for_trials(indices)
@@ -167,7 +166,7 @@ class Agent:
         if restarts and (job := self._node.ledger.get(job_id)) and restarts != str(job.run.restart_count):
             self.reconcile(job_id)
         elif restarts and self.claims.has(job_id) and not self.claims.is_for(job_id, restarts):
-            self.admit(job_id, uid)
+            self.admit(job_id, uid, may_be_running=True)
         if not self._ensure_admitted(job_id, uid):
             raise FractionError(f"slurmctld does not confirm that job {job_id} is running")
         return job_id
@@ -204,7 +203,7 @@ class Agent:
         directory = self._node.directory(job_id)
         if job_id in self.jobs_without_shards or self.claims.has(job_id) or directory.is_current():
             return True
-        return self.admit(job_id, uid) is Holds.NO_SHARDS or directory.is_current()
+        return self.admit(job_id, uid, may_be_running=True) is Holds.NO_SHARDS or directory.is_current()
 
     def notice(self, pids: Iterable[int]) -> None:
         """Check in processes that are on a GPU, since their TaskProlog may have been subverted."""
@@ -265,7 +264,7 @@ class Agent:
                 job.enter(Phase.LIMITED)
                 job.refusals.incomplete = True
                 for share in shares:
-                    share.usage.incomplete, share.usage.accounted = True, False
+                    share.usage.accounted = False
                     share.usage.waits.unseen = max(0.0, job.admitted_at - found.start_time)
             self._node.ledger.add(job)
         sizes = ", ".join(f"{format_mib(share.mib)} of {share.uuid}" for share in shares)

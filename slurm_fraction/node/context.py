@@ -8,11 +8,14 @@ from slurm_fraction.core.config import Config
 from slurm_fraction.node import burst
 from slurm_fraction.node.background import Background
 from slurm_fraction.node.gpus import Gpus
+from slurm_fraction.node.idle_time import IdleTime
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.liveness import Liveness
+from slurm_fraction.node.observed_runs import ObservedRuns
 from slurm_fraction.node.retries import Retries
 from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import Controller
 from slurm_fraction.slurm.steps import Steps
@@ -29,8 +32,10 @@ class Node:
         self.liveness = Liveness()
         self.gpus = Gpus(self.client, name, self.liveness)
         self.ledger = Ledger(self.paths.state_dir)
+        self.observed = ObservedRuns(self.paths.state_dir)
         self.mps = Supervisor(self.paths.run_dir, config, self.ledger)
         self.background = Background()
+        self.idle_time = IdleTime(self.mps)
         self.retries = Retries(self.client, self.ledger, self.paths.state_dir, config.shard_mib)
 
     def directory(self, job_id: int) -> JobDir:
@@ -41,6 +46,17 @@ class Node:
         with contextlib.suppress(FileNotFoundError):
             return f"{WITHDRAWN}: {self.paths.withdrawal(index).read_text(errors='replace')}"
         return None
+
+    def keep_accounts(self, device: Device) -> None:
+        """Turn accounting mode on if the site allows it. That is too late for the jobs that are there."""
+        if device.keeps_accounts():
+            return
+        for job in (*self.ledger.running(), *self.observed.all()):
+            for share in job.shares:
+                # A whole-GPU job's share has no UUID until the driver has been asked.
+                share.usage.accounted &= share.uuid not in (device.uuid, "")
+        if self.config.nvml_accounting:
+            device.start_accounts()
 
     def unallocated_mib(self, uuid: str) -> int:
         return burst.unallocated_mib(self.ledger.running_on(uuid), uuid)

@@ -222,7 +222,7 @@ class Enforcer:
                 holding = self._watchdog.look(share.uuid, closing=job).holdings.get(job.id)
             except FractionError as error:
                 log.error("job %d: no last sample: %s", job.id, describe(error))
-                share.usage.incomplete, share.usage.accounted = True, False
+                share.usage.accounted = False
                 share.usage.waits.add(time.time() - job.admitted_at)
                 continue
             if holding and (

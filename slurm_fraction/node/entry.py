@@ -1,14 +1,14 @@
-"""A fractional job on this node, as the ledger keeps it."""
+"""A job on this node: a fraction as the ledger keeps it, or a whole-GPU job that is observed."""
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from slurm_fraction.core.record import UNSEEN_MIB
+from slurm_fraction.core.record import tolerance_mib
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.stored import member, rebuild
 from slurm_fraction.node.accounting.part import End, Part, Run, shared_fields
@@ -59,6 +59,11 @@ class Layout(str, Enum):
     GPU_SERVER = "gpu_server"
 
 
+def sm_is_known(percent: float, unplaced_pct: float) -> bool:
+    """Whether work that may have been the job's would add no more than 5%, or half a point."""
+    return unplaced_pct <= max(percent / 20, 0.5)
+
+
 @dataclass
 class Usage:
     """Running totals of the samples of one job on one GPU."""
@@ -68,50 +73,69 @@ class Usage:
     mib_seconds: float = 0
     sm_seconds: float = 0
     sm_pct_seconds: float = 0
-    #: The samples have a gap.
-    incomplete: bool = False
-    #: NVML's accounts show all that its processes ever held, so a gap hides no peak.
+    #: Up to when NVML's accounts have been read, in Unix time. It is stored first, so it is never ahead.
+    settled_at: float = 0
+    #: Those accounts have had every process that it ran, so nothing between samples was missed.
     accounted: bool = False
     #: The most that it can have held, by those accounts that there are.
     most_mib: int = 0
-    #: For how long every look has shown that it does no work.
-    idle_seconds: float = 0
+    #: The limit that the driver holds it to, at the hard level.
+    cap_mib: int | None = None
+    #: No other job has had a share of the GPU in its time.
+    alone: bool = False
     #: When a sample last showed it with memory, in Unix time.
     held_at: float = 0
     series: Series = field(default_factory=Series)
     waits: Waits = field(default_factory=Waits)
+    #: The driver gives each MPS client an account of its own, so a server's can only repeat theirs.
+    clients_have_accounts: bool = False
+    #: As `sm_pct_seconds`, for work that is no known job's and so may have been this one's.
+    unplaced_pct_seconds: float = 0
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Usage:
         series = stored.get("series", {})
         points = [rebuild(Point, point) for point in series.get("points", ())]
         waits = rebuild(Waits, stored.get("waits", {}))
-        # Nobody has looked since it was stored.
-        return rebuild(
-            cls, stored, idle_seconds=0, series=rebuild(Series, series, points=points), waits=waits
-        )
+        return rebuild(cls, stored, series=rebuild(Series, series, points=points), waits=waits)
 
-    def add_sm(self, at: float, seconds: float, percent: float) -> None:
+    def add_sm(self, at: float, seconds: float, percent: float, unplaced_pct: float = 0) -> None:
         """A mean over the `seconds` before `at`, which counts from the job's start."""
         self.sm_seconds += seconds
         self.sm_pct_seconds += percent * seconds
-        self.series.add_sm(at, seconds, percent)
+        self.unplaced_pct_seconds += unplaced_pct * seconds
+        if sm_is_known(percent, unplaced_pct):
+            self.series.add_sm(at, seconds, percent)
 
     @property
     def peak_is_known(self) -> bool:
-        """Whether it cannot have held clearly more than `peak_mib`. Samples alone never show a zero."""
-        if self.most_mib > self.peak_mib + max(self.peak_mib // 20, UNSEEN_MIB if self.peak_mib else 0):
-            return False
-        # A sample that found only a context may have come just before the process began to allocate.
-        return self.accounted or (self.peak_mib > UNSEEN_MIB and not self.incomplete)
+        """Whether it cannot have held clearly more than `peak_mib`. Samples alone never show that."""
+        tolerance = tolerance_mib(self.peak_mib)
+        if self.cap_mib and abs(self.cap_mib - self.peak_mib) <= tolerance:
+            return True
+        return self.accounted and self.most_mib <= self.peak_mib + tolerance
+
+    @property
+    def bound_mib(self) -> int | None:
+        """The most that its peak can be, whether or not that is close to `peak_mib`."""
+        if self.accounted:
+            return max(self.most_mib, self.peak_mib)
+        return self.peak_mib + tolerance_mib(self.peak_mib) if self.peak_is_known else None
 
     @property
     def measured(self) -> bool:
         return self.peak_mib > 0 or self.peak_is_known
 
     @property
+    def _missed_by_samples(self) -> bool:
+        """Only the accounts show that it held memory, so a mean of 0 would be no measurement."""
+        return self.peak_mib > 0 and not self.mib_seconds
+
+    @property
     def avg_mib(self) -> float | None:
-        return self.mib_seconds / self.seconds if self.measured and self.seconds else None
+        if not self.measured or not self.seconds or self._missed_by_samples:
+            return None
+        return self.mib_seconds / self.seconds
 
     @property
     def sm_pct(self) -> float | None:
@@ -119,7 +143,12 @@ class Usage:
             return None
         if self.peak_mib == 0:
             return 0
-        return self.sm_pct_seconds / self.sm_seconds if self.waits.covered_by(self.sm_seconds) else None
+        if not self.waits.covered_by(self.sm_seconds) or (
+            self._missed_by_samples and not self.sm_pct_seconds
+        ):
+            return None
+        percent = self.sm_pct_seconds / self.sm_seconds
+        return percent if sm_is_known(percent, self.unplaced_pct_seconds / self.sm_seconds) else None
 
     @property
     def slowdown(self) -> float | None:
@@ -189,12 +218,13 @@ class LedgerEntry:
     first_violators: list[int] = field(default_factory=list)
     #: A neighbour took more than its share, and this job may have been refused part of its own.
     starved: bool = False
-    #: The kernel's `PidCounter` at its admission.
-    pid_counter: Sequence[int] = ()
     partition: str = ""
     qos: str = ""
     #: The longest time without GPU work, once that has passed the idle guard's `warn_after`.
     idle_s: int | None = None
+    #: Only a whole-GPU job has these: its name, and when it gave up its GPUs, in Unix time.
+    name: str = ""
+    ended_at: float | None = None
 
     @property
     def id(self) -> int:
@@ -204,6 +234,18 @@ class LedgerEntry:
     def active(self) -> bool:
         """Whether it holds its shares."""
         return self.phase in (Phase.ADMITTED, Phase.LIMITED)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.level is Level.NONE
+
+    def age(self, now: float) -> float:
+        return min(now, self.ended_at or math.inf) - self.admitted_at
+
+    def distrust_accounts(self) -> None:
+        """NVML's accounts may lack one of its processes, so its peak cannot be known from them."""
+        for share in self.shares:
+            share.usage.accounted = False
 
     def enter(self, phase: Phase) -> None:
         """Move on, if the table allows it. A limit that lands as the epilog runs changes nothing."""
@@ -230,7 +272,7 @@ class LedgerEntry:
     @property
     def slowdown(self) -> float | None:
         """The work on a job's GPUs usually goes in step, so the slowest sets the pace."""
-        if self.level is Level.NONE:
+        if self.is_whole:
             return 1
         known = [factor for share in self.shares if (factor := share.usage.slowdown)]
         return round(max(known), 2) if len(known) == len(self.shares) else None
@@ -241,6 +283,7 @@ class LedgerEntry:
         fullest = max(usages, key=lambda usage: usage.peak_mib)
         peak = fullest.peak_mib
         known = all(usage.peak_is_known for usage in usages)
+        bounds = [usage.bound_mib for usage in usages if usage.bound_mib is not None]
         after_refusal = max(usage.held_at for usage in usages) - self.refusals.last_at
         return Part(
             run=self.run,
@@ -256,6 +299,7 @@ class LedgerEntry:
             end=self.end,
             gpu_mib=largest.gpu_mib,
             seen_mib=None if known else peak or None,
+            bound_mib=max(bounds) if len(bounds) == len(usages) else None,
             oom=self.refusals.seen > 0,
             refusals=self.refusals.count,
             after_refusal_s=max(0, int(after_refusal)) if self.refusals.seen else None,
@@ -266,6 +310,7 @@ class LedgerEntry:
             slowdown=self.slowdown,
             working_slowdown=round(max(usage.waits.working_slowdown for usage in usages), 2),
             uid=self.uid,
+            job_name=self.name,
             series=fullest.series.keys(largest.limit_mib),
         )
 

@@ -7,6 +7,7 @@ import logging
 import logging.handlers
 import os
 import sys
+import time
 from pathlib import Path
 
 from slurm_fraction.core import config_file
@@ -15,7 +16,8 @@ from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node import ledger, whole_gpus
 from slurm_fraction.node.exclusions import Exclusions
 from slurm_fraction.node.hook import ask_agent
-from slurm_fraction.node.jobdir import JobDir
+from slurm_fraction.node.jobdir import REFUSED, JobDir
+from slurm_fraction.node.observed_runs import ObservedRuns, entry_of
 from slurm_fraction.node.refusal import block_launch, reject_job
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import Controller
@@ -42,7 +44,8 @@ def _make_way_for(whole: SlurmJob, slurm: Controller, run_dir: Path, state_dir: 
 
 
 def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> None:
-    paths = config_file.load_or_default(config).paths
+    settings = config_file.load_or_default(config)
+    paths = settings.paths
     slurm, state_dir = Controller(SlurmClient(paths.slurm_bin_dir)), paths.on_node(node).state_dir
     directory, claims = JobDir(run_dir, job_id), whole_gpus.Claims(run_dir, node)
     try:
@@ -56,6 +59,8 @@ def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> Non
             if not ask_agent(str(run_dir), "admit", node, job_id, uid):
                 claims.wait_for_trials(job.whole_gpus.get(node, ()))
                 _make_way_for(job, slurm, run_dir, state_dir, node)
+                if settings.observe_whole_gpus and node in job.whole_gpus and not directory.has(REFUSED):
+                    ObservedRuns(state_dir).leave_for_agent(entry_of(job, node, time.time()))
         elif not wait_until(lambda: ask_agent(str(run_dir), "admit", node, job_id, uid), _RESTART_GRACE):
             reason = f"the slurm-fraction agent on {node} is not running; tell your admin"
             reject_job(slurm, directory, job_id, job.address, uid, reason, retry=True)

@@ -29,6 +29,7 @@ def _own_record(part: Part) -> Record:
     record = Record(part.request.mode.value, part.level.value, *sizes, part.end.value, part.series)
     return record.plus(
         seen_mib=part.seen_mib,
+        bound_mib=part.bound_mib,
         oom=1 if part.oom else None,
         starved=1 if part.starved else None,
         refusals=part.refusals,
@@ -56,6 +57,8 @@ def word_for(part: Part, row: JobRow) -> str | None:
     if run is None:
         return None
     stored = f"{run.id}:{run.mib}:{run.outcome}:{run.had_mib}:{run.seconds}:{run.ended}"
+    if run.bound_mib:
+        stored += f":{run.bound_mib}"
     return f"sf1_ended_{part.uid}_{key}_{run.submitted}_{stored}"
 
 

@@ -35,6 +35,7 @@ class Housekeeping:
         rounds: list[tuple[float, Callable[[], None]]] = [
             (2, self._agent.cuda_logs.read_unwatched),
             (2, self._restore),
+            (2, self._agent.whole_usage.follow_soon),
             (2, IdleGuard(self._node).check),
             (5, self._node.liveness.confirm),
             (5, self._reconcile_leftovers),

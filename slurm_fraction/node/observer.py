@@ -12,7 +12,7 @@ from dataclasses import replace
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.request import Request
 from slurm_fraction.core.view import FractionView, GpuView, NodeView
-from slurm_fraction.node import refusal
+from slurm_fraction.node import idle, refusal
 from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.caps import LevelUnknown
@@ -126,6 +126,7 @@ class Observer:
         waiting, so_far = current.waiting.get(job.id) if current else None, share.usage.slowdown
         highest = self._node.config.max_gpu_weight
         can_weigh_more = job.layout is Layout.OWN_SERVER and (job.request.weight or 1) < highest
+        idle_s, cancel_in_s = idle.warning(self._node, job)
         return FractionView(
             job_id=job.id,
             uid=job.uid,
@@ -144,6 +145,8 @@ class Observer:
             higher_weight=highest if can_weigh_more else None,
             refusals=job.refusals.count,
             was_mib=job.request.was_mib,
+            idle_s=idle_s,
+            cancel_in_s=cancel_in_s,
         )
 
     def _ask_about_privacy(self) -> None:

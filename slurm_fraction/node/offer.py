@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.processes import PidCounter
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.node import admission
 from slurm_fraction.node.accounting.part import Run
@@ -17,6 +16,7 @@ from slurm_fraction.node.jobdir import ENV
 from slurm_fraction.node.trials import Trials
 from slurm_fraction.nvidia.daemon import MpsMissing
 from slurm_fraction.nvidia.nvml import Device
+from slurm_fraction.nvidia.trial import Trial
 from slurm_fraction.slurm.lookup import SlurmJob
 
 
@@ -43,10 +43,7 @@ class Offer:
         node = self._node
         if obstacle := device.obstacle():
             raise FractionError(f"{device.uuid} cannot be shared: {obstacle}")
-        if node.config.nvml_accounting and not device.keeps_accounts():
-            for job in node.ledger.running_on(device.uuid):
-                job.share(device.uuid).usage.accounted = False
-            device.start_accounts()
+        node.keep_accounts(device)
         obstacle = self._caps.obstacle(device)
         if obstacle and node.config.enforcement == "hard":
             raise FractionError(f"the site demands the hard level, which {node.name} lacks: {obstacle}")
@@ -68,6 +65,11 @@ class Offer:
         levels = {self.level(node.gpus.device(uuid)) for uuid in uuids}
         level = Level.WATCHED if Level.WATCHED in levels else Level.HARD
         layout = self.layout(request, level, uuids)
+        for share in shares:
+            neighbours = node.ledger.running_on(share.uuid)
+            share.usage.alone = not neighbours
+            for neighbour in neighbours:
+                neighbour.share(share.uuid).usage.alone = False
         logs_refusals = {self._apply_trial(share, level, layout) for share in shares}
         nodes = tuple(found.shards)
         run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
@@ -76,18 +78,21 @@ class Offer:
         job.refusals.has_log = False not in logs_refusals
         if None not in logs_refusals:
             job.refusals.are_logged = job.refusals.has_log
-        job.pid_counter = list(PidCounter.now())
         return job
 
     def _apply_trial(self, share: Share, level: Level, layout: Layout) -> bool | None:
         """Return whether the driver logs refusals, if known. Raises if no client can run on this GPU."""
         uuid, device = share.uuid, self._node.gpus.device(share.uuid)
         if neighbours := self._trials.inherited(uuid):
-            like = neighbours[0].share(uuid)
-            share.overhead_mib, share.usage.accounted = like.overhead_mib, like.usage.accounted
+            share.overhead_mib = neighbours[0].share(uuid).overhead_mib
+            were_accounted = any(job.share(uuid).usage.accounted for job in neighbours)
+            needs_no_trial = admission.accounts_cover(Trial(), layout)
+            share.usage.accounted = device.keeps_accounts() and (were_accounted or needs_no_trial)
+            share.usage.clients_have_accounts = neighbours[0].share(uuid).usage.clients_have_accounts
             known = (job.refusals.are_logged for job in neighbours if job.refusals.are_logged is not None)
             return next(known, None)
         trial = self._trials.require(device, level)
         share.overhead_mib = admission.overhead_mib(trial, level, layout)
         share.usage.accounted = device.keeps_accounts() and admission.accounts_cover(trial, layout)
+        share.usage.clients_have_accounts = trial.credited == "client"
         return trial.logs_refusals

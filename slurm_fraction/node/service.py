@@ -210,10 +210,14 @@ def serve(reloads: reload.Reloads, name: str | None) -> bool:
     log.info("agent %s is serving %s, with %d jobs taken over", __version__, name, len(node.ledger.jobs()))
     tell_systemd("READY=1")
     Housekeeping(node, agent, observer).run(stop)
+    agent.watchdog.settle()
     for job in node.ledger.running():
         node.ledger.save_soon(job)
+    for job in node.observed.all():
+        node.observed.save_soon(job)
     with contextlib.suppress(FractionError):
         node.ledger.flush()
+        node.observed.flush()
     announcer.end()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Or a fresh start would swallow it.
     if afresh.is_set() and not ending_signals:

@@ -1,4 +1,4 @@
-"""Watching each shared GPU, and stopping a job that holds more than it may."""
+"""Sampling each GPU that has a fraction or an observed job, and stopping a fraction that holds too much."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from slurm_fraction.node import verdict
 from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.entry import LedgerEntry
+from slurm_fraction.node.peaks import TICK
 from slurm_fraction.node.refusal import NOTICE_DELAY
 from slurm_fraction.node.sampler import Sample, Sampler
 from slurm_fraction.node.verdict import Violation
@@ -26,7 +27,10 @@ log = logging.getLogger(__name__)
 
 #: Many jobs are quick trials, so a new job is sampled more often.
 _YOUNG_FOR, _YOUNG_INTERVAL = 3.0, 0.1
+#: So is a shared GPU for this long after a brief process, since one that no sample meets may be any job's.
+_WARY_FOR = 30.0
 _NOTICE_TIMEOUT = 0.5
+_SETTLE_TIMEOUT = 2.0
 #: A GPU that hangs makes a look fail much sooner.
 _HUNG_AFTER = 120.0
 
@@ -57,15 +61,16 @@ class Watchdog:
         trouble = None
         while True:
             with self._lock:
-                if not (jobs := self._node.ledger.running_on(uuid)):
+                if not (jobs := [*self._node.ledger.running_on(uuid), *self._node.observed.on(uuid)]):
                     del self._wakers[uuid]
                     return
             young = time.time() - max(job.admitted_at for job in jobs) < _YOUNG_FOR
-            interval = (
-                min(self._node.config.sample_interval, _YOUNG_INTERVAL)
-                if young
-                else self._node.config.sample_interval
-            )
+            sampler = self.samplers.get(uuid)
+            met_brief = sampler is not None and time.time() - sampler.brief_process_at < _WARY_FOR
+            wary = len(jobs) > 1 and (young or met_brief)
+            interval = self._node.config.sample_interval
+            if young or wary:
+                interval = min(interval, _YOUNG_INTERVAL)
             # All GPUs' threads wake on the same beat: waking an idle core costs more than the look itself.
             if waker.wait(interval - time.monotonic() % interval):
                 waker.clear()
@@ -73,7 +78,8 @@ class Watchdog:
                 time.sleep(_YOUNG_INTERVAL)
             try:
                 with self._node.liveness.expecting_within(_HUNG_AFTER, f"the watchdog of {uuid}"):
-                    if self._sampler(uuid).has_news():
+                    # The GPU's total does not show that one process has replaced another of its size.
+                    if self._sampler(uuid).has_news() or wary:
                         self.look(uuid)
                 trouble = None
             except Exception as error:
@@ -88,9 +94,11 @@ class Watchdog:
             self.samplers.setdefault(uuid, Sampler(self._node.gpus.device(uuid), self._node))
         return self.samplers[uuid]
 
-    def look(self, uuid: str, closing: LedgerEntry | None = None) -> Sample:
+    def look(self, uuid: str, closing: LedgerEntry | None = None, *, settle: bool = False) -> Sample:
         """Sample the GPU now, and start to stop whoever is over."""
-        sample = self._sampler(uuid).sample(closing)
+        sample = self._sampler(uuid).sample(closing, settle=settle)
+        if not sample.holdings:
+            return sample  # It has no fraction.
         for job, pid in sample.left:
             if job.request.burst_mib and job.end is End.OK and self._node.mps.evicted_by_driver(pid):
                 reason = "the driver took back GPU memory that it had borrowed"
@@ -99,6 +107,16 @@ class Watchdog:
             self.stop(violation, sample)
         self._on_sample(sample)
         return sample
+
+    def settle(self) -> None:
+        """Read the accounts before the agent stops, since the next cannot tell whose an ended one is."""
+        # The next agent also counts an account that ended within a tick of this reading.
+        time.sleep(2 * TICK)
+        start, deadline = self._node.background.start, time.monotonic() + _SETTLE_TIMEOUT
+        look = functools.partial(self.look, settle=True)
+        uuids = list(self._wakers)
+        for reader in [start(f"{uuid}: read its accounts", functools.partial(look, uuid)) for uuid in uuids]:
+            reader.join(max(0.0, deadline - time.monotonic()))
 
     def violations(self, uuid: str, sample: Sample) -> list[Violation]:
         return self._memory_violations(uuid, sample) or self._client_violations(uuid, sample)

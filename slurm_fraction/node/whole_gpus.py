@@ -17,6 +17,7 @@ from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node import job_links
+from slurm_fraction.node.accounting.part import Run
 from slurm_fraction.node.entry import LedgerEntry, Share
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.refusal import reject_job
@@ -50,6 +51,13 @@ class Claims:
         words = self._words(job_id)
         return bool(words) and f"run{restart_count}" == ("run0" if words[0].isdigit() else words[0])
 
+    def descriptor(self, run: Run) -> int | None:
+        """Open the run's claim, whose times show when it was made and when it is removed."""
+        with contextlib.suppress(FileNotFoundError):
+            if self.is_for(run.job_id, run.restart_count):
+                return os.open(self._directory / str(run.job_id), os.O_RDONLY)
+        return None
+
     def follow(self, job_id: int, found: SlurmJob | None) -> None:
         """Make a job's claim what Slurm says it is. A whole-GPU job must not suffer for a full disk."""
         indices = found.whole_gpus.get(self._node) if found and found.holds_resources else None
@@ -58,7 +66,9 @@ class Claims:
                 run = [f"run{found.restart_count}"] if found.restart_count else []
                 run_dir, claim = self._directory.parent, self._directory / str(job_id)
                 job_links.prepare(run_dir)
-                text_file.replace(claim, " ".join([*run, *map(str, indices)]))
+                # To replace a claim would be to end its run.
+                if (words := [*run, *map(str, indices)]) != self._words(job_id):
+                    text_file.replace(claim, " ".join(words))
                 if run:
                     job_links.add(run_dir, found.uid, f"{job_id}.{run[0]}", claim)
             else:
@@ -115,8 +125,8 @@ def wait_or_reject(
     blockers: Callable[[], list[LedgerEntry]],
 ) -> None:
     if not wait_until(lambda: not blockers(), _TIMEOUT):
-        reason = (
-            f"Slurm gave it a GPU of {node} that still holds fractions, as Slurm before 23.11.5 can; "
-            "submit it again"
-        )
-        reject_job(slurm, directory, whole.id, whole.address, whole.uid, reason, retry=True)
+        reason = f"Slurm gave it a GPU of {node} that still holds fractions, as Slurm before 23.11.5 can"
+        advice = f"{reason}; submit it again"
+        reject_job(slurm, directory, whole.id, whole.address, whole.uid, advice, retry=True)
+        with contextlib.suppress(FractionError):
+            slurm.note_refusal(whole, node, reason)

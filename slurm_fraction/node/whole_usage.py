@@ -1,92 +1,155 @@
-"""Measuring whole-GPU jobs, for `observe_whole_gpus`. It only reads, and no job ever waits for it."""
+"""The start and end of a whole-GPU job's record, for `observe_whole_gpus`. No job ever waits for this.
+
+In between, the sampler measures the job as it does a fraction.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
+import os
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
-from slurm_fraction.core.request import Level, Request
-from slurm_fraction.node.accounting.part import Part, Run
+from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.processes import boot_time
+from slurm_fraction.node.accounting.part import End, Part
 from slurm_fraction.node.context import Node
-from slurm_fraction.node.entry import Layout, LedgerEntry, Share
-from slurm_fraction.node.peaks import most_at_once
-from slurm_fraction.node.sampler import LATE, SM_INTERVAL
-from slurm_fraction.node.series import Point
+from slurm_fraction.node.entry import LedgerEntry, Phase, Usage
+from slurm_fraction.node.observed_runs import entry_of
+from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.node.whole_gpus import Claims
-from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.slurm.lookup import SlurmJob
 
+log = logging.getLogger(__name__)
 
-class _Meter:
-    """One GPU of one job. Every process on it is the job's."""
-
-    def __init__(self, device: Device, share: Share, start: float, interval: float) -> None:
-        self._device, self._usage, self._start, self._interval = device, share.usage, start, interval
-        self._looked_at = self._sm_looked_at = time.time()
-
-    def look(self, is_held: Callable[[], bool]) -> None:
-        usage, held, now = self._usage, self._device.processes(), time.time()
-        sm_seconds = now - self._sm_looked_at
-        busy = self._device.sm_use(self._sm_looked_at) if sm_seconds >= SM_INTERVAL else None
-        # The GPU may be the next job's by now.
-        if not is_held():
-            return
-        mib, seconds, self._looked_at = sum(filter(None, held.values())), now - self._looked_at, now
-        on_time = 0 <= seconds <= self._interval + LATE
-        usage.incomplete |= None in held.values() or not on_time
-        usage.peak_mib = max(usage.peak_mib, mib)
-        usage.series.add(now - self._start, Point(mib))
-        if on_time:
-            usage.seconds += seconds
-            usage.mib_seconds += mib * seconds
-        if busy is not None:
-            self._sm_looked_at, percent = now, min(100.0, sum(busy.values()))
-            usage.add_sm(now - self._start, sm_seconds, percent)
-            usage.waits.add(now - self._start, sm_seconds)
-
-    def close(self) -> None:
-        """NVML's accounts also have the processes that no look met."""
-        accounts = [a for a in self._device.accounts({}).values() if a.start >= self._start and not a.running]
-        self._usage.peak_mib = max([self._usage.peak_mib, *(account.peak_mib for account in accounts)])
-        self._usage.most_mib = most_at_once(accounts)
+#: How often figures are stored, and the driver is asked again about a GPU that it could not find.
+_SLOW_ROUND = 60.0
+#: For how long after its end a run waits for the driver to give the size of its GPUs.
+_ABANDON_AFTER = 7 * 86400
 
 
 class WholeUsage:
-    def __init__(self, node: Node, claims: Claims, report: Callable[[Part], None]) -> None:
-        self._node, self._claims, self._report = node, claims, report
+    def __init__(
+        self, node: Node, claims: Claims, watchdog: Watchdog, report: Callable[[Part], None]
+    ) -> None:
+        self._node, self._claims, self._watchdog, self._report = node, claims, watchdog, report
+        self._runs = node.observed
+        self._has_resumed = False
+        self._slow_round_at = time.monotonic()
+        self._runs.directory.mkdir(mode=0o700, exist_ok=True)
+        # Before any prolog is answered, since a late one must not replace what an earlier agent knew.
+        self._take_over()
 
     def observe(self, found: SlurmJob, *, from_its_start: bool) -> None:
         if self._node.config.observe_whole_gpus:
-            work = functools.partial(self._observe, found, time.time(), from_its_start)
-            self._node.background.start(f"job {found.id}: observe run {found.restart_count}", work)
+            job = entry_of(found, self._node.name, time.time())
+            claim = self._claims.descriptor(job.run)
+            if claim is not None and not from_its_start:
+                job.admitted_at = os.fstat(claim).st_mtime
+            for share in job.shares:
+                share.usage.accounted = from_its_start and claim is not None
+            self._begin(job, claim, is_starting=from_its_start)
 
-    def resume(self, job_id: int) -> None:
-        """Go on with a job that an earlier agent observed. What that one saw is gone."""
-        found = self._node.slurm.job(job_id)
-        if found and found.holds_resources and self._node.name in found.whole_gpus:
-            self.observe(found, from_its_start=False)
+    def _take_over(self) -> None:
+        for job in self._runs.left_by_others():
+            claim = self._claims.descriptor(job.run)
+            if claim is None and job.phase is not Phase.ENDING:
+                # Nobody saw when it ended, so no account since the last reading can be placed.
+                job.distrust_accounts()
+                job.end = End.LOST if job.admitted_at < boot_time() else job.end
+            self._begin(job, claim, is_starting=False)
 
-    def _observe(self, found: SlurmJob, now: float, from_its_start: bool) -> None:
-        node, shares, meters = self._node, [], []
-        # Its end must be noticed before a process of the next job can have come and gone.
-        start, interval = now if from_its_start else found.start_time, min(node.config.sample_interval, 0.5)
-        for index in found.whole_gpus[node.name]:
-            file, device = node.gpus.at(index)
-            mib = device.usable_mib // node.config.shard_mib * node.config.shard_mib
-            shares.append(share := Share(index, device.uuid, str(file.path), mib, mib, mib))
-            share.usage.incomplete = not from_its_start
-            share.usage.accounted = from_its_start and device.keeps_accounts()
-            meters.append(_Meter(device, share, start, interval))
-        is_held = functools.partial(self._claims.is_for, found.id, found.restart_count)
-        while is_held():
-            for meter in meters:
-                meter.look(is_held)
-            time.sleep(interval - time.monotonic() % interval)
-        for meter in meters:
-            meter.close()
-        nodes = tuple(found.whole_gpus)
-        run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
-        job = LedgerEntry(run, found.uid, Request(), Level.NONE, Layout.NONE, shares, "", start)
-        self._report(replace(job.part(node.name), job_name=found.name))
+    def _begin(self, job: LedgerEntry, claim: int | None, is_starting: bool) -> None:
+        if not self._runs.add(job, claim):
+            return
+        indices = {share.index for share in job.shares}
+        for earlier in self._runs.all():
+            overlaps = earlier.admitted_at < job.admitted_at < (earlier.ended_at or time.time() + 1)
+            if overlaps and indices.intersection(share.index for share in earlier.shares):
+                # Its epilog was missed, or it ended while no agent ran.
+                earlier.ended_at = job.admitted_at
+                for share in earlier.shares:
+                    if not is_starting and share.usage.settled_at > job.admitted_at:
+                        share.usage = Usage()  # It may have been given this job's memory.
+        self._runs.save_soon(job)
+        self._advance_soon(job)
+
+    def follow_soon(self) -> None:
+        """A round of housekeeping."""
+        if not self._node.config.observe_whole_gpus:
+            self._has_resumed = False
+        elif not self._has_resumed:
+            self._node.background.start("find the running whole-GPU jobs", self._resume)
+        if self._node.config.observe_whole_gpus or self._runs.all():
+            self._node.background.start("follow the whole-GPU jobs", self._follow)
+
+    def _follow(self) -> None:
+        self._take_over()
+        is_slow_round = time.monotonic() - self._slow_round_at > _SLOW_ROUND
+        if is_slow_round:
+            self._slow_round_at = time.monotonic()
+        for job in self._runs.all():
+            if is_slow_round:
+                self._runs.save_soon(job)
+            if is_slow_round or (job.ended_at and job.phase is not Phase.ADMITTED):
+                self._advance_soon(job)
+
+    def _resume(self) -> None:
+        """The agent has started, or the setting has been turned on."""
+        # The survey reports a driver that does not answer.
+        with contextlib.suppress(FractionError):
+            for device in self._node.gpus.devices():
+                self._node.keep_accounts(device)
+        for job_id in set(self._claims.ids()) - {job.id for job in self._runs.all() if not job.ended_at}:
+            found = self._node.slurm.job(job_id)
+            if found and found.holds_resources and self._node.name in found.whole_gpus:
+                self.observe(found, from_its_start=False)
+        self._has_resumed = True
+
+    def _advance_soon(self, job: LedgerEntry) -> None:
+        name = f"job {job.id}: observe run {job.run.restart_count}"
+        self._node.background.start(name, functools.partial(self._advance, job))
+
+    def _advance(self, job: LedgerEntry) -> None:
+        if job.phase is Phase.ADMITTED:
+            if job.ended_at and time.time() - job.ended_at > _ABANDON_AFTER:
+                log.warning("job %d: it gets no record, since the driver never found its GPUs", job.id)
+                self._runs.drop(job)
+                return
+            self._find_gpus(job)
+        if not job.ended_at:
+            for uuid in job.uuids:
+                self._watchdog.watch(uuid)
+            return
+        for uuid in job.uuids if job.active else ():
+            try:
+                self._watchdog.look(uuid)
+            except FractionError as error:
+                log.error("job %d: no last sample: %s", job.id, describe(error))
+                job.distrust_accounts()
+                job.share(uuid).usage.waits.add(job.age(time.time()))
+        job.enter(Phase.ENDING)
+        self._runs.save_soon(job)
+        self._report(job.part(self._node.name))
+        self._runs.drop(job)
+
+    def _find_gpus(self, job: LedgerEntry) -> None:
+        config = self._node.config
+        try:
+            gpus = [self._node.gpus.at(share.index) for share in job.shares]
+        except FractionError:
+            job.distrust_accounts()
+            raise
+        for share, (file, device) in zip(job.shares, gpus):
+            share.uuid, share.device_file = device.uuid, str(file.path)
+            share.mib = device.usable_mib // config.shard_mib * config.shard_mib
+            share.limit_mib = share.gpu_mib = share.mib
+        try:
+            for _, device in gpus:
+                self._node.keep_accounts(device)
+        except FractionError:
+            job.distrust_accounts()
+        job.enter(Phase.LIMITED)
+        self._runs.save_soon(job)

@@ -64,7 +64,7 @@ class Daemon:
         self.directory = directory
         self.pipe_dir = directory / "pipe"
         self.log_dir = directory / "log"
-        self._output = self.log_dir / "daemon.log"
+        self.output = self.log_dir / "daemon.log"
         self._identities = directory / "processes"
 
     def _environment(self) -> dict[str, str]:
@@ -113,7 +113,7 @@ class Daemon:
         if uuids is not None:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
         # Some releases exit at the end of their input. A FIFO that is open both ways has no end.
-        with open(stdin, "r+b", buffering=0) as endless, open(self._output, "ab") as log:
+        with open(stdin, "r+b", buffering=0) as endless, open(self.output, "ab") as log:
             child = subprocess.Popen(
                 ["/bin/sh", "-c", _LAUNCHER, str(self._identities), program, "-f", *flags],
                 stdin=endless,
@@ -188,11 +188,11 @@ class Daemon:
 
     def log_tail(self, lines: int = 8) -> str:
         """The end of the daemon's output, on one line. In the foreground it keeps no other log."""
-        return " | ".join(_end_of(self._output).splitlines()[-lines:])
+        return " | ".join(_end_of(self.output).splitlines()[-lines:])
 
     def lost_a_server(self) -> bool:
         """Whether the recent output tells of a server that failed."""
-        return bool(_SERVER_FAILURE.search(_end_of(self._output)))
+        return bool(_SERVER_FAILURE.search(_end_of(self.output)))
 
     def logged_eviction(self, pid: int) -> bool:
         """Whether the recent log ties an eviction to this pid. The wording is not documented."""

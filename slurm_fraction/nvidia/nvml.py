@@ -6,7 +6,7 @@ import contextlib
 import math
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
@@ -17,9 +17,10 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.sizes import MIB
 
 CALL_TIMEOUT = 10.0
-#: The driver forgets the oldest accounts beyond these.
-ACCOUNTS_KEPT = 4000
+#: Of each GPU's ended processes, the driver keeps only so many accounts, whatever size NVML reports.
+ENDED_ACCOUNTS_KEPT = 128
 
+_REREADS = 5
 _NO_LIMIT = (1 << 64) - 1
 _NOT_OFFERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
@@ -217,15 +218,21 @@ class Device:
         with contextlib.suppress(NvmlError):
             self._call("turn accounting on", lambda: pynvml.nvmlDeviceSetAccountingMode(self._handle, 1))
 
-    def accounts(self, known: Mapping[int, Account]) -> dict[int, Account]:
-        """By pid, for running and recent processes. Those that had ended in `known` are not read again."""
+    def accounts(self) -> dict[int, Account]:
+        """By pid, for running and recent processes. An ended one changes if its pid comes back to the GPU."""
 
         def read() -> dict[int, Account]:
             pids = _if_offered(pynvml.nvmlDeviceGetAccountingPids, self._handle) or ()
-            ended = {pid: known[pid] for pid in pids if pid in known and not known[pid].running}
-            return {pid: ended.get(pid) or self._account(pid) for pid in pids}
+            return {pid: self._account(pid) for pid in pids}
 
-        return self._call("read its accounts", read)
+        def read_until_whole() -> dict[int, Account]:
+            # A process that ends meanwhile makes the driver drop the oldest account that it has just listed.
+            for _ in range(_REREADS):
+                with contextlib.suppress(pynvml.NVMLError_NotFound):
+                    return read()
+            return read()
+
+        return self._call("read its accounts", read_until_whole)
 
     def _account(self, pid: int) -> Account:
         stats = pynvml.nvmlDeviceGetAccountingStats(self._handle, pid)

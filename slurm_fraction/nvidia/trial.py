@@ -62,7 +62,7 @@ def _credited(
 ) -> Literal["client", "server"] | None:
     with contextlib.suppress(NvmlError):
         # An older account under either pid is another process's.
-        accounts = {pid: account for pid, account in device.accounts({}).items() if account.start >= began}
+        accounts = {pid: account for pid, account in device.accounts().items() if account.start >= began}
         enough = {pid for pid, account in accounts.items() if mib and account.peak_mib > mib / 2}
         return "client" if client in enough else "server" if server in enough else None
     return None

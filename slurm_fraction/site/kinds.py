@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from slurm_fraction.site import survey
 from slurm_fraction.slurm.conf import SlurmConf
-
-_OUR_SUFFIX = re.compile(r"_(sm|g\d+)$")
+from slurm_fraction.slurm.gpu_models import site_type
 
 
 class Kind(NamedTuple):
@@ -24,7 +22,7 @@ class Kind(NamedTuple):
     @property
     def model(self) -> str:
         """The type that the site gave it."""
-        return _OUR_SUFFIX.sub("", self.type)
+        return site_type(self.type)
 
 
 class Kinds:

@@ -6,6 +6,7 @@ import shlex
 
 from slurm_fraction.core import commands
 from slurm_fraction.core.commands import CommandError
+from slurm_fraction.slurm import requeued
 from slurm_fraction.slurm.client import SlurmClient, parse_version
 from slurm_fraction.slurm.lookup import Lookup, OnNode, SlurmJob
 from slurm_fraction.slurm.rows import squeue
@@ -39,6 +40,12 @@ class Controller:
         Without `if_incomplete`, a job that has ended is run again too.
         """
         self._client.run("scontrol", "requeue", *(["Incomplete"] if if_incomplete else []), address)
+
+    def note_refusal(self, refused: SlurmJob, node: str, reason: str) -> None:
+        """Put the reason into the comment of a job that is back in the queue, where `why` finds it."""
+        job = requeued.find(self._client, refused.id)
+        if job and job.restart_count > refused.restart_count:
+            requeued.leave_note(self._client, job, f"not started on {node}: {reason}")
 
     def cancel(self, address: str) -> None:
         self._client.run("scancel", address)

@@ -48,7 +48,7 @@ def test_hold_notices_that_it_lost_the_gpu(rig, busy):
         ("1G --device 2", {}, 1, "there is no device 2: this process sees 2"),
         ("1G", {"CUDA_VISIBLE_DEVICES": ""}, 1, "can see no GPU"),
         ("7", {}, 2, "give a number and a unit"),
-        ("0G", {}, 2, "nothing to hold"),
+        ("0G", {}, 2, "give 1M or more"),
         ("1G --device x", {}, 2, "neither a device's number nor 'all'"),
     ],
 )

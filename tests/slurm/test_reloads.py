@@ -6,8 +6,7 @@ import signal
 import time
 
 import pytest
-import yaml
-from support.node import hold, reload_agent
+from support.node import edit_settings, hold, reload_agent
 
 from slurm_fraction.core import agent_client, config_file
 from slurm_fraction.node import reload
@@ -20,13 +19,6 @@ def c(make_module_cluster):
     return make_module_cluster(driver=580, nodes=1)
 
 
-def edit(c, **settings):
-    path, draft = c.sandbox.installed_yaml, c.dir / "draft.yaml"
-    draft.write_text(yaml.safe_dump({**yaml.safe_load(path.read_text()), **settings}))
-    draft.chmod(0o644)
-    draft.replace(path)
-
-
 def is_up_to_date(c):
     try:
         in_force = agent_client.ask(c.sandbox.run_dir("n1") / "agent.sock", "ping", 30)["settings"]
@@ -36,7 +28,7 @@ def is_up_to_date(c):
 
 
 def test_a_new_sample_interval_needs_no_fresh_start(c):
-    edit(c, sample_interval=0.3)
+    edit_settings(c, sample_interval=0.3)
     reload_agent(c, "reloaded the settings")
     assert is_up_to_date(c)
 
@@ -44,7 +36,7 @@ def test_a_new_sample_interval_needs_no_fresh_start(c):
 def test_a_reload_during_a_fresh_start_is_neither_fatal_nor_lost(c):
     agent = c.pid("agent-n1")
     for ceiling in range(80, 100):
-        edit(c, max_gpu_sm=ceiling)
+        edit_settings(c, max_gpu_sm=ceiling)
         os.kill(agent, signal.SIGHUP)
         time.sleep(0.1)
     c.wait_for(lambda: is_up_to_date(c))
@@ -61,7 +53,7 @@ def test_fresh_starts_under_an_array_cost_no_job_its_run_or_its_record(c, tasks)
             break
         assert "refused" not in c.log("agent-n1")
         assert set(c.out("squeue", "--noheader", "--Format=RestartCnt").split()) <= {"0"}
-        edit(c, max_gpu_sm=ceiling)
+        edit_settings(c, max_gpu_sm=ceiling)
         os.kill(c.pid("agent-n1"), signal.SIGHUP)
         time.sleep(1)
     c.wait_for(lambda: c.sacct(array, "AdminComment").count(";end=") == tasks)

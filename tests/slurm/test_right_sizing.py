@@ -2,11 +2,15 @@
 
 import json
 import re
+import time
 
 import pytest
 from support.node import hold
+from support.why import why
 
-GUARD = {"warn_after": "3s", "cancel_after": "6s", "exempt_partitions": ["serve"]}
+from slurm_fraction.text.times import parse_duration
+
+GUARD = {"warn_after": "5s", "cancel_after": "12s", "exempt_partitions": ["serve"]}
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +65,8 @@ def test_a_whole_gpu_job_gets_a_record(c):
     c.wait_for(lambda: offer(c, "whole").endswith("used up to 5568M"))
 
 
-def test_the_guard_warns_and_then_cancels_only_an_idle_job(c):
+@pytest.mark.parametrize("rounds", [3, pytest.param(5, marks=pytest.mark.slow)])
+def test_the_guard_warns_and_then_cancels_only_an_idle_job(c, rounds):
     def start(gres, *options, work=()):
         job = c.sbatch(f"--gres={gres}", "-wn1", *options, script=hold("1G", 600, *work))
         c.wait_output(job, "holding")
@@ -71,16 +76,83 @@ def test_the_guard_warns_and_then_cancels_only_an_idle_job(c):
         start("gpu_mem:4G", work=["--busy"]),
         start("gpu_mem:4G,gpu_idle:1"),
         start("gpu_mem:4G", "-pserve"),
+        c.sbatch("--gres=gpu_mem:4G", "-N2"),
     ]
+    in_bursts = f"for i in $(seq {rounds}); do {hold('2G', 1, '--busy')}; sleep 5; done"
+    bursts = c.sbatch("--gres=gpu_mem:4G", "-wn2", script=in_bursts)
+    paused = start("gpu_mem:4G")
     idle = start("gpu_mem:4G")
+
+    c.wait_output(paused, "Unless it resumes")
+    c.run("scontrol", "suspend", paused, user=c.admin)
+    resume_at = time.monotonic() + 5
+    for said in (why(c, paused)["why"][-1], c.out("slurm-fraction", "status", "-j", paused)):
+        assert "that warning still stands" in said
+    assert "gpu_idle:HOURS in its --gres next time" in c.wait_output(idle, "Unless it resumes")
+    answer = c.wait_for(lambda: (found := why(c, idle))["cause"] == "idle" and found)
+    assert (answer["state"], 0 <= answer["live"][0]["cancel_in_s"] <= 7) == ("RUNNING", True)
+    inside = ("srun", "--overlap", f"--jobid={idle}", "slurm-fraction", "status")
+    for said in (answer["why"][0], c.out("slurm-fraction", "status", "-j", idle), c.out(*inside)):
+        assert re.search(r"idle guard has warned it.* it is cancelled in about \d+s, at 20", said)
+
+    time.sleep(max(0, resume_at - time.monotonic()))
+    c.run("scontrol", "resume", paused, user=c.admin)
     assert c.wait_ended(idle) == "CANCELLED"
     assert re.search(r"(?s)no work on its GPU .* Unless it resumes.*so it is cancelled", c.output(idle))
     record = c.record(idle)
-    assert record["end"] == "idle"
-    assert json.loads(c.out("slurm-fraction", "why", idle, "--json"))["cause"] == "idle"
-    assert int(record["idle_s"]) >= 6
+    assert (record["end"], why(c, idle)["cause"]) == ("idle", "idle")
+    assert int(record["idle_s"]) >= 12
     assert set(record["sm_series"].split(",")) <= {"0", "na"}
-    assert [(c.state(job), "no work" in c.output(job)) for job in spared] == [("RUNNING", False)] * 3
+
+    assert c.wait_ended(paused) == "CANCELLED"
+    assert 12 <= int(c.record(paused)["idle_s"]) <= parse_duration(c.squeue(paused, "TimeUsed")) + 1
+    assert (c.wait_ended(bursts), c.record(bursts)["end"]) == ("COMPLETED", "ok")
+    assert [(c.state(job), "no work" in c.output(job)) for job in spared] == [("RUNNING", False)] * 4
+
+
+#: Each context is too short for a sample. With `apart`, each is in a process of its own.
+BURSTS = """#!/usr/bin/python3 -IS
+import ctypes as c, os, sys, time
+def burst():
+    cuda, context = c.CDLL("libcuda.so.1"), c.c_void_p()
+    assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(c.byref(context), 0))
+    cuda.cuDevicePrimaryCtxRelease_v2(0)
+for _ in range(7):
+    if sys.argv[1] != "apart":
+        burst()
+    elif not os.fork():
+        burst(), os._exit(0)
+    time.sleep(2.3)
+"""
+
+
+@pytest.mark.parametrize("driver", [580, pytest.param(615, marks=pytest.mark.slow)])
+def test_the_guard_sees_contexts_that_no_sample_does(make_cluster, driver):
+    guard = {"warn_after": "5s", "cancel_after": "6s"}
+    c = make_cluster(driver=driver, gpus=2, sm_gpus=1, fraction={"idle": guard})
+    bursts, timeslice, sm = c.write("bursts", BURSTS), "--gres=gpu_mem:4G", "--gres=gpu_mem:4G,mode:sm"
+    working = [c.sbatch(gres, "-wn1", script=f"{bursts} apart") for gres in (timeslice, sm)]
+    # On 580 the job is an MPS client, which connects only once.
+    beside_idle = f"{bursts} together" if driver == 615 else hold("1G", 16, "--busy")
+    working.append(c.sbatch(timeslice, "-wn2", script=beside_idle))
+    scripts = {timeslice: hold("1G", 600), sm: "sleep 600"}
+    idle = [c.sbatch(gres, "-wn2", script=script, user=c.bob) for gres, script in scripts.items()]
+    assert [(c.record(job)["end"], "no work" in c.output(job)) for job in working] == [("ok", False)] * 3
+    assert [c.record(job)["end"] for job in idle] == ["idle"] * 2
+    if driver == 615:
+        assert c.record(c.sbatch(sm, script=hold("1G", 600)))["end"] == "idle"
+
+
+@pytest.mark.slow
+def test_a_suspension_after_the_warning_pauses_the_clock(make_cluster):
+    c = make_cluster(nodes=1, fraction={"idle": {"warn_after": "10s", "cancel_after": "40s"}})
+    job = c.sbatch("--gres=gpu_mem:4G", script=hold("1G", 600))
+    c.wait_output(job, "Unless it resumes")
+    c.run("scontrol", "suspend", job, user=c.admin)
+    time.sleep(24)
+    c.run("scontrol", "resume", job, user=c.admin)
+    assert c.wait_ended(job) == "CANCELLED"
+    assert 40 <= int(c.record(job)["idle_s"]) <= parse_duration(c.squeue(job, "TimeUsed")) + 1
 
 
 def test_on_trial_the_guard_only_takes_notes(make_cluster):

@@ -1,5 +1,6 @@
 """Seeded random jobs, while jobs and daemons are disturbed. Each job says what it really got."""
 
+import os
 import random
 import re
 import signal
@@ -9,52 +10,57 @@ from collections import Counter
 import pytest
 from support.cluster import PATIENCE
 from support.many_jobs import hurry_requeued, story, unfinished
-from support.node import gpus, mps_processes, wait_until_clean
+from support.node import edit_settings, gpus, mps_processes, wait_until_clean
 
-from slurm_fraction.core.record import record_in
+from slurm_fraction.core.record import UNSEEN_MIB, record_in
 
-#: Holds MIB for SECONDS, and then asks for MORE. It starts ten times as quickly as `probe`.
+#: Holds MIB for SECONDS, and halfway SPIKE more for 20 ms. Then it asks for MORE. It starts ten times as
+#: quickly as `probe`.
 CLIENT = """#!/usr/bin/python3 -IS
 import ctypes as c, os, sys, time
-mib, seconds, more = map(float, sys.argv[1:])
+mib, seconds, spike, more = map(float, sys.argv[1:])
 cuda, context, run = c.CDLL("libcuda.so.1"), c.c_void_p(), os.environ.get("SLURM_RESTART_COUNT", 0)
-take = lambda mib: cuda.cuMemAlloc_v2(c.byref(c.c_uint64()), c.c_size_t(int(mib) << 20))
+block = c.c_uint64()
+take = lambda mib: cuda.cuMemAlloc_v2(c.byref(block), c.c_size_t(int(mib) << 20))
 say = lambda word: os.write(1, f"{run}:{word}\\n".encode())
-say("started")
+say(f"pid{os.getpid()}")
 cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(c.byref(context), 0), cuda.cuCtxSetCurrent(context)
 say("denied" if take(mib) else "held")
-time.sleep(seconds)
+time.sleep(seconds / 2)
+if spike and not take(spike):
+    time.sleep(0.02), cuda.cuMemFree_v2(block), say("spiked")
+time.sleep(seconds / 2)
 say("limited" if take(more) else "unlimited")
 """
-#: What NVML may count for a context.
-CONTEXT_MIB = 448
+WHOLE_MIB = 81408
 TROUBLES = ["kill agent"] * 2 + ["stall agent", "freeze slurmdbd", "kill slurmdbd", "restart slurmctld"]
 TROUBLES += ["restart slurmd", "cancel", "cancel", "requeue", "requeue", "suspend"]
+TROUBLES += ["reload agent", "renew agent"]
 
 
 def submit(c, client, rng):
-    """Return the job's id, and its kind, size and use."""
-    kind = rng.choices(["timeslice", "sm", "whole"], [9, 9, 2])[0]
-    mib = 1024 * (78 if kind == "whole" else rng.choice([2, 3, 5, 10, 20, 39, 60]))
-    use, seconds = mib - 1024, rng.choice([0, 0.3, 1, 2.5])
+    """Return the job's id, and its kind and size."""
+    kind = rng.choices(["timeslice", "sm", "whole"], [8, 8, 4])[0]
+    mib = 1024 * rng.choice([2, 3, 5, 10, 20, 39, 60])
+    spike, seconds = rng.choice([0, mib // 4 * 3 - 1024]), rng.choice([0, 0.3, 1, 2.5])
     gres = "gpu:1" if kind == "whole" else f"gpu_mem:{mib}M,mode:{kind}"
     options = [f"--gres={gres}", "--open-mode=append", "--requeue"]
-    job = c.sbatch(*options, script=f"exec {client} {use} {seconds} 1200", user=rng.choice([c.alice, c.bob]))
-    return int(job), (kind, mib, use)
+    script = f"exec {client} {mib - 1024 - spike} {seconds} {spike} {spike + 1200}"
+    job = c.sbatch(*options, script=script, user=rng.choice([c.alice, c.bob]))
+    return int(job), (kind, WHOLE_MIB if kind == "whole" else mib)
 
 
 def restart_slurmctld(c, pause):
     # Until its nodes have registered again, a restarted 22.05 books GPUs twice, or starts jobs with none.
-    hold = c.release < (24, 11)
-    if hold:
-        waiting = ",".join(c.out("squeue", "-h", "--states=PENDING", "--format=%i", user=c.admin).split())
-        c.run("scontrol", "hold", waiting, user=c.admin, check=False)
+    # Later releases still tell the prolog of no GPU then. Only a fraction makes up for that, by checking in.
+    pending = c.out("squeue", "-h", "--states=PENDING", "--format=%i %b", user=c.admin).splitlines()
+    held = ",".join(job.split()[0] for job in pending if c.release < (24, 11) or "shard" not in job)
+    c.run("scontrol", "hold", held, user=c.admin, check=False)
     c.stop("slurmctld")
     time.sleep(pause)
     c.start("slurmctld")
-    if hold:
-        c.wait_for(lambda: "SlurmdStartTime=None" not in c.out("scontrol", "show", "nodes"))
-        c.run("scontrol", "release", waiting, user=c.admin, check=False)
+    c.wait_for(lambda: "SlurmdStartTime=None" not in c.out("scontrol", "show", "nodes"))
+    c.run("scontrol", "release", held, user=c.admin, check=False)
 
 
 def cause_trouble(c, trouble, rng):
@@ -66,6 +72,11 @@ def cause_trouble(c, trouble, rng):
     elif name == "mps":
         for process in mps_processes(c, node)[:1]:
             process.kill()
+    elif verb in ("reload", "renew"):
+        # An agent takes up the first in place, and starts afresh for the second.
+        live, built_in = {"sample_interval": rng.uniform(0.2, 1)}, {"max_gpu_sm": rng.randint(50, 99)}
+        edit_settings(c, **(live if verb == "reload" else built_in))
+        os.kill(c.pid(name), signal.SIGHUP)
     elif verb in ("kill", "restart"):
         # Slurm's own daemons forget jobs when they get SIGKILL, which is no fault of ours to find.
         c.stop(name, signal.SIGKILL if verb == "kill" else signal.SIGTERM)
@@ -123,10 +134,34 @@ def records(c, jobs):
     return found
 
 
-def is_true(record, words, kind, mib, use):
-    has_peak = "held" in words and record.peak_mib is not None
-    fits = not has_peak or (use + CONTEXT_MIB) / 1.05 <= record.peak_mib <= mib + CONTEXT_MIB
-    return fits and (record.mode, record.req_mib) == (kind, mib)
+def true_peaks(c, said):
+    """By job and run, the most that the driver saw its process hold."""
+    held = {
+        (each["job"], f"pid{each['pid']}"): each["peak_mib"] for gpu in gpus(c) for each in gpu["history"]
+    }
+    return {(job, run): max(held.get((job, word), 0) for word in words) for (job, run), words in said.items()}
+
+
+def is_true(record, true_mib, kind, mib):
+    peak = record.peak_mib
+    is_close = peak is None or true_mib <= max(peak * 1.05, peak and peak + UNSEEN_MIB)
+    is_within = record.least_mib <= true_mib <= (record.number("bound_mib") or true_mib)
+    shown_kind = "whole" if record.cap == "none" else record.mode
+    return is_close and is_within and (shown_kind, record.req_mib) == (kind, mib)
+
+
+def assert_most_peaks_are_known(jobs, said, found):
+    """A shared server's one account leaves the peaks of many `sm` jobs unknown."""
+    runs = Counter(jobs[job][0] for job, _ in said)
+    known = Counter(jobs[job][0] for job, run in said if found[job, run].peak_mib is not None)
+    bounded = Counter(jobs[job][0] for job, run in said if found[job, run].bound_mib)
+    spikes = Counter(jobs[job][0] for (job, _), words in said.items() if "spiked" in words)
+    print(f"runs: {dict(runs)}; with a peak: {dict(known)}; with a spike: {dict(spikes)}")
+    print(f"with only a bound: {dict(bounded)}")
+    assert spikes["sm"]
+    assert known["whole"] > runs["whole"] / 3
+    assert known["timeslice"] > runs["timeslice"] / 4
+    assert sum(known.values()) > len(said) / 3
 
 
 @pytest.mark.parametrize("driver", [pytest.param(580, marks=pytest.mark.slow), 615])
@@ -135,7 +170,9 @@ def is_true(record, words, kind, mib, use):
     [(60, 2), pytest.param(2500, 8, marks=[pytest.mark.slow, pytest.mark.timeout(5400)])],
 )
 def test_soak(make_cluster, count, gpus_per_node, driver):
-    c = make_cluster(driver=driver, gpus=gpus_per_node, sm_gpus=gpus_per_node // 2)
+    c = make_cluster(
+        driver=driver, gpus=gpus_per_node, sm_gpus=gpus_per_node // 2, fraction={"observe_whole_gpus": True}
+    )
     rng, client = random.Random(count + driver), c.write("client", CLIENT)
     # Only a cap outlasts the death of a job's MPS daemon.
     kinds = TROUBLES + ["kill mps"] * (driver == 615)
@@ -155,12 +192,17 @@ def test_soak(make_cluster, count, gpus_per_node, driver):
         time.sleep(rng.uniform(0.1, 0.6))
 
     said = {}
-    for job, (kind, _, _) in jobs.items():
-        for run, word in re.findall(r"(?m)^(\d+):(\w+)$", c.output(job)) if kind != "whole" else ():
+    for job in jobs:
+        for run, word in re.findall(r"(?m)^(\d+):(\w+)$", c.output(job)):
             said.setdefault((job, int(run)), set()).add(word)
     assert sum("held" in words for words in said.values()) > count / 2
-    unlimited = [job for (job, _), words in said.items() if {"held", "unlimited"} <= words]
+    whole = {job for job, (kind, _) in jobs.items() if kind == "whole"}
+    unlimited = [
+        job for (job, _), words in said.items() if job not in whole and {"held", "unlimited"} <= words
+    ]
     assert not unlimited, story(c, *unlimited[:3])
+    limited = [job for (job, _), words in said.items() if job in whole and {"denied", "limited"} & words]
+    assert not limited, story(c, *limited[:3])
     assert_no_gpu_ran_full(c, jobs)
 
     def lost():
@@ -171,10 +213,13 @@ def test_soak(make_cluster, count, gpus_per_node, driver):
     except AssertionError:
         pytest.fail(f"no record of the runs {lost()}\n{story(c, lost()[0][0])}")
     found = records(c, list(jobs))
-    wrong = [job for (job, run), words in said.items() if not is_true(found[job, run], words, *jobs[job])]
-    known = sum(found[run].peak_mib is not None for run in said)
-    print(f"{count} jobs, {len(said)} runs of fractions, {known} with a peak; {dict(caused)}")
+    true = true_peaks(c, said)
+    wrong = {
+        job: true[job, run] for job, run in said if not is_true(found[job, run], true[job, run], *jobs[job])
+    }
+    print(f"{count} jobs, {len(said)} runs; {dict(caused)}")
     wait_until_clean(c)
     assert_we_drained_no_node(c, excused)
     print(f"slurmd lost the prologs of {len(excused)} requeued jobs")
-    assert not wrong, story(c, *wrong[:10])
+    assert not wrong, f"true peaks: {wrong}\n{story(c, *list(wrong)[:10])}"
+    assert_most_peaks_are_known(jobs, said, found)

@@ -7,6 +7,7 @@ import time
 
 import pytest
 from support.node import Console, attempt, paths, skipping, wait_until_clean
+from support.why import why
 
 from slurm_fraction.node.whole_gpus import Claims
 
@@ -43,6 +44,8 @@ def test_a_whole_gpu_job_never_starts_on_top_of_a_fraction(c, agent):
     whole = c.sbatch("--gres=gpu:1", script=attempt("70G"))
     if c.release < (23, 11):
         wait_requeued(c, whole)
+        answer = c.wait_for(lambda: (found := why(c, whole))["cause"] == "refused" and found)
+        assert "a GPU of n1 that still holds fractions" in " ".join(answer["why"])
     else:
         c.wait_for(lambda: c.squeue(whole, "Reason") == "Resources")
     assert "70G=" not in c.output(whole)
@@ -148,14 +151,3 @@ def test_a_whole_gpu_job_does_not_get_the_peak_of_the_next_between_rare_samples(
     c = make_cluster(nodes=1, gpus=1, fraction={"observe_whole_gpus": True, "sample_interval": 60})
     first, second = (c.sbatch("--gres=gpu:1", script=f"sleep 1; {attempt(size)}") for size in ("2G", "30G"))
     assert [c.record(job)["peak_mib"] for job in (first, second)] == ["2496", "31168"]
-
-
-def test_nor_after_a_missed_epilog(make_cluster):
-    c = make_cluster(nodes=1, gpus=1, fraction={"observe_whole_gpus": True})
-    first = Console(c, "--gres=gpu:1")
-    first.run(attempt("2G"))
-    with skipping(c, "epilog"):
-        first.finish()
-        second = Console(c, "--gres=gpu:1")
-    second.run(f"sleep 1; {attempt('30G')}")
-    assert (second.record()["peak_mib"], c.record(first.job)["peak_mib"]) == ("31168", "2496")

@@ -1,6 +1,5 @@
 """Runs that end on a made-up site, as `gpu_mem:auto`, `report` and `why` each hear of them."""
 
-import io
 import itertools
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,12 +10,11 @@ from slurm_fraction.node.accounting.part import Run
 from slurm_fraction.node.accounting.tally import Tally
 from slurm_fraction.node.history import word_for
 from slurm_fraction.slurm.past_runs import PastRun
-from slurm_fraction.usage.report.selection import Selection
-from slurm_fraction.usage.report.source import Assumptions, Source
 from slurm_fraction.usage.report.totals import Summary
 from slurm_fraction.usage.why import ended
 from support.lua import OWNER, request_of
 from support.parts import part
+from support.reports import source_of
 
 BATCH = {"script": "#!/bin/sh\ntrue\n", "requeue": 1, "user_id": OWNER}
 _OWN_KEYS = ("refusals", "after_refusal_s", "retry_mib", "no_retry")
@@ -71,7 +69,7 @@ class Story:
 
     def usages(self):
         saved = "\n".join(["JobID|JobName|User|State|Submit|Start|End|AdminComment", *self._rows, ""])
-        return list(Source(io.BytesIO(saved.encode()), "jobs", Selection(), Assumptions(1024, 256)))
+        return list(source_of(saved))
 
     def by_name(self):
         summary = Summary("name", min_mib=1024)

@@ -6,6 +6,8 @@ import signal
 import sqlite3
 from contextlib import closing, contextmanager
 
+import yaml
+
 from slurm_fraction.core import agent_client, config_file
 from slurm_fraction.core.processes import Process, read_proc
 
@@ -135,6 +137,7 @@ def leftovers(c):
     for node in c.nodes:
         where = paths(c, node)
         left += [f"{node}: ledger entry {job}" for job in ledger_ids(c, node)]
+        left += [str(path) for path in where.state_dir.glob("observed/*")]
         left += [f"{node}: process {p.pid} {p.name}" for p in mps_processes(c, node)]
         kept = {"jobs", "whole", "agent.sock", "hooks", "hooks.sock", "agent.lock"}
         kept.update(("users", "hidden", "private", "announced"))
@@ -155,6 +158,14 @@ def wait_until_clean(c):
         c.wait_for(lambda: not leftovers(c))
     except AssertionError:
         raise AssertionError(f"left behind: {leftovers(c)}") from None
+
+
+def edit_settings(c, **settings):
+    """Change the fraction.yaml that the agents read."""
+    path, draft = c.sandbox.installed_yaml, c.dir / "draft.yaml"
+    draft.write_text(yaml.safe_dump({**yaml.safe_load(path.read_text()), **settings}))
+    draft.chmod(0o644)
+    draft.replace(path)
 
 
 def reload_agent(c, outcome, node="n1"):

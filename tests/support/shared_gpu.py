@@ -56,6 +56,7 @@ class SharedGpu:
         self.config = SimpleNamespace(sample_interval=0.5, idle=None)
         self.steps = SimpleNamespace(job_of=lambda process: self._job_of.get(process.pid))
         self.mps = SimpleNamespace(trial_clients=[], serves_only=lambda job, process: process.pid == job.id)
+        self.observed = SimpleNamespace(on=lambda uuid: [])
         self.ledger = SimpleNamespace(
             running_on=lambda uuid: list(self._jobs.values()), get=self._jobs.get, save_soon=lambda job: None
         )
@@ -79,9 +80,11 @@ class SharedGpu:
     def run(self):
         """For each work, how many times as long it really took, and what its record says."""
         process = SimpleNamespace(
-            find=lambda pid: SimpleNamespace(pid=pid, name="", real_uid=os.getuid, start_time=lambda: 0)
+            find=lambda pid: SimpleNamespace(
+                pid=pid, name="", real_uid=os.getuid, start_time=lambda: 0, alive=lambda: True
+            )
         )
-        peaks = SimpleNamespace(holders={}, highest_mib=0, settle=lambda *_: None)
+        peaks = SimpleNamespace(holders={}, settle=lambda *_: None)
         with mock.patch.multiple(sampler, time=self, Process=process, Peaks=lambda device: peaks):
             self._sampler = sampler.Sampler(self, self)
             for number, work in enumerate(self._works, 1):

@@ -253,3 +253,30 @@ def test_the_slowest_gpu_work_of_any_node_is_recorded_where_it_says_more(working
     first = replace(first, working_slowdown=working)
     stored = Tally.of_record(Tally.of_part(first).record(first), second)
     assert stored.merged(Tally.of_part(second)).record(second).text("working_slowdown") == written
+
+
+@pytest.mark.parametrize(
+    ("figures", "bound"),
+    [
+        ({"peak_mib": 2000, "bound_mib": 2000}, 6016),
+        ({"peak_mib": 7000, "bound_mib": 7100}, 7100),
+        pytest.param({"peak_mib": 7000}, 7576, id="an earlier release's peak, with its tolerance"),
+        ({"peak_mib": None, "seen_mib": 900, "bound_mib": 9000}, 9000),
+        ({"peak_mib": None, "seen_mib": 900}, None),
+    ],
+)
+def test_a_bound_takes_a_peak_or_a_bound_from_every_node(figures, bound):
+    a, b, c = parts_of(3)
+    parts = [replace(a, peak_mib=None, seen_mib=4544, bound_mib=6016), replace(b, **figures), c]
+    for first, *rest in itertools.permutations(parts):
+        record = Tally.of_part(first).record(first)
+        for each in rest:
+            assert record.bound_mib is None
+            record = Tally.of_record(record_in(str(record)), each).merged(Tally.of_part(each)).record(each)
+        assert (record.peak_mib, record.bound_mib) == (None, bound)
+        assert Tally.of_record(record, first).record(first) == record
+
+
+def test_a_record_with_a_peak_has_no_bound():
+    known = part(bound_mib=7700)
+    assert "bound_mib" not in str(Tally.of_part(known).record(known))

@@ -82,6 +82,8 @@ class Part:
     #: The size at which the job was requeued, or else what kept a job with `gpu_retry` from growing.
     retry_mib: int | None = None
     no_retry: str | None = None
+    #: The most that it can have held on any GPU. It is given beside a peak too, as another node may lack one.
+    bound_mib: int | None = None
 
 
 def shared_fields(stored: dict[str, Any]) -> dict[str, Any]:

@@ -110,7 +110,7 @@ def _decode(stored: dict[str, Any]) -> Part:
     if stored["version"] > _VERSION:
         raise _LaterFormat
     part = rebuild(Part, stored["part"], **shared_fields(stored["part"]))
-    measured = (part.peak_mib, part.avg_mib, part.sm_pct, part.gpu_mib, part.seen_mib)
+    measured = (part.peak_mib, part.avg_mib, part.sm_pct, part.gpu_mib, part.seen_mib, part.bound_mib)
     shortage = (part.refusals, part.after_refusal_s, part.retry_mib)
     identity = (part.run.job_id, part.run.start_time, part.run.restart_count, part.run.submit_time)
     numbers = (*identity, part.gpus, part.req_mib, part.limit_mib)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slurm_fraction.core.record import NOT_MEASURED, Record
+from slurm_fraction.core.record import NOT_MEASURED, Record, tolerance_mib
 from slurm_fraction.core.request import Level
 from slurm_fraction.core.stored import member
 from slurm_fraction.node.accounting.part import End, Part
@@ -30,6 +30,13 @@ def _severity(end: End) -> tuple[int, str]:
 def nodes_of(part: Part) -> list[str]:
     """The run's nodes, in the order that numbers them."""
     return sorted({*part.run.nodes, part.node})
+
+
+def _bound(bound_mib: int | None, peak_mib: int | None) -> int | None:
+    """A peak is a bound too, with its tolerance. An earlier release gives no other."""
+    if bound_mib is None and peak_mib is not None:
+        return peak_mib + tolerance_mib(peak_mib)
+    return bound_mib
 
 
 class Sums(NamedTuple):
@@ -104,6 +111,8 @@ class Tally:
     peak_mib: int | None
     #: The highest use that any node saw, whether or not that is known to be the peak.
     seen_mib: int
+    #: The most that any node can have held. None if one of them cannot tell.
+    bound_mib: int | None
     oom: bool
     starved: bool
     #: That of the node with the highest use.
@@ -124,6 +133,7 @@ class Tally:
             part.gpu_mib,
             part.peak_mib,
             part.peak_mib or part.seen_mib or 0,
+            _bound(part.bound_mib, part.peak_mib),
             part.oom,
             part.starved,
             part.series,
@@ -161,7 +171,8 @@ class Tally:
         shortage = Shortage.of_record(record)
         if seen is not None and not shortage.refusals:
             shortage = shortage._replace(refusals=record.number("seen_refusals"))
-        use = (peak, record.least_mib)
+        bound = record.number("bound_mib" if seen is None else "seen_bound_mib")
+        use = (peak, record.least_mib, _bound(bound, peak))
         return cls(nodes, level, end, *sizes, *use, *marks, series, slowdown, working, shortage)
 
     def covers(self, other: Tally) -> bool:
@@ -172,6 +183,7 @@ class Tally:
             return self
         if other.covers(self):
             return other
+        bounds = [each.bound_mib for each in (self, other) if each.bound_mib is not None]
         return Tally(
             {**other.nodes, **self.nodes},
             self.level if self.level == other.level else Level.WATCHED,
@@ -181,6 +193,7 @@ class Tally:
             max(self.gpu_mib or 0, other.gpu_mib or 0) or None,
             None if self.peak_mib is None or other.peak_mib is None else max(self.peak_mib, other.peak_mib),
             max(self.seen_mib, other.seen_mib),
+            max(bounds) if len(bounds) == 2 else None,
             self.oom or other.oom,
             self.starved or other.starved,
             max((self.seen_mib, self.series), (other.seen_mib, other.series))[1],
@@ -215,6 +228,7 @@ class Tally:
             run=part.run.start_time,
             restarts=part.run.restart_count or None,
             seen_mib=self.seen_mib if self.seen_mib and record.peak_mib is None else None,
+            bound_mib=self.bound_mib if whole and record.peak_mib is None else None,
             oom=1 if self.oom else None,
             starved=1 if self.starved else None,
             idle_h=part.request.idle_hours,
@@ -235,6 +249,7 @@ class Tally:
             seen_cap=self.level.value,
             seen_end=self.end.value,
             seen_peak_mib=self.peak_mib,
+            seen_bound_mib=self.bound_mib,
             seen_slowdown=slowdown,
             seen_refusals=self.shortage.refusals,
             seen_mib_sum=total.mib,

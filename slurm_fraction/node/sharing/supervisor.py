@@ -106,6 +106,15 @@ class Supervisor:
         backend = self._backend(job)
         return bool(backend and backend.serves_only(job, process))
 
+    def client_log(self, job: LedgerEntry) -> Path | None:
+        """Where the job's MPS clients are logged. None if no server stands between it and its GPUs."""
+        backend = self._backend(job)
+        return backend.daemon(job).output if backend and job.layout is not Layout.PLAIN else None
+
+    def is_trial_client(self, pid: int) -> bool:
+        trial_client = dict(self.trial_clients).get(pid)
+        return bool(trial_client and time.time() < trial_client.until)
+
     def evicted_by_driver(self, pid: int) -> bool:
         return self._v3.evicted(pid)
 

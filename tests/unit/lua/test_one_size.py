@@ -1,5 +1,6 @@
 """`gpu_mem:auto`, `report` and `why` on the same runs, each from what the agent hands over."""
 
+import random
 import uuid
 
 import pytest
@@ -9,7 +10,7 @@ from support.lua import gpus, node
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.node.accounting.part import End
-from slurm_fraction.usage.report import detail
+from slurm_fraction.usage.report import detail, export
 
 G, HALF, GPU = 1024, 39680, 79360
 
@@ -225,3 +226,80 @@ def test_a_job_that_cannot_be_retried_gets_more_room(story):
 def test_an_observed_whole_gpu_job_teaches_by_its_name(story, name, mib):
     story.ran(81408, 10000, level=Level.NONE, request=Request(), job_name=name, refusals=None)
     assert story.size(name) == mib
+
+
+def bounded(story, had=20 * G, *more, seen=4544, bound=6016, **figures):
+    story.ran(had, None, *more, seen_mib=seen, bound_mib=bound, **figures)
+
+
+def test_a_bound_sizes_a_job_and_is_not_shown_as_its_peak(story):
+    bounded(story, sm_pct=0)
+    all_give(story, 7 * G)
+    both_say(story, "peak was between 4.4G and 5.9G")
+    assert "cannot have used more than 6016M" in story.offer()[1]
+    job = dict(zip(export.JOB_KEYS, export._job(story.usages()[0])))
+    assert [job[key] for key in ("peak_mib", "peak_pct", "seen_mib", "idle")] == [None, None, 4544, False]
+    assert job.popitem() == ("bound_mib", 6016)
+
+
+def test_a_size_that_rests_on_a_bound_lasts(story):
+    bounded(story)
+    for _ in range(20):
+        bounded(story, story.size())
+        all_give(story, 7 * G)
+    assert story.size(requeue=0) == 7 * G
+
+
+@pytest.mark.parametrize(
+    ("state", "figures", "peak", "reason"),
+    [
+        ("COMPLETED", {"bound": None}, "at least 4.4G", "it may have used more between two samples"),
+        ("COMPLETED", {"bound": 18 * G}, "between 4.4G and 18G", "do not show that it had room to spare"),
+        ("COMPLETED", {"bound": 60 * G}, "at least 4.4G", "do not show that it had room to spare"),
+        ("COMPLETED", {"seen": None, "seconds": 900}, "at most 5.9G", "it was not seen to reach the GPU"),
+        ("COMPLETED", {"refusals": None}, "between 4.4G and 5.9G", "so short a run"),
+        ("COMPLETED", {"level": Level.NONE}, "between 4.4G and 5.9G", "only from a known peak"),
+        ("FAILED", {}, "between 4.4G and 5.9G", "it did not complete"),
+    ],
+)
+def test_a_job_without_a_peak_is_told_why_it_gets_no_advice(story, state, figures, peak, reason):
+    bounded(story, 20 * G, state, **figures)
+    assert (story.size(), story.why().next_gres, story.by_name().next_gres) == (HALF, None, None)
+    assert f"Its peak was {peak} of" in " ".join(story.why().why)
+    both_say(story, reason)
+
+
+def test_a_refusal_outweighs_a_bound_until_the_retry_finishes(story):
+    bounded(story, 8 * G, "REQUEUED", refusals=1, retry_mib=16 * G)
+    all_give(story, 16 * G)
+    bounded(story, 16 * G, how="again", seen=9000, bound=10000)
+    all_give(story, 12 * G)
+
+
+@pytest.mark.parametrize(("peak", "mib"), [(0, 7 * G), (2000, 7 * G), (10000, 12 * G)])
+def test_a_requeued_job_goes_by_the_peaks_and_bounds_of_all_its_runs(story, peak, mib):
+    bounded(story, 20 * G, "REQUEUED", seconds=600)
+    story.ran(20 * G, peak, how="again")
+    all_give(story, mib)
+
+
+@pytest.mark.parametrize("bound", [None, 19 * G])
+def test_one_runs_bound_does_not_size_another(story, bound):
+    bounded(story, 20 * G, "REQUEUED", seconds=600, bound=bound)
+    bounded(story, how="again")
+    assert (story.size(), story.why().next_gres, story.by_name().next_gres) == (HALF, None, None)
+    both_say(story, "another run or task of this job may need more")
+
+
+def test_a_size_from_a_bound_lies_between_it_and_the_request(make_site):
+    story, chance, shrunk = Story(make_site([node("n1", gpus(2))])), random.Random(3), 0
+    for number in range(40):
+        had, name = 256 * chance.randrange(8, 300), f"job{number}"
+        seen = chance.randrange(448, had * 3 // 4)
+        bound = seen + chance.randrange(577, had // 2)
+        bounded(story, had, seen=seen, bound=bound, name=name)
+        advised = story.usages()[-1].next_mib
+        if advised is not None:
+            assert bound * 1.15 <= advised == story.size(name) <= had
+            shrunk += advised < had
+    assert shrunk > 10

@@ -36,7 +36,14 @@ def runs_in(text):
         for _ in range(int(copies or 1)):
             ended = 10000 * (len(runs) + 1)
             submitted = 0 if "again" in keys else submitted if "with" in keys else ended - 5000
-            figures = (int(used), int(had), int(keys.get("s", 3600)), ended, submitted)
+            figures = (
+                int(used),
+                int(had),
+                int(keys.get("s", 3600)),
+                ended,
+                submitted,
+                int(keys.get("most", 0)),
+            )
             runs.append(headroom.Run(keys.get("id", str(ended)), outcome, *figures))
     return runs
 
@@ -83,6 +90,8 @@ def test_both_agree_on_random_runs(make_site):
         had = chance.choice((2048, 4096, 10240, 39680))
         used = int(had * chance.choice((0.1, 0.75, 0.75, 0.9, 1, 1.2, chance.random())))
         more = chance.choice(("", "", ",with", ",again", ",id=1", ",id=1,again", ",s=5"))
+        if chance.random() < 0.25:
+            return f"bounded:{used}/{had}{more},most={used + chance.randrange(600, 6000)}"
         return f"{chance.choice(outcomes)}:{used}/{had}{more}"
 
     jobs = [job_in(text) for text in ("", "once", "limit=1200")]

@@ -70,7 +70,7 @@ def test_a_ledger_of_format_1_opens_whole(tmp_path):
         part = ledger.get(7).part("n1")
         assert burst.unallocated_mib(ledger.running_on("GPU-a"), "GPU-a") == 79360 - 20480
     assert (part.run.address, part.request.mode, part.end) == ("5_2", Mode.SM, End.EVICTED)
-    assert (part.req_mib, part.limit_mib, part.peak_mib, part.avg_mib) == (20480, 40960, 9000, 6000)
+    assert (part.req_mib, part.limit_mib, part.seen_mib, part.avg_mib) == (20480, 40960, 9000, 6000)
     assert part.slowdown is None
 
 
@@ -121,15 +121,17 @@ def test_a_late_save_does_not_bring_a_dropped_job_back(tmp_path):
         ([Usage(seconds=5)], (None, None, None)),
         ([Usage(seconds=5, accounted=True)], (0, 0, 0)),
         ([Usage(seconds=5, accounted=True, most_mib=500)], (None, None, None)),
-        ([Usage(seconds=5, incomplete=True)], (None, None, None)),
-        ([Usage(800, 4, 2000, incomplete=True)], (None, 500, None)),
-        ([Usage(800, 4, 2000, incomplete=True, accounted=True)], (800, 500, None)),
-        ([Usage(800, 4, 2000, 4, 240), Usage(seconds=4, accounted=True)], (800, 250, 30)),
-        ([Usage(800, 4, 2000, 4, 240), Usage()], (None, None, None)),
+        ([Usage(800, 4, 2000)], (None, 500, None)),
+        ([Usage(800, 4, 2000, accounted=True)], (800, 500, None)),
+        ([Usage(800, 4, 2000, 4, 240, accounted=True), Usage(seconds=4, accounted=True)], (800, 250, 30)),
+        ([Usage(800, 4, 2000, 4, 240, accounted=True), Usage()], (None, None, None)),
+        ([Usage(800, 4, 0, 4, 0, accounted=True)], (800, None, None)),
+        ([Usage(800, 4, 0, 4, 40, accounted=True)], (800, None, 10)),
     ],
     ids=[
-        *("never sampled", "nothing sampled", "idle", "idle beside an unseen process", "idle with a gap"),
-        *("a gap", "a gap that accounts cover", "two GPUs", "one GPU unseen"),
+        *("never sampled", "nothing sampled", "idle", "idle beside an unseen process"),
+        *("samples alone", "samples and accounts", "two GPUs", "one GPU unseen"),
+        *("accounts alone", "accounts and SM use"),
     ],
 )
 def test_what_was_not_measured_is_not_zero(usages, figures):

@@ -86,7 +86,7 @@ def test_an_unknown_file_among_the_exclusions_is_passed_over(tmp_path):
 
 
 def stored_entry():
-    usage = Usage(peak_mib=9000, series=Series(points=[Point(9000)]))
+    usage = Usage(peak_mib=9000, accounted=True, series=Series(points=[Point(9000)]))
     share = Share(0, "GPU-a", "/dev/nvidia0", 10240, 10240, 79360, usage)
     entry = LedgerEntry(run(), 1001, Request(), Level.WATCHED, Layout.OWN_DAEMON, [share], "b", 1.0)
     return json.loads(json.dumps(asdict(entry)))

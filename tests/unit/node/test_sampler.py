@@ -1,0 +1,87 @@
+"""What the sampler makes of processes that it never met, and of a driver that changes as it is read."""
+
+import threading
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pynvml
+import pytest
+from support.parts import run
+
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.request import Level, Request
+from slurm_fraction.node import sampler
+from slurm_fraction.node.entry import Layout, LedgerEntry, Phase, Share, Usage
+from slurm_fraction.nvidia import nvml
+from slurm_fraction.nvidia.nvml import Account
+
+UNMET = 99
+
+
+class Sampled:
+    """A job that was admitted at 100, and has been seen to hold 20G."""
+
+    def __init__(self, monkeypatch, level):
+        self.now, self.usage = 100, Usage(20928, 1, 20928, accounted=True)
+        shares = [Share(0, "GPU-a", "", 40000, 40000, 80000, self.usage)]
+        self.job = LedgerEntry(run(1), 0, Request(), level, Layout.NONE, shares, "", 100, phase=Phase.LIMITED)
+        self.device = MagicMock(uuid="GPU-a", processes=dict, used_bytes=lambda: 0, sm_use=lambda since: {})
+        self.device.accounts = lambda: {1: Account(1120, 1, 2)}
+        node = MagicMock(config=Config())
+        node.mps.trial_clients = []
+        node.observed.on = lambda uuid: [self.job] if self.job.is_whole else []
+        node.ledger.running_on = lambda uuid: [] if self.job.is_whole else [self.job]
+        monkeypatch.setattr(sampler, "time", SimpleNamespace(time=lambda: self.now))
+        self.sampler = sampler.Sampler(self.device, node)
+
+
+@pytest.mark.parametrize(
+    ("level", "began", "busy", "sm_pct"),
+    [
+        pytest.param(Level.NONE, 100.2, 12, 12, id="a whole GPU's own"),
+        pytest.param(Level.NONE, 100.95, 12, 0, id="the next job's"),
+        pytest.param(Level.NONE, None, 12, None, id="without an account"),
+        pytest.param(Level.WATCHED, 100.2, 12, None, id="perhaps a fraction's"),
+        pytest.param(Level.WATCHED, 100.2, 0, 0, id="too little to matter"),
+    ],
+)
+def test_the_work_of_an_unmet_process_in_the_last_sample(monkeypatch, level, began, busy, sm_pct):
+    s = Sampled(monkeypatch, level)
+    s.now, s.job.ended_at = 101, 100.9 if s.job.is_whole else None
+    s.device.sm_use = lambda since: {UNMET: busy}
+    s.device.accounts = lambda: {UNMET: Account(20928, began, began + 0.04)} if began else {}
+    s.sampler.sample(s.job)
+    assert s.job.part("n1").sm_pct == sm_pct
+
+
+def test_a_look_during_a_sample_is_not_taken_for_a_clock_that_was_set_back(monkeypatch):
+    s = Sampled(monkeypatch, Level.WATCHED)
+    s.sampler.has_news()
+    watchdog = threading.Thread(target=s.sampler.has_news)
+
+    def let_the_watchdog_in(*_, **__):
+        s.now += 0.1
+        watchdog.start()
+        watchdog.join(0.2)
+
+    monkeypatch.setattr(s.sampler, "_follow_processes", let_the_watchdog_in)
+    s.sampler.sample()
+    watchdog.join()
+    assert s.usage.accounted
+    s.now -= 0.05
+    monkeypatch.setattr(s.sampler, "_follow_processes", lambda *_, **__: None)
+    s.sampler.sample()
+    assert not s.usage.accounted
+
+
+def test_accounts_are_read_again_if_the_oldest_is_dropped_after_the_listing(monkeypatch):
+    def stats(handle, pid):
+        if pid == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return SimpleNamespace(maxMemoryUsage=pid << 20, startTime=1e6, time=1e3, isRunning=False)
+
+    listings = iter([[1, 2], [2, 3]])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetAccountingPids", lambda handle: next(listings))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetAccountingStats", stats)
+    monkeypatch.setattr(nvml.Device, "_identify", lambda device: setattr(device, "_handle", None))
+    assert nvml.Device(0, lambda what, call: call()).accounts() == {2: Account(2, 1, 2), 3: Account(3, 1, 2)}
