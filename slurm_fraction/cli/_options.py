@@ -35,12 +35,13 @@ class Range(click.FloatRange):
 
 
 class Size(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # Generic only in newer click.
-    """A size such as 20G, passed on in MiB."""
+    """A size such as 20G, passed on in MiB. No option has a use for 0."""
 
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
         try:
-            return value if isinstance(value, int) else parse_mib(value)
+            mib = value if isinstance(value, int) else parse_mib(value)
         except FractionError as error:
             self.fail(str(error), param, ctx)
+        return mib or self.fail(f"{value!r} is no memory at all: give 1M or more", param, ctx)

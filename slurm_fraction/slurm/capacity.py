@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from typing import NamedTuple
 
 from slurm_fraction.slurm import sinfo
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.gpu_models import site_type
 from slurm_fraction.slurm.gres import named
 
 
@@ -18,6 +20,33 @@ class GpuNode(NamedTuple):
     ram_mib: int
     gpus: int
     models: frozenset[str]
+
+
+class Card(NamedTuple):
+    """A node's GPUs of one type, in one of its partitions."""
+
+    node: str
+    partition: str
+    #: As the site named it, or empty.
+    type: str
+    #: Of each GPU.
+    shards: int
+
+
+def cards(slurm: SlurmClient) -> list[Card]:
+    """Of nodes in any state."""
+    text = slurm.run("sinfo", "--all", "--noheader", "--Node", "--format=%N|%R|%G")
+    found = []
+    for node, partition, gres in re.findall(r"(?m)^(.*?)\|(.*?)\|(.*)$", text):
+        counts: dict[str, Counter[str]] = {"gpu": Counter(), "shard": Counter()}
+        for item in named(gres, *counts):
+            counts[item.name][site_type(item.type or "")] += item.count
+        gpus, shards = +counts["gpu"], counts["shard"]
+        for kind, number in gpus.items():
+            # Slurm spreads shards that have no type evenly over the node's GPUs.
+            each = shards[kind] // number or shards[""] // sum(gpus.values())
+            found.append(Card(node, partition, kind, each))
+    return found
 
 
 def gpu_nodes(slurm: SlurmClient) -> list[GpuNode]:

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from functools import lru_cache
+from typing import NamedTuple
 
-_GPUS = re.compile(r"gres/gpu(?::([^=,]{1,100}))?=(\d{1,9})")
+# Without --noconvert, sacct writes 2048 as 2K.
+_COUNTS = re.compile(r"gres/(gpu|shard)(?::([^=,]{1,100}))?=(\d{1,9}(?:\.\d{1,9})?)(K?)")
+_OUR_SUFFIX = re.compile(r"_(sm|g\d{1,4})$")
 _TYPES = re.compile(r"gres/(?:gpu|shard):([^=,]{1,100})=")
 _STATED_GIB = re.compile(r"(?<!\d)([1-9]\d{0,2})gb?(?![a-z])")
+_MIG = re.compile(r"(?<!\d)(?:([1-7])c[._-])?([1-7])g[._-]?([1-9]\d{0,2})gb")
 #: Where a model comes in several sizes, the smallest, which promises the least.
 _GIB = {
     "p100": 12,
@@ -30,11 +35,58 @@ _GIB = {
 }
 
 
+class MigSlice(NamedTuple):
+    #: The card's model, where the type names it.
+    card: str
+    #: As NVIDIA writes it, such as `1g.10gb`.
+    profile: str
+    mib: int
+    #: Its compute slices over those of the card.
+    part: float
+
+
+@lru_cache(maxsize=256)
+def mig_slice(model: str) -> MigSlice | None:
+    """Read a type such as `1g.10gb` or `a100_3g.40gb`. None for a whole card."""
+    name = model.lower()
+    match = _MIG.search(name)
+    if match is None:
+        return None
+    card, slices, gib = name[: match.start()].rstrip("_-.").removesuffix("_mig"), int(match[2]), int(match[3])
+    if "pro_5000" in card or "pro_4500" in card:
+        on_card = 2
+    elif "a30" in card or "pro_6000" in card or gib == 6 * slices or (slices > 1 and gib == 24 * slices):
+        on_card = 4
+    else:
+        on_card = 7
+    return MigSlice(card, f"{slices}g.{gib}gb", gib * 1024, min(int(match[1] or slices) / on_card, 1))
+
+
+def site_type(name: str) -> str:
+    """A type as the site named it, in lower case. `configure` adds a suffix for a pool or a single GPU."""
+    return _OUR_SUFFIX.sub("", name.lower())
+
+
+@lru_cache(maxsize=4096)
+def counts_by_type(tres: str, gres: str) -> tuple[tuple[str, int], ...]:
+    """Of `gpu` or `shard`. A site may track the sum, some types, or both. The rest has the empty type."""
+    counts: Counter[str] = Counter()
+    for name, kind, count, unit in _COUNTS.findall(tres):
+        if name == gres:
+            counts[site_type(kind)] += round(float(count) * (1024 if unit else 1))
+    total = counts.pop("", 0)
+    counts[""] = total - sum(counts.values())
+    return tuple((kind, count) for kind, count in counts.items() if count > 0)
+
+
 @lru_cache(maxsize=4096)
 def whole_gpus(tres: str) -> int:
-    """A site may track GPUs as a whole, by type, or both."""
-    counts = {kind: int(count) for kind, count in _GPUS.findall(tres)}
-    return counts.get("") or sum(counts.values())
+    return sum(count for _, count in counts_by_type(tres, "gpu"))
+
+
+@lru_cache(maxsize=4096)
+def shards_in(tres: str) -> int:
+    return sum(count for _, count in counts_by_type(tres, "shard"))
 
 
 @lru_cache(maxsize=4096)

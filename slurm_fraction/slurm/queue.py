@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError
@@ -18,6 +18,17 @@ from slurm_fraction.slurm.lookup import Lookup
 from slurm_fraction.slurm.rows import squeue
 
 _TIMEOUT = 60
+#: squeue shows a flag in place of the state that it is set on.
+_WAITING = (
+    "PENDING",
+    "REQUEUED",
+    "REQUEUE_FED",
+    "REQUEUE_HOLD",
+    "SPECIAL_EXIT",
+    "RESV_DEL_HOLD",
+    "EXPEDITING",
+)
+_HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 _FIELDS = (
     *(
         "JobID",
@@ -79,6 +90,14 @@ class QueuedJob:
     #: For how long it has run, which leaves out suspended time.
     time_used: str = ""
 
+    @property
+    def waits(self) -> bool:
+        return self.state in _WAITING
+
+    @property
+    def holds_resources(self) -> bool:
+        return self.state in _HOLDING
+
     def types_of(self, name: str) -> frozenset[str | None]:
         """The types of the GPUs or shards that it asks for or else holds, with None for any."""
         asked = [item for _, item in self.gres_per if item.name == name]
@@ -101,7 +120,7 @@ def jobs(slurm: SlurmClient, *, ended: bool = True, exclusions: bool = False) ->
     )
 
 
-def with_id(slurm: SlurmClient, job_id: int) -> list[QueuedJob]:
+def with_id(slurm: SlurmClient, job_id: int | str) -> list[QueuedJob]:
     """The job with this raw id, or its tasks or components. Empty if it is unknown or hidden."""
     try:
         return list(map(_queued, squeue(slurm, _FIELDS, "--states=all", "--sort=i", f"--jobs={job_id}")))
@@ -109,6 +128,13 @@ def with_id(slurm: SlurmClient, job_id: int) -> list[QueuedJob]:
         if re.search("Invalid job id|permission denied", error.output):
             return []
         raise
+
+
+def as_task(slurm: SlurmClient, job: QueuedJob, wanted: str) -> QueuedJob:
+    """The task `wanted` of a range, by itself. A range's row mixes the reasons of all its tasks."""
+    if "[" not in job.address or "_" not in wanted:
+        return job
+    return replace(next(iter(with_id(slurm, wanted)), job), address=wanted)
 
 
 def _queued(row: Mapping[str, str]) -> QueuedJob:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from slurm_fraction.slurm.rows import squeue
 _FIELDS = (
     *("JobID", "State", "Reason", "RestartCnt", "UserName", "GroupID", "Account", "Partition", "QOS"),
     *("Nice", "AccrueTime", "StartTime", "TimeLimit", "PreemptTime", "exit_code"),
-    *("tres-alloc", "tres-per-socket"),
+    *("tres-alloc", "tres-per-socket", "TimeUsed"),
 )
 #: squeue hides the state of a completing job, but these reasons show FAILED. Early releases give the last
 #: for a script that a signal has ended.
@@ -44,6 +45,8 @@ class Standing:
     tres: Mapping[str, int]
     #: As job_submit has last written it.
     request: str
+    #: For how long this run has been suspended in all, to about a second. None if that cannot be told.
+    suspended_s: int | None = None
 
     @property
     def has_just_failed(self) -> bool:
@@ -71,6 +74,8 @@ def _exit_status(text: str) -> int:
 
 def _standing(row: Mapping[str, str]) -> Standing:
     accrued, started = (int(row[key]) if row[key].isdigit() else 0 for key in ("AccrueTime", "StartTime"))
+    # squeue works out TimeUsed by this host's clock, and shows INVALID if that is behind the job's start.
+    has_time = started and row["TimeUsed"][:1].isdigit()
     return Standing(
         state=row["State"],
         reason=row["Reason"],
@@ -87,6 +92,7 @@ def _standing(row: Mapping[str, str]) -> Standing:
         exit_status=_exit_status(row["exit_code"]),
         tres={tres: parse_count(text) or 0 for tres, text in parse_tres(row["tres-alloc"]).items()},
         request=row["tres-per-socket"],
+        suspended_s=max(0, int(time.time()) - started - _seconds(row["TimeUsed"])) if has_time else None,
     )
 
 

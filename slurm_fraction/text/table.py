@@ -12,15 +12,21 @@ from typing import BinaryIO
 
 from slurm_fraction.core.errors import FractionError
 
-# Slurm prints these raw, so they may hold the delimiter or a line break.
-_FREE_TEXT = {"jobname", "comment", "workdir", "submitline", "constraints", "extra", "wckey", "container"}
+#: What a job's owner writes. Slurm prints it raw, so it may hold the delimiter or a line break.
+FREE_TEXT = frozenset(
+    (
+        *("jobname", "comment", "workdir", "submitline", "constraints", "extra", "wckey", "container"),
+        *("stdin", "stdout", "stderr", "licenses", "mcslabel", "qosreq", "reqreservation"),
+    )
+)
 _JOB_ID = ("jobid", "jobidraw")
 #: As `report` has sacct use.
 _UNGUESSABLE_DELIMITER = re.compile(r"\|[0-9a-f]{8,}\|")
 _MOST_COLUMNS = 1000
 _HEADER_WITHIN = 20
 _LONGEST_ROW = 1 << 20
-_MOST_LINES_IN_ROW = 1000
+#: Slurm allows a comment 1,024 characters, and each may be a line break.
+_MOST_LINES_IN_ROW = 2000
 
 
 def _key(column: str) -> str:
@@ -47,7 +53,7 @@ class Table:
         self._lines = self._read_lines(decoded(stream))
         self._delimiter, self._header, self._quoting = self._find_header()
         self._keys = [_key(column) for column in self._header]
-        self._free = [at for at, key in enumerate(self._keys) if key in _FREE_TEXT and not required]
+        self._free = [at for at, key in enumerate(self._keys) if key in FREE_TEXT and not required]
         self._used: set[int] = set()
 
     def column(self, *names: str) -> int | None:
@@ -59,6 +65,16 @@ class Table:
                 self._used.add(self._keys.index(key))
                 return self._keys.index(key)
         return None
+
+    def positions(self, *columns: str) -> list[int]:
+        """Each is one or more names, with blanks between them. A column that the table lacks is at -1."""
+        return [-1 if (at := self.column(*names.split())) is None else at for names in columns]
+
+    @property
+    def forgeable_columns(self) -> list[str]:
+        """Those in which a user's text could pass for the end of its row and for further rows."""
+        is_safe = _UNGUESSABLE_DELIMITER.fullmatch(self._delimiter)
+        return [] if is_safe else [self._header[at] for at in self._free]
 
     def require(self, *names: str) -> int:
         at = self.column(*names)
@@ -81,6 +97,9 @@ class Table:
                     self._count_broken(head)
                     head_line = 0
                 head = None
+            elif (len(values) != width or values[job_id][:1] > "9") and self._is_another_header(values):
+                self._length = 0
+                continue
             if len(values) == width:
                 if (values[0].strip() or "".join(values).strip()) and values != header:
                     yield values
@@ -95,6 +114,26 @@ class Table:
             self._length = head_line = 0
         if head is not None:
             self._count_broken(head)
+
+    def _is_another_header(self, values: list[str]) -> bool:
+        """Follow joined exports from one delimiter to the next, where no user can have written the line."""
+        # A line of text in the first or last column cannot be told from one between two rows.
+        has_text_at_an_end = not {0, len(self._header) - 1}.isdisjoint(self._free)
+        if self._required or self.forgeable_columns or has_text_at_an_end:
+            return False
+        line = self._delimiter.join(values).lstrip("\ufeff")
+        delimiter = next(iter(_UNGUESSABLE_DELIMITER.findall(line)), self._delimiter)
+        keys = [_key(column) for column in line.split(delimiter if delimiter in line else "|")]
+        if not set(keys).intersection(_JOB_ID) or len(keys) < 2 or any(key[:1].isdigit() for key in keys):
+            return False
+        is_as_safe = not self._free or _UNGUESSABLE_DELIMITER.search(line)
+        if keys != self._keys or not is_as_safe:
+            raise FractionError(
+                f"{self.name}:{self.line}: this header differs from the first. Exports can be joined only if "
+                "they were saved with the same columns and the same kind of delimiter"
+            )
+        self._delimiter = delimiter if delimiter in line else "|"
+        return True
 
     def _read_lines(self, text: io.TextIOWrapper) -> Iterator[str]:
         while line := text.readline(_LONGEST_ROW + 1):
@@ -132,13 +171,12 @@ class Table:
         )
 
     def _split(self) -> Iterator[list[str]]:
-        delimiter = self._delimiter
         if self._quoting:
             try:
                 named = max(at for at, key in enumerate(self._keys, 1) if key)
                 strict = bool(self._required)
                 for values in csv.reader(
-                    self._lines, delimiter=delimiter, skipinitialspace=True, strict=strict
+                    self._lines, delimiter=self._delimiter, skipinitialspace=True, strict=strict
                 ):
                     # A spreadsheet may leave the header's trailing empty cells out of a row.
                     missing = len(self._keys) - len(values) if len(values) >= named else 0
@@ -147,7 +185,7 @@ class Table:
                 raise FractionError(f"{self.name}:{self.line}: {error}") from None
         else:
             for line in self._lines:
-                yield line.rstrip("\n").split(delimiter)
+                yield line.rstrip("\n").split(self._delimiter)
 
     def _may_go_on(self, head: list[str], lines: int) -> bool:
         return bool(self._free) and len(head) > self._free[0] and lines < _MOST_LINES_IN_ROW

@@ -60,6 +60,7 @@ def parse_time(text: str) -> int | None:
         raise ValueError(f"{text[:40]!r} is not a time such as 2026-01-31T23:59:00") from None
 
 
+@lru_cache(maxsize=16)  # A row's durations are each read twice.
 def parse_duration(text: str) -> int:
     """Read `[DD-][HH:]MM:SS`, or plain seconds, as seconds. ValueError for anything else."""
     text = text.strip()

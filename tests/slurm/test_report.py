@@ -129,6 +129,12 @@ def test_whole_gpu_jobs_are_sized_from_slurms_steps_and_from_jobstats(c):
     from_file["whole_gpus"].update(cpus_needed_per_gpu=None, ram_mib_needed_per_gpu=None)
     assert from_file == found
     assert "--gres=gpu_mem:41G" in c.out("slurm-fraction", "report", "-j", stepped)
+    assert "--gres=gpu_mem:41G" in c.out("slurm-fraction", "why", stepped)
+    # INFINITE64, NO_VAL64, three times NVML's "not available", and more than the card has.
+    for size in (2**64 - 1, 2**64 - 2, 2**64 - 3, 120000 << 20):
+        sql(c, f"update {STEPS} set tres_usage_in_max='{tres}={size}' where {step} and step_name='batch'")
+        whole = live(c, "--name=steps")["whole_gpus"]
+        assert (whole["jobs"], whole["measured_jobs"], whole["suggestions"]) == (1, 0, [])
 
 
 def test_fractions_free_no_gpu_whose_cpus_or_ram_are_taken(c):

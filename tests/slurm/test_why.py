@@ -159,6 +159,74 @@ def test_no_room_a_limit_and_a_reservation(c):
         )
 
 
+def remedy(c, job, cause, *, said="", user=None, **values):
+    """See that a job is told of no start and no waiting, and run the command that it is advised."""
+    found = c.wait_for(lambda: (it := why(c, job))["cause"] == cause and said in it["why"][0] and it, cause)
+    assert not re.search(r"(?i)\bwait|expects", " ".join([*found["why"], found["advice"]]))
+    (wait,) = json.loads(c.out("slurm-fraction", "status", "--json", "-j", job))["waiting"]
+    assert (wait["cause"], wait["needs_action"], wait["expected_start"]) == (cause, True, None)
+    command = re.search("`(scontrol .*?)`", found["advice"])[1].split()
+    command = [f"{key}={values[key]}" if (key := w.partition("=")[0]) in values else w for w in command]
+    if user:
+        assert "Ask your admin" in found["advice"]
+        assert c.alice == c.admin or c.run(*command, check=False).returncode
+    c.run(*command, user=user)
+
+
+def test_a_job_that_does_not_start_by_itself_is_told_who_can_do_what(c):
+    def admin(*words):
+        c.run("scontrol", *words, user=c.admin)
+
+    def submit(*options, script="true"):
+        return c.sbatch("--gres=gpu_mem:2G", "--mem=100M", "-t5", *options, script=script)
+
+    requeued, special = (submit("--requeue", script="echo in; sleep 600") for _ in range(2))
+    failed = submit(script="exit 1")
+    never = submit(f"--dependency=afterok:{failed}")
+    admin("create", "PartitionName=odd", "Nodes=n1", "MaxTime=10")
+    try:
+        by_admin, array = submit("--hold"), submit("--array=1-3", "--begin=now+3600")
+        too_long = submit("-podd", "--hold")
+        admin("hold", by_admin)
+        c.run("scontrol", "hold", f"{array}_2")
+        c.wait_output(requeued, "in"), c.wait_output(special, "in")
+        c.run("scontrol", "requeuehold", requeued)
+        c.run("scontrol", "requeuehold", "State=SpecialExit", special)
+        admin("update", "PartitionName=odd", "MaxTime=2")
+
+        remedy(c, requeued, "held", said="requeued and held")
+        c.wait_state(special, "SPECIAL_EXIT")
+        remedy(c, special, "held")
+        remedy(c, by_admin, "held", user=c.admin)
+        assert why(c, f"{array}_1")["cause"] == "begin_time"
+        remedy(c, f"{array}_2", "held")
+        remedy(c, never, "dependency", said="never")
+        remedy(c, too_long, "held")
+        remedy(c, too_long, "limit", TimeLimit=1)
+        for job in (by_admin, never, too_long):
+            assert c.wait_ended(job) == "COMPLETED"
+        assert [why(c, job)["cause"] == "held" for job in (requeued, special)] == [False, False]
+
+        closed = submit("-podd", "-t1", "--hold")
+        admin("update", "PartitionName=odd", "State=DOWN")
+        c.run("scontrol", "release", closed)
+        remedy(c, closed, "unavailable", said="closed", Partition="odd")
+        admin("update", "PartitionName=odd", "State=UP", "DenyQos=normal")
+        assert "scontrol update" in wait_cause(c, closed, "invalid_request")
+    finally:
+        c.cancel()
+        c.run("scontrol", "delete", "PartitionName=odd", user=c.admin)
+
+
+@pytest.mark.slow
+def test_a_job_that_has_outlived_its_reservation(c):
+    c.run("scontrol", "create", "reservation", "ReservationName=gone", "StartTime=now", "EndTime=now+5",
+          "Nodes=n2", f"Users={c.alice}", user=c.admin)  # fmt: skip
+    job = c.sbatch("--gres=gpu_mem:2G", "--reservation=gone", "--hold", "-t5", script="true")
+    remedy(c, job, "reservation", said="holds it")
+    assert c.wait_ended(job) == "COMPLETED"
+
+
 def test_preemption_by_requeue_and_by_suspension(c):
     requeued = c.sbatch(
         "--gres=gpu_mem:60G", "-wn1", "-c128", "--mem=1G", "--requeue", script="echo in; sleep 600"

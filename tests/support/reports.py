@@ -2,12 +2,21 @@
 
 import base64
 import gzip
+import io
 import json
 
+from slurm_fraction.core.config import Config
 from slurm_fraction.core.record import Record
+from slurm_fraction.usage.report.evidence import Evidence
+from slurm_fraction.usage.report.hardware import Hardware
+from slurm_fraction.usage.report.saved import Saved
+from slurm_fraction.usage.report.selection import Selection
+from slurm_fraction.usage.report.source import Assumptions, Cluster, Source
 
 HEADER = "JobID|JobName|User|Account|State|Submit|Start|End|AdminComment"
 TIMES = "2026-03-02T09:50:00|2026-03-02T10:00:00|2026-03-02T12:00:00"
+#: What sacct can print as gres/gpumem for INFINITE64, NO_VAL64 and sums of NVML's "not available".
+NO_SIZES = ("NONE", "18446744073709551614", "18446744073709551616.00", "16384P", "17179869184G", "16777216T")
 
 
 def record(req=40960, peak=9216, sm=20, end="ok", gpus=1, mode="timeslice", limit=None, **extra):
@@ -31,3 +40,15 @@ def packed(value):
 
 def row(job=1, comment=None, name="train", user="alice", state="COMPLETED", times=TIMES):
     return f"{job}|{name}|{user}|lab|{state}|{times}|{record() if comment is None else comment}"
+
+
+def safely(lines):
+    """As sacct prints them with a delimiter that no user knows, which an invoice needs beside JobName."""
+    return [line.replace("|", "|0123abcd|") for line in lines]
+
+
+def source_of(text, nodes=None):
+    """A saved file's runs. With `nodes`, those that sinfo lists, it stands for sacct's own output."""
+    saved, assume = Saved(io.BytesIO(text.encode()), "jobs"), Assumptions(1024, Hardware(Config()))
+    cluster = nodes and Cluster(lambda ids, steps: [], lambda: nodes, tuple)
+    return Source(saved, Selection(allusers=True), assume, lambda row: Evidence(()), cluster)

@@ -58,6 +58,7 @@ FILE_READERS = {
     "core.processes": "it lists /proc, and reads the kernel's counters",
     "core.text_file": "it opens only regular files of a limited size",
     "nvidia.cgroups": "it visits a limited number of cgroups",
+    "nvidia.client_log": "it reads a limited part of the log, and follows no link",
     "nvidia.daemon": "it reads a limited part of each log, and follows no link",
     "slurm.steps": "only slurmstepd makes the cgroups that it reads",
     **dict.fromkeys(
@@ -68,6 +69,7 @@ FILE_READERS = {
                 "node.hook",
                 "node.job_links",
                 "node.jobdir",
+                "node.observed_runs",
                 "node.offer",
                 "node.service",
                 "node.trials",

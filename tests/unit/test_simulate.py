@@ -346,6 +346,35 @@ def test_a_record_gives_the_run_time_and_sm_use_alone(simulate, usage, packed, a
     assert note in str(study["notes"])
 
 
+@pytest.mark.parametrize(
+    ("comment", "state", "note"),
+    [
+        (jobstats(9), "FAILED", "they failed or were cut short, and may need more than their peak: 6 jobs"),
+        (jobstats(9), "NODE_FAIL", "they failed or were cut short"),
+        ("JS1:Short", "COMPLETED", "was not measured, or only in part: 6 jobs"),
+        (jobstats(9, total_gib=0), "COMPLETED", "the size of their GPUs is unknown"),
+    ],
+    ids=range(4),
+)
+def test_a_job_whose_need_is_unknown_stays_whole(simulate, comment, state, note):
+    study = simulate("replay --cluster 1x1 --json", saved_jobs("gres/gpu=1", comment, 6, State=state))
+    assert study["max_wait_hours"] == 30
+    assert note in str(study["notes"])
+
+
+@pytest.mark.parametrize(
+    ("model", "comment", "size"),
+    [("1g.10gb", "", 142), ("a100_3g.40gb", "", 428), ("a100_3g.40gb", jobstats(8, total_gib=40), 107)],
+    ids=range(3),
+)
+def test_a_mig_slice_is_replayed_as_its_part_of_a_gpu(simulate, model, comment, size):
+    jobs = saved_jobs(f"gres/gpu:{model}=1,gres/gpu=1", comment, 1000 // size)
+    assert entry_of(jobs).shape.size == size
+    study = simulate("replay --cluster 1x1 --json", jobs)
+    assert study["max_wait_hours"] == 0
+    assert f"{1000 // size} jobs, which held MIG slices" in str(study["notes"])
+
+
 def test_jobstats_gives_the_sm_use_of_a_whole_gpu_job():
     jobs = saved_jobs("gres/gpu=2", jobstats(9, 9, busy=35), 1)
     assert entry_of(jobs).sm_pct == 35
@@ -362,6 +391,7 @@ def test_the_table_and_the_chart(simulate, tmp_path, experiment, lines):
     [
         *("pack --cluster 8", "pack --policy best", "pack --chart a.png"),
         *("replay --load nan", "replay --load 0", "replay --sm-pct 101", "replay --sm-pct nan"),
+        *("replay --gpu-memory 0G", "pack --gpu-memory 0M"),
     ],
 )
 def test_wrong_usage(simulate, arguments):

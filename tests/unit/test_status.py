@@ -142,3 +142,9 @@ def test_why_a_job_waits(job, other, why):
 def test_a_drained_gpu_is_unfit_and_keeps_its_count():
     gpus = parse_node_gpus("gpu:3,shard:930", "gpu:0(IDX:N/A),shard:305(d300/310,d/310,5/310)")
     assert [(gpu.shards_taken, bool(gpu.unfit)) for gpu in gpus] == [(300, True), (0, True), (5, False)]
+
+
+def test_a_fraction_behind_whole_gpu_jobs_is_not_told_to_shrink():
+    (wait,) = explain([JOB], [replace(GPU, free_mib=0, whole=True)], 0)
+    assert "whole-GPU jobs hold them all" in wait.why
+    assert wait.advice == "Wait: a smaller size would not start sooner."

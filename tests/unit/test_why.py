@@ -1,6 +1,5 @@
 """What `why` makes of figures and records. tests/slurm/test_why.py shows it on a real cluster."""
 
-import io
 import json
 import re
 from dataclasses import asdict, replace
@@ -8,7 +7,7 @@ from dataclasses import asdict, replace
 import pytest
 from click.testing import CliRunner
 from support.parts import REQUEST
-from support.reports import record
+from support.reports import record, source_of
 from support.shared_gpu import Work, part_of
 
 from slurm_fraction.cli import main
@@ -18,11 +17,10 @@ from slurm_fraction.slurm.gres import Gres
 from slurm_fraction.slurm.past_runs import PastRun
 from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.text.times import parse_duration
-from slurm_fraction.usage.report.selection import Selection
-from slurm_fraction.usage.report.source import Assumptions, Source
+from slurm_fraction.usage.status import live
+from slurm_fraction.usage.status.live import LiveUse
 from slurm_fraction.usage.status.waiting import explain
-from slurm_fraction.usage.why import ended, find, live, running, text, waiting
-from slurm_fraction.usage.why.answer import LiveUse
+from slurm_fraction.usage.why import ended, find, running, text, waiting
 
 JOB = QueuedJob(
     *(9, "9", "RUNNING", "None", 1000, "alice", "a", ("gpu",), "small", "", ""),
@@ -70,6 +68,14 @@ def test_a_running_job(change, cause, slowdown, said):
     answer = running.of_use(JOB, [replace(USE, **change)], 0)
     assert (answer.cause, answer.slowdown) == (cause, slowdown)
     assert said in words(answer)
+
+
+@pytest.mark.parametrize(
+    ("left", "said"), [(5400, "cancelled in about 1h30m, at 1970-"), (None, "not due to")]
+)
+def test_a_job_that_the_idle_guard_has_warned(left, said):
+    answer = running.of_use(JOB, [replace(USE, sm_pct=0, idle_s=1800, cancel_in_s=left)], 86400)
+    assert (answer.cause, "for 30m00s" in answer.why[0], said in answer.why[0]) == ("idle", True, True)
 
 
 def test_a_slowed_job_is_told_how_much_work_its_time_limit_has_room_for():
@@ -138,7 +144,7 @@ def test_only_well_formed_lines_of_the_step_count():
 def test_an_ended_job(state, cap, peak, end, cause, said):
     keys = f"sf1:mode=timeslice;cap={cap};gpus=1;req_mib=10240;limit_mib=10240;peak_mib={peak};avg_mib=0"
     saved = f"JobID|State|Start|End|SystemComment\n9|{state}|100|4000|{keys};sm_pct=0;end={end}\n"
-    (usage,) = Source(io.BytesIO(saved.encode()), "jobs", Selection(), Assumptions(1024, 256))
+    (usage,) = source_of(saved)
     answer = ended.explain(replace(RUN, state=state), usage)
     assert answer.cause == cause
     assert said in words(answer)
@@ -147,7 +153,7 @@ def test_an_ended_job(state, cap, peak, end, cause, said):
 def hour_long(state, comment):
     """A run of an hour, and its usage."""
     saved = f"JobID|State|Start|End|SystemComment\n9|{state}|100|3700|{comment}\n"
-    (usage,) = Source(io.BytesIO(saved.encode()), "jobs", Selection(), Assumptions(1024, 256))
+    (usage,) = source_of(saved)
     return replace(RUN, state=state, end=3700, ran_s=3600), usage
 
 
@@ -221,6 +227,11 @@ def test_a_slowed_job_gets_one_choice_and_keeps_no_weight_that_slowed_it(weight,
     assert advice.startswith(f"Next time, ask for --gres={gres}. Allow")
     assert advice.endswith("ask for a whole GPU instead, since it may keep one busy by itself.")
     assert ("gpu_weight above 1" in advice) == (weight == 1)
+
+
+def test_the_advice_keeps_the_idle_time_that_the_job_claimed():
+    answer = ended.explain(*hour_long("COMPLETED", record(10240, 2048, idle_h=4)))
+    assert answer.next_gres == "gpu_mem:3G,gpu_idle:4"
 
 
 def test_suspended_time_is_no_part_of_the_time_limit_that_is_advised():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 from collections import Counter
 from pathlib import Path
@@ -11,15 +10,13 @@ from typing import BinaryIO
 
 from slurm_fraction.core import record
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.headroom import fitting_mib
 from slurm_fraction.core.request import Mode
 from slurm_fraction.core.sizes import parse_mib
-from slurm_fraction.core.sm_use import most_sm_pct
 from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Shape, weight_of
-from slurm_fraction.planner.simulator import alone, input_file
+from slurm_fraction.planner.simulator import alone, as_fraction, input_file
 from slurm_fraction.planner.simulator.csv_table import whole_number
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload
-from slurm_fraction.slurm import gpu_models, gpu_use
+from slurm_fraction.slurm import gpu_models, gpu_use, whole_job
 from slurm_fraction.slurm.gres import parse_tres
 from slurm_fraction.text.table import Table
 from slurm_fraction.text.terminal import count
@@ -29,14 +26,7 @@ _HEADER = re.compile(
     r"job[ _]?id.*(alloc|req)[ _]?tres|(alloc|req)[ _]?tres.*job[ _]?id|^\W*jobid\b", re.I | re.M
 )
 _NO_LIMIT = ("", "unlimited", "partition_limit", "invalid")
-# What becomes of a whole-GPU job that was measured.
-_SHRUNK = "Taken for timeslice fractions that fit their measured peak: {}, which held whole GPUs."
-_UNSIZED = "Left whole, because the size of their GPUs is unknown, which --gpu-memory supplies: {}."
-_SAMPLED = (
-    "Taken to be as busy throughout as their highest sample of gres/gpuutil, even one of 100%, for lack of "
-    "a mean: {}. That is a worst case for sharing."
-)
-# What becomes of any job.
+# Notes for the user. Each takes a number of jobs.
 _SUSPENDED = "Replayed without the time in which they were suspended: {}."
 _CUT_OFF = (
     "Given only the work that they had done when they reached their time limit: {}. They had more, so their "
@@ -70,8 +60,11 @@ def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None, gpu_mib: i
 
     def settle() -> None:
         if whole:
-            texts = [whole[at] for at in comments]
-            entries[-1], notes = _as_measured(entries[-1], held, whole[tres], texts, steps, gpu_mib)
+            allocated = whole[tres].lower()
+            usage = _record_of_whole(allocated, [whole[at] for at in comments], steps, gpu_mib)
+            ending = "" if state is None else whole[state].strip().upper().partition(" ")[0]
+            model = gpu_models.model_in(allocated)
+            entries[-1], notes = as_fraction.of(entries[-1], held, usage, ending, model)
             fates.update(notes)
         steps.clear()
 
@@ -129,7 +122,7 @@ def read_jobs(path: Path, file: BinaryIO, shards_per_gpu: int | None, gpu_mib: i
         workload.notes.append(
             f"Taken for timeslice, because they have no record: {count(unrecorded, 'fraction')}."
         )
-    workload.notes += [fate.format(count(number, "job")) for fate, number in fates.items() if fate]
+    workload.notes += [fate.format(count(number, "job")) for fate, number in fates.items()]
     if suspended is None:
         workload.notes.append(f"{path.name} has no column Suspended, so any suspended time counts as work.")
     if priority is None:
@@ -164,48 +157,16 @@ def _record(comments: list[str]) -> record.Record | None:
     return next(filter(None, map(record.record_in, comments)), None)
 
 
-def _as_measured(
-    entry: Entry,
-    held: alone.Held,
-    tres: str,
-    comments: list[str],
-    steps: list[gpu_use.Step],
-    gpu_mib: int | None,
-) -> tuple[Entry, list[str]]:
-    """A whole-GPU job as the fraction that fits what our record, Jobstats or its steps show, and notes."""
-    gpus = gpu_models.whole_gpus(tres.lower())
-    own = None
+def _record_of_whole(
+    tres: str, comments: list[str], steps: list[gpu_use.Step], gpu_mib: int | None
+) -> record.Record:
+    """A whole-GPU job's own record, or else one from Jobstats or its steps, as `report` makes it."""
     with contextlib.suppress(FractionError):
-        own = _record(comments)
-    if own:
-        use = gpu_use.GpuUse("", own.peak_mib if own.end == "ok" and not own.oom else None, gpus, own.req_mib)
-    else:
-        jobstats = next(filter(None, (gpu_use.from_jobstats(text, gpus) for text in comments)), None)
-        use = gpu_use.best_of(jobstats, steps, gpus) or gpu_use.GpuUse("", None, gpus)
-    _, sm_pct = held.alone(most_sm_pct(own) if own else use.sm_pct)
-    size, fate = _fitting_size(use, sm_pct, tres, gpu_mib)
-    notes = [fate]
-    if size and own:
-        notes += alone.assumptions(own)
-    if sm_pct is None and use.sm_peak_pct is not None:
-        sm_pct = use.sm_peak_pct
-        if size:
-            notes.append(_SAMPLED)
-    shape = entry.shape._replace(size=size, mode=Mode.TIMESLICE if size else None)
-    return entry._replace(shape=shape, sm_pct=sm_pct), notes
-
-
-def _fitting_size(
-    use: gpu_use.GpuUse, sm_pct: float | None, tres: str, gpu_mib: int | None
-) -> tuple[int, str]:
-    """The part of each GPU that a whole-GPU job needed, by its memory and mean SM use, and a note."""
-    if use.peak_mib is None:
-        return WHOLE, ""
-    gpu_mib = use.gpu_mib or gpu_mib or gpu_models.usual_mib(gpu_models.model_in(tres))
-    if not gpu_mib:
-        return WHOLE, _UNSIZED
-    size = math.ceil(UNITS * max(fitting_mib(use.peak_mib or 1) / gpu_mib, (sm_pct or 0) / 100))
-    return (size, _SHRUNK) if 10 * size <= 9 * UNITS else (WHOLE, "")
+        if own := _record(comments):
+            return own
+    gpus = gpu_models.whole_gpus(tres)
+    jobstats = next(filter(None, (gpu_use.from_jobstats(text, gpus) for text in comments)), None)
+    return whole_job.record_of(gpu_use.best_of(jobstats, steps, gpus), gpu_models.model_in(tres), gpu_mib)
 
 
 def _gres(tres: dict[str, str], name: str) -> int:

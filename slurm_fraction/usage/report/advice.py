@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
-from slurm_fraction.core import headroom, outcome
+from slurm_fraction.core import headroom, outcome, single_run
 from slurm_fraction.core.record import Record
-from slurm_fraction.usage.report.slowed import BUSY_PCT, SLOWDOWN_KEYS, lacked_a_whole_gpu
+from slurm_fraction.usage.report.slowed import SLOWDOWN_KEYS, lacked_a_whole_gpu
 from slurm_fraction.usage.report.usage import ANY_SIZE, WHOLE
 
 
@@ -24,40 +23,29 @@ def advisable_mib(size: headroom.Size) -> int | None:
     return size.mib if size.is_enough else None
 
 
-@lru_cache(maxsize=1 << 16)
-def _after_one_run(ending: str, mib: int, had_mib: int) -> int | None:
-    return advisable_mib(headroom.next_size([headroom.Run("", ending, mib, had_mib, 0)]))
-
-
 def mib_for_speed(record: Record, state: str) -> int | None:
     """A whole GPU, for a job that timed out because it had to share one."""
     is_shared = state == "TIMEOUT" and lacked_a_whole_gpu(record) and record.number("gpu_mib")
     return ANY_SIZE if is_shared else None
 
 
-def _needs_no_gpu(record: Record, state: str, seconds: int) -> bool:
-    """A short run may only have printed its usage, or found its work done."""
-    is_unused = record.peak_mib == 0 and record.end == "ok" and not record.starved
-    return is_unused and seconds >= headroom.LONG_S and (not state or outcome.did_its_work(state, seconds))
-
-
 def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) -> int | None:
     """The guarantee to ask for after a job's only run: 0 for no GPU, None for no advice."""
     if state == "TIMEOUT" and (gpu_mib := mib_for_speed(record, state)):
         return gpu_mib
-    seconds = outcome.length_s(record, elapsed_s)
-    found = outcome.of(record, state, seconds)
-    if found is None:
-        return 0 if _needs_no_gpu(record, state, seconds) else None
-    return _as_advice(_after_one_run(*found), record, min_mib)
+    return _as_advice(single_run.needed_mib(record, state, elapsed_s), record, min_mib)
 
 
 def _as_advice(mib: int | None, record: Record, min_mib: int) -> int | None:
-    if mib is None:
-        return None
-    if record.cap == WHOLE and (record.sm_pct or 0) >= BUSY_PCT:
+    if not mib:
+        return mib
+    mib = mib if mib > min_mib else min_mib
+    if record.cap != WHOLE or single_run.could_be_fraction(record, mib):
+        return mib
+    if record.req_mib:
         return max(mib, record.req_mib)
-    return mib if mib > min_mib else min_mib
+    # On a GPU of unknown size, any fraction may be more than it has.
+    return ANY_SIZE if single_run.kept_gpus_busy(record) else None
 
 
 def of_job(runs: Sequence[Ended], min_mib: int, *, every_run: bool) -> tuple[Record, int | None]:
@@ -67,18 +55,30 @@ def of_job(runs: Sequence[Ended], min_mib: int, *, every_run: bool) -> tuple[Rec
         return last.record, next_mib(*last, min_mib)
     kept: list[headroom.Run] = []
     for record, state, seconds in runs:
-        if found := outcome.of(record, state, length := outcome.length_s(record, seconds)):
-            headroom.add(kept, headroom.Run("", *found, length, ended=1))
+        if found := outcome.run_of("", record, state, 0, 0, outcome.length_s(record, seconds)):
+            headroom.add(kept, found)
     size = headroom.next_size(kept)
     basis = _worst([run.record for run in runs], size, every_run=every_run)
     if gpu_mib := mib_for_speed(basis, last.state):
         return basis, gpu_mib
     is_grown = size.reason == headroom.OOM or basis.end == "evicted"
-    if not is_grown and (basis.peak_mib is None or basis.starved):
+    is_known = basis.peak_mib is not None or (every_run and all(_fits(run.record, size) for run in runs))
+    if not is_grown and (not is_known or basis.starved):
         return basis, None
     if not kept:
         return basis, next_mib(basis, last.state, last.seconds, min_mib)
     return basis, _as_advice(advisable_mib(size), basis, min_mib)
+
+
+def _fits(record: Record, size: headroom.Size) -> bool:
+    """Whether the size has room for this run's peak or its bound. A run that was retried needs neither."""
+    if outcome.was_retried(record):
+        return True
+    if record.end in (None, "lost"):
+        return False
+    if record.peak_mib is not None:
+        return True
+    return outcome.has_room_above_bound(record) and headroom.fitting_mib(record.bound_mib or 0) <= size.mib
 
 
 def _worst(records: Sequence[Record], size: headroom.Size, *, every_run: bool) -> Record:

@@ -13,7 +13,7 @@ from slurm_fraction.core.record import NOT_MEASURED, Record
 from slurm_fraction.slurm import gpu_use
 from slurm_fraction.text import terminal
 from slurm_fraction.text.terminal import amount, clip, duration, gib, percent, printable
-from slurm_fraction.usage.report import refusals, series, slowed
+from slurm_fraction.usage.report import refusals, series, slowed, unknown_peak
 from slurm_fraction.usage.report.totals import Summary
 from slurm_fraction.usage.report.usage import IDLE, LOST, WHOLE, Usage
 
@@ -30,6 +30,16 @@ def peak_text(record: Record) -> str:
     if record.peak_mib is None and record.least_mib:
         return f">={terminal.gib(record.least_mib)}"
     return terminal.gib(record.peak_mib)
+
+
+def asked_text(usage: Usage) -> str:
+    """What the run held of each GPU, and how many there were."""
+    record = usage.record
+    if record.cap == WHOLE:
+        each = "MIG" if usage.share and usage.share < 1 else "GPU"
+    else:
+        each = gib(record.req_mib or None)
+    return f"{record.gpus}x{each}" if record.gpus > 1 and each != terminal.MISSING else each
 
 
 def factor_text(slowdown: float | None) -> str:
@@ -63,14 +73,15 @@ def lines(usage: Usage, summary: Summary, width: int | None) -> Iterator[str]:
     if record.limit_mib > record.req_mib:
         held += f", bursting to {gib(record.limit_mib)}"
     if record.cap == WHOLE:
-        held = terminal.count(record.gpus, "whole GPU") + (
-            f" of {gib(record.req_mib)}" if record.req_mib else ""
-        )
+        held = terminal.count(record.gpus, "MIG slice" if usage.share and usage.share < 1 else "whole GPU")
+        held += f" of {gib(record.req_mib)}" if record.req_mib else ""
+    elif not record.req_mib:
+        held = "unknown"
     elif record.mode != NOT_MEASURED:
         held += f", mode {record.mode}" + ("" if record.cap == NOT_MEASURED else f", {record.cap} limit")
     peak = _memory(record.peak_mib, record.req_mib)
-    if record.peak_mib is None and record.least_mib:
-        peak += f"; at least {gib(record.least_mib)}"
+    if record.peak_mib is None and (known := unknown_peak.in_words(record)):
+        peak += f"; {known}"
     seen = " that was seen" if slowed.sm_pct_has_gaps(record) else ""
     sm = None if record.sm_pct is None else _meter(record.sm_pct, 100, f"{record.sm_pct}% of the time{seen}")
     if not sm and (most := record.number("sm_peak_pct")):
@@ -82,7 +93,7 @@ def lines(usage: Usage, summary: Summary, width: int | None) -> Iterator[str]:
         for hours, unit in ((usage.gib_hours, "GiB"), (usage.gpu_hours, "GPU"))
         if hours is not None
     ]
-    if (price := summary.cost(usage.gpu_hours)) is not None:
+    if (price := usage.cost) is not None:
         cost.append(terminal.money(price, summary.currency))
     idle = record.number("idle_s")
     places = (("partition", usage.partition), ("QOS", usage.qos), ("GPU", usage.gpu_model))
@@ -168,7 +179,9 @@ def _verdict(usage: Usage) -> str:
     own, record, advised = usage.record, usage.basis, usage.next_mib
     size = "a whole GPU" if own.cap == WHOLE else gib(record.req_mib)
     had = "Its last run had" if record.number("was_mib") else "You asked for"
-    asked = f"{had} {size} and peaked at {peak_text(record)}"
+    between = unknown_peak.in_words(record) if record.bound_mib else None
+    peaked = f"the peak was {between}" if between else f"peaked at {peak_text(record)}"
+    asked = f"{had} {size} and {peaked}"
     asked += "." if record.least_mib == own.least_mib else " in another run."
     if was_retried(own):
         how = "was stopped for passing" if own.end == "over_limit" else "was refused GPU memory at"
@@ -196,18 +209,20 @@ def _verdict(usage: Usage) -> str:
     if usage.finding == LOST:
         return "A node was lost, and its measurements with it."
     if own.end is None and own.cap == WHOLE:
-        return "Nothing measured this job's GPU memory, so there is no advice."
+        return "This job's GPU memory was not measured, or only in part, so there is no advice."
     if own.end is None:
         return "No usage is on record. It arrives within seconds of a job's end, unless its node was lost."
     if survived_refusal(own, usage.state) and advised == own.limit_mib:
         return f"{asked} It takes what it is given, so it can keep its size."
-    if own.peak_mib is None:
-        return "The job may have used more memory than was measured, so there is no advice."
-    if record.peak_mib is None:
+    if own.peak_mib is None and advised is None:
+        return unknown_peak.why_no_advice(usage)
+    if record.peak_mib is None and advised is None:
         seen = f" It used at least {gib(record.least_mib)}." if record.least_mib > own.least_mib else ""
         return f"The peak of another run of this job is not known, so there is no advice.{seen}"
     if advised is None and record.peak_mib == 0:
         return "This run did not reach the GPU, so it says nothing of the size that the job needs."
+    if advised is None and own.cap == WHOLE and not own.req_mib:
+        return f"{asked} The size of its GPU is unknown, so there is no advice; --gpu-memory supplies one."
     if advised is None and refusals.is_unsure(usage):
         return f"{asked} So short a run does not show that the job did its work, so there is no advice."
     if advised is None or (usage.state == "FAILED" and record.number("was_mib")):

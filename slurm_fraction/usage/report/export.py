@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import repeat
 from typing import TextIO
 
 from slurm_fraction.text.terminal import printable
@@ -22,7 +21,7 @@ JOB_KEYS = (
     *("mode", "cap", "gpus", "req_mib", "limit_mib", "peak_mib", "avg_mib", "sm_pct", "end"),
     *("peak_pct", "sm_of_share_pct", "gib_hours", "gpu_hours_saved", "idle", "next_gres"),
     *("seen_mib", "oom", "qos", "partition", "gpu_model", "idle_s", "gpu_hours", "cost", "slowdown"),
-    *("refusals", "retry_mib", "no_retry"),
+    *("refusals", "retry_mib", "no_retry", "unbilled", "bound_mib"),
 )
 GROUP_KEYS = (
     *("jobs", "req_mib", "peak_mib", "peak_pct", "sm_pct", "sm_of_share_pct"),
@@ -30,7 +29,7 @@ GROUP_KEYS = (
     *("idle_jobs", "idle_gib_hours", "stopped_jobs", "unmeasured_jobs", "oom_jobs", "gpu_hours", "cost"),
 )
 #: These end every group's row, also after `next_gres`, since a script may read CSV by position.
-LAST_GROUP_KEYS = ("slowdown", "saving_unknown_jobs")
+LAST_GROUP_KEYS = ("slowdown", "saving_unknown_jobs", "unbilled")
 _WHOLE_KEYS = (
     "jobs",
     "gpu_hours",
@@ -56,12 +55,12 @@ def _hours(value: float | None) -> float | None:
     return None if value is None else round(float(value), 4)
 
 
-def _job(usage: Usage, price: float | None) -> tuple[object, ...]:
+def _job(usage: Usage) -> tuple[object, ...]:
     """The values of `JOB_KEYS`."""
     record, gpu_hours = usage.record, usage.gpu_hours
     return (
         *usage[:8],
-        *(record[:9] if record.req_mib else (*record[:3], None, None, *record[5:9])),
+        *(record[:9] if record.req_mib else (*record[:2], record.gpus or None, None, None, *record[5:9])),
         _whole(usage.peak_pct),
         _whole(usage.sm_of_share_pct),
         _hours(usage.gib_hours),
@@ -75,19 +74,21 @@ def _job(usage: Usage, price: float | None) -> tuple[object, ...]:
         usage.gpu_model or None,
         record.number("idle_s") if ";idle_s=" in record.extra else None,
         _hours(gpu_hours),
-        None if price is None or gpu_hours is None else _hours(gpu_hours * price),
+        None if usage.rate is None else _hours(usage.cost),
         usage.slowdown,
         record.refusals,
         record.number("retry_mib") if ";retry_mib=" in record.extra else None,
         record.text("no_retry") if ";no_retry=" in record.extra else None,
+        usage.unbilled or None,
+        record.bound_mib,
     )
 
 
 def _group(totals: Totals, summary: Summary, *between: str | None) -> tuple[object, ...]:
     """The values of `GROUP_KEYS`, then `between`, then those of `LAST_GROUP_KEYS`."""
     figures = ((_hours if "hours" in key else _whole)(getattr(totals, key)) for key in GROUP_KEYS[:-1])
-    last = (totals.slowdown and round(totals.slowdown, 2), totals.saving_unknown_jobs)
-    return (*figures, _hours(summary.cost(totals.gpu_hours)), *between, *last)
+    last = (totals.slowdown and round(totals.slowdown, 2), totals.saving_unknown_jobs, totals.unbilled)
+    return (*figures, _hours(summary.cost(totals)), *between, *last)
 
 
 def _series(usage: Usage) -> dict[str, object]:
@@ -119,7 +120,7 @@ def _cell(value: object) -> object:
 def _table(source: Source, summary: Summary) -> tuple[tuple[str, ...], Iterator[tuple[object, ...]]]:
     """The keys, and each row's values."""
     if summary.by == "job":
-        return JOB_KEYS, map(_job, summary.passing(source), repeat(summary.price))
+        return JOB_KEYS, map(_job, summary.passing(source))
     summary.take(source)
     if summary.by == "name":
         rows = ((g.name, g.user, *_group(g.totals, summary, g.next_gres)) for g in summary.groups)
@@ -138,7 +139,7 @@ def write_csv(source: Source, summary: Summary, out: TextIO) -> None:
 def write_json(source: Source, summary: Summary, out: TextIO, *, with_series: bool = False) -> None:
     if with_series and summary.by == "job":
         jobs = summary.passing(source)
-        rows = (json.dumps({**dict(zip(JOB_KEYS, _job(job, summary.price))), **_series(job)}) for job in jobs)
+        rows = (json.dumps({**dict(zip(JOB_KEYS, _job(job))), **_series(job)}) for job in jobs)
     else:
         keys, values = _table(source, summary)
         rows = (json.dumps(dict(zip(keys, row))) for row in values)
@@ -148,5 +149,6 @@ def write_json(source: Source, summary: Summary, out: TextIO, *, with_series: bo
         "total": dict(zip(GROUP_KEYS + LAST_GROUP_KEYS, _group(summary.total, summary))),
         "whole_gpus": _whole_gpus(source.whole),
         "skipped": asdict(source.skipped),
+        "unbilled": [job._asdict() for job in source.unbilled.jobs],
     }
     out.write("\n],\n" + ",\n".join(f'"{key}": {json.dumps(value)}' for key, value in rest.items()) + "}\n")

@@ -1,45 +1,70 @@
-"""The model and size of a job's GPUs, where its record does not say."""
+"""What fraction.yaml and the names of Slurm's types say about a job's GPUs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from functools import cached_property
 
-from slurm_fraction.core.config import Model
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.config import Config, Model
 from slurm_fraction.slurm import gpu_models
 
 
-@dataclass(frozen=True)
+def is_one_size(sizes: Collection[int]) -> bool:
+    """Whether these can be one card's, whose reserve or shard size has changed."""
+    return not sizes or max(sizes) <= 1.1 * min(sizes)
+
+
 class Hardware:
-    #: The site's own, from fraction.yaml.
-    models: Mapping[str, Model] = field(default_factory=dict)
-    shard_mib: int = 256
+    def __init__(self, config: Config) -> None:
+        self.shard_mib, self._config = config.shard_mib, config
+        self.models = {name.lower(): model for name, model in config.models.items()}
+        #: Whether it is known that a fraction has only one GPU on each of its nodes.
+        self.one_gpu_a_node = bool(self.models) and not config.several_gpus
+
+    @cached_property
+    def node_models(self) -> dict[str, str]:
+        groups = self._config.nodes
+        return {
+            node: each.model.lower() for each in groups if each.model for node in hostlist.expand(each.names)
+        }
 
     def model(self, tres: str | None, gpu_mib: int | None) -> str:
         """Slurm's type if the site tracks it, or else the site's only model of that size."""
         if tres and (named := gpu_models.model_in(tres)):
             return named
-        if not (gpu_mib and self.models):
-            return ""
-        alike = [name for name, m in self.models.items() if gpu_mib in (m.memory_mib, self._offered(m))]
+        alike = self.models_of_size(gpu_mib) if gpu_mib and self.models else []
         return alike[0] if len(alike) == 1 else ""
 
-    def offered_mib(self, tres: str | None) -> int | None:
-        """What a GPU with these shards offers to fractions."""
-        model = self._site_model(tres)
+    def models_of_size(self, mib: int) -> list[str]:
+        """Those that have or offer just that much, or else about that much."""
+        sizes = {name: (model.memory_mib, self._offered(model)) for name, model in self.models.items()}
+        exact = [name for name, pair in sizes.items() if mib in pair]
+        return exact or [name for name, (_, offered) in sizes.items() if is_one_size((mib, offered))]
+
+    def offered_mib(self, *names: str) -> set[int]:
+        """What these models offer to fractions. A name that is no model of the site's adds nothing."""
+        return {self._offered(self.models[name]) for name in names if name in self.models}
+
+    def offered_by(self, names: Sequence[str]) -> int | None:
+        """What the smallest of these whole GPUs would offer to fractions."""
+        model = self._site_model(names)
         return self._offered(model) if model else None
 
-    def whole_mib(self, tres: str | None) -> tuple[int | None, bool]:
-        """The memory of a whole GPU, and whether that is only what is usual for its name."""
-        if model := self._site_model(tres):
-            return model.memory_mib, False
-        return gpu_models.usual_mib(gpu_models.model_in(tres or "")), True
+    def whole_mib(self, names: Sequence[str]) -> int | None:
+        """The memory of the smallest of these whole GPUs, or of a MIG slice."""
+        if len(names) == 1 and (mig := gpu_models.mig_slice(names[0])):
+            return mig.mib
+        model = self._site_model(names)
+        return model.memory_mib if model else None
 
     def _offered(self, model: Model) -> int:
         return model.usable_mib // self.shard_mib * self.shard_mib
 
-    def _site_model(self, tres: str | None) -> Model | None:
-        named = gpu_models.model_in(tres or "")
-        if not named and len(self.models) == 1:
+    def _site_model(self, names: Sequence[str]) -> Model | None:
+        """GPUs without a name are taken for the site's model, if it has only one."""
+        if not names and len(self.models) == 1:
             return next(iter(self.models.values()))
-        return self.models.get(named)
+        if not (names and all(name in self.models for name in names)):
+            return None
+        return min((self.models[name] for name in names), key=lambda model: model.memory_mib)

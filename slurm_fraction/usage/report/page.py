@@ -86,7 +86,12 @@ class _Gathered:
 def render(source: Source, summary: Summary, selection: Selection, context: Context) -> str:
     """Read every job, then give the page."""
     found = _Gathered()
-    source.on_unlisted = found.add_time
+
+    def add_unlisted(usage: Usage) -> None:
+        found.add_time(usage)
+        summary.add_unlisted(usage)
+
+    source.on_unlisted = add_unlisted
     for number, usage in enumerate(summary.passing(source)):
         found.add(number, usage)
     jobs, groups, total = found.biggest.jobs(), summary.groups, summary.total
@@ -106,9 +111,10 @@ def render(source: Source, summary: Summary, selection: Selection, context: Cont
     )
     for shown in (amount, terminal.clip, terminal.count, duration, gib, terminal.percent):
         environment.filters[shown.__name__] = shown
-    environment.filters.update(factor=text.factor, saved=text.saved_text)
+    environment.filters.update(factor=text.factor, saved=text.saved_text, asked=detail.asked_text)
     environment.filters.update(jobs=text.jobs_text, peak_of_group=text.peak_text)
     environment.filters["money"] = partial(terminal.money, currency=summary.currency)
+    environment.filters["cost"] = partial(text.cost_text, currency=summary.currency)
     return environment.get_template("page.html.j2").render(
         title=context.title or ", ".join(sorted(found.clusters)),
         by=_HEADINGS.get(summary.by, summary.by),
@@ -132,6 +138,7 @@ def render(source: Source, summary: Summary, selection: Selection, context: Cont
         unlisted=source.unlisted,
         whole_text=list(text.whole_gpu_conclusions(source.whole)) if source.whole.jobs else [],
         suggestions=source.whole.suggestions[:_SUGGESTIONS],
+        left_out=list(text.left_out(source)),
         omissions=[*text.gaps(total), *text.omissions(source)],
         headroom=HEADROOM_PCT,
     )

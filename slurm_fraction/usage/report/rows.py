@@ -5,22 +5,25 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import itemgetter
 from typing import NamedTuple
 
+from slurm_fraction.core import hostlist
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import EARLIER_PREFIX, PREFIX, TRUSTED, Record, earlier_runs_in, record_in
 from slurm_fraction.slurm import gpu_use
 from slurm_fraction.slurm.accounting import LONGEST_COMMENT
-from slurm_fraction.slurm.gpu_models import whole_gpus
+from slurm_fraction.slurm.gpu_models import shards_in, whole_gpus
 from slurm_fraction.text.table import Table
 from slurm_fraction.text.times import parse_time
+from slurm_fraction.usage.report.duplicates import Duplicates
 from slurm_fraction.usage.report.selection import RowTest, Selection
-from slurm_fraction.usage.report.times import suspended_of, times_of
+from slurm_fraction.usage.report.times import TIME_COLUMNS, suspended_of, times_of
 
 COLUMNS = (
     *("JobID", "JobName", "User", "Account", "Cluster", "State", "Submit", "Start", "End"),
-    *("ElapsedRaw", "Suspended", "AllocTRES", "ReqTRES", "QOS", "Partition", *TRUSTED),
+    *("ElapsedRaw", "Suspended", "AllocTRES", "ReqTRES", "QOS", "Partition", "NodeList", *TRUSTED),
 )
 #: The states of a row after which its job may have another.
 CONTINUED = frozenset(("RESIZING", "REQUEUED", "NODE_FAIL", "PREEMPTED"))
@@ -28,8 +31,7 @@ CONTINUED = frozenset(("RESIZING", "REQUEUED", "NODE_FAIL", "PREEMPTED"))
 _ROWS_PER_TICK = 8192
 _LONGEST_NAMES = 4096
 _MOST_STEPS = 1_000_000
-# Without --noconvert, sacct writes 2048 as 2K.
-_SHARDS = re.compile(r"gres/shard(:[^=,]{1,100})?=(\d{1,9}(?:\.\d{1,9})?)(K?)")
+_SMALLEST_SHARD_MIB = 64
 _NODES = re.compile(r"\bnode=([1-9]\d{0,8})")
 
 
@@ -94,58 +96,81 @@ class Row(NamedTuple):
     whole: Whole | None = None
     #: The part of `seconds` in which it was suspended, as far as the table tells.
     suspended: int = 0
+    nodelist: str = ""
+    #: Whether it has a record that cannot be read.
+    damaged: bool = False
 
     @property
     def shards(self) -> int:
-        """A site may track shards as a whole, by type, or both."""
-        counts = {
-            kind: round(float(count) * (1024 if unit else 1))
-            for kind, count, unit in _SHARDS.findall(self.tres or "")
-        }
-        return counts.get("") or sum(counts.values())
+        return shards_in(self.tres or "")
 
     @property
     def nodes(self) -> int | None:
         match = _NODES.search(self.tres or "")
         return int(match[1]) if match else None
 
+    @property
+    def node_names(self) -> Sequence[str]:
+        """One empty name stands for nodes that are unknown."""
+        return _expanded(self.nodelist)
+
+
+@lru_cache(maxsize=4096)
+def _expanded(nodelist: str) -> Sequence[str]:
+    try:
+        return hostlist.expand(nodelist) or [""]
+    except FractionError:
+        return [""]
+
 
 class Rows:
     """Read once; `skipped` then counts the rows that were plainly of no use.
 
-    `whole_gpus` adds the rows of whole-GPU jobs that have no record.
+    `whole_gpus` adds the rows of whole-GPU jobs that have no record. `for_invoice` adds those that may have
+    held a GPU for all that the table says, and those whose times cannot be read.
     """
 
     def __init__(
-        self, table: Table, selection: Selection, *, trust_comment: bool, whole_gpus: bool = False
+        self,
+        table: Table,
+        selection: Selection,
+        *,
+        trust_comment: bool,
+        whole_gpus: bool = False,
+        for_invoice: bool = False,
     ) -> None:
-        self._table, self._selection, self._whole_gpus = table, selection, whole_gpus
+        self._table, self._selection = table, selection
+        self._whole_gpus, self._for_invoice = whole_gpus, for_invoice
         self.skipped = Skipped()
         self.first_problem: str | None = None
         table.require(*reversed(TRUSTED), "Comment", gpu_use.STEP_COLUMNS[0])
         believed = (*TRUSTED, "Comment") if trust_comment else TRUSTED
         self._fields = [at for at in map(table.column, believed) if at is not None]
         self._job_id = table.require("JobID", "JobIDRaw")
-        self._comment, self._tres, self._asked = self._at("Comment", "AllocTRES", "ReqTRES")
+        self._comment, self._tres, self._asked = table.positions("Comment", "AllocTRES", "ReqTRES")
         self._names = itemgetter(
-            self._job_id, *self._at("JobName", "User UID", "Account", "Cluster", "State")
+            self._job_id, *table.positions("JobName", "User UID", "Account", "Cluster", "State")
         )
-        self._times = itemgetter(*self._at("Start", "Submit", "End", "ElapsedRaw Elapsed", "Suspended"))
-        self._qos, self._partition = self._at("QOS", "Partition")
-        self._step = itemgetter(*self._at(*gpu_use.STEP_COLUMNS))
+        self._time_columns = table.positions(*TIME_COLUMNS)
+        self._times = itemgetter(*self._time_columns)
+        self._qos, self._partition, self._nodelist = table.positions("QOS", "Partition", "NodeList")
+        self._step = itemgetter(*table.positions(*gpu_use.STEP_COLUMNS))
         self._has_start = table.column("Start") is not None
 
-    def _at(self, *columns: str) -> list[int]:
-        """A column that the table lacks reads as the empty value that is added to each row."""
-        return [-1 if (at := self._table.column(*names.split())) is None else at for names in columns]
-
-    def read(self, tests: Sequence[RowTest], tick: Callable[[], None]) -> Iterator[Row]:
+    def read(
+        self,
+        tests: Sequence[RowTest] = (),
+        tick: Callable[[], None] = lambda: None,
+        duplicates: Duplicates | None = None,
+    ) -> Iterator[Row]:
         table, job_id = self._table, self._job_id
+        dropped, merged_times = duplicates or ((), {})
         # sacct lists a job's steps right after it.
         before_steps: Row | None = None
         for number, values in enumerate(table.rows()):
             if not number % _ROWS_PER_TICK:
                 tick()
+            # A column that the table lacks is at -1, and so reads as this.
             values.append("")
             try:
                 if "." in values[job_id] and not any(values[at] for at in self._fields):
@@ -155,6 +180,11 @@ class Rows:
                 if before_steps:
                     yield before_steps
                     before_steps = None
+                if dropped:
+                    if table.line in dropped:
+                        continue
+                    if table.line in merged_times:
+                        self._set_times(values, *merged_times[table.line])
                 if (not tests or all(test(values) for test in tests)) and (row := self._row(values)):
                     if row.whole:
                         before_steps = row
@@ -169,20 +199,31 @@ class Rows:
         if table.first_broken_line:
             self._problem(table.first_broken_line, "the row does not have the header's columns")
 
+    def _set_times(self, values: list[str], start: int, seconds: int) -> None:
+        start_at, _, end_at, elapsed_at, _ = self._time_columns
+        for at, text in ((start_at, str(start)), (end_at, str(start + seconds)), (elapsed_at, "")):
+            if at >= 0:
+                values[at] = text
+        if end_at < 0 <= elapsed_at:
+            values[elapsed_at] = str(seconds)
+
     def _row(self, values: list[str]) -> Row | None:
         names = self._names(values)
         job_id, name, user, account, cluster, state = names
-        state = state.strip().partition(" ")[0]
+        state = state.strip().partition(" ")[0].upper()
         tres = None if self._tres < 0 else values[self._tres]
         record, earlier, damage = self._records(values)
+        if record and tres and record.req_mib * record.gpus < _SMALLEST_SHARD_MIB * shards_in(tres):
+            damage = f"the record {str(record)[:200]!r} is too small for the job's shards"
         # A run without a record is known by its shards, or else by its job's other runs.
         whole = None
-        if damage or not (
-            record or earlier or (state in CONTINUED if tres is None else "gres/shard" in tres)
-        ):
-            whole = self._whole(values) if self._whole_gpus and not damage else None
-            if whole is None:
-                self._skip(values, state, damage)
+        if damage or not (record or earlier or (tres and "gres/shard" in tres)):
+            record = None
+            if self._whole_gpus and "gres/shard" not in (tres or ""):
+                whole = self._whole(values)
+            may_count = tres is None and (self._for_invoice or state in CONTINUED)
+            if not (whole or damage or may_count):
+                self._skip(values, state)
                 return None
         qos, partition = values[self._qos].strip(), values[self._partition].strip()
         if len("".join(names)) + len(tres or "") + len(qos) + len(partition) > _LONGEST_NAMES:
@@ -190,17 +231,32 @@ class Rows:
                 f"{self._table.name}:{self._table.line}: the job's names, state and resources are longer "
                 f"than the limit of {_LONGEST_NAMES:,} characters"
             )
-        times = self._times(values)
-        submit, start, seconds, ambiguous = times_of(times, record)
+        times, has_start = self._times(values), self._has_start
+        try:
+            submit, start, seconds, ambiguous = times_of(times, record)
+        except ValueError as error:
+            if not self._for_invoice:
+                raise
+            self._problem(self._table.line, str(error))
+            submit = start = seconds = None
+            ambiguous = has_start = False
+        if damage and self._selection.admits(state, start or submit, seconds):
+            self.skipped.damaged += 1
+            self._problem(self._table.line, damage)
         never_started = not seconds and (
             state == "PENDING"
-            or (self._has_start and not start)
-            or (state == "CANCELLED" and not (record and record.end))
+            or (has_start and not start)
+            or (
+                state == "CANCELLED"
+                and not (record and record.end)
+                and (seconds == 0 or not self._for_invoice)
+            )
         )
         names = (job_id.strip(), name.strip(), user.strip(), account.strip(), cluster, state)
-        end_alone = parse_time(times[2]) if state == "REQUEUED" and not start else None
-        rest = (submit, start, seconds, record, earlier, tres, never_started, ambiguous, end_alone)
-        return tuple.__new__(Row, names + rest + (qos, partition, whole, suspended_of(times, seconds)))
+        end_alone = parse_time(times[2]) if state == "REQUEUED" and has_start and not start else None
+        rest = (submit, start, seconds, record, earlier, tres, never_started, ambiguous, end_alone, qos)
+        last = (partition, whole, suspended_of(times, seconds), values[self._nodelist].strip(), bool(damage))
+        return tuple.__new__(Row, names + rest + last)
 
     def _whole(self, values: list[str]) -> Whole | None:
         gpus, jobstats = whole_gpus(values[self._tres][:_LONGEST_NAMES]), None
@@ -213,7 +269,7 @@ class Rows:
 
     def _add_step(self, job: Row, values: list[str]) -> None:
         step_id, texts = values[self._job_id], self._step(values)
-        if job.whole and "gres/gpumem" in texts[0] and step_id.strip().partition(".")[0] == job.job_id:
+        if job.whole and step_id.strip().partition(".")[0] == job.job_id:
             _, start, seconds, _ = times_of(self._times(values), None)
             end = None if start is None or seconds is None else start + seconds
             step = gpu_use.step_of(step_id, texts, values[self._tres][:_LONGEST_NAMES], start, end)
@@ -240,21 +296,21 @@ class Rows:
                     record = record_in(text)
                     if record and (best is None or completeness(record) > completeness(best)):
                         best = record
+            except FractionError as error:
+                damage = str(error)
+            try:
                 if EARLIER_PREFIX in text:
                     earlier = (earlier or []) + earlier_runs_in(text)
             except FractionError as error:
                 damage = str(error)
         return best, earlier, None if best and best.end else damage
 
-    def _skip(self, row: list[str], state: str, damage: str | None) -> None:
+    def _skip(self, row: list[str], state: str) -> None:
         if self._selection.filters_runs:
             submit, start, seconds, _ = times_of(self._times(row), None)
             if not self._selection.admits(state, start or submit, seconds):
                 return
-        if damage:
-            self.skipped.damaged += 1
-            self._problem(self._table.line, damage)
-        elif "gres/shard" in row[self._asked] and state != "PENDING":
+        if "gres/shard" in row[self._asked] and state != "PENDING":
             self.skipped.never_started += 1
         else:
             self.skipped.count(self._reason(row))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from slurm_fraction.core.record import NOT_MEASURED, Record
@@ -10,13 +10,14 @@ from slurm_fraction.usage.report.rows import CONTINUED, Row, completeness
 from slurm_fraction.usage.report.selection import UNFINISHED
 from slurm_fraction.usage.report.usage import Span
 
+#: Sizes a run without a record, given its first row, its job's records, and whether it must be a fraction.
+FromShards = Callable[[Row, Sequence[Record], bool], Record]
+
 
 class Run(NamedTuple):
     rows: list[Row]
     #: None if nothing shows that the run held a fraction.
     record: Record | None
-    #: Whether its size had to be worked out from its shards.
-    from_shards: bool = False
 
     def spans(self, record: Record) -> list[Span]:
         nodes = record.number("nodes") or self.rows[0].nodes or 1
@@ -33,7 +34,7 @@ class Run(NamedTuple):
                 # After a resize, Start is still the run's, and Submit is the moment of the resize.
                 end = (start or 0) + seconds
                 resized_at = row.submit if nodes > 1 and start and row.submit and row.submit <= end else 0
-                begin = min(max(start or 0, previous_end, resized_at), end)
+                begin = min(max(start or 0, previous_end or resized_at), end)
                 start, seconds, previous_end = start and begin, end - begin, end
             held = row.nodes or (listed[at] if -at <= len(listed) else None if spans else nodes)
             # Only a record that counts its nodes says how many GPUs each of them holds.
@@ -57,7 +58,7 @@ def may_have_more(rows: Sequence[Row]) -> bool:
     )
 
 
-def runs_of(rows: Sequence[Row], shard_mib: int) -> tuple[list[Run], list[Record]]:
+def runs_of(rows: Sequence[Row], from_shards: FromShards) -> tuple[list[Run], list[Record]]:
     """The runs that started, oldest first, and the records of runs that have no row here."""
     found = [record for row in rows for record in (row.record, *(row.earlier or ())) if record]
     rows = [_with_start(row, rows, found) if row.end_alone else row for row in rows]
@@ -78,7 +79,7 @@ def runs_of(rows: Sequence[Row], shard_mib: int) -> tuple[list[Run], list[Record
         carried = (waiting.get(start) or waiting.get(start + shift)) if start else waiting.get(at)
         if carried and not (best and best.run[0]):
             best = carried.pop()
-        runs.append(Run(group, best) if best else _without_record(group, found, shard_mib))
+        runs.append(Run(group, best) if best else _without_record(group, found, from_shards))
     return runs, [record for records in waiting.values() for record in records]
 
 
@@ -117,15 +118,13 @@ def _own_record(group: list[Row], starts: set[int | None]) -> Record | None:
     return last.record
 
 
-def _without_record(group: list[Row], others: Sequence[Record], shard_mib: int) -> Run:
-    """What the run held is taken from another run of its job, or else from its shards."""
+def _without_record(group: list[Row], others: Sequence[Record], from_shards: FromShards) -> Run:
+    """What the run held is taken from its shards, or else from its job's other runs if they are alike."""
     first = group[0]
-    if others:
-        mode, _, gpus, req, limit = others[-1][:5]
-        sizes = {key: others[-1].number(key) for key in ("sm_max", "weight", "gpu_mib", "nodes")}
-        return Run(group, Record(mode, NOT_MEASURED, gpus, req, limit).plus(**sizes))
-    if not first.shards:
+    if first.shards:
+        return Run(group, from_shards(first, others, bool(others) or any(row.damaged for row in group)))
+    if len({record[2:4] for record in others}) != 1 or any(record.number("retry") for record in others):
         return Run(group, None)
-    nodes = first.nodes or 1
-    mib = first.shards * shard_mib // nodes
-    return Run(group, Record(NOT_MEASURED, NOT_MEASURED, nodes, mib, mib), from_shards=True)
+    mode, _, gpus, req, limit = others[-1][:5]
+    sizes = {key: others[-1].number(key) for key in ("sm_max", "weight", "gpu_mib", "nodes")}
+    return Run(group, Record(mode, NOT_MEASURED, gpus, req, limit).plus(**sizes))

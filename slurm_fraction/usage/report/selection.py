@@ -42,6 +42,9 @@ _STATE_CODES = {
     "TO": "TIMEOUT",
 }
 
+#: slurmdbd keeps these in lower case.
+_ANY_CASE = ("Account", "QOS", "Cluster")
+
 UNFINISHED = ("RUNNING", "SUSPENDED", "COMPLETING")
 
 RowTest = Callable[[list[str]], bool]
@@ -129,9 +132,13 @@ class Selection:
             "Partition": self.partition,
             "QOS": self.qos,
             "JobName": self.name,
-            "Cluster": self.clusters,
+            "Cluster": None if self.clusters in ("all", "-1") else self.clusters,
         }
-        tests = [_one_of(table.require(column), text) for column, text in listed.items() if text]
+        tests = [
+            _one_of(table.require(column), text, column in _ANY_CASE)
+            for column, text in listed.items()
+            if text
+        ]
         if self.jobs:
             tests.append(_job_test(table, set(self.jobs.split(","))))
         if self.state:
@@ -146,7 +153,10 @@ class Selection:
         return tests
 
 
-def _one_of(at: int, text: str) -> RowTest:
+def _one_of(at: int, text: str, in_any_case: bool) -> RowTest:
+    if in_any_case:
+        lowered = set(text.lower().split(","))
+        return lambda row: row[at].strip().lower() in lowered
     wanted = set(text.split(","))
     return lambda row: row[at].strip() in wanted
 

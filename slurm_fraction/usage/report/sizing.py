@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import heapq
 
-from slurm_fraction.core import headroom, outcome
+from slurm_fraction.core import headroom, outcome, single_run
 from slurm_fraction.usage.report import advice
-from slurm_fraction.usage.report.usage import WHOLE, Usage
+from slurm_fraction.usage.report.selection import UNFINISHED
+from slurm_fraction.usage.report.usage import ANY_SIZE, WHOLE, Usage
 
 #: `gpu_mem:auto` learns of runs as they end. So many of a name's latest are kept, to be put in that order.
 _REORDERED = 64
@@ -15,26 +16,49 @@ _REORDERED = 64
 class Sizing:
     """The size fits the largest member. One that did not finish still shows the least that is needed."""
 
-    __slots__ = ("_advised", "_hours", "_largest", "_need", "jobs", "peak_mib", "unknown_jobs")
+    __slots__ = (
+        "_advised",
+        "_hours",
+        "_largest",
+        "_need",
+        "_room",
+        "_whole",
+        "has_gaps",
+        "jobs",
+        "peak_mib",
+        "unknown_jobs",
+    )
 
     def __init__(self) -> None:
         self.jobs = self.unknown_jobs = self.peak_mib = 0
+        #: Whether the peak of a whole-GPU member, or the size of its GPUs, is unknown.
+        self.has_gaps = False
         self._need = -1
         self._advised = -1
         self._largest: Usage | None = None
+        #: A whole-GPU member that could be no fraction, and the most that the GPUs of them all have room for.
+        self._whole: Usage | None = None
+        self._room = ANY_SIZE
         #: Hours held, by the size held.
         self._hours: dict[int, float] = {}
 
     def add(self, usage: Usage) -> None:
-        basis, need = usage.basis, usage.next_mib
+        basis, need, is_whole = usage.basis, usage.next_mib, usage.record.cap == WHOLE
+        if need is None and basis.peak_mib is None and usage.state in UNFINISHED:
+            return
         self.jobs += 1
         if need is None:
-            if basis.peak_mib is None or basis.starved:
+            if basis.peak_mib is None or basis.starved or not basis.req_mib:
                 self.unknown_jobs += 1
+                self.has_gaps = self.has_gaps or is_whole
                 return
             need = headroom.fitting_mib(basis.peak_mib)
         else:
             self._advised = max(self._advised, need)
+        if is_whole:
+            self._room = min(self._room, single_run.largest_fraction_mib(usage.record))
+            if usage.needs_whole_gpus or need > single_run.largest_fraction_mib(usage.record):
+                self._whole = usage
         if need > self._need:
             self._need, self._largest = need, usage
         self.peak_mib = max(self.peak_mib, basis.least_mib)
@@ -48,6 +72,16 @@ class Sizing:
             return None
         return self._largest._replace(next_mib=self._need)
 
+    def checked(self, advised: Usage | None) -> Usage | None:
+        """The advice, if it holds for each member that had whole GPUs. Those may have been of any size."""
+        if advised is None:
+            return None
+        if self._whole:
+            return self._whole._replace(next_mib=ANY_SIZE)
+        if self.has_gaps:
+            return None
+        return advised if advised.needs_whole_gpus or (advised.next_mib or 0) <= self._room else None
+
     def spare_at(self, mib: int) -> float:
         """The GiB-hours that this size would have freed, or the largest member's if that is more."""
         mib = max(mib, self._need)
@@ -57,7 +91,7 @@ class Sizing:
 class NextSize:
     """What the next job of a name should ask for. For fractions, that is what `gpu_mem:auto` gives."""
 
-    __slots__ = ("_floor", "_last", "_latest", "_runs", "_sizing")
+    __slots__ = ("_floor", "_last", "_latest", "_runs", "_sizing", "has_unlisted")
 
     def __init__(self, min_mib: int) -> None:
         self._sizing = Sizing()
@@ -68,6 +102,8 @@ class NextSize:
         self._last: Usage | None = None
         #: What the rule knows nothing of: the site's least size, and advice for whole GPUs or for speed.
         self._floor = min_mib
+        #: Whether the name has further jobs, which were neither measured nor added.
+        self.has_unlisted = False
 
     def add(self, usage: Usage) -> None:
         record, start, advised = usage.record, usage.start or 0, usage.next_mib
@@ -87,13 +123,14 @@ class NextSize:
     def advised(self) -> Usage | None:
         """One of the runs, with the size for them all as its advice."""
         if self._last is None:
-            return None if self._sizing.unknown_jobs else self._sizing.of_known
+            is_unknown = self._sizing.unknown_jobs or self.has_unlisted
+            return None if is_unknown else self._sizing.checked(self._sizing.of_known)
         runs = self._runs.copy()
         for *_, run in sorted(self._latest):
             headroom.add(runs, run)
         mib = advice.advisable_mib(headroom.next_size(runs))
         largest = self._sizing.of_known or self._last
-        return None if mib is None else largest._replace(next_mib=max(mib, self._floor))
+        return None if mib is None else self._sizing.checked(largest._replace(next_mib=max(mib, self._floor)))
 
     @property
     def next_gres(self) -> str | None:

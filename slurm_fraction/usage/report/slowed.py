@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from slurm_fraction.core.record import Record
+from slurm_fraction.core.sm_use import BUSY_PCT as BUSY_PCT
 from slurm_fraction.core.sm_use import unseen_part
 from slurm_fraction.usage.report import series
 
 #: A job that takes less than this many times as long as alone is not called slowed.
 SLOWED = 1.2
-#: From this SM use alone, a job keeps a GPU busy, so that any working neighbour slows it.
-BUSY_PCT = 80
 #: A key that only `without_suspension` adds: the time that a run held, over the time that it ran.
 _HELD_OVER_RAN = "held_over_ran"
 #: The optional keys that `lacked_a_whole_gpu` reads.

@@ -1,31 +1,38 @@
-"""From sacct, or a file of its output, to a stream of `Usage`, in bounded memory."""
+"""From the rows of sacct's output to a stream of `Usage`, in bounded memory."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 import sys
-import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 
-from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import NOT_MEASURED, Record
-from slurm_fraction.slurm import capacity, gpu_use, history
-from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm import capacity
 from slurm_fraction.text import terminal
 from slurm_fraction.text.table import Table
-from slurm_fraction.usage.report import advice, slowed
+from slurm_fraction.usage.report import advice, duplicates, slowed, unbilled, whole_record
+from slurm_fraction.usage.report.billing import Billing
+from slurm_fraction.usage.report.cards import Cards
+from slurm_fraction.usage.report.evidence import Evidence
 from slurm_fraction.usage.report.hardware import Hardware
-from slurm_fraction.usage.report.rows import COLUMNS, Row, Rows, Whole
+from slurm_fraction.usage.report.prices import Prices
+from slurm_fraction.usage.report.rows import Row, Rows, Whole
 from slurm_fraction.usage.report.runs import Run, may_have_more, runs_of
+from slurm_fraction.usage.report.saved import Saved
 from slurm_fraction.usage.report.selection import UNFINISHED, Selection
-from slurm_fraction.usage.report.usage import ANY_SIZE, WHOLE, Span, Usage, finding_of, in_blocks, span_totals
+from slurm_fraction.usage.report.usage import (
+    WHOLE,
+    YEAR_3000,
+    Span,
+    Usage,
+    finding_of,
+    in_blocks,
+    span_totals,
+)
 from slurm_fraction.usage.report.whole import WholeGpus
 
 _QUICK_BYTES = 4 << 20
@@ -35,72 +42,103 @@ _LOOK_AHEAD = 500
 _MOST_HELD = 200 << 20
 _JOBS_PER_LOOK_UP = 1000
 _ADDRESS = re.compile(r"[1-9][0-9]*([_+][0-9]+)?")
+#: Stands for the record of a run of which nothing shows what it held.
+_NOTHING_KNOWN = Record(NOT_MEASURED, NOT_MEASURED, 0, 0, 0)
 
 #: By cluster, job id and user. Ids wrap round.
 Jobs = dict[tuple[str, str, str], list[Row]]
-#: Gives every row of some jobs, and if asked reads their steps.
-LookUp = Callable[[list[str], bool], list[Row]]
 
 
 @dataclass(frozen=True)
 class Assumptions:
     #: The least that the site lets a job ask for.
     min_mib: int
-    #: The size of a shard, for runs without a record.
-    shard_mib: int
-    #: What a GPU offers, for records that do not say.
+    hardware: Hardware
+    #: What a GPU offers, where nothing else says.
     gpu_mib: int | None = None
+    #: How many shards made a GPU, where their size is unknown.
+    old_shards: int | None = None
     trust_comment: bool = False
-    hardware: Hardware = field(default_factory=Hardware)
     #: Whether whole-GPU jobs without a record are listed and summed like the rest.
     list_whole_gpus: bool = False
+    #: Whether a job that still runs counts, up to the moment at which sacct was asked.
+    count_running: bool = False
+    prices: Prices | None = None
+
+
+class Cluster(NamedTuple):
+    """What can be asked of the cluster that the rows have just come from."""
+
+    #: Gives every row of some jobs, and if asked reads their steps.
+    look_up: Callable[[list[str], bool], list[Row]]
+    nodes: Callable[[], Sequence[capacity.GpuNode]]
+    cards: Callable[[], Sequence[capacity.Card]]
 
 
 class Source:
     """Iterate once; the counts are complete afterwards.
 
-    Without `look_up` the stream is a saved file, which nothing has filtered.
+    Without `cluster` the rows are a file's, which nothing has filtered. `evidence` gives what other jobs show
+    of a row's time.
     """
 
     def __init__(
         self,
-        stream: BinaryIO,
-        name: str,
+        saved: Saved,
         selection: Selection,
         assume: Assumptions,
-        look_up: LookUp | None = None,
-        needs: Sequence[str] = (),
-        read_nodes: Callable[[], Sequence[capacity.GpuNode]] = tuple,
+        evidence: Callable[[Row], Evidence],
+        cluster: Cluster | None = None,
     ) -> None:
-        table = Table(stream, name)
-        for column in needs:
-            table.require(column)
-        self._tests = [] if look_up else selection.row_tests(table)
-        self._rows = Rows(table, selection, trust_comment=assume.trust_comment, whole_gpus=True)
-        self._stream, self._selection, self._look_up = stream, selection, look_up
+        self._saved, self._stream, self._selection = saved, saved.reader(), selection
+        self.table = Table(self._stream, saved.name)
+        self._look_up = cluster.look_up if cluster else None
+        self._tests = [] if cluster else selection.row_tests(self.table)
+        self._rows = Rows(
+            self.table,
+            selection,
+            trust_comment=assume.trust_comment,
+            whole_gpus=True,
+            for_invoice=assume.prices is not None,
+        )
         self.assume, self.skipped = assume, self._rows.skipped
-        #: How many runs have been read, how many of them have no record, and how many have no certain length.
-        self.jobs = self.sized_from_shards = self.ambiguous = 0
-        self.whole = WholeGpus(read_nodes)
+        self.cards = Cards(assume.hardware, assume.gpu_mib, cluster.cards if cluster else tuple, evidence)
+        self._billing = Billing(self.cards, assume.hardware, assume.prices, assume.min_mib, assume.old_shards)
+        #: How many runs have been read, how many have no certain length, and how many rows were copies.
+        self.jobs = self.ambiguous = self.duplicates = 0
+        #: How many runs have no record, by the size of their shards.
+        self.sized_from_shards: Counter[int] = Counter()
+        self.sized_by_partition = 0
+        self.unbilled = unbilled.Unbilled()
+        self.whole = WholeGpus(cluster.nodes if cluster else tuple)
         #: The whole-GPU jobs that are not listed: how many, and what is given each.
         self.unlisted = 0
         self.on_unlisted: Callable[[Usage], None] = lambda usage: None
+        #: When each whole-GPU job that is known to have shrunk last did so.
+        self._resized: dict[tuple[str, str, int], int] = {}
 
     @property
     def first_problem(self) -> str | None:
         return self._rows.first_problem
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether every job that may have held a GPU has its hours and its price."""
+        return not (self.unbilled or self.skipped.unreadable)
+
     def __iter__(self) -> Iterator[Usage]:
         return in_blocks(self._with_progress())
 
     def _with_progress(self) -> Iterator[Usage]:
-        stream = self._stream
-        size = _size(stream)
-        if size is not None and size < _QUICK_BYTES:
-            yield from self._usages(self._rows.read(self._tests, lambda: None))
+        # This also reads a pipe to its end, so its size is known afterwards.
+        copies = None if self._look_up else duplicates.find(self._saved.table)
+        self.duplicates = len(copies.dropped) if copies else 0
+        size = self._saved.size
+        if size < _QUICK_BYTES:
+            yield from self._usages(self._rows.read(self._tests, duplicates=copies))
             return
         with terminal.progress("Reading jobs", size) as show:
-            yield from self._usages(self._rows.read(self._tests, lambda: show(stream.tell() if size else 0)))
+            yield from self._usages(self._rows.read(self._tests, lambda: show(self._stream.tell()), copies))
 
     def _usages(self, rows: Iterator[Row]) -> Iterator[Usage]:
         """sacct lists rows by their submission, so a requeued job's may be far apart."""
@@ -108,6 +146,8 @@ class Source:
         held: Jobs = {}
         size = 0
         for row in in_blocks(self._with_steps(rows) if self._look_up else rows):
+            if row.seconds is None and row.state in UNFINISHED:
+                row = self._through_the_period(row)
             if row.whole:
                 if usage := self._of_whole(row, row.whole):
                     yield usage
@@ -130,6 +170,13 @@ class Source:
                 yield from self._of_jobs({**held, **recent})
                 held, recent, size = {}, {}, 0
         yield from self._of_jobs({**held, **recent})
+
+    def _through_the_period(self, row: Row) -> Row:
+        """Without Elapsed, a running job's length is known only if other rows show the period's end."""
+        until = self._selection.until
+        if until and row.start and self.cards.evidence(row).latest >= until:
+            return row._replace(seconds=max(until - row.start, 0))
+        return row
 
     def _with_steps(self, rows: Iterator[Row]) -> Iterator[Row]:
         """Steps cost sacct much, and a period hides some, so they are looked up only where they matter."""
@@ -154,44 +201,32 @@ class Source:
     def _of_whole(self, row: Row, whole: Whole) -> Usage | None:
         """Each row stands alone. None unless the job is to be listed."""
         assume, selection, start, seconds = self.assume, self._selection, row.start, row.seconds
-        if start and seconds and row.submit and start < row.submit <= start + seconds:
+        if start and seconds:
             # After a resize, Start is still the run's, and Submit is the moment of the resize.
-            start, seconds = row.submit, start + seconds - row.submit
-            row = row._replace(start=start, seconds=seconds)
-        record = self._record_of(row, whole)
-        unfinished = row.state in UNFINISHED
-        usage = advised = None
-        if not (row.never_started or (unfinished and not (selection.until and seconds is not None))):
-            sized = record if record.req_mib else record._replace(req_mib=ANY_SIZE, limit_mib=ANY_SIZE)
-            advised = advice.next_mib(sized, row.state, seconds, assume.min_mib)
-            usage = self._usage(row, row, record, ((start, seconds, whole.gpus),), record, advised)
+            key, end = (row.cluster, row.job_id, start), start + seconds
+            resized = self._resized.pop(key, row.submit or 0)
+            if resized > end:  # A spreadsheet has sorted the rows otherwise.
+                resized = row.submit or 0
+            if row.state == "RESIZING":
+                self._resized[key] = end
+            if start < resized <= end:
+                start, seconds = resized, end - resized
+                row = row._replace(start=start, seconds=seconds)
+        models = self.cards.whole_models(row)
+        record = whole_record.record_of(row, whole, models, assume.hardware, assume.gpu_mib)
+        usage = None
+        if not (row.never_started or (row.state in UNFINISHED and not assume.count_running)):
+            advised = advice.next_mib(record, row.state, seconds, assume.min_mib)
+            usage = self._usage((row,), record, ((start, seconds, whole.gpus),), record, advised)
         measured = record.peak_mib is not None
-        if usage and (assume.list_whole_gpus or (measured and selection.jobs)):
-            return usage
+        if usage and (assume.list_whole_gpus or row.damaged or (measured and selection.jobs)):
+            return self._listed(usage)
         if usage:
-            self.jobs -= 1
             self.unlisted += 1
             self.on_unlisted(usage)
         if not (usage and measured) and selection.admits(row.state, start or row.submit, seconds):
             self.skipped.count(whole.skipped_as)
         return None
-
-    def _record_of(self, row: Row, whole: Whole) -> Record:
-        use = gpu_use.best_of(whole.jobstats, whole.steps, whole.gpus) or gpu_use.GpuUse("", None, whole.gpus)
-        size, assumed = use.gpu_mib or self.assume.gpu_mib, False
-        if not size:
-            size, assumed = self.assume.hardware.whole_mib(row.tres)
-            if size and (use.peak_mib or 0) > size and assumed:
-                size = None
-        sizes = (size or 0, size or 0, use.peak_mib, None, use.sm_pct)
-        return Record(NOT_MEASURED, WHOLE, whole.gpus, *sizes, "ok" if use.peak_mib else None).plus(
-            gpu_mib=size,
-            nodes=row.nodes if whole.gpus > 1 else None,
-            source=use.source or None,
-            sm_peak_pct=use.sm_peak_pct,
-            size_assumed=1 if size and assumed else None,
-            tasks_assumed=1 if use.tasks_assumed else None,
-        )
 
     def _of_lone_row(self, row: Row) -> Usage | None:
         """A shortcut for most jobs: one row, with its finished record."""
@@ -199,7 +234,8 @@ class Source:
         if record is None or row.never_started or row.suspended or state in UNFINISHED:
             return next(self._of_job([row], [row]), None)
         advised = advice.next_mib(record, state, seconds, self.assume.min_mib)
-        return self._usage(row, row, record, ((start, seconds, record.gpus),), record, advised)
+        usage = self._usage((row,), record, ((start, seconds, record.gpus),), record, advised)
+        return self._listed(usage) if usage else None
 
     def _of_jobs(self, jobs: Jobs) -> Iterator[Usage]:
         """A job's other rows may lie outside what sacct was asked for, and are then looked up."""
@@ -215,7 +251,7 @@ class Source:
             yield from self._of_job(whole.get(key, rows), rows)
 
     def _of_job(self, rows: Sequence[Row], asked_for: Sequence[Row]) -> Iterator[Usage]:
-        runs, rowless = runs_of(rows, self.assume.shard_mib)
+        runs, rowless = runs_of(rows, self._billing.from_shards)
         runs = list(map(_without_suspension, runs))
         submits = {row.submit for row in asked_for}
         for row in asked_for:
@@ -237,52 +273,69 @@ class Source:
             basis, advised = advice.of_job(ended, self.assume.min_mib, every_run=every_run)
         is_rerun = False
         for run in runs:
-            first, last = run.rows[0], run.rows[-1]
             if not any(row.submit in submits for row in run.rows):
                 continue
             if run.record and basis:
-                if usage := self._usage(first, last, run.record, run.spans(run.record), basis, advised):
-                    self.sized_from_shards += run.from_shards
-                    yield usage._replace(is_rerun=True) if is_rerun else usage
-                    is_rerun = True
-            elif self._selection.admits(last.state, first.start, first.seconds):
-                self.skipped.other += 1
+                usage = self._usage(run.rows, run.record, run.spans(run.record), basis, advised)
+            else:
+                usage = self._of_unknown_size(run, is_ours=bool(ended))
+            if usage:
+                if not usage.unbilled and self._lacks_earlier_rows(run, rows):
+                    usage = usage._replace(unbilled=unbilled.ROWS)
+                if shard_mib := usage.record.number("shard_mib"):
+                    self.sized_from_shards[shard_mib] += 1
+                yield self._listed(usage._replace(is_rerun=True) if is_rerun else usage)
+                is_rerun = True
+
+    def _lacks_earlier_rows(self, run: Run, rows: Sequence[Row]) -> bool:
+        """Without -D, sacct prints only a job's last row, whose Submit is the requeue or the resize."""
+        record, first, selection = run.record, run.rows[0], self._selection
+        if self._look_up or selection.partition or selection.qos or not (record and first.submit):
+            return False
+        was_resized = (record.text("resized") or "").count(",") >= len(run.rows)
+        if not (record.run[1] or was_resized) or any((row.submit or 0) < first.submit for row in rows):
+            return False
+        return first.submit > (selection.since or self.cards.evidence(first).earliest)
+
+    def _of_unknown_size(self, run: Run, *, is_ours: bool) -> Usage | None:
+        """The table has no AllocTRES. Only an invoice must allow that any such run may have held a GPU."""
+        first, last = run.rows[0], run.rows[-1]
+        spans = [(start, seconds, None) for start, seconds, _ in run.spans(_NOTHING_KNOWN)]
+        if self.assume.prices:
+            return self._usage(run.rows, _NOTHING_KNOWN, spans, _NOTHING_KNOWN, None)
+        if self._selection.admits(last.state, first.start, span_totals(spans)[0]):
+            if is_ours or last.damaged:
+                self.unbilled.add(unbilled.Job(first.job_id, first.user, first.account, "", unbilled.SIZE))
+            self.skipped.other += not last.damaged
+        return None
+
+    def _listed(self, usage: Usage) -> Usage:
+        self.jobs += 1
+        self.sized_by_partition += usage.job_id in self.cards.by_partition
+        if usage.unbilled:
+            self.unbilled.add(
+                unbilled.Job(usage.job_id, usage.user, usage.account, usage.gpu_model, usage.unbilled)
+            )
+        return usage
 
     def _usage(
-        self, first: Row, last: Row, record: Record, spans: Sequence[Span], basis: Record, advised: int | None
+        self, rows: Sequence[Row], record: Record, spans: Sequence[Span], basis: Record, advised: int | None
     ) -> Usage | None:
         """What a run held within the period. None if the selection leaves it out."""
-        (
-            job_id,
-            name,
-            user,
-            account,
-            cluster,
-            _,
-            submit,
-            start,
-            _,
-            _,
-            _,
-            tres,
-            _,
-            ambiguous,
-            _,
-            qos,
-            partition,
-            _,
-            _,
-        ) = first
-        selection, state = self._selection, last.state
+        first, last = rows[0], rows[-1]
+        selection, state, submit, start = self._selection, last.state, first.submit, first.start
+        wait = (start - submit if start > submit else 0) if start and submit else None
+        # The rows from before a resize may be missing, and the spans then begin later than the run.
+        start = spans[0][0] or start
         elapsed, gpu_seconds = span_totals(spans)
         finding = finding_of(record, state, elapsed, basis)
         filtered = selection.filters_runs
-        if filtered and not selection.admits(state, start, elapsed):
+        # A run of unknown length may reach into any later period.
+        if filtered and not selection.admits(state, start, YEAR_3000 if elapsed is None else elapsed):
             return None
-        if state in UNFINISHED and not (selection.until and elapsed is not None):
+        if state in UNFINISHED and not self.assume.count_running:
             self.skipped.running += 1
             return None
-        wait = (start - submit if start > submit else 0) if start and submit else None
         if filtered and start:
             since = selection.since or 0
             spans = [
@@ -291,43 +344,19 @@ class Source:
             ]
             elapsed, gpu_seconds = span_totals(spans)
             start = max(start, since)
-        hardware, whole = self.assume.hardware, record.cap == WHOLE
-        gpu_mib = record.number("gpu_mib") or self.assume.gpu_mib
-        if not (gpu_mib or whole or record.end):
-            gpu_mib = hardware.offered_mib(tres)
-        self.jobs += 1
-        self.ambiguous += ambiguous or last.ambiguous
-        values = (
-            job_id,
-            name,
-            user,
-            account,
-            state,
-            start,
-            elapsed,
-            wait,
-            record,
-            1
-            if whole
-            else (record.req_mib / gpu_mib if record.req_mib < gpu_mib else 1)
-            if gpu_mib
-            else None,
-            None if gpu_seconds is None else gpu_seconds / 3600,
-            finding,
-            advised,
-            gpu_mib,
-            basis,
-            qos,
-            partition,
-            hardware.model(tres, gpu_mib),
-            cluster,
-            spans,
-            record.factor("slowdown"),
-            False,
-        )
-        usage = tuple.__new__(Usage, values)
-        if whole:
-            self.whole.add(usage, tres or "", 1 - last.suspended / (last.seconds or 1))
+        share, rate, gpu_mib, doubt, model = self._billing.terms(rows, record, spans)
+        if not gpu_seconds:
+            # A run that held nothing for a whole second costs nothing, whatever it had.
+            doubt = "" if elapsed == 0 else unbilled.LENGTH if elapsed is None else unbilled.SIZE
+        self.ambiguous += first.ambiguous or last.ambiguous
+        held_hours = None if gpu_seconds is None else gpu_seconds / 3600
+        model = model or self.assume.hardware.model(first.tres, gpu_mib)
+        figures = (state, start, elapsed, wait, record, share, held_hours, finding, advised, gpu_mib, basis)
+        places = (first.qos, first.partition, model, first.cluster)
+        rest = (spans, record.factor("slowdown"), False, rate, doubt)
+        usage = tuple.__new__(Usage, first[:4] + figures + places + rest)
+        if record.cap == WHOLE:
+            self.whole.add(usage, first.tres or "", 1 - last.suspended / (last.seconds or 1))
         return usage
 
 
@@ -343,53 +372,3 @@ def _bytes(row: Row) -> int:
     """Roughly what keeping a row costs."""
     texts = "".join((*row[:6], row.tres or "", *(r.extra for r in (row.record, *(row.earlier or ())) if r)))
     return sys.getsizeof(texts) + 1000 * (1 + len(row.earlier or ()))
-
-
-@contextlib.contextmanager
-def from_file(
-    path: Path, selection: Selection, assume: Assumptions, needs: Sequence[str] = ()
-) -> Iterator[Source]:
-    """Read saved `sacct -P` output. `-` is standard input. It must have the columns `needs`."""
-    if str(path) == "-":
-        yield Source(sys.stdin.buffer, "standard input", selection, assume, needs=needs)
-    else:
-        with path.open("rb") as stream:
-            yield Source(stream, str(path), selection, assume, needs=needs)
-
-
-@contextlib.contextmanager
-def from_sacct(slurm: SlurmClient, selection: Selection, assume: Assumptions) -> Iterator[Source]:
-    """Ask sacct. Its output goes through a file, so memory stays flat however much there is."""
-    columns = [*COLUMNS, *(["Comment"] if assume.trust_comment else [])]
-
-    def export(wanted: Selection, stream: BinaryIO, steps: bool = False) -> None:
-        more = gpu_use.STEP_COLUMNS if steps else ()
-        history.export(slurm, [*columns, *more], wanted.sacct_flags(), stream, steps=steps)
-        stream.seek(0)
-
-    def look_up(ids: list[str], steps: bool) -> list[Row]:
-        wanted = Selection(jobs=",".join(ids), clusters=selection.clusters, allusers=True)
-        with tempfile.TemporaryFile() as stream:
-            export(wanted, stream, steps)
-            rows = Rows(Table(stream, "sacct"), wanted, trust_comment=assume.trust_comment, whole_gpus=steps)
-            return list(rows.read([], lambda: None))
-
-    def read_nodes() -> list[capacity.GpuNode]:
-        """Empty for other clusters, and where sinfo will not say. The report then states what it assumes."""
-        try:
-            return [] if selection.clusters else capacity.gpu_nodes(slurm)
-        except FractionError:
-            return []
-
-    with tempfile.TemporaryFile() as stream:
-        with terminal.progress("Asking sacct"):
-            export(selection, stream)
-        yield Source(stream, "sacct", selection, assume, look_up, read_nodes=read_nodes)
-
-
-def _size(stream: BinaryIO) -> int | None:
-    """None for a pipe."""
-    try:
-        return os.fstat(stream.fileno()).st_size or None
-    except OSError:
-        return None

@@ -12,6 +12,7 @@ from operator import itemgetter
 from slurm_fraction.text import terminal
 from slurm_fraction.text.terminal import MISSING, Column, amount, clip, count, printable
 from slurm_fraction.usage.report import detail
+from slurm_fraction.usage.report.prices import Prices
 from slurm_fraction.usage.report.source import Source
 from slurm_fraction.usage.report.totals import Group, Summary, Totals
 from slurm_fraction.usage.report.usage import (
@@ -22,7 +23,6 @@ from slurm_fraction.usage.report.usage import (
     OUT_OF_MEMORY,
     OVER_LIMIT,
     RETRIED,
-    WHOLE,
     Usage,
 )
 from slurm_fraction.usage.report.whole import WholeGpus
@@ -75,7 +75,7 @@ _GROUP_COLUMNS = (
 _SUGGESTION_COLUMNS = (
     Column("USER"),
     Column("NAME"),
-    Column("MEASURED", right=True, expendable=1),
+    Column("JOBS", right=True, expendable=1),
     Column("PEAK", right=True),
     Column("SM", right=True, expendable=2),
     Column("WOULD FREE GPU-H", right=True),
@@ -99,7 +99,7 @@ def lines(source: Source, summary: Summary, *, in_full: bool, width: int | None)
         titled = (replace(column, title=column.title.replace("JOBS", counted)) for column in _GROUP_COLUMNS)
         columns = (Column(summary.by.upper()), *titled)
         # The table leaves out empty columns only where it is short.
-        unused = {"COST"} if summary.price is None else set()
+        unused = {"COST"} if summary.prices is None else set()
         unused |= set() if summary.by == "name" else {"USER", "ASK NEXT TIME"}
         kept = [at for at, column in enumerate(columns) if not at or column.title not in unused]
         yield from terminal.table([columns[at] for at in kept], map(itemgetter(*kept), groups), width)
@@ -107,16 +107,17 @@ def lines(source: Source, summary: Summary, *, in_full: bool, width: int | None)
         first = list(islice(usages, IN_FULL + 1))
         if in_full and 0 < len(first) <= IN_FULL:
             yield from [line for usage in first for line in ("", *detail.lines(usage, summary, width))][1:]
+            yield from _wrapped(left_out(source), width)
             return
         table = terminal.table(_JOB_COLUMNS, map(_job_cells, chain(first, usages)), width)
         yield from list(table) if width else table
     if source.jobs:
         yield ""
         yield from _wrapped(_conclusions(summary), width)
-        if source.unlisted and summary.price is not None:
-            yield "The cost leaves out whole-GPU jobs that have no record; --whole-gpus adds them."
     else:
-        yield "No finished fractional job matches."
+        state = "" if source.assume.count_running else "finished "
+        yield f"No {state}{'GPU' if source.assume.list_whole_gpus else 'fractional'} job matches."
+    yield from _wrapped(left_out(source), width)
     whole = source.whole
     if whole.measured_jobs:
         yield ""
@@ -136,7 +137,7 @@ def _suggestions(whole: WholeGpus, width: int | None) -> Iterator[str]:
         (
             _word(each.user) or MISSING,
             clip(each.name, 24) or MISSING,
-            f"{each.jobs - each.unmeasured_jobs:,} of {each.jobs:,}",
+            f"{each.jobs:,}",
             gib(each.peak_mib),
             percent(each.sm_pct),
             amount(each.gpu_hours_freed),
@@ -172,13 +173,13 @@ def whole_gpu_conclusions(whole: WholeGpus) -> Iterator[str]:
     held = f"{count(whole.jobs, 'job')} held whole GPUs" + (
         f" for {amount(whole.gpu_hours)} GPU-hours" if whole.gpu_hours else ""
     )
-    if not whole.measured_jobs:
+    if whole.measured_jobs:
+        yield f"{held}. The peak memory of {whole.measured_jobs:,} of them is known."
+    else:
         yield (
-            f"{held}, with no measure of their memory. It comes from Jobstats, from observe_whole_gpus, "
-            "or from TRESUsageInMax in the rows of steps, which sacct -X leaves out."
+            f"{held}, and their peak memory is unknown. A report can take it from Jobstats, from "
+            "observe_whole_gpus, or from TRESUsageInMax in the rows of steps, which sacct -X leaves out."
         )
-        return
-    yield f"{held}. The peak memory of {whole.measured_jobs:,} of them is known."
     yield from _freed(whole)
     if whole.busy_jobs:
         yield f"Sharing would only slow the {count(whole.busy_jobs, 'job')} that kept whole GPUs busy."
@@ -189,16 +190,21 @@ def whole_gpu_conclusions(whole: WholeGpus) -> Iterator[str]:
         )
     if whole.unsized_jobs:
         unsized = count(whole.unsized_jobs, "job")
-        yield f"Hours freed leave out {unsized} on GPUs of unknown size; --gpu-memory supplies one."
+        yield f"Hours freed and sizes leave out {unsized} on GPUs of unknown size; --gpu-memory supplies one."
+    if names := whole.partly_known_names:
+        yield (
+            f"There is no suggestion for {count(names, 'job name')} with a job whose peak or GPU size is "
+            "unknown, since that job may need more than the others."
+        )
     if whole.assumed_mib:
         sizes = ", ".join(
             f"{clip(model, 32)} has {gib(mib)}" for model, mib in sorted(whole.assumed_mib.items())
         )
         yield f"It is assumed that {sizes}; --gpu-memory sets another size."
-    if whole.tasks_assumed_jobs:
+    if whole.tasks_unknown_jobs:
         yield (
-            f"For {count(whole.tasks_assumed_jobs, 'job')} it is assumed that each GPU ran one task; "
-            "NTasks and TRESUsageInTot settle that."
+            f"The peak of {count(whole.tasks_unknown_jobs, 'job')} is unknown, because TRESUsageInMax "
+            "covers only one task; NTasks or TRESUsageInTot supplies the others."
         )
 
 
@@ -209,7 +215,6 @@ def _bar(pct: float | None) -> str:
 
 def _job_cells(usage: Usage) -> tuple[str, ...]:
     job_id, name, user, _, state, _, elapsed, wait, record, _, _, finding = usage[:12]
-    asked = "GPU" if record.cap == WHOLE else gib(record.req_mib)
     peak_pct, sm_pct = usage.peak_pct, usage.sm_of_share_pct
     return (
         printable(job_id),
@@ -218,7 +223,7 @@ def _job_cells(usage: Usage) -> tuple[str, ...]:
         _word(state),
         duration(wait),
         duration(elapsed if not elapsed or elapsed < 3600 else elapsed - elapsed % 60),
-        asked if record.gpus == 1 else f"{record.gpus}x{asked}",
+        detail.asked_text(usage),
         detail.peak_text(record),
         _bar(peak_pct and round(peak_pct)),
         percent(record.sm_pct),
@@ -243,7 +248,7 @@ def _group_cells(group: Group, summary: Summary) -> tuple[str, ...]:
         percent(totals.sm_of_share_pct),
         factor(totals.slowdown),
         amount(totals.gpu_hours),
-        terminal.money(summary.cost(totals.gpu_hours), summary.currency),
+        cost_text(totals, summary.currency),
         amount(totals.gib_hours),
         amount(totals.spare_gib_hours),
         saved_text(totals),
@@ -263,6 +268,12 @@ def jobs_text(totals: Totals) -> str:
     return f"{jobs} in {count(totals.jobs, 'run')}" if totals.reruns else jobs
 
 
+def cost_text(totals: Totals, currency: str) -> str:
+    """Marked as a lower bound if some jobs are unbilled."""
+    is_partial = totals.unbilled_jobs and totals.cost is not None
+    return (">=" if is_partial else "") + terminal.money(totals.cost, currency)
+
+
 def saved_text(totals: Totals) -> str:
     """The GPU-hours saved, marked as a lower bound if some jobs' savings are unknown."""
     saved = totals.gpu_hours_saved
@@ -276,8 +287,8 @@ def _conclusions(summary: Summary) -> Iterator[str]:
         did.append(f"peaked at {percent(total.peak_pct)} of the memory asked for")
     yield f"{jobs_text(total)} {' and '.join(did) or 'ran'}."
     if total.gpu_hours is not None:
-        cost = summary.cost(total.gpu_hours)
-        price = "" if cost is None else f", which cost {terminal.money(cost, summary.currency)}"
+        cost = "" if summary.cost(total) is None else cost_text(total, summary.currency)
+        price = cost and f", which cost {cost.replace('>=', 'at least ', 1)}"
         yield f"That is {amount(total.gpu_hours)} GPU-hours{price}."
     if total.gpu_hours_saved is not None:
         saved = saved_text(total).replace(">=", "at least ")
@@ -297,17 +308,32 @@ def _conclusions(summary: Summary) -> Iterator[str]:
 
 
 def gaps(total: Totals) -> Iterator[str]:
-    """Which jobs the sums of hours do not cover."""
-    if total.timed_jobs < total.jobs:
-        untimed = count(total.jobs - total.timed_jobs, total.noun)
-        yield f"Hours leave out {untimed} of unknown length or size; Start, End and AllocTRES supply them."
-    if total.billed_jobs < total.timed_jobs:
-        unsized = count(total.timed_jobs - total.billed_jobs, total.noun)
-        yield f"GPU-hours and cost leave out {unsized} on GPUs of unknown size; --gpu-memory supplies one."
+    """Which jobs the saving does not cover."""
     if total.saving_unknown_jobs:
         unknown = count(total.saving_unknown_jobs, total.noun)
         remedy = "; --gpu-memory supplies a size" if total.sized_jobs < total.jobs else ""
         yield f"The saving of {unknown} is unknown, for lack of slowdown, SM use, length or GPU size{remedy}."
+
+
+def left_out(source: Source) -> Iterator[str]:
+    """The jobs that GPU-hours or the cost do not cover, by name."""
+    is_priced = source.assume.prices is not None
+    yield from source.unbilled.sentences(priced=is_priced)
+    if is_priced and source.skipped.unreadable:
+        yield f"The cost leaves out {count(source.skipped.unreadable, 'row')} that could not be read."
+    if is_priced and source.unlisted:
+        yield "The cost leaves out whole-GPU jobs that have no record; --whole-gpus adds them."
+
+
+def _unused_prices(prices: Prices) -> Iterator[str]:
+    """A misspelt model would otherwise get the bare price unnoticed."""
+    unused, others = (
+        ", ".join(clip(name, 40) for name in sorted(names))
+        for names in (prices.by_model.keys() - prices.used, prices.at_other)
+    )
+    if unused:
+        served = f" The bare price served {others}." if others and prices.other is not None else ""
+        yield f"No job ran on {unused}, which --price names.{served}"
 
 
 def omissions(source: Source) -> Iterator[str]:
@@ -320,7 +346,7 @@ def omissions(source: Source) -> Iterator[str]:
             (skipped.never_started, "job", " that never started"),
             (skipped.foreign, "job", " with a foreign comment and no record"),
             (skipped.untrusted, "record", " in Comment only, which users can write (see --trust-comment)"),
-            (skipped.damaged, "damaged record", ""),
+            (skipped.damaged, "damaged record", " (its job counts by its allocation, if that is known)"),
             (skipped.unreadable, "unreadable row", ""),
         )
         if number
@@ -332,10 +358,16 @@ def omissions(source: Source) -> Iterator[str]:
             f"The length of {count(source.ambiguous, 'job')} is ambiguous, because the clocks went back "
             "and repeated an hour. Save the file with SLURM_TIME_FORMAT=%s, or add ElapsedRaw."
         )
-    if source.sized_from_shards:
+    if source.duplicates:
+        yield f"The file has {count(source.duplicates, 'row')} more than once, and each job counts once."
+    for shard_mib, number in source.sized_from_shards.items():
+        yield f"Without a record, {count(number, 'job')} counted at {gib(shard_mib)} for each shard held."
+    if source.sized_by_partition:
         yield (
-            f"Without a record, {count(source.sized_from_shards, 'job')} counted at "
-            f"{terminal.gib(source.assume.shard_mib)} for each shard held."
+            f"For {count(source.sized_by_partition, 'job')}, the GPU's size is that of the other jobs in the "
+            "same partition. The column NodeList would settle it."
         )
+    if source.assume.prices:
+        yield from _unused_prices(source.assume.prices)
     if source.first_problem:
         yield f"The first fault: {printable(source.first_problem)}"

@@ -11,6 +11,9 @@ from slurm_fraction.text.times import RepeatedTime, parse_duration, parse_time
 
 #: The submission, the start, the length in seconds, and whether a repeated hour has left that in doubt.
 Times = tuple[Optional[int], Optional[int], Optional[int], bool]
+#: For `Table.positions`, in the order that the functions below take them.
+TIME_COLUMNS = ("Start", "Submit", "End", "ElapsedRaw Elapsed", "Suspended")
+_HOUR = 3600
 
 
 def times_of(texts: Sequence[str], record: Record | None) -> Times:
@@ -22,11 +25,32 @@ def times_of(texts: Sequence[str], record: Record | None) -> Times:
     start, submit, end = parse_time(start_text), parse_time(submit_text), parse_time(end_text)
     repeated = type(start) is RepeatedTime or type(end) is RepeatedTime or type(submit) is RepeatedTime
     if start and end and not repeated:
-        return submit, start, end - start if end >= start else None, False
+        seconds = end - start
+        if elapsed_text and (seconds < 0 or not end_text.isdecimal()):
+            seconds = _by_elapsed(seconds, elapsed_text, suspended_text)
+        return submit, start, seconds if seconds >= 0 else None, False
     elapsed = parse_duration(elapsed_text) + parse_duration(suspended_text or "0") if elapsed_text else None
     if not (start and repeated):
         return submit, start, elapsed, False
-    return _decided(submit, start, end, elapsed, record.number("run") if record else None)
+    run = record.number("run") if record else None
+    submit, start, length, ambiguous = _decided(submit, start, end, elapsed, run)
+    if length is not None and elapsed_text:
+        length = _by_elapsed(length, elapsed_text, suspended_text)
+    return submit, start, length, ambiguous
+
+
+def _by_elapsed(seconds: int, elapsed_text: str, suspended_text: str) -> int:
+    """Local times from another time zone are an hour out where only one zone's clocks changed."""
+    try:
+        more = seconds - parse_duration(elapsed_text)
+        if suspended_text and suspended_text != "00:00:00":
+            more -= parse_duration(suspended_text)
+    except ValueError:  # Start and End have given the row its hours, so it still counts.
+        return seconds
+    if more in (_HOUR, -_HOUR):
+        return seconds - more
+    # Without Suspended, the rest is time in which the job was suspended, which cannot be less than none.
+    return seconds + _HOUR if -_HOUR < more < -1 and not suspended_text else seconds
 
 
 def suspended_of(texts: Sequence[str], seconds: int | None) -> int:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.usage.report import months, names
+from slurm_fraction.usage.report.prices import Prices
+from slurm_fraction.usage.report.selection import UNFINISHED
 from slurm_fraction.usage.report.sizing import NextSize
 from slurm_fraction.usage.report.slowed import running_part
 from slurm_fraction.usage.report.usage import (
@@ -31,6 +33,7 @@ PLURALS = {by: f"{by}s" for by in ("job", "user", "account", "name", "partition"
 NEEDED_COLUMNS = {"name": ["JobName"], "qos": ["QOS"], "partition": ["Partition"], "month": ["Start"]}
 
 _MOST_GROUPS = 100_000
+_MOST_IDS = 1000
 # Means are weighted by time held. A job of no known length still counts, as one second.
 _LEAST_HOURS = 1 / 3600
 
@@ -44,7 +47,7 @@ class Totals:
     #: Here each run of a requeued job is a job. `reruns` are those that are not their job's first.
     jobs: int = 0
     reruns: int = 0
-    #: The jobs whose time held is known, and its sums.
+    #: The jobs whose size and time held are known, and the sums.
     timed_jobs: int = 0
     held_sum: float = 0
     spare_sum: float = 0
@@ -60,6 +63,13 @@ class Totals:
     #: The jobs whose GPU-hours are known, and their sum.
     billed_jobs: int = 0
     billed_sum: float = 0
+    #: The jobs whose cost is known, its sum, and what their saved hours would have cost.
+    priced_jobs: int = 0
+    cost_sum: float = 0
+    saved_cost_sum: float = 0
+    #: The jobs that `gpu_hours` or `cost` leaves out, and the first of their ids.
+    unbilled_jobs: int = 0
+    unbilled_ids: list[str] = field(default_factory=list)
     waits: int = 0
     wait_sum: int = 0
     wait_max: int = 0
@@ -82,7 +92,7 @@ class Totals:
         weight = hours or _LEAST_HOURS
         self.jobs += 1
         self.reruns += usage.is_rerun
-        if hours is not None:
+        if hours is not None and req:
             self.timed_jobs += 1
             self.held_sum += hours * req / 1024
             if advised is not None and advised < req:
@@ -113,14 +123,23 @@ class Totals:
             ran = weight * running_part(record)
             self.shared_sum += ran
             self.alone_sum += ran / slowdown
+        if usage.unbilled:
+            self.unbilled_jobs += 1
+            if len(self.unbilled_ids) < _MOST_IDS:
+                self.unbilled_ids.append(usage.job_id)
         if share is not None:
             self.sized_jobs += 1
+            rate = usage.rate
             if hours is not None:
                 self.billed_jobs += 1
                 self.billed_sum += hours * share
+                if rate is not None:
+                    self.priced_jobs += 1
+                    self.cost_sum += hours * share * rate
             if (saved := usage.gpu_hours_saved) is not None:
                 self.saving_jobs += 1
                 self.saved_sum += saved
+                self.saved_cost_sum += saved * (rate or 0)
             if sm is not None:
                 self.sized_sm_sum += weight * sm
                 self.sized_sm_share += weight * share
@@ -144,6 +163,17 @@ class Totals:
     @property
     def gpu_hours(self) -> float | None:
         return self.billed_sum if self.billed_jobs or not self.jobs else None
+
+    @property
+    def cost(self) -> float | None:
+        """The least that is due, if some jobs are unbilled."""
+        return self.cost_sum if self.priced_jobs or not self.jobs else None
+
+    @property
+    def unbilled(self) -> str | None:
+        """The ids of the unbilled jobs, with blanks between them."""
+        ids = self.unbilled_ids[:_MOST_IDS]
+        return " ".join([*ids, "..."] if self.unbilled_jobs > len(ids) else ids) or None
 
     @property
     def spare_gib_hours(self) -> float | None:
@@ -216,8 +246,8 @@ class Group(NamedTuple):
 class Summary:
     """The totals of each group, and of all, gathered as the jobs pass by. Single jobs are grouped by user."""
 
-    def __init__(self, by: By, price: float | None = None, currency: str = "", min_mib: int = 0) -> None:
-        self.by, self.price, self.currency = by, price, currency
+    def __init__(self, by: By, prices: Prices | None = None, currency: str = "", min_mib: int = 0) -> None:
+        self.by, self.prices, self.currency = by, prices, currency
         self._groups: defaultdict[str | tuple[str, str], Totals] = defaultdict(Totals)
         self._sizes: defaultdict[str | tuple[str, str], NextSize] = defaultdict(lambda: NextSize(min_mib))
         #: The name of the group for each of Snakemake's rules, by its user and its key.
@@ -225,8 +255,8 @@ class Summary:
         #: A job counts in each of its months, but once here.
         self._of_months = Totals()
 
-    def cost(self, gpu_hours: float | None) -> float | None:
-        return None if gpu_hours is None or self.price is None else gpu_hours * self.price
+    def cost(self, totals: Totals) -> float | None:
+        return totals.cost if self.prices else None
 
     def passing(self, usages: Iterable[Usage]) -> Iterator[Usage]:
         return in_blocks(self._adding(usages))
@@ -250,6 +280,13 @@ class Summary:
             if len(groups) > _MOST_GROUPS:
                 raise FractionError(f"the jobs have more than the limit of {_MOST_GROUPS:,} {PLURALS[by]}")
             yield usage
+
+    def add_unlisted(self, usage: Usage) -> None:
+        """A whole-GPU job that has no row may still be the one of its name that needs the most."""
+        if self.by == "name" and usage.record.peak_mib is None and usage.state not in UNFINISHED:
+            work = self._work_of(usage)
+            if work is not None and ((work, usage.user) in self._sizes or len(self._sizes) < _MOST_GROUPS):
+                self._sizes[work, usage.user].has_unlisted = True
 
     def _work_of(self, usage: Usage) -> str | None:
         """The name that `gpu_mem:auto` files the job under, if any. Of a rule, records have only the key."""

@@ -45,7 +45,7 @@ class Usage(NamedTuple):
     #: From submission to start.
     wait_s: int | None
     record: Record
-    #: The request over what one GPU offers, from 0 to 1.
+    #: The request over what one GPU offers, or a MIG slice's part of its card, from 0 to 1.
     share: float | None
     #: Elapsed hours times the fractions held.
     held_hours: float | None
@@ -65,6 +65,10 @@ class Usage(NamedTuple):
     slowdown: float | None = None
     #: Whether the report has an earlier run of the same job.
     is_rerun: bool = False
+    #: The price of one of its GPU-hours, if prices were given.
+    rate: float | None = None
+    #: Why its GPU-hours or its cost are unknown, as one of the reasons in `unbilled.py`.
+    unbilled: str = ""
 
     @property
     def gib_hours(self) -> float | None:
@@ -74,6 +78,10 @@ class Usage(NamedTuple):
     @property
     def gpu_hours(self) -> float | None:
         return None if self.held_hours is None or self.share is None else self.held_hours * self.share
+
+    @property
+    def cost(self) -> float | None:
+        return None if self.rate is None or (hours := self.gpu_hours) is None else hours * self.rate
 
     @property
     def needs_whole_gpus(self) -> bool:
@@ -142,6 +150,8 @@ class Usage(NamedTuple):
                 weight = None
             options = (("gpu_sm", record.number("sm_max")), ("gpu_weight", weight))
             gres += "".join(f",{name}:{value}" for name, value in options if value)
+        if "idle_h=" in record.extra and (hours := record.number("idle_h")):
+            gres += f",gpu_idle:{hours}"
         if ";retry=" in self.basis.extra and mib < largest and (retries := self.basis.number("retry")):
             gres += f",gpu_retry:{retries}"
         return gres

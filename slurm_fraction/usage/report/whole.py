@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from slurm_fraction.core.headroom import fitting_mib
 from slurm_fraction.core.record import Record
-from slurm_fraction.core.sm_use import most_sm_pct, unseen_part
+from slurm_fraction.core.sm_use import BUSY_PCT, most_sm_pct, unseen_part
 from slurm_fraction.slurm.capacity import GpuNode
 from slurm_fraction.slurm.gpu_models import model_in, whole_gpus
 from slurm_fraction.usage.report.hosts import Hosts, Needs, ask_of
 from slurm_fraction.usage.report.sizing import Sizing
-from slurm_fraction.usage.report.slowed import BUSY_PCT
 from slurm_fraction.usage.report.usage import Usage
 
 #: Further names still count in the sums.
@@ -24,7 +23,7 @@ _FILLED = 0.7
 
 
 class Suggestion(NamedTuple):
-    """For one user's jobs of one name. It covers those that were measured."""
+    """For one user's jobs of one name. All of them were measured, so `unmeasured_jobs` is 0."""
 
     user: str
     name: str
@@ -75,7 +74,7 @@ class _Name:
 
 class WholeGpus:
     def __init__(self, read_nodes: Callable[[], Sequence[GpuNode]] = tuple) -> None:
-        self.jobs = self.measured_jobs = self.unsized_jobs = self.tasks_assumed_jobs = 0
+        self.jobs = self.measured_jobs = self.unsized_jobs = self.tasks_unknown_jobs = 0
         self.gpu_hours = self.measured_gpu_hours = 0.0
         #: Of the jobs whose peak is known: those that kept their GPUs busy, and those that may have.
         self.busy_jobs = self.sm_unknown_jobs = 0
@@ -114,7 +113,7 @@ class WholeGpus:
 
     def add(self, usage: Usage, tres: str, ran_part: float) -> None:
         """`tres` is the job's AllocTRES, and `ran_part` the part of its time that was not suspended."""
-        record, hours, key = usage.record, usage.held_hours, (usage.user, usage.name)
+        record, hours, key = usage.record, usage.gpu_hours, (usage.user, usage.name)
         self.jobs += 1
         self.gpu_hours += hours or 0
         if key not in self._names and len(self._names) < _MOST_NAMES:
@@ -128,12 +127,12 @@ class WholeGpus:
         if room and hours:
             self._stranded[room.nodes] += hours * room.stranded_gpus
         if record.peak_mib is None:
+            self.tasks_unknown_jobs += bool(record.number("tasks_unknown"))
             return
         sm_pct = _most_sm_pct(record, ran_part)
         self.measured_jobs += 1
         self.measured_gpu_hours += hours or 0
-        self.tasks_assumed_jobs += bool(record.number("tasks_assumed"))
-        self.unsized_jobs += not record.req_mib
+        self.unsized_jobs += not record.req_mib or usage.share is None
         self.sm_unknown_jobs += sm_pct is None
         self.busy_jobs += (sm_pct or 0) >= BUSY_PCT
         if hours is None:
@@ -153,7 +152,14 @@ class WholeGpus:
         if room:
             self._freed[room.nodes] += freed
         else:
-            self.needs.add(ask, hours, freed)
+            # A MIG slice has its CPUs and RAM for only a part of a GPU.
+            self.needs.add(ask._replace(gpus=ask.gpus * (usage.share or 1)), hours, freed)
+
+    @property
+    def partly_known_names(self) -> int:
+        """The names that get no suggestion because only some of their jobs are known."""
+        sizings = (name.sizing for name in self._names.values())
+        return sum(s.has_gaps and s.of_known is not None and not s.checked(s.of_known) for s in sizings)
 
     @property
     def suggestions(self) -> list[Suggestion]:
@@ -164,7 +170,7 @@ class WholeGpus:
         left = (self.gpu_hours_freed or 0) / before_loss if before_loss else 1
         for key, name in self._names.items():
             sizing = name.sizing
-            largest = sizing.of_known
+            largest = sizing.checked(sizing.of_known)
             if largest and (gres := largest.next_gres) and not largest.needs_whole_gpus:
                 counts = (sizing.jobs, sizing.unknown_jobs, sizing.peak_mib)
                 freed = name.gpu_hours_freed(largest.next_mib or 0)

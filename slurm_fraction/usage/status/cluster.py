@@ -6,7 +6,7 @@ import os
 import pwd
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -22,13 +22,14 @@ from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.nodes import NodeState, with_shards
 from slurm_fraction.slurm.partitions import Partition, Reservation, reservations, usable
 from slurm_fraction.slurm.queue import QueuedJob
-from slurm_fraction.usage.status import reserved
+from slurm_fraction.usage.status import live, reserved
 from slurm_fraction.usage.status.gpus import Gpu, Site, gpus_of, holders
 from slurm_fraction.usage.status.offers import Room, accepted, rooms
 from slurm_fraction.usage.status.quota import Quotas
 from slurm_fraction.usage.status.waiting import Wait, explain
 
-_HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "COMPLETING")
+#: Of an array, `status -j` asks the nodes of so many running tasks.
+_MOST_ASKED = 4
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
     site, notes = _site(config, install)
     uid = os.getuid()
     jobs = queue.jobs(slurm)
-    chosen = [job for job in jobs if is_named(job.address, job.id, focus.job)] if focus.job else []
-    if focus.job and not any(job.state in (*_HOLDING, "PENDING") for job in chosen):
+    chosen = _named(slurm, jobs, focus.job) if focus.job else []
+    if focus.job and not any(job.waits or _has_nodes(job) for job in chosen):
         raise FractionError(
             f"job {focus.job} is not in the queue, or not yours to see; "
             f"if it has ended, try `slurm-fraction why {focus.job}`"
@@ -106,11 +107,35 @@ def look(config: Config | None, install: Path | None, focus: Focus) -> Status:
             notes.append(
                 f"Job {focus.job} is running{'' if nodes is None else ', on no GPU that can be shared'}."
             )
+        if config and config.idle and not config.idle.trial:
+            notes += _idle_notes(slurm, config, chosen)
     notes += [f"{gpu.place} takes no fractions: {gpu.unfit}." for gpu in gpus if gpu.unfit]
     if not all(gpu.exact for gpu in gpus):
         notes.append("A size with + is a lower bound: this Slurm does not say which GPU holds a hidden job.")
     profiles = dict(config.profiles) if config else {}
     return Status(gpus, largest, waiting, health(config) if config else None, notes, profiles)
+
+
+def _has_nodes(job: QueuedJob) -> bool:
+    return job.holds_resources or job.state == "COMPLETING"
+
+
+def _named(slurm: SlurmClient, jobs: list[QueuedJob], wanted: str) -> list[QueuedJob]:
+    return [queue.as_task(slurm, job, wanted) for job in jobs if is_named(job.address, job.id, wanted)]
+
+
+def _idle_notes(slurm: SlurmClient, config: Config, jobs: list[QueuedJob]) -> Iterator[str]:
+    """Only a job's node knows of a warning, and asking it takes a step in the job."""
+    for job in [job for job in jobs if job.state == "SUSPENDED" and job.shard_types][:_MOST_ASKED]:
+        yield f"Job {job.address}: {live.IDLE_WHILE_SUSPENDED}"
+    for job in [job for job in jobs if job.state == "RUNNING" and job.shard_types][:_MOST_ASKED]:
+        try:
+            uses = live.look(slurm, config.paths, job)
+        except FractionError as error:
+            yield f"Whether the idle guard has warned job {job.address} is unknown, because {error}."
+        else:
+            if warning := live.idle_warning(uses[0].idle_s, uses[0].cancel_in_s, time.time()):
+                yield f"Job {job.address}: {warning}"
 
 
 def wait_of(
@@ -126,7 +151,7 @@ def _survey(
     slurm: SlurmClient, site: Site, jobs: list[QueuedJob]
 ) -> tuple[Site, list[NodeState] | None, list[Gpu]]:
     uid = os.getuid()
-    running = {job.id for job in jobs if job.state in _HOLDING and job.uses_gpus}
+    running = {job.id for job in jobs if _has_nodes(job) and job.uses_gpus}
     held = holders(jobs, queue.allocations(slurm, running), site, uid)
     nodes = _nodes(slurm, uid)
     if any("gpu_mem" in node.gres_names for node in nodes or ()):
@@ -141,8 +166,9 @@ def _waits(slurm: SlurmClient, site: Site, jobs: list[QueuedJob], gpus: list[Gpu
         except CommandError:
             return ()
 
-    pending = (job for job in jobs if job.state == "PENDING")
-    return explain(pending, gpus, time.time(), Quotas(slurm, site.shard_mib), visible_reservations)
+    pending = (job for job in jobs if job.waits)
+    quotas = Quotas(slurm, site.shard_mib, site.memory_name)
+    return explain(pending, gpus, time.time(), quotas, visible_reservations)
 
 
 def _uids(users: str, jobs: list[QueuedJob]) -> set[int]:

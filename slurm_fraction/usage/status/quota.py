@@ -6,10 +6,12 @@ import re
 from functools import cached_property
 
 from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.slurm import limits, partitions
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.usage.status.reasons import Finding, address
 
 #: By the end of Slurm's reason, the limit's field and whom it covers.
 _KINDS = {
@@ -24,8 +26,8 @@ _KINDS = {
 class Quotas:
     """slurmdbd is asked once, and only if a job waits for such a limit."""
 
-    def __init__(self, slurm: SlurmClient, shard_mib: int) -> None:
-        self._slurm, self._shard_mib = slurm, shard_mib
+    def __init__(self, slurm: SlurmClient, shard_mib: int, memory_name: str) -> None:
+        self._slurm, self._shard_mib, self._memory_name = slurm, shard_mib, memory_name
 
     @cached_property
     def _known(self) -> tuple[list[limits.Limit], dict[str, str]]:
@@ -36,7 +38,7 @@ class Quotas:
         except CommandError:
             return [], {}
 
-    def explain(self, job: QueuedJob, req_mib: int) -> str | None:
+    def explain(self, job: QueuedJob, request: Record) -> Finding | None:
         """None if the reason is another, or the caller may not see the limit."""
         field, whom = _KINDS.get(re.sub("^(QOS|Assoc)", "", job.reason), ("", ""))
         if not field:
@@ -57,9 +59,9 @@ class Quotas:
         if not allowed:
             return None
         mib, owner = min(allowed)
-        remedy = "It starts when other jobs have ended."
-        if req_mib > mib or field in ("MaxTRESPerJob", "MaxTRESPerNode"):
-            remedy = (
-                f"It can never start; ask for less with `scontrol update JobId={job.id} Gres=gpu_mem:SIZE`."
-            )
-        return f"It asks for {format_mib(req_mib)}, and {owner} allows {whom} {format_mib(mib)}. {remedy}"
+        each = f" on each of {request.gpus} GPUs" if request.gpus > 1 else ""
+        why = f"It asks for {format_mib(request.req_mib)}{each}, and {owner} allows {whom} {format_mib(mib)}."
+        if request.req_mib * request.gpus > mib or field in ("MaxTRESPerJob", "MaxTRESPerNode"):
+            resize = f"scontrol update JobId={address(job)} Gres={self._memory_name}:SIZE"
+            return Finding("limit", why, f"Ask for less with `{resize}`.", needs_action=True)
+        return Finding("limit", why, "It starts when other jobs under that limit have ended.")

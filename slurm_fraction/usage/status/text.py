@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+import time
 from collections.abc import Iterator, Mapping
 
 import click
@@ -13,6 +14,7 @@ from slurm_fraction.text.terminal import Column, clip, count, gib, percent, prin
 from slurm_fraction.usage.status.cluster import Status
 from slurm_fraction.usage.status.gpus import Gpu, Holder
 from slurm_fraction.usage.status.inside import OwnJob
+from slurm_fraction.usage.status.live import idle_warning
 from slurm_fraction.usage.status.offers import Room
 from slurm_fraction.usage.status.waiting import Wait, moment
 
@@ -120,7 +122,8 @@ def _wait_lines(waiting: list[Wait], width: int | None) -> Iterator[str]:
         yield click.style("Waiting", bold=True)
     for wait in waiting[:_WAITS_LISTED]:
         start = f" Slurm expects it to start by {moment(wait.expected_start)}." if wait.expected_start else ""
-        line = f"{wait.job_id} {clip(wait.user, 16)} ({clip(wait.name, 30)}): {printable(wait.why)}{start}"
+        words = printable(f"{wait.why} {wait.advice}" if wait.advice else wait.why)
+        line = f"{wait.job_id} {clip(wait.user, 16)} ({clip(wait.name, 30)}): {words}{start}"
         yield from textwrap.wrap(line, width or 1000, initial_indent="  ", subsequent_indent="      ")
     if len(waiting) > _WAITS_LISTED:
         yield f"  and {count(len(waiting) - _WAITS_LISTED, 'more job')}; ask about one with -j"
@@ -150,5 +153,8 @@ def job_lines(job: OwnJob) -> Iterator[str]:
                 f"  SM use  {terminal.bar(fraction.sm_pct / 100, _BAR)}  {fraction.sm_pct}% of the time, "
                 f"{percent(fraction.sm_pct / fraction.share)} of its {percent(100 * fraction.share)} share"
             )
+    first = job.fractions[0]
+    if warning := idle_warning(first.idle_s, first.cancel_in_s, time.time()):
+        yield warning
     if job.problem:
         yield job.problem

@@ -17,8 +17,10 @@ from slurm_fraction.slurm import unfit_gpus
 from slurm_fraction.slurm.partitions import Reservation
 from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.text.times import parse_duration
+from slurm_fraction.usage.status import reasons
 from slurm_fraction.usage.status.gpus import Gpu, request_of
 from slurm_fraction.usage.status.quota import Quotas
+from slurm_fraction.usage.status.reasons import Finding
 
 # Behind a job with no time limit, Slurm expects a start in a year.
 _NEVER = 180 * 86400
@@ -27,38 +29,16 @@ _CLOSED_BY: dict[str | None, str] = {
     **dict.fromkeys(_RESERVED, "reservation"),
     "no spare CPU or memory": "other_resources",
 }
-_FOR_ROOM = re.compile(r"Resources|Priority|None|ReqNodeNotAvail|Nodes.required.for.job|$")
 _REQUEUE_DELAY = "Slurm keeps a requeued job waiting, by default for two minutes"
-#: By Slurm's reason, the cause and its words.
-_PLAIN = {
-    "JobHeldUser": ("held", "It is held; `scontrol release {id}` lets it go."),
-    "JobHeldAdmin": ("held", "An admin holds it."),
-    "Dependency": ("dependency", "It depends on {dependency}."),
-    "DependencyNeverSatisfied": ("dependency", "Its dependency {dependency} can never be met; cancel it."),
-    "JobArrayTaskLimit": ("limit", "Its array already runs as many tasks as it may."),
-    "PartitionDown": ("unavailable", "Its partition is down."),
-    "PartitionInactive": ("unavailable", "Its partition is inactive."),
-    "PartitionTimeLimit": ("limit", "Its time limit is longer than its partition allows."),
-    "Reservation": ("reservation", "Its reservation has not begun, or is full."),
-    "ReservationDeleted": ("reservation", "Its reservation was deleted; cancel it."),
-    "Licenses": ("other_resources", "It waits for a licence."),
-}
+#: For other causes, Slurm's estimate of a start is left over from earlier, or assumes what nobody knows.
+_MAY_BE_ESTIMATED = ("no_room", "other_resources", "priority", "scheduler", "reservation", "planner")
 #: For the dependency that etc/lua/give_way.lua adds.
 _GIVES_WAY = (
     "It was submitted with a time limit too long for backfill, so it waits until job {after} has started, "
     "which came first and needs more of a GPU. If that job is held, or you have shortened the limit, "
     "`scontrol update JobId={id} Dependency=` clears this job's dependencies."
 )
-#: The same, where the GPUs cannot tell more: for a job without a fraction, and where nodes are hidden.
-_COARSE = {
-    "Resources": ("no_room", "No node that it may use has enough free for it."),
-    "Priority": ("priority", "Jobs of higher priority go first."),
-    "None": ("scheduler", "The scheduler has yet to get to it."),
-    "ReqNodeNotAvail, Reserved for maintenance": ("reservation", "Its nodes are reserved for maintenance."),
-}
 
-#: A cause, and its words.
-_Finding = tuple[str, str]
 Reservations = Callable[[], Sequence[Reservation]]
 
 
@@ -76,6 +56,10 @@ class Wait:
     expected_start: int | None
     #: One word for `why`. docs/usage.md lists them.
     cause: str
+    #: What to do about this very reason, if there is more to say than its cause does.
+    advice: str | None = None
+    #: Waiting alone will not start it.
+    needs_action: bool = False
 
 
 def explain(
@@ -91,47 +75,60 @@ def explain(
     return [_explain(job, room, now, quotas) for job in jobs]
 
 
+def _find(
+    job: QueuedJob,
+    request: Record | None,
+    room: Callable[[QueuedJob, Record, bool], Finding] | None,
+    now: float,
+    quotas: Quotas | None,
+) -> Finding:
+    planned = request is not None and is_held(job.eligible_time or 0, now)
+    after = request.number("after") if request else None
+    if job.reason == "Dependency" and after and re.search(rf"\bafter:{after}(_|\b)", job.dependency):
+        return Finding("dependency", _GIVES_WAY.format(id=reasons.address(job), after=after))
+    if job.reason == "BeginTime" and not planned:
+        begin = moment(job.eligible_time or now)
+        if retried_from(job):
+            return Finding("begin_time", f"{_REQUEUE_DELAY}, here until {begin}.")
+        return Finding("begin_time", f"It may not begin before {begin}.")
+    if request and quotas and (quota := quotas.explain(job, request)):
+        return reasons.in_one_partition(quota, job)
+    if obstacle := reasons.obstacle(job):
+        return obstacle
+    coarse = reasons.lack_of_room(job)
+    if not coarse and job.reason != "BeginTime":
+        return reasons.unknown(job)
+    if request and room:
+        kind = replace(job, id=0, address="", name="", comment="", start_time=None, eligible_time=None)
+        found = room(replace(kind, priority=0, submit_time=None, end_time=None), request, planned)
+        # Where a GPU has room, any reason but the vaguest says what else the job lacks.
+        is_vague = found.cause == "other_resources" and job.reason != "Resources"
+        return coarse if coarse and is_vague and coarse.cause not in ("priority", "scheduler") else found
+    return coarse if coarse and not planned else Finding("planner", "It waits for the planner.")
+
+
 def _explain(
     job: QueuedJob,
-    room: Callable[[QueuedJob, Record, bool], _Finding] | None,
+    room: Callable[[QueuedJob, Record, bool], Finding] | None,
     now: float,
     quotas: Quotas | None,
 ) -> Wait:
     request = request_of(job) if job.shard_types else None
-    planned = request is not None and is_held(job.eligible_time or 0, now)
-    reason = job.reason
-    after = request.number("after") if request else None
-    if reason == "Dependency" and after and re.search(rf"\bafter:{after}(_|\b)", job.dependency):
-        cause, why = "dependency", _GIVES_WAY.format(id=re.sub(r"%\d+", "", job.address), after=after)
-    elif reason in _PLAIN:
-        cause, words = _PLAIN[reason]
-        why = words.format(id=re.sub(r"%\d+", "", job.address), dependency=job.dependency)
-    elif reason == "BeginTime" and not planned and retried_from(job):
-        cause, why = "begin_time", f"{_REQUEUE_DELAY}, here until {moment(job.eligible_time or now)}."
-    elif reason == "BeginTime" and not planned:
-        cause, why = "begin_time", f"It may not begin before {moment(job.eligible_time or now)}."
-    elif request and quotas and (quota := quotas.explain(job, request.req_mib)):
-        cause, why = "limit", quota
-    elif re.match("QOS|Assoc|Max", reason):
-        whose = "its association" if reason.startswith("Assoc") else f"QOS {job.qos}"
-        limit = "A limit on GPU memory (gres/shard)" if request and "GRES" in reason else "A limit"
-        cause, why = "limit", f"{limit} of {whose} holds it back: {reason}."
-    elif request and room and (reason == "BeginTime" or _FOR_ROOM.match(reason)):
-        kind = replace(job, id=0, address="", name="", comment="", start_time=None, eligible_time=None)
-        kind = replace(kind, priority=0, submit_time=None, end_time=None)
-        cause, why = room(kind, request, planned)
-    elif planned:
-        cause, why = "planner", "It waits for the planner."
-    else:
-        cause, why = _COARSE.get(reason or "None", ("other", f"Slurm's reason is {reason}."))
+    reason, others = reasons.split(job)
+    cause, why, advice, needs_action = _find(replace(job, reason=reason), request, room, now, quotas)
+    if others:
+        why += f" That is not so for all these tasks: Slurm also gives {others}, so ask about a single one."
     if request and (was := retried_from(job)):
         sizes = f"{format_mib(was)}, so it is retried with {format_mib(request.req_mib)}"
         why = f"An earlier run ran out of GPU memory in {sizes}. {why}"
     if note := refusal_in(job):
         why += f' Its comment says "{note}".'
-    start = job.start_time if reason != "BeginTime" and now < (job.start_time or 0) < now + _NEVER else None
+    is_estimated = cause in _MAY_BE_ESTIMATED and not (needs_action or others or reason == "BeginTime")
+    start = job.start_time if is_estimated and now < (job.start_time or 0) < now + _NEVER else None
     size, mode = (request.req_mib, request.mode) if request else (None, None)
-    return Wait(job.address, job.user, job.name, size, mode, reason, why, start, cause)
+    return Wait(
+        job.address, job.user, job.name, size, mode, job.reason, why, start, cause, advice, needs_action
+    )
 
 
 def retried_from(job: QueuedJob) -> int | None:
@@ -179,57 +176,68 @@ def _room(
     job: QueuedJob,
     request: Record,
     planned: bool,
-) -> _Finding:
+) -> Finding:
     named = set(hostlist.expand(job.required_nodes)) if job.required_nodes else set()
     model = request.text("model")
-    suitable = [
+    large_enough = [
         gpu
         for gpu in gpus
         if set(job.partitions) & set(gpu.partitions)
-        and (gpu.serves(request.mode) or gpu.mode is None)
         and (None in job.shard_types or gpu.type in job.shard_types or planned)
         and (model is None or model == gpu.model)
         and (gpu.node in named or not named or request.gpus > len(named))
         and gpu.total_mib >= request.req_mib
     ]
+    suitable = [gpu for gpu in large_enough if gpu.serves(request.mode) or gpu.mode is None]
     where = f"one {request.mode} GPU" if request.gpus == 1 else f"each of {request.gpus} {request.mode} GPUs"
     needs = f"It needs {format_mib(request.req_mib)} on {where}"
+    if not large_enough:
+        advice = "Cancel it and submit it again with less or for other nodes, or ask your admin."
+        return Finding("no_room", f"{needs}, and no GPU that it may use is that large.", advice, True)
     if not suitable:
-        return "no_room", f"{needs}, and no GPU that it may use is that large."
+        return Finding("no_room", f"{needs}, and no GPU of that size that it may use is in that mode now.")
     roomy = [gpu for gpu in suitable if gpu.free_mib >= request.req_mib and gpu.closed in (None, *_RESERVED)]
     if reserved := _reserved(roomy, reservations, now, job, request.gpus):
-        return "reservation", reserved
+        return Finding("reservation", reserved)
     usable = [gpu for gpu in suitable if not gpu.closed]
     fitting = [gpu for gpu in usable if gpu.free_mib >= request.req_mib]
     if len(fitting) >= request.gpus:
         if planned:
-            return "planner", f"{fitting[0].place} has room, and it waits for the planner to place it."
+            return Finding(
+                "planner", f"{fitting[0].place} has room, and it waits for the planner to place it."
+            )
         if job.reason == "Priority":
-            return "priority", f"{fitting[0].place} has room, but jobs of higher priority go first."
+            return Finding("priority", f"{fitting[0].place} has room, but jobs of higher priority go first.")
         if job.reason in ("None", ""):
-            return "scheduler", f"{fitting[0].place} has room, and the scheduler has yet to get to it."
-        return "other_resources", (
-            f"{fitting[0].place} has room, so it waits for something else: CPUs, memory or particular nodes."
+            return Finding(
+                "scheduler", f"{fitting[0].place} has room, and the scheduler has yet to get to it."
+            )
+        return Finding(
+            "other_resources",
+            f"{fitting[0].place} has room, so it waits for something else: CPUs, memory or particular nodes.",
         )
     if fitting:
-        return (
+        return Finding(
             "no_room",
             f"{needs}, and only {len(fitting)} of them {'has' if len(fitting) == 1 else 'have'} room.",
         )
     shut = next((gpu for gpu in suitable if gpu.closed and gpu.free_mib >= request.req_mib), None)
     if shut and shut.unfit:
-        return "unavailable", f"{needs}. {shut.place} has room, but is unfit."
+        return Finding("unavailable", f"{needs}. {shut.place} has room, but is unfit.")
     if shut:
         cause = _CLOSED_BY.get(shut.closed, "unavailable")
-        return cause, f"{needs}. {shut.place} has room, but its node takes no job ({shut.closed})."
+        return Finding(cause, f"{needs}. {shut.place} has room, but its node takes no job ({shut.closed}).")
     if not usable:
-        return "no_room", f"{needs}, and no node that has one takes jobs now."
+        return Finding("no_room", f"{needs}, and no node that has one takes jobs now.")
     if not all(gpu.exact for gpu in usable):
-        return "no_room", f"{needs}, and none is known to have that much free."
+        return Finding("no_room", f"{needs}, and none is known to have that much free.")
     best, free = max(usable, key=lambda gpu: gpu.free_mib), sum(gpu.free_mib for gpu in usable)
+    if all(gpu.whole for gpu in usable):
+        advice = "Wait: a smaller size would not start sooner."
+        return Finding("no_room", f"{needs}, and whole-GPU jobs hold them all.", advice)
     if not free:
-        return "no_room", f"{needs}, and all are full."
+        return Finding("no_room", f"{needs}, and all are full.")
     why = f"{needs}; the most that is free is {format_mib(best.free_mib)}, on {best.place}."
-    return "no_room", why + (
-        f" The {format_mib(free)} free in all is spread over GPUs." if free >= request.req_mib else ""
-    )
+    if free >= request.req_mib:
+        why += f" The {format_mib(free)} free in all is spread over GPUs."
+    return Finding("no_room", why)

@@ -4,28 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-
-@dataclass(frozen=True)
-class LiveUse:
-    """A running job's use of one GPU. None means not measured."""
-
-    node: str
-    gpu_uuid: str
-    mode: str
-    req_mib: int
-    limit_mib: int
-    used_mib: int | None
-    peak_mib: int | None
-    sm_pct: int | None
-    #: Of all other jobs on the GPU together.
-    neighbours_sm_pct: int | None
-    #: About how many times as long its work takes as alone: in the last seconds, and since its start.
-    slowdown: float | None = None
-    slowdown_so_far: float | None = None
-    #: The highest `gpu_weight`, where weights work on this GPU and the job has a lower one.
-    higher_weight: int | None = None
-    #: How many refusals of GPU memory the driver has logged for the job on this node so far.
-    refusals: int | None = None
+from slurm_fraction.usage.status.live import LiveUse
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,10 @@ from slurm_fraction.usage.why.answer import Answer
 _FAILED_ARRAY = re.compile(r"\bafterok:([0-9]{1,10})_\*\(failed\)")
 
 
-def sized_for_all(usage: Usage, runs: Sequence[Usage], min_mib: int) -> Usage:
+def sized_for_all(usage: Usage, runs: Sequence[Usage], min_mib: int, *, has_gaps: bool) -> Usage:
     """One task's run, with the advice that `report --by name` has for the runs of all tasks."""
     size = NextSize(min_mib)
+    size.has_unlisted = has_gaps
     for run in runs:
         size.add(run)
     advised = size.advised

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.slurm.past_runs import PastRun
 from slurm_fraction.text.terminal import count, duration, gib
-from slurm_fraction.usage.report import refusals, slowed
+from slurm_fraction.usage.report import refusals, slowed, unknown_peak
 from slurm_fraction.usage.report.usage import NO_GPU, WHOLE, Usage
 from slurm_fraction.usage.why.answer import Answer
 from slurm_fraction.usage.why.slowdown import WHOLE_GPU, longer_time
@@ -19,7 +20,7 @@ AGAINST_PREEMPTION = (
     "Checkpoints limit the loss, and your site may have a QOS or partition that is not preempted."
 )
 #: Seconds until a refused job's node has cancelled it, or its srun has failed in the TaskProlog.
-_CANCELLED_WITHIN, _FAILED_WITHIN = 60, 5
+REFUSED_WITHIN, _FAILED_WITHIN = 60, 5
 
 
 class _Finding(NamedTuple):
@@ -38,9 +39,36 @@ _BY_STATE = {
         "host_memory", "It ran out of the host's memory, not the GPU's.", "Ask for more with --mem."
     ),
     "COMPLETING": _Finding("other", "It has ended, and its nodes are still cleaning up.", "Ask again later."),
+    "STAGE_OUT": _Finding("other", "It has ended, and its burst buffer is being copied out."),
+    "REVOKED": _Finding("other", "Another cluster of the federation has taken it."),
     "REQUEUED": _Finding("other", "It was sent back to the queue."),
     "NODE_FAIL": _Finding("node_failed", "One of its nodes failed.", "Submit it again."),
     "BOOT_FAIL": _Finding("node_failed", "One of its nodes did not start.", "Submit it again."),
+}
+#: By state and the start of Slurm's reason, the ends for which the state alone would mislead.
+_BY_REASON = {
+    ("TIMEOUT", "InactiveLimit"): _Finding(
+        "time_limit",
+        "Slurm ended it because its srun or salloc had stopped answering, not for its own time limit.",
+        "Keep that command running, or use sbatch.",
+    ),
+    ("TIMEOUT", "Reservation .* has ended"): _Finding(
+        "time_limit", "Its reservation ended.", "Submit it again, in a longer reservation or without one."
+    ),
+    ("TIMEOUT", "Job is at or exceeds"): _Finding(
+        "time_limit",
+        "It reached a limit of its QOS or association on the time used, not its own time limit.",
+        "`scontrol show job` names that limit. Ask your admin for more.",
+    ),
+    ("CANCELLED", "DependencyNeverSatisfied"): _Finding(
+        "cancelled", "It was cancelled before it started, and its dependency could never have been met."
+    ),
+    ("FAILED", "BadConstraints"): _Finding(
+        "failed", "No nodes could give it what it asked for.", "Submit it again with another request."
+    ),
+    ("FAILED", "SystemFailure|Unable to load job"): _Finding(
+        "failed", "Slurm itself failed to start it.", "Submit it again, and tell your admin."
+    ),
 }
 #: States that tell how a job ended, but not why.
 _VAGUE = ("COMPLETED", "FAILED", "CANCELLED", "REQUEUED")
@@ -69,10 +97,11 @@ def explain_requeued(run: PastRun, before: Usage | None) -> Answer:
     return Answer(run.address, run.state, state.cause, why, " ".join(filter(None, advice)) or None, gres)
 
 
-def explain(run: PastRun, usage: Usage | None) -> Answer:
-    """`usage` is that of the last run, if it has a finished record."""
-    of_gpu = list(_of_record(usage.record, run.state) if usage else _without_record(run))
-    state = _of_timeout(run, usage) if run.state == "TIMEOUT" else _of_state(run)
+def explain(run: PastRun, usage: Usage | None, reason: str = "") -> Answer:
+    """`usage` is that of the last run, if it has a finished record. `reason` is slurmctld's."""
+    told = _of_reason(run.state, reason)
+    of_gpu = list(_of_record(usage.record, run.state) if usage else () if told else _without_record(run))
+    state = told or (_of_timeout(run, usage) if run.state == "TIMEOUT" else _of_state(run))
     findings = [*of_gpu, state] if run.state in _VAGUE else [state, *of_gpu]
     first = findings[0]
     why = [each.why for each in findings if each.cause != "cancelled" or first.cause not in _BY_THE_AGENT]
@@ -85,6 +114,8 @@ def explain(run: PastRun, usage: Usage | None) -> Answer:
             why.append(_slowed(usage.record))
             against_slowdown = None if usage.needs_whole_gpus else _against_slowdown(usage.record)
         why.append(_use(usage))
+        if usage.record.peak_mib is None and usage.record.end == "ok" and not (gres or of_gpu):
+            why.append(unknown_peak.why_no_advice(usage))
     elif run.has_shards and run.start and not of_gpu:
         why.append("It has no record, so its use of the GPU is unknown. One may still arrive from its node.")
     if gres == NO_GPU:
@@ -98,6 +129,11 @@ def explain(run: PastRun, usage: Usage | None) -> Answer:
 
 def is_trouble(run: PastRun, usage: Usage | None) -> bool:
     return explain(run, usage).cause not in ("completed", "cancelled")
+
+
+def _of_reason(state: str, reason: str) -> _Finding | None:
+    found = (each for (of, start), each in _BY_REASON.items() if of == state and re.match(start, reason))
+    return next(found, None)
 
 
 def _of_timeout(run: PastRun, usage: Usage | None) -> _Finding:
@@ -159,7 +195,7 @@ def _without_record(run: PastRun) -> Iterator[_Finding]:
     if not (run.has_shards and run.start and run.end):
         return
     seconds = run.end - run.start
-    cancelled = run.state == "CANCELLED" and run.cancelled_by == "0" and seconds <= _CANCELLED_WITHIN
+    cancelled = run.state == "CANCELLED" and run.cancelled_by == "0" and seconds <= REFUSED_WITHIN
     if cancelled or (run.state == "FAILED" and run.exit_code == "1:0" and seconds <= _FAILED_WITHIN):
         yield _Finding(
             "refused",
@@ -228,6 +264,6 @@ def _use_in_run(usage: Usage) -> str:
             busy += ", and more while it works"
     if record.peak_mib is not None:
         return f"Its peak was {gib(record.peak_mib)} of {held}{busy}."
-    if record.least_mib:
-        return f"Its peak was at least {gib(record.least_mib)} of {held}{busy}."
+    if known := unknown_peak.in_words(record):
+        return f"Its peak was {known} of {held}{busy}."
     return f"How much it used of {held} was not measured{busy}."

@@ -16,18 +16,19 @@ from slurm_fraction.slurm import past_runs, queue, refused_updates, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.past_runs import PastRun
 from slurm_fraction.slurm.queue import QueuedJob
-from slurm_fraction.usage.report import source
+from slurm_fraction.usage.report import inputs
+from slurm_fraction.usage.report.hardware import Hardware
 from slurm_fraction.usage.report.selection import UNFINISHED, Selection
 from slurm_fraction.usage.report.slowed import was_slowed
+from slurm_fraction.usage.report.source import Assumptions
 from slurm_fraction.usage.report.usage import Usage
-from slurm_fraction.usage.status import cluster
+from slurm_fraction.usage.status import cluster, live
 from slurm_fraction.usage.status.waiting import moment
-from slurm_fraction.usage.why import arrays, ended, live, running, waiting
+from slurm_fraction.usage.why import arrays, ended, running, waiting
 from slurm_fraction.usage.why.answer import Answer, Member
 
 _ID = re.compile(r"([1-9][0-9]{0,9})(?:([_+])(0|[1-9][0-9]{0,8}))?")
 _HIGHEST_ID = 0xFFFF0000
-_HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING")
 #: How long after a run's end its row and its record are waited for, in seconds.
 _SETTLING = 10
 
@@ -47,12 +48,12 @@ class _Job:
 
     @property
     def active(self) -> QueuedJob | None:
-        return self.queued if self.queued and self.queued.state in (*_HOLDING, "PENDING") else None
+        return self.queued if self.queued and (self.queued.waits or self.queued.holds_resources) else None
 
     @property
     def has_no_past(self) -> bool:
         """Whether slurmdbd can add nothing, so that its being down need not hold up the answer."""
-        return self.active is not None and (self.active.state != "PENDING" or not self.active.restarts)
+        return self.active is not None and (self.active.holds_resources or not self.active.restarts)
 
     @property
     def end(self) -> PastRun:
@@ -69,6 +70,13 @@ class _Job:
         return self.usage if self.end is self.run else None
 
     @property
+    def last_ran(self) -> bool:
+        """Whether its last run was no refusal. A whole-GPU job may have no record, but a refusal is quick."""
+        run = self.run
+        lasted = run.end - run.start if run and run.start and run.end else 0
+        return self.usage is not None or lasted > ended.REFUSED_WITHIN
+
+    @property
     def was_retried(self) -> bool:
         return any(was_retried(usage.record) for usage in self.usages)
 
@@ -81,10 +89,7 @@ class _Job:
         job = self.active
         if job:
             return (
-                job.state == "PENDING"
-                and bool(job.restarts)
-                and not self.run
-                and now - (job.submit_time or 0) < _SETTLING
+                job.waits and bool(job.restarts) and not self.run and now - (job.submit_time or 0) < _SETTLING
             )
         end = self.end
         lacking = end is not self.run or (end.has_shards and end.start and not self.usage)
@@ -134,15 +139,23 @@ def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
 
     is_array = len(jobs) > 1 and "_" in job.address
     of_array = [usage for each in jobs for usage in each.usages] if is_array else []
-    if job.active and job.active.state == "PENDING":
+    if job.active and job.active.waits:
         wait, site = cluster.wait_of(slurm, config, install, job.active)
-        found = waiting.explain(job.active, wait, job.run, site.memory_name, last_ran=job.usage is not None)
+        found = waiting.explain(job.active, wait, job.run, site.memory_name, last_ran=job.last_ran)
         if (array := arrays.failed_for(job.active)) and _only_retried(slurm, settings, array):
             found = arrays.with_retry_as_cause(found, job.active, array)
     elif job.active:
         found = running.explain(job.active, partial(live.look, slurm, settings.paths, job.active))
+        if (
+            settings.idle
+            and not settings.idle.trial
+            and found.state == "SUSPENDED"
+            and job.active.shard_types
+        ):
+            found = replace(found, why=[*found.why, live.IDLE_WHILE_SUSPENDED])
     else:
-        found = _of_ended(job, of_array, settings.min_size_mib)
+        has_gaps = any(each.has_started and not (each.active or each.usages) for each in jobs)
+        found = _of_ended(job, of_array, settings.min_size_mib, has_gaps=has_gaps)
         if trouble:
             found = replace(found, why=[*found.why, f"Its record could not be read: {trouble}"])
         elif job.end is not job.run:
@@ -157,14 +170,15 @@ def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
     return replace(found, why=why, members=members if len(members) > 1 else [])
 
 
-def _of_ended(job: _Job, of_array: list[Usage], min_mib: int) -> Answer:
-    """`of_array` has the runs of all tasks, if an array was asked about."""
+def _of_ended(job: _Job, of_array: list[Usage], min_mib: int, *, has_gaps: bool = False) -> Answer:
+    """`of_array` has the runs of an array's tasks, and `has_gaps` says that some were not measured."""
     end = job.end
     is_requeued = job.has_started and not end.start
     usage = job.usages[-1] if is_requeued and job.usages else job.last_usage
     if usage and of_array:
-        usage = arrays.sized_for_all(usage, of_array, min_mib)
-    found = ended.explain_requeued(end, usage) if is_requeued else ended.explain(end, usage)
+        usage = arrays.sized_for_all(usage, of_array, min_mib, has_gaps=has_gaps)
+    reason = job.queued.reason if job.queued else ""
+    found = ended.explain_requeued(end, usage) if is_requeued else ended.explain(end, usage, reason)
     why = list(found.why)
     # The job's owner can write there, so it is only quoted.
     notes = unfit_gpus.notes_in(job.queued.comment) if job.queued and end.state == "CANCELLED" else []
@@ -192,7 +206,8 @@ def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[l
         """A task that is asked for keeps its name while it is part of a range."""
         return wanted if "[" in address and "_" in wanted else address
 
-    queued = {own(job.address): job for job in queue.with_id(slurm, base) if named(job.address, job.id)}
+    rows = (job for job in queue.with_id(slurm, base) if named(job.address, job.id))
+    queued = {own(job.address): queue.as_task(slurm, job, wanted) for job in rows}
     if (
         list(queued) == [wanted]
         and (lone := _Job(wanted, replace(queued[wanted], address=wanted), None, None)).has_no_past
@@ -237,6 +252,8 @@ def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[l
 
 def _usages(slurm: SlurmClient, config: Config, wanted: str) -> list[Usage]:
     """The runs that have a finished record."""
-    assume = source.Assumptions(config.min_size_mib, config.shard_mib)
-    with source.from_sacct(slurm, Selection(jobs=wanted, allusers=True), assume) as found:
+    assume = Assumptions(config.min_size_mib, Hardware(config))
+    with inputs.from_sacct(
+        slurm, Selection(jobs=wanted, allusers=True), assume, ask_about_others=False
+    ) as found:
         return [usage for usage in found if usage.record.end]

@@ -13,8 +13,9 @@ from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.text.terminal import count, duration, gib
 from slurm_fraction.text.times import parse_duration
 from slurm_fraction.usage.report.slowed import BUSY_PCT, SLOWED, while_running
+from slurm_fraction.usage.status.live import LiveUse, idle_warning
 from slurm_fraction.usage.status.waiting import moment, retried_from
-from slurm_fraction.usage.why.answer import Answer, LiveUse
+from slurm_fraction.usage.why.answer import Answer
 from slurm_fraction.usage.why.slowdown import WHOLE_GPU, YEAR, longer_time, time_limit
 
 _NEAR_LIMIT = 0.9
@@ -22,11 +23,16 @@ _NEAR_LIMIT = 0.9
 _LONG_LIMIT = 7 * 86400
 #: Slurm's answer may be so many seconds old, which must not pass for a suspension.
 _ANSWER_AGE = 3
+_AGAINST_IDLENESS = (
+    "Any work on the GPU starts its idle time again. If it is done, free the GPU with `scancel {id}`."
+)
 
 
 def explain(job: QueuedJob, look: Callable[[], list[LiveUse]]) -> Answer:
     """`look` starts a step in the job, so it is called only where that can tell something."""
     answer = _of_state(job, look)
+    if job.reason == "Prolog" and answer.cause == "running" and not answer.live:
+        answer = replace(answer, cause="starting", why=[*answer.why, "Its prolog is still running."])
     if was_mib := retried_from(job):
         retry = f"This run is a retry: an earlier one ran out of GPU memory in {format_mib(was_mib)}."
         return replace(answer, why=[*answer.why, retry])
@@ -37,7 +43,7 @@ def _of_state(job: QueuedJob, look: Callable[[], list[LiveUse]]) -> Answer:
     def plainly(cause: str, why: str, advice: str | None = None) -> Answer:
         return Answer(job.address, job.state, cause, [why], advice)
 
-    keeps = ", and keeps its GPU memory meanwhile" if job.uses_gpus else ""
+    keeps = ", and it keeps its GPU memory meanwhile" if job.uses_gpus else ""
     # Slurm marks a job that an admin has suspended with a priority of 0.
     if job.state == "SUSPENDED" and job.priority:
         why = f"Slurm has suspended it so that another job can run{keeps}."
@@ -100,6 +106,9 @@ def of_use(job: QueuedJob, uses: Sequence[LiveUse], now: float) -> Answer:
     elif peak >= _NEAR_LIMIT * fullest.limit_mib:
         advice.append("It has been close to its limit, so ask for more next time if its use may grow.")
     cause = "busy_neighbours" if is_slow else "running"
+    if warning := idle_warning(uses[0].idle_s, uses[0].cancel_in_s, now):
+        cause, why = "idle", [warning, *why]
+        advice.insert(0, _AGAINST_IDLENESS.format(id=job.address))
     return Answer(job.address, job.state, cause, why, " ".join(advice) or None, None, factor, list(uses))
 
 

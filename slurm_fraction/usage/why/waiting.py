@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from slurm_fraction.slurm.past_runs import PastRun
 from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.usage.status import reasons
 from slurm_fraction.usage.status.waiting import Wait, moment, refusal_in, retried_from
 from slurm_fraction.usage.why.answer import Answer
 from slurm_fraction.usage.why.ended import AGAINST_PREEMPTION
@@ -34,7 +35,7 @@ _ADVICE = {
 
 
 def explain(job: QueuedJob, wait: Wait, last: PastRun | None, memory_name: str, *, last_ran: bool) -> Answer:
-    """`last` is the run before, and `last_ran` says that it left a record, as no refused run does."""
+    """`last` is the run before, and `last_ran` says that no node can have refused it."""
     cause, why, setback = wait.cause, [wait.why], None
     if job.restarts and (job.preempt_time or (last and last.state == "PREEMPTED")):
         when = job.preempt_time or (last and last.end)
@@ -44,11 +45,13 @@ def explain(job: QueuedJob, wait: Wait, last: PastRun | None, memory_name: str, 
         )
     elif refusal_in(job) and not last_ran:
         setback = "refused", "A node refused it, and sent it back to the queue."
+        if job.restarts > 1:
+            why.append(f"It has been requeued {job.restarts} times.")
     elif job.restarts and last and last.state == "NODE_FAIL":
         why.append("It was requeued after a node had failed.")
-    elif job.restarts and not retried_from(job):
+    elif job.restarts and not retried_from(job) and "requeued" not in job.reason:
         why.append("It was requeued.")
-    if setback and cause in _PASSING:
+    if setback and cause in _PASSING and not wait.needs_action:
         cause, why = setback[0], [setback[1], *why]
     elif setback:
         why.append(setback[1])
@@ -59,15 +62,14 @@ def explain(job: QueuedJob, wait: Wait, last: PastRun | None, memory_name: str, 
 
 def _advice(job: QueuedJob, wait: Wait, cause: str, memory_name: str) -> str | None:
     """None where the finding has its remedy in it, or there is none."""
-    # The raw id of a range of tasks would mean the whole array.
-    address = job.address.partition("%")[0].rstrip("]") + "]" * ("[" in job.address)
+    if wait.advice and cause == wait.cause:
+        return wait.advice
+    address = reasons.address(job)
     if cause == "no_room" and wait.req_mib:
         resize = f"scontrol update JobId={address} Gres={memory_name}:SIZE"
         return f"Wait, or shrink it in its place with `{resize}`. `slurm-fraction status` shows the room."
     if cause == "no_room":
         return "Wait, or ask for less." + (" A fraction of a GPU may start sooner." if job.uses_gpus else "")
-    if cause == "limit" and "never start" not in wait.why:
-        return "Wait for the jobs that count against the limit, or ask for less."
     if cause == "begin_time" and job.restarts:
         return "Wait: Slurm keeps a requeued job back for a while."
     return _ADVICE[cause].format(id=address) if cause in _ADVICE else None

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.reports import HEADER, record, row
+from support.reports import HEADER, record, row, safely
 
 GIB = 1024
 WIDE = f"{HEADER}|QOS|Partition|AllocTRES"
@@ -52,20 +52,21 @@ def test_gpu_hours_and_cost_by_qos_and_partition(data, report):
         f"{row(2, record(req=20 * GIB, gpus=3))}|low|a|gres/shard=240",
         f"{row(3, record(gpu_mib=None))}|low|b|gres/shard=160",
     ]
-    keys = ("qos", "partition", "gpu_model", "gpu_hours", "cost")
-    assert [tuple(map(job.get, keys)) for job in data(lines, "--price", "2")["jobs"]] == [
+    keys, lines = ("qos", "partition", "gpu_model", "gpu_hours", "cost"), safely(lines)
+    assert [tuple(map(job.get, keys)) for job in data(lines, "--price", "2", exits=1)["jobs"]] == [
         ("high", "a", "h100", 1, 2),
         ("low", "a", None, 1.5, 3),
         ("low", "b", None, None, None),
     ]
-    assert {q["qos"]: q["cost"] for q in data(lines, "--by=qos", "--price=2")["qos"]} == {"high": 2, "low": 3}
+    by_qos = data(lines, "--by=qos", "--price=2", exits=1)["qos"]
+    assert {q["qos"]: (q["cost"], q["unbilled"]) for q in by_qos} == {"high": (2, None), "low": (3, "3")}
     assert [p["gpu_hours"] for p in data(lines, "--by=partition")["partitions"]] == [2.5, None]
-    text = report(lines, "--by=qos", "--price=2", "--currency=EUR").stdout
-    assert "2.5 GPU-hours, which cost 5.00 EUR" in text
+    text = report(lines, "--by=qos", "--price=2", "--currency=EUR", exits=1).stdout
+    assert "2.5 GPU-hours, which cost at least 5.00 EUR" in text
     assert "cost leave out 1 job" in text
 
 
-@pytest.mark.parametrize("price", ["-1", "nan", "inf", "two"])
+@pytest.mark.parametrize("price", ["-1", "nan", "inf", "two", "2,50", "h100=", "=2", "h100=2,t4=1", "t4=-1"])
 def test_a_bad_price_is_refused(report, price):
     assert "--price" in report([HEADER], f"--price={price}", exits=2).output
 

@@ -43,7 +43,11 @@ def test_too_many_users_are_refused_with_the_limit(report, monkeypatch):
 
 
 def test_rows_that_wait_for_others_are_let_go_before_memory_runs_out(data, monkeypatch):
-    lines = [HEADER, *[row(1, state="NODE_FAIL")] * 50, row(1)]
+    def two_hours(run):
+        return f"{7200 * run + 1}|{7200 * run + 1}|{7200 * run + 7201}"
+
+    lines = [HEADER, *(row(1, state="NODE_FAIL", times=two_hours(run)) for run in range(50))]
+    lines.append(row(1, times=two_hours(50)))
     whole = data(lines)
     monkeypatch.setattr(source, "_MOST_HELD", 10_000)
     in_pieces = data(lines)

@@ -6,9 +6,12 @@ import os
 import re
 import shutil
 import subprocess
+from typing import get_args
 
 import pytest
-from support.reports import HEADER, jobstats, record, row
+from support.reports import HEADER, jobstats, record, row, safely
+
+from slurm_fraction.usage.report.totals import By
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 WIDTHS = (1280, 360)
@@ -21,6 +24,11 @@ MEASURE = """<script>onload = () => {
     return {
       text: page.body.innerText,
       overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+      tables: [...page.querySelectorAll(".scroll")].map(scroll => ({
+        heading: scroll.parentNode.querySelector("h2").innerText,
+        overflow: scroll.scrollWidth - scroll.clientWidth,
+        tallest: Math.max(...[...scroll.querySelectorAll("tr")].map(row => box(row).height)),
+      })),
       charts: [...page.querySelectorAll(".chart")].map(chart => {
         const all = selector => [...chart.querySelectorAll(selector)].filter(each => each.offsetParent);
         const plot = all(".columns")[0], top = +all(".ticks small")[0].innerText.replaceAll(",", "");
@@ -53,21 +61,18 @@ LINES = [
 
 
 def page(report, tmp_path, lines, *options):
-    report(lines, *options, "--html", str(tmp_path / "page.html"))
+    report(safely(lines), *options, "--html", str(tmp_path / "page.html"))
     return (tmp_path / "page.html").read_text()
 
 
-@pytest.fixture(scope="module")
-def shown(report, tmp_path_factory):
-    """A month's page and a job's, each wide and narrow."""
+def measured(scratch, pages, widths):
+    """What the browser shows of each page, at each width."""
     if not BROWSER:
         pytest.skip("there is no Chromium")
-    scratch = tmp_path_factory.mktemp("browser")
-    month = page(report, scratch, LINES, *MAY, "--capacity=8", "--price=2.5", "--currency=$")
     frames = [
         f'<iframe width="{width}" srcdoc="{html.escape(text)}"></iframe>'
-        for text in (month, page(report, scratch, LINES, "-j", "4"))
-        for width in WIDTHS
+        for text in pages
+        for width in widths
     ]
     (scratch / "frames.html").write_text("<!DOCTYPE html>" + MEASURE + "".join(frames))
     argv = [BROWSER, "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
@@ -80,6 +85,47 @@ def shown(report, tmp_path_factory):
     argv += ["--dump-dom", (scratch / "frames.html").as_uri()]
     dom = subprocess.run(argv, capture_output=True, text=True, timeout=120, check=True).stdout
     return json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+
+
+@pytest.fixture(scope="module")
+def shown(report, tmp_path_factory):
+    """A month's page and a job's, each wide and narrow."""
+    scratch = tmp_path_factory.mktemp("browser")
+    month = page(report, scratch, LINES, *MAY, "--capacity=8", "--price=2.5", "--currency=$")
+    return measured(scratch, (month, page(report, scratch, LINES, "-j", "4")), WIDTHS)
+
+
+def large_site():
+    """Names without a place to break them, every option of --gres, and a large cluster's hours."""
+    lines = [f"{HEADER}|QOS|Partition|AllocTRES"]
+    times = "2025-01-01T00:00:00|2025-05-01T00:00:00|2025-12-30T23:00:00"
+    options = {"gpus": 512, "nodes": 64, "mode": "sm", "sm_max": 100, "weight": 4, "retry": 3}
+    for job in range(40):
+        name = f"{job % 15}{'W' * 60}"
+        comment, tres = [
+            (record(10496, 1300, limit=79360, sm=2, **options), "shard"),
+            (record(10496, 7000, sm=100, slowdown="12.50", end="over_limit", **options), "shard"),
+            (
+                record(130560, None, seen_mib=123456, slowdown=None, sm=None, gpu_mib=143360, **options),
+                "shard",
+            ),
+            (jobstats(*[17] * 8), "gpu"),
+        ][job % 4]
+        state = "OUT_OF_MEMORY" if job % 4 == 1 else "COMPLETED"
+        names = f"{67108000 + job}_1000000|{name}|{name}|{name}"
+        lines.append(f"{names}|{state}|{times}|{comment}|{name}|{name}|gres/{tres}:{name}=8")
+    return lines
+
+
+def test_every_table_fits_1100_pixels(report, tmp_path):
+    options = ("--whole-gpus", "--price=1234.5", "--currency=EUR")
+    pages = [page(report, tmp_path, large_site(), f"--by={by}", *options) for by in get_args(By)]
+    frames = measured(tmp_path, pages, [1100])
+    tables = [table for frame in frames for table in frame["tables"]]
+    assert [frame["overflow"] for frame in frames] == [0] * len(pages)
+    assert [table for table in tables if table["overflow"] or table["tallest"] > 200] == []
+    # Each page has its groups, the whole GPUs and the jobs to shrink, and the first has every job too.
+    assert len(tables) == 3 * len(pages) + 1
 
 
 def test_nothing_overflows_and_every_axis_is_labelled(shown):

@@ -1,17 +1,14 @@
 """`report` promises no more of fractions than `simulate` finds in the same saved file."""
 
-import io
 import json
 import random
 
 import pytest
 from click.testing import CliRunner
-from support.reports import jobstats
+from support.reports import jobstats, source_of
 
 from slurm_fraction.cli import main
 from slurm_fraction.slurm.capacity import GpuNode
-from slurm_fraction.usage.report.selection import Selection
-from slurm_fraction.usage.report.source import Assumptions, Source
 
 GPUS, JOBS = 4, 300
 COLUMNS = "JobID|JobName|User|State|Submit|Start|End|Timelimit|AllocTRES|AdminComment|TRESUsageInMax"
@@ -91,10 +88,7 @@ def on_a_node(tmp_path, lines, cpus=64, ram_mib=512_000):
         GpuNode("other", cpus // 2, ram_mib, GPUS, frozenset(["h100"])),
         GpuNode("gpu", cpus // 2, ram_mib, GPUS, frozenset(["t4"])),
     ]
-    stream = io.BufferedReader(io.BytesIO(text.encode()))
-    source = Source(
-        stream, "jobs", Selection(allusers=True), Assumptions(1024, 256), read_nodes=lambda: nodes
-    )
+    source = source_of(text, nodes)
     assert list(source) == []
     promised = source.whole.gpu_hours_freed
     assert sum(each.gpu_hours_freed or 0 for each in source.whole.suggestions) <= promised + 0.01

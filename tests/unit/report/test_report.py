@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.parts import REQUEST
-from support.reports import HEADER, TIMES, record, row
+from support.reports import HEADER, TIMES, record, row, safely
 
 from slurm_fraction.cli import main
 from slurm_fraction.text import terminal
@@ -62,7 +62,8 @@ def test_a_jobs_figures(data):
         "oom": False,
         "gpu_hours": 1,
         "slowdown": 1,
-        **dict.fromkeys(("qos", "partition", "gpu_model", "idle_s", "cost")),
+        **dict.fromkeys(("qos", "partition", "gpu_model", "idle_s", "cost", "unbilled")),
+        "bound_mib": None,
     }
 
 
@@ -90,6 +91,7 @@ def test_means_are_weighted_by_time_and_leave_out_what_was_not_measured(data):
         "cost": None,
         "slowdown": 1,
         "saving_unknown_jobs": 0,
+        "unbilled": None,
     }
     assert (bob["gib_hours"], bob["peak_mib"], bob["gpu_hours_saved"], bob["unmeasured_jobs"]) == (
         80,
@@ -312,7 +314,7 @@ def test_the_page_is_self_contained_and_names_stay_text(report, tmp_path, by):
     parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
     parser.handle_data = texts.append
     report(
-        ODD,
+        safely(ODD),
         "--by",
         by,
         "--title",

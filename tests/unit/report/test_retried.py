@@ -1,14 +1,11 @@
 """What `report` and `why` say of jobs that were refused memory, retried or requeued."""
 
-import io
 import re
 
 import pytest
-from support.reports import HEADER, record, row
+from support.reports import HEADER, record, row, source_of
 
 from slurm_fraction.slurm.past_runs import PastRun
-from slurm_fraction.usage.report.selection import Selection
-from slurm_fraction.usage.report.source import Assumptions, Source
 from slurm_fraction.usage.why import ended, find
 
 GIB, GPU_MIB, EPOCH = 1024, 79360, 1_800_000_000
@@ -39,8 +36,7 @@ ARRAY = [
 
 
 def usages(rows):
-    saved = io.BytesIO("\n".join([HEADER, *rows, ""]).encode())
-    return list(Source(saved, "jobs", Selection(), Assumptions(1024, 256)))
+    return list(source_of("\n".join([HEADER, *rows, ""])))
 
 
 def past(usage):
@@ -63,6 +59,13 @@ def test_an_array_gets_the_size_of_its_name_whichever_task_is_explained(data):
     assert find._meant(jobs).address == "7_3"
     sizes = {find._of_ended(job, runs, 1024).next_gres for job in jobs}
     assert sizes == {by_name(data, *ARRAY)["train"]} == {"gpu_mem:11G,gpu_retry:3"}
+
+
+def test_an_array_of_whole_gpu_jobs_gets_no_size_if_a_task_was_not_measured():
+    (run,) = usages([row("7_1", record(81920)._replace(cap="none"))])
+    job = find._Job(run.job_id, None, past(run), run, (run,), True)
+    sizes = [find._of_ended(job, [run], 1024, has_gaps=gaps).next_gres for gaps in (False, True)]
+    assert sizes == ["gpu_mem:11G", None]
 
 
 def test_totals_tell_jobs_from_runs(data, report):

@@ -140,9 +140,20 @@ def test_slowdown_shows_in_the_table_in_full_and_on_the_page(report, tmp_path):
 @pytest.mark.parametrize(
     ("by", "last"),
     [
-        ("job", {30: "cost", 31: "slowdown", 32: "refusals", 33: "retry_mib", 34: "no_retry"}),
-        ("user", {18: "cost", 19: "slowdown", 20: "saving_unknown_jobs"}),
-        ("name", {19: "cost", 20: "next_gres", 21: "slowdown", 22: "saving_unknown_jobs"}),
+        (
+            "job",
+            {
+                30: "cost",
+                31: "slowdown",
+                32: "refusals",
+                33: "retry_mib",
+                34: "no_retry",
+                35: "unbilled",
+                36: "bound_mib",
+            },
+        ),
+        ("user", {18: "cost", 19: "slowdown", 20: "saving_unknown_jobs", 21: "unbilled"}),
+        ("name", {19: "cost", 20: "next_gres", 21: "slowdown", 22: "saving_unknown_jobs", 23: "unbilled"}),
     ],
 )
 def test_csv_columns_keep_their_places(report, by, last):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+from dataclasses import dataclass
 
 from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.config import Paths
@@ -13,7 +14,8 @@ from slurm_fraction.core.stored import rebuild
 from slurm_fraction.slurm import beside
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.queue import QueuedJob
-from slurm_fraction.usage.why.answer import LiveUse
+from slurm_fraction.text.terminal import duration
+from slurm_fraction.usage.status.waiting import moment
 
 MOST_NODES = 16
 _TIMEOUT = 15
@@ -36,6 +38,49 @@ _WITH_ANY_PYTHON = (
     'for python in "$0" /usr/bin/python3 python3; do command -v "$python" >/dev/null && break; done; '
     '"$python" -IS -c "$@"; exit 0'
 )
+
+
+@dataclass(frozen=True)
+class LiveUse:
+    """A running job's use of one GPU. None means not measured."""
+
+    node: str
+    gpu_uuid: str
+    mode: str
+    req_mib: int
+    limit_mib: int
+    used_mib: int | None
+    peak_mib: int | None
+    sm_pct: int | None
+    #: Of all other jobs on the GPU together.
+    neighbours_sm_pct: int | None
+    #: About how many times as long its work takes as alone: in the last seconds, and since its start.
+    slowdown: float | None = None
+    slowdown_so_far: float | None = None
+    #: The highest `gpu_weight`, where weights work on this GPU and the job has a lower one.
+    higher_weight: int | None = None
+    #: How many refusals of GPU memory the driver has logged for the job on this node so far.
+    refusals: int | None = None
+    #: If the idle guard has warned the job: for how many seconds it has been idle, and how many it has left.
+    idle_s: int | None = None
+    cancel_in_s: int | None = None
+
+
+#: Slurm starts no step in a suspended job, so its node cannot be asked.
+IDLE_WHILE_SUSPENDED = (
+    "If the idle guard has warned it, as its output would show, that warning still stands. "
+    "Its idle time is paused while it is suspended."
+)
+
+
+def idle_warning(idle_s: int | None, cancel_in_s: int | None, now: float) -> str | None:
+    if idle_s is None:
+        return None
+    warned = f"The idle guard has warned it: it has done no work on its GPU for {duration(idle_s)}."
+    if cancel_in_s is None:
+        return f"{warned} It is not due to be cancelled."
+    when = f"in about {duration(cancel_in_s)}, at {moment(now + cancel_in_s)}"
+    return f"{warned} Unless it resumes, it is cancelled {when}."
 
 
 def look(slurm: SlurmClient, paths: Paths, job: QueuedJob) -> list[LiveUse]:
@@ -63,7 +108,7 @@ def uses_in(printed: str) -> list[LiveUse]:
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             use = rebuild(LiveUse, {"neighbours_sm_pct": None, **json.loads(line)})
             measured = [use.used_mib, use.peak_mib, use.sm_pct, use.neighbours_sm_pct]
-            measured += [use.higher_weight, use.refusals]
+            measured += [use.higher_weight, use.refusals, use.idle_s, use.cancel_in_s]
             factors = [factor for factor in (use.slowdown, use.slowdown_so_far) if factor is not None]
             numbers = [use.req_mib, use.limit_mib, *(value for value in measured if value is not None)]
             if (
