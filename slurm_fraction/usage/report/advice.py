@@ -67,7 +67,11 @@ def of_job(runs: Sequence[Ended], min_mib: int, *, every_run: bool) -> tuple[Rec
         return basis, None
     if not kept:
         return basis, next_mib(basis, last.state, last.seconds, min_mib)
-    return basis, _as_advice(advisable_mib(size), basis, min_mib)
+    mib = advisable_mib(size)
+    if mib and basis.end == "evicted" and not is_known:
+        # The run whose peak is unknown may have used all of its limit.
+        mib = max(mib, basis.limit_mib)
+    return basis, _as_advice(mib, basis, min_mib)
 
 
 def _fits(record: Record, size: headroom.Size) -> bool:

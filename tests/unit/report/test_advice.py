@@ -84,6 +84,24 @@ def test_advice_holds_for_every_run(data, state, first, second, gres):
     assert [job["next_gres"] for job in data(lines, "-s", "CD", "-S", "1970-01-01T01:00Z")["jobs"]] == [gres]
 
 
+@pytest.mark.parametrize(
+    ("other", "gres"),
+    [
+        (record(8192, 4096, limit=40960, run=1000), "gpu_mem:12G,gpu_mem_limit:40G"),
+        (record(8192, None, limit=40960, run=1000, seen_mib=4096), "gpu_mem:40G"),
+        ("", "gpu_mem:40G"),
+    ],
+)
+def test_an_evicted_job_gets_its_limit_if_another_runs_peak_is_unknown(data, other, gres):
+    evicted = record(8192, 10240, limit=40960, end="evicted", run=5000, restarts=1)
+    lines = [
+        HEADER,
+        row(1, other, state="REQUEUED", times="900|1000|2000"),
+        row(1, evicted, state="FAILED", times="2000|5000|6000"),
+    ]
+    assert [job["next_gres"] for job in data(lines)["jobs"]] == [gres, gres]
+
+
 def test_a_run_that_is_not_in_the_file_leaves_no_advice(data):
     assert data([HEADER, row(1, SECOND)])["jobs"][0]["next_gres"] is None
 
