@@ -7,6 +7,8 @@ from slurm_fraction.core.resources import PACKAGE_DIR
 FILES = {
     ".".join(path.relative_to(PACKAGE_DIR.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE_DIR.rglob("*.py")
+    # An installed package also holds the files of etc/, which are not its modules.
+    if path.relative_to(PACKAGE_DIR).parts[0] != "share"
 }
 
 
