@@ -182,6 +182,9 @@ class IdleTime:
         self._clocks: weakref.WeakKeyDictionary[LedgerEntry, Clock] = weakref.WeakKeyDictionary()
 
     def of(self, job: LedgerEntry) -> Clock:
+        if clock := self._clocks.get(job):
+            return clock
+        # Another thread may be making one too.
         new = Clock(Stretch(time.monotonic()), dict.fromkeys(job.uuids, -math.inf))
         return self._clocks.setdefault(job, new)
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 # Without --noconvert, sacct writes 2048 as 2K.
 _COUNTS = re.compile(r"gres/(gpu|shard)(?::([^=,]{1,100}))?=(\d{1,9}(?:\.\d{1,9})?)(K?)")
-_OUR_SUFFIX = re.compile(r"_(sm|g\d{1,4})$")
+OUR_SUFFIX = re.compile(r"_(sm|g\d{1,4})$")
+_NODES = re.compile(r"\bnode=([1-9]\d{0,8})")
 _TYPES = re.compile(r"gres/(?:gpu|shard):([^=,]{1,100})=")
 _STATED_GIB = re.compile(r"(?<!\d)([1-9]\d{0,2})gb?(?![a-z])")
 _MIG = re.compile(r"(?<!\d)(?:([1-7])c[._-])?([1-7])g[._-]?([1-9]\d{0,2})gb")
@@ -64,7 +65,7 @@ def mig_slice(model: str) -> MigSlice | None:
 
 def site_type(name: str) -> str:
     """A type as the site named it, in lower case. `configure` adds a suffix for a pool or a single GPU."""
-    return _OUR_SUFFIX.sub("", name.lower())
+    return OUR_SUFFIX.sub("", name.lower())
 
 
 @lru_cache(maxsize=4096)
@@ -87,6 +88,11 @@ def whole_gpus(tres: str) -> int:
 @lru_cache(maxsize=4096)
 def shards_in(tres: str) -> int:
     return sum(count for _, count in counts_by_type(tres, "shard"))
+
+
+def nodes_in(tres: str) -> int | None:
+    match = _NODES.search(tres)
+    return int(match[1]) if match else None
 
 
 @lru_cache(maxsize=4096)

@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from slurm_fraction.core.sizes import MIB
+from slurm_fraction.slurm.gpu_models import nodes_in
 
 JOBSTATS_PREFIX = "JS1:"
 JOBSTATS, SLURM = "jobstats", "slurm"
@@ -26,7 +27,6 @@ _MOST_BYTES = 1 << 40
 # Slurm prints INFINITE64 as NONE and leaves NO_VAL64 out. It prints other huge values in full, or in P.
 _MEMORY = re.compile(r"gres/gpumem=(\d{1,15})(\.\d{1,9})?([KMGT]?)(?![^,\s])")
 _BUSY = re.compile(r"gres/gpuutil=(\d{1,6})(?![^,\s])")
-_NODES = re.compile(r"\bnode=([1-9]\d{0,8})")
 _SCRIPTS = ("batch", "interactive")
 
 
@@ -141,8 +141,8 @@ def _count(text: str) -> int | None:
 
 def _most_on_a_node(tasks: int | None, tres: str) -> int | None:
     """Each of a step's other nodes has at least one of its tasks."""
-    nodes = _NODES.search(tres)
-    return max(tasks - int(nodes[1]) + 1, 1) if tasks and nodes else tasks
+    nodes = nodes_in(tres)
+    return max(tasks - nodes + 1, 1) if tasks and nodes else tasks
 
 
 def _busy_pct(usage: str) -> int:

@@ -25,6 +25,7 @@ from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.lua_settings import gres_names
 from slurm_fraction.slurm.conf import Record, read_text
 from slurm_fraction.slurm.conf_syntax import is_yes
+from slurm_fraction.slurm.gpu_models import site_type
 from slurm_fraction.slurm.gres import parse_count
 
 CONFIGURE = "run `slurm-fraction configure --apply`, and take the steps that it names"
@@ -120,7 +121,7 @@ def _node_faults(site: Subject, node: str, stated_model: str | None) -> Iterator
     for device, shards in site.shards(node):
         name = stated_model or (device.type or (device.line and device.line.get("Type")) or "").lower()
         only = next(iter(config.models.values())) if len(config.models) == 1 and not name else None
-        model = config.models.get(name) or config.models.get(re.sub(r"_(sm|g\d+)$", "", name)) or only
+        model = config.models.get(name) or config.models.get(site_type(name)) or only
         if not device.shareable:
             yield "shards-on-mig", "shards stand beside a MIG device or another vendor's GPU", CONFIGURE
         elif shards and model and shards != model.usable_mib // config.shard_mib:

@@ -10,6 +10,7 @@ import click
 from slurm_fraction.core.headroom import HEADROOM_PCT
 from slurm_fraction.core.outcome import failed_near_limit, survived_refusal, was_retried
 from slurm_fraction.core.record import NOT_MEASURED, Record
+from slurm_fraction.core.sm_use import BUSY_PCT
 from slurm_fraction.slurm import gpu_use
 from slurm_fraction.text import terminal
 from slurm_fraction.text.terminal import amount, clip, duration, gib, percent, printable
@@ -230,7 +231,7 @@ def _verdict(usage: Usage) -> str:
     if advised == 0:
         return "The job never touched the GPU. Without --gres it would wait less."
     if own.cap == WHOLE:
-        if (record.sm_pct or 0) >= slowed.BUSY_PCT:
+        if (record.sm_pct or 0) >= BUSY_PCT:
             return (
                 f"{asked} It kept its GPU busy {record.sm_pct}% of the time, so sharing would only slow it."
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +13,7 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import EARLIER_PREFIX, PREFIX, TRUSTED, Record, earlier_runs_in, record_in
 from slurm_fraction.slurm import gpu_use
 from slurm_fraction.slurm.accounting import LONGEST_COMMENT
-from slurm_fraction.slurm.gpu_models import shards_in, whole_gpus
+from slurm_fraction.slurm.gpu_models import nodes_in, shards_in, whole_gpus
 from slurm_fraction.text.table import Table
 from slurm_fraction.text.times import parse_time
 from slurm_fraction.usage.report.duplicates import Duplicates
@@ -32,7 +31,6 @@ _ROWS_PER_TICK = 8192
 _LONGEST_NAMES = 4096
 _MOST_STEPS = 1_000_000
 _SMALLEST_SHARD_MIB = 64
-_NODES = re.compile(r"\bnode=([1-9]\d{0,8})")
 
 
 @dataclass
@@ -106,8 +104,7 @@ class Row(NamedTuple):
 
     @property
     def nodes(self) -> int | None:
-        match = _NODES.search(self.tres or "")
-        return int(match[1]) if match else None
+        return nodes_in(self.tres or "")
 
     @property
     def node_names(self) -> Sequence[str]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from slurm_fraction.core.record import Record
-from slurm_fraction.core.sm_use import BUSY_PCT as BUSY_PCT
-from slurm_fraction.core.sm_use import unseen_part
+from slurm_fraction.core.sm_use import BUSY_PCT, unseen_part
 from slurm_fraction.usage.report import series
 
 #: A job that takes less than this many times as long as alone is not called slowed.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +9,13 @@ from dataclasses import dataclass
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import Record, record_in
 from slurm_fraction.core.request import Mode
+from slurm_fraction.slurm.gpu_models import OUR_SUFFIX
 from slurm_fraction.slurm.gres_detail import Allocation
 from slurm_fraction.slurm.nodes import NodeGpu, NodeState
 from slurm_fraction.slurm.queue import QueuedJob
 
 #: The mode of a GPU that takes its first job's.
 ANY_MODE = "any"
-
-_OUR_SUFFIX = re.compile(r"_(sm|g\d+)$")
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ def gpus_of(node: NodeState, held: Mapping[tuple[str, int], Sequence[Holder]], s
                 node.name,
                 gpu.index,
                 gpu.gres_type,
-                gpu.gres_type and _OUR_SUFFIX.sub("", gpu.gres_type),
+                gpu.gres_type and OUR_SUFFIX.sub("", gpu.gres_type),
                 _mode(node.name, gpu, jobs[gpu.index], site),
                 gpu.shards * site.shard_mib,
                 max(gpu.shards - taken, 0) * site.shard_mib,
@@ -136,7 +134,7 @@ def gpus_of(node: NodeState, held: Mapping[tuple[str, int], Sequence[Holder]], s
 
 def _mode(node: str, gpu: NodeGpu, jobs: Sequence[Holder], site: Site) -> str | None:
     pool = site.modes.get((node, gpu.gres_type or "gpu"))
-    if pool is None and (suffix := _OUR_SUFFIX.search(gpu.gres_type or "")):
+    if pool is None and (suffix := OUR_SUFFIX.search(gpu.gres_type or "")):
         pool = Mode.SM.value if suffix[1] == "sm" else ANY_MODE
     if pool and (pool != ANY_MODE or gpu.shards_taken == 0):
         return pool

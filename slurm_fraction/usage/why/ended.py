@@ -9,6 +9,7 @@ from typing import NamedTuple
 from slurm_fraction.core.outcome import failed_near_limit, survived_refusal
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
+from slurm_fraction.core.sm_use import BUSY_PCT
 from slurm_fraction.slurm.past_runs import PastRun
 from slurm_fraction.text.terminal import count, duration, gib
 from slurm_fraction.usage.report import refusals, slowed, unknown_peak
@@ -260,7 +261,7 @@ def _use_in_run(usage: Usage) -> str:
         busy += ", suspension included"
     if slowed.was_slowed(record) and (alone := slowed.sm_pct_alone(record)):
         busy += f", which would be up to {alone}% alone"
-        if alone < slowed.BUSY_PCT and slowed.lacked_a_whole_gpu(record):
+        if alone < BUSY_PCT and slowed.lacked_a_whole_gpu(record):
             busy += ", and more while it works"
     if record.peak_mib is not None:
         return f"Its peak was {gib(record.peak_mib)} of {held}{busy}."
