@@ -26,6 +26,7 @@ def test_a_requeued_task_grows_by_itself(watched_cluster):
         grown = request_of(c, task)
         assert (grown.retries, grown.most_mib, grown.was_mib) == (2, 79360, 4096)
         assert "shard:32" in c.squeue(task, "tres-per-node") + c.squeue(task, "tres-per-task")
+    wait_for(lambda: c.squeue(task, "state") == "PENDING")
     for command in (("why", task), ("status", "-j", task)):
         said = " ".join(c.run("slurm-fraction", *command).stdout.split())
         assert "ran out of GPU memory in 4G, so it is retried with 8G" in said

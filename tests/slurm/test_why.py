@@ -78,6 +78,8 @@ def test_a_running_job_is_told_its_use_and_what_neighbours_cost_but_not_who_they
     assert re.search(r"profiles.*\n  small  gpu_mem:10G", c.out("slurm-fraction", "status"))
 
     c.cancel(other)
+    # Just after the fixture's restart, a job's end can take 10 s to reach sacct. `why` waits no longer.
+    c.record(other)
     assert why(c, other, user=c.bob)["cause"] == "cancelled"
     assert c.sacct(other, "State").startswith("CANCELLED")
     assert refused(c, "why", other) == hidden
