@@ -46,16 +46,20 @@ class SmPartition:
     chunks: int
     shareable: bool = False
     max_chunks: int | Literal["unlimited"] | None = None
+    #: Whether it also gets the SMs that no partition has.
+    include_remainder: bool = False
 
 
 @dataclass(frozen=True)
 class Mps:
-    """Site settings passed to MPS v3."""
+    """How the site runs MPS."""
 
     timeslice: Literal["default", "short", "medium", "long"] = "default"
     force_polling: bool = False
     locality_domains: bool = False
     sm_partitions: tuple[SmPartition, ...] = ()
+    #: Whether one server spans all of a node's `sm` GPUs. None means yes in pools with `several_gpus`.
+    node_server: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -209,6 +209,7 @@ def _sm_partitions(value: Value) -> tuple[SmPartition, ...]:
         "name": ("name", _plain_name),
         "chunks": ("chunks", lambda v: v.integer(1, 1024)),
         "shareable": ("shareable", Value.flag),
+        "include_remainder": ("include_remainder", Value.flag),
         "max_chunks": (
             "max_chunks",
             lambda v: "unlimited" if v.text().lower() == "unlimited" else v.integer(1, 1024),
@@ -221,6 +222,8 @@ def _sm_partitions(value: Value) -> tuple[SmPartition, ...]:
             raise item.fault(f"the name {partition.name!r} is given twice")
         if isinstance(partition.max_chunks, int) and partition.max_chunks < partition.chunks:
             raise item.fault("max_chunks includes the partition's own chunks, so it cannot be below them")
+        if partition.include_remainder and any(other.include_remainder for other in partitions.values()):
+            raise item.fault("only one partition can have include_remainder")
         partitions[partition.name] = partition
     return tuple(partitions.values())
 
@@ -231,6 +234,7 @@ def _mps(value: Value) -> Mps:
         "force_polling": ("force_polling", Value.flag),
         "locality_domains": ("locality_domains", Value.flag),
         "sm_partitions": ("sm_partitions", _sm_partitions),
+        "node_server": ("node_server", Value.flag),
     }
     mps = Mps(**_read(value, keys))
     if mps.locality_domains and mps.sm_partitions:

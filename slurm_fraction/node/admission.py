@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.request import Level, Mode, Request
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.node.entry import Layout, LedgerEntry, Share
+from slurm_fraction.node.entry import Layout, LedgerEntry, Server, Share
 from slurm_fraction.nvidia.mps_features import MpsFeatures
 from slurm_fraction.nvidia.trial import Trial
 from slurm_fraction.slurm.node import GpuFile
@@ -50,23 +50,21 @@ def needs_mps(request: Request, level: Level) -> bool:
     return level is Level.WATCHED or request.mode is Mode.SM or bool(request.weight)
 
 
-def layout(request: Request, level: Level, gpus: int, features: MpsFeatures, config: Config) -> Layout:
-    """Raise if this node cannot honour the request."""
+def layout(request: Request, level: Level, features: MpsFeatures, config: Config) -> Layout:
+    """Raise if this node cannot honour the request.
+
+    A GPU gives a turn to each process outside MPS and to each server, so a `timeslice` job needs its own.
+    """
     if request.mode is Mode.SM:
-        return _shared_layout(gpus, features, config)
-    if features.weights and config.max_gpu_weight > 1:
-        # A job without a weight needs a server too, or it would get the longest slice of all.
-        return Layout.OWN_SERVER
-    if (request.weight or 1) > 1:
+        return _shared_layout(features, config)
+    if (request.weight or 1) > 1 and not (features.weights and config.max_gpu_weight > 1):
         raise FractionError("gpu_weight needs driver r620 and a max_gpu_weight above 1")
-    if level is Level.WATCHED:
-        return Layout.OWN_DAEMON
-    return Layout.PLAIN if features.v3 else Layout.NONE
+    if features.weights or (features.v3 and level is Level.HARD):
+        return Layout.OWN_SERVER
+    return Layout.OWN_DAEMON
 
 
-def _shared_layout(gpus: int, features: MpsFeatures, config: Config) -> Layout:
-    if gpus > 1:
-        raise FractionError("mode:sm works on one GPU per node")
+def _shared_layout(features: MpsFeatures, config: Config) -> Layout:
     if config.mps.sm_partitions and not features.weights:
         raise FractionError("the site's mps.sm_partitions need driver r620")
     if features.v3:
@@ -78,13 +76,35 @@ def _shared_layout(gpus: int, features: MpsFeatures, config: Config) -> Layout:
     return Layout.GPU_DAEMON
 
 
+def turn_pct(share: Share, weight: int, max_weight: int) -> int:
+    """A time slice that follows the job's size. A whole GPU at the highest weight would get 100.
+
+    MPS takes whole percentages. The size is rounded first, so that a weight counts exactly.
+    """
+    by_size = max(1, round(100 * share.mib / share.gpu_mib / max_weight))
+    return min(100, by_size * min(weight, max_weight))
+
+
+def server_to_join(
+    uuids: Collection[str], others: Iterable[LedgerEntry], fit: Collection[str]
+) -> Server | None:
+    """Of the servers that these jobs have, the best for a job on `uuids`. All its GPUs must be `fit`.
+
+    Two servers on one GPU take turns, so a neighbour's comes first. Of those the widest does, so that a GPU
+    with two is in time left with one.
+    """
+    able = [job for job in others if job.servers and {*uuids} <= {*job.server.uuids} <= {*fit}]
+    best = max(able, key=lambda job: (bool({*uuids} & {*job.uuids}), len(job.server.uuids)), default=None)
+    return best.server if best else None
+
+
 def overhead_mib(trial: Trial, level: Level, layout: Layout) -> int:
     """What a job will take that its limit does not count."""
     if level is Level.WATCHED:
         return trial.server_mib + trial.excess_mib
-    return trial.server_mib if layout is Layout.OWN_SERVER else 0
+    return trial.server_mib if layout in (Layout.OWN_DAEMON, Layout.OWN_SERVER) else 0
 
 
 def accounts_cover(trial: Trial, layout: Layout) -> bool:
     """Whether NVML's accounts, if they are on, will hold a job's memory, as its own or as its server's."""
-    return layout in (Layout.NONE, Layout.PLAIN) or trial.credited is not None
+    return layout is Layout.NONE or trial.credited is not None

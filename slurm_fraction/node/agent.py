@@ -27,6 +27,7 @@ from slurm_fraction.node.jobdir import ENV, REFUSED, RELEASED
 from slurm_fraction.node.offer import Offer
 from slurm_fraction.node.refusal import block_launch, reject_job
 from slurm_fraction.node.sampler import Sample
+from slurm_fraction.node.sharing.servers import SharedServers
 from slurm_fraction.node.trials import Trials
 from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.node.whole_usage import WholeUsage
@@ -65,7 +66,8 @@ class Agent:
         self.watchdog = Watchdog(node, self._follow, self._retry_or_cancel)
         self.trials, caps = Trials(node), Caps(node)
         self.offer = Offer(node, caps, self.trials)
-        self.enforcer = Enforcer(node, caps, self.watchdog, self.cuda_logs, self._admit_again)
+        self.servers = SharedServers(node, self.claims, self.trials)
+        self.enforcer = Enforcer(node, caps, self.watchdog, self.servers, self.cuda_logs, self._admit_again)
         for job in node.ledger.running():
             self._take_over(job)
         self.whole_usage = WholeUsage(node, self.claims, self.watchdog, self._report)
@@ -151,7 +153,9 @@ class Agent:
         if self.trials.passed(uuid) or self.trials.inherited(uuid):
             return True
         with self.claims.on_trial([index]):
-            if self._node.ledger.running_on(uuid) or self.claims.on(index) or device.processes():
+            if self._node.ledger.running_on(uuid) or self.claims.on(index):
+                return False
+            if len(device.processes()) > self.servers.count_on(uuid):
                 return False
             self.trials.require(device, level)
             return True

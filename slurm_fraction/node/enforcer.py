@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import time
 from collections.abc import Callable
@@ -19,10 +18,10 @@ from slurm_fraction.node.cuda_logs import CudaLogs
 from slurm_fraction.node.entry import LedgerEntry, Phase
 from slurm_fraction.node.jobdir import ENV
 from slurm_fraction.node.sampler import Sample
+from slurm_fraction.node.sharing.servers import SharedServers
 from slurm_fraction.node.verdict import Violation
 from slurm_fraction.node.watchdog import Watchdog
 from slurm_fraction.nvidia.daemon import MpsError, MpsMissing
-from slurm_fraction.nvidia.trial import CONTEXT_MIB
 
 log = logging.getLogger(__name__)
 
@@ -38,22 +37,16 @@ class Enforcer:
         node: Node,
         caps: Caps,
         watchdog: Watchdog,
+        servers: SharedServers,
         cuda_logs: CudaLogs,
         on_cap_failure: Callable[[LedgerEntry], None],
     ) -> None:
         self._node, self._caps, self._watchdog = node, caps, watchdog
         self._cuda_logs, self._on_cap_failure = cuda_logs, on_cap_failure
-        #: `sm` GPUs that a client has left since their server was last tried.
-        self._suspect: set[str] = set()
-        #: When the last trial of each `sm` GPU's server began.
-        self._tried_at: dict[str, float] = {}
+        self._servers = servers
 
     def enforce(self, job: LedgerEntry, arrived_at: float = 0.0) -> None:
-        """Bring everything about a job into place. Safe to repeat, from whatever state.
-
-        A trial of a shared server serves every job that had arrived when it began, by the monotonic clock.
-        With one each, the jobs of an array would hold the GPU's lock for longer than their tasks wait.
-        """
+        """Bring everything about a job into place. Safe to repeat, from whatever state."""
         with self._node.gpus.locked(job.uuids):
             if not job.active:
                 return
@@ -88,8 +81,8 @@ class Enforcer:
                 self._let_start(job)
 
     def _prepare_mps(self, job: LedgerEntry, started: bool, arrived_at: float) -> None:
-        if not started and job.request.mode is Mode.SM:
-            self._check_server(job, try_client=self._tried_at.get(job.uuids[0], 0.0) <= arrived_at)
+        if job.request.mode is Mode.SM:
+            self._servers.prepare(job, started, arrived_at)
         self._node.mps.ensure(job, started)
 
     def _reclaim(self, uuid: str) -> None:
@@ -175,7 +168,7 @@ class Enforcer:
         return found
 
     def follow(self, sample: Sample) -> None:
-        self._suspect.update(job.uuids[0] for job, _ in sample.left if job.request.mode is Mode.SM)
+        self._servers.note_departures(job for job, _ in sample.left)
         for job in {job for job, _ in sample.arrived if job.cgroup}:
             # A new step may have enabled the controller below the job again.
             self.check_cap(job)
@@ -188,32 +181,6 @@ class Enforcer:
                     self._renew_cap(job)
 
         self._node.background.start(f"job {job.id}: check its limit", check)
-
-    def _check_server(self, job: LedgerEntry, try_client: bool) -> None:
-        uuid = job.uuids[0]
-        if try_client:
-            self._suspect.discard(uuid)
-        began = time.monotonic()
-        health_error = self._node.mps.restart_if_unhealthy(job, try_client)
-        if try_client:
-            self._tried_at[uuid] = began
-        if health_error:
-            message = (
-                f"slurm-fraction: the MPS server that job {{}} shares was {health_error}, and was restarted"
-            )
-            for neighbour in self._node.ledger.running_on(uuid):
-                if neighbour.phase is Phase.LIMITED:
-                    notify = functools.partial(
-                        self._node.slurm.notify, neighbour.id, message.format(neighbour.id)
-                    )
-                    self._node.background.start(f"job {neighbour.id}: tell it of the restart", notify)
-
-    def check_shared_server(self, uuid: str) -> None:
-        with self._node.gpus.locked([uuid]):
-            if jobs := [job for job in self._node.ledger.running_on(uuid) if job.request.mode is Mode.SM]:
-                # A trial client needs room for a CUDA context that is guaranteed to nobody.
-                room = self._node.unallocated_mib(uuid) >= CONTEXT_MIB
-                self._check_server(jobs[0], try_client=room and uuid in self._suspect)
 
     def take_last_sample(self, job: LedgerEntry) -> None:
         """Also ends what the job has left on its GPUs, which must be clean for whoever comes next."""

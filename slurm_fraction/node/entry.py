@@ -47,16 +47,27 @@ class Layout(str, Enum):
     """Which MPS processes stand between a job and its GPUs."""
 
     NONE = "none"
-    #: Plain contexts, which reach the node's v3 daemon only to have a borrower evicted.
-    PLAIN = "plain"
     #: A v2 daemon for the job.
     OWN_DAEMON = "own_daemon"
-    #: A multi-user v2 daemon for the GPU.
+    #: A multi-user v2 daemon for the GPU, or for several.
     GPU_DAEMON = "gpu_daemon"
     #: A v3 server for the job.
     OWN_SERVER = "own_server"
-    #: A v3 server for the GPU, with a namespace for the job.
+    #: A v3 server for the GPU, or for several, with a namespace for the job.
     GPU_SERVER = "gpu_server"
+
+
+@dataclass(frozen=True)
+class Server:
+    """An MPS server that `sm` jobs share."""
+
+    name: str
+    #: Its GPUs, in NVML's order.
+    uuids: tuple[str, ...]
+
+    @property
+    def spans_gpus(self) -> bool:
+        return len(self.uuids) > 1
 
 
 def sm_is_known(percent: float, unplaced_pct: float) -> bool:
@@ -207,7 +218,11 @@ class LedgerEntry:
     admitted_at: float
     #: The job's cgroup at the hard level, once it has appeared.
     cgroup: str | None = None
+    #: In `sm`, the last takes the job's new processes. Any before it has failed, and may still have old ones.
+    servers: list[Server] = field(default_factory=list)
     sm_partition: str | None = None
+    #: Its time slice, as a percentage of the site's, where the driver can set one.
+    turn_pct: int | None = None
     end: End = End.OK
     phase: Phase = Phase.ADMITTED
     refusals: Refusals = field(default_factory=Refusals)
@@ -256,6 +271,10 @@ class LedgerEntry:
     @property
     def uuids(self) -> list[str]:
         return [share.uuid for share in self.shares]
+
+    @property
+    def server(self) -> Server:
+        return self.servers[-1]
 
     @property
     def size_mib(self) -> int:
@@ -319,10 +338,15 @@ class LedgerEntry:
         # The first release stored two flags in place of the phase.
         flagged = "refused" if stored.get("refused") else "ending" if stored.get("ending") else "admitted"
         phase = stored.get("phase", flagged)
+        # Release 0.1.0 had plain contexts as a layout of their own, and named a shared server after its GPU.
+        layout = Layout.NONE if stored["layout"] == "plain" else member(Layout, stored["layout"])
+        is_shared = layout in (Layout.GPU_DAEMON, Layout.GPU_SERVER)
+        by_gpu = [{"name": str(s["index"]), "uuids": [s["uuid"]]} for s in stored["shares"] if is_shared]
         rebuilt = {
             **shared_fields(stored),
             "refusals": rebuild(Refusals, stored.get("refusals", {"seen": int(stored.get("oom", 0))})),
-            "layout": member(Layout, stored["layout"]),
+            "layout": layout,
+            "servers": [rebuild(Server, s, uuids=tuple(s["uuids"])) for s in stored.get("servers", by_gpu)],
             "shares": [rebuild(Share, s, usage=Usage.from_stored(s["usage"])) for s in stored["shares"]],
             # For a later release's phase, the job's directory and Slurm tell how far it has come.
             "phase": Phase(phase) if phase in list(Phase) else Phase.ADMITTED,

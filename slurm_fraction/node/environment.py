@@ -38,6 +38,10 @@ def lines(
     cuda_log: Path,
 ) -> Iterator[str]:
     """`devices` are the node's GPUs that answer, in NVML's order, and `files` are those that Slurm has."""
+    if job.layout is Layout.GPU_DAEMON:
+        # v2 has nothing between the server and the client, so only the client can be told.
+        limits = (f"{number}={share.net_limit_mib}M" for number, share in enumerate(job.shares))
+        mps = {**mps, "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": ",".join(limits)}
     variables = {
         **mps,
         "SLURM_FRACTION_JOB_ID": job.id,
@@ -126,7 +130,7 @@ def _gpus(job: LedgerEntry, devices: Sequence[Device], files: Sequence[GpuFile])
     if [device.uuid for device in own] != job.uuids or len({device.name for device in own}) > 1:
         yield from (f"gpu {share.uuid} {share.device_file}" for share in job.shares)
         return
-    yield f"numbers {'plain' if job.layout in (Layout.NONE, Layout.PLAIN) else 'server'}"
+    yield f"numbers {'plain' if job.layout is Layout.NONE else 'server'}"
     directory = Path(job.shares[0].device_file).parent
     for device in devices:
         if device in own:

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 
-from slurm_fraction.core.request import Mode
 from slurm_fraction.node import job_links
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.context import Node
@@ -88,11 +87,10 @@ class Housekeeping:
         job_links.tidy(self._node.paths.run_dir)
 
     def _check_servers(self) -> None:
-        agent = self._agent
         self._node.background.start("look after the node's MPS daemon", self._node.mps.maintain)
-        for uuid in {job.uuids[0] for job in self._node.ledger.running() if job.request.mode is Mode.SM}:
-            check = functools.partial(agent.enforcer.check_shared_server, uuid)
-            self._node.background.start(f"{uuid}: check its MPS server", check)
+        for server in {job.server for job in self._node.ledger.running() if job.servers}:
+            check = functools.partial(self._agent.servers.check, server)
+            self._node.background.start(f"check MPS server {server.name}", check)
 
     def _survey(self) -> None:
         self._node.background.start("survey the GPUs", self._observer.survey)

@@ -8,6 +8,7 @@ The TaskProlog and the epilog read these names in shell, so they are fixed:
     released    the epilog ran while the agent was down
     runN        it is for the run whose restart count is N
     retry       the job may be retried, so its epilog waits for an agent that is restarting
+    pipes       a link to the job's MPS pipe directory
     cudaN.log   that run's CUDA_LOG_FILE
 
 The directory itself is locked while the agent waits to cap the job, so that tasks need not poll for `env`.
@@ -79,6 +80,17 @@ class JobDir:
 
     def allow_retry(self) -> None:
         (self.path / "retry").touch()
+
+    @property
+    def pipes(self) -> Path:
+        return self.real_path / "pipes"
+
+    def link_pipes(self, pipe_dir: Path) -> None:
+        """Send the job's new CUDA processes there. One that found no link would run outside MPS."""
+        new = self.pipes.with_suffix(".new")
+        new.unlink(missing_ok=True)
+        new.symlink_to(os.path.relpath(pipe_dir, self.real_path))
+        new.replace(self.pipes)
 
     def cuda_log(self, restart_count: int) -> Path:
         return self.real_path / f"cuda{restart_count}.log"

@@ -18,7 +18,7 @@ from pathlib import Path
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.stored import flatten
 from slurm_fraction.node.disk import Disk, DiskStalled
-from slurm_fraction.node.entry import LedgerEntry
+from slurm_fraction.node.entry import LedgerEntry, Server
 
 log = logging.getLogger(__name__)
 
@@ -166,3 +166,6 @@ class Ledger:
 
     def running_on(self, uuid: str) -> list[LedgerEntry]:
         return [job for job in self._jobs.values() for s in job.shares if s.uuid == uuid and job.active]
+
+    def running_with(self, server: Server) -> list[LedgerEntry]:
+        return [job for job in self._jobs.values() if server in job.servers and job.active]

@@ -17,7 +17,7 @@ from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.caps import LevelUnknown
 from slurm_fraction.node.context import Node
-from slurm_fraction.node.entry import Layout, LedgerEntry, Share
+from slurm_fraction.node.entry import LedgerEntry, Share
 from slurm_fraction.node.fitness import Fitness
 
 log = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class Observer:
         sm_pct = busy.pop(job.id, None)
         waiting, so_far = current.waiting.get(job.id) if current else None, share.usage.slowdown
         highest = self._node.config.max_gpu_weight
-        can_weigh_more = job.layout is Layout.OWN_SERVER and (job.request.weight or 1) < highest
+        can_weigh_more = job.turn_pct is not None and (job.request.weight or 1) < highest
         idle_s, cancel_in_s = idle.warning(self._node, job)
         return FractionView(
             job_id=job.id,

@@ -56,7 +56,7 @@ class Offer:
             if admission.needs_mps(request, level):
                 raise
             return Layout.NONE
-        return admission.layout(request, level, len(uuids), features, self._node.config)
+        return admission.layout(request, level, features, self._node.config)
 
     def entry(self, found: SlurmJob, request: Request, shares: list[Share]) -> LedgerEntry:
         node, uuids = self._node, [share.uuid for share in shares]

@@ -83,12 +83,14 @@ def _contenders(
 ) -> list[Contender]:
     """Each process takes turns, except that the clients of a job's own MPS server take one together."""
     found: dict[int | LedgerEntry, Contender] = {}
+    # The slice of a process outside MPS is not published. It is taken to be like the shortest job's.
+    shortest = min((o.job.turn_pct for o in owners.values() if o.job and o.job.turn_pct), default=1)
     for pid, percent in busy.items():
         job = owners[pid].job if pid in owners else None
         if job and job.layout in (Layout.OWN_DAEMON, Layout.OWN_SERVER):
-            found[job] = Contender(job.id, by_job[job.id], job.request.weight or 1)
+            found[job] = Contender(job.id, by_job[job.id], job.turn_pct or shortest)
         else:
-            found[pid] = Contender(job.id if job else None, percent)
+            found[pid] = Contender(job.id if job else None, percent, shortest)
     return list(found.values())
 
 

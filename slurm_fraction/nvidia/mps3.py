@@ -6,6 +6,7 @@ import contextlib
 import csv
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from slurm_fraction.core.commands import CommandError, CommandTimeout
@@ -19,7 +20,7 @@ schema_version = "1.0"
 
 [features.context-share]
 enabled = true
-# A client of the main socket keeps a context of its own, and only takes part in eviction.
+# A client of the main socket must not get a server with no limits.
 default_socket = "off"
 
 [features.memacct]
@@ -138,6 +139,45 @@ class Mps3:
             shown = self._ask("server", "get", server, "timeslice-pct")
             _confirm(f"a time slice of {percent}%", shown, _is_number(shown, percent))
 
+    def ensure_turn(self, server: str, percent: int) -> int:
+        """Scale the server's time slice, unless it has clients, under which that cannot change.
+
+        Return the percentage in force. MPS refuses a slice that is too short, and does not say what is.
+        """
+        if self.clients(server):
+            shown = re.match(r"\d+", self._ask("server", "get", server, "timeslice-pct"))
+            return int(shown[0]) if shown else 100
+        while True:
+            try:
+                self.weigh_server(server, percent)
+                return percent
+            except CommandError as error:
+                if isinstance(error, CommandTimeout) or percent == 100:
+                    raise
+                percent = min(100, 2 * percent)
+
+    def ensure_partitions(
+        self, server: str, uuid: str, partitions: Sequence[SmPartition]
+    ) -> list[SmPartition]:
+        """Return them as they are on this GPU, where one may have the chunks that the others leave."""
+        made = []
+        for partition in partitions:
+            if partition.include_remainder:
+                spare = self._chunks(server, uuid) - sum(each.chunks for each in partitions)
+                chunks, most = partition.chunks + max(0, spare), partition.max_chunks
+                most = max(most, chunks) if isinstance(most, int) else most
+                partition = replace(partition, chunks=chunks, max_chunks=most)
+            self.ensure_partition(server, uuid, partition)
+            made.append(partition)
+        return made
+
+    def _chunks(self, server: str, uuid: str) -> int:
+        rows = self._rows("device", "list", f"--server={server}")
+        for row in rows:
+            if uuid in row[3:4] and "".join(row[6:7]).isdecimal():
+                return int(row[6])
+        raise MpsError(f"MPS does not show how many chunks {uuid} has: it lists {rows}")
+
     def ensure_partition(self, server: str, uuid: str, partition: SmPartition) -> None:
         """Creating one is allowed only while the GPU has no client."""
         where = (f"--server={server}", f"--device={uuid}")
@@ -148,6 +188,8 @@ class Mps3:
 
         if not (row := listed()):
             options = [f"--chunks={partition.chunks}", f"--shareable={str(partition.shareable).lower()}"]
+            if partition.include_remainder:
+                options.append("--include-remainder=true")
             if partition.max_chunks is not None:
                 options.append(f"--max-chunks={partition.max_chunks}")
             self._ask("sm-partition", "create", partition.name, *where, *options)
@@ -155,6 +197,7 @@ class Mps3:
         holds = (
             len(row) == 11
             and row[3] == str(partition.chunks)
+            and (row[5].lower() in _TRUE) == partition.include_remainder
             and (row[6].lower() in _TRUE) == partition.shareable
             and (partition.max_chunks is None or row[7] == str(partition.max_chunks))
         )
@@ -197,9 +240,9 @@ class Mps3:
         if namespace in self.namespaces(server):
             self._ask("namespace", "delete", namespace, f"--server={server}", "--force")
 
-    def clients(self, server: str, namespace: str) -> list[int]:
+    def clients(self, server: str, namespace: str | None = None) -> list[int]:
         # The namespace column is a bare name in the manual, and `server/name (0)` on r615.
-        column = re.compile(rf"({server}/)?{namespace}( \(\d+\))?")
+        column = re.compile(rf"({server}/)?{namespace}( \(\d+\))?" if namespace else ".*")
         rows = self._rows("client", "list", f"--server={server}")
         return [int(row[0]) for row in rows if row[0].isdecimal() and any(map(column.fullmatch, row[3:4]))]
 

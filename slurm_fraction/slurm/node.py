@@ -19,7 +19,7 @@ from slurm_fraction.slurm.client import SlurmClient, parse_version
 #: Where slurmd keeps the files that it fetched, in configless mode.
 _FETCHED_CONF = Path("/run/slurm/conf/slurm.conf")
 
-_DEVICE = re.compile(r"Gres Name=(gpu|shard) Type=\S+ Count=(\d+) .{0,200}?File=(\S+)")
+_DEVICE = re.compile(r"Gres Name=(gpu|shard) Type=(\S+) Count=(\d+) .{0,200}?File=(\S+)")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class GpuFile:
 
     path: str
     shards: int
+    #: The type of its shards. In pools, the GPUs of one type on a node are in one mode.
+    type: str = ""
 
     @property
     def minor(self) -> int | None:
@@ -38,14 +40,14 @@ class GpuFile:
 def parse_gpu_files(log: str) -> list[GpuFile]:
     """Read the output of `slurmd -G`. The position in the result is the GPU's index in Slurm."""
     gpus: list[str] = []
-    shards: dict[str, int] = {}
-    for name, count, files in _DEVICE.findall(log):
+    shards: dict[str, GpuFile] = {}
+    for name, kind, count, files in _DEVICE.findall(log):
         paths = expand(files)
         if name == "shard":
-            shards.update(dict.fromkeys(paths, int(count) // len(paths)))
+            shards.update({path: GpuFile(path, int(count) // len(paths), kind) for path in paths})
         else:
             gpus += [files] if int(count) == 1 else paths
-    return [GpuFile(path, shards.get(path, 0)) for path in gpus]
+    return [shards.get(path, GpuFile(path, 0)) for path in gpus]
 
 
 def conf_stamp() -> list[tuple[str, float]]:

@@ -112,9 +112,10 @@ class SharedGpu:
             self._look()
 
     def _job(self, number, work):
-        layout = Layout.OWN_SERVER if work.weight else Layout.PLAIN
+        layout = Layout.OWN_SERVER if work.weight else Layout.NONE
         request, shares = Request(work.mode, weight=work.weight), [Share(0, UUID, "", 1, 1, 1)]
         job = LedgerEntry(Run(number, "", 0, 0, ()), -1, request, Level.HARD, layout, shares, "", self.time())
+        job.turn_pct = work.weight
         pids = [1000 * number + at for at in range(work.processes)]
         if work.in_a_job:
             self._jobs[number] = job

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from slurm_fraction.core.processes import Process
-from slurm_fraction.node.entry import LedgerEntry
+from slurm_fraction.node.entry import LedgerEntry, Server
 from slurm_fraction.nvidia.daemon import Daemon
 
 #: Ending a client waits for its kernels. After this it is killed all the same.
@@ -22,7 +22,7 @@ class Backend(Protocol):
 
     def daemon(self, job: LedgerEntry) -> Daemon: ...
 
-    def environment(self, job: LedgerEntry) -> dict[str, str]: ...
+    def pipe_dir(self, job: LedgerEntry) -> Path: ...
 
     def remove(self, job: LedgerEntry) -> None: ...
 
@@ -32,11 +32,13 @@ class Backend(Protocol):
     def serves_only(self, job: LedgerEntry, process: Process) -> bool:
         """Whether the process is an MPS server of this job alone."""
 
-    def shared_pipe_dir(self, job: LedgerEntry) -> Path | None:
-        """Where root can reach the server of an `sm` job's GPU, if it has been started."""
+    def shared_pipe_dir(self, server: Server) -> Path | None:
+        """Where root can reach the server, if it has been started."""
 
-    def faulted(self, job: LedgerEntry) -> bool:
-        """Whether the server of an `sm` job's GPU says that it takes no clients."""
+    def faulted(self, server: Server) -> bool:
+        """Whether the server says that it takes no clients."""
 
-    def tear_down_server(self, job: LedgerEntry) -> None:
-        """End the server of an `sm` job's GPU. `ensure` then starts another."""
+    def has_clients(self, server: Server) -> bool: ...
+
+    def tear_down(self, server: Server) -> None:
+        """End the server. `ensure` starts it again for a job that still has it."""

@@ -1,13 +1,12 @@
-"""Layouts on MPS v2: a daemon for each `timeslice` job, or one for each `sm` GPU."""
+"""Layouts on MPS v2: a daemon for each `timeslice` job, or one for each server that `sm` jobs share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from slurm_fraction.core.config import Config
 from slurm_fraction.core.processes import Process
-from slurm_fraction.node.entry import Layout, LedgerEntry
+from slurm_fraction.node.entry import Layout, LedgerEntry, Server
 from slurm_fraction.node.gate import gate
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.ledger import Ledger
@@ -18,31 +17,35 @@ from slurm_fraction.nvidia.mps_features import MpsFeatures
 
 
 class V2Backend:
-    def __init__(
-        self, run_dir: Path, config: Config, ledger: Ledger, features: Callable[[str], MpsFeatures]
-    ) -> None:
+    def __init__(self, run_dir: Path, ledger: Ledger, features: Callable[[str], MpsFeatures]) -> None:
         self._run_dir = run_dir
-        self._config = config
         self._ledger = ledger
         self._features = features
 
-    def _mps(self, job: LedgerEntry) -> Mps2:
-        if job.layout is Layout.OWN_DAEMON:
-            return Mps2(JobDir(self._run_dir, job.id).real_path / "mps")
-        return Mps2(self._run_dir / f"gpu{job.shares[0].index}")
+    def _shared(self, server: Server) -> Mps2:
+        return Mps2(self._run_dir / f"gpu{server.name}")
 
-    def _users(self, job: LedgerEntry) -> set[int]:
-        return {other.uid for other in self._ledger.running_on(job.uuids[0]) if other.layout is job.layout}
+    def _all_of(self, job: LedgerEntry) -> list[Mps2]:
+        if job.layout is Layout.OWN_DAEMON:
+            return [Mps2(JobDir(self._run_dir, job.id).real_path / "mps")]
+        return [self._shared(server) for server in job.servers]
+
+    def _mps(self, job: LedgerEntry) -> Mps2:
+        return self._all_of(job)[-1]
+
+    def _users(self, server: Server) -> set[int]:
+        return {job.uid for job in self._ledger.running_with(server)}
 
     def ensure(self, job: LedgerEntry, started: bool) -> list[Process]:
-        mps = self._mps(job)
+        mps, uuids = self._mps(job), job.uuids
         if job.layout is Layout.GPU_DAEMON:
-            gate(mps.daemon.directory, self._users(job))
+            uuids = list(job.server.uuids)
+            gate(mps.daemon.directory, self._users(job.server))
             # The log tells of every user's clients.
             gate(mps.daemon.log_dir, [])
         if not mps.daemon.process():
             # A multi-user server belongs to root, so the job's owner cannot raise its limits.
-            mps.start(job.uuids, multiuser=self._features(job.uuids[0]).multiuser)
+            mps.start(uuids, multiuser=self._features(job.uuids[0]).multiuser)
         if job.layout is Layout.OWN_DAEMON:
             limits = [share.net_limit_mib for share in job.shares]
             mps.limit_clients(limits)
@@ -57,36 +60,40 @@ class V2Backend:
     def daemon(self, job: LedgerEntry) -> Daemon:
         return self._mps(job).daemon
 
-    def environment(self, job: LedgerEntry) -> dict[str, str]:
-        env = {"CUDA_MPS_PIPE_DIRECTORY": str(self._mps(job).daemon.pipe_dir)}
-        if job.layout is Layout.GPU_DAEMON:
-            # v2 has nothing between the server and the client, so only the client can be told.
-            env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={job.shares[0].net_limit_mib}M"
-            env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(job.sm_ceiling(self._config.max_gpu_sm))
-        return env
+    def pipe_dir(self, job: LedgerEntry) -> Path:
+        return self._mps(job).daemon.pipe_dir
 
     def remove(self, job: LedgerEntry) -> None:
-        mps = self._mps(job)
-        if job.layout is Layout.GPU_DAEMON and (users := self._users(job)):
-            gate(mps.daemon.directory, users)
-        else:
-            mps.stop()
+        if job.layout is Layout.OWN_DAEMON:
+            self._mps(job).stop()
+        for server in job.servers:
+            mps, users = self._shared(server), self._users(server)
+            if users:
+                gate(mps.daemon.directory, users)
+            else:
+                mps.stop()
 
     def end_clients(self, job: LedgerEntry, pids: Collection[int]) -> None:
-        mps = self._mps(job)
-        for client, server in mps.clients().items():
-            if client in pids:
-                mps.terminate(server, client, TERMINATE_TIMEOUT)
+        for mps in reversed(self._all_of(job)):
+            for client, server in mps.clients().items():
+                if client in pids:
+                    mps.terminate(server, client, TERMINATE_TIMEOUT)
 
     def serves_only(self, job: LedgerEntry, process: Process) -> bool:
         return job.layout is Layout.OWN_DAEMON and self._mps(job).daemon.owns(process)
 
-    def shared_pipe_dir(self, job: LedgerEntry) -> Path | None:
-        daemon = self._mps(job).daemon
+    def shared_pipe_dir(self, server: Server) -> Path | None:
+        daemon = self._shared(server).daemon
         return daemon.pipe_dir if daemon.process() else None
 
-    def faulted(self, job: LedgerEntry) -> bool:
-        return self._mps(job).faulted()
+    def faulted(self, server: Server) -> bool:
+        return self._shared(server).faulted()
 
-    def tear_down_server(self, job: LedgerEntry) -> None:
-        self._mps(job).daemon.kill()
+    def has_clients(self, server: Server) -> bool:
+        return bool(self._shared(server).clients())
+
+    def tear_down(self, server: Server) -> None:
+        mps = self._shared(server)
+        # A wedged server would keep its daemon from quitting.
+        mps.daemon.kill()
+        mps.stop()

@@ -1,4 +1,4 @@
-"""Layouts on MPS v3: one daemon for the node, with a server for each `sm` GPU or weighted job."""
+"""Layouts on MPS v3: the node's daemon, with a server for each `timeslice` job and shared ones for `sm`."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from slurm_fraction.core.commands import CommandError
-from slurm_fraction.core.config import Config
+from slurm_fraction.core.config import Config, SmPartition
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Level
-from slurm_fraction.node.entry import Layout, LedgerEntry
+from slurm_fraction.node import admission
+from slurm_fraction.node.entry import Layout, LedgerEntry, Server
 from slurm_fraction.node.gate import gate
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.ledger import Ledger
@@ -21,10 +22,14 @@ from slurm_fraction.nvidia.daemon import Daemon, MpsError
 from slurm_fraction.nvidia.mps3 import Mps3
 from slurm_fraction.nvidia.mps_features import MpsFeatures
 
-LAYOUTS = (Layout.PLAIN, Layout.OWN_SERVER, Layout.GPU_SERVER)
+LAYOUTS = (Layout.OWN_SERVER, Layout.GPU_SERVER)
 
 #: With no server the daemon holds nothing on any GPU. It stays a moment, for the next short job.
 _LINGER = 10.0
+
+
+def _name(server: Server) -> str:
+    return f"g{server.name}"
 
 
 class V3Backend:
@@ -46,17 +51,20 @@ class V3Backend:
         """Other users can see this name, so it is that of the job's directory and not the job's id."""
         return f"j{JobDir(self._run_dir, job.id).real_path.name}"
 
+    def _servers(self, job: LedgerEntry) -> list[str]:
+        return [self._namespace(job)] if job.layout is Layout.OWN_SERVER else list(map(_name, job.servers))
+
     def _server(self, job: LedgerEntry) -> str:
-        return self._namespace(job) if job.layout is Layout.OWN_SERVER else f"g{job.shares[0].index}"
+        return self._servers(job)[-1]
 
     def _jobs(self) -> list[LedgerEntry]:
         return [job for job in self._ledger.running() if job.layout in LAYOUTS]
 
-    def _on_server_of(self, job: LedgerEntry) -> list[LedgerEntry]:
-        server = self._server(job)
-        return [
-            other for other in self._jobs() if other.layout is job.layout and self._server(other) == server
-        ]
+    def _users(self, job: LedgerEntry, server: str) -> list[int]:
+        """The owners of the running jobs on one of this job's servers."""
+        if job.layout is Layout.OWN_SERVER:
+            return [job.uid] if job.active else []
+        return [other.uid for other in self._jobs() if server in map(_name, other.servers)]
 
     def _ensure_daemon(self, job: LedgerEntry) -> Process:
         settings = self._config.mps
@@ -80,26 +88,24 @@ class V3Backend:
         if settings.force_polling:
             self._mps.confirm_polling()
         length: str = settings.timeslice
-        if length == "default" and features.weights and self._config.max_gpu_weight > 1:
-            # A weight can only shorten a slice, and MPS refuses one that comes out too short.
-            length = "medium"
-        if length != "default" and self._mps.timeslice() != length:
+        if length == "default" and features.weights:
+            # A size or a weight can only shorten a slice, and a small job's must still be worth a switch.
+            length = "long" if self._config.max_gpu_weight > 1 else "medium"
+        # The length cannot change under a server, so a new setting waits for the daemon's next start.
+        if length != "default" and self._mps.timeslice() != length and not self._mps.servers():
             self._mps.set_timeslice(length)
 
     def _ensure_server(self, job: LedgerEntry) -> Process:
-        server, settings = self._server(job), self._config.mps
-        shared = job.layout is Layout.GPU_SERVER
+        server, shared = self._server(job), job.layout is Layout.GPU_SERVER
         if self._mps.server_status(server) is None:
-            self._mps.create_server(server, job.uuids, shared and settings.locality_domains)
-        if shared:
-            for partition in settings.sm_partitions:
-                self._mps.ensure_partition(server, job.uuids[0], partition)
-        else:
-            weight = min(job.request.weight or 1, self._config.max_gpu_weight)
-            self._mps.weigh_server(server, 100 * weight // self._config.max_gpu_weight)
+            uuids = job.server.uuids if shared else job.uuids
+            self._mps.create_server(server, uuids, shared and self._config.mps.locality_domains)
+        if not shared and self._features(job.uuids[0]).weights:
+            wanted = admission.turn_pct(job.shares[0], job.request.weight or 1, self._config.max_gpu_weight)
+            job.turn_pct = self._mps.ensure_turn(server, wanted)
         # The server's own socket and its default namespace have no ceiling, so no job may reach them.
         directory = self._mps.daemon.pipe_dir / server
-        gate(directory, [other.uid for other in self._on_server_of(job)])
+        gate(directory, self._users(job, server))
         gate(directory / "default", [])
         if (socket := directory / "control").is_socket() and not socket.is_symlink():
             socket.chmod(0o600)
@@ -109,43 +115,43 @@ class V3Backend:
         self._server_processes[server] = process
         return process
 
-    def _choose_partition(self, job: LedgerEntry) -> str:
+    def _choose_partition(self, job: LedgerEntry, partitions: list[SmPartition]) -> str:
         """The least crowded one, and of those the nearest to the job's share of the GPU."""
-        partitions = self._config.mps.sm_partitions
-        crowd = Counter(other.sm_partition for other in self._on_server_of(job))
+        crowd = Counter(other.sm_partition for uuid in job.uuids for other in self._ledger.running_on(uuid))
         wanted = sum(p.chunks for p in partitions) * job.sm_ceiling(self._config.max_gpu_sm) / 100
         return min(partitions, key=lambda p: (crowd[p.name], abs(p.chunks - wanted))).name
+
+    def _ensure_partitions(self, job: LedgerEntry) -> None:
+        for uuid in job.uuids:
+            partitions = self._mps.ensure_partitions(self._server(job), uuid, self._config.mps.sm_partitions)
+            if partitions and not job.sm_partition:
+                job.sm_partition = self._choose_partition(job, partitions)
+                self._ledger.save(job)
 
     def _ensure_namespace(self, job: LedgerEntry) -> None:
         server, namespace = self._server(job), self._namespace(job)
         ceiling = None
         if job.layout is Layout.GPU_SERVER:
-            if self._config.mps.sm_partitions and not job.sm_partition:
-                job.sm_partition = self._choose_partition(job)
-                self._ledger.save(job)
+            self._ensure_partitions(job)
             if job.request.sm_max_pct or not job.sm_partition:
                 ceiling = job.sm_ceiling(self._config.max_gpu_sm)
         limit = max(share.net_limit_mib for share in job.shares)
         self._mps.ensure_namespace(server, namespace, ceiling, limit if job.level is Level.WATCHED else None)
         if job.sm_partition:
-            self._mps.bind_partition(server, namespace, job.uuids[0], job.sm_partition)
-        gate(self._mps.namespace_dir(server, namespace), [job.uid])
+            for uuid in job.uuids:
+                self._mps.bind_partition(server, namespace, uuid, job.sm_partition)
+        gate(self.pipe_dir(job), [job.uid])
 
     def ensure(self, job: LedgerEntry, started: bool) -> list[Process]:
-        needed = [self._ensure_daemon(job)]
-        if job.layout is not Layout.PLAIN:
-            needed.append(self._ensure_server(job))
-            self._ensure_namespace(job)
+        needed = [self._ensure_daemon(job), self._ensure_server(job)]
+        self._ensure_namespace(job)
         return needed
 
     def daemon(self, job: LedgerEntry) -> Daemon:
         return self._mps.daemon
 
-    def environment(self, job: LedgerEntry) -> dict[str, str]:
-        pipes = self._mps.daemon.pipe_dir
-        if job.layout is not Layout.PLAIN:
-            pipes = self._mps.namespace_dir(self._server(job), self._namespace(job))
-        return {"CUDA_MPS_PIPE_DIRECTORY": str(pipes)}
+    def pipe_dir(self, job: LedgerEntry) -> Path:
+        return self._mps.namespace_dir(self._server(job), self._namespace(job))
 
     def remove(self, job: LedgerEntry) -> None:
         with self._daemon_lock:
@@ -159,41 +165,45 @@ class V3Backend:
             ):
                 # No job is left that a server of an earlier, crashed daemon could be serving.
                 self._mps.daemon.kill(spare_running=True)
-        if not running or job.layout is Layout.PLAIN:
-            return
-        server = self._server(job)
-        neighbours = self._on_server_of(job)
-        if not neighbours:
-            self.tear_down_server(job)
-        elif self._mps.server_status(server) is not None:
-            self._mps.delete_namespace(server, self._namespace(job))
-            gate(self._mps.daemon.pipe_dir / server, [other.uid for other in neighbours])
+        for server in self._servers(job) if running else ():
+            if not (users := self._users(job, server)):
+                self._delete(server)
+            elif self._mps.server_status(server) is not None:
+                self._mps.delete_namespace(server, self._namespace(job))
+                gate(self._mps.daemon.pipe_dir / server, users)
 
     def end_clients(self, job: LedgerEntry, pids: Collection[int]) -> None:
-        if job.layout is not Layout.PLAIN:
-            for client in set(self._mps.clients(self._server(job), self._namespace(job))).intersection(pids):
+        for server in reversed(self._servers(job)):
+            for client in set(self._mps.clients(server, self._namespace(job))).intersection(pids):
                 self._mps.terminate(client, TERMINATE_TIMEOUT)
 
     def serves_only(self, job: LedgerEntry, process: Process) -> bool:
         return job.layout is Layout.OWN_SERVER and self._server_processes.get(self._server(job)) == process
 
-    def shared_pipe_dir(self, job: LedgerEntry) -> Path | None:
-        exists = self._mps.daemon.process() and self._mps.server_status(self._server(job)) is not None
-        return self._mps.namespace_dir(self._server(job), "default") if exists else None
+    def shared_pipe_dir(self, server: Server) -> Path | None:
+        exists = self._mps.daemon.process() and self._mps.server_status(_name(server)) is not None
+        return self._mps.namespace_dir(_name(server), "default") if exists else None
 
-    def faulted(self, job: LedgerEntry) -> bool:
-        return self._mps.server_status(self._server(job)) != "Ready"
+    def faulted(self, server: Server) -> bool:
+        return self._mps.server_status(_name(server)) != "Ready"
 
-    def tear_down_server(self, job: LedgerEntry) -> None:
-        process = self._server_processes.pop(self._server(job), None)
+    def has_clients(self, server: Server) -> bool:
+        return bool(self._mps.clients(_name(server)))
+
+    def tear_down(self, server: Server) -> None:
+        if self._mps.daemon.process():
+            self._delete(_name(server))
+
+    def _delete(self, server: str) -> None:
+        process = self._server_processes.pop(server, None)
         try:
-            self._mps.delete_server(self._server(job))
+            self._mps.delete_server(server)
         except CommandError:
             # A wedged server may not answer the daemon either.
             if not process:
                 raise
             process.kill()
-            self._mps.delete_server(self._server(job))
+            self._mps.delete_server(server)
 
     def evicted(self, pid: int) -> bool:
         return self._mps.daemon.logged_eviction(pid)

@@ -42,20 +42,23 @@ def test_a_gpu_is_never_overbooked_nor_in_two_modes(shards, mode, conflict):
     ("wanted", "level", "features", "layout"),
     [
         (Request(), Level.WATCHED, R535, Layout.OWN_DAEMON),
-        (Request(), Level.HARD, R615, Layout.PLAIN),
+        (Request(), Level.HARD, R615, Layout.OWN_SERVER),
+        (Request(), Level.WATCHED, R615, Layout.OWN_DAEMON),
+        (Request(), Level.HARD, R580, Layout.OWN_DAEMON),
+        (Request(), Level.WATCHED, R620, Layout.OWN_SERVER),
         (Request(), Level.HARD, R620, Layout.OWN_SERVER),
         (SM, Level.WATCHED, R580, Layout.GPU_DAEMON),
         (SM, Level.HARD, R615, Layout.GPU_SERVER),
     ],
 )
 def test_the_layout_follows_the_driver(wanted, level, features, layout):
-    assert admission.layout(wanted, level, 1, features, Config()) is layout
+    assert admission.layout(wanted, level, features, Config()) is layout
 
 
 @pytest.mark.parametrize(
-    ("wanted", "gpus", "features", "cause"),
-    [(SM, 1, R535, "r555"), (SM, 2, R615, "one GPU per node"), (Request(weight=2), 1, R615, "r620")],
+    ("wanted", "features", "cause"),
+    [(SM, R535, "r555"), (Request(weight=2), R615, "r620")],
 )
-def test_what_the_node_cannot_honour_is_refused(wanted, gpus, features, cause):
+def test_what_the_node_cannot_honour_is_refused(wanted, features, cause):
     with pytest.raises(FractionError, match=cause):
-        admission.layout(wanted, Level.HARD, gpus, features, Config())
+        admission.layout(wanted, Level.HARD, features, Config())

@@ -18,7 +18,7 @@ from slurm_fraction.nvidia.nvml import Account, NvmlError
 RUNNING = math.inf
 
 
-def entry(number=1, layout=Layout.PLAIN, level=Level.WATCHED, limit_mib=40000, **usage):
+def entry(number=1, layout=Layout.NONE, level=Level.WATCHED, limit_mib=40000, **usage):
     """A job that was admitted at 100."""
     share = Share(0, "GPU-a", "", limit_mib, limit_mib, 80000, Usage(**{"accounted": True, **usage}))
     job = LedgerEntry(Run(number, "", 0, 0, ()), 0, Request(), level, layout, [share], "", 100)

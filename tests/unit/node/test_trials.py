@@ -1,5 +1,6 @@
 """How often MPS is tried, with a client or after an error, before jobs start."""
 
+import threading
 import time
 from unittest.mock import MagicMock
 
@@ -9,24 +10,30 @@ from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.request import Level, Mode, Request
 from slurm_fraction.node.enforcer import Enforcer
+from slurm_fraction.node.entry import Server
+from slurm_fraction.node.sharing.servers import SharedServers
 
 
 class Node:
     def __init__(self):
         self.trials, self.broken = [], False
-        self.supervisor = supervisor = MagicMock(restart_if_unhealthy=self._check_server)
-        node, watchdog = MagicMock(mps=supervisor), MagicMock()
+        self.supervisor = MagicMock()
+        self.supervisor.backend().faulted.return_value = False
+        self.supervisor.locked.return_value = threading.RLock()
+        node, watchdog = MagicMock(mps=self.supervisor), MagicMock()
         watchdog.is_crowded.return_value = False
-        self._enforcer = Enforcer(node, MagicMock(), watchdog, MagicMock(), None)
+        servers = SharedServers(node, MagicMock(), MagicMock())
+        servers._try_client = self._try_client
+        self._enforcer = Enforcer(node, MagicMock(), watchdog, servers, MagicMock(), None)
 
-    def _check_server(self, job, try_client):
+    def _try_client(self, pipe_dir, uuid):
         if self.broken:
-            raise FractionError("the server cannot be restarted")
-        if try_client:
-            self.trials.append(job.id)
+            raise FractionError("the client cannot be started")
+        self.trials.append(self._job_id)
 
     def enforce(self, job_id, *arrived_at, gpu="GPU-1"):
         job = MagicMock(id=job_id, uid=0, uuids=[gpu], cgroup=None, level=Level.HARD)
+        self._job_id, job.server = job_id, Server(gpu, (gpu,))
         job.request = Request(mode=Mode.SM)
         self._enforcer.enforce(job, *arrived_at)
 

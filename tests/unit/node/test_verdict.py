@@ -152,14 +152,14 @@ def test_a_slow_slurmd_holds_up_only_the_caller_that_asked_it(monkeypatch):
 
 def test_asking_after_a_silent_daemon_holds_up_no_epilog(tmp_path, monkeypatch):
     (tmp_path / "mps3").mkdir()
-    plain = job(layout=Layout.PLAIN)
-    backend = V3Backend(tmp_path, Config(), SimpleNamespace(jobs=lambda: [plain], running=list), None)
+    ended = job(layout=Layout.OWN_SERVER)
+    backend = V3Backend(tmp_path, Config(), SimpleNamespace(jobs=lambda: [ended], running=list), None)
 
     def maintain(stuck):
         monkeypatch.setattr(Daemon, "kill_if_silent", stuck)
         backend.maintain()
 
-    while_stuck_in(maintain, lambda: backend.remove(plain))
+    while_stuck_in(maintain, lambda: backend.remove(ended))
 
 
 @pytest.mark.parametrize("still_on_gpu", [False, True])
