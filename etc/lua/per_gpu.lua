@@ -70,7 +70,8 @@ function per_gpu.settle_shape(job, per_node, scope)
         or tasks_per_gpu and math.ceil(counts.tasks / tasks_per_gpu))
     local nodes = counts.nodes or counts.min_nodes or 1
     if (total or implied) and each ~= 0 and per_task ~= 0 then
-        local largest = node_size.gpus(scope and scope.kinds or settings.kinds, job_model or task_model)
+        local kinds = scope and scope.kinds or settings.kinds
+        local largest = node_size.gpus(kinds, node_size.mode(job, per_node), job_model or task_model)
         nodes = choose_nodes(job, counts, total or implied, each, per_task, largest)
     end
     job.min_nodes, job.max_nodes = nodes, nodes

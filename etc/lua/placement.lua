@@ -3,6 +3,7 @@ local use = ...
 local cluster = use("cluster")
 local history = use("history")
 local memo = use("memo")
+local node_size = use("node_size")
 local reach = use("reach")
 local refusal = use("refusal")
 local settings = use("settings")
@@ -242,6 +243,20 @@ end
 
 local recall_excluded = memo.new()
 
+local function refuse_count(wanted, scope, need)
+    local fewer = "ask for fewer on each node, with --nodes and --gpus-per-node"
+    local most = node_size.gpus(scope.kinds, wanted.mode, wanted.model)
+    if wanted.mode ~= "sm" or settings.planner or most >= wanted.gpus then
+        refuse("%s: no node %s has that many GPUs that can honour this fraction; " .. fewer, wanted.said.gpus,
+            scope.where)
+    end
+    local function has_enough(kind, group)
+        return need.suits(kind, group) and group.count >= wanted.gpus
+    end
+    refuse("%s: the pool for mode:sm has at most %s of a node's GPUs %s; " .. fewer .. ", or %s", wanted.said.gpus,
+        most, scope.where, remedy(scope, has_enough, "ask your administrator to add to sm_gpus in fraction.yaml"))
+end
+
 local function choose(wanted, scope, class)
     local need = placement.need(wanted)
     if settings.planner then
@@ -250,8 +265,7 @@ local function choose(wanted, scope, class)
     end
     local gres_type, reaches_all = reach.best_type(scope, need, wanted.model ~= nil)
     if gres_type == nil and wanted.gpus > 1 then
-        refuse("%s: no node %s has that many GPUs that can honour this fraction; ask for fewer on each node, "
-            .. "with --nodes and --gpus-per-node", wanted.said.gpus, scope.where)
+        refuse_count(wanted, scope, need)
     elseif gres_type == nil then
         refuse("%s: Slurm cannot tell the suitable GPUs %s from the others on their nodes; ask your administrator "
             .. "to give them types", wanted.said.size, scope.where)

@@ -195,6 +195,10 @@ function readers.shard(wanted, item)
     set(wanted, "size", {shards = read_type_and_count(wanted, item)}, item.bare)
 end
 
+local function mode_of(wanted)
+    return wanted.mode or wanted.type_mode or "timeslice"
+end
+
 local function settle(wanted)
     local said = wanted.said
     if not wanted.size then
@@ -206,7 +210,7 @@ local function settle(wanted)
         refuse("%s: these GPUs run mode:%s, not %s; name the model, %s, instead of the type",
             said.model, wanted.type_mode, said.mode, wanted.model)
     end
-    wanted.mode = wanted.mode or wanted.type_mode or "timeslice"
+    wanted.mode = mode_of(wanted)
     wanted.gpus = wanted.gpus or 1
     if wanted.sm_max and wanted.mode ~= "sm" then
         refuse("%s needs mode:sm; add that, or drop gpu_sm", said.sm_max)
@@ -216,8 +220,9 @@ local function settle(wanted)
     return wanted
 end
 
-local function parse(items)
-    local wanted, others = new(), {}
+-- Returns the items that are none of our business.
+local function read(wanted, items)
+    local others = {}
     for _, item in ipairs(items) do
         tres.check_length(item.text)
         if tres.is_fraction(item) or item.name == "gpu" then
@@ -228,7 +233,20 @@ local function parse(items)
             others[#others + 1] = item
         end
     end
+    return others
+end
+
+local function parse(items)
+    local wanted = new()
+    local others = read(wanted, items)
     return settle(wanted), others
+end
+
+-- The mode of items whose counts are not yet per node. What is wrong with them is left for `parse` to refuse.
+function request.mode(items)
+    local wanted = new()
+    pcall(read, wanted, items)
+    return mode_of(wanted)
 end
 
 local previewed

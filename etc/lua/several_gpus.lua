@@ -21,11 +21,7 @@ several_gpus.IS_PER_TASK = IS_PER_TASK
 
 function several_gpus.check(fraction)
     local said = fraction.said.gpus
-    if fraction.gpus == 1 then
-        return
-    elseif fraction.mode == "sm" then
-        refuse("%s: mode:sm serves one GPU per node; use mode:timeslice, or one GPU on each of several nodes", said)
-    elseif settings.planner then
+    if fraction.gpus == 1 or settings.planner then
         return
     elseif not slurm.GRES_ONE_TASK_PER_SHARING then
         refuse("%s: fractions of several GPUs on one node need Slurm 23.11 or later; use one GPU on each of "

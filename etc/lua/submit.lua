@@ -45,7 +45,7 @@ local function submit_fraction(job, part_list, per_node, from_srun, context)
     local scope, partition_note = options.shared_scope(job, part_list)
     per_gpu.check_component(job)
     if several_gpus.IS_PER_TASK then
-        node_size.fit_tasks(job, scope)
+        node_size.fit_tasks(job, per_node, scope)
     end
     per_gpu.settle_shape(job, per_node, scope)
     local counts = shape.of(job, scope.nodes)

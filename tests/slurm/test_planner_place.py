@@ -87,6 +87,20 @@ def test_fractions_over_several_gpus_and_nodes(c):
     assert c.out("srun", "--gres=gpu_mem:5G", "printenv", "SLURM_FRACTION_LIMIT_MIB") == "5120"
 
 
+def test_an_sm_job_for_two_gpus_waits_until_neither_has_the_other_mode(c):
+    first = gpus_of(c, fraction(c, "gpu:2,gpu_mem:40G,mode:sm", "--nodelist=n1"))
+    slicer = fraction(c, "gpu_mem:10G")
+    assert len(first) == 2
+    assert not gpus_of(c, slicer) & first
+    assert gpus_of(c, fraction(c, "gpu_mem:sm:10G", "--gpus=2")) == first
+    large = fraction(c, "gpu:2,gpu_mem:sm:40G")
+    c.wait_for(lambda: reasons(c).get(large, "").startswith("it is next"), "the planner to find no room")
+    assert c.state(large) == "PENDING"
+    freed = gpus_of(c, slicer)
+    c.cancel(slicer)
+    assert freed < gpus_of(c, large)
+
+
 def test_holds_dependencies_begin_times_and_array_throttles(c):
     first = fraction(c, "gpu_mem:1G")
     held = fraction(c, "gpu_mem:1G", "--hold")

@@ -6,12 +6,22 @@ import json
 
 import pytest
 
+from slurm_fraction.sandbox import host
+
 SHOW = "sh -c 'echo task limit=$SLURM_FRACTION_LIMIT_MIB gpus=$SLURM_GPUS_ON_NODE'"
 
 
 @pytest.fixture(scope="module")
 def cluster(make_module_cluster):
     return make_module_cluster(nodes=1, gpus=3, driver=615, fraction={"several_gpus": True})
+
+
+@pytest.fixture(scope="module")
+def sm_cluster(make_module_cluster):
+    """On each of two nodes, GPU 0 takes turns, and GPUs 1 and 2 run mode:sm."""
+    if host.slurm_release() < (23, 11):
+        pytest.skip("needs Slurm 23.11 or later")
+    return make_module_cluster(nodes=2, gpus=3, sm_gpus=2, driver=615, fraction={"several_gpus": True})
 
 
 def run_job(cluster, *options, script):
@@ -122,3 +132,44 @@ def test_a_step_in_salloc_sees_all_its_gpus(cluster):
     cluster.require_release(23, 11)
     step = ["srun", "-n1", "sh", "-c", "echo $SLURM_FRACTION_GPU_UUIDS"]
     assert cluster.out("salloc", "--ntasks-per-node=2", "--gres=gpu:2,vram:2G", *step).count("GPU-") == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes"),
+    [
+        ("--gres=gpu:2,gpu_mem:40G,mode:sm", 1),
+        ("--gres=gpu_mem:sm:40G --gpus=4", 2),
+        ("--gres=gpu_mem:sm:40G,gpu_sm:50,gpu_mem_limit:60G --gpus-per-task=1 -n4", 2),
+    ],
+)
+def test_an_sm_job_gets_the_gpus_of_its_pool(sm_cluster, options, nodes):
+    script = "echo $SLURM_JOB_GPUS; srun sh -c 'echo $SLURMD_NODENAME $SLURM_FRACTION_MODE'"
+    job, output = run_job(sm_cluster, *options.split(), script=script)
+    indices, *tasks = output.splitlines()
+    assert indices == "1,2"
+    assert [line.split()[1] for line in set(tasks)] == ["sm"] * nodes
+    assert (
+        sm_cluster.record(job).items() >= {"mode": "sm", "gpus": str(2 * nodes), "req_mib": "40960"}.items()
+    )
+
+
+def test_an_sm_job_waits_for_one_nodes_pool_and_starts_once_it_is_made_smaller(sm_cluster):
+    c = sm_cluster
+    for node in ("n1", "n2"):
+        c.wait_state(c.sbatch("--gres=gpu_mem:sm:60G", f"--nodelist={node}"), "RUNNING")
+    job = c.sbatch("--gres=gpu:2,gpu_mem:sm:40G", script="echo $SLURM_JOB_GPUS $SLURM_FRACTION_LIMIT_MIB")
+    c.wait_for(lambda: c.squeue(job, "Reason") == "Resources", "Slurm to try the job")
+    assert "too few nodes have room on 2 of their GPUs" in " ".join(
+        c.out("slurm-fraction", "why", job).split()
+    )
+    c.run("scontrol", "update", f"JobId={job}", "Gres=gpu_mem:10G")
+    assert c.wait_ended(job) == "COMPLETED"
+    assert c.output(job) == "1,2 10240\n"
+
+
+def test_an_interactive_sm_job_on_two_gpus_runs_and_one_on_three_is_refused(sm_cluster):
+    c, show = sm_cluster, ["printenv", "SLURM_FRACTION_MODE"]
+    assert c.out("srun", "--gres=gpu_mem:sm:2G", "--gpus-per-task=1", "-n4", *show).split() == ["sm"] * 4
+    assert c.out("salloc", "-Q", "--ntasks-per-node=2", "--gres=gpu:2,vram:sm:2G", "srun", *show) == "sm\nsm"
+    refused = c.run("sbatch", "--gres=gpu:3,gpu_mem:sm:2G", "--wrap=true", check=False)
+    assert "the pool for mode:sm has at most 2 of a node's GPUs" in refused.stderr

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pytest
-from support.lua import gpus, node, request_of
+from support.lua import SM, gpus, node, request_of
 
 ONE_TASK_PER_SHARING, MULTIPLE_TASKS_PER_SHARING = 1 << 38, 1 << 39
 BATCH = {"script": "#!/bin/sh", "environment": {}}
@@ -160,3 +160,60 @@ def test_tasks_that_cannot_be_regrouped_are_refused(sharing_site, fields):
 
 def test_more_gpus_than_a_node_has_are_refused(sharing_site):
     assert "has that many GPUs" in sharing_site.submit("gpu:4,gpu_mem:2G", **BATCH).refusal()
+
+
+@pytest.fixture(scope="module")
+def sm_site(make_site):
+    """On s1 and s2, four GPUs run mode:sm and two take turns. t1 takes turns, and has more GPUs and CPUs."""
+    split = gpus(2) + gpus(4, mode=SM, gres_type="h100_sm")
+    members = [node("s1", split, cpus=32), node("s2", split, cpus=32), node("t1", gpus(8))]
+    members.append(node("b1", gpus(6, mode=SM, gres_type="h100_sm"), partitions=("big",)))
+    profiles = {"serve": "gpu_mem:40G,mode:sm"}
+    return make_site(members, release=(24, 11), sharing=True, profiles=profiles)
+
+
+@pytest.mark.parametrize(
+    ("gres", "fields", "count"),
+    [
+        ("gpu:4,gpu_mem:40G,mode:sm", {}, 1),
+        ("gpu:h100:4,gpu_mem:sm:40G,gpu_sm:50,gpu_mem_limit:60G", nodes(2), 2),
+        ("gpu:4,gpu_frac:sm:50", {}, 1),
+        ("gpu:4,gpu_mem:auto,mode:sm", {"user_id": 1000, "name": "serve"}, 1),
+        ("gpu_mem:sm:40G", {"tres_per_job": "gres/gpu:4"}, 1),
+        ("gpu_mem:40G,mode:sm-sharing", {"tres_per_job": "gres/gpu:8"}, 2),
+        ("gpu_mem:serve", {"tres_per_job": "gres/gpu:8"}, 2),
+        ("gpu_mem:40G", {"tres_per_job": "gres/gpu:h100_sm:8"}, 2),
+        ("gpu_mem:sm:40G", {"tres_per_task": "gres/gpu:2", "num_tasks": 4}, 2),
+        ("gpu_mem:sm:40G", {"ntasks_per_tres": 2, "num_tasks": 16}, 2),
+        ("gpu:4,gpu_mem:sm:40G", {"num_tasks": 64}, 2),
+    ],
+    ids=str,
+)
+def test_an_sm_job_takes_as_many_nodes_as_its_own_pool_calls_for(sm_site, gres, fields, count):
+    job = sm_site.submit(gres, **BATCH, **fields).accepted()
+    assert job["tres_per_task"].startswith("gres/shard:h100_sm:")
+    assert (job["min_nodes"], job["ntasks_per_node"], job["bitflags"]) == (count, 4, ONE_TASK_PER_SHARING)
+    assert f"mode=sm;cap=na;gpus={4 * count};" in request_of(job)
+
+
+@pytest.mark.parametrize(
+    ("gres", "remedy"),
+    [
+        ("gpu:5,gpu_mem:sm:2G", "try --partition=big"),
+        ("gpu:7,gpu_mem:sm:2G", "add to sm_gpus in fraction.yaml"),
+    ],
+)
+def test_more_gpus_than_a_nodes_sm_pool_has_are_refused(sm_site, gres, remedy):
+    message = sm_site.submit(gres, **BATCH).refusal()
+    assert "the pool for mode:sm has at most 4 of a node's GPUs in partition 'gpu'" in message
+    assert "--nodes and --gpus-per-node" in message
+    assert remedy in message
+
+
+def test_under_the_planner_an_sm_job_may_have_all_of_a_nodes_gpus(make_site):
+    typed = [spec for index in range(4) for spec in gpus(1, "h100", None, f"h100_g{index}")]
+    site = make_site([node("n1", typed), node("n2", typed)], release=(24, 11), placement="planner")
+    job = site.submit("gpu_mem:sm:40G", tres_per_job="gres/gpu:8", **BATCH).accepted()
+    assert job["min_nodes"] == 2
+    assert {"mode=sm", "gpus=8", "per_node=4"} <= set(request_of(job).removeprefix("sf1:").split(";"))
+    assert "has that many GPUs" in site.submit("gpu:5,gpu_mem:sm:2G", **BATCH).refusal()

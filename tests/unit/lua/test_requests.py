@@ -127,7 +127,7 @@ def test_the_agent_reads_what_the_user_asked_for(site, gres, shards, wanted):
         ("gpu_mem:smal", "nor a profile", "did you mean 'small'?"),
         ("gpu_mem:broken", "profile is faulty (gpu_mem:10: the size needs a unit", "your administrator"),
         ("gpu:2,gpu_mem:20G", "Slurm 23.11", "--nodes"),
-        ("gpu:2,gpu_mem:sm:20G", "one GPU per node", "mode:timeslice"),
+        ("gpu:2,gpu_mem:sm:20G", "Slurm 23.11", "--nodes"),
     ],
     ids=lambda text: text[:40],
 )

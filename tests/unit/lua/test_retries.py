@@ -162,6 +162,14 @@ def test_several_gpus_grow_together(make_site):
     assert keys(job, "gpus", "most_mib") == (2, A100)
 
 
+def test_several_sm_gpus_grow_within_their_pool(make_site):
+    nodes = [node("a1", gpus(1, "a100") + gpus(2, "a100", SM, "a100_sm")), node("h1", gpus(2))]
+    site = make_site(nodes, release=(24, 11), sharing=True)
+    job = retried(site, site.submit("gpu:2,gpu_mem:sm:4G,gpu_retry:1", **BATCH).accepted(), 8192)
+    assert job["tres_per_task"] == "gres/shard:a100_sm:32"
+    assert keys(job, "mode", "gpus", "most_mib") == ("sm", 2, A100)
+
+
 def test_a_job_that_the_planner_has_placed_can_outgrow_its_gpus(make_site):
     def typed(model):
         return [spec for index in range(2) for spec in gpus(1, model, None, f"{model}_g{index}")]
