@@ -13,6 +13,8 @@ from slurm_fraction.planner.rules import Offer, Rule
 
 #: A cost, the node, the node's change that the offer was made for, and the GPUs.
 _Entry = tuple[float, int, int, tuple[int, ...]]
+#: What a second MPS server on a GPU adds to a cost. It is so little that it only breaks ties.
+_SECOND_SERVER = 1e-6
 
 
 @dataclass
@@ -75,7 +77,11 @@ class Chooser:
 
     def _offer(self, room: Room, shape: Shape) -> Offer | None:
         usable = room.usable(shape)
-        return None if usable is None else self.rule.offer(room, shape, usable)
+        if usable is None:
+            return None
+        if self.rule.joins_servers and shape.spans_server:
+            return _joining_a_server(self.rule, room, shape, usable)
+        return self.rule.offer(room, shape, usable)
 
     def _current(self, shape: Shape) -> list[_Entry]:
         cluster = self.cluster
@@ -109,6 +115,16 @@ def possible(nodes: Sequence[Hardware], shapes: Iterable[Shape]) -> set[Shape]:
     sample = [hardware for hardware, alike in Counter(nodes).items() for _ in range(min(alike, widest))]
     chooser = Chooser(Cluster(sample), Rule())
     return {shape for shape in distinct if chooser.best(shape)}
+
+
+def _joining_a_server(rule: Rule, room: Room, shape: Shape, usable: list[int]) -> Offer:
+    """A job joins a server only if that has all its GPUs. Two servers on one GPU take turns."""
+    cost, gpus = rule.offer(room, shape, usable)
+    if not any(room.jobs[gpu] for gpu in gpus):
+        return cost, gpus
+    covered = ([gpu for gpu in usable if gpu in span] for span in room.spans)
+    joining = [rule.offer(room, shape, each) for each in covered if len(each) >= shape.gpus]
+    return min([(cost + _SECOND_SERVER, gpus), *joining])
 
 
 def _aligned(

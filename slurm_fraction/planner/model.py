@@ -33,6 +33,11 @@ class Shape(NamedTuple):
     models: frozenset[str] | None = None
     zones: frozenset[int] | None = None
 
+    @property
+    def spans_server(self) -> bool:
+        """Whether it needs one MPS server that has several GPUs and that other jobs may join."""
+        return self.gpus > 1 and self.mode is Mode.SM
+
     def demand(self, units_per_gpu: int) -> float:
         """The request in GPUs, over all nodes."""
         return self.nodes * self.gpus * (min(1.0, self.size / units_per_gpu) if self.size else 1.0)
@@ -82,6 +87,8 @@ class Room(NamedTuple):
     hardware: Hardware
     #: How many jobs each GPU has.
     jobs: tuple[int, ...]
+    #: The GPUs of each job whose MPS server spans several.
+    spans: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
     def empty(cls, hardware: Hardware) -> Room:
@@ -116,21 +123,22 @@ class Room(NamedTuple):
             free[gpu] -= shape.size or self.hardware.units[gpu]
             if shape.size and shape.mode:
                 modes[gpu] = shape.mode
-        return Room(
-            self.cpu - shape.cpu, self.ram - shape.ram, tuple(free), tuple(modes), self.hardware, tuple(jobs)
-        )
+        cpu, ram = self.cpu - shape.cpu, self.ram - shape.ram
+        spans = (*self.spans, gpus) if shape.spans_server else self.spans
+        return Room(cpu, ram, tuple(free), tuple(modes), self.hardware, tuple(jobs), spans)
 
     def give_back(self, shape: Shape, gpus: tuple[int, ...]) -> Room:
         free, modes, hardware = list(self.free), list(self.modes), self.hardware
-        jobs = list(self.jobs)
+        jobs, spans = list(self.jobs), list(self.spans)
+        if shape.spans_server:
+            spans.remove(gpus)
         for gpu in gpus:
             jobs[gpu] -= 1
             free[gpu] += shape.size or hardware.units[gpu]
             if free[gpu] == hardware.units[gpu]:
                 modes[gpu] = hardware.pools[gpu]
-        return Room(
-            self.cpu + shape.cpu, self.ram + shape.ram, tuple(free), tuple(modes), hardware, tuple(jobs)
-        )
+        cpu, ram = self.cpu + shape.cpu, self.ram + shape.ram
+        return Room(cpu, ram, tuple(free), tuple(modes), hardware, tuple(jobs), tuple(spans))
 
     def overlap(self, other: Room) -> Room:
         """What is free both here and in `other`, which is the same node at another time."""
@@ -139,7 +147,7 @@ class Room(NamedTuple):
             free.append(0 if my_mode and their_mode and my_mode is not their_mode else min(mine, theirs))
             modes.append(my_mode or their_mode)
         cpu, ram = min(self.cpu, other.cpu), min(self.ram, other.ram)
-        return Room(cpu, ram, tuple(free), tuple(modes), self.hardware, self.jobs)
+        return Room(cpu, ram, tuple(free), tuple(modes), self.hardware, self.jobs, self.spans)
 
 
 def weight_of(priority: float, highest: float) -> float:

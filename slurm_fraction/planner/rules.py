@@ -19,6 +19,8 @@ class Rule:
     edition = 0
     #: Whether a fraction on several nodes should look for empty GPUs first.
     spreads = False
+    #: Whether, among equal places, an `sm` job for several GPUs takes one that needs no second MPS server.
+    joins_servers = False
 
     def observe(self, shape: Shape) -> None:
         """Learn of a job that has arrived."""
@@ -56,6 +58,7 @@ class FewestJobs(Rule):
     """The GPUs with the fewest jobs. A job's size says little about how busy it is, so each counts as one."""
 
     spreads = True
+    joins_servers = True
 
     def offer(self, room: Room, shape: Shape, usable: list[int]) -> Offer:
         gpus = sorted(usable, key=room.jobs.__getitem__)[: shape.gpus]

@@ -110,6 +110,8 @@ class _Mix:
 
 
 class LeastWaste(Rule):
+    joins_servers = True
+
     def __init__(self, nodes: Sequence[Hardware], units_per_gpu: int) -> None:
         self._gpus_by_model = Counter(model for node in nodes for model in node.models)
         self._units = units_per_gpu

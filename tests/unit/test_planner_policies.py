@@ -262,3 +262,35 @@ def test_without_slowdown_the_planner_beats_the_baselines_on_the_generated_workl
     assert planner["mean_wait_hours"] < 0.6 * backfill["mean_wait_hours"]
     *others, (_, planner) = study_packing(Setup(("first-fit", "fgd", "planner")), runs=10).results[:3]
     assert all(planner["allocated_pct"] > figures["allocated_pct"] for _, figures in others)
+
+
+PAIR, SINGLE = Shape(2, 200, mode=SM), Shape(1, 200, mode=SM)
+
+
+@pytest.mark.parametrize("spread", [True, False])
+@pytest.mark.parametrize(
+    ("nodes", "covered"), [([node(4)], Slot(0, (2, 3))), ([node(2)] * 2, Slot(1, (0, 1)))]
+)
+def test_among_equal_places_an_sm_job_joins_a_server_that_has_all_its_gpus(nodes, covered, spread):
+    running = [(SINGLE, Slot(0, (0,))), (SINGLE, Slot(0, (1,))), (PAIR, covered)]
+    assert place(nodes, "planner", running, PAIR, spread=spread) == (covered,)
+    assert place(nodes, "first-fit", running, PAIR) == (Slot(0, (0, 1)),)
+
+
+def test_an_sm_job_joins_no_server_at_the_price_of_more_neighbours():
+    running = [(SINGLE, Slot(0, (2,))), (PAIR, Slot(0, (0, 1)))]
+    assert place([node(4)], "planner", running, PAIR, spread=True)[0].gpus[1] == 3
+
+
+def test_a_server_is_forgotten_with_the_job_that_it_was_started_for():
+    cluster, job = Cluster([node(2)]), PlannedJob("", PAIR)
+    cluster.start(job, (Slot(0, (0, 1)),), 0)
+    cluster.finish(job, (Slot(0, (0, 1)),))
+    assert cluster.rooms == Cluster([node(2)]).rooms
+
+
+@pytest.mark.parametrize(("sharing", "start"), [("dynamic", 100), ("pools", 0)])
+def test_an_sm_job_for_several_gpus_keeps_off_those_of_the_other_mode(sharing, start):
+    tasks = [task("slicer", Shape(2, 100, mode=SLICE)), task("pair", PAIR)]
+    runs = replay([node(3 if sharing == "dynamic" else 4)], tasks, Scenario("backfill", sharing, 2))
+    assert {run.task.job.name: run.start for run in runs} == {"slicer": 0, "pair": start}
