@@ -139,6 +139,14 @@ def test_why_a_job_waits(job, other, why):
     assert why in explain([replace(JOB, **job)], [GPU, other], now=0)[0].why
 
 
+@pytest.mark.parametrize(
+    ("nodes", "why"), [(1, "too few nodes have room on 2 of their GPUs"), (2, "has room")]
+)
+def test_room_for_several_gpus_counts_only_on_one_node(nodes, why):
+    job = replace(JOB, nodes=nodes, submitted_record=REQUEST.replace("gpus=1", "gpus=2"))
+    assert why in explain([job], [ROOMY, replace(ROOMY, node="n2")], now=0)[0].why
+
+
 def test_a_drained_gpu_is_unfit_and_keeps_its_count():
     gpus = parse_node_gpus("gpu:3,shard:930", "gpu:0(IDX:N/A),shard:305(d300/310,d/310,5/310)")
     assert [(gpu.shards_taken, bool(gpu.unfit)) for gpu in gpus] == [(300, True), (0, True), (5, False)]

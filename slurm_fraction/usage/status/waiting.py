@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -202,6 +203,11 @@ def _room(
     usable = [gpu for gpu in suitable if not gpu.closed]
     fitting = [gpu for gpu in usable if gpu.free_mib >= request.req_mib]
     if len(fitting) >= request.gpus:
+        per_node = request.gpus // max(job.nodes, 1)
+        on_node = Counter(gpu.node for gpu in fitting)
+        fitting = [gpu for gpu in fitting if on_node[gpu.node] >= per_node]
+        if per_node > 1 and len({gpu.node for gpu in fitting}) < job.nodes:
+            return Finding("no_room", f"{needs}, and too few nodes have room on {per_node} of their GPUs.")
         if planned:
             return Finding(
                 "planner", f"{fitting[0].place} has room, and it waits for the planner to place it."
