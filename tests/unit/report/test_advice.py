@@ -42,6 +42,8 @@ GIB, GPU_MIB = 1024, 79360
         (record(20480, 20000, limit=61440), "COMPLETED", "gpu_mem:23G,gpu_mem_limit:60G", "peak guaranteed"),
         (record(gpus=4, nodes=2, weight=2), "COMPLETED", "gpu:2,gpu_mem:11G,gpu_weight:2", "fits on more"),
         (record(mode="sm", sm_max=25), "TIMEOUT", "gpu_mem:11G,mode:sm,gpu_sm:25", "fits on more"),
+        (record(mode="sm", gpus=4), "COMPLETED", "gpu:4,gpu_mem:11G,mode:sm", "share of the SMs shrinks"),
+        (record(sm=5, slowdown=2), "COMPLETED", "gpu_mem:11G", "its turns on the GPU shrink"),
     ],
 )
 def test_what_to_ask_for_next_time(report, data, comment, state, gres, reason):
