@@ -144,7 +144,7 @@ class Mps3:
 
         Return the percentage in force. MPS refuses a slice that is too short, and does not say what is.
         """
-        if self.clients(server):
+        if self.has_clients(server):
             shown = re.match(r"\d+", self._ask("server", "get", server, "timeslice-pct"))
             return int(shown[0]) if shown else 100
         while True:
@@ -240,11 +240,16 @@ class Mps3:
         if namespace in self.namespaces(server):
             self._ask("namespace", "delete", namespace, f"--server={server}", "--force")
 
-    def clients(self, server: str, namespace: str | None = None) -> list[int]:
+    def _clients(self, server: str) -> list[list[str]]:
+        return [row for row in self._rows("client", "list", f"--server={server}") if row[0].isdecimal()]
+
+    def has_clients(self, server: str) -> bool:
+        return bool(self._clients(server))
+
+    def clients(self, server: str, namespace: str) -> list[int]:
         # The namespace column is a bare name in the manual, and `server/name (0)` on r615.
-        column = re.compile(rf"({server}/)?{namespace}( \(\d+\))?" if namespace else ".*")
-        rows = self._rows("client", "list", f"--server={server}")
-        return [int(row[0]) for row in rows if row[0].isdecimal() and any(map(column.fullmatch, row[3:4]))]
+        column = re.compile(rf"({server}/)?{namespace}( \(\d+\))?")
+        return [int(row[0]) for row in self._clients(server) if any(map(column.fullmatch, row[3:4]))]
 
     def terminate(self, client: int, timeout: float) -> None:
         """End a client's work on the GPU, so that killing it cannot harm the server."""

@@ -30,7 +30,7 @@ def test_two_users_share_one_server_each_with_a_ceiling_and_a_cap(c):
     assert [job.devices()[0]["sm_count"] for job in (asked, default)] == [66, 34]
     assert default.run(attempt("12G")) == "12G=3"
 
-    theirs = asked.run("echo $CUDA_MPS_PIPE_DIRECTORY")
+    theirs = asked.run("realpath $CUDA_MPS_PIPE_DIRECTORY")
     for elsewhere in (theirs, f"{theirs}/../default", f"{theirs}/.."):
         assert default.run(f"test -w {elsewhere}/control; echo $?") == "1"
     assert default.run("test -w $CUDA_MPS_PIPE_DIRECTORY/control; echo $?") == "0"
@@ -66,7 +66,7 @@ def test_a_server_that_a_cancelled_job_has_wedged_is_replaced(c):
     c.wait_output(staying.job, "was wedged, and was restarted")
     server = server_of(c, staying.start_holding("5G"))
     assert server["pid"] != wedged
-    namespace = staying.run("basename $CUDA_MPS_PIPE_DIRECTORY")
+    namespace = staying.run("basename $(realpath $CUDA_MPS_PIPE_DIRECTORY)")
     assert server["namespaces"][namespace]["thread_pct"] == 26
 
 
@@ -105,22 +105,32 @@ def test_the_agent_keeps_the_modes_apart_when_slurm_does_not(c):
     assert timeslice.record()["end"] == "ok"
 
 
+def test_five_processes_of_one_job_take_one_turn(c):
+    crowd, single = (Console(c, "--gres=gpu_mem:20G", "-w", "n1", user=user) for user in (c.alice, c.bob))
+    pids = [job.start_holding("1G") for job in [crowd] * 5 + [single]]
+    servers = [gpu_of(c, pid)[1]["server"] for pid in pids]
+    assert len(set(servers[:5])) == 1
+    assert None not in servers
+    assert servers[5] != servers[0]
+
+
 @pytest.fixture(scope="module")
 def r620(make_module_cluster):
     partitions = [
         {"name": "small", "chunks": 4, "shareable": True},
-        {"name": "large", "chunks": 8, "max_chunks": 12},
+        {"name": "large", "chunks": 8, "max_chunks": 10, "include_remainder": True},
     ]
     mps = {"timeslice": "long", "force_polling": True, "sm_partitions": partitions}
     return make_module_cluster(driver=620, nodes=1, sm_gpus=1, fraction={"mps": mps})
 
 
-def test_weights_reach_mps(r620):
+def test_a_turn_follows_the_size_times_the_weight(r620):
     c = r620
-    jobs = [Console(c, f"--gres=gpu_mem:10G{weight}") for weight in ("", ",gpu_weight:2", ",gpu_weight:4")]
+    sizes = ("10G", "10G,gpu_weight:2", "10G,gpu_weight:4", "38G")
+    jobs = [Console(c, f"--gres=gpu_mem:{size}") for size in sizes]
     servers = [server_of(c, job.start_holding("5G")) for job in jobs]
-    assert [server["timeslice_pct"] for server in servers] == [25, 50, 100]
-    assert len({server["pid"] for server in servers}) == 3
+    assert [server["timeslice_pct"] for server in servers] == [3, 6, 12, 12]
+    assert len({server["pid"] for server in servers}) == 4
     (daemon,) = c.driver.state()["nodes"]["n1"]["daemons"]
     assert (daemon["settings"]["timeslice"], daemon["settings"]["force_polling"]) == ("long", True)
     assert jobs[0].run(attempt("7G")) == "7G=3"
@@ -134,9 +144,10 @@ def test_jobs_are_spread_over_the_sites_sm_partitions(r620):
     pids = [job.start_holding("5G") for job in (small, large)]
     assert server_of(c, pids[0])["partitions"] == {
         "small": {"chunks": 4, "shareable": True, "max_chunks": "-"},
-        "large": {"chunks": 8, "shareable": False, "max_chunks": "12"},
+        "large": {"chunks": 12, "shareable": False, "max_chunks": "12"},
     }
-    assert [gpu_of(c, pid)[1]["sm_count"] for pid in pids] == [32, 64]
+    # Of 132 SMs, the large one has four chunks that no partition named, and the four SMs that are no chunk.
+    assert [gpu_of(c, pid)[1]["sm_count"] for pid in pids] == [32, 100]
     c.cancel()
     wait_until_clean(c)
 

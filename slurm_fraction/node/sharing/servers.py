@@ -110,8 +110,7 @@ class SharedServers:
     def _span(self, job: LedgerEntry, needed: Collection[str]) -> tuple[str, ...]:
         """The GPUs for a new server. It takes memory on each, so it keeps off those of other kinds of job."""
         node, config, wanted = self._node, self._node.config, set(needed)
-        by_default = config.several_gpus and config.placement == "pools"
-        if by_default if config.mps.node_server is None else config.mps.node_server:
+        if config.several_gpus if config.mps.node_server is None else config.mps.node_server:
             for uuid, index in self._spare_gpus(job).items():
                 other_mode = any(j.request.mode is not job.request.mode for j in node.ledger.running_on(uuid))
                 if not other_mode and not self._claims.on(index) and self._works(uuid):

@@ -188,7 +188,7 @@ class V3Backend:
         return self._mps.server_status(_name(server)) != "Ready"
 
     def has_clients(self, server: Server) -> bool:
-        return bool(self._mps.clients(_name(server)))
+        return self._mps.has_clients(_name(server))
 
     def tear_down(self, server: Server) -> None:
         if self._mps.daemon.process():

@@ -1,12 +1,14 @@
 """What a job gets, from what Slurm has allocated and the driver offers."""
 
+from dataclasses import replace
+
 import pytest
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.request import Level, Mode, Request
 from slurm_fraction.node import admission
-from slurm_fraction.node.entry import Layout, LedgerEntry
+from slurm_fraction.node.entry import Layout, LedgerEntry, Server
 from slurm_fraction.nvidia.mps_features import MpsFeatures
 from slurm_fraction.slurm.node import GpuFile
 
@@ -62,3 +64,41 @@ def test_the_layout_follows_the_driver(wanted, level, features, layout):
 def test_what_the_node_cannot_honour_is_refused(wanted, features, cause):
     with pytest.raises(FractionError, match=cause):
         admission.layout(wanted, Level.HARD, features, Config())
+
+
+@pytest.mark.parametrize(
+    ("shards", "weight", "max_weight", "percent"),
+    [
+        (80, 1, 4, 6),
+        (160, 1, 4, 13),
+        (80, 3, 4, 18),
+        (80, 1, 1, 26),
+        (4, 1, 4, 1),
+        (4, 2, 4, 2),
+        (310, 3, 3, 99),
+    ],
+)
+def test_a_turn_follows_the_size_and_a_weight_multiplies_it_exactly(shards, weight, max_weight, percent):
+    assert admission.turn_pct(share(shards), weight, max_weight) == percent
+
+
+def on(server, *uuids):
+    shares = [replace(share(8), uuid=uuid) for uuid in uuids]
+    servers = [Server(server, tuple(server))]
+    return LedgerEntry(None, 1, SM, Level.HARD, Layout.GPU_SERVER, shares, "b", 0, servers=servers)
+
+
+@pytest.mark.parametrize(
+    ("uuids", "others", "fit", "chosen"),
+    [
+        ("a", [on("abc", "c")], "abc", "abc"),
+        ("ab", [on("a", "a"), on("b", "b")], "abc", None),
+        ("a", [on("a", "a"), on("a", "a"), on("ab", "a", "b")], "abc", "ab"),
+        ("a", [on("abc", "c"), on("a", "a")], "abc", "a"),
+        ("a", [on("abc", "c")], "ac", None),
+    ],
+    ids=["has its GPU", "none has both", "the wider", "a neighbour's", "has an unfit GPU"],
+)
+def test_an_sm_job_joins_a_server_that_has_its_gpus(uuids, others, fit, chosen):
+    server = admission.server_to_join(list(uuids), others, list(fit))
+    assert (server and server.name) == chosen
