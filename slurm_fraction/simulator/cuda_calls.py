@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 import uuid
 from typing import cast
@@ -16,11 +15,29 @@ from slurm_fraction.simulator.wire import Refusal, fields
 from slurm_fraction.simulator.world import World, operation
 
 INVALID_VALUE, OUT_OF_MEMORY, UNAVAILABLE, INVALID_DEVICE, INVALID_CONTEXT, UNKNOWN = 1, 2, 46, 101, 201, 999
+NOT_SUPPORTED = 801
 
 #: A process that waits for a kernel learns this soon of an error, or that a neighbour has been killed.
 _LONGEST_SLEEP_NS = 100_000_000
+_FIRST_ADDRESS = 1 << 46
 
-_addresses = itertools.count(1 << 46, 1 << 21)
+#: Those of an H100 that never change, by their numbers in cuda.h.
+_ATTRIBUTES = {
+    1: 1024,  # threads in a block
+    2: 1024,  # a block's three dimensions
+    3: 1024,
+    4: 64,
+    5: 2**31 - 1,  # a grid's three dimensions
+    6: 65535,
+    7: 65535,
+    8: 48 << 10,  # shared memory for a block
+    9: 64 << 10,  # constant memory
+    10: 32,  # threads in a warp
+    12: 64 << 10,  # registers for a block
+    18: 0,  # integrated
+    39: 2048,  # threads on an SM
+    41: 1,  # unified addressing
+}
 
 
 @operation("cuda.version")
@@ -74,7 +91,11 @@ def _fact(world: World, peer: Peer, ordinal: str, name: str) -> str:
         "name": hardware.NAME,
         "uuid": fields(*uuid.UUID(gpu.uuid[4:]).bytes),
         "total": nvml_calls.memory_seen(world, peer.pid, gpu)[0],
+        "bus_id": gpu.bus_id[4:],
+        **{f"attribute{number}": value for number, value in _ATTRIBUTES.items()},
         "attribute16": hardware.SM_COUNT if world.rigged else world.client_of[peer].sm_count(gpu),
+        "attribute20": gpu.compute_mode,
+        "attribute33": gpu.bus,
         "attribute75": gpu.capability[0],
         "attribute76": gpu.capability[1],
     }
@@ -84,9 +105,12 @@ def _fact(world: World, peer: Peer, ordinal: str, name: str) -> str:
 
 
 @operation("cuda.retain")
-def _retain(world: World, peer: Peer, ordinal: str) -> str:
+def _retain(world: World, peer: Peer, ordinal: str, kind: str) -> str:
+    """A process can have one context on a GPU, which is `primary` or `created`. A real one can have more."""
     client, gpu = world.client_of[peer], _device(world, peer, ordinal)
     if gpu in client.contexts:
+        if not kind == client.contexts[gpu].kind == "primary":
+            raise Refusal(NOT_SUPPORTED)
         client.contexts[gpu].references += 1
         return ""
     if not gpu.admits(client.owner_pid):
@@ -95,7 +119,7 @@ def _retain(world: World, peer: Peer, ordinal: str) -> str:
         world
     ):
         raise Refusal(mps.TOO_MANY_CLIENTS)
-    context = Context(client, gpu)
+    context = Context(client, gpu, kind)
     _charge(world, context, 0, hardware.CONTEXT_BYTES)
     client.contexts[gpu] = context
     gpu.contexts.append(context)
@@ -110,12 +134,14 @@ def _retain(world: World, peer: Peer, ordinal: str) -> str:
 
 
 @operation("cuda.release")
-def _release(world: World, peer: Peer, ordinal: str) -> str:
+def _release(world: World, peer: Peer, ordinal: str, kind: str) -> str:
     context = _context(world, peer, ordinal)
+    if kind != context.kind:
+        raise Refusal(INVALID_CONTEXT)
     context.references -= 1
     if not context.references:
         context.destroy()
-    return ""
+    return str(context.references)
 
 
 @operation("cuda.memory")
@@ -130,29 +156,57 @@ def _room_under_mps(world: World, context: Context) -> int:
     return context.client.pinned.get(context.gpu, 1 << 70) + world.uncounted_mib * MIB - context.used
 
 
+def _in_pages(size: int) -> int:
+    return -(-size // hardware.PAGE_BYTES) * hardware.PAGE_BYTES
+
+
+def _place(context: Context, size: int) -> int:
+    """The address of a new allocation, which lies above all that the process has on any GPU."""
+    if not size:
+        raise Refusal(INVALID_VALUE)
+    ends = (
+        start + length for each in context.client.contexts.values() for start, length in each.lengths.items()
+    )
+    address = _in_pages(max(ends, default=_FIRST_ADDRESS))
+    if address + size >= 1 << 63:
+        raise Refusal(OUT_OF_MEMORY)
+    return address
+
+
 @operation("cuda.allocate")
 def _allocate(world: World, peer: Peer, ordinal: str, size: str) -> str:
-    context, address = _context(world, peer, ordinal), next(_addresses)
-    if not int(size):
-        raise Refusal(INVALID_VALUE)
-    _charge(world, context, address, -(-int(size) // hardware.PAGE_BYTES) * hardware.PAGE_BYTES)
+    context = _context(world, peer, ordinal)
+    address = _place(context, int(size))
+    _charge(world, context, address, _in_pages(int(size)))
+    context.lengths[address] = int(size)
     return str(address)
 
 
 @operation("cuda.allocate_managed")
-def _allocate_managed(world: World, peer: Peer, ordinal: str) -> str:
+def _allocate_managed(world: World, peer: Peer, ordinal: str, size: str) -> str:
     """No limit counts managed memory, and NVML credits it to nobody."""
-    address = next(_addresses)
-    _context(world, peer, ordinal).charge(address, 0, [])
+    context = _context(world, peer, ordinal)
+    address = _place(context, int(size))
+    context.charge(address, 0, [])
+    context.lengths[address] = int(size)
     return str(address)
 
 
 @operation("cuda.free")
 def _free(world: World, peer: Peer, ordinal: str, address: str) -> str:
     context = _context(world, peer, ordinal)
-    if not int(address) or int(address) not in context.blocks:
+    if int(address) not in context.lengths:
         raise Refusal(INVALID_VALUE)
     context.free(int(address))
+    return str(context.lengths.pop(int(address)))
+
+
+@operation("cuda.reach")
+def _reach(world: World, peer: Peer, ordinal: str, address: str, size: str) -> str:
+    """Succeeds if the bytes lie within one of the context's allocations."""
+    lengths = _context(world, peer, ordinal).lengths
+    if not any(0 <= int(address) - start <= length - int(size) for start, length in lengths.items()):
+        raise Refusal(INVALID_VALUE)
     return ""
 
 

@@ -65,6 +65,10 @@ class Context:
 
     client: CudaProcess
     gpu: Gpu
+    #: `primary`, or `created` by cuCtxCreate.
+    kind: str = "primary"
+    #: Address to the bytes that the process asked for.
+    lengths: dict[int, int] = field(default_factory=dict)
     #: Address to size and the budgets that were charged. The context's own cost is at address 0.
     blocks: dict[int, tuple[int, list[Budget]]] = field(default_factory=dict)
     references: int = 1

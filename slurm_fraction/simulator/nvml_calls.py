@@ -71,6 +71,15 @@ def _by_uuid(world: World, peer: Peer, uuid: str) -> str:
     raise Refusal(NOT_FOUND)
 
 
+@operation("nvml.by_bus_id")
+def _by_bus_id(world: World, peer: Peer, bus_id: str) -> str:
+    for gpu in _visible(world, peer):
+        # The domain may have four digits or eight.
+        if gpu.bus_id == bus_id.upper().zfill(len(gpu.bus_id)):
+            return str(responsive(world, peer, gpu).handle)
+    raise Refusal(NOT_FOUND)
+
+
 def as_percent(share: float) -> int:
     """Rounded down, and 99 for a GPU that never rests."""
     return min(99, int(100 * share))

@@ -1,7 +1,7 @@
 /* Stand-in for libnvidia-ml.so.1. A handle is a GPU's serial number in the simulator. */
 #include "link.h"
 
-enum { UNINITIALIZED = 1, INVALID_ARGUMENT = 2, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9,
+enum { UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9,
        VERSION_MISMATCH = 25 };
 
 typedef uintptr_t device;
@@ -68,6 +68,11 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, device *out)
 	ANSWER(*out = NEXT, "nvml.by_uuid" FS "%s", uuid);
 }
 
+int nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, device *out)
+{
+	ANSWER(*out = NEXT, "nvml.by_bus_id" FS "%s", bus_id);
+}
+
 int nvmlDeviceGetUUID(device gpu, char *out, unsigned size)
 {
 	ANSWER(code = copy_text(out, size, text), FACT("uuid"));
@@ -83,6 +88,8 @@ int nvmlDeviceGetMinorNumber(device gpu, unsigned *out) { ANSWER(*out = NEXT, FA
 int nvmlDeviceGetComputeMode(device gpu, int *out) { ANSWER(*out = NEXT, FACT("compute_mode")); }
 int nvmlDeviceGetPersistenceMode(device gpu, int *out) { ANSWER(*out = NEXT, FACT("persistence")); }
 int nvmlDeviceGetAccountingMode(device gpu, int *out) { ANSWER(*out = NEXT, FACT("accounting")); }
+
+int nvmlDeviceIsMigDeviceHandle(device gpu, unsigned *out) { ANSWER(*out = 0, FACT("mig")); }
 
 int nvmlDeviceGetAccountingBufferSize(device gpu, unsigned *out)
 {
@@ -194,6 +201,31 @@ int nvmlDeviceGetAccountingPids(device gpu, unsigned *count, unsigned *out)
 	ANSWER(code = fits(count, NEXT, out); for (unsigned i = 0; !code && i < *count; i++) out[i] = NEXT,
 	       "nvml.accounted" FS "%lu", gpu);
 }
+
+/* Monitors ask for these, and the simulator has no model of them. A real GPU may not support them either. */
+#define UNSUPPORTED(name) int nvmlDeviceGet##name(device gpu) { ANSWER(code = NOT_SUPPORTED, FACT("index")); }
+UNSUPPORTED(BAR1MemoryInfo)
+UNSUPPORTED(ClockInfo)
+UNSUPPORTED(DecoderUtilization)
+UNSUPPORTED(DisplayActive)
+UNSUPPORTED(DisplayMode)
+UNSUPPORTED(DriverModel)
+UNSUPPORTED(DriverModel_v2)
+UNSUPPORTED(EncoderUtilization)
+UNSUPPORTED(EnforcedPowerLimit)
+UNSUPPORTED(FanSpeed)
+UNSUPPORTED(FieldValues)
+UNSUPPORTED(MaxClockInfo)
+UNSUPPORTED(MaxMigDeviceCount)
+UNSUPPORTED(MigDeviceHandleByIndex)
+UNSUPPORTED(PcieThroughput)
+UNSUPPORTED(PerformanceState)
+UNSUPPORTED(PowerManagementLimit)
+UNSUPPORTED(PowerUsage)
+UNSUPPORTED(Serial)
+UNSUPPORTED(Temperature)
+UNSUPPORTED(TemperatureV)
+UNSUPPORTED(TotalEccErrors)
 
 /* Older libraries lack the symbols, which is how callers tell them apart. */
 #ifdef MEMORY_LIMITS
