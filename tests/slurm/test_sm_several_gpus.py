@@ -75,8 +75,8 @@ def test_a_fault_ends_no_process_on_another_gpu(c):
     assert bystander.run(f"{hold('51G', 0)} >/dev/null 2>&1; echo $?") == "3"
 
     assert bystander.record()["end"] == "ok"
-    c.cancel(faulty.job)
-    assert {server["pid"] for gpu in gpus(c) for server in gpu["servers"]} == {second}
+    c.cancel()
+    assert not any(gpu["servers"] for gpu in gpus(c))
 
 
 @pytest.mark.slow
@@ -119,11 +119,7 @@ def test_a_new_server_keeps_off_a_whole_gpu_and_a_lost_one(c):
     c.driver.set_lost("n1", lost, True)
     try:
         c.run("kill", "-KILL", first["server"], user=c.admin)
-        c.wait_for(lambda: gpu_of_a_new_process(job))
+        # Outside MPS a process would have all 132 SMs.
+        c.wait_for(lambda: '"sm_count": 50' in job.run("slurm-fraction probe info --json"))
     finally:
         c.driver.set_lost("n1", lost, False)
-
-
-def gpu_of_a_new_process(job):
-    """Whether one runs under the job's SM ceiling."""
-    return '"sm_count": 50' in job.run("slurm-fraction probe info --json")

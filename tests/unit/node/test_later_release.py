@@ -17,7 +17,7 @@ from slurm_fraction.core.request import Level, Request
 from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.accounting.spool import Spool
 from slurm_fraction.node.accounting.tally import Tally
-from slurm_fraction.node.entry import Layout, LedgerEntry, Share, Usage
+from slurm_fraction.node.entry import Layout, LedgerEntry, Server, Share, Usage
 from slurm_fraction.node.exclusions import Exclusions
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.series import Point, Series
@@ -131,3 +131,13 @@ def test_an_unknown_layout_is_left_alone_and_starts_no_job(tmp_path):
     assert supervisor.in_need_of_repair([job]) == []
     with pytest.raises(FractionError, match="later release"):
         supervisor.ensure(job, started=False)
+
+
+@pytest.mark.parametrize(
+    ("stored", "layout", "servers"),
+    [("plain", Layout.NONE, []), ("gpu_server", Layout.GPU_SERVER, [Server("0", ("GPU-a",))])],
+)
+def test_an_entry_of_an_earlier_release_keeps_its_way_to_the_gpu(tmp_path, stored, layout, servers):
+    entry = {key: value for key, value in stored_entry().items() if key not in ("servers", "turn_pct")}
+    job, _ = taken_over(tmp_path, {**entry, "layout": stored})
+    assert (job.layout, job.servers) == (layout, servers)

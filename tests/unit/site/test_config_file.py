@@ -139,6 +139,11 @@ BOMB = "a0: &a0 [x, x, x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" f
         ("several_gpus: maybe", "neither true nor false"),
         ("mps: {locality_domains: true, sm_partitions: [{name: a, chunks: 1}]}", "cannot combine"),
         ("mps: {sm_partitions: [{name: a, chunks: 4, max_chunks: 2}]}", "cannot be below"),
+        (
+            "mps: {sm_partitions: [{name: a, chunks: 4, include_remainder: true},"
+            " {name: b, chunks: 4, include_remainder: true}]}",
+            "only one partition",
+        ),
         ("paths: {run_dir: run/sf}", "not an absolute path"),
         ("paths: {run_dir: /run/$(reboot)}", "not an absolute path"),
         ("paths: {run_dir: /run/%n/%n}", "only once"),
