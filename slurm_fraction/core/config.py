@@ -159,6 +159,8 @@ class Config:
     sample_interval: float = 0.5
     #: Whether the agent turns on NVML's accounting mode, which shows peaks that fall between samples.
     nvml_accounting: bool = True
+    #: Whether a bursting job may borrow what a neighbour has been given but does not use.
+    lend_idle_memory: bool = True
     #: `HOST:PORT` of the agent's Prometheus endpoint; None keeps it off.
     metrics_listen: str | None = None
     #: Whether whole-GPU jobs get a record too.

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import threading
 import time
+import weakref
+from collections import defaultdict
 from pathlib import Path
 
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.node import burst
 from slurm_fraction.node.context import Node
-from slurm_fraction.node.entry import LedgerEntry, Share
+from slurm_fraction.node.entry import LedgerEntry, Phase
 from slurm_fraction.nvidia.cgroups import Hierarchy
 from slurm_fraction.nvidia.nvml import Device, Limit, NvmlError
 from slurm_fraction.slurm.node import caps_device_memory
@@ -26,13 +30,18 @@ class LevelUnknown(FractionError):
 
 
 class Caps:
-    """Callers hold the locks of the GPUs concerned."""
+    """Callers hold the locks of the GPUs concerned, except for `adjust_borrowers`."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
         self._hierarchy = Hierarchy(node.paths.cgroup_root)
         self._slurm_caps: bool | None = None
         self._obstacles: dict[str, tuple[float, str | None]] = {}
+        #: Held while a limit on the GPU changes, and for nothing slower, since the watchdog takes it.
+        self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        #: The last limit that this agent has tried to give a job on each GPU, and whether it was taken.
+        self._tried: weakref.WeakKeyDictionary[LedgerEntry, dict[str, tuple[Limit, bool]]]
+        self._tried = weakref.WeakKeyDictionary()
 
     def obstacle(self, device: Device) -> str | None:
         """Say why jobs on this GPU cannot have the hard level. Silence is no reason, so it raises."""
@@ -77,28 +86,45 @@ class Caps:
                 raise LevelUnknown(describe(error)) from None
         return self._slurm_caps
 
-    def _limit(self, share: Share) -> Limit:
-        return burst.cgroup_limit(share, self._node.unallocated_mib(share.uuid))
+    def _limit(self, job: LedgerEntry, uuid: str) -> Limit:
+        loan_ceiling_mib = self._node.loans.get(uuid, burst.NO_LOAN).ceilings.get(job.id, 0)
+        return burst.cgroup_limit(job.share(uuid), self._node.unallocated_mib(uuid), loan_ceiling_mib)
+
+    def _set(self, job: LedgerEntry, uuid: str) -> Limit:
+        """Return the limit that was in force before."""
+        limit, tried = self._limit(job, uuid), self._tried.setdefault(job, {})
+        if job.phase is Phase.LIMITED:
+            tried[uuid] = limit, False
+        before = self._hierarchy.limit(Path(str(job.cgroup)), self._node.gpus.device(uuid), limit)
+        tried[uuid] = limit, True
+        return before
 
     def apply(self, job: LedgerEntry) -> list[str]:
         """Put the job's limits in force. Return the GPUs on which it had none."""
         uncapped = []
-        for share in job.shares if job.cgroup else ():
-            device = self._node.gpus.device(share.uuid)
-            if self._hierarchy.limit(Path(str(job.cgroup)), device, self._limit(share)).hard_mib is None:
-                uncapped.append(share.uuid)
+        for uuid in job.uuids if job.cgroup else ():
+            with self._locks[uuid]:
+                if self._set(job, uuid).hard_mib is None:
+                    uncapped.append(uuid)
         return uncapped
 
     def adjust_borrowers(self, uuid: str) -> None:
-        """Follow a change in what is unallocated. Where that fails the watchdog still evicts."""
-        for job in self._node.ledger.running_on(uuid):
-            share = job.share(uuid)
-            if job.cgroup and share.limit_mib > share.mib:
-                try:
-                    self._hierarchy.limit(Path(job.cgroup), self._node.gpus.device(uuid), self._limit(share))
-                except FractionError as error:
-                    log.warning("job %d: cannot move its burst ceiling yet: %s", job.id, describe(error))
+        """Follow a change in what may be borrowed. Where that fails the watchdog still evicts."""
+        with self._locks[uuid]:
+            for job in self._node.ledger.running_on(uuid):
+                share, tried = job.share(uuid), self._tried.get(job, {}).get(uuid)
+                # A job's first limit is left to `apply`, whose caller must learn that it had none.
+                is_capped = job.cgroup and (tried or job.phase is Phase.LIMITED)
+                if is_capped and share.limit_mib > share.mib and tried != (self._limit(job, uuid), True):
+                    try:
+                        self._set(job, uuid)
+                    except FractionError as error:
+                        if not tried or tried[1]:
+                            log.info("job %d: cannot move its burst ceiling yet: %s", job.id, describe(error))
 
     def clear(self, job: LedgerEntry) -> None:
         if job.cgroup and Path(job.cgroup).exists():
-            self._hierarchy.clear(Path(job.cgroup), [self._node.gpus.device(uuid) for uuid in job.uuids])
+            with contextlib.ExitStack() as held:
+                for uuid in sorted(job.uuids):
+                    held.enter_context(self._locks[uuid])
+                self._hierarchy.clear(Path(job.cgroup), [self._node.gpus.device(uuid) for uuid in job.uuids])

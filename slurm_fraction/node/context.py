@@ -34,6 +34,8 @@ class Node:
         self.ledger = Ledger(self.paths.state_dir)
         self.observed = ObservedRuns(self.paths.state_dir)
         self.mps = Supervisor(self.paths.run_dir, config, self.ledger)
+        #: By GPU. Only `Lending` changes them.
+        self.loans: dict[str, burst.Loan] = {}
         self.background = Background()
         self.idle_time = IdleTime(self.mps)
         self.retries = Retries(self.client, self.ledger, self.paths.state_dir, config.shard_mib)

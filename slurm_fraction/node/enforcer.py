@@ -44,6 +44,7 @@ class Enforcer:
         self._node, self._caps, self._watchdog = node, caps, watchdog
         self._cuda_logs, self._on_cap_failure = cuda_logs, on_cap_failure
         self._servers = servers
+        watchdog.on_review = caps.adjust_borrowers
 
     def enforce(self, job: LedgerEntry, arrived_at: float = 0.0) -> None:
         """Bring everything about a job into place. Safe to repeat, from whatever state."""
@@ -59,6 +60,11 @@ class Enforcer:
             if not started:
                 directory.open_to(job.uid)
             directory.mark_run(job.run.restart_count)
+            for uuid in job.uuids:
+                if not started:
+                    self._reclaim(uuid)
+                elif job.request.burst_mib:
+                    self._watchdog.look(uuid)  # Or a new agent would renew its cap without the loan.
             try:
                 self._prepare_mps(job, started, arrived_at)
             except (CommandTimeout, MpsMissing):
@@ -67,9 +73,6 @@ class Enforcer:
                 # A daemon or server that died under our hands is replaced by going through it again.
                 log.warning("job %d: setting up MPS once more: %s", job.id, describe(error))
                 self._prepare_mps(job, started, arrived_at)
-            if not started:
-                for uuid in job.uuids:
-                    self._reclaim(uuid)
             if job.level is Level.HARD and not (job.cgroup and Path(job.cgroup).exists()):
                 directory.forget(ENV)
                 job.enter(Phase.ADMITTED)
@@ -86,7 +89,7 @@ class Enforcer:
         self._node.mps.ensure(job, started)
 
     def _reclaim(self, uuid: str) -> None:
-        """Free a newcomer's memory and client slots now. The driver evicts only for a client of MPS."""
+        """Free a newcomer's client slots, and what the driver would not take back for it or its server."""
         bursting = any(job.request.burst_mib for job in self._node.ledger.running_on(uuid))
         if not (bursting or self._watchdog.is_crowded(uuid)):
             return
@@ -94,9 +97,9 @@ class Enforcer:
         def settled() -> bool:
             return not self._watchdog.violations(uuid, self._watchdog.look(uuid))
 
-        if not wait_until(settled, _EVICTION_TIMEOUT):
+        # A borrower may have grown between the first sample and the cap that followed from it.
+        if not wait_until(lambda: settled() and settled(), _EVICTION_TIMEOUT):
             raise FractionError(f"another job's processes on {uuid} do not give back what they borrowed")
-        self._caps.adjust_borrowers(uuid)
 
     def _cap_on_sight(self, job: LedgerEntry) -> None:
         with self._node.directory(job.id).keeping_tasks_waiting():

@@ -185,6 +185,10 @@ class Share:
     spare_mib: int = 0
     #: What the job takes that no limit counts: its MPS server, and part of a context.
     overhead_mib: int = 0
+    #: As it was admitted, a trial had shown that the driver evicts a borrower on this GPU.
+    driver_evicts: bool = False
+    #: A bursting job's last processes here, which the driver may evict while no agent runs.
+    pids: list[int] = field(default_factory=list)
 
     @property
     def charge_mib(self) -> int:
@@ -233,6 +237,8 @@ class LedgerEntry:
     first_violators: list[int] = field(default_factory=list)
     #: A neighbour took more than its share, and this job may have been refused part of its own.
     starved: bool = False
+    #: It has run a GPU process outside MPS, so its GPUs lend no idle memory for as long as it runs.
+    left_mps: bool = False
     partition: str = ""
     qos: str = ""
     #: The longest time without GPU work, once that has passed the idle guard's `warn_after`.

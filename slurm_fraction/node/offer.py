@@ -84,6 +84,7 @@ class Offer:
         """Return whether the driver logs refusals, if known. Raises if no client can run on this GPU."""
         uuid, device = share.uuid, self._node.gpus.device(share.uuid)
         if neighbours := self._trials.inherited(uuid):
+            share.driver_evicts = self._trials.driver_evicts(uuid)
             share.overhead_mib = neighbours[0].share(uuid).overhead_mib
             were_accounted = any(job.share(uuid).usage.accounted for job in neighbours)
             needs_no_trial = admission.accounts_cover(Trial(), layout)
@@ -92,6 +93,7 @@ class Offer:
             known = (job.refusals.are_logged for job in neighbours if job.refusals.are_logged is not None)
             return next(known, None)
         trial = self._trials.require(device, level)
+        share.driver_evicts = self._trials.driver_evicts(uuid)
         share.overhead_mib = admission.overhead_mib(trial, level, layout)
         share.usage.accounted = device.keeps_accounts() and admission.accounts_cover(trial, layout)
         share.usage.clients_have_accounts = trial.credited == "client"

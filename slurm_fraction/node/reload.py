@@ -23,7 +23,7 @@ _NOT_OURS = {"default_unit", "models", "nodes", "driver", "profiles", "mix_whole
 _NOT_OURS |= {"planner", "auto_mib", "auto_pct", "spread", "fraction_partitions"}
 #: These are read from `Node.config` at each use. Any other may have been built into something.
 _LIVE = {"min_size_mib", "enforcement", "nvml_accounting", "metrics_labels", "observe_whole_gpus", "idle"}
-_LIVE |= {"sample_interval", "node_heartbeat", "several_gpus", "placement"}
+_LIVE |= {"sample_interval", "node_heartbeat", "lend_idle_memory", "several_gpus", "placement"}
 #: How long a fresh start waits for a moment at which no prolog or epilog is being answered.
 _QUIET_TIMEOUT = 20.0
 

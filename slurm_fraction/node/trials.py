@@ -1,17 +1,25 @@
-"""Which GPUs have run a real CUDA client since the agent started. Only those take fractions."""
+"""Which GPUs have run a real CUDA client since the agent started, and on which the driver evicts.
+
+Only the first take fractions, and only the second lend idle memory.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
+from pathlib import Path
 
+from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.request import Level
 from slurm_fraction.node.burst import TOLERANCE_MIB
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.entry import LedgerEntry
 from slurm_fraction.node.verdict import LIMITED_TOLERANCE_MIB
-from slurm_fraction.nvidia import trial
+from slurm_fraction.node.whole_gpus import Claims
+from slurm_fraction.nvidia import eviction, trial
+from slurm_fraction.nvidia.cgroups import Hierarchy
 from slurm_fraction.nvidia.daemon import Daemon, MpsMissing
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.nvidia.trial import Trial
@@ -36,6 +44,9 @@ class Trials:
         self._failed_at: dict[str, float] = {}
         #: Why each GPU's last trial failed, by UUID.
         self.failures: dict[str, str] = {}
+        self._cgroups = Hierarchy(node.paths.cgroup_root)
+        #: The outcome of each GPU's trial of eviction. Only a success outlasts the agent.
+        self._evicts: dict[str, bool] = {}
         # An agent that was killed in a trial or a probe has left a daemon, and perhaps a server on the GPU.
         for scratch in (*node.paths.run_dir.glob("trial*"), *node.paths.run_dir.glob("probe*")):
             Daemon(scratch).kill()
@@ -52,7 +63,13 @@ class Trials:
         return [] if self.passed(uuid) or self._in_doubt(uuid) else self._node.ledger.running_on(uuid)
 
     def require(self, device: Device, level: Level) -> Trial:
-        """Run a client unless one has run. Raises if it fails."""
+        """Run the trials that have not run. Raises if the GPU can take no fractions."""
+        found = self._require_client(device, level)
+        if level is Level.HARD and self._node.config.lend_idle_memory:
+            self._try_eviction(device)
+        return found
+
+    def _require_client(self, device: Device, level: Level) -> Trial:
         uuid = device.uuid
         if (known := self.passed(uuid)) and _suits(known, level):
             return known
@@ -81,3 +98,37 @@ class Trials:
                 "lets jobs take so much that the watchdog ends them"
             )
         return found
+
+    def _proof(self, uuid: str) -> tuple[Path, str]:
+        """The file that keeps a success, and its text. Another driver or controller needs another trial."""
+        text = f"{self._node.gpus.driver_version()} {self._cgroups.controller()}"
+        return self._node.paths.state_dir / f"evicts-{uuid}", text
+
+    def driver_evicts(self, uuid: str) -> bool:
+        if uuid not in self._evicts:
+            with contextlib.suppress(FractionError, OSError):
+                path, text = self._proof(uuid)
+                if path.read_bytes() == text.encode():
+                    self._evicts[uuid] = True
+        return self._evicts.get(uuid, False)
+
+    def _try_eviction(self, device: Device) -> None:
+        """Only on an empty GPU, and only until a whole-GPU job claims it."""
+        node, uuid = self._node, device.uuid
+        if self.driver_evicts(uuid) or uuid in self._evicts or node.ledger.running_on(uuid):
+            return
+        claims, scope = Claims(node.paths.run_dir, node.name), node.steps.scope()
+        indices = [index for index, file in enumerate(node.gpus.files()) if file.minor == device.minor]
+        if not scope or device.processes():
+            return
+        try:
+            scratch = node.paths.run_dir / f"trial{device.index}"
+            eviction.try_eviction(scratch, self._cgroups, scope, device, lambda: bool(claims.on(*indices)))
+            self._evicts[uuid] = True
+            log.info("%s: the driver evicts borrowers, so idle memory can be lent", uuid)
+            text_file.replace(*self._proof(uuid))
+        except eviction.GpuWanted:
+            log.info("%s: the trial of eviction gave way to a whole-GPU job", uuid)
+        except (FractionError, OSError) as error:
+            if not self._evicts.setdefault(uuid, False):
+                log.warning("%s lends no idle memory: a trial of eviction failed: %s", uuid, describe(error))

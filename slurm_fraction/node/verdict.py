@@ -13,8 +13,8 @@ from slurm_fraction.core.request import Level
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.node import burst
 from slurm_fraction.node.accounting.part import End
-from slurm_fraction.node.burst import TOLERANCE_MIB
-from slurm_fraction.node.entry import LedgerEntry
+from slurm_fraction.node.burst import NO_LOAN, TOLERANCE_MIB, Loan
+from slurm_fraction.node.entry import LedgerEntry, Phase
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
 
 #: A process that the driver holds to its limit must never die of NVML's count, which may add its context.
@@ -49,10 +49,11 @@ class Violation:
 
 
 def short_of_memory(holdings: Collection[Holding], uuid: str, free_mib: int) -> list[LedgerEntry]:
-    """The jobs that could not have allocated the rest of their guarantee."""
+    """The jobs that could not have allocated the rest of their guarantee. A newcomer has yet to try."""
     return [
         holding.job
         for holding in holdings
+        if holding.job.phase is Phase.LIMITED
         for share in holding.job.shares
         if share.uuid == uuid and share.net_mib - holding.mib > free_mib + TOLERANCE_MIB
     ]
@@ -72,12 +73,19 @@ def _is_over(holding: Holding, uuid: str, mps_clients: Collection[int]) -> bool:
 
 
 def excess_memory(
-    holdings: Collection[Holding], uuid: str, free_mib: int, mps_clients: Collection[int]
+    holdings: Collection[Holding],
+    uuid: str,
+    free_mib: int,
+    mps_clients: Collection[int],
+    loan: Loan = NO_LOAN,
 ) -> list[Violation]:
     """The jobs that are over their limits, and the borrowers whose memory another job needs."""
 
     def violation(holding: Holding, reason: str, end: End, is_own_fault: bool = True) -> Violation:
-        starved = short_of_memory(holdings, uuid, free_mib) * is_own_fault
+        starved = short_of_memory(holdings, uuid, free_mib)
+        if not is_own_fault and holding.job not in loan.stranded:
+            # The driver would have evicted this borrower for any other.
+            starved = [job for job in starved if job in loan.stranded]
         return Violation(holding.job, holding.processes, reason, end, is_own_fault, starved)
 
     found, borrowed = [], {}
@@ -92,11 +100,13 @@ def excess_memory(
         elif min(holding.mib, job.share(uuid).limit_mib) > job.share(uuid).mib:
             borrowed[job] = holding.mib - job.share(uuid).mib
     unallocated_mib = burst.unallocated_mib((job for job in by_job if uuid in job.uuids), uuid)
-    for job in burst.evictions(borrowed, unallocated_mib):
+    for job in burst.evictions(borrowed, max(unallocated_mib, loan.total_mib)):
         held, request = format_mib(by_job[job].mib), format_mib(job.share(uuid).mib)
         reason = f"it held {held} with {request} guaranteed, and another job needs what it borrowed"
-        # Only a cap keeps a borrower from growing into its neighbours' guarantees.
-        took_it = by_job[job].grew and job.level is Level.WATCHED
+        if job.left_mps:
+            reason += "; a job with a process outside MPS may borrow only what is guaranteed to nobody"
+        # Neither a cap nor the driver's eviction kept its neighbours' guarantees from it.
+        took_it = by_job[job].grew and (job.level is Level.WATCHED or job.left_mps)
         found.append(violation(by_job[job], reason, End.EVICTED, took_it))
     return found
 

@@ -14,8 +14,10 @@ from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Mode
 from slurm_fraction.node import verdict
 from slurm_fraction.node.accounting.part import End
+from slurm_fraction.node.burst import NO_LOAN
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.entry import LedgerEntry
+from slurm_fraction.node.lending import Lending
 from slurm_fraction.node.peaks import TICK
 from slurm_fraction.node.refusal import NOTICE_DELAY
 from slurm_fraction.node.sampler import Sample, Sampler
@@ -46,6 +48,11 @@ class Watchdog:
         self._lock = threading.Lock()
         self._wakers: dict[str, threading.Event] = {}
         self._stopping: set[Process] = set()
+        #: Pids of bursting jobs that the last look at each GPU did not find.
+        self._gone: dict[str, set[int]] = {}
+        self._lending = Lending(node)
+        #: Called with a GPU whose loan has been reviewed, before any borrower is stopped.
+        self.on_review: Callable[[str], None] = lambda uuid: None
         self.samplers: dict[str, Sampler] = {}
         self.stops: Counter[End] = Counter()
 
@@ -69,7 +76,8 @@ class Watchdog:
             met_brief = sampler is not None and time.time() - sampler.brief_process_at < _WARY_FOR
             wary = len(jobs) > 1 and (young or met_brief)
             interval = self._node.config.sample_interval
-            if young or wary:
+            # A loan must end soon after a process has appeared that the driver cannot evict.
+            if young or wary or self._lending.is_wanted(uuid):
                 interval = min(interval, _YOUNG_INTERVAL)
             # All GPUs' threads wake on the same beat: waking an idle core costs more than the look itself.
             if waker.wait(interval - time.monotonic() % interval):
@@ -79,7 +87,7 @@ class Watchdog:
             try:
                 with self._node.liveness.expecting_within(_HUNG_AFTER, f"the watchdog of {uuid}"):
                     # The GPU's total does not show that one process has replaced another of its size.
-                    if self._sampler(uuid).has_news() or wary:
+                    if self._sampler(uuid).has_news() or wary or self._lending.lost_daemon(uuid):
                         self.look(uuid)
                 trouble = None
             except Exception as error:
@@ -97,19 +105,39 @@ class Watchdog:
     def look(self, uuid: str, closing: LedgerEntry | None = None, *, settle: bool = False) -> Sample:
         """Sample the GPU now, and start to stop whoever is over."""
         sample = self._sampler(uuid).sample(closing, settle=settle)
+        self._lending.review(uuid, sample.holdings.values(), self._free_mib(uuid, sample))
         if not sample.holdings:
             return sample  # It has no fraction.
-        for job, pid in sample.left:
-            if job.request.burst_mib and job.end is End.OK and self._node.mps.evicted_by_driver(pid):
-                reason = "the driver took back GPU memory that it had borrowed"
-                self._announce(Violation(job, (), reason, End.EVICTED))
+        self.on_review(uuid)
+        self._find_evictions(uuid, sample)
         for violation in self.violations(uuid, sample):
             self.stop(violation, sample)
         self._on_sample(sample)
         return sample
 
+    def _free_mib(self, uuid: str, sample: Sample) -> int:
+        return max(0, self._node.gpus.device(uuid).usable_mib - sample.used_mib)
+
+    def _find_evictions(self, uuid: str, sample: Sample) -> None:
+        """The daemon may log one only after NVML has dropped the process, so two looks search for it."""
+        searched, self._gone[uuid] = self._gone.get(uuid, set()), set()
+        for holding in sample.holdings.values():
+            job = holding.job
+            if not (job.request.burst_mib and job.end is End.OK and uuid in job.uuids):
+                continue
+            share, present = job.share(uuid), {process.pid for process in holding.processes}
+            gone = set(share.pids) - present
+            if any(map(self._node.mps.evicted_by_driver, gone)):
+                reason = "the driver took back GPU memory that it had borrowed"
+                self._announce(Violation(job, (), reason, End.EVICTED))
+            self._gone[uuid] |= gone
+            if (pids := sorted(present | (gone - searched))) != share.pids:
+                share.pids = pids
+                self._node.ledger.save_soon(job)
+
     def settle(self) -> None:
         """Read the accounts before the agent stops, since the next cannot tell whose an ended one is."""
+        self._lending.frozen = True
         # The next agent also counts an account that ended within a tick of this reading.
         time.sleep(2 * TICK)
         start, deadline = self._node.background.start, time.monotonic() + _SETTLE_TIMEOUT
@@ -126,13 +154,13 @@ class Watchdog:
         # A job may have ended since the sample, and what it had guaranteed is then free to borrow.
         active = [holding for holding in holdings if holding.job.active]
         in_doubt = any(uuid in h.job.uuids and verdict.may_be_context(h, uuid) for h in active)
-        free_mib = max(0, device.usable_mib - sample.used_mib)
         clients: set[int] = set()
         if in_doubt:
             clients = device.mps_clients()
             # A process that has left the GPU since the sample may have been a client then.
             clients |= {process.pid for h in active for process in h.processes} - device.processes().keys()
-        return verdict.excess_memory(active, uuid, free_mib, clients)
+        loan = self._node.loans.get(uuid, NO_LOAN)
+        return verdict.excess_memory(active, uuid, self._free_mib(uuid, sample), clients, loan)
 
     def is_crowded(self, uuid: str) -> bool:
         """Whether the last sample had so many processes that a shared MPS server may be nearly full."""

@@ -104,6 +104,21 @@ class Hierarchy:
                 )
         return before
 
+    def move(self, pid: int, cgroup: Path) -> None:
+        (cgroup / "cgroup.procs").write_text(str(pid))
+
+    def expose_borrowers(self, cgroup: Path) -> None:
+        """Under dmem, zero the reservation of the topmost ancestor, as NVIDIA advises after each limit.
+
+        Otherwise MPS may not notice a borrower while that ancestor is within the sum of its descendants'
+        reservations, which includes any that were never cleared.
+        """
+        reservations = self.root / cgroup.relative_to(self.root).parts[0] / "dmem.min"
+        words = _words(reservations)
+        for region, reserved in zip(words[::2], words[1::2]):
+            if region.startswith("nvidia/") and reserved != "0":
+                reservations.write_text(f"{region} 0")
+
     def clear(self, cgroup: Path, devices: Iterable[Device]) -> None:
         """Lift the limits, and remove the cgroup unless its owner is still using it."""
         if not cgroup.exists():

@@ -20,7 +20,7 @@ from slurm_fraction.nvidia.nvml import Device, NvmlError
 #: The most that a CUDA context takes. It is also the trial's limit.
 CONTEXT_MIB = 1024
 #: The most that public outputs of nvidia-smi show for an MPS server.
-_SERVER_MIB = 60
+SERVER_MIB = 60
 #: A slow answer must not pass for none.
 TIMEOUT = 20.0
 
@@ -39,17 +39,17 @@ class Trial:
     logs_refusals: bool = False
 
 
-def client_of(pipe_dir: Path, uuid: str, **variables: str) -> Client:
+def client_of(pipe_dir: Path, uuid: str, timeout: float = TIMEOUT, **variables: str) -> Client:
     env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
     env.update(CUDA_MPS_PIPE_DIRECTORY=str(pipe_dir), CUDA_VISIBLE_DEVICES=uuid, **variables)
-    return Client(env, timeout=TIMEOUT)
+    return Client(env, timeout=timeout)
 
 
 @contextlib.contextmanager
 def _logging_client(scratch: Path, pipe_dir: Path, uuid: str) -> Iterator[tuple[Client, Path]]:
     log = scratch / "cuda.log"
     log.write_bytes(b"")
-    with contextlib.closing(client_of(pipe_dir, uuid, **{error_log.VARIABLE: str(log)})) as client:
+    with contextlib.closing(client_of(pipe_dir, uuid, TIMEOUT, **{error_log.VARIABLE: str(log)})) as client:
         yield client, log
 
 
@@ -94,7 +94,7 @@ def under_mps(scratch: Path, device: Device, multiuser: bool) -> Trial:
             held = device.processes()
             excess = max(0, (held.get(client.pid) or 0) - CONTEXT_MIB)
             credited = _credited(device, client.pid, servers[0], held.get(client.pid), began)
-            server_mib, is_listed = held.get(servers[0]) or _SERVER_MIB, client.pid in device.mps_clients()
+            server_mib, is_listed = held.get(servers[0]) or SERVER_MIB, client.pid in device.mps_clients()
             return Trial(server_mib, excess, is_listed, credited, _shows_a_refusal(log))
     except ClientError as error:
         raise MpsError(f"{error}. The MPS daemon's log ends: {mps.daemon.log_tail()}") from None

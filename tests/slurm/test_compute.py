@@ -76,8 +76,9 @@ def test_we_end_a_client_through_mps_before_killing_it(c):
     bystander = neighbour.start_holding("5G", "", "--busy")
     borrower = Console(c, f"{SM},gpu_mem_limit:60G", "-w", "n1")
     victim = borrower.start_holding("50G", "", "--busy")
-    Console(c, "--gres=gpu_mem:40G,mode:sm", "-w", "n1")
-    assert not Process.find(victim)
+    # The driver evicts for no process outside MPS, so the agent must.
+    Console(c, "--gres=gpu_mem:40G,mode:sm", "-w", "n1").start_holding("1G", "env -i")
+    c.wait_for(lambda: not Process.find(victim))
     gpu, process = gpu_of(c, bystander)
     assert process["error"] == 0
     assert not [

@@ -149,9 +149,10 @@ def test_a_borrower_gives_way_to_a_newcomer(c, prefix):
     small = start_holder(c, "gpu_mem:10G", "9G", "-w", "n1", user=c.bob)
     assert Process.find(pid), "there is still room for all that it borrowed"
     newcomer = Console(c, "--gres=gpu_mem:40G", "-w", "n1", user=c.bob)
-    assert newcomer.run(attempt("39G", BARE)) == "39G=0"
-    assert not Process.find(pid)
-    c.wait_output(borrower.job, "another job needs what it borrowed")
+    assert bool(Process.find(pid)) == (prefix != BARE), "only the driver can wait until the newcomer asks"
+    newcomer.start_holding("39G")
+    c.wait_for(lambda: not Process.find(pid))
+    c.wait_output(borrower.job, "another job needs what it borrowed" if prefix else "the driver took back")
 
     # It keeps its guarantee, is refused what is another job's, and can borrow again afterwards.
     assert borrower.run(f"{attempt('19G')}; {attempt('40G')}").split()[-2:] == ["19G=0", "40G=3"]
@@ -161,18 +162,110 @@ def test_a_borrower_gives_way_to_a_newcomer(c, prefix):
     record = borrower.record()
     assert (record["end"], record["req_mib"], record["limit_mib"]) == ("evicted", "20480", "61440")
     assert why(c, borrower.job)["cause"] == "evicted"
-    assert c.record(newcomer.job)["end"] == "ok"
+    assert (c.record(newcomer.job)["end"], c.record(newcomer.job).get("starved")) == ("ok", None)
 
 
 def test_two_borrowers_cannot_take_a_third_jobs_guarantee(c):
+    """They are outside MPS, where the driver cannot evict them."""
     owner = Console(c, "--gres=gpu_mem:30G", "-w", "n1", user=c.bob)
     older, newer = (Console(c, "--gres=gpu_mem:10G,gpu_mem_limit:60G", "-w", "n1") for _ in range(2))
-    kept = older.start_holding("30G")
-    newer.run(f"{hold('30G')} >/dev/null")
+    kept = older.start_holding("30G", BARE)
+    newer.run(f"{BARE} $(command -v slurm-fraction) probe hold 30G --seconds 600 >/dev/null")
     assert owner.run(attempt("29G")) == "29G=0"
     assert Process.find(kept)
     c.cancel()
     assert [c.record(job.job)["end"] for job in (owner, older, newer)] == ["ok", "ok", "evicted"]
+
+
+def full_gpu(c, mode="timeslice", gpus=""):
+    """An idle job, and one that may burst into its memory."""
+    sizes = ("gpu_mem:57G", "gpu_mem:20G,gpu_mem_limit:60G")
+    return [Console(c, f"--gres={gpus}{size},mode:{mode}", "-w", "n1") for size in sizes]
+
+
+def assert_takes_its_memory_back(c, lender, borrower):
+    assert lender.run(attempt("56G")) == "56G=0"
+    c.wait_output(borrower.job, "the driver took back GPU memory that it had borrowed")
+    assert borrower.record()["end"] == "evicted"
+    record = lender.record()
+    assert (record["end"], record.get("starved"), record.get("oom")) == ("ok", None, None)
+
+
+@pytest.mark.parametrize("mode", ["timeslice", "sm"])
+def test_idle_memory_is_lent_until_its_owner_asks(c, mode):
+    lender, borrower = full_gpu(c, mode)
+    borrower.start_holding("50G")
+    assert_takes_its_memory_back(c, lender, borrower)
+
+
+@pytest.fixture(scope="module")
+def dmem_cluster(make_module_cluster):
+    return make_module_cluster(nodes=1, gpus=1, driver=620, backend="dmem")
+
+
+def test_a_loan_outlasts_the_agent_and_a_leaked_reservation(dmem_cluster):
+    c = dmem_cluster
+    lender, borrower = full_gpu(c)
+    trials = c.log("agent-n1").count("the driver evicts borrowers")
+    c.stop("agent-n1")
+    assert borrower.run(attempt("50G")) == "50G=3", "no loan begins while no agent could end it"
+    top = paths(c).cgroup_root / "system.slice" / "dmem.min"
+    leak = f"region = open('{top}').read().split()[0]; open('{top}', 'w').write(region + ' {200 << 30}')"
+    c.run("python3", "-c", leak, user=c.admin, env=c.driver.environment("n1"))
+    c.start("agent-n1")
+    c.wait_for(lambda: borrower.run(attempt("50G")) == "50G=0")
+    pid = borrower.start_holding("50G")
+    c.restart("agent-n1")
+    c.wait_for(lambda: borrower.run(attempt("5G")) == "5G=0")
+    c.stop("agent-n1")
+    assert Process.find(pid)
+    assert lender.run(attempt("56G")) == "56G=0"
+    c.start("agent-n1")
+    assert_takes_its_memory_back(c, lender, borrower)
+    assert c.log("agent-n1").count("the driver evicts borrowers") == trials
+
+
+def test_the_trial_of_eviction_gives_way_and_its_failure_costs_only_the_loan(dmem_cluster):
+    c = dmem_cluster
+    c.stop("agent-n1")
+    for proof in paths(c).state_dir.glob("evicts-*"):
+        proof.unlink()
+    c.driver.set_server_start(1.5)
+    c.start("agent-n1")
+    c.wait_for(lambda: "own" in [server["name"] for server in gpus(c)[0]["servers"]])
+    assert c.out("srun", "--gres=gpu:1", "bash", "-c", attempt("79G")) == "79G=0"
+    assert "gave way to a whole-GPU job" in c.log("agent-n1")
+    c.driver.set_server_start(0)
+
+    c.driver.set_rigged()
+    _, borrower = full_gpu(c)
+    c.driver.set_rigged(False)
+    assert "a trial of eviction failed: a client was refused its guarantee" in c.log("agent-n1")
+    assert borrower.run(f"{attempt('19G')}; {attempt('23G')}").split() == ["19G=0", "23G=3"]
+    c.cancel()
+    c.restart("agent-n1")
+
+
+def test_each_of_a_jobs_gpus_lends(hard_cluster, make_cluster):
+    hard_cluster.require_release(23, 11)
+    c = make_cluster(nodes=1, fraction={"several_gpus": True})
+    lender, borrower = full_gpu(c, gpus="gpu:2,")
+    for gpu in ("${CUDA_VISIBLE_DEVICES%,*}", "${CUDA_VISIBLE_DEVICES#*,}"):
+        borrower.start_holding("50G", f"CUDA_VISIBLE_DEVICES={gpu}")
+    assert lender.run(attempt("56G", "CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES#*,}")) == "56G=0"
+    assert sorted(gpu["used_mib"] // 10240 for gpu in gpus(c)) == [0, 5]
+    assert_takes_its_memory_back(c, lender, borrower)
+
+
+def test_a_borrower_that_takes_a_loan_outside_mps_is_at_fault_and_gets_no_other(c):
+    lender, borrower = full_gpu(c)
+    c.freeze("agent-n1")
+    pid = borrower.start_holding("50G", BARE)
+    c.thaw("agent-n1")
+    c.wait_output(borrower.job, "The next time, the job is cancelled")
+    c.wait_for(lambda: not Process.find(pid))
+    c.wait_for(lambda: borrower.devices()[0]["total_mib"] < 23 * 1024)
+    assert lender.record()["starved"] == "1"
 
 
 def test_an_eviction_by_the_driver_reaches_the_record(c):

@@ -55,7 +55,7 @@ def assert_no_gpu_was_overbooked(c, jobs):
             assert sum(wish.mib for wish in wishes) <= GPU_MIB, story(c, *present)
             assert context["peak_mib"] <= jobs[int(context["job"])].mib, story(c, context["job"])
             shared += len(wishes) > 1
-        assert not [event for event in gpu["events"] if event.get("cause") == "device_full"]
+        assert not [event for event in gpu["events"] if event["job"] and event.get("cause") == "device_full"]
     assert shared, "no GPU was ever shared, so this proved nothing"
 
 

@@ -114,7 +114,7 @@ def assert_we_drained_no_node(c, excused):
 
 def assert_no_gpu_ran_full(c, jobs):
     for gpu in gpus(c):
-        for event in (event for event in gpu["events"] if event.get("cause") == "device_full"):
+        for event in (each for each in gpu["events"] if each["job"] and each.get("cause") == "device_full"):
             at = event["time"]
             present = [each for each in gpu["history"] if each["started"] <= at < (each["ended"] or at + 1)]
             ids = {event["job"], *(each["job"] for each in present)}

@@ -15,7 +15,8 @@ MODULES = {
         request resources sizes stored text_file view waiting yaml_values""",
     "slurm": """accounting agent_note client gres gres_detail job_limits jobs lookup node node_entry nodes
         other_nodes requeued rows sinfo standing steps unfit_gpus""",
-    "nvidia": "cgroups client client_log cuda daemon error_log mps2 mps3 mps_features nvml trial worker",
+    "nvidia": """cgroups client client_log cuda daemon error_log eviction mps2 mps3 mps_features nvml trial
+        worker""",
 }
 LIBRARIES = {"pynvml", "yaml"}
 #: Root neither talks to a network nor loads objects that can carry code.

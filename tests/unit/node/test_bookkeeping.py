@@ -150,7 +150,7 @@ def test_the_newest_borrowers_go_first_and_no_more_than_needed(unallocated, evic
 @pytest.mark.parametrize(("unallocated", "hard_mib"), [(0, 10140), (4096, 14236), (60000, 20380)])
 def test_a_burst_reaches_only_what_is_guaranteed_to_nobody(unallocated, hard_mib):
     share = Share(0, "GPU-0", "", 10240, 20480, 79360, spare_mib=50, overhead_mib=150)
-    assert burst.cgroup_limit(share, unallocated) == Limit(10140, hard_mib)
+    assert burst.cgroup_limit(share, unallocated, 0) == Limit(10140, hard_mib)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,7 @@ def test_a_borrower_goes_when_a_neighbour_is_promised_its_memory():
     borrower, neighbour = holding(1, 10, 1, grew=True), holding(2, 60, 1)
     borrower.job.shares[0].limit_mib, borrower.mib = 40960, 30720
     assert excess_memory([borrower], "GPU-a", 51200, ()) == []
+    neighbour.job.enter(Phase.LIMITED)
     (found,) = excess_memory([borrower, neighbour], "GPU-a", 51200, ())
     assert (found.job, found.end, found.starved) == (borrower.job, End.EVICTED, [neighbour.job])
 
@@ -168,6 +169,6 @@ def test_a_full_client_that_exits_just_after_a_sample_is_not_over_its_limit(stil
     full.mib = 10 * 1024 + 96
     listed = {full.processes[0].pid: full.mib} if still_on_gpu else {}
     device = SimpleNamespace(usable_mib=80 * 1024, mps_clients=set, processes=lambda: listed)
-    watchdog = Watchdog(SimpleNamespace(gpus=SimpleNamespace(device=lambda uuid: device)), print, print)
+    watchdog = Watchdog(MagicMock(gpus=SimpleNamespace(device=lambda uuid: device), loans={}), print, print)
     found = watchdog._memory_violations("GPU-a", Sample({1: full}, full.mib, [], [], []))
     assert [violation.end for violation in found] == ([End.OVER_LIMIT] if still_on_gpu else [])
