@@ -97,6 +97,13 @@ class Client:
         """Keep a kernel running from now on."""
         self._order("work")
 
+    def launch(self, seconds: float) -> None:
+        """Start one kernel. `error` waits for it."""
+        self._order("launch", seconds)
+
+    def fault(self) -> None:
+        self._order("fault")
+
     def error(self) -> int | None:
         """The CUDA error that its next call meets, if any."""
         try:

@@ -12,6 +12,7 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.sizes import MIB
 
 OUT_OF_MEMORY = 2
+ILLEGAL_ADDRESS = 700
 CLIENT_TERMINATED = 810
 #: The MPS server did not start, has gone, or is not ready.
 SERVER_FAILURES = (805, 806, 807)
@@ -53,6 +54,19 @@ again:
     mov.u64 %before, %now;
     setp.lt.u64 %early, %done, %length;
     @%early bra again;
+    ret;
+}
+"""
+# Writes to the address that it is given.
+_STORE = b"""
+.version 6.0
+.target sm_70
+.address_size 64
+.visible .entry store(.param .u64 address)
+{
+    .reg .u64 %address;
+    ld.param.u64 %address, [address];
+    st.global.u64 [%address], %address;
     ret;
 }
 """
@@ -115,7 +129,8 @@ class Context:
 
     def __init__(self, cuda: Cuda, ordinal: int) -> None:
         self._cuda = cuda
-        self._device, self._handle, self._kernel = c_int(), c_void_p(), c_void_p()
+        self._device, self._handle = c_int(), c_void_p()
+        self._kernels: dict[bytes, c_void_p] = {}
         cuda.call("cuDeviceGet", byref(self._device), c_int(ordinal))
         cuda.call("cuDevicePrimaryCtxRetain", byref(self._handle), self._device)
 
@@ -151,14 +166,22 @@ class Context:
 
     def launch(self, seconds: float = 0.05) -> None:
         """Start a kernel that needs the GPU for `seconds`, with one warp. Others' turns come on top."""
-        if not self._kernel:
-            module = c_void_p()
-            self._call("cuModuleLoadData", byref(module), _SPIN)
-            self._call("cuModuleGetFunction", byref(self._kernel), module, b"spin")
-        length = c_uint64(round(seconds * 1e9))
-        parameters = (c_void_p * 1)(ctypes.addressof(length))
+        self._launch(_SPIN, b"spin", round(seconds * 1e9))
+
+    def fault(self) -> None:
+        """Start a kernel that writes to an illegal address."""
+        self._launch(_STORE, b"store", 0)
+
+    def _launch(self, source: bytes, name: bytes, argument: int) -> None:
+        if name not in self._kernels:
+            module, kernel = c_void_p(), c_void_p()
+            self._call("cuModuleLoadData", byref(module), source)
+            self._call("cuModuleGetFunction", byref(kernel), module, name)
+            self._kernels[name] = kernel
+        value = c_uint64(argument)
+        parameters = (c_void_p * 1)(ctypes.addressof(value))
         grid, block, shared_bytes = (1, 1, 1), (32, 1, 1), 0
-        self._call("cuLaunchKernel", self._kernel, *grid, *block, shared_bytes, None, parameters, None)
+        self._call("cuLaunchKernel", self._kernels[name], *grid, *block, shared_bytes, None, parameters, None)
 
     def synchronize(self) -> None:
         """Wait for running kernels. This is also where a fault or an eviction shows."""

@@ -35,6 +35,10 @@ def _serve() -> None:
             elif order == "work":
                 context.launch()
                 threading.Thread(target=_keep_busy, args=(context,), daemon=True).start()
+            elif order == "launch":
+                context.launch(*arguments)
+            elif order == "fault":
+                context.fault()
             elif order == "check":
                 context.synchronize()
             reply = asdict(context.info()) if order == "info" else {}

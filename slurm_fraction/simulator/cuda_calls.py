@@ -228,6 +228,14 @@ def _launch(world: World, peer: Peer, ordinal: str, at: str, work: str) -> str:
     return ""
 
 
+@operation("cuda.fault")
+def _fault(world: World, peer: Peer, ordinal: str) -> str:
+    """The launch succeeds, and the next call fails."""
+    _context(world, peer, ordinal)
+    world.client_of[peer].fault("illegal_address")
+    return ""
+
+
 @operation("cuda.synchronize")
 def _synchronize(world: World, peer: Peer, ordinal: str, goal: str) -> str:
     """Return how much of the context's work the caller waits for, and when to ask again or else 0.

@@ -10,6 +10,7 @@ from slurm_fraction.core.resources import PACKAGE_DIR
 
 #: The branch from which each check runs, where that is not every branch.
 SINCE = {"mps_shared_server": 555, "mps_settings": 555, "weights": 620, "sm_partition": 620}
+SINCE |= {"sm_remainder": 620}
 AS_ROOT = {"mps_features", "mps_user", "mps_closed_pipes", "mps_two_daemons", "mps_shared_server"}
 AS_ROOT |= {"mps_settings", "namespace_user", "namespace_settings", "mps_access_list", "mps_private_shm"}
 

@@ -7,6 +7,7 @@ import pytest
 from support.holding import seen_holding
 from support.node import Console, attempt, hold, mps_processes, paths, start_holder, view, wait_until_clean
 
+OUTSIDE_MPS = "env -u CUDA_MPS_PIPE_DIRECTORY"
 SPIKE = hold("15G", 0)
 #: `spikes GIB` holds 2G, and GIB more for 20 ms. `spikes apart SECONDS GIB...` runs a process for each size.
 SPIKES = """#!/usr/bin/python3 -IS
@@ -118,9 +119,9 @@ def test_a_neighbour_that_costs_a_steady_job_its_peak_leaves_it_a_size(hard_clus
     job, neighbour = Console(c, *options, f"-J{name}"), Console(c, *options, user=c.bob)
     job.start_holding("4G")
     c.wait_for(lambda: 4544 in [fraction["used_mib"] for fraction in view(c)["fractions"]])
-    # In timeslice, only a process that no sample meets can be taken for the job's.
+    # In timeslice, only a process outside MPS that no sample meets can be taken for the job's.
     c.freeze("agent-n1")
-    neighbour.run(hold("1G", 0))
+    neighbour.run(f"{OUTSIDE_MPS * (mode == 'timeslice')} {hold('1G', 0)}")
     c.thaw("agent-n1")
     record = job.record()
     neighbour.finish()
@@ -146,7 +147,7 @@ def test_a_peak_that_the_driver_has_forgotten(hard_cluster):
     spikes, job = c.write("spikes", SPIKES), Console(c, "--gres=gpu_mem:20G", "-wn1")
     job.start_holding("1G")
     c.freeze("agent-n1")
-    job.run(f"{spikes} apart 0 15 {'0 ' * 130}")
+    job.run(f"{OUTSIDE_MPS} {spikes} apart 0 15 {'0 ' * 130}")
     c.thaw("agent-n1")
     assert job.record()["peak_mib"] == "na"
 

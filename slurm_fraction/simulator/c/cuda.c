@@ -1,6 +1,7 @@
 /* Stand-in for libcuda.so.1: enough of the driver API to hold memory and keep a GPU busy.
  *
- * No code runs. Every kernel is taken to need the GPU for as many nanoseconds as its first parameter says.
+ * No code runs. Every kernel is taken to need the GPU for as many nanoseconds as its first parameter says,
+ * unless that is 0 and its module stores to global memory. That passes for an illegal address.
  *
  * The process keeps one line to the daemon open. When the kernel closes it, the daemon frees the memory. */
 #include "link.h"
@@ -13,6 +14,8 @@
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_CONTEXT = 201,
        NOT_SUPPORTED = 801, UNKNOWN = 999 };
 enum { SECOND = 1000000000, DEEPEST_STACK = 64 };
+/* A module, and each of its kernels, is its context with perhaps this bit. */
+enum { STORES = 1 << 16 };
 
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 static int line = -1;
@@ -240,7 +243,7 @@ int cuMemcpyDtoH_v2(void *out, u64 address, size_t size)
 
 int cuModuleLoadData(uintptr_t *out, const void *image)
 {
-	ANSWER(*out = current, "cuda.check" FS "%d", CURRENT);
+	ANSWER(*out = current | (strstr(image, "st.global") ? STORES : 0), "cuda.check" FS "%d", CURRENT);
 }
 
 int cuModuleGetFunction(uintptr_t *out, uintptr_t module, const char *name) { return *out = module, 0; }
@@ -248,10 +251,13 @@ int cuModuleGetFunction(uintptr_t *out, uintptr_t module, const char *name) { re
 int cuLaunchKernel(uintptr_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
 		   unsigned bz, unsigned shared, void *stream, void **parameters, void **extra)
 {
-	if (function != current)
+	if ((function & ~STORES) != current)
 		return INVALID_CONTEXT;
 	if (!parameters)
 		return INVALID_VALUE;
+	if (function & STORES && !*(u64 *)parameters[0]) {
+		ANSWER(, "cuda.fault" FS "%d", CURRENT);
+	}
 	struct timespec now;
 	clock_gettime(CLOCK_MONOTONIC, &now);
 	ANSWER(, "cuda.launch" FS "%d" FS "%llu" FS "%llu", CURRENT, (u64)now.tv_sec * SECOND + now.tv_nsec,

@@ -107,10 +107,13 @@ class Bench(contextlib.ExitStack):
             timeout=COMMAND_TIMEOUT,
         )
 
+    def new_path(self) -> Path:
+        return self._directory / str(next(self._numbers))
+
     def mps2(self, limit_mib: int | None = LIMIT_MIB, *, multiuser: bool = False) -> Mps2:
         if multiuser > self.features.multiuser:
             raise Unavailable("needs root and driver 555")
-        mps = Mps2(self._directory / str(next(self._numbers)))
+        mps = Mps2(self.new_path())
         self.callback(mps.stop)
         mps.start([self.device.uuid], multiuser)
         mps.limit_clients([limit_mib] if limit_mib else [])
@@ -119,7 +122,7 @@ class Bench(contextlib.ExitStack):
     def mps3(self, *, weights: bool = False) -> Mps3:
         if not (self.features.weights if weights else self.features.v3):
             raise Unavailable(f"needs root and driver {620 if weights else 615}")
-        mps = Mps3(self._directory / str(next(self._numbers)))
+        mps = Mps3(self.new_path())
         self.callback(mps.stop)
         mps.start(uuids=[self.device.uuid])
         return mps

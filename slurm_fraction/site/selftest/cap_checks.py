@@ -152,18 +152,6 @@ def cap_under_mps(bench: Bench) -> str:
     return ""
 
 
-def weights(bench: Bench) -> str:
-    mps = bench.mps3(weights=True)
-    mps.set_timeslice("medium")
-    for server, percent in (("light", 25), ("heavy", 100)):
-        mps.create_server(server, [bench.device.uuid])
-        mps.weigh_server(server, percent)
-        client = bench.client(mps.namespace_dir(server, "default"))
-        client.info()
-        require(client.pid in mps.clients(server, "default"), "a process did not join its weighted server")
-    return "read back; their effect on speed is not measured"
-
-
 def partition(bench: Bench) -> str:
     mps, uuid = bench.mps3(weights=True), bench.device.uuid
     mps.create_server(_SERVER, [uuid])

@@ -20,7 +20,7 @@ from slurm_fraction.nvidia.cgroups import Hierarchy
 from slurm_fraction.nvidia.daemon import MpsMissing
 from slurm_fraction.nvidia.mps_features import MpsFeatures, probe_mps
 from slurm_fraction.nvidia.nvml import Device, Driver
-from slurm_fraction.site.selftest import cap_checks, limit_checks, mps_checks
+from slurm_fraction.site.selftest import cap_checks, limit_checks, mps_checks, sharing_checks
 from slurm_fraction.site.selftest.bench import LIMIT_MIB, Bench, Setup, Unavailable
 
 REPORT_VERSION = 1
@@ -57,6 +57,8 @@ CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
     ("mps_settings", "A user can neither raise limits nor end clients", mps_checks.user_cannot_command),
     ("mps_sm_variable", "A client's own SM ceiling applies", mps_checks.sm_variable),
     ("mps_terminate", "Ending a busy client spares its neighbour", mps_checks.terminate),
+    ("mps_turns", "A job's processes take one turn together", sharing_checks.turns),
+    ("mps_link", "A link sends new clients to another server", sharing_checks.link),
     ("cap", "A cgroup cap holds without MPS", cap_checks.cap),
     ("cap_full", "The watchdog spares a task that has filled it", cap_checks.cap_full),
     ("cap_summed", "It counts a job's steps together", cap_checks.cap_summed),
@@ -80,8 +82,10 @@ CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
         cap_checks.user_cannot_command,
     ),
     ("v3_error", "How does MPS v3 report an unknown server?", cap_checks.v3_error),
-    ("weights", "Servers take time-slice weights", cap_checks.weights),
+    ("weights", "A server's turn follows its weight", sharing_checks.weights),
     ("sm_partition", "A namespace is held to its SM partition", cap_checks.partition),
+    ("sm_remainder", "One partition gets the SMs that are left over", sharing_checks.remainder),
+    ("mps_fault", "A fault stays in its server, which then recovers", sharing_checks.fault),
     # Managed memory can hang a GPU, so these come last.
     ("mps_limit_managed", "Does managed memory get past an MPS limit?", limit_checks.managed),
     ("cap_managed", "Does managed memory get past a cap?", cap_checks.managed_memory),
