@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
@@ -47,6 +48,13 @@ def require_programs() -> None:
             "Slurm {}.{:02} has no shards; a sandbox needs 22.05 or later, ".format(*slurm_release())
             + "as in Debian 12 and Ubuntu 24.04"
         )
+
+
+@functools.cache
+def can_unshare_mounts() -> bool:
+    """That takes root, and a container may deny it even to root."""
+    argv = [program("unshare"), "--mount", "--propagation=slave", "true"]
+    return bool(_which("unshare")) and subprocess.run(argv, capture_output=True, check=False).returncode == 0
 
 
 def slurm_release() -> tuple[int, int]:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import re
+import shlex
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -92,9 +93,24 @@ def define(sandbox: Sandbox, name: str) -> Service:
         argv = [host.program(kind), "-D", "-N", node]
         if (stepd := Path(argv[0]).with_name("slurmstepd")).exists():
             argv += ["-d", str(stepd)]
+        argv = [*_own_view(sandbox, node), *argv]
     else:
         argv = [host.program(kind), "-D"]
     return Service(name, argv, env)
+
+
+def _own_view(sandbox: Sandbox, node: str) -> list[str]:
+    """A prefix under which every node's `run_dir` shows this node's, as one path does on real nodes."""
+    others = [str(sandbox.run_dir(name)) for name in sandbox.options.node_names if name != node]
+    if not (others and host.can_unshare_mounts()):
+        return []
+    own = str(sandbox.run_dir(node))
+    script = [
+        ["mkdir", "-p", "-m755", own, *others],
+        *(["mount", "-n", "-B", own, other] for other in others),
+    ]
+    text = " && ".join([*map(shlex.join, script), 'exec "$@"'])
+    return [host.program("unshare"), "--mount", "--propagation=slave", "sh", "-c", text, "sh"]
 
 
 def start(sandbox: Sandbox, *names: str) -> None:
