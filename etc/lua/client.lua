@@ -16,6 +16,7 @@ local whole_gpu = use("whole_gpu")
 
 -- For the client's own check, and for the one step of a job that srun submits.
 local STAND_IN = "shard:1"
+local LIMITS = "SLURM_FRACTION_STEP"
 local given = cli_options.given
 
 -- Whether the client's own check, which comes after ours, could refuse the items with no word of why. It takes
@@ -87,7 +88,7 @@ local function filter_job(cli)
     if cli.type == "srun" and cli_options.name_gpus(cli) then
         local job
         items, job = srun_options.gather(cli)
-        srun_options.replace(cli, job, tres.join(items, "bare"), request.parse(items).gpus, false)
+        srun_options.replace(cli, job, tres.join(items, "bare"), request.parse(items).gpus)
     elseif cli_options.name_gpus(cli) then
         return send_beside_gpus(cli, items)
     elseif cli.type ~= "srun" and not puzzles_slurm(items) then
@@ -143,20 +144,35 @@ local function filter_step(cli, items, held)
             held.gpus, gpus)
     end
     gpus = math.min(gpus or held.gpus, held.gpus)
-    local shards = held.shards
+    local shards, limits = held.shards, step.limits({})
     if tres.has_fraction(cli.gres) then
         local wanted = request.parse(items)
         shards, gpus = step.shards(wanted, held), wanted.gpus
+        limits = step.limits(wanted)
+        srun_options.export(cli, LIMITS, limits)
     end
     local gres = with_others(tres.bare("shard", nil, shards * gpus), others)
     gres = (gpus == 0 or cli.gres == "none") and "none" or gres
     if cli_options.name_gpus(cli) then
         local job = cli_options.as_job(cli)
         job.num_tasks = job.ntasks_per_tres and job.ntasks_per_tres * gpus * (job.min_nodes or 1)
-        srun_options.replace(cli, job, gres, gpus, true)
+        srun_options.replace(cli, job, gres, gpus, limits)
     end
     several_gpus.drop_inherited_shards(cli)
     cli.gres = gres
+end
+
+-- Slurm knows what to do with these, so their job is not looked up.
+local function filter_shards(cli, items)
+    for _, item in ipairs(items) do
+        local _, count = tres.type_and_count(item)
+        if item.name == "shard" and count then
+            srun_options.export(cli, LIMITS, step.limits({size = {shards = count}}))
+        end
+    end
+    if settings.multiple_sharing then
+        several_gpus.drop_inherited_shards(cli)
+    end
 end
 
 -- A step cannot name a model whose GPUs have other types now. It needs no type: its job has chosen.
@@ -206,6 +222,7 @@ local function filter(cli, offset)
         filter_job(cli)
         return kept_output.is_needed(cli, items) and kept_output.append(cli)
     elseif step.job(cli) then
+        srun_options.forget_export(cli, LIMITS)
         several_gpus.count_tasks(cli)
         local is_slurms_own = has_fraction and only_shards(items)
         local needs_job = cli_options.name_gpus(cli) or (#divide(items) > 0 and not is_slurms_own)
@@ -216,7 +233,7 @@ local function filter(cli, offset)
             refusal.raise("job %s holds no fraction, so its steps cannot ask for one; drop srun's --gres",
                 step.job(cli))
         elseif has_fraction then
-            return settings.multiple_sharing and several_gpus.drop_inherited_shards(cli)
+            return filter_shards(cli, items)
         elseif has_shards_of_another_job(cli, offset) then
             several_gpus.drop_inherited_shards(cli)
         elseif several_gpus.IS_PER_TASK then

@@ -66,8 +66,22 @@ local function replacements(cli, job, gpus, is_step)
     return added
 end
 
--- `gres` is what srun is to ask for instead, on `gpus` GPUs of each node. If srun must run again, this never returns.
-function srun_options.replace(cli, job, gres, gpus, is_step)
+-- Gives the TaskProlog a variable. srun reads no further than a NONE in this list.
+function srun_options.export(cli, name, value)
+    cli.export = name .. "=" .. value .. "," .. (given(cli, "export") or "ALL")
+end
+
+-- A component of a heterogeneous step inherits the list of the one before.
+function srun_options.forget_export(cli, name)
+    if (cli.export or ""):find(name .. "=", 1, true) then
+        cli.export = cli.export:gsub(name .. "=[^,]*,", "")
+    end
+end
+
+-- `gres` is what srun is to ask for instead, on `gpus` GPUs of each node. Only a step has `limits`, which are those of
+-- step.limits. If srun must run again, this never returns.
+function srun_options.replace(cli, job, gres, gpus, limits)
+    local is_step = limits ~= nil
     local dropped, kept, must_rerun = {gres = "SLURM_GRES"}, {}, job.tres_per_task or job.tres_per_socket
     for _, names in ipairs({cli_options.GPU_COUNTS, cli_options.PER_GPU}) do
         for _, name in ipairs(names) do
@@ -91,8 +105,7 @@ function srun_options.replace(cli, job, gres, gpus, is_step)
             cli.nodes = whole(job.min_nodes)
         end
         if #kept > 0 then
-            cli.export = (given(cli, "export") or "ALL"):gsub("^NONE$", "SLURM_EXPORT_ENV")
-                .. ",SLURM_FRACTION_GPU_OPTIONS=" .. exports
+            srun_options.export(cli, "SLURM_FRACTION_GPU_OPTIONS", exports)
         end
         return
     end
@@ -101,8 +114,11 @@ function srun_options.replace(cli, job, gres, gpus, is_step)
     dropped["tres-per-task"] = "SLURM_TRES_PER_TASK"
     added[#added + 1] = others ~= "" and rerun.is_typed(cli, "tres-per-task") and "--tres-per-task=" .. others or nil
     added[#added + 1] = "--gres=" .. gres
-    rerun.without(cli, dropped, added,
-        {SLURM_FRACTION_GPU_OPTIONS = exports, SLURM_FRACTION_GPU_BIND = binding(cli, job, gpus) or ""})
+    -- An inherited variable wins over --export, so the second srun cannot put its shards in the place of these limits.
+    rerun.without(cli, dropped, added, {
+        SLURM_FRACTION_GPU_OPTIONS = exports, SLURM_FRACTION_GPU_BIND = binding(cli, job, gpus) or "",
+        SLURM_FRACTION_STEP = limits,
+    })
 end
 
 return srun_options

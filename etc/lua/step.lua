@@ -40,12 +40,14 @@ end
 -- The job's `mode`, and its `shards`, `limit` and `gpus` on a node. False if it is no fraction, and nil if that is
 -- unknown. `offset` is srun's heterogeneous group. Only where the variables cannot tell is slurmctld asked.
 function step.fraction(cli, offset)
-    local mib = tonumber(step.job_variable(cli, "SLURM_FRACTION_REQUEST_MIB") or "")
+    -- In a step with a size of its own, the usual variables are the step's.
+    local mib, limit = (step.job_variable(cli, "SLURM_FRACTION_JOB_SIZE") or ""):match("^(%d+):(%d+)$")
+    mib = tonumber(mib or step.job_variable(cli, "SLURM_FRACTION_REQUEST_MIB") or "")
     if mib then
         local shards, held = mib / settings.shard_mib, tonumber(os.getenv("SLURM_SHARDS_ON_NODE") or "")
         return {
             mode = os.getenv("SLURM_FRACTION_MODE"), shards = shards, gpus = math.ceil((held or shards) / shards),
-            limit = tonumber(os.getenv("SLURM_FRACTION_LIMIT_MIB")) / settings.shard_mib,
+            limit = tonumber(limit or os.getenv("SLURM_FRACTION_LIMIT_MIB")) / settings.shard_mib,
         }
     end
     local job_id, is_het = step.job(cli), os.getenv("SLURM_HET_SIZE")
@@ -89,6 +91,21 @@ function step.shards(wanted, job)
     end
     -- Slurm fills a step's shards GPU by GPU, so to reach several it must take all of each.
     return wanted.gpus > 1 and job.shards or math.max(1, math.min(in_shards(wanted.size) or job.shards, job.shards))
+end
+
+local function for_task_prolog(amount)
+    local shards = amount and in_shards(amount)
+    if shards then
+        return string.format("%.0f", shards * settings.shard_mib)
+    end
+    return amount and amount.share and string.format("u%.0f", amount.share * 1e6) or "0"
+end
+
+-- What a step names, as the TaskProlog reads it from SLURM_FRACTION_STEP. Its shards do not tell: they leave out
+-- the ceilings, and on several GPUs they are all of the job's.
+function step.limits(wanted)
+    local size, ceiling = for_task_prolog(wanted.size), for_task_prolog(wanted.ceiling)
+    return string.format("%s:%s:%.0f", size, ceiling, wanted.sm_max or 0)
 end
 
 return step

@@ -1,4 +1,8 @@
-"""Reading the running jobs' `CUDA_LOG_FILE`s, and keeping them short."""
+"""Reading the running jobs' `CUDA_LOG_FILE`s, and keeping them short.
+
+Steps that keep to less memory than their job have a second log. A refusal there may be at the step's limit,
+which a larger job would not move, or at the job's. It therefore leaves the job's count unknown.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,9 @@ import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
+from slurm_fraction.core.processes import read_proc
 from slurm_fraction.node import environment, inotify, refusals
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.entry import LedgerEntry, Phase
@@ -25,6 +31,7 @@ class CudaLogs:
         self._node = node
         #: By the number of their log's watch.
         self._jobs: dict[int, LedgerEntry] = {}
+        self._of_steps: WeakKeyDictionary[LedgerEntry, refusals.Refusals] = WeakKeyDictionary()
         self._events: inotify.Inotify | None = None
         try:
             self._events = inotify.Inotify()
@@ -38,15 +45,20 @@ class CudaLogs:
     def path(self, job: LedgerEntry) -> Path:
         return self._node.directory(job.id).cuda_log(job.run.restart_count)
 
+    def _steps_path(self, job: LedgerEntry) -> Path:
+        return self.path(job).with_suffix(".steps.log")
+
     def create(self, job: LedgerEntry) -> None:
         if job.refusals.has_log:
             refusals.create_log(self.path(job))
+            refusals.create_log(self._steps_path(job))
             self._watch(job)
 
     def _watch(self, job: LedgerEntry) -> None:
         with contextlib.suppress(OSError):
             if self._events:
-                self._jobs[self._events.watch(self.path(job), inotify.MODIFY)] = job
+                for path in (self.path(job), self._steps_path(job)):
+                    self._jobs[self._events.watch(path, inotify.MODIFY)] = job
 
     def _follow(self, events: inotify.Inotify) -> None:
         while True:
@@ -59,6 +71,11 @@ class CudaLogs:
         before = job.refusals.count
         if job.active and job.refusals.has_log:
             job.refusals.read(self.path(job))
+            # A job that an earlier release has started has no such log.
+            if (path := self._steps_path(job)).exists():
+                of_steps = self._of_steps.setdefault(job, refusals.Refusals(are_logged=True))
+                of_steps.read(path)
+                job.refusals.incomplete |= of_steps.count != 0
         if job.refusals.count != before:
             self._node.ledger.save_soon(job)
 
@@ -80,8 +97,10 @@ class CudaLogs:
                 self._node.background.start(f"job {job.id}: find the CUDA log of process {pid}", check)
 
     def _check_process(self, job: LedgerEntry, pid: int) -> None:
-        path = self.path(job)
-        names = {path, environment.in_container(path, self._node.paths.run_dir)}
+        is_of_step = f"/{self._steps_path(job).name}" in read_proc(pid, "environ")
+        path = self._steps_path(job) if is_of_step else self.path(job)
+        names = {path, self._node.directory(job.id).for_owner(path, job.uid)}
+        names |= {environment.in_container(name, self._node.paths.run_dir) for name in names}
         job.refusals.check_process(pid, path, names)
         if job.refusals.incomplete:
             self._node.ledger.save_soon(job)

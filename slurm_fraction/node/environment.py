@@ -8,6 +8,7 @@ from pathlib import Path
 from slurm_fraction.core.request import Level
 from slurm_fraction.core.sizes import MIB, format_mib
 from slurm_fraction.node.entry import Layout, LedgerEntry
+from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.nvidia import error_log
 from slurm_fraction.nvidia.mps_features import needs_shm
 from slurm_fraction.nvidia.nvml import Device
@@ -38,10 +39,15 @@ def lines(
     cuda_log: Path,
 ) -> Iterator[str]:
     """`devices` are the node's GPUs that answer, in NVML's order, and `files` are those that Slurm has."""
+    directory = JobDir(socket.parent, job.id)
+    cuda_log = directory.for_owner(cuda_log, job.uid)
+    if mps:
+        mps = {**mps, "CUDA_MPS_PIPE_DIRECTORY": str(directory.for_owner(directory.pipes, job.uid))}
     if job.layout is Layout.GPU_DAEMON:
         # v2 has nothing between the server and the client, so only the client can be told.
         limits = (f"{number}={share.net_limit_mib}M" for number, share in enumerate(job.shares))
         mps = {**mps, "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": ",".join(limits)}
+    totals = _totals_mib(job, devices)
     variables = {
         **mps,
         "SLURM_FRACTION_JOB_ID": job.id,
@@ -49,7 +55,7 @@ def lines(
         "SLURM_FRACTION_MODE": job.request.mode.value,
         "SLURM_FRACTION_REQUEST_MIB": min(share.mib for share in job.shares),
         "SLURM_FRACTION_LIMIT_MIB": min(share.limit_mib for share in job.shares),
-        "SLURM_FRACTION_SHARE": _share_of_total(job, devices),
+        "SLURM_FRACTION_SHARE": _share_of_total(job, totals),
         "SLURM_FRACTION_SOCKET": socket,
     }
     yield from (f"unset {name}" for name in _INHERITED if name not in variables)
@@ -60,8 +66,22 @@ def lines(
     if job.refusals.has_log:
         yield f"default {error_log.VARIABLE} {cuda_log}"
         yield f"log {cuda_log} {in_container(cuda_log, socket.parent)}"
+    yield from _for_steps(job, mps, max(totals))
     yield from _for_retries(job)
     yield from _gpus(job, devices, files)
+
+
+def _for_steps(job: LedgerEntry, mps: Mapping[str, str], total_mib: int) -> Iterator[str]:
+    share = min(job.shares, key=lambda share: share.net_limit_mib)
+    # Each retry has doubled the job, while its script's steps may still repeat the size that it began with.
+    first_mib = (job.request.was_mib or 0) >> max(0, job.run.restart_count - 1)
+    sm_pct = mps.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100)
+    sizes = (share.mib, share.limit_mib, share.charge_mib, share.gpu_mib, total_mib, first_mib, sm_pct)
+    yield f"sizes {' '.join(map(str, sizes))}"
+    if job.layout is Layout.GPU_DAEMON:
+        yield "pin always"
+    elif job.level is Level.WATCHED:
+        yield "pin first"
 
 
 def _for_retries(job: LedgerEntry) -> Iterator[str]:
@@ -95,14 +115,16 @@ def _for_containers(mps: Mapping[str, str], socket: Path, driver: str) -> Iterat
         yield "bind /proc/self/root/dev/shm:/dev/shm"
 
 
-def _share_of_total(job: LedgerEntry, devices: Sequence[Device]) -> str:
+def _totals_mib(job: LedgerEntry, devices: Sequence[Device]) -> list[int]:
     """Under a cgroup limit CUDA calls the limit the total, and otherwise the whole GPU."""
     whole = {device.uuid: device.total_mib for device in devices}
+    return [share.limit_mib if job.level is Level.HARD else whole[share.uuid] for share in job.shares]
+
+
+def _share_of_total(job: LedgerEntry, totals: Sequence[int]) -> str:
     parts = (
-        max(0, share.net_mib - _CONTEXT_ALLOWANCE_MIB)
-        * 10_000
-        // (share.limit_mib if job.level is Level.HARD else whole[share.uuid])
-        for share in job.shares
+        max(0, share.net_mib - _CONTEXT_ALLOWANCE_MIB) * 10_000 // total
+        for share, total in zip(job.shares, totals)
     )
     return f"{min(parts) / 10_000:.4f}"
 
@@ -110,7 +132,7 @@ def _share_of_total(job: LedgerEntry, devices: Sequence[Device]) -> str:
 def _framework_defaults(job: LedgerEntry) -> dict[str, object]:
     """Left alone, these programs size themselves by the whole GPU, or use memory that no limit counts.
 
-    etc/container_wrapper lists the same names.
+    etc/container_wrapper lists the same names, and etc/task_prolog sizes them anew for a step.
     """
     limit_mib = min(share.net_limit_mib for share in job.shares)
     gib = sum(share.mib for share in job.shares) / 1024

@@ -9,6 +9,8 @@ with a job's id stands only where other users cannot enter:
     users/UID/JOB.runN  for the job's owner, a link to the claim of a requeued job's run N
     hidden/ALIAS        the job's directory. Its name is random, since /proc/net/unix shows sockets' paths
     private             the prolog's sign that the installed TaskProlog looks in `users`
+
+A job's variables lead through `users`. That way is the same on each node, since MPI's launchers copy it.
 """
 
 from __future__ import annotations
@@ -39,9 +41,13 @@ def prepare(run_dir: Path) -> None:
             (run_dir / name).chmod(_CLOSED if is_private else UNLISTED)
 
 
+def link_of(run_dir: Path, uid: int, name: str) -> Path:
+    return run_dir / "users" / str(uid) / name
+
+
 def add(run_dir: Path, uid: int, name: str, target: Path) -> None:
     """Give the user a link. It is relative, so that it also works in a container."""
-    link = run_dir / "users" / str(uid) / name
+    link = link_of(run_dir, uid, name)
     relative = os.path.relpath(target, link.parent)
     with _lock:
         gate(link.parent, [uid])

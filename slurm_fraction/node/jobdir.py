@@ -10,6 +10,7 @@ The TaskProlog and the epilog read these names in shell, so they are fixed:
     retry       the job may be retried, so its epilog waits for an agent that is restarting
     pipes       a link to the job's MPS pipe directory
     cudaN.log   that run's CUDA_LOG_FILE
+    cudaN.steps.log   that of its steps that keep to less memory than the job
 
 The directory itself is locked while the agent waits to cap the job, so that tasks need not poll for `env`.
 """
@@ -27,9 +28,12 @@ from pathlib import Path
 from slurm_fraction.core import text_file
 from slurm_fraction.node import job_links
 from slurm_fraction.node.gate import gate
+from slurm_fraction.nvidia.daemon import LONGEST_PIPE_DIR, MpsError
 from slurm_fraction.nvidia.mps2 import Mps2
 
 ENV, REFUSED, UNDECIDED, RELEASED = "env", "refused", "undecided", "released"
+#: Of a user or a job.
+_LARGEST_ID = 2**32 - 1
 
 
 class JobDir:
@@ -45,6 +49,10 @@ class JobDir:
             return self._run_dir / "hidden" / Path(os.readlink(self.path)).name
         except OSError:
             return self.path  # It has yet to be made, or version 0.1.0 has made it.
+
+    def for_owner(self, path: Path, uid: int) -> Path:
+        """The name that one of its files has on each of the job's nodes."""
+        return job_links.link_of(self._run_dir, uid, self.path.name) / path.name
 
     @staticmethod
     def ids(run_dir: Path) -> list[int]:
@@ -87,6 +95,11 @@ class JobDir:
 
     def link_pipes(self, pipe_dir: Path) -> None:
         """Send the job's new CUDA processes there. One that found no link would run outside MPS."""
+        if (
+            len(bytes(job_links.link_of(self._run_dir, _LARGEST_ID, f"{_LARGEST_ID}/pipes")))
+            > LONGEST_PIPE_DIR
+        ):
+            raise MpsError(f"{self._run_dir} is too long for MPS; choose a shorter paths.run_dir")
         new = self.pipes.with_suffix(".new")
         new.unlink(missing_ok=True)
         new.symlink_to(os.path.relpath(pipe_dir, self.real_path))

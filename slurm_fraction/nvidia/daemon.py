@@ -20,7 +20,7 @@ SERVER = "nvidia-cuda-mps-server"
 COMMAND_TIMEOUT = 15.0
 
 #: With a longer one the daemon exits in silence.
-_LONGEST_PIPE_DIR = 87
+LONGEST_PIPE_DIR = 87
 _LARGEST_LOG = 4 << 20
 _LOG_END = 64 << 10
 _SERVER_FAILURE = re.compile(r"(?i)exited with status [1-9]|failed to start")
@@ -97,7 +97,7 @@ class Daemon:
 
     def start(self, flags: Sequence[str], uuids: Sequence[str] | None) -> None:
         """Start it on the given GPUs, which it numbers from 0, or on all of them."""
-        if len(bytes(self.pipe_dir)) > _LONGEST_PIPE_DIR:
+        if len(bytes(self.pipe_dir)) > LONGEST_PIPE_DIR:
             raise MpsError(f"{self.pipe_dir} is too long for MPS; choose a shorter paths.run_dir")
         program = shutil.which(CONTROL)
         if not program:

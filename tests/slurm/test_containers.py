@@ -77,6 +77,13 @@ def test_apptainer(watched_cluster, apptainer):
     assert "SINGULARITY" not in done.stderr
 
 
+def test_a_steps_own_limit_holds_in_a_container(watched_cluster, apptainer):
+    c = watched_cluster
+    step = f"srun --gres=gpu_mem:4G {apptainer('--containall', *client(c)[0])}"
+    job = c.sbatch("--gres=gpu_mem:20G", script=step)
+    assert (c.record(job)["refusals"], c.output(job).splitlines()[-1]) == ("na", LIMITED)
+
+
 @pytest.mark.parametrize("flags", ["", "--containall"])
 def test_a_refusal_in_a_container_reaches_the_record(watched_cluster, apptainer, flags):
     c = watched_cluster

@@ -51,14 +51,14 @@ def test_several_gpus_are_numbered_in_nvmls_order(watched_cluster):
     assert assert_names_agree(Console(watched_cluster, "--gres=gpu:2,gpu_mem:20G")) == "0,1"
 
 
-@pytest.mark.parametrize(("driver", "numbered"), [(580, ["0"]), (615, ["0", "1"])])
-def test_without_device_constraints_a_number_is_given_only_where_it_holds(make_cluster, driver, numbered):
-    """Every task sees both GPUs, while a job's MPS daemon, which r615 does without, has only one."""
+@pytest.mark.parametrize("driver", [580, 615])
+def test_without_device_constraints_a_number_is_given_only_where_it_holds(make_cluster, driver):
+    """Every task sees both GPUs, while a job's MPS server has only one."""
     c = make_cluster(driver=driver, nodes=1)
     c.driver.set_constrain_devices(False)
     jobs = [Console(c, "--gres=gpu_mem:60G") for _ in range(2)]
     names = sorted(assert_names_agree(job) for job in jobs)
-    assert [name for name in names if not name.startswith("GPU-")] == numbered
+    assert [name for name in names if not name.startswith("GPU-")] == ["0"]
 
 
 @pytest.mark.parametrize("size", [1, 4, 40])
@@ -93,7 +93,7 @@ def test_a_job_that_a_fraction_submits_is_like_one_from_a_login_node(watched_clu
         c.wait_ended(job)
         env = variables(c.output(job))
         return {
-            name: re.sub(r"/hidden/\w+/", "/JOB/", value)
+            name: re.sub(r"/users/\d+/\d+/", "/JOB/", value)
             for name, value in env.items()
             if name in DEFAULTS or (name.startswith(("CUDA_", "SLURM_FRACTION_")) and "JOB_ID" not in name)
         }

@@ -44,6 +44,29 @@ def test_a_step_takes_its_size_of_the_jobs_shards(site, asked, sent):
     assert (outcome.accepted()["gres"], outcome.message) == (sent, "")
 
 
+@pytest.mark.parametrize(
+    ("asked", "export", "sent"),
+    [
+        ("gpu_mem:5G", None, "SLURM_FRACTION_STEP=5120:0:0,ALL"),
+        ("gpu_mem:1100M,gpu_mem_limit:9G", "NONE", "SLURM_FRACTION_STEP=1280:9216:0,NONE"),
+        ("gpu_frac:10", "A=1", "SLURM_FRACTION_STEP=u100000:0:0,A=1"),
+        ("gpu_mem:auto", None, "SLURM_FRACTION_STEP=0:0:0,ALL"),
+        ("shard:2", "SLURM_FRACTION_STEP=5120:0:0,ALL", "SLURM_FRACTION_STEP=512:0:0,ALL"),
+        ("gpu:1", None, None),
+    ],
+)
+def test_a_step_tells_the_task_prolog_what_it_names(make_site, asked, export, sent):
+    site = make_site([node("n1", gpus(1)), node("n2", gpus(1, "a100"))])
+    assert site.client("srun", asked, IN_20G_JOB, export=export).accepted().get("export") == sent
+
+
+def test_a_step_within_a_step_is_bounded_by_the_job(site):
+    sizes = {"SLURM_FRACTION_REQUEST_MIB": "6144", "SLURM_FRACTION_LIMIT_MIB": "6144"}
+    env = {**IN_20G_JOB, **sizes, "SLURM_FRACTION_JOB_SIZE": "20480:20480"}
+    assert site.client("srun", "gpu_mem:10G", env).accepted()["gres"] == "shard:40"
+    assert "this job has only 20G" in site.client("srun", "gpu_mem:30G", env).refusal()
+
+
 def test_a_step_cannot_have_more_than_its_job(site):
     assert "holds no fraction" in site.client("srun", "gpu_mem:5G", IN_JOB).refusal()
     assert "this job has only 20G" in site.client("srun", "gpu_mem:30G", IN_20G_JOB).refusal()
