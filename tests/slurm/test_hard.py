@@ -263,8 +263,9 @@ def test_a_borrower_that_takes_a_loan_outside_mps_is_at_fault_and_gets_no_other(
     pid = borrower.start_holding("50G", BARE)
     c.thaw("agent-n1")
     c.wait_output(borrower.job, "The next time, the job is cancelled")
-    c.wait_for(lambda: not Process.find(pid))
-    c.wait_for(lambda: borrower.devices()[0]["total_mib"] < 23 * 1024)
+    borrower.run(f"wait {pid}")
+    total = "nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits"
+    c.wait_for(lambda: int(borrower.run(total).split()[-1]) < 23 * 1024)
     assert lender.record()["starved"] == "1"
 
 
