@@ -310,6 +310,7 @@ _TOP: _Keys = {
     "record_field": ("record_field", lambda v: v.choice(get_args(RecordField))),
     "sample_interval": ("sample_interval", _seconds),
     "nvml_accounting": ("nvml_accounting", Value.flag),
+    "lend_idle_memory": ("lend_idle_memory", Value.flag),
     "metrics_listen": ("metrics_listen", _listen),
     "observe_whole_gpus": ("observe_whole_gpus", Value.flag),
     "idle": ("idle", _idle),
