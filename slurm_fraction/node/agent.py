@@ -63,8 +63,8 @@ class Agent:
         self.claims = whole_gpus.Claims(node.paths.run_dir, node.name)
         self.exclusions = Exclusions(node.client, node.paths.state_dir, node.name)
         self.cuda_logs = CudaLogs(node)
-        self.watchdog = Watchdog(node, self._follow, self._retry_or_cancel)
-        self.trials, caps = Trials(node), Caps(node)
+        self.trials, caps = Trials(node, self.claims), Caps(node)
+        self.watchdog = Watchdog(node, caps, self._follow, self._retry_or_cancel)
         self.offer = Offer(node, caps, self.trials)
         self.servers = SharedServers(node, self.claims, self.trials)
         self.enforcer = Enforcer(node, caps, self.watchdog, self.servers, self.cuda_logs, self._admit_again)
@@ -153,9 +153,7 @@ class Agent:
         if self.trials.passed(uuid) or self.trials.inherited(uuid):
             return True
         with self.claims.on_trial([index]):
-            if self._node.ledger.running_on(uuid) or self.claims.on(index):
-                return False
-            if len(device.processes()) > self.servers.count_on(uuid):
+            if self.claims.on(index) or not self._node.is_empty(device):
                 return False
             self.trials.require(device, level)
             return True

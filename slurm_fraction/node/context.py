@@ -60,5 +60,11 @@ class Node:
         if self.config.nvml_accounting:
             device.start_accounts()
 
+    def is_empty(self, device: Device) -> bool:
+        """Whether it has no fraction, and no process but the servers of other GPUs' jobs."""
+        if self.ledger.running_on(device.uuid):
+            return False
+        return len(device.processes()) <= len(self.ledger.servers_on(device.uuid))
+
     def unallocated_mib(self, uuid: str) -> int:
         return burst.unallocated_mib(self.ledger.running_on(uuid), uuid)

@@ -44,7 +44,6 @@ class Enforcer:
         self._node, self._caps, self._watchdog = node, caps, watchdog
         self._cuda_logs, self._on_cap_failure = cuda_logs, on_cap_failure
         self._servers = servers
-        watchdog.on_review = caps.adjust_borrowers
 
     def enforce(self, job: LedgerEntry, arrived_at: float = 0.0) -> None:
         """Bring everything about a job into place. Safe to repeat, from whatever state."""

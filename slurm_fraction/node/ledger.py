@@ -169,3 +169,7 @@ class Ledger:
 
     def running_with(self, server: Server) -> list[LedgerEntry]:
         return [job for job in self._jobs.values() if server in job.servers and job.active]
+
+    def servers_on(self, uuid: str) -> set[Server]:
+        """The shared servers that have this GPU, whether or not a job of theirs does."""
+        return {server for job in self.running() for server in job.servers if uuid in server.uuids}

@@ -25,7 +25,7 @@ from slurm_fraction.node.sharing import v3
 from slurm_fraction.node.verdict import Holding
 from slurm_fraction.nvidia.cgroups import Hierarchy
 from slurm_fraction.nvidia.daemon import Daemon
-from slurm_fraction.nvidia.mps3 import rows_in
+from slurm_fraction.nvidia.mps3 import Mps3
 
 log = logging.getLogger(__name__)
 
@@ -149,5 +149,4 @@ def _suit(jobs: list[LedgerEntry], uuid: str) -> bool:
 def _clients_of(daemon: Daemon) -> set[int]:
     if not daemon.process():
         raise FractionError("the node's MPS daemon has ended")
-    reply = daemon.command("-p", "3", "client", "list", "--format=csv,noheader", timeout=_ANSWER_TIMEOUT)
-    return {int(row[0]) for row in rows_in(reply) if row and row[0].isdecimal()}
+    return Mps3(daemon.directory).all_clients(_ANSWER_TIMEOUT)

@@ -38,8 +38,8 @@ def _suits(found: Trial, level: Level) -> bool:
 class Trials:
     """Callers hold the lock of the GPU concerned."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, node: Node, claims: Claims) -> None:
+        self._node, self._claims = node, claims
         self._passed: dict[str, Trial] = {}
         self._failed_at: dict[str, float] = {}
         #: Why each GPU's last trial failed, by UUID.
@@ -47,6 +47,8 @@ class Trials:
         self._cgroups = Hierarchy(node.paths.cgroup_root)
         #: The outcome of each GPU's trial of eviction. Only a success outlasts the agent.
         self._evicts: dict[str, bool] = {}
+        #: The GPUs on which that trial is running.
+        self.filling: set[str] = set()
         # An agent that was killed in a trial or a probe has left a daemon, and perhaps a server on the GPU.
         for scratch in (*node.paths.run_dir.glob("trial*"), *node.paths.run_dir.glob("probe*")):
             Daemon(scratch).kill()
@@ -115,15 +117,17 @@ class Trials:
     def _try_eviction(self, device: Device) -> None:
         """Only on an empty GPU, and only until a whole-GPU job claims it."""
         node, uuid = self._node, device.uuid
-        if self.driver_evicts(uuid) or uuid in self._evicts or node.ledger.running_on(uuid):
+        if self.driver_evicts(uuid) or uuid in self._evicts:
             return
-        claims, scope = Claims(node.paths.run_dir, node.name), node.steps.scope()
+        if not (node.is_empty(device) and (scope := node.steps.scope())):
+            return
         indices = [index for index, file in enumerate(node.gpus.files()) if file.minor == device.minor]
-        if not scope or device.processes():
-            return
+        scratch = node.paths.run_dir / f"trial{device.index}"
+        self.filling.add(uuid)
         try:
-            scratch = node.paths.run_dir / f"trial{device.index}"
-            eviction.try_eviction(scratch, self._cgroups, scope, device, lambda: bool(claims.on(*indices)))
+            eviction.try_eviction(
+                scratch, self._cgroups, scope, device, lambda: bool(self._claims.on(*indices))
+            )
             self._evicts[uuid] = True
             log.info("%s: the driver evicts borrowers, so idle memory can be lent", uuid)
             text_file.replace(*self._proof(uuid))
@@ -132,3 +136,5 @@ class Trials:
         except (FractionError, OSError) as error:
             if not self._evicts.setdefault(uuid, False):
                 log.warning("%s lends no idle memory: a trial of eviction failed: %s", uuid, describe(error))
+        finally:
+            self.filling.discard(uuid)

@@ -15,6 +15,7 @@ from slurm_fraction.core.request import Mode
 from slurm_fraction.node import verdict
 from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.burst import NO_LOAN
+from slurm_fraction.node.caps import Caps
 from slurm_fraction.node.context import Node
 from slurm_fraction.node.entry import LedgerEntry
 from slurm_fraction.node.lending import Lending
@@ -41,9 +42,13 @@ class Watchdog:
     """Each GPU has a thread of its own, which ends with the GPU's last job."""
 
     def __init__(
-        self, node: Node, on_sample: Callable[[Sample], None], end_job: Callable[[LedgerEntry], None]
+        self,
+        node: Node,
+        caps: Caps,
+        on_sample: Callable[[Sample], None],
+        end_job: Callable[[LedgerEntry], None],
     ) -> None:
-        self._node = node
+        self._node, self._caps = node, caps
         self._on_sample, self._end_job = on_sample, end_job
         self._lock = threading.Lock()
         self._wakers: dict[str, threading.Event] = {}
@@ -51,8 +56,6 @@ class Watchdog:
         #: Pids of bursting jobs that the last look at each GPU did not find.
         self._gone: dict[str, set[int]] = {}
         self._lending = Lending(node)
-        #: Called with a GPU whose loan has been reviewed, before any borrower is stopped.
-        self.on_review: Callable[[str], None] = lambda uuid: None
         self.samplers: dict[str, Sampler] = {}
         self.stops: Counter[End] = Counter()
 
@@ -108,7 +111,7 @@ class Watchdog:
         self._lending.review(uuid, sample.holdings.values(), self._free_mib(uuid, sample))
         if not sample.holdings:
             return sample  # It has no fraction.
-        self.on_review(uuid)
+        self._caps.adjust_borrowers(uuid)
         self._find_evictions(uuid, sample)
         for violation in self.violations(uuid, sample):
             self.stop(violation, sample)

@@ -54,9 +54,9 @@ class Mps3:
     def _ask(self, *args: str, timeout: float = COMMAND_TIMEOUT) -> str:
         return self.daemon.command("-p", "3", *args, timeout=timeout)
 
-    def _rows(self, *args: str) -> list[list[str]]:
+    def _rows(self, *args: str, timeout: float = COMMAND_TIMEOUT) -> list[list[str]]:
         # The table format cuts pids short.
-        return rows_in(self._ask(*args, "--format=csv,noheader"))
+        return rows_in(self._ask(*args, "--format=csv,noheader", timeout=timeout))
 
     def start(self, force_polling: bool = False, uuids: Sequence[str] | None = None) -> None:
         settings = self.daemon.directory / "mps.toml"
@@ -242,6 +242,9 @@ class Mps3:
 
     def _clients(self, server: str) -> list[list[str]]:
         return [row for row in self._rows("client", "list", f"--server={server}") if row[0].isdecimal()]
+
+    def all_clients(self, timeout: float) -> set[int]:
+        return {int(row[0]) for row in self._rows("client", "list", timeout=timeout) if row[0].isdecimal()}
 
     def has_clients(self, server: str) -> bool:
         return bool(self._clients(server))

@@ -13,6 +13,7 @@ SINCE = {"mps_shared_server": 555, "mps_settings": 555, "weights": 620, "sm_part
 SINCE |= {"sm_remainder": 620}
 AS_ROOT = {"mps_features", "mps_user", "mps_closed_pipes", "mps_two_daemons", "mps_shared_server"}
 AS_ROOT |= {"mps_settings", "namespace_user", "namespace_settings", "mps_access_list", "mps_private_shm"}
+AS_ROOT |= {"mps_limit_step", "namespace_step"}
 
 
 def offered(name, branch):

@@ -65,11 +65,6 @@ class SharedServers:
         """A process of these jobs has left, and may have wedged their server."""
         self._suspect.update(uuid for job in jobs if job.servers for uuid in job.uuids)
 
-    def count_on(self, uuid: str) -> int:
-        """How many servers have this GPU, whether or not a job of theirs does."""
-        servers = {server for job in self._node.ledger.running() for server in job.servers}
-        return sum(uuid in server.uuids for server in servers)
-
     def check(self, server: Server) -> None:
         node = self._node
         # A trial client needs room for a CUDA context that is guaranteed to nobody.
@@ -115,11 +110,13 @@ class SharedServers:
                 other_mode = any(j.request.mode is not job.request.mode for j in node.ledger.running_on(uuid))
                 if not other_mode and not self._claims.on(index) and self._works(uuid):
                     wanted.add(uuid)
+            # A server cannot start on a GPU that a trial has filled.
+            wait_until(lambda: wanted.isdisjoint(self._trials.filling), trial.TIMEOUT)
         return tuple(device.uuid for device in node.gpus.devices() if device.uuid in wanted)
 
     def _choose(self, job: LedgerEntry) -> None:
         node, span = self._node, self._span(job, job.uuids)
-        spanned = (uuid for uuid in self._spare_gpus(job) if uuid not in span and self.count_on(uuid))
+        spanned = (uuid for uuid in self._spare_gpus(job).keys() - span if node.ledger.servers_on(uuid))
         fit = [*span, *filter(self._works, spanned)]
         with node.mps.spanning_lock:
             nearby = [other for other in node.ledger.running() if set(span).intersection(other.uuids)]

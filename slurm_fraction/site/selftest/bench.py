@@ -22,6 +22,8 @@ from slurm_fraction.nvidia.nvml import Device, Limit
 
 #: The limit that the checks set.
 LIMIT_MIB = 3072
+#: The lower one of a step.
+STEP_LIMIT_MIB = 2048
 #: No limit counts managed memory, so the checks take little of it, under a limit that is smaller still.
 MANAGED_MIB = 1024
 #: One process can hold this under the limit, and two cannot.
@@ -119,9 +121,12 @@ class Bench(contextlib.ExitStack):
         mps.limit_clients([limit_mib] if limit_mib else [])
         return mps
 
-    def mps3(self, *, weights: bool = False) -> Mps3:
+    def require_v3(self, *, weights: bool = False) -> None:
         if not (self.features.weights if weights else self.features.v3):
             raise Unavailable(f"needs root and driver {620 if weights else 615}")
+
+    def mps3(self, *, weights: bool = False) -> Mps3:
+        self.require_v3(weights=weights)
         mps = Mps3(self.new_path())
         self.callback(mps.stop)
         mps.start(uuids=[self.device.uuid])
@@ -159,6 +164,6 @@ class Bench(contextlib.ExitStack):
         self.cgroups.limit(job, self.device, limit)
         return job
 
-    def task(self, job: Path, pipes: Path | None = None) -> Client:
+    def task(self, job: Path, pipes: Path | None = None, env: Mapping[str, str] | None = None) -> Client:
         """A process in a new step of the job."""
-        return self.client(pipes, cgroup=self.cgroup(job, f"step_{next(self._numbers)}"))
+        return self.client(pipes, cgroup=self.cgroup(job, f"step_{next(self._numbers)}"), env=env)

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.config import SmPartition
+from slurm_fraction.node.burst import ROOM_MIB
 from slurm_fraction.nvidia.client import STEP_MIB, Client
-from slurm_fraction.nvidia.cuda import CLIENT_TERMINATED
+from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT
+from slurm_fraction.nvidia.eviction import try_eviction
+from slurm_fraction.nvidia.mps3 import Mps3
 from slurm_fraction.nvidia.nvml import NO_LIMIT, Limit, NvmlError
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
-from slurm_fraction.site.selftest.bench import LIMIT_MIB, MANAGED_MIB, OVER_HALF_MIB, Bench, require
+from slurm_fraction.site.selftest.bench import (
+    LIMIT_MIB,
+    MANAGED_MIB,
+    OVER_HALF_MIB,
+    STEP_LIMIT_MIB,
+    Bench,
+    Failed,
+    require,
+)
 from slurm_fraction.site.selftest.limit_checks import (
     excess_when_full,
     managed_past_limit,
@@ -20,6 +32,7 @@ from slurm_fraction.site.selftest.mps_checks import SM_PCT, require_ceiling, req
 
 _STRICT = Limit(LIMIT_MIB, LIMIT_MIB)
 _SERVER, _NAMESPACE = "selftest", "j1"
+_PINNED = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 
 
 def cap(bench: Bench) -> str:
@@ -73,28 +86,57 @@ def cap_full(bench: Bench) -> str:
     return excess_when_full(bench, bench.task(bench.job(bench.parent_cgroup(), _STRICT)))
 
 
-def _contend(bench: Bench, borrower_meets_mps: bool) -> tuple[Client, bool]:
-    """Fill the GPU with borrowed memory. Return the borrower, and whether a newcomer got its guarantee."""
-    parent, pipes = bench.parent_cgroup(), bench.mps3().daemon.pipe_dir
-    ceiling = bench.device.usable_mib - 256
+def cap_moved(bench: Bench) -> str:
+    job = bench.job(bench.parent_cgroup(), Limit(CONTEXT_MIB, LIMIT_MIB))
+    task = bench.task(job)
+    require_limit(task)
+    bench.cgroups.limit(job, bench.device, Limit(CONTEXT_MIB, 2 * LIMIT_MIB))
+    require(task.takes(CONTEXT_MIB), "a running process did not get its higher cap")
+    bench.cgroups.limit(job, bench.device, Limit(CONTEXT_MIB, LIMIT_MIB + CONTEXT_MIB + STEP_MIB))
+    require(not task.takes(CONTEXT_MIB), "a running process did not get its lower cap")
+    return ""
+
+
+def eviction(bench: Bench) -> str:
+    parent, began = bench.parent_cgroup(), time.monotonic()
+    bench.require_v3()
+    try_eviction(bench.new_path(), bench.cgroups, parent, bench.device, lambda: False)
+    return f"from another server and from another namespace; the trial took {time.monotonic() - began:.1f} s"
+
+
+def _contend(bench: Bench, borrower_meets_mps: bool) -> tuple[Mps3, Client | None]:
+    """Fill the GPU with borrowed memory. Return the daemon, and a newcomer if that got its guarantee."""
+    parent, mps = bench.parent_cgroup(), bench.mps3()
+    pipes, ceiling = mps.daemon.pipe_dir, bench.device.usable_mib - 256
     borrower = bench.task(
         bench.job(parent, Limit(CONTEXT_MIB, ceiling)), pipes if borrower_meets_mps else None
     )
     require(borrower.takes(borrower.info().free_mib - CONTEXT_MIB), "a job could not borrow idle memory")
-    return borrower, bench.task(bench.job(parent, _STRICT), pipes).takes(LIMIT_MIB - CONTEXT_MIB)
-
-
-def eviction(bench: Bench) -> str:
-    borrower, served = _contend(bench, borrower_meets_mps=True)
-    require(served, "the newcomer ran out of memory within its guarantee")
-    require(
-        (code := borrower.error()) == CLIENT_TERMINATED, f"the borrower's next call gave {code or 0}, not 810"
-    )
-    return ""
+    newcomer = bench.task(bench.job(parent, _STRICT), pipes)
+    return mps, newcomer if newcomer.takes(LIMIT_MIB - CONTEXT_MIB) else None
 
 
 def eviction_of_stranger(bench: Bench) -> str:
     return "yes" if _contend(bench, borrower_meets_mps=False)[1] else "no"
+
+
+def eviction_log(bench: Bench) -> str:
+    """The agent would take a bursting job that is named there for the one that was evicted."""
+    mps, newcomer = _contend(bench, borrower_meets_mps=True)
+    if not newcomer:
+        raise Failed("the newcomer ran out of memory within its guarantee")
+    require(not mps.daemon.logged_eviction(newcomer.pid), "it names the process that asked for memory too")
+    return ""
+
+
+def eviction_room(bench: Bench) -> str:
+    mps, filler = bench.mps3(), bench.client()
+    require(filler.takes(filler.info().free_mib - ROOM_MIB), "a process could not fill the GPU")
+    mps.create_server(_SERVER, [bench.device.uuid])
+    client = bench.client(mps.namespace_dir(_SERVER, "default"))
+    require((code := client.error()) is None, f"with {ROOM_MIB} MiB free, a client got CUDA error {code}")
+    require(client.pid in mps.all_clients(COMMAND_TIMEOUT), "the daemon does not list its server's client")
+    return ""
 
 
 def _namespace(bench: Bench, sm_pct: int | None, mib: int | None) -> Path:
@@ -150,6 +192,25 @@ def cap_under_mps(bench: Bench) -> str:
     job = bench.job(bench.parent_cgroup(), _STRICT)
     require_limit(bench.task(job, _namespace(bench, None, None)))
     return ""
+
+
+def step_under_cap(bench: Bench) -> str:
+    job, pipes = bench.job(bench.parent_cgroup(), _STRICT), _namespace(bench, None, None)
+    step = bench.task(job, pipes, env={_PINNED: f"0={STEP_LIMIT_MIB}M"})
+    require_limit(step, STEP_LIMIT_MIB)
+    require((total := step.info().total_mib) == LIMIT_MIB, f"it sees {total} MiB under a cap of {LIMIT_MIB}")
+    step.close()
+    # An entry for a GPU that is not there cancels the variable, and must not cancel the cap.
+    stray = bench.task(job, pipes, env={_PINNED: f"0={STEP_LIMIT_MIB}M,1={STEP_LIMIT_MIB}M"})
+    require(not stray.takes(LIMIT_MIB + STEP_MIB), "an entry for an absent GPU has cancelled the cap")
+    return ""
+
+
+def step_in_namespace(bench: Bench) -> str:
+    lower = {_PINNED: f"0={STEP_LIMIT_MIB}M", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(SM_PCT)}
+    step = bench.client(_namespace(bench, 2 * SM_PCT, LIMIT_MIB), user=bench.user, env=lower)
+    require_limit(step, STEP_LIMIT_MIB)
+    return require_ceiling(bench, step)
 
 
 def partition(bench: Bench) -> str:

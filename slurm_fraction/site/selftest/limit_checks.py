@@ -8,7 +8,7 @@ from slurm_fraction.node.burst import TOLERANCE_MIB
 from slurm_fraction.node.verdict import LIMITED_TOLERANCE_MIB
 from slurm_fraction.nvidia.client import Client
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
-from slurm_fraction.site.selftest.bench import LIMIT_MIB, MANAGED_MIB, Bench, Failed, require
+from slurm_fraction.site.selftest.bench import LIMIT_MIB, MANAGED_MIB, STEP_LIMIT_MIB, Bench, Failed, require
 from slurm_fraction.site.selftest.mps_checks import require_limit
 
 
@@ -33,6 +33,13 @@ def variable(bench: Bench) -> str:
     limit = {"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={LIMIT_MIB}M"}
     pipes = bench.mps2(None, multiuser=bench.features.multiuser).daemon.pipe_dir
     return f"got {require_limit(bench.client(pipes, env=limit))} of {LIMIT_MIB} MiB"
+
+
+def step(bench: Bench) -> str:
+    limit = {"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={STEP_LIMIT_MIB}M"}
+    user, pipes = bench.user, bench.mps2(multiuser=bench.features.multiuser).daemon.pipe_dir
+    held = require_limit(bench.client(pipes, user=user, env=limit), STEP_LIMIT_MIB)
+    return f"got {held} of {STEP_LIMIT_MIB} MiB, where the daemon allows {LIMIT_MIB}"
 
 
 def live_server(bench: Bench) -> str:

@@ -111,6 +111,10 @@ def link(bench: Bench) -> str:
         way.symlink_to(os.path.relpath(pipes, way.parent))
         clients.append(bench.client(way))
         clients[-1].info()
+    # Any user can read that file, and a job's link has its id in its name.
+    require(
+        f"{way}/" not in Path("/proc/net/unix").read_text(errors="replace"), "a socket has the link's name"
+    )
     first, second, whole = (client.info().sm_count for client in (*clients, bench.client()))
     require(first < second < whole, f"ceilings of 25% and 50% left {first} and {second} of {whole} SMs")
     return ""

@@ -64,6 +64,7 @@ class Daemon:
 
     def __init__(self, host):
         self.host, self.lives, self.switches = host, True, {"audit_log": True}
+        self.directory = self
 
     @property
     def evicts(self):
@@ -78,8 +79,8 @@ class Daemon:
     def process(self):
         return self if self.lives else None
 
-    def command(self, *args, timeout):
-        return "\n".join(f"{p.pid},s" for p in self.host.processes() if p.context.client.daemon is self)
+    def all_clients(self, timeout):
+        return {p.pid for p in self.host.processes() if p.context.client.daemon is self}
 
 
 class Cgroups:
@@ -121,6 +122,7 @@ class Host:
         self.jobs, self._processes, self._held, self._numbers = [], {}, {}, itertools.count(1)
         self.now = self.sampled_at = self.failed_at = self.borrowed_at = 0
         self.left_mps = set()
+        patch.setattr(lending, "Mps3", lambda daemon: daemon)
         patch.setattr(lending, "time", SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now))
         self.world = SimpleNamespace(
             rigged=False,
@@ -152,7 +154,8 @@ class Host:
 
     def restart_agent(self):
         self.node.loans = {}
-        self.caps, self.watchdog = Caps(self.node), Watchdog(self.node, lambda sample: None, None)
+        self.caps = Caps(self.node)
+        self.watchdog = Watchdog(self.node, self.caps, lambda sample: None, None)
         self.caps._hierarchy = self.watchdog._lending._cgroups = self.cgroups
         self.watchdog.samplers[UUID] = SimpleNamespace(sample=self._measure, latest=Sample({}, 0, [], [], []))
         self.watchdog.stop = self._stop

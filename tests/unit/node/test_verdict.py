@@ -169,6 +169,8 @@ def test_a_full_client_that_exits_just_after_a_sample_is_not_over_its_limit(stil
     full.mib = 10 * 1024 + 96
     listed = {full.processes[0].pid: full.mib} if still_on_gpu else {}
     device = SimpleNamespace(usable_mib=80 * 1024, mps_clients=set, processes=lambda: listed)
-    watchdog = Watchdog(MagicMock(gpus=SimpleNamespace(device=lambda uuid: device), loans={}), print, print)
+    watchdog = Watchdog(
+        MagicMock(gpus=SimpleNamespace(device=lambda uuid: device), loans={}), None, print, print
+    )
     found = watchdog._memory_violations("GPU-a", Sample({1: full}, full.mib, [], [], []))
     assert [violation.end for violation in found] == ([End.OVER_LIMIT] if still_on_gpu else [])
