@@ -9,6 +9,7 @@ from support.why import why
 from slurm_fraction.core.processes import Process
 
 BOTH = f"{attempt('7G')}; {attempt('30G')}"
+REAL_PIPES = "realpath $CUDA_MPS_PIPE_DIRECTORY"
 LIMITED = ["7G=0", "30G=3"]
 ASK_LIMIT = "echo get_default_device_pinned_mem_limit 0 | nvidia-cuda-mps-control"
 NO_MPS = "env -u CUDA_MPS_PIPE_DIRECTORY"
@@ -163,10 +164,10 @@ def test_sm_jobs_of_two_users_share_one_v2_server(make_cluster):
     first.start_holding("10G")
     second = Console(c, "--gres=gpu_mem:20G,mode:sm", user=c.bob)
     assert results(second.run(BOTH)) == LIMITED
-    assert first.run("echo $CUDA_MPS_PIPE_DIRECTORY") == second.run("echo $CUDA_MPS_PIPE_DIRECTORY")
+    assert first.run(REAL_PIPES) == second.run(REAL_PIPES)
     assert first.devices()[0]["sm_count"] == 66
     first.finish()
-    pipes = second.run("echo $CUDA_MPS_PIPE_DIRECTORY")
+    pipes = second.run(REAL_PIPES)
     assert "Permission denied" in c.run("ls", pipes, check=False).stderr
     second.finish()
     wait_until_clean(c)

@@ -12,6 +12,7 @@ from slurm_fraction.slurm.nodes import NodeGpu, parse_node, parse_node_gpus
 from slurm_fraction.slurm.partitions import Partition
 from slurm_fraction.slurm.queue import QueuedJob
 from slurm_fraction.slurm.trial import Refusal
+from slurm_fraction.usage.status import inside
 from slurm_fraction.usage.status.gpus import Gpu, Holder, Site, gpus_of
 from slurm_fraction.usage.status.offers import Room, accepted, rooms
 from slurm_fraction.usage.status.waiting import explain
@@ -156,3 +157,9 @@ def test_a_fraction_behind_whole_gpu_jobs_is_not_told_to_shrink():
     (wait,) = explain([JOB], [replace(GPU, free_mib=0, whole=True)], 0)
     assert "whole-GPU jobs hold them all" in wait.why
     assert wait.advice == "Wait: a smaller size would not start sooner."
+
+
+def test_inside_a_smaller_step_the_sizes_are_the_jobs():
+    step = {"SLURM_FRACTION_REQUEST_MIB": "6144", "SLURM_FRACTION_LIMIT_MIB": "6144"}
+    (told,) = inside.look({**step, "SLURM_FRACTION_JOB_SIZE": "20480:40960"}).fractions
+    assert (told.req_mib, told.limit_mib) == (20480, 40960)

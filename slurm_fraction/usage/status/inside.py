@@ -33,6 +33,10 @@ def look(environ: Mapping[str, str]) -> OwnJob:
     job_id, node = number("SLURM_JOB_ID"), environ.get("SLURMD_NODENAME", "")
     uuids = environ.get("SLURM_FRACTION_GPU_UUIDS", "").split(",")
     sizes = (number("SLURM_FRACTION_REQUEST_MIB"), number("SLURM_FRACTION_LIMIT_MIB"))
+    # In a step with a size of its own, those are the step's.
+    request, _, limit = environ.get("SLURM_FRACTION_JOB_SIZE", "").partition(":")
+    if request.isdecimal() and limit.isdecimal():
+        sizes = (int(request), int(limit))
     components = {number(name) for name in environ if name.startswith("SLURM_JOB_ID_HET_GROUP_")}
 
     def is_own(fraction: FractionView) -> bool:
