@@ -6,8 +6,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from slurm_fraction.core.processes import Process
 from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT, Daemon, MpsError
+
+#: The daemon lists a server as soon as it has a process, and says nothing of one that has failed.
+_START_TIMEOUT = 3.0
 
 
 def shows_size(shown: str, mib: int) -> bool:
@@ -35,6 +39,16 @@ class Mps2:
 
     def servers(self) -> list[int]:
         return [int(word) for word in self._ask("get_server_list").split() if word.isdigit()]
+
+    def ensure_server(self) -> Process:
+        """Start a multi-user daemon's server without waiting for a client. An idle one stays up."""
+        if not (servers := self.servers()):
+            self._ask("start_server -uid 0")
+            wait_until(self.servers, _START_TIMEOUT)
+            servers = self.servers()
+        if not (servers and (process := Process.find(servers[0]))):
+            raise MpsError(f"the MPS server did not start. The log ends: {self.daemon.log_tail()}")
+        return process
 
     def limit_clients(self, limits_mib: Sequence[int]) -> None:
         """Limit each client's memory on the daemon's GPUs, in their order."""

@@ -123,3 +123,21 @@ def test_a_new_server_keeps_off_a_whole_gpu_and_a_lost_one(c):
         c.wait_for(lambda: '"sm_count": 50' in job.run("slurm-fraction probe info --json"))
     finally:
         c.driver.set_lost("n1", lost, False)
+
+
+@pytest.mark.slow
+def test_a_whole_gpu_job_that_fills_one_of_a_servers_gpus_stops_no_sm_job(c):
+    job, whole = Console(c, SMALL), Console(c, "--gres=gpu:1", user=c.bob)
+    theirs = int(whole.run("echo $SLURM_JOB_GPUS"))
+    whole.start_holding(f"{gpus(c)[theirs]['free_mib'] - 452}M")
+    first = process(c, job.start_holding("5G"))["server"]
+
+    (daemon,) = c.driver.state()["nodes"]["n1"]["daemons"]
+    c.run("kill", "-KILL", daemon["pid"], user=c.admin)
+    c.wait_output(job.job, "was gone, and new processes get another")
+    for each in (job, Console(c, SMALL)):
+        later = process(c, each.start_holding("5G"))
+        assert (later["server"] not in (None, first), later["sm_count"]) == (True, 50)
+    assert [server["pid"] for server in gpus(c)[theirs]["servers"]] == [first]
+    c.cancel()
+    wait_until_clean(c)

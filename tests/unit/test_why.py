@@ -224,7 +224,8 @@ def test_neighbours_are_not_blamed_for_the_timeout_of_a_notebook_that_was_once_s
 @pytest.mark.parametrize(("weight", "gres"), [(1, "gpu_mem:3G"), (3, "gpu_mem:3G,gpu_weight:3")])
 def test_a_slowed_job_gets_one_choice_and_keeps_no_weight_that_slowed_it(weight, gres):
     advice = ended.explain(*hour_long("COMPLETED", record(10240, 2048, 20, slowdown=5, weight=weight))).advice
-    assert advice.startswith(f"Next time, ask for --gres={gres}. Allow")
+    assert advice.startswith(f"Next time, ask for --gres={gres}. From driver 620 its turns")
+    assert "Allow for busy neighbours" in advice
     assert advice.endswith("ask for a whole GPU instead, since it may keep one busy by itself.")
     assert ("gpu_weight above 1" in advice) == (weight == 1)
 
@@ -289,3 +290,10 @@ def test_a_refusal_is_the_cause_only_while_it_is_the_latest_news(change, last_ra
     answer = waiting.explain(job, explain([job], [], 0)[0], None, "gpu_mem", last_ran=last_ran)
     assert answer.cause == cause
     assert r"\x1bc" in words(answer)
+
+
+def test_a_gpu_that_is_not_measured_is_not_taken_for_the_emptier_one():
+    seen, unseen = replace(USE, used_mib=1024, peak_mib=1024), replace(USE, used_mib=None, peak_mib=15360)
+    said = " ".join(running.of_use(JOB, [unseen, seen], 0).why)
+    assert "fullest" not in said
+    assert "Its peak is 15G. Its use of 1 of its 2 GPUs is not measured" in said

@@ -35,6 +35,8 @@ class Backend(Protocol):
     def shared_pipe_dir(self, server: Server) -> Path | None:
         """Where root can reach the server, if it has been started."""
 
+    def is_running(self, server: Server) -> bool: ...
+
     def faulted(self, server: Server) -> bool:
         """Whether the server says that it takes no clients."""
 

@@ -54,10 +54,10 @@ class SharedServers:
         with self._node.mps.locked(job):
             if not (backend := self._node.mps.backend(job)):
                 return
-            if not backend.shared_pipe_dir(job.server):
-                # A server does not start if one of its GPUs is lost.
-                if job.server.spans_gpus and not all(map(self._works, job.server.uuids)):
-                    self._replace(job, backend, "unable to start")
+            if job.server.spans_gpus and not backend.is_running(job.server):
+                # Since it was chosen, one of its GPUs may have been lost, drained or given to another job.
+                if self._successor_span(job) != job.server.uuids:
+                    self._replace(job, backend, "gone")
             elif not started:
                 self._examine(job, backend, uuid if self._tried_at.get(uuid, 0.0) <= arrived_at else None)
 
@@ -125,9 +125,8 @@ class SharedServers:
         node.ledger.save(job)
         neighbours = {other for uuid in job.uuids for other in node.ledger.running_on(uuid)}
         if apart := sorted(other.id for other in neighbours if other.servers and other.server != job.server):
-            log.warning(
-                "job %d: no one MPS server has all its GPUs, so it takes turns with %s", job.id, apart
-            )
+            cause = "their MPS server lacks one of its GPUs, or has one that is drained or faulty"
+            log.warning("job %d: it takes turns with the jobs %s, since %s", job.id, apart, cause)
 
     def _examine(self, job: LedgerEntry, backend: Backend, try_on: str | None) -> None:
         """Replace the job's server if it takes no clients. `try_on` is a GPU for a trial client."""
@@ -163,22 +162,27 @@ class SharedServers:
                 return "refusing clients"
         return None
 
+    def _to_move(self, server: Server) -> list[LedgerEntry]:
+        """The jobs that a new server would serve. It does not start if one of its GPUs is lost."""
+        jobs = [job for job in self._node.ledger.running_with(server) if job.server == server]
+        return [job for job in jobs if not server.spans_gpus or all(map(self._works, job.uuids))]
+
+    def _successor_span(self, job: LedgerEntry) -> tuple[str, ...]:
+        return self._span(job, {uuid for other in self._to_move(job.server) for uuid in other.uuids})
+
     def _replace(self, job: LedgerEntry, backend: Backend, trouble: str) -> None:
         """One that spans GPUs is not restarted, which would end processes that the fault has not reached."""
         node, old = self._node, job.server
-        jobs = [other for other in node.ledger.running_with(old) if other.server == old]
+        if not (jobs := self._to_move(old)):
+            return
+        node.mps.expect_repair(jobs)
         if old.spans_gpus:
-            jobs = [other for other in jobs if all(map(self._works, other.uuids))]
-            if not jobs:
-                return
-            new = Server(_random_name(), self._span(job, {uuid for other in jobs for uuid in other.uuids}))
-            node.mps.expect_repair(jobs)
+            new = Server(_random_name(), self._successor_span(job))
             for other in jobs:
                 other.servers.append(new)
                 node.ledger.save(other)
-            remedy = "new processes get another, and running ones keep it"
+            remedy = "new processes get another"
         else:
-            node.mps.expect_repair(jobs)
             backend.tear_down(old)
             remedy = "was restarted"
         log.warning("%s: its MPS server was %s, and %s", ", ".join(old.uuids), trouble, remedy)
@@ -197,10 +201,10 @@ class SharedServers:
         ledger = self._node.ledger
         for server in {former for other in ledger.running_with(job.server) for former in other.servers[:-1]}:
             jobs = ledger.running_with(server)
-            # One that does not answer may still serve its clients, and ends with its last job.
+            # One that cannot be asked may still serve its clients, and ends with its last job.
             with contextlib.suppress(CommandError):
                 is_needed = any(other.server == server for other in jobs)
-                if not (is_needed or (backend.shared_pipe_dir(server) and backend.has_clients(server))):
+                if not is_needed and backend.shared_pipe_dir(server) and not backend.has_clients(server):
                     backend.tear_down(server)
                     for other in jobs:
                         other.servers.remove(server)

@@ -55,6 +55,9 @@ class V2Backend:
         if not daemon:
             raise MpsError("the MPS daemon exited")
         mps.daemon.close_pid_file()
+        if job.servers and job.server.spans_gpus:
+            # By the time of its first client, another job may have filled one of its GPUs.
+            return [daemon, mps.ensure_server()]
         return [daemon]
 
     def daemon(self, job: LedgerEntry) -> Daemon:
@@ -74,8 +77,8 @@ class V2Backend:
                 mps.stop()
 
     def end_clients(self, job: LedgerEntry, pids: Collection[int]) -> None:
-        for mps in reversed(self._all_of(job)):
-            for client, server in mps.clients().items():
+        for mps in self._all_of(job):
+            for client, server in mps.clients().items() if mps.daemon.process() else ():
                 if client in pids:
                     mps.terminate(server, client, TERMINATE_TIMEOUT)
 
@@ -85,6 +88,10 @@ class V2Backend:
     def shared_pipe_dir(self, server: Server) -> Path | None:
         daemon = self._shared(server).daemon
         return daemon.pipe_dir if daemon.process() else None
+
+    def is_running(self, server: Server) -> bool:
+        mps = self._shared(server)
+        return bool(mps.daemon.process() and mps.servers())
 
     def faulted(self, server: Server) -> bool:
         return self._shared(server).faulted()

@@ -173,7 +173,7 @@ class V3Backend:
                 gate(self._mps.daemon.pipe_dir / server, users)
 
     def end_clients(self, job: LedgerEntry, pids: Collection[int]) -> None:
-        for server in reversed(self._servers(job)):
+        for server in set(self._servers(job)).intersection(self._mps.servers()):
             for client in set(self._mps.clients(server, self._namespace(job))).intersection(pids):
                 self._mps.terminate(client, TERMINATE_TIMEOUT)
 
@@ -183,6 +183,9 @@ class V3Backend:
     def shared_pipe_dir(self, server: Server) -> Path | None:
         exists = self._mps.daemon.process() and self._mps.server_status(_name(server)) is not None
         return self._mps.namespace_dir(_name(server), "default") if exists else None
+
+    def is_running(self, server: Server) -> bool:
+        return self.shared_pipe_dir(server) is not None
 
     def faulted(self, server: Server) -> bool:
         return self._mps.server_status(_name(server)) != "Ready"

@@ -251,10 +251,7 @@ def _verdict(usage: Usage) -> str:
         return f"{asked} Memory past the guarantee is not certain to be there: have the peak guaranteed."
     if advised < record.req_mib:
         asked += f" {gib(advised)} leaves at least {HEADROOM_PCT}% to spare, and fits on more GPUs."
-        if record.mode == "sm" and not record.number("sm_max"):
-            asked += " Its share of the SMs shrinks with it, unless you add gpu_sm."
-        elif record.mode == "timeslice" and slowed.was_slowed(record):
-            asked += " From driver 620 its turns on the GPU shrink with it, unless you raise gpu_weight."
+        asked = " ".join([asked, *slowed.cost_of_less(record)])
     else:
         asked += " That is a good fit."
     return asked + (" It held memory but ran next to no kernels." if usage.finding == IDLE else "")

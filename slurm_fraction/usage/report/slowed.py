@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sm_use import BUSY_PCT, unseen_part
 from slurm_fraction.usage.report import series
@@ -105,3 +107,14 @@ def in_words(record: Record) -> str:
     if (working := working_slowdown(record)) >= 1.1 * (record.slowdown or 1):
         text += f", and its GPU work took up to about {working:.1f} times as long"
     return text
+
+
+def cost_of_less(record: Record) -> Iterator[str]:
+    """What a smaller size would take from the job beside memory."""
+    if record.mode == "sm" and not record.number("sm_max"):
+        yield "Its share of the SMs shrinks with its size, unless you add gpu_sm."
+    elif record.mode == "timeslice" and was_slowed(record):
+        yield (
+            "From driver 620 its turns on the GPU shrink with its size, so beside busy neighbours it would "
+            "be slower still, unless you raise gpu_weight."
+        )

@@ -130,6 +130,7 @@ def _wait_lines(waiting: list[Wait], width: int | None) -> Iterator[str]:
 
 
 def job_lines(job: OwnJob) -> Iterator[str]:
+    on_all = ", on all its GPUs here together" if len(job.fractions) > 1 else ""
     for fraction in job.fractions:
         title = f"Job {job.job_id} on {job.node}, {fraction.gpu_uuid}, mode {fraction.mode}"
         yield click.style(printable(title), bold=True)
@@ -139,7 +140,7 @@ def job_lines(job: OwnJob) -> Iterator[str]:
         if fraction.was_mib:
             yield f"  Retry   an earlier run ran out of GPU memory in {format_mib(fraction.was_mib)}"
         if fraction.refusals:
-            yield f"  Refused {count(fraction.refusals, 'request')} for GPU memory so far"
+            yield f"  Refused {count(fraction.refusals, 'request')} for GPU memory so far{on_all}"
         for label, mib in (("Used", fraction.used_mib), ("Peak", fraction.peak_mib)):
             if mib is None or not fraction.limit_mib:
                 yield f"  {label}    not measured"

@@ -123,6 +123,8 @@ def explain(run: PastRun, usage: Usage | None, reason: str = "") -> Answer:
         advice.append("It never touched the GPU, so leave out --gres next time.")
     elif gres and f"--gres={gres}" not in (first.advice or ""):
         advice.append(f"Next time, ask for --gres={gres}.")
+        if usage and usage.record.cap != WHOLE and 0 < (usage.next_mib or 0) < usage.record.req_mib:
+            advice += slowed.cost_of_less(usage.record)
     words = " ".join(filter(None, [*advice, against_refusal, against_slowdown]))
     slowdown = usage.slowdown if usage else None
     return Answer(run.address, run.state, first.cause, why, words or None, gres or None, slowdown)

@@ -73,11 +73,11 @@ def _of_state(job: QueuedJob, look: Callable[[], list[LiveUse]]) -> Answer:
 def of_use(job: QueuedJob, uses: Sequence[LiveUse], now: float) -> Answer:
     """A job on several GPUs is judged by the fullest and by the slowest."""
     uses = [_without_suspension(use, job, now) for use in uses]
-    fullest = max(uses, key=lambda use: (use.used_mib or 0) / use.limit_mib)
+    fullest = max(uses, key=lambda use: -1 if use.used_mib is None else use.used_mib / use.limit_mib)
     slowest = max(uses, key=_pace)
     factor, so_far = slowest.slowdown, max(use.slowdown_so_far or 0 for use in uses)
     is_slow = (factor or 1) >= SLOWED
-    memory, compute = list(_memory(fullest, len(uses))), [_compute(slowest, is_slow, len(uses))]
+    memory, compute = list(_memory(fullest, uses)), [_compute(slowest, is_slow, len(uses))]
     advice = []
     refusals = max(use.refusals or 0 for use in uses)
     if refusals:
@@ -152,15 +152,21 @@ def _against_neighbours(use: LiveUse) -> Iterator[str]:
         yield WHOLE_GPU
 
 
-def _memory(use: LiveUse, gpus: int) -> Iterator[str]:
-    where = f"on {use.node}" + (f", the fullest of its {gpus} GPUs" if gpus > 1 else "")
+def _memory(use: LiveUse, uses: Sequence[LiveUse]) -> Iterator[str]:
+    """`use` is the fullest of those that are measured."""
+    unseen = sum(each.used_mib is None for each in uses)
+    is_fullest = len(uses) > 1 and not unseen
+    where = f"on {use.node}" + (f", the fullest of its {len(uses)} GPUs" if is_fullest else "")
     limit = format_mib(use.limit_mib)
     if use.used_mib is None:
         yield f"Its use of its {limit} of GPU memory on {use.node} is not measured."
         return
-    peak = "" if use.peak_mib is None else f" Its peak is {gib(use.peak_mib)}."
+    peaks = [each.peak_mib for each in uses if each.peak_mib is not None]
+    peak = f" Its peak is {gib(max(peaks))}." if peaks else ""
     part = use.used_mib / use.limit_mib
     yield f"It uses {gib(use.used_mib)} of its limit of {limit} ({part:.0%}) {where}.{peak}"
+    if unseen:
+        yield f"Its use of {unseen} of its {len(uses)} GPUs is not measured, and may be higher."
     if use.used_mib > use.req_mib < use.limit_mib:
         yield f"Only {format_mib(use.req_mib)} is guaranteed, so it is evicted if a neighbour needs the rest."
 
