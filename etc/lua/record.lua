@@ -42,6 +42,9 @@ local function format(fraction, nodes)
     if fraction.was then
         text = text .. string.format(";was_mib/%.0f", fraction.was * settings.shard_mib)
     end
+    if fraction.first then
+        text = text .. string.format(";first_mib/%.0f", fraction.first * settings.shard_mib)
+    end
     if fraction.key then
         text = text .. ";key/" .. fraction.key
     end
@@ -124,7 +127,7 @@ function record.parse(job)
         ceiling = limit > shards or nil, weight = keys.weight, model = keys.model, after = keys.after,
         gpus = tonumber(keys.per_node or "") or 1, total_gpus = tonumber(keys.gpus or "") or 1,
         retries = tonumber(keys.retry or ""), most = in_shards(keys.most_mib), was = in_shards(keys.was_mib),
-        most_limit = in_shards(keys.most_limit_mib), key = keys.key,
+        first = in_shards(keys.first_mib), most_limit = in_shards(keys.most_limit_mib), key = keys.key,
     }
 end
 

@@ -52,7 +52,7 @@ local function new_request(change, job, shards, asked, old)
     local passed_on = record.parse({tres_per_socket = change.tres_per_socket}).retries
     fraction.retries = fraction.retries or request.is_retry_count(passed_on or -1) and passed_on or old.retries
     fraction.job, fraction.may_retry = job, old.most ~= nil and fraction.retries > 0
-    for _, key in ipairs({"after", "key", "most", "most_limit", "was"}) do
+    for _, key in ipairs({"after", "key", "most", "most_limit", "was", "first"}) do
         fraction[key] = old[key]
     end
     return fraction
@@ -85,6 +85,7 @@ function resize.apply(change, job, part_list, shards, asked)
     local size = (fraction.size.mib or fraction.size.shards) and sizes.in_shards(fraction.size)
     if old.most and asked.retries and (size or 0) > old.shards then
         fraction.was = (job.restart_cnt or 0) > 0 and old.shards or nil
+        fraction.first = fraction.was and (old.first or old.was)
         if old.ceiling then
             scale_ceiling(fraction, old, size)
         end

@@ -175,6 +175,7 @@ def request_in(comment: str) -> Request | None:
         retries=record.number("retry") or 0,
         most_mib=record.number("most_mib") or 0,
         was_mib=record.number("was_mib"),
+        first_mib=record.number("first_mib"),
         history_key=record.number("key"),
     )
 

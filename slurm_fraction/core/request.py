@@ -37,5 +37,7 @@ class Request:
     most_mib: int = 0
     #: The size at which an earlier run was refused memory, if this run is a retry.
     was_mib: int | None = None
+    #: The size that it began with, from its second retry on.
+    first_mib: int | None = None
     #: What job_submit files its runs under, for gpu_mem:auto. None if its name says nothing of its work.
     history_key: int | None = None

@@ -46,7 +46,9 @@ def loan(held_mib: Mapping[LedgerEntry, int], uuid: str, free_mib: int, frozen: 
     borrowed_mib = sum(max(0, mib - job.share(uuid).mib) for job, mib in held_mib.items())
     growth_mib = 0 if frozen else max(0, free_mib - ROOM_MIB - CONTEXT_MIB)
     ceilings = {job.id: mib + growth_mib for job, mib in held_mib.items()}
-    return Loan(borrowed_mib + free_mib - ROOM_MIB, ceilings)
+    # NVML's lists are read one after another. Only those of both sides of an eviction add up to more than
+    # the GPU has, and the driver has then made room already.
+    return Loan(borrowed_mib + (free_mib - ROOM_MIB if free_mib >= 0 else 0), ceilings)
 
 
 def cgroup_limit(share: Share, unallocated_mib: int, loan_ceiling_mib: int) -> Limit:
@@ -63,4 +65,9 @@ def evictions(borrowed_mib: Mapping[LedgerEntry, int], lendable_mib: int) -> lis
         if excess > TOLERANCE_MIB:
             evicted.append(job)
             excess -= borrowed_mib[job]
+    # A large borrower may have made room for the small ones that came before it.
+    for job in evicted[::-1]:
+        if excess + borrowed_mib[job] <= TOLERANCE_MIB:
+            evicted.remove(job)
+            excess += borrowed_mib[job]
     return evicted

@@ -74,10 +74,21 @@ class CudaLogs:
             # A job that an earlier release has started has no such log.
             if (path := self._steps_path(job)).exists():
                 of_steps = self._of_steps.setdefault(job, refusals.Refusals(are_logged=True))
+                was_refused = of_steps.seen
                 of_steps.read(path)
+                if of_steps.seen and not was_refused:
+                    self._tell_of_step(job)
                 job.refusals.incomplete |= of_steps.count != 0
         if job.refusals.count != before:
             self._node.ledger.save_soon(job)
+
+    def _tell_of_step(self, job: LedgerEntry) -> None:
+        text = (
+            f"slurm-fraction: a step of job {job.id} was refused GPU memory. It keeps to the size and the "
+            "ceiling in its own --gres, which are below the job's"
+        )
+        notify = functools.partial(self._node.slurm.notify, job.id, text)
+        self._node.background.start(f"job {job.id}: tell it of a step's limit", notify)
 
     def read_unwatched(self) -> None:
         """These are the logs of an earlier agent's jobs, or all where inotify fails."""

@@ -59,17 +59,15 @@ class Enforcer:
             if not started:
                 directory.open_to(job.uid)
             directory.mark_run(job.run.restart_count)
-            for uuid in job.uuids:
-                if not started:
-                    self._reclaim(uuid)
-                elif job.request.burst_mib:
+            if started and job.request.burst_mib:
+                for uuid in job.uuids:
                     self._watchdog.look(uuid)  # Or a new agent would renew its cap without the loan.
             try:
                 self._prepare_mps(job, started, arrived_at)
             except (CommandTimeout, MpsMissing):
                 raise
             except (CommandError, MpsError) as error:
-                # A daemon or server that died under our hands is replaced by going through it again.
+                # A daemon may have died under our hands, or borrowers have taken the room for a server.
                 log.warning("job %d: setting up MPS once more: %s", job.id, describe(error))
                 self._prepare_mps(job, started, arrived_at)
             if job.level is Level.HARD and not (job.cgroup and Path(job.cgroup).exists()):
@@ -83,6 +81,9 @@ class Enforcer:
                 self._let_start(job)
 
     def _prepare_mps(self, job: LedgerEntry, started: bool, arrived_at: float) -> None:
+        if not started:
+            for uuid in job.uuids:
+                self._reclaim(uuid)
         if job.request.mode is Mode.SM:
             self._servers.prepare(job, started, arrived_at)
         self._node.mps.ensure(job, started)

@@ -224,6 +224,8 @@ class LedgerEntry:
     cgroup: str | None = None
     #: In `sm`, the last takes the job's new processes. Any before it has failed, and may still have old ones.
     servers: list[Server] = field(default_factory=list)
+    #: The pid of its own v3 server, whose account an agent needs before it has asked the daemon anything.
+    server_pid: int | None = None
     sm_partition: str | None = None
     #: Its time slice, as a percentage of the site's, where the driver can set one.
     turn_pct: int | None = None

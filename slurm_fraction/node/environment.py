@@ -73,8 +73,8 @@ def lines(
 
 def _for_steps(job: LedgerEntry, mps: Mapping[str, str], total_mib: int) -> Iterator[str]:
     share = min(job.shares, key=lambda share: share.net_limit_mib)
-    # Each retry has doubled the job, while its script's steps may still repeat the size that it began with.
-    first_mib = (job.request.was_mib or 0) >> max(0, job.run.restart_count - 1)
+    # A retried job's steps may still repeat the size that it began with.
+    first_mib = job.request.first_mib or job.request.was_mib or 0
     sm_pct = mps.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100)
     sizes = (share.mib, share.limit_mib, share.charge_mib, share.gpu_mib, total_mib, first_mib, sm_pct)
     yield f"sizes {' '.join(map(str, sizes))}"

@@ -55,7 +55,7 @@ def short_of_memory(holdings: Collection[Holding], uuid: str, free_mib: int) -> 
         for holding in holdings
         if holding.job.phase is Phase.LIMITED
         for share in holding.job.shares
-        if share.uuid == uuid and share.net_mib - holding.mib > free_mib + TOLERANCE_MIB
+        if share.uuid == uuid and share.net_mib - holding.mib > max(0, free_mib) + TOLERANCE_MIB
     ]
 
 
@@ -102,7 +102,7 @@ def excess_memory(
     unallocated_mib = burst.unallocated_mib((job for job in by_job if uuid in job.uuids), uuid)
     for job in burst.evictions(borrowed, max(unallocated_mib, loan.total_mib)):
         held, request = format_mib(by_job[job].mib), format_mib(job.share(uuid).mib)
-        reason = f"it held {held} with {request} guaranteed, and another job needs what it borrowed"
+        reason = f"it held {held} with {request} guaranteed, and what it borrowed can no longer be lent"
         if job.left_mps:
             reason += "; a job with a process outside MPS may borrow only what is guaranteed to nobody"
         # Neither a cap nor the driver's eviction kept its neighbours' guarantees from it.

@@ -6,12 +6,14 @@ import functools
 import logging
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Mode
+from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.node import verdict
 from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.burst import NO_LOAN
@@ -24,6 +26,7 @@ from slurm_fraction.node.refusal import NOTICE_DELAY
 from slurm_fraction.node.sampler import Sample, Sampler
 from slurm_fraction.node.verdict import Violation
 from slurm_fraction.nvidia.mps_features import FEWEST_CLIENTS, max_clients
+from slurm_fraction.nvidia.trial import CONTEXT_MIB
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +58,9 @@ class Watchdog:
         self._stopping: set[Process] = set()
         #: Pids of bursting jobs that the last look at each GPU did not find.
         self._gone: dict[str, set[int]] = {}
+        self._searching = threading.Lock()
         self._lending = Lending(node)
+        self._told_of_loan: weakref.WeakSet[LedgerEntry] = weakref.WeakSet()
         self.samplers: dict[str, Sampler] = {}
         self.stops: Counter[End] = Counter()
 
@@ -112,31 +117,51 @@ class Watchdog:
         if not sample.holdings:
             return sample  # It has no fraction.
         self._caps.adjust_borrowers(uuid)
-        self._find_evictions(uuid, sample)
+        with self._searching:
+            self._find_evictions(uuid, sample)
+        self._tell_lenders(uuid, sample)
         for violation in self.violations(uuid, sample):
             self.stop(violation, sample)
         self._on_sample(sample)
         return sample
 
     def _free_mib(self, uuid: str, sample: Sample) -> int:
-        return max(0, self._node.gpus.device(uuid).usable_mib - sample.used_mib)
+        return self._node.gpus.device(uuid).usable_mib - sample.used_mib
 
     def _find_evictions(self, uuid: str, sample: Sample) -> None:
         """The daemon may log one only after NVML has dropped the process, so two looks search for it."""
         searched, self._gone[uuid] = self._gone.get(uuid, set()), set()
         for holding in sample.holdings.values():
             job = holding.job
-            if not (job.request.burst_mib and job.end is End.OK and uuid in job.uuids):
+            if not (job.request.burst_mib and uuid in job.uuids):
                 continue
             share, present = job.share(uuid), {process.pid for process in holding.processes}
             gone = set(share.pids) - present
-            if any(map(self._node.mps.evicted_by_driver, gone)):
+            if evicted := set(filter(self._node.mps.evicted_by_driver, gone)):
                 reason = "the driver took back GPU memory that it had borrowed"
                 self._announce(Violation(job, (), reason, End.EVICTED))
+                # A process that had several GPUs has lost them all.
+                for other in job.shares:
+                    other.pids = [pid for pid in other.pids if pid not in evicted]
             self._gone[uuid] |= gone
-            if (pids := sorted(present | (gone - searched))) != share.pids:
+            if (pids := sorted(present | (gone - searched - evicted))) != share.pids or evicted:
                 share.pids = pids
                 self._node.ledger.save_soon(job)
+
+    def _tell_lenders(self, uuid: str, sample: Sample) -> None:
+        """A program that sizes itself by what is free never asks for what is on loan."""
+        if not self._node.loans.get(uuid, NO_LOAN).total_mib:
+            return
+        short = verdict.short_of_memory(sample.holdings.values(), uuid, self._free_mib(uuid, sample))
+        for job in {job for job, _ in sample.arrived if job in short and job not in self._told_of_loan}:
+            self._told_of_loan.add(job)
+            most = format_mib(max(0, job.share(uuid).net_mib - CONTEXT_MIB))
+            message = (
+                f"a neighbour has borrowed idle GPU memory of job {job.id}, which may therefore not show as "
+                "free. Allocating it takes it back. Before a program that sizes itself by free memory, run "
+                f"`slurm-fraction probe hold {most}`"
+            )
+            self._notify(job, "a loan", message)
 
     def settle(self) -> None:
         """Read the accounts before the agent stops, since the next cannot tell whose an ended one is."""

@@ -69,7 +69,9 @@ ok(cu.cuMemcpyHtoD(small, b"0123456789", 10))
 ok(cu.cuMemsetD32(large, int.from_bytes(b"abcd", "little"), 70 << 28))
 ok(cu.cuMemcpyHtoD(large + 3, b"XYZ", 3))
 ok(cu.cuMemsetD8(large + 4, ord("-"), 1))
-ok(cu.cuStreamSynchronize(0))
+stream = ok(cu.cuStreamCreate(0))
+ok(cu.cuStreamSynchronize(stream))
+ok(cu.cuStreamDestroy(stream))
 assert read(large + 1, 8) == b"bcX-Zcda"
 assert read(large + (70 << 30) - 3, 3) == b"bcd"
 assert read(small + 7, 3) == b"789"

@@ -152,7 +152,7 @@ def test_a_borrower_gives_way_to_a_newcomer(c, prefix):
     assert bool(Process.find(pid)) == (prefix != BARE), "only the driver can wait until the newcomer asks"
     newcomer.start_holding("39G")
     c.wait_for(lambda: not Process.find(pid))
-    c.wait_output(borrower.job, "another job needs what it borrowed" if prefix else "the driver took back")
+    c.wait_output(borrower.job, "can no longer be lent" if prefix else "the driver took back")
 
     # It keeps its guarantee, is refused what is another job's, and can borrow again afterwards.
     assert borrower.run(f"{attempt('19G')}; {attempt('40G')}").split()[-2:] == ["19G=0", "40G=3"]
@@ -195,6 +195,13 @@ def assert_takes_its_memory_back(c, lender, borrower):
 def test_idle_memory_is_lent_until_its_owner_asks(c, mode):
     lender, borrower = full_gpu(c, mode)
     borrower.start_holding("50G")
+    lender.run(hold("1G", 1))
+    c.wait_output(lender.job, "sizes itself by free memory, run `slurm-fraction probe hold 56G`")
+    assert lender.run(attempt("56G")) == "56G=0"
+    c.wait_output(borrower.job, "the driver took back")
+    borrower.start_holding("50G")
+    assert lender.run(attempt("56G")) == "56G=0"
+    c.wait_for(lambda: c.output(borrower.job).count("the driver took back") == 2)
     assert_takes_its_memory_back(c, lender, borrower)
 
 

@@ -98,7 +98,7 @@ def test_steps_that_each_name_a_part_run_side_by_side(watched_cluster):
     step = f"srun --exact -n1 -c1 --mem=100 --gres=gpu_mem:10G {meet}"
     job = c.sbatch("-N1", "-n2", "--gres=gpu_mem:20G", script=f"{step} a b & {step} b a; wait")
     assert c.wait_ended(job) == "COMPLETED"
-    assert c.output(job).count("limit=20480") == 2
+    assert c.output(job).count("limit=10240") == 2
 
 
 @pytest.mark.parametrize("option", ["--gpus=1", "--gpus-per-node=h100:1"])

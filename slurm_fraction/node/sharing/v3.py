@@ -113,6 +113,9 @@ class V3Backend:
         if not process:
             raise MpsError(f"MPS server {server} exited")
         self._server_processes[server] = process
+        if not shared and job.server_pid != process.pid:
+            job.server_pid = process.pid
+            self._ledger.save(job)
         return process
 
     def _choose_partition(self, job: LedgerEntry, partitions: list[SmPartition]) -> str:
@@ -178,7 +181,7 @@ class V3Backend:
                 self._mps.terminate(client, TERMINATE_TIMEOUT)
 
     def serves_only(self, job: LedgerEntry, process: Process) -> bool:
-        return job.layout is Layout.OWN_SERVER and self._server_processes.get(self._server(job)) == process
+        return process.pid == job.server_pid and self._mps.daemon.owns(process)
 
     def shared_pipe_dir(self, server: Server) -> Path | None:
         exists = self._mps.daemon.process() and self._mps.server_status(_name(server)) is not None

@@ -281,6 +281,9 @@ int cuCtxSynchronize_v2(uintptr_t context)
 }
 
 int cuCtxSynchronize(void) { return cuCtxSynchronize_v2(0); }
+/* All of a context's work is in one queue, so a stream is only a name for that. */
+int cuStreamCreate(uintptr_t *out, unsigned flags) { ANSWER(*out = current << 8, "cuda.check" FS "%d", CURRENT); }
+int cuStreamDestroy_v2(void *stream) { return 0; }
 int cuStreamSynchronize(void *stream) { return cuCtxSynchronize(); }
 
 #define ERROR(code, name, text) {code, "CUDA_ERROR_" #name, text}

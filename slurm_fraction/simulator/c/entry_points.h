@@ -52,6 +52,8 @@ static const struct { const char *name; int since; void *function; } entry_point
 	ENTRY(cuMemsetD8, _v2, 3020),
 	ENTRY(cuModuleGetFunction, , 2000),
 	ENTRY(cuModuleLoadData, , 2000),
+	ENTRY(cuStreamCreate, , 2000),
+	ENTRY(cuStreamDestroy, _v2, 4000),
 	ENTRY(cuStreamSynchronize, , 2000),
 };
 

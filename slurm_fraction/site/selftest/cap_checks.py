@@ -20,7 +20,6 @@ from slurm_fraction.site.selftest.bench import (
     OVER_HALF_MIB,
     STEP_LIMIT_MIB,
     Bench,
-    Failed,
     require,
 )
 from slurm_fraction.site.selftest.limit_checks import (
@@ -104,29 +103,33 @@ def eviction(bench: Bench) -> str:
     return f"from another server and from another namespace; the trial took {time.monotonic() - began:.1f} s"
 
 
-def _contend(bench: Bench, borrower_meets_mps: bool) -> tuple[Mps3, Client | None]:
-    """Fill the GPU with borrowed memory. Return the daemon, and a newcomer if that got its guarantee."""
+def _lender(bench: Bench, borrower_meets_mps: bool = True) -> tuple[Mps3, Client]:
+    """Fill the GPU with borrowed memory. Return the daemon, and a newcomer with a guarantee."""
     parent, mps = bench.parent_cgroup(), bench.mps3()
     pipes, ceiling = mps.daemon.pipe_dir, bench.device.usable_mib - 256
     borrower = bench.task(
         bench.job(parent, Limit(CONTEXT_MIB, ceiling)), pipes if borrower_meets_mps else None
     )
     require(borrower.takes(borrower.info().free_mib - CONTEXT_MIB), "a job could not borrow idle memory")
-    newcomer = bench.task(bench.job(parent, _STRICT), pipes)
-    return mps, newcomer if newcomer.takes(LIMIT_MIB - CONTEXT_MIB) else None
+    return mps, bench.task(bench.job(parent, _STRICT), pipes)
 
 
 def eviction_of_stranger(bench: Bench) -> str:
-    return "yes" if _contend(bench, borrower_meets_mps=False)[1] else "no"
+    _, lender = _lender(bench, borrower_meets_mps=False)
+    return "yes" if lender.takes(LIMIT_MIB - CONTEXT_MIB) else "no"
 
 
 def eviction_log(bench: Bench) -> str:
     """The agent would take a bursting job that is named there for the one that was evicted."""
-    mps, newcomer = _contend(bench, borrower_meets_mps=True)
-    if not newcomer:
-        raise Failed("the newcomer ran out of memory within its guarantee")
-    require(not mps.daemon.logged_eviction(newcomer.pid), "it names the process that asked for memory too")
+    mps, lender = _lender(bench)
+    require(lender.takes(LIMIT_MIB - CONTEXT_MIB), "the newcomer ran out of memory within its guarantee")
+    require(not mps.daemon.logged_eviction(lender.pid), "it names the process that asked for memory too")
     return ""
+
+
+def eviction_shown(bench: Bench) -> str:
+    free_mib = _lender(bench)[1].info().free_mib
+    return f"{'yes' if free_mib >= LIMIT_MIB - CONTEXT_MIB else 'no'}: {free_mib} of {LIMIT_MIB} MiB"
 
 
 def eviction_room(bench: Bench) -> str:

@@ -76,6 +76,7 @@ CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
     ("eviction", "A borrower is evicted for a guarantee", cap_checks.eviction),
     ("eviction_without_mps", "Is a borrower that avoids MPS evicted too?", cap_checks.eviction_of_stranger),
     ("eviction_log", "The daemon's log names only the evicted process", cap_checks.eviction_log),
+    ("eviction_shown", "Does a lender see what it has lent as free?", cap_checks.eviction_shown),
     ("eviction_room", "A server and a client start in what a loan leaves", cap_checks.eviction_room),
     ("namespace_step", "A step's variables lower a namespace's limits", cap_checks.step_in_namespace),
     ("namespace_ceiling", "A client cannot raise a namespace's SM ceiling", cap_checks.namespace_ceiling),

@@ -147,6 +147,13 @@ def test_a_retry_changes_only_the_size_and_can_be_repeated(site):
     assert keys(retried(site, {**job, "restart_cnt": 0}, 8192), "was_mib") == (None,)
 
 
+def test_a_job_remembers_the_size_that_it_began_with(site):
+    job = site.submit("gpu_mem:4G,gpu_retry:3", **BATCH).accepted()
+    for size in (8192, 16384, 32768, 32768):
+        job = retried(site, job, size)
+    assert keys(job, "was_mib", "first_mib") == (16384, 4096)
+
+
 def test_a_burst_ceiling_grows_with_the_size(site):
     job = site.submit("gpu_mem:10G,gpu_mem_limit:30G,gpu_retry:3", **BATCH).accepted()
     for size, limit in ((20480, 61440), (20480, 61440), (40960, H100), (H100, H100)):

@@ -147,6 +147,10 @@ def test_the_newest_borrowers_go_first_and_no_more_than_needed(unallocated, evic
     assert [entry.id for entry in burst.evictions(borrowed, unallocated)] == evicted
 
 
+def test_a_small_borrower_is_spared_where_an_older_one_must_go_anyway():
+    assert [entry.id for entry in burst.evictions({job(1): 50000, job(2): 208}, 28000)] == [1]
+
+
 @pytest.mark.parametrize(("unallocated", "hard_mib"), [(0, 10140), (4096, 14236), (60000, 20380)])
 def test_a_burst_reaches_only_what_is_guaranteed_to_nobody(unallocated, hard_mib):
     share = Share(0, "GPU-0", "", 10240, 20480, 79360, spare_mib=50, overhead_mib=150)
@@ -166,3 +170,12 @@ def test_a_burst_reaches_only_what_is_guaranteed_to_nobody(unallocated, hard_mib
 )
 def test_a_limit_is_read_back_as_mps_rounds_it(shown, mib, same):
     assert shows_size(shown, mib) is same
+
+
+@pytest.mark.parametrize(("free_mib", "evicted"), [(-9000, []), (0, [2])])
+def test_a_sample_of_both_sides_of_the_drivers_eviction_costs_no_other_borrower_its_memory(free_mib, evicted):
+    held = {job(1): 50000, job(2): 20000}
+    uuid = job(1).uuids[0]
+    borrowed = {entry: mib - entry.share(uuid).mib for entry, mib in held.items()}
+    lendable = burst.loan(held, uuid, free_mib, frozen=False).total_mib
+    assert [entry.id for entry in burst.evictions(borrowed, lendable)] == evicted

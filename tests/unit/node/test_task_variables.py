@@ -117,9 +117,10 @@ def test_a_step_that_names_no_smaller_size_has_the_jobs_variables(task, step):
     assert task(fraction(), step) == task(fraction())
 
 
-def test_after_two_retries_a_step_that_repeats_the_first_size_has_all_of_the_job(task):
+@pytest.mark.parametrize("sizes", [{"was_mib": 8192}, {"was_mib": 16384, "first_mib": 8192}])
+def test_after_retries_and_requeues_only_a_step_that_repeats_the_first_size_has_all_of_the_job(task, sizes):
     job = fraction(32768)
-    job.run, job.request = Run(7, "7", 0, 2, ()), replace(job.request, was_mib=16384)
+    job.run, job.request = Run(7, "7", 0, 5, ()), replace(job.request, **sizes)
     assert [task(job, f"{mib}:0:0")[LIMIT] for mib in (8192, 4096)] == ["32768", "4096"]
 
 
