@@ -84,8 +84,8 @@ class CudaLogs:
 
     def _tell_of_step(self, job: LedgerEntry) -> None:
         text = (
-            f"slurm-fraction: a step of job {job.id} was refused GPU memory. It keeps to the size and the "
-            "ceiling in its own --gres, which are below the job's"
+            f"slurm-fraction: a step of job {job.id} was refused GPU memory. It keeps to the size in its own "
+            "--gres, which is below the job's, and to what the job's other processes leave"
         )
         notify = functools.partial(self._node.slurm.notify, job.id, text)
         self._node.background.start(f"job {job.id}: tell it of a step's limit", notify)

@@ -1,13 +1,21 @@
 """A step keeps to the size that it names, and is told that size."""
 
 import pytest
-from support.node import Console, attempt, hold
+from support import node
+from support.node import attempt, hold
 from support.retries import finish
 
 TOLD = "printenv SLURM_FRACTION_REQUEST_MIB SLURM_FRACTION_LIMIT_MIB"
 SIZED = (
     "printenv SLURM_FRACTION_REQUEST_MIB SLURM_FRACTION_LIMIT_MIB CUPY_GPU_MEMORY_LIMIT OLLAMA_CONTEXT_LENGTH"
 )
+NOTICE = "a step of job"
+
+
+class Console(node.Console):
+    def run(self, command):
+        """Without the notice of a step's refusal, which comes when it will."""
+        return "\n".join(line for line in super().run(command).splitlines() if NOTICE not in line)
 
 
 @pytest.fixture(params=["watched_cluster", "hard_cluster"])
@@ -31,6 +39,7 @@ def test_three_steps_are_each_told_their_size_and_refused_beyond_it(c):
     assert said.split() == ["6144", "6144", "5G=0", "7G=3"] * 3
     whole = sh(TOLD, attempt("19G"))
     assert job.run(f"{whole}; srun -n1 {whole}").split() == ["20480", "20480", "19G=0"] * 2
+    assert c.wait_output(job.job, NOTICE).count(NOTICE) == 1
     # A larger job would not have helped them.
     record = job.record()
     assert (record.get("oom"), record["refusals"]) == (None, "na")
