@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from support.node import Console, gpu_of, gpus, hold, view, wait_until_clean
+from support.node import Console, gpu_of, gpus, hold, paths, view, wait_until_clean
 
 from slurm_fraction.sandbox import host
 
@@ -141,3 +141,19 @@ def test_a_whole_gpu_job_that_fills_one_of_a_servers_gpus_stops_no_sm_job(c):
     assert [server["pid"] for server in gpus(c)[theirs]["servers"]] == [first]
     c.cancel()
     wait_until_clean(c)
+
+
+@pytest.mark.slow
+def test_a_server_that_a_lost_ledger_has_left_ends_with_its_last_client(c):
+    job = Console(c, SMALL)
+    pid = job.start_holding("5G")
+    first = process(c, pid)["server"]
+    c.stop("agent-n1", signal.SIGKILL)
+    for file in paths(c).state_dir.glob("ledger.sqlite*"):
+        file.unlink()
+    c.start("agent-n1")
+    c.wait_for(lambda: len(gpu_of(c, pid)[0]["servers"]) == 2)
+    assert process(c, pid)["error"] == 0
+    job.run(f"kill {pid}; wait")
+    c.wait_for(lambda: first not in {server["pid"] for gpu in gpus(c) for server in gpu["servers"]})
+    assert process(c, job.start_holding("5G"))["sm_count"] == 50

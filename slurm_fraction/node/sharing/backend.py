@@ -35,6 +35,9 @@ class Backend(Protocol):
     def shared_pipe_dir(self, server: Server) -> Path | None:
         """Where root can reach the server, if it has been started."""
 
+    def server_names(self) -> list[str]:
+        """The shared servers that have files on the node."""
+
     def is_running(self, server: Server) -> bool: ...
 
     def faulted(self, server: Server) -> bool:

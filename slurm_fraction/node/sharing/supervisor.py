@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Collection
 from pathlib import Path
 
+from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.processes import Process
-from slurm_fraction.node.entry import Layout, LedgerEntry
+from slurm_fraction.node.entry import Layout, LedgerEntry, Server
 from slurm_fraction.node.jobdir import JobDir
 from slurm_fraction.node.ledger import Ledger
 from slurm_fraction.node.peaks import Holder
@@ -148,3 +149,15 @@ class Supervisor:
             if self.backend(job) is self._v2:
                 self._v2.daemon(job).trim_logs()
         self._v3.maintain()
+        for backend in (self._v2, self._v3):
+            self._end_unknown_servers(backend)
+
+    def _end_unknown_servers(self, backend: Backend) -> None:
+        """A lost ledger leaves a server that spans GPUs behind, since no later job takes its name."""
+        spanning = {name for name in backend.server_names() if not name.isdecimal()}
+        # Only now, since a server enters the ledger before it has files.
+        for name in spanning - {server.name for job in self._ledger.jobs() for server in job.servers}:
+            server = Server(name, ())
+            with contextlib.suppress(CommandError):
+                if backend.shared_pipe_dir(server) and not backend.has_clients(server):
+                    backend.tear_down(server)

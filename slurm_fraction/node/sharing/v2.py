@@ -89,6 +89,9 @@ class V2Backend:
         daemon = self._shared(server).daemon
         return daemon.pipe_dir if daemon.process() else None
 
+    def server_names(self) -> list[str]:
+        return [path.name.removeprefix("gpu") for path in self._run_dir.glob("gpu*") if path.is_dir()]
+
     def is_running(self, server: Server) -> bool:
         mps = self._shared(server)
         return bool(mps.daemon.process() and mps.servers())

@@ -187,6 +187,9 @@ class V3Backend:
         exists = self._mps.daemon.process() and self._mps.server_status(_name(server)) is not None
         return self._mps.namespace_dir(_name(server), "default") if exists else None
 
+    def server_names(self) -> list[str]:
+        return [path.name.removeprefix("g") for path in self._mps.daemon.pipe_dir.glob("g*")]
+
     def is_running(self, server: Server) -> bool:
         return self.shared_pipe_dir(server) is not None
 
