@@ -90,7 +90,10 @@ class Enforcer:
 
     def _reclaim(self, uuid: str) -> None:
         """Free a newcomer's client slots, and what the driver would not take back for it or its server."""
-        bursting = any(job.request.burst_mib for job in self._node.ledger.running_on(uuid))
+        jobs = self._node.ledger.running_on(uuid)
+        if len(jobs) > 1 and jobs[0].request.mode is Mode.SM:
+            self._watchdog.look(uuid)  # A neighbour may have filled the server since the last sample.
+        bursting = any(job.request.burst_mib for job in jobs)
         if not (bursting or self._watchdog.is_crowded(uuid)):
             return
 

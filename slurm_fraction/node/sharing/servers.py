@@ -54,11 +54,11 @@ class SharedServers:
         with self._node.mps.locked(job):
             if not (backend := self._node.mps.backend(job)):
                 return
-            if job.server.spans_gpus and not backend.is_running(job.server):
-                # Since it was chosen, one of its GPUs may have been lost, drained or given to another job.
-                if self._successor_span(job) != job.server.uuids:
-                    self._replace(job, backend, "gone")
-            elif not started:
+            is_down = job.server.spans_gpus and not backend.is_running(job.server)
+            # Since it was chosen, one of its GPUs may have been lost, drained or given to another job.
+            if is_down and self._successor_span(job) != job.server.uuids:
+                self._replace(job, backend, "gone")
+            if not started:
                 self._examine(job, backend, uuid if self._tried_at.get(uuid, 0.0) <= arrived_at else None)
 
     def note_departures(self, jobs: Iterable[LedgerEntry]) -> None:
@@ -130,21 +130,27 @@ class SharedServers:
 
     def _examine(self, job: LedgerEntry, backend: Backend, try_on: str | None) -> None:
         """Replace the job's server if it takes no clients. `try_on` is a GPU for a trial client."""
-        server, began = job.server, time.monotonic()
-        if not (pipe_dir := backend.shared_pipe_dir(server)):
-            return
-        try:
-            patience = _RECOVERY_TIMEOUT if server.spans_gpus else 0
-            trouble = None if wait_until(lambda: not backend.faulted(server), patience) else "faulted"
-        except CommandTimeout:
-            trouble = "wedged"
+        began = time.monotonic()
         if try_on:
-            self._suspect.difference_update(server.uuids)
-            trouble = trouble or self._try_client(pipe_dir, try_on)
+            self._suspect.difference_update(job.server.uuids)
+        # A server that has yet to start is as good as tried.
+        trouble = self._trouble(job.server, backend, try_on)
+        if try_on:
             self._tried_at[try_on] = began
         if trouble:
             self._node.mps.note_lost_server(job, backend)
             self._replace(job, backend, trouble)
+
+    def _trouble(self, server: Server, backend: Backend, try_on: str | None) -> str | None:
+        if not (pipe_dir := backend.shared_pipe_dir(server)):
+            return None
+        patience = _RECOVERY_TIMEOUT if server.spans_gpus else 0
+        try:
+            if not wait_until(lambda: not backend.faulted(server), patience):
+                return "faulted"
+        except CommandTimeout:
+            return "wedged"
+        return self._try_client(pipe_dir, try_on) if try_on else None
 
     def _try_client(self, pipe_dir: Path, uuid: str) -> str | None:
         """A wedged server still lists as ready and logs nothing. Only a new client shows it, by hanging."""
