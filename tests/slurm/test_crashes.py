@@ -17,7 +17,7 @@ from support.retries import wait_resized
 from slurm_fraction.sandbox import services
 
 #: More than any admission or release takes, so that some go through unharmed.
-MOST_STEPS = 80
+MOST_STEPS = 150
 
 
 class MortalAgent:

@@ -132,8 +132,9 @@ def test_the_guard_sees_contexts_that_no_sample_does(make_cluster, driver):
     c = make_cluster(driver=driver, gpus=2, sm_gpus=1, fraction={"idle": guard})
     bursts, timeslice, sm = c.write("bursts", BURSTS), "--gres=gpu_mem:4G", "--gres=gpu_mem:4G,mode:sm"
     working = [c.sbatch(gres, "-wn1", script=f"{bursts} apart") for gres in (timeslice, sm)]
-    # On 580 the job is an MPS client, which connects only once.
-    beside_idle = f"{bursts} together" if driver == 615 else hold("1G", 16, "--busy")
+    # An MPS client connects only once, so only a process outside MPS shows each of its contexts.
+    outside = f"env -u CUDA_MPS_PIPE_DIRECTORY {bursts} together"
+    beside_idle = outside if driver == 615 else hold("1G", 16, "--busy")
     working.append(c.sbatch(timeslice, "-wn2", script=beside_idle))
     scripts = {timeslice: hold("1G", 600), sm: "sleep 600"}
     idle = [c.sbatch(gres, "-wn2", script=script, user=c.bob) for gres, script in scripts.items()]

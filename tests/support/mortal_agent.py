@@ -28,6 +28,7 @@ def count_steps(frame, event, argument):
 def is_step(code):
     layers = ("node/ledger.py", "node/jobdir.py", "node/gate.py", "accounting/spool.py", "nvidia/cgroups.py")
     reads = ("get", "jobs", "running", "running_on", "is_current", "has", "ids", "parts", "depth", "age")
+    reads += ("running_with", "servers_on", "real_path", "pipes", "for_owner")
     if code.co_filename.endswith(layers):
         return code.co_name not in reads and code.co_name[0] not in "_<"
     return code.co_filename.endswith(("commands.py", "nvidia/daemon.py", "nvidia/nvml.py")) and (
