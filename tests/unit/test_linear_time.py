@@ -74,6 +74,7 @@ FILE_READERS = {
                 "node.service",
                 "node.trials",
             ),
+            *("node.sharing.v2", "node.sharing.v3"),
             *("node.whole_gpus", "planner.heartbeat", "planner.live.service", "slurm.node"),
         ),
         "only root, SlurmUser or the kernel can write its files",
