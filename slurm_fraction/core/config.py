@@ -58,7 +58,7 @@ class Mps:
     force_polling: bool = False
     locality_domains: bool = False
     sm_partitions: tuple[SmPartition, ...] = ()
-    #: Whether one server spans all of a node's `sm` GPUs. None means yes in pools with `several_gpus`.
+    #: Whether one server spans all of a node's `sm` GPUs. None follows `several_gpus`.
     node_server: bool | None = None
 
 

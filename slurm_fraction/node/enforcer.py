@@ -154,13 +154,13 @@ class Enforcer:
 
     def _let_start(self, job: LedgerEntry) -> None:
         self._end_early_processes(job, self._caps.apply(job))
-        mps, gpus = self._node.mps.environment(job), self._node.gpus
+        max_sm_pct, gpus = self._node.config.max_gpu_sm, self._node.gpus
         directory = self._node.directory(job.id)
         self._cuda_logs.create(job)
         if job.request.retries:
             directory.allow_retry()
         node = (self._node.paths.socket, gpus.devices(), gpus.files(), gpus.driver_version())
-        directory.write(ENV, environment.lines(job, mps, *node, self._cuda_logs.path(job)))
+        directory.write(ENV, environment.lines(job, max_sm_pct, *node, self._cuda_logs.path(job)))
         job.enter(Phase.LIMITED)
 
     def _end_early_processes(self, job: LedgerEntry, uuids: list[str]) -> bool:

@@ -31,7 +31,7 @@ _MOUNT_POINT = Path("/sys/fs/pstore")
 
 def lines(
     job: LedgerEntry,
-    mps: Mapping[str, str],
+    max_sm_pct: int,
     socket: Path,
     devices: Sequence[Device],
     files: Sequence[GpuFile],
@@ -41,12 +41,7 @@ def lines(
     """`devices` are the node's GPUs that answer, in NVML's order, and `files` are those that Slurm has."""
     directory = JobDir(socket.parent, job.id)
     cuda_log = directory.for_owner(cuda_log, job.uid)
-    if mps:
-        mps = {**mps, "CUDA_MPS_PIPE_DIRECTORY": str(directory.for_owner(directory.pipes, job.uid))}
-    if job.layout is Layout.GPU_DAEMON:
-        # v2 has nothing between the server and the client, so only the client can be told.
-        limits = (f"{number}={share.net_limit_mib}M" for number, share in enumerate(job.shares))
-        mps = {**mps, "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": ",".join(limits)}
+    mps = _for_mps(job, directory, max_sm_pct)
     totals = _totals_mib(job, devices)
     variables = {
         **mps,
@@ -69,6 +64,18 @@ def lines(
     yield from _for_steps(job, mps, max(totals))
     yield from _for_retries(job)
     yield from _gpus(job, devices, files)
+
+
+def _for_mps(job: LedgerEntry, directory: JobDir, max_sm_pct: int) -> dict[str, str]:
+    if job.layout is Layout.NONE:
+        return {}
+    variables = {"CUDA_MPS_PIPE_DIRECTORY": str(directory.for_owner(directory.pipes, job.uid))}
+    if job.layout is Layout.GPU_DAEMON:
+        # v2 has nothing between the server and the client, so only the client can be told.
+        limits = (f"{number}={share.net_limit_mib}M" for number, share in enumerate(job.shares))
+        variables["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(job.sm_ceiling(max_sm_pct))
+        variables["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = ",".join(limits)
+    return variables
 
 
 def _for_steps(job: LedgerEntry, mps: Mapping[str, str], total_mib: int) -> Iterator[str]:

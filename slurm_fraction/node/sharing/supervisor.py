@@ -97,15 +97,6 @@ class Supervisor:
         dead = {process for process in set().union(*needed.values()) if not process.alive()}
         return [job for job in jobs if job.id not in needed or dead.intersection(needed[job.id])]
 
-    def environment(self, job: LedgerEntry) -> dict[str, str]:
-        if not self.backend(job):
-            return {}
-        variables = {"CUDA_MPS_PIPE_DIRECTORY": str(JobDir(self._run_dir, job.id).pipes)}
-        if job.layout is Layout.GPU_DAEMON:
-            # v2 has nothing between the server and the client, so only the client can be told.
-            variables["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(job.sm_ceiling(self._config.max_gpu_sm))
-        return variables
-
     def remove(self, job: LedgerEntry) -> None:
         with self.locked(job):
             self._needed.pop(job.id, None)

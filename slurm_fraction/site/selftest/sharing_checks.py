@@ -38,9 +38,9 @@ def _slowdown(timed: Client, others: Sequence[Client]) -> float:
     return seconds / _WORK_SECONDS
 
 
-def _own_server(mps: Mps3, uuid: str, name: str) -> Path:
+def _own_server(mps: Mps3, uuid: str, name: str, sm_pct: int | None = None) -> Path:
     mps.create_server(name, [uuid])
-    mps.ensure_namespace(name, name, None, None)
+    mps.ensure_namespace(name, name, sm_pct, None)
     return mps.namespace_dir(name, name)
 
 
@@ -99,10 +99,7 @@ def link(bench: Bench) -> str:
     bench.callback(way.unlink, missing_ok=True)
     for percent in (25, 50):
         if bench.features.v3:
-            mps = bench.mps3()
-            mps.create_server("s", [bench.device.uuid])
-            mps.ensure_namespace("s", "j1", percent, None)
-            pipes = mps.namespace_dir("s", "j1")
+            pipes = _own_server(bench.mps3(), bench.device.uuid, "j1", percent)
         else:
             daemon = bench.mps2().daemon
             daemon.command(stdin=f"set_default_active_thread_percentage {percent}\n")

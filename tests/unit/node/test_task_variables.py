@@ -42,10 +42,8 @@ def task(tmp_path):
             (tmp_path / f"nvidia{number}").touch()
         directory = JobDir(run_dir, job.id)
         directory.open_to(UID)
-        mps = {"CUDA_MPS_PIPE_DIRECTORY": str(directory.pipes)}
-        mps.update({SM: "26"} if job.layout is Layout.GPU_DAEMON else {})
         node = (run_dir / "agent.sock", devices, [], "580.1")
-        directory.write(ENV, environment.lines(job, mps, *node, directory.cuda_log(0)))
+        directory.write(ENV, environment.lines(job, 100, *node, directory.cuda_log(0)))
         env = {"SLURM_JOB_ID": "7", "SLURM_JOB_UID": str(UID), "SLURMD_NODENAME": "n1", **inherited}
         env.update(SLURM_FRACTION_STEP=step)
         done = subprocess.run([script], env=env, cwd=tmp_path, capture_output=True, text=True, check=True)
