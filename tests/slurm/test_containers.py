@@ -81,7 +81,10 @@ def test_a_steps_own_limit_holds_in_a_container(watched_cluster, apptainer):
     c = watched_cluster
     step = f"srun --gres=gpu_mem:4G {apptainer('--containall', *client(c)[0])}"
     job = c.sbatch("--gres=gpu_mem:20G", script=step)
-    assert (c.record(job)["refusals"], c.output(job).splitlines()[-1]) == ("na", LIMITED)
+    refusals = c.record(job)["refusals"]
+    # The agent's notice of the step's refusal can come before or after the client's last line.
+    said = [line for line in c.output(job).splitlines() if "a step of job" not in line]
+    assert (refusals, said[-1]) == ("na", LIMITED)
 
 
 @pytest.mark.parametrize("flags", ["", "--containall"])
