@@ -28,11 +28,11 @@ from workloads.recurring import GPU_MIB, Batch, Job, names
 from slurm_fraction.core import record, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Level, Mode
-from slurm_fraction.node.accounting.part import End, Part, Run
-from slurm_fraction.node.history import word_for
+from slurm_fraction.node.publish.ended_runs import word_for
+from slurm_fraction.node.state.part import End, Part, Run
 from slurm_fraction.site import history_directory, lua_settings
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
-from slurm_fraction.slurm.accounting import JobRow
+from slurm_fraction.slurm.db.accounting import JobRow
 
 MOST_RETRIED, MOST_HELD = 0.03, 1.3
 HALF_MIB = GPU_MIB // 2

@@ -20,8 +20,8 @@ from pathlib import Path
 from support import parts
 from support.cluster import start_cluster, wait_for
 
-from slurm_fraction.node.accounting.publish import Publisher
-from slurm_fraction.node.accounting.spool import Spool
+from slurm_fraction.node.publish.publisher import Publisher
+from slurm_fraction.node.state.spool import Spool
 from slurm_fraction.slurm.client import SlurmClient
 
 TARGET_SECONDS = 10

@@ -143,7 +143,7 @@ local function parse_report(word)
     end
 end
 
--- Adds the runs that have ended, which node/history.py lists in a trial submission's comment. Returns the reply.
+-- Adds the runs that have ended, which node/publish/ended_runs.py lists in a trial submission's comment. Returns the reply.
 function history.learn(comment)
     local owners, reply = {}, "the runs are noted"
     for word in comment:sub(1, REPORT_BYTES):gmatch("%S+") do

@@ -1,5 +1,5 @@
 -- Which jobs count as runs of the same work, for gpu_mem:auto.
--- slurm_fraction/usage/report/names.py is the same rule for `report --by name`.
+-- slurm_fraction/usage/report/figures/names.py is the same rule for `report --by name`.
 
 -- Reading more of a name would slow submission.
 local NAME_BYTES = 200

@@ -11,7 +11,7 @@ from slurm_fraction.cli._site import FILE, slurm_version_option
 from slurm_fraction.core import text_file
 from slurm_fraction.site import configure
 from slurm_fraction.slurm.client import Version
-from slurm_fraction.slurm.conf import USUAL_PATH
+from slurm_fraction.slurm.conf.files import USUAL_PATH
 
 
 @click.command()

@@ -14,13 +14,14 @@ from slurm_fraction.cli._options import Range, Size, config_option, json_option
 from slurm_fraction.cli._users import echo_lines, site_config, stdout, terminal_width
 from slurm_fraction.core.config import Config
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.usage.report import export, inputs, text
-from slurm_fraction.usage.report.hardware import Hardware
-from slurm_fraction.usage.report.prices import Prices
-from slurm_fraction.usage.report.saved import opened
-from slurm_fraction.usage.report.selection import DEFAULT_START, Selection
+from slurm_fraction.usage.report import inputs
+from slurm_fraction.usage.report.figures.prices import Prices
+from slurm_fraction.usage.report.figures.totals import NEEDED_COLUMNS, By, Summary
+from slurm_fraction.usage.report.invoices.hardware import Hardware
+from slurm_fraction.usage.report.output import export, text
+from slurm_fraction.usage.report.sacct.saved import opened
+from slurm_fraction.usage.report.sacct.selection import DEFAULT_START, Selection
 from slurm_fraction.usage.report.source import Assumptions, Source
-from slurm_fraction.usage.report.totals import NEEDED_COLUMNS, By, Summary
 
 _JOB_IDS = re.compile(r"\d+([_+]\d+)?(,\d+([_+]\d+)?)*")
 
@@ -176,7 +177,8 @@ def command(
     with read(selection) as jobs:
         jobs.on_unlisted = summary.add_unlisted
         if html:
-            from slurm_fraction.usage.report import context, page
+            from slurm_fraction.usage.report import context
+            from slurm_fraction.usage.report.output import page
 
             before = context.period_before(selection, read)
             gpus = capacity or (None if saved else context.capacity(slurm, selection))

@@ -15,24 +15,25 @@ from slurm_fraction.core.processes import Process
 from slurm_fraction.core.record import request_in
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.node import admission, whole_gpus
-from slurm_fraction.node.accounting.part import End, Part
-from slurm_fraction.node.caps import Caps, LevelUnknown
+from slurm_fraction.node.admit import admission
+from slurm_fraction.node.admit.offer import Offer
+from slurm_fraction.node.admit.trials import Trials
 from slurm_fraction.node.context import Node
-from slurm_fraction.node.cuda_logs import CudaLogs
-from slurm_fraction.node.enforcer import Enforcer
-from slurm_fraction.node.entry import LedgerEntry, Phase
-from slurm_fraction.node.exclusions import Exclusions
-from slurm_fraction.node.jobdir import ENV, REFUSED, RELEASED
-from slurm_fraction.node.offer import Offer
-from slurm_fraction.node.refusal import block_launch, reject_job
-from slurm_fraction.node.sampler import Sample
-from slurm_fraction.node.sharing.servers import SharedServers
-from slurm_fraction.node.trials import Trials
-from slurm_fraction.node.watchdog import Watchdog
+from slurm_fraction.node.limit.caps import Caps, LevelUnknown
+from slurm_fraction.node.limit.enforcer import Enforcer
+from slurm_fraction.node.limit.watchdog import Watchdog
+from slurm_fraction.node.measure.cuda_logs import CudaLogs
+from slurm_fraction.node.measure.sampler import Sample
+from slurm_fraction.node.mps.servers import SharedServers
+from slurm_fraction.node.publish.exclusions import Exclusions
+from slurm_fraction.node.publish.rejection import block_launch, reject_job
+from slurm_fraction.node.state import claims
+from slurm_fraction.node.state.entry import LedgerEntry, Phase
+from slurm_fraction.node.state.jobdir import ENV, REFUSED, RELEASED
+from slurm_fraction.node.state.part import End, Part
 from slurm_fraction.node.whole_usage import WholeUsage
 from slurm_fraction.nvidia.nvml import Device
-from slurm_fraction.slurm.lookup import OnNode, SlurmJob
+from slurm_fraction.slurm.jobs.lookup import OnNode, SlurmJob
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Agent:
         self.jobs_without_shards: set[int] = set()
         self._job_locks: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
         self._job_locks_guard = threading.Lock()
-        self.claims = whole_gpus.Claims(node.paths.run_dir, node.name)
+        self.claims = claims.Claims(node.paths.run_dir, node.name)
         self.exclusions = Exclusions(node.client, node.paths.state_dir, node.name)
         self.cuda_logs = CudaLogs(node)
         self.trials, caps = Trials(node, self.claims), Caps(node)
@@ -135,13 +136,13 @@ class Agent:
         for job_id in self.claims.on(*indices) - {whole.id}:
             self.reconcile_soon(job_id)
         self.claims.wait_for_trials(indices)
-        self._verify(whole_gpus.in_the_way(self._node.ledger.jobs(), whole, self._node.name))
-        whole_gpus.wait_or_reject(
+        self._verify(claims.in_the_way(self._node.ledger.jobs(), whole, self._node.name))
+        claims.wait_or_reject(
             self._node.slurm,
             self._node.directory(whole.id),
             whole,
             self._node.name,
-            lambda: whole_gpus.in_the_way(self._node.ledger.running(), whole, self._node.name),
+            lambda: claims.in_the_way(self._node.ledger.running(), whole, self._node.name),
         )
 
     def try_gpu(self, index: int, device: Device, level: Level) -> bool:

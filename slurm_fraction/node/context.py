@@ -5,21 +5,21 @@ from __future__ import annotations
 import contextlib
 
 from slurm_fraction.core.config import Config
-from slurm_fraction.node import burst
-from slurm_fraction.node.background import Background
-from slurm_fraction.node.gpus import Gpus
-from slurm_fraction.node.idle_time import IdleTime
-from slurm_fraction.node.jobdir import JobDir
-from slurm_fraction.node.ledger import Ledger
-from slurm_fraction.node.liveness import Liveness
-from slurm_fraction.node.observed_runs import ObservedRuns
-from slurm_fraction.node.retries import Retries
-from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.node.limit import burst
+from slurm_fraction.node.measure.idle_time import IdleTime
+from slurm_fraction.node.mps.supervisor import Supervisor
+from slurm_fraction.node.publish.retries import Retries
+from slurm_fraction.node.runtime.background import Background
+from slurm_fraction.node.runtime.liveness import Liveness
+from slurm_fraction.node.state.gpus import Gpus
+from slurm_fraction.node.state.jobdir import JobDir
+from slurm_fraction.node.state.ledger import Ledger
+from slurm_fraction.node.state.observed_runs import ObservedRuns
 from slurm_fraction.nvidia.nvml import Device
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import Controller
-from slurm_fraction.slurm.steps import Steps
-from slurm_fraction.slurm.unfit_gpus import WITHDRAWN
+from slurm_fraction.slurm.jobs.controller import Controller
+from slurm_fraction.slurm.local.steps import Steps
+from slurm_fraction.slurm.nodes.unfit_gpus import WITHDRAWN
 
 
 class Node:

@@ -13,15 +13,16 @@ from pathlib import Path
 from slurm_fraction.core import config_file
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.waiting import wait_until
-from slurm_fraction.node import ledger, whole_gpus
-from slurm_fraction.node.exclusions import Exclusions
 from slurm_fraction.node.hook import ask_agent
-from slurm_fraction.node.jobdir import REFUSED, JobDir
-from slurm_fraction.node.observed_runs import ObservedRuns, entry_of
-from slurm_fraction.node.refusal import block_launch, reject_job
+from slurm_fraction.node.publish.exclusions import Exclusions
+from slurm_fraction.node.publish.rejection import block_launch, reject_job
+from slurm_fraction.node.state import claims, ledger
+from slurm_fraction.node.state.claims import Claims
+from slurm_fraction.node.state.jobdir import REFUSED, JobDir
+from slurm_fraction.node.state.observed_runs import ObservedRuns, entry_of
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import Controller
-from slurm_fraction.slurm.lookup import OnNode, SlurmJob
+from slurm_fraction.slurm.jobs.controller import Controller
+from slurm_fraction.slurm.jobs.lookup import OnNode, SlurmJob
 
 #: Long enough for systemd to restart the agent.
 _RESTART_GRACE = 8.0
@@ -36,9 +37,9 @@ def _make_way_for(whole: SlurmJob, slurm: Controller, run_dir: Path, state_dir: 
     def has_left(job_id: int) -> bool:
         return not JobDir(run_dir, job_id).is_current()
 
-    listed = whole_gpus.in_the_way(ledger.peek(state_dir), whole, node)
+    listed = claims.in_the_way(ledger.peek(state_dir), whole, node)
     running = [job for job in listed if not has_left(job.id) and is_running(job.id)]
-    whole_gpus.wait_or_reject(
+    claims.wait_or_reject(
         slurm, JobDir(run_dir, whole.id), whole, node, lambda: [j for j in running if not has_left(j.id)]
     )
 
@@ -47,7 +48,7 @@ def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> Non
     settings = config_file.load_or_default(config)
     paths = settings.paths
     slurm, state_dir = Controller(SlurmClient(paths.slurm_bin_dir)), paths.on_node(node).state_dir
-    directory, claims = JobDir(run_dir, job_id), whole_gpus.Claims(run_dir, node)
+    directory, claims = JobDir(run_dir, job_id), Claims(run_dir, node)
     try:
         job = slurm.job(job_id, OnNode(node, os.environ.get("SLURM_JOB_GPUS", "")))
         claims.follow(job_id, job)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from slurm_fraction.core import commands
 from slurm_fraction.core.errors import FractionError, describe
-from slurm_fraction.slurm import sinfo
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.node import local_node_name
+from slurm_fraction.slurm.local.slurmd import local_node_name
+from slurm_fraction.slurm.nodes import sinfo
 
 #: slurmd kills a health check after a minute.
 _TIMEOUT = 50

@@ -9,13 +9,13 @@ import threading
 import time
 from collections.abc import Callable
 
-from slurm_fraction.node import job_links
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.context import Node
-from slurm_fraction.node.idle import IdleGuard
-from slurm_fraction.node.jobdir import REFUSED, RELEASED, JobDir
+from slurm_fraction.node.measure.idle_guard import IdleGuard
 from slurm_fraction.node.observer import Observer
-from slurm_fraction.slurm.steps import jobs_with_steps
+from slurm_fraction.node.state import job_links
+from slurm_fraction.node.state.jobdir import REFUSED, RELEASED, JobDir
+from slurm_fraction.slurm.local.steps import jobs_with_steps
 
 log = logging.getLogger(__name__)
 

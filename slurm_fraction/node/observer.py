@@ -12,13 +12,14 @@ from dataclasses import replace
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.request import Request
 from slurm_fraction.core.view import FractionView, GpuView, NodeView
-from slurm_fraction.node import idle, refusal
-from slurm_fraction.node.accounting.part import End
 from slurm_fraction.node.agent import Agent
-from slurm_fraction.node.caps import LevelUnknown
 from slurm_fraction.node.context import Node
-from slurm_fraction.node.entry import LedgerEntry, Share
-from slurm_fraction.node.fitness import Fitness
+from slurm_fraction.node.limit.caps import LevelUnknown
+from slurm_fraction.node.measure import idle_guard
+from slurm_fraction.node.publish import rejection
+from slurm_fraction.node.publish.fitness import Fitness
+from slurm_fraction.node.state.entry import LedgerEntry, Share
+from slurm_fraction.node.state.part import End
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +127,7 @@ class Observer:
         waiting, so_far = current.waiting.get(job.id) if current else None, share.usage.slowdown
         highest = self._node.config.max_gpu_weight
         can_weigh_more = job.turn_pct is not None and (job.request.weight or 1) < highest
-        idle_s, cancel_in_s = idle.warning(self._node, job)
+        idle_s, cancel_in_s = idle_guard.warning(self._node, job)
         return FractionView(
             job_id=job.id,
             uid=job.uid,
@@ -195,6 +196,6 @@ class Observer:
             over_limit_total=agent.watchdog.stops[End.OVER_LIMIT],
             evictions_total=agent.watchdog.stops[End.EVICTED],
             mps_restarts_total=self._node.mps.restarts,
-            refusals_total=refusal.tally["jobs"],
+            refusals_total=rejection.tally["jobs"],
             spool_depth=self._spool_depth(),
         )

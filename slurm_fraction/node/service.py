@@ -19,22 +19,24 @@ from slurm_fraction import __version__
 from slurm_fraction.core import config_file
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.node import job_links, metrics_child, presence, reload
-from slurm_fraction.node.accounting.part import Part
-from slurm_fraction.node.accounting.publish import Publisher
-from slurm_fraction.node.accounting.spool import Spool
+from slurm_fraction.node import metrics_child, reload
 from slurm_fraction.node.agent import Agent
 from slurm_fraction.node.context import Node
-from slurm_fraction.node.disk import Disk
-from slurm_fraction.node.fifos import FifoServer
-from slurm_fraction.node.history import History
+from slurm_fraction.node.hooks.fifos import FifoServer
+from slurm_fraction.node.hooks.server import Caller, Server, is_privileged
 from slurm_fraction.node.housekeeping import Housekeeping
-from slurm_fraction.node.liveness import tell_systemd
 from slurm_fraction.node.observer import Observer
-from slurm_fraction.node.server import Caller, Server, is_privileged
+from slurm_fraction.node.publish import presence
+from slurm_fraction.node.publish.ended_runs import History
+from slurm_fraction.node.publish.publisher import Publisher
+from slurm_fraction.node.runtime.disk import Disk
+from slurm_fraction.node.runtime.liveness import tell_systemd
+from slurm_fraction.node.state import job_links
+from slurm_fraction.node.state.part import Part
+from slurm_fraction.node.state.spool import Spool
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.jobs import Controller
-from slurm_fraction.slurm.node import local_node_name
+from slurm_fraction.slurm.jobs.controller import Controller
+from slurm_fraction.slurm.local.slurmd import local_node_name
 
 log = logging.getLogger(__name__)
 

@@ -14,13 +14,13 @@ from collections.abc import Callable
 
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.processes import boot_time
-from slurm_fraction.node.accounting.part import End, Part
 from slurm_fraction.node.context import Node
-from slurm_fraction.node.entry import LedgerEntry, Phase, Usage
-from slurm_fraction.node.observed_runs import entry_of
-from slurm_fraction.node.watchdog import Watchdog
-from slurm_fraction.node.whole_gpus import Claims
-from slurm_fraction.slurm.lookup import SlurmJob
+from slurm_fraction.node.limit.watchdog import Watchdog
+from slurm_fraction.node.state.claims import Claims
+from slurm_fraction.node.state.entry import LedgerEntry, Phase, Usage
+from slurm_fraction.node.state.observed_runs import entry_of
+from slurm_fraction.node.state.part import End, Part
+from slurm_fraction.slurm.jobs.lookup import SlurmJob
 
 log = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from slurm_fraction.sandbox.layout import Sandbox, extend
 from slurm_fraction.sandbox.site_files import CLUSTER
 from slurm_fraction.sandbox.supervisor import Service
 from slurm_fraction.simulator import SimulatedDriver
-from slurm_fraction.slurm import sinfo
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.nodes import sinfo
 
 #: Far more than a start takes. Only a daemon that hangs without ending makes anyone wait this long.
 READY_SECONDS = 180

@@ -12,7 +12,7 @@ from slurm_fraction.site import priority, weights
 from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.kinds import Kind, Kinds
 from slurm_fraction.site.weights import UPWARDS
-from slurm_fraction.slurm.conf import Record, SlurmConf
+from slurm_fraction.slurm.conf.files import Record, SlurmConf
 
 KEY = "TRESBillingWeights"
 _ZERO = Decimal(0)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm import conf_syntax
-from slurm_fraction.slurm.conf import read_text
+from slurm_fraction.slurm.conf import syntax
+from slurm_fraction.slurm.conf.files import read_text
 
 BACKUP_DIR = "fraction-backup"
 
@@ -44,7 +44,7 @@ class Change:
         return "create" if self.old is None else "delete" if self.new is None else "change"
 
     def diff(self) -> str:
-        old, new = (conf_syntax.lines(text or "") for text in (self.old, self.new))
+        old, new = (syntax.lines(text or "") for text in (self.old, self.new))
         names = (os.devnull if text is None else str(self.path) for text in (self.old, self.new))
         lines = difflib.unified_diff(old, new, *names)  # type: ignore[arg-type]
         return "".join(

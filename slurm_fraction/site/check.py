@@ -18,9 +18,9 @@ from slurm_fraction.site import changes, configure, generate, history_directory,
 from slurm_fraction.site.checks import agents, hooks, node, running, settings
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.local_gpus import this_node
-from slurm_fraction.slurm import sinfo
 from slurm_fraction.slurm.client import SlurmClient, Version
-from slurm_fraction.slurm.conf import USUAL_PATH, SlurmConf
+from slurm_fraction.slurm.conf.files import USUAL_PATH, SlurmConf
+from slurm_fraction.slurm.nodes import sinfo
 
 
 @dataclass

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
-from slurm_fraction.slurm import queue
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
+from slurm_fraction.slurm.jobs import queue
 
 #: In this order, because a slurmctld that hears from a slurmd with the old files drains its node.
 RESTART = "stop slurmctld, restart every slurmd, and start slurmctld"

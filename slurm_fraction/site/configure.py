@@ -40,7 +40,7 @@ from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.site.steps import Step
 from slurm_fraction.slurm.client import SlurmClient, Version
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 
 Show = Callable[[str], None]
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from slurm_fraction.core import text_file
-from slurm_fraction.slurm import conf_syntax
-from slurm_fraction.slurm.conf import Record, SlurmConf, read_text
-from slurm_fraction.slurm.conf_syntax import BOM, Statement, items, quote
+from slurm_fraction.slurm.conf import syntax
+from slurm_fraction.slurm.conf.files import Record, SlurmConf, read_text
+from slurm_fraction.slurm.conf.syntax import BOM, Statement, items, quote
 
 _STRING = r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-f]{4})*"'
 _SET = re.compile(rf" # slurm-fraction set (\w+) ({_STRING})(?: \((was|default) ({_STRING})\))?")
@@ -83,7 +83,7 @@ class Editor:
             header = f"# slurm-fraction split this into the next {len(texts)} lines ({_checksum(texts)}): "
             header += json.dumps(statement.text) + newline
         self._rewritten[statement] = header + "".join(
-            "".join(_DISABLED + line for line in conf_syntax.lines(text))
+            "".join(_DISABLED + line for line in syntax.lines(text))
             if part.disabled
             else _changed(path, text, part.changes, record)
             for part, text in zip(parts, texts)
@@ -125,7 +125,7 @@ def _checksum(texts: Sequence[str]) -> str:
 
 def _changed(path: Path, text: str, changes: Mapping[str, str], record: Record | None) -> str:
     for key, value in changes.items():
-        (statement,) = conf_syntax.parse(text, path)
+        (statement,) = syntax.parse(text, path)
         pair = statement.pair(key)
         mark = f" # slurm-fraction set {key} {json.dumps(value)}"
         if pair:
@@ -149,9 +149,9 @@ def read_stock(path: Path) -> str:
 def undo(text: str, path: Path) -> str:
     if "slurm-fraction" not in text:
         return text
-    statements = conf_syntax.parse(text.removeprefix(BOM), path)
+    statements = syntax.parse(text.removeprefix(BOM), path)
     restored = "".join(map(_restored, statements))
-    return BOM * text.startswith(BOM) + _rejoined([s.text for s in conf_syntax.parse(restored, path)])
+    return BOM * text.startswith(BOM) + _rejoined([s.text for s in syntax.parse(restored, path)])
 
 
 def _restored(statement: Statement) -> str:
@@ -165,7 +165,7 @@ def _restored(statement: Statement) -> str:
     marks = list(_SET.finditer(text))
     text = _SET.sub("", text)
     for mark in reversed(marks):
-        (current,) = conf_syntax.parse(text, statement.path)
+        (current,) = syntax.parse(text, statement.path)
         text = _unset(current, mark[1], json.loads(mark[2]), mark[3], json.loads(mark[4] or '""'))
     return text if text.strip() else ""
 
@@ -176,7 +176,7 @@ def _unset(statement: Statement, key: str, ours: str, origin: str | None, earlie
         return text
     before = earlier
     if origin == "was":
-        before = conf_syntax.parse(f"{key}={earlier}", statement.path)[0].pairs[0].value
+        before = syntax.parse(f"{key}={earlier}", statement.path)[0].pairs[0].value
     value = before if pair.value == ours else _merged(items(before), items(ours), items(pair.value))
     if value == before and origin == "was":
         return text[: pair.value_start] + earlier + text[pair.end :]

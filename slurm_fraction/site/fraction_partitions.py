@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm.conf import Record, SlurmConf
-from slurm_fraction.slurm.conf_syntax import Pair, is_yes, quote
+from slurm_fraction.slurm.conf.files import Record, SlurmConf
+from slurm_fraction.slurm.conf.syntax import Pair, is_yes, quote
 
 _OWN_KEYS = ("partitionname", "default", "lln", "hidden")
 

@@ -35,7 +35,7 @@ from slurm_fraction.site.kinds import Kinds
 from slurm_fraction.site.lua_hooks import PLUGINS
 from slurm_fraction.site.manifest import Manifest
 from slurm_fraction.site.survey import UNTYPED, Measure, Release, survey
-from slurm_fraction.slurm.conf import USUAL_PATH, SlurmConf, read_text
+from slurm_fraction.slurm.conf.files import USUAL_PATH, SlurmConf, read_text
 
 CONFIG_NAME = "fraction.yaml"
 #: What systemd gives a service.

@@ -10,8 +10,8 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.core.config import Config
 from slurm_fraction.site.edits import Editor, Part
 from slurm_fraction.site.survey import Slot, devices
-from slurm_fraction.slurm.conf import Record, SlurmConf
-from slurm_fraction.slurm.conf_syntax import Statement, quote
+from slurm_fraction.slurm.conf.files import Record, SlurmConf
+from slurm_fraction.slurm.conf.syntax import Statement, quote
 
 Slots = Mapping[str, list[Slot]]
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from slurm_fraction.site import billing
 from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.survey import Release
-from slurm_fraction.slurm.conf import SlurmConf
-from slurm_fraction.slurm.conf_syntax import Statement, is_yes
+from slurm_fraction.slurm.conf.files import SlurmConf
+from slurm_fraction.slurm.conf.syntax import Statement, is_yes
 
 #: Longer than our prolog or epilog ever waits for the agent and for slurmctld.
 HOOK_SECONDS = 720

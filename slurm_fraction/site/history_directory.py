@@ -15,7 +15,7 @@ from pathlib import Path
 
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.inventory import Inventory
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 
 NAME = "fraction_sizes.d"
 #: Version 0.1.0 wrote these into StateSaveLocation itself, where every user could read them.

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.site import billing, script_text, shell_hooks
-from slurm_fraction.slurm import history
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.conf import SlurmConf, read_text
-from slurm_fraction.slurm.gpu_use import JOBSTATS_PREFIX
+from slurm_fraction.slurm.conf.files import SlurmConf, read_text
+from slurm_fraction.slurm.db import job_listing
+from slurm_fraction.slurm.db.gpu_use import JOBSTATS_PREFIX
 
 #: Stands in the installed fraction.yaml where `configure` has chosen the field.
 MARK = "# `slurm-fraction configure` found Jobstats, and added record_field to leave AdminComment to it.\n"
@@ -34,7 +34,9 @@ def epilog(conf: SlurmConf) -> Path | None:
 
 def is_in_recent_jobs(cluster: SlurmClient) -> bool:
     """Raises `CommandError` if slurmdbd does not answer."""
-    return any(text.upper().startswith(JOBSTATS_PREFIX) for text in history.recent_admin_comments(cluster))
+    return any(
+        text.upper().startswith(JOBSTATS_PREFIX) for text in job_listing.recent_admin_comments(cluster)
+    )
 
 
 def is_found(conf: SlurmConf, cluster: SlurmClient) -> bool:

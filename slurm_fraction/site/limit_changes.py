@@ -11,11 +11,11 @@ from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import billing, quotas
 from slurm_fraction.site.kinds import Kinds
-from slurm_fraction.slurm import limits
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.conf import SlurmConf
-from slurm_fraction.slurm.conf_syntax import items
-from slurm_fraction.slurm.limits import Setting
+from slurm_fraction.slurm.conf.files import SlurmConf
+from slurm_fraction.slurm.conf.syntax import items
+from slurm_fraction.slurm.db import limits
+from slurm_fraction.slurm.db.limits import Setting
 
 
 @dataclass

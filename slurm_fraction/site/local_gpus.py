@@ -10,7 +10,7 @@ from functools import cached_property
 from slurm_fraction.core.config import Model
 from slurm_fraction.nvidia import nvml
 from slurm_fraction.site import survey
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 
 
 def this_node(conf: SlurmConf) -> str | None:

@@ -13,8 +13,8 @@ from pathlib import Path
 from slurm_fraction.site.cluster import plugins
 from slurm_fraction.site.templates import lua_string
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.conf import SlurmConf, read_text
-from slurm_fraction.slurm.conf_syntax import items
+from slurm_fraction.slurm.conf.files import SlurmConf, read_text
+from slurm_fraction.slurm.conf.syntax import items
 
 MISSING_REMEDY = "install Slurm's Lua plugins, or rebuild it with Lua's headers present"
 

@@ -6,7 +6,7 @@ import os
 
 from slurm_fraction.core import commands
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 
 SNAPSHOT_ISOLATION = "innodb_snapshot_isolation"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from slurm_fraction.slurm.conf import Record
+from slurm_fraction.slurm.conf.files import Record
 
 
 def _number(node: Record, key: str, default: int = 0) -> int:

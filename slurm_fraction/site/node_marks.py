@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from slurm_fraction.slurm import agent_note, node_entry, nodes, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.nodes import agent_note, listing, node_entry, unfit_gpus
 
 
 def restore(slurm: SlurmClient) -> None:
     """This needs no agent, so it also covers a node that is down."""
-    for node, description in nodes.descriptions(slurm).items():
+    for node, description in listing.descriptions(slurm).items():
         entry = node_entry.from_description(description)
         if agent_note.as_the_site_set_it(entry) != entry:
             # Read again, since the description may be old by now, and is not exact for every byte.

@@ -14,7 +14,7 @@ from fractions import Fraction
 from slurm_fraction.site import weights
 from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.kinds import Kind, Kinds
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 
 _KEY = "PriorityWeightTRES"
 

@@ -14,8 +14,8 @@ from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.nvidia.mps_features import FIRST_DRIVER_WITHOUT_SHM
 from slurm_fraction.site import survey
-from slurm_fraction.slurm.conf import SlurmConf, read_text
-from slurm_fraction.slurm.conf_syntax import items
+from slurm_fraction.slurm.conf.files import SlurmConf, read_text
+from slurm_fraction.slurm.conf.syntax import items
 
 RUN_DIR_REMEDY = "set paths.run_dir in fraction.yaml to a directory that jobs can see, such as one under /run"
 SHM_REMEDY = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.survey import Release
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 
 _IMPLY_ALLOC = ("Alloc", "Contain", "ForceRequeueOnFail", "NoHold", "RunInJob", "X11")
 _DEFER_BATCH_IMPLIES_ALLOC = (26, 5)

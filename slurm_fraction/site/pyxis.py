@@ -13,7 +13,7 @@ from pathlib import Path
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.site import templates
-from slurm_fraction.slurm.conf import SlurmConf, read_text
+from slurm_fraction.slurm.conf.files import SlurmConf, read_text
 
 MOUNTS = "slurm-fraction.fstab"
 LINKER = "link_enroot"

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from slurm_fraction.site.kinds import Kind, Kinds
-from slurm_fraction.slurm.conf import SlurmConf
-from slurm_fraction.slurm.limits import Limit, Setting
+from slurm_fraction.slurm.conf.files import SlurmConf
+from slurm_fraction.slurm.db.limits import Limit, Setting
 
 _GPU, _SHARD = "gres/gpu", "gres/shard"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from slurm_fraction.core import hostlist
 from slurm_fraction.site.changes import Change
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 
 #: By a file's own name, the name of its directory, or its opening comment.
 _TOOLS = (

@@ -10,10 +10,10 @@ from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import survey
 from slurm_fraction.site.cluster import listed, whole_gpu_jobs
-from slurm_fraction.slurm import sinfo
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 from slurm_fraction.slurm.gres import named
+from slurm_fraction.slurm.nodes import sinfo
 
 #: It starts as slurmctld's own reason for a node with old files does, so `check` says when to resume.
 _DRAIN_REASON = "gres/shard and gres/gpu get new types"

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm.conf import read_text
+from slurm_fraction.slurm.conf.files import read_text
 
 _MOST_SCRIPTS = 200
 

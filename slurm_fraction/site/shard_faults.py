@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.config import Config
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 
 #: The first release on which fractions do whole-GPU jobs no harm.
 MIXES_SAFELY = (25, 5)

@@ -10,7 +10,7 @@ from pathlib import Path
 from slurm_fraction.site import edits, prolog_flags, pyxis, templates
 from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.survey import Release
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 
 #: Our script for each of Slurm's settings, below the installation's directory.
 OURS = {

@@ -12,8 +12,8 @@ from slurm_fraction.site.edits import Editor
 from slurm_fraction.site.gres_lines import Slots
 from slurm_fraction.site.node_cpus import node_sockets
 from slurm_fraction.site.survey import Release, Slot
-from slurm_fraction.slurm.conf import Record, SlurmConf
-from slurm_fraction.slurm.conf_syntax import is_yes
+from slurm_fraction.slurm.conf.files import Record, SlurmConf
+from slurm_fraction.slurm.conf.syntax import is_yes
 
 #: The item of `SelectTypeParameters` that takes shards from a node's least loaded GPU.
 LEAST_LOADED_GPU = "LL_SHARED_GRES"

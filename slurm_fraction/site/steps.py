@@ -16,8 +16,8 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.node import reload
 from slurm_fraction.site import generate, pyxis, shell_hooks
 from slurm_fraction.site.changes import BACKUP_DIR, Change
-from slurm_fraction.slurm.conf import SlurmConf
-from slurm_fraction.slurm.conf_syntax import Statement
+from slurm_fraction.slurm.conf.files import SlurmConf
+from slurm_fraction.slurm.conf.syntax import Statement
 
 AGENT, PLANNER = "slurm-fraction-agent", "slurm-fraction-planner"
 #: slurmd reads none of these.

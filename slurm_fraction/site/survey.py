@@ -15,8 +15,8 @@ from slurm_fraction.site import shard_faults
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
 from slurm_fraction.site.lua_settings import GRES_NAMES, IDLE_GRES
 from slurm_fraction.site.node_cpus import node_cpus
-from slurm_fraction.slurm.conf import SlurmConf
-from slurm_fraction.slurm.conf_syntax import Statement, items
+from slurm_fraction.slurm.conf.files import SlurmConf
+from slurm_fraction.slurm.conf.syntax import Statement, items
 from slurm_fraction.slurm.gres import parse_count
 
 Release = tuple[int, int]

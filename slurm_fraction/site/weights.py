@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from decimal import ROUND_CEILING, Context, Decimal
 
-from slurm_fraction.slurm.conf_syntax import Statement, items
+from slurm_fraction.slurm.conf.syntax import Statement, items
 
 #: Slurm drops the decimals of a job's bill, so a quarter of 100 must not come out as 24.99999.
 UPWARDS = Context(prec=6, rounding=ROUND_CEILING)

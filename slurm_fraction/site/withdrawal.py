@@ -10,9 +10,9 @@ from slurm_fraction.core import agent_client, text_file
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.waiting import wait_until
-from slurm_fraction.slurm import node_entry, nodes, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.node import local_node_name
+from slurm_fraction.slurm.local.slurmd import local_node_name
+from slurm_fraction.slurm.nodes import listing, node_entry, unfit_gpus
 
 #: The agent looks at its GPUs every 10 s, should it miss our call.
 _PATIENCE = 20.0
@@ -27,7 +27,7 @@ class _Gpu:
     def cause(self) -> str:
         """Why Slurm shows it as unfit. Empty if it does not."""
         entry = node_entry.read(self.slurm, self.node)
-        indices = [gpu.index for gpu in nodes.parse_node_gpus(entry.gres, "")]
+        indices = [gpu.index for gpu in listing.parse_node_gpus(entry.gres, "")]
         if entry.has_shards and not indices:
             raise FractionError(
                 f"slurmctld has not heard from {self.node} since it started; try again shortly"

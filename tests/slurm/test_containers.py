@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_fraction.node import environment
+from slurm_fraction.node.limit import environment
 
 #: The image is empty but for the host's /usr, so the client is the driver's library and Python alone.
 CLIENT = """

@@ -11,12 +11,12 @@ from support.cluster import wait_for
 
 from slurm_fraction.core import commands
 from slurm_fraction.core.record import earlier_runs_in, record_in
-from slurm_fraction.node.accounting import delivery
-from slurm_fraction.node.accounting.publish import Publisher
-from slurm_fraction.node.accounting.spool import Spool
-from slurm_fraction.node.accounting.tally import Tally
-from slurm_fraction.slurm.accounting import Accounting
+from slurm_fraction.node.publish import delivery
+from slurm_fraction.node.publish.publisher import Publisher
+from slurm_fraction.node.publish.tally import Tally
+from slurm_fraction.node.state.spool import Spool
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.db.accounting import Accounting
 
 JOBSTATS = "JS1:H4sIAKxYz2QC/1WNQQ+CMAyF/0vPHDoQ1P0ZQ7YKS9hGuu1gCP/dTqOJp+b1fe+9A0K0lEAfYGa"
 

@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.node.gpus import Gpus
-from slurm_fraction.node.liveness import Liveness
+from slurm_fraction.node.runtime.liveness import Liveness
+from slurm_fraction.node.state.gpus import Gpus
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.node import gpu_files
+from slurm_fraction.slurm.local.slurmd import gpu_files
 
 
 def test_the_sites_cgroup_plugin_is_not_loaded(hard_cluster, tmp_path, monkeypatch):

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm import jobs
-from slurm_fraction.slurm.steps import Steps
+from slurm_fraction.slurm.jobs import controller
+from slurm_fraction.slurm.local.steps import Steps
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def c(watched_cluster):
 
 @pytest.fixture
 def slurm(client):
-    return jobs.Controller(client)
+    return controller.Controller(client)
 
 
 def running(c, *options):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from slurm_fraction.slurm import partitions, pyslurm_adapter
+from slurm_fraction.slurm.nodes import partitions, pyslurm_adapter
 
 
 @pytest.fixture
@@ -22,7 +22,8 @@ def _closed_partition(c):
 def test_pyslurm_names_the_closed_partitions(c):
     if c.run(c.sandbox.python, "-c", "import pyslurm", check=False).returncode:
         pytest.skip("needs pyslurm, built for this Slurm")
-    code = "from slurm_fraction.slurm import client, pyslurm_adapter as a\n"
+    code = "from slurm_fraction.slurm import client\n"
+    code += "from slurm_fraction.slurm.nodes import pyslurm_adapter as a\n"
     code += "print(*a.closed_partitions(client.SlurmClient()))"
     assert c.out(c.sandbox.python, "-c", code, user=c.admin) == "shut"
 

@@ -14,8 +14,8 @@ from support import sites
 from support.node import reload_agent
 
 from slurm_fraction.sandbox import services
-from slurm_fraction.slurm import agent_note, node_entry
-from slurm_fraction.slurm.unfit_gpus import RAISED_WEIGHTS
+from slurm_fraction.slurm.nodes import agent_note, node_entry
+from slurm_fraction.slurm.nodes.unfit_gpus import RAISED_WEIGHTS
 
 pytestmark = pytest.mark.every_release
 

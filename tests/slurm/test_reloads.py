@@ -10,8 +10,8 @@ from support.node import edit_settings, hold, reload_agent
 
 from slurm_fraction.core import agent_client, config_file
 from slurm_fraction.node import reload
-from slurm_fraction.slurm import gres_detail
-from slurm_fraction.slurm.lookup import Lookup
+from slurm_fraction.slurm.jobs import gres_detail
+from slurm_fraction.slurm.jobs.lookup import Lookup
 
 
 @pytest.fixture(scope="module")

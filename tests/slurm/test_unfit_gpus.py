@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from slurm_fraction.slurm.unfit_gpus import RAISED_WEIGHTS
+from slurm_fraction.slurm.nodes.unfit_gpus import RAISED_WEIGHTS
 
 GRES = "--gres=gpu_mem:5G"
 

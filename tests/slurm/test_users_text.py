@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.node import Console, attempt, hold, start_holder
 
-from slurm_fraction.slurm import queue
-from slurm_fraction.slurm.lookup import Lookup, OnNode
+from slurm_fraction.slurm.jobs import queue
+from slurm_fraction.slurm.jobs.lookup import Lookup, OnNode
 
 #: sbatch's options that take free text, and scontrol's names for those that an owner can change.
 AT_SUBMISSION = ["job-name", "comment", "account", "wckey", "mail-user", "mcs-label", "network", "container"]

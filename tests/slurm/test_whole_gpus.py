@@ -9,7 +9,7 @@ import pytest
 from support.node import Console, attempt, paths, skipping, wait_until_clean
 from support.why import why
 
-from slurm_fraction.node.whole_gpus import Claims
+from slurm_fraction.node.state.claims import Claims
 
 # The site's prolog runs before ours, and holds back the job whose id is in `late`.
 GATE = """#!/bin/sh

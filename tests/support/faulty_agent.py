@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 from slurm_fraction.core.processes import Process
-from slurm_fraction.node import watchdog
-from slurm_fraction.node.accounting.spool import Spool
-from slurm_fraction.node.background import Background
-from slurm_fraction.node.sampler import Sampler
+from slurm_fraction.node.limit import watchdog
+from slurm_fraction.node.measure.sampler import Sampler
+from slurm_fraction.node.runtime.background import Background
+from slurm_fraction.node.state.spool import Spool
 
 faults = Path(sys.argv.pop(1))
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 from slurm_fraction.core.record import record_in, request_in, submitted_record
 from slurm_fraction.core.request import Request
-from slurm_fraction.node.accounting.part import Run
-from slurm_fraction.node.accounting.tally import Tally
-from slurm_fraction.node.history import word_for
-from slurm_fraction.slurm.past_runs import PastRun
-from slurm_fraction.usage.report.totals import Summary
+from slurm_fraction.node.publish.ended_runs import word_for
+from slurm_fraction.node.publish.tally import Tally
+from slurm_fraction.node.state.part import Run
+from slurm_fraction.slurm.db.past_runs import PastRun
+from slurm_fraction.usage.report.figures.totals import Summary
 from slurm_fraction.usage.why import ended
 from support.lua import OWNER, request_of
 from support.parts import part

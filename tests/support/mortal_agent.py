@@ -26,7 +26,13 @@ def count_steps(frame, event, argument):
 
 
 def is_step(code):
-    layers = ("node/ledger.py", "node/jobdir.py", "node/gate.py", "accounting/spool.py", "nvidia/cgroups.py")
+    layers = (
+        "node/state/ledger.py",
+        "node/state/jobdir.py",
+        "node/state/gate.py",
+        "node/state/spool.py",
+        "nvidia/cgroups.py",
+    )
     reads = ("get", "jobs", "running", "running_on", "is_current", "has", "ids", "parts", "depth", "age")
     reads += ("running_with", "servers_on", "real_path", "pipes", "for_owner")
     if code.co_filename.endswith(layers):

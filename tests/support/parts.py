@@ -1,7 +1,7 @@
 """Parts as an agent would hand them to accounting."""
 
 from slurm_fraction.core.request import Level, Request
-from slurm_fraction.node.accounting.part import End, Part, Run
+from slurm_fraction.node.state.part import End, Part, Run
 
 REQUEST = "sf1:mode=timeslice;cap=na;gpus=1;req_mib=20480;limit_mib=20480;peak_mib=na;avg_mib=na;sm_pct=na"
 

@@ -7,10 +7,10 @@ import json
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.record import Record
-from slurm_fraction.usage.report.evidence import Evidence
-from slurm_fraction.usage.report.hardware import Hardware
-from slurm_fraction.usage.report.saved import Saved
-from slurm_fraction.usage.report.selection import Selection
+from slurm_fraction.usage.report.invoices.evidence import Evidence
+from slurm_fraction.usage.report.invoices.hardware import Hardware
+from slurm_fraction.usage.report.sacct.saved import Saved
+from slurm_fraction.usage.report.sacct.selection import Selection
 from slurm_fraction.usage.report.source import Assumptions, Cluster, Source
 
 HEADER = "JobID|JobName|User|Account|State|Submit|Start|End|AdminComment"

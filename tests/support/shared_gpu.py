@@ -15,9 +15,9 @@ from typing import NamedTuple
 from unittest import mock
 
 from slurm_fraction.core.request import Level, Mode, Request
-from slurm_fraction.node import sampler
-from slurm_fraction.node.accounting.part import Run
-from slurm_fraction.node.entry import Layout, LedgerEntry, Share
+from slurm_fraction.node.measure import sampler
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
+from slurm_fraction.node.state.part import Run
 from slurm_fraction.simulator.nvml_calls import as_percent
 from slurm_fraction.simulator.timeslicer import SECOND, Timeslicer
 from slurm_fraction.usage.probe import steps

@@ -20,6 +20,26 @@ MAY_IMPORT = {
     "cli": "core slurm nvidia text planner usage site sandbox simulator",
 }
 
+#: The same for the folders inside those. Each may also import the loose files of the folder above it,
+#: unless that folder is in `ON_TOP`.
+INSIDE = {
+    "slurm.conf": "",
+    "slurm.db": "",
+    "slurm.local": "",
+    "slurm.nodes": "",
+    "slurm.jobs": "nodes",
+    "usage.report.sacct": "",
+    "usage.report.figures": "sacct",
+    "usage.report.invoices": "sacct figures",
+    "usage.report.output": "sacct figures",
+}
+#: The loose files of these folders put the folders beside them to work, and none of those may import them.
+ON_TOP = {"node"}
+
+
+def parent(module):
+    return module if FILES[module].name == "__init__.py" else module.rpartition(".")[0]
+
 
 def test_every_module_is_in_a_folder():
     assert set(map(folder, FILES)) == {*MAY_IMPORT, "__init__", "__main__"}
@@ -31,6 +51,19 @@ def test_a_folder_imports_only_what_it_may(name):
         folder(each) for module in FILES if folder(module) == name for each in IMPORTS[module] & FILES.keys()
     }
     assert used <= {name, "__init__", *MAY_IMPORT[name].split()}
+
+
+@pytest.mark.parametrize("name", INSIDE)
+def test_a_folder_inside_another_imports_only_what_it_may(name):
+    own = f"slurm_fraction.{name}"
+    above = own.rpartition(".")[0]
+    members = [module for module in FILES if parent(module) == own]
+    used = {parent(each) for module in members for each in IMPORTS[module] & FILES.keys()}
+    allowed = {own, *(f"{above}.{other}" for other in INSIDE[name].split())}
+    if name.rpartition(".")[0] not in ON_TOP:
+        allowed.add(above)
+    assert members
+    assert {each for each in used if f"{each}.".startswith(f"{above}.")} <= allowed
 
 
 def test_there_is_no_import_circle():

@@ -44,15 +44,15 @@ def test_a_slow_pattern_is_found(pattern, method):
 def test_the_search_reaches_patterns_and_readers():
     found = {module.__name__.partition(".")[2]: module for module in linear.modules()}
     assert {use.method for use in linear.uses(found["core.hostlist"])} == {"findall", "fullmatch"}
-    assert any("slurmstepd" in use.pattern.pattern for use in linear.uses(found["slurm.steps"]))
+    assert any("slurmstepd" in use.pattern.pattern for use in linear.uses(found["slurm.local.steps"]))
     assert "Gres.parse(text)" in linear.readers(found["slurm.gres"])
     assert "has_features(constraint)" in linear.readers(found["planner.live.constraints"])
 
 
 #: The modules that open or list files, and why no user can make that slow.
 FILE_READERS = {
-    "node.refusals": "root owns the log's directory, and it reads a limited size",
-    "node.retries": "only root can write to its directory",
+    "node.state.refusals": "root owns the log's directory, and it reads a limited size",
+    "node.publish.retries": "only root can write to its directory",
     "nvidia.trial": "only root can enter its directory",
     "core.proc_files": "it limits the size of each read, and the wait for another user's process",
     "core.processes": "it lists /proc, and reads the kernel's counters",
@@ -60,22 +60,28 @@ FILE_READERS = {
     "nvidia.cgroups": "it visits a limited number of cgroups",
     "nvidia.client_log": "it reads a limited part of the log, and follows no link",
     "nvidia.daemon": "it reads a limited part of each log, and follows no link",
-    "slurm.steps": "only slurmstepd makes the cgroups that it reads",
+    "slurm.local.steps": "only slurmstepd makes the cgroups that it reads",
     **dict.fromkeys(
         (
-            *("node.accounting.spool", "node.context", "node.exclusions", "node.fifos", "node.gate"),
-            *(
-                "node.health_check",
-                "node.hook",
-                "node.job_links",
-                "node.jobdir",
-                "node.observed_runs",
-                "node.offer",
-                "node.service",
-                "node.trials",
-            ),
-            *("node.sharing.v2", "node.sharing.v3"),
-            *("node.whole_gpus", "planner.heartbeat", "planner.live.service", "slurm.node"),
+            "node.admit.offer",
+            "node.admit.trials",
+            "node.context",
+            "node.health_check",
+            "node.hook",
+            "node.hooks.fifos",
+            "node.mps.v2",
+            "node.mps.v3",
+            "node.publish.exclusions",
+            "node.service",
+            "node.state.claims",
+            "node.state.gate",
+            "node.state.job_links",
+            "node.state.jobdir",
+            "node.state.observed_runs",
+            "node.state.spool",
+            "planner.heartbeat",
+            "planner.live.service",
+            "slurm.local.slurmd",
         ),
         "only root, SlurmUser or the kernel can write its files",
     ),

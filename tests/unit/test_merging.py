@@ -10,12 +10,12 @@ from support.parts import part, run
 
 from slurm_fraction.core.record import earlier_runs_in, record_in
 from slurm_fraction.core.request import Level
-from slurm_fraction.node.accounting.delivery import Delivery
-from slurm_fraction.node.accounting.fields import trusted_records
-from slurm_fraction.node.accounting.part import End
-from slurm_fraction.node.accounting.tally import Tally
-from slurm_fraction.slurm.accounting import COMMENT_FIELDS, Accounting, JobRow
+from slurm_fraction.node.publish.delivery import Delivery
+from slurm_fraction.node.publish.fields import trusted_records
+from slurm_fraction.node.publish.tally import Tally
+from slurm_fraction.node.state.part import End
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.db.accounting import COMMENT_FIELDS, Accounting, JobRow
 
 ROW = JobRow(7, "7", "1000", "COMPLETED", 900, 1000, 2000, 1, dict.fromkeys(COMMENT_FIELDS, ""))
 

@@ -16,9 +16,9 @@ from slurm_fraction.planner.live.picture import tasks, whole_address
 from slurm_fraction.planner.live.release import release
 from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.planner.live.snapshot import Gres, Node, QueueEntry, Snapshot
-from slurm_fraction.slurm.lookup import SlurmJob as Allocation
-from slurm_fraction.slurm.nodes import NodeGpu
-from slurm_fraction.slurm.partitions import Reservation
+from slurm_fraction.slurm.jobs.lookup import SlurmJob as Allocation
+from slurm_fraction.slurm.nodes.listing import NodeGpu
+from slurm_fraction.slurm.nodes.partitions import Reservation
 
 NOW = 1_800_000_000
 BOTH = Switches(order=True, place=True, steering=True, max_boost=1000, shard_mib=256)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from support.parts import REQUEST
 
+from slurm_fraction.slurm.db.past_runs import PastRun
 from slurm_fraction.slurm.gres import Gres
-from slurm_fraction.slurm.past_runs import PastRun
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.usage.status.gpus import Gpu
 from slurm_fraction.usage.status.waiting import explain
 from slurm_fraction.usage.why import ended, running, waiting

@@ -6,7 +6,7 @@ import pytest
 from support.parts import part, run
 
 from slurm_fraction.core.request import Mode, Request
-from slurm_fraction.node.accounting.spool import Spool
+from slurm_fraction.node.state.spool import Spool
 
 
 def test_parts_outlive_the_process(tmp_path):

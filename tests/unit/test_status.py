@@ -8,10 +8,10 @@ from support.parts import REQUEST
 from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.planner.hold import HOLD_SECONDS
 from slurm_fraction.slurm.gres import Gres
-from slurm_fraction.slurm.nodes import NodeGpu, parse_node, parse_node_gpus
-from slurm_fraction.slurm.partitions import Partition
-from slurm_fraction.slurm.queue import QueuedJob
-from slurm_fraction.slurm.trial import Refusal
+from slurm_fraction.slurm.jobs.queue import QueuedJob
+from slurm_fraction.slurm.jobs.submit_check import Refusal
+from slurm_fraction.slurm.nodes.listing import NodeGpu, parse_node, parse_node_gpus
+from slurm_fraction.slurm.nodes.partitions import Partition
 from slurm_fraction.usage.status import inside
 from slurm_fraction.usage.status.gpus import Gpu, Holder, Site, gpus_of
 from slurm_fraction.usage.status.offers import Room, accepted, rooms

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 from slurm_fraction.cli import main
 from slurm_fraction.core.record import record_in
-from slurm_fraction.node.accounting.spool import Spool
-from slurm_fraction.node.accounting.tally import Tally
+from slurm_fraction.node.publish.tally import Tally
+from slurm_fraction.node.state.spool import Spool
 
 DATA = Path(__file__).parents[1] / "data" / "19a7c83"
 RECORDS = {

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_fraction.slurm import agent_note
-from slurm_fraction.slurm.node_entry import NodeEntry
-from slurm_fraction.slurm.other_nodes import can_do_without
-from slurm_fraction.slurm.requeued import Requeued
-from slurm_fraction.slurm.unfit_gpus import causes_in, drain_updates, drained_in, published_in, showing
+from slurm_fraction.slurm.jobs.other_nodes import can_do_without
+from slurm_fraction.slurm.jobs.requeued import Requeued
+from slurm_fraction.slurm.nodes import agent_note
+from slurm_fraction.slurm.nodes.node_entry import NodeEntry
+from slurm_fraction.slurm.nodes.unfit_gpus import causes_in, drain_updates, drained_in, published_in, showing
 
 NOTE = "[slurm-fraction: GPU 1 is unfit: lost]"
 GPU_1 = ["TresName=gres/gpu", "NodeName=n1", "Index=1"]

@@ -12,10 +12,10 @@ from support.shared_gpu import Work, part_of
 
 from slurm_fraction.cli import main
 from slurm_fraction.core.record import with_earlier_run
-from slurm_fraction.node.accounting.tally import Tally
+from slurm_fraction.node.publish.tally import Tally
+from slurm_fraction.slurm.db.past_runs import PastRun
 from slurm_fraction.slurm.gres import Gres
-from slurm_fraction.slurm.past_runs import PastRun
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.text.times import parse_duration
 from slurm_fraction.usage.status import live
 from slurm_fraction.usage.status.live import LiveUse

@@ -21,8 +21,8 @@ from slurm_fraction.planner.live.decision import Decision
 from slurm_fraction.planner.live.picture import whole_address
 from slurm_fraction.planner.live.release import release
 from slurm_fraction.planner.live.setbacks import Setbacks
-from slurm_fraction.slurm import queue
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.jobs import queue
 
 log = logging.getLogger(__name__)
 

@@ -10,17 +10,18 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.planner.model import NO_LIMIT
-from slurm_fraction.slurm import nodes, partitions, queue
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.gres import parse_count, parse_tres
-from slurm_fraction.slurm.gres_detail import Allocation
+from slurm_fraction.slurm.jobs import queue
+from slurm_fraction.slurm.jobs.gres_detail import Allocation
+from slurm_fraction.slurm.nodes import listing, partitions
 from slurm_fraction.text.times import parse_duration
 
 
 @dataclass(frozen=True)
 class Node:
     name: str
-    gpus: tuple[nodes.NodeGpu, ...]
+    gpus: tuple[listing.NodeGpu, ...]
     open: bool = True
     partitions: frozenset[str] = frozenset()
     features: frozenset[str] = frozenset()
@@ -149,7 +150,7 @@ def read(slurm: SlurmClient, known: Known, *, counts_ram: bool, site_factors: bo
         return Snapshot(time.time(), (), jobs)
     holders = [job for job, made in zip(active, jobs) if made.gres and not made.pending]
     allocations = _allocations(slurm, holders, known)
-    shared = tuple(map(_node, nodes.with_shards(slurm, "-a") or ()))
+    shared = tuple(map(_node, listing.with_shards(slurm, "-a") or ()))
     reservations = partitions.reservations(slurm)
     return Snapshot(time.time(), shared, jobs, allocations, reservations, partitions.closed(slurm))
 
@@ -206,7 +207,7 @@ def _entry(job: queue.QueuedJob, factors: dict[int, tuple[int, int]], counts_ram
     )
 
 
-def _node(state: nodes.NodeState) -> Node:
+def _node(state: listing.NodeState) -> Node:
     return Node(
         state.name,
         state.gpus,

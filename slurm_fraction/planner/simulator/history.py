@@ -16,7 +16,8 @@ from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Shape, weight_of
 from slurm_fraction.planner.simulator import alone, as_fraction, input_file
 from slurm_fraction.planner.simulator.csv_table import whole_number
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload
-from slurm_fraction.slurm import gpu_models, gpu_use, whole_job
+from slurm_fraction.slurm import gpu_models
+from slurm_fraction.slurm.db import gpu_use, whole_job
 from slurm_fraction.slurm.gres import parse_tres
 from slurm_fraction.text.table import Table
 from slurm_fraction.text.terminal import count

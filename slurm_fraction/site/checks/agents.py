@@ -14,8 +14,8 @@ from slurm_fraction.core.commands import CommandError
 from slurm_fraction.node import reload
 from slurm_fraction.site import steps
 from slurm_fraction.site.checks.subject import Finding, Subject
-from slurm_fraction.slurm import agent_note, nodes, unfit_gpus
 from slurm_fraction.slurm.client import field, pairs
+from slurm_fraction.slurm.nodes import agent_note, listing, unfit_gpus
 
 #: An agent that has just been started or reloaded needs a moment to say so.
 _PATIENCE = 6.0
@@ -33,7 +33,7 @@ _RENEW = f"systemctl reload-or-restart {steps.AGENT}"
 def _running(site: Subject) -> dict[str, str]:
     return {
         node: text
-        for node, text in nodes.descriptions(site.cluster).items()
+        for node, text in listing.descriptions(site.cluster).items()
         if node in site.shared_nodes and not _OFF.search(pairs(text).get("State", ""))
     }
 

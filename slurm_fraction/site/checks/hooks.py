@@ -17,7 +17,7 @@ from slurm_fraction.site import lua_hooks, prolog_flags, pyxis, shell_hooks
 from slurm_fraction.site.checks.settings import CONFIGURE
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.manifest import Manifest
-from slurm_fraction.slurm.conf import read_text
+from slurm_fraction.slurm.conf.files import read_text
 
 _LUA_POSIX = ("/usr/share/lua/*/posix*", "/usr/local/share/lua/*/posix*")
 

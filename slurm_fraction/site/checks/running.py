@@ -13,9 +13,10 @@ from slurm_fraction.site import billing, jobstats, mariadb, quotas, steps
 from slurm_fraction.site.checks.settings import CONFIGURE, JOBSTATS_REMEDY
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.cluster import restart_order
-from slurm_fraction.slurm import limits, partitions, sinfo
-from slurm_fraction.slurm.conf import DYNAMIC_NODES
+from slurm_fraction.slurm.conf.files import DYNAMIC_NODES
+from slurm_fraction.slurm.db import limits
 from slurm_fraction.slurm.gres import named
+from slurm_fraction.slurm.nodes import partitions, sinfo
 
 _MOST_LISTED = 10
 

@@ -23,8 +23,8 @@ from slurm_fraction.site import (
 )
 from slurm_fraction.site.checks.subject import Finding, Subject
 from slurm_fraction.site.lua_settings import gres_names
-from slurm_fraction.slurm.conf import Record, read_text
-from slurm_fraction.slurm.conf_syntax import is_yes
+from slurm_fraction.slurm.conf.files import Record, read_text
+from slurm_fraction.slurm.conf.syntax import is_yes
 from slurm_fraction.slurm.gpu_models import site_type
 from slurm_fraction.slurm.gres import parse_count
 

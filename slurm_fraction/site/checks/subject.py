@@ -11,7 +11,7 @@ from slurm_fraction.core.config import Config
 from slurm_fraction.site import survey
 from slurm_fraction.site.kinds import Kinds
 from slurm_fraction.slurm.client import SlurmClient, Version
-from slurm_fraction.slurm.conf import Record, SlurmConf
+from slurm_fraction.slurm.conf.files import Record, SlurmConf
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.config import SmPartition
-from slurm_fraction.node.burst import ROOM_MIB
+from slurm_fraction.node.limit.burst import ROOM_MIB
 from slurm_fraction.nvidia.client import STEP_MIB, Client
 from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT
 from slurm_fraction.nvidia.eviction import try_eviction

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from slurm_fraction.node.burst import TOLERANCE_MIB
-from slurm_fraction.node.verdict import LIMITED_TOLERANCE_MIB
+from slurm_fraction.node.limit.burst import TOLERANCE_MIB
+from slurm_fraction.node.limit.verdict import LIMITED_TOLERANCE_MIB
 from slurm_fraction.nvidia.client import Client
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
 from slurm_fraction.site.selftest.bench import LIMIT_MIB, MANAGED_MIB, STEP_LIMIT_MIB, Bench, Failed, require

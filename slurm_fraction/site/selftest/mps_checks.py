@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from slurm_fraction.core.waiting import wait_until
-from slurm_fraction.node.gate import gate
+from slurm_fraction.node.state.gate import gate
 from slurm_fraction.nvidia.client import STEP_MIB, Client
 from slurm_fraction.nvidia.cuda import CLIENT_TERMINATED, Allocator
 from slurm_fraction.nvidia.daemon import COMMAND_TIMEOUT

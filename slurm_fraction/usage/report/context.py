@@ -10,14 +10,14 @@ from datetime import datetime, timezone
 from typing import NamedTuple
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm.capacity import gpu_count
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.usage.report.months import month_start
-from slurm_fraction.usage.report.selection import Selection
+from slurm_fraction.slurm.nodes.capacity import gpu_count
+from slurm_fraction.usage.report.figures.months import month_start
+from slurm_fraction.usage.report.figures.timeline import Timeline
+from slurm_fraction.usage.report.figures.totals import Totals
+from slurm_fraction.usage.report.figures.usage import YEAR_3000
+from slurm_fraction.usage.report.sacct.selection import Selection
 from slurm_fraction.usage.report.source import Source
-from slurm_fraction.usage.report.timeline import Timeline
-from slurm_fraction.usage.report.totals import Totals
-from slurm_fraction.usage.report.usage import YEAR_3000
 
 
 class Before(NamedTuple):

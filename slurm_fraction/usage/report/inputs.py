@@ -12,15 +12,16 @@ from functools import cache, lru_cache, partial
 from typing import TypeVar
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm import capacity, gpu_use, history, limits
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.db import gpu_use, job_listing, limits
+from slurm_fraction.slurm.nodes import capacity
 from slurm_fraction.text import terminal
-from slurm_fraction.usage.report.evidence import Evidence
-from slurm_fraction.usage.report.rows import COLUMNS, Row, Rows
-from slurm_fraction.usage.report.saved import Saved, forgeable
-from slurm_fraction.usage.report.selection import Selection
+from slurm_fraction.usage.report.figures.usage import YEAR_3000
+from slurm_fraction.usage.report.invoices.evidence import Evidence
+from slurm_fraction.usage.report.sacct.rows import COLUMNS, Row, Rows
+from slurm_fraction.usage.report.sacct.saved import Saved, forgeable
+from slurm_fraction.usage.report.sacct.selection import Selection
 from slurm_fraction.usage.report.source import Assumptions, Cluster, Source
-from slurm_fraction.usage.report.usage import YEAR_3000
 
 _T = TypeVar("_T")
 _DAY = 86400
@@ -59,7 +60,7 @@ def from_sacct(
     def exported(wanted: Selection, *, steps: bool = False) -> Iterator[Saved]:
         more = gpu_use.STEP_COLUMNS if steps else ()
         with tempfile.TemporaryFile() as stream:
-            history.export(slurm, [*columns, *more], wanted.sacct_flags(), stream, steps=steps)
+            job_listing.export(slurm, [*columns, *more], wanted.sacct_flags(), stream, steps=steps)
             stream.seek(0)
             yield Saved(stream, "sacct")
 

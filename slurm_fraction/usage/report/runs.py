@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from slurm_fraction.core.record import NOT_MEASURED, Record
-from slurm_fraction.usage.report.rows import CONTINUED, Row, completeness
-from slurm_fraction.usage.report.selection import UNFINISHED
-from slurm_fraction.usage.report.usage import Span
+from slurm_fraction.usage.report.figures.usage import Span
+from slurm_fraction.usage.report.sacct.rows import CONTINUED, Row, completeness
+from slurm_fraction.usage.report.sacct.selection import UNFINISHED
 
 #: Sizes a run without a record, given its first row, its job's records, and whether it must be a fraction.
 FromShards = Callable[[Row, Sequence[Record], bool], Record]

@@ -11,20 +11,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from slurm_fraction.core.record import NOT_MEASURED, Record
-from slurm_fraction.slurm import capacity
+from slurm_fraction.slurm.nodes import capacity
 from slurm_fraction.text import terminal
 from slurm_fraction.text.table import Table
-from slurm_fraction.usage.report import advice, duplicates, slowed, unbilled, whole_record
-from slurm_fraction.usage.report.billing import Billing
-from slurm_fraction.usage.report.cards import Cards
-from slurm_fraction.usage.report.evidence import Evidence
-from slurm_fraction.usage.report.hardware import Hardware
-from slurm_fraction.usage.report.prices import Prices
-from slurm_fraction.usage.report.rows import Row, Rows, Whole
-from slurm_fraction.usage.report.runs import Run, may_have_more, runs_of
-from slurm_fraction.usage.report.saved import Saved
-from slurm_fraction.usage.report.selection import UNFINISHED, Selection
-from slurm_fraction.usage.report.usage import (
+from slurm_fraction.usage.report.figures import advice, slowed
+from slurm_fraction.usage.report.figures.prices import Prices
+from slurm_fraction.usage.report.figures.usage import (
     WHOLE,
     YEAR_3000,
     Span,
@@ -33,7 +25,17 @@ from slurm_fraction.usage.report.usage import (
     in_blocks,
     span_totals,
 )
-from slurm_fraction.usage.report.whole import WholeGpus
+from slurm_fraction.usage.report.figures.whole import WholeGpus
+from slurm_fraction.usage.report.invoices import unbilled, whole_record
+from slurm_fraction.usage.report.invoices.billing import Billing
+from slurm_fraction.usage.report.invoices.cards import Cards
+from slurm_fraction.usage.report.invoices.evidence import Evidence
+from slurm_fraction.usage.report.invoices.hardware import Hardware
+from slurm_fraction.usage.report.runs import Run, may_have_more, runs_of
+from slurm_fraction.usage.report.sacct import duplicates
+from slurm_fraction.usage.report.sacct.rows import Row, Rows, Whole
+from slurm_fraction.usage.report.sacct.saved import Saved
+from slurm_fraction.usage.report.sacct.selection import UNFINISHED, Selection
 
 _QUICK_BYTES = 4 << 20
 #: Every job waits for this many others, in case it has another row. One that seems to waits longer.

@@ -17,11 +17,11 @@ from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError, suggest
 from slurm_fraction.planner.heartbeat import Health, health
 from slurm_fraction.site.manifest import Manifest
-from slurm_fraction.slurm import queue, trial
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.nodes import NodeState, with_shards
-from slurm_fraction.slurm.partitions import Partition, Reservation, reservations, usable
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.jobs import queue, submit_check
+from slurm_fraction.slurm.jobs.queue import QueuedJob
+from slurm_fraction.slurm.nodes.listing import NodeState, with_shards
+from slurm_fraction.slurm.nodes.partitions import Partition, Reservation, reservations, usable
 from slurm_fraction.usage.status import live, reserved
 from slurm_fraction.usage.status.gpus import Gpu, Site, gpus_of, holders
 from slurm_fraction.usage.status.offers import Room, accepted, rooms
@@ -207,13 +207,13 @@ def _nodes(slurm: SlurmClient, uid: int) -> list[NodeState] | None:
 def _offers(
     slurm: SlurmClient, found: list[Room], partitions: Mapping[str, Partition], site: Site
 ) -> tuple[list[Room], list[str]]:
-    accounts = trial.other_accounts(slurm, os.getuid()) if found else {}
+    accounts = submit_check.other_accounts(slurm, os.getuid()) if found else {}
     barred = [name for name in partitions if name in accounts and not accounts[name]]
     found = [replace(r, account=accounts.get(r.partition)) for r in found if r.partition not in barred]
     if barred and not found:
         return [], [f"None of your accounts may use partition {', '.join(barred)}."]
     try:
-        return accepted(found, partitions, site, partial(trial.refusal, slurm))
+        return accepted(found, partitions, site, partial(submit_check.refusal, slurm))
     except CommandError as error:
         return [], [f"No fraction is offered, because {error}."]
 

@@ -10,9 +10,9 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import Record, record_in
 from slurm_fraction.core.request import Mode
 from slurm_fraction.slurm.gpu_models import OUR_SUFFIX
-from slurm_fraction.slurm.gres_detail import Allocation
-from slurm_fraction.slurm.nodes import NodeGpu, NodeState
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.jobs.gres_detail import Allocation
+from slurm_fraction.slurm.jobs.queue import QueuedJob
+from slurm_fraction.slurm.nodes.listing import NodeGpu, NodeState
 
 #: The mode of a GPU that takes its first job's.
 ANY_MODE = "any"

@@ -11,9 +11,9 @@ from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.config import Paths
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.stored import rebuild
-from slurm_fraction.slurm import beside
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.jobs import overlap_step
+from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.text.terminal import duration
 from slurm_fraction.usage.status.waiting import moment
 
@@ -85,12 +85,12 @@ def idle_warning(idle_s: int | None, cancel_in_s: int | None, now: float) -> str
 
 def look(slurm: SlurmClient, paths: Paths, job: QueuedJob) -> list[LiveUse]:
     """Raises `FractionError`, with the end of a sentence that says why there are no figures."""
-    if not beside.may_run(job):
+    if not overlap_step.may_run(job):
         raise FractionError("only its owner and root may ask its node")
     socket = str(paths.on_node("%n").socket)
     argv = ["/bin/sh", "-c", _WITH_ANY_PYTHON, sys.executable, _ASK, str(job.id), socket]
     try:
-        printed = beside.run(slurm, job, min(job.nodes, MOST_NODES), argv, _TIMEOUT)
+        printed = overlap_step.run(slurm, job, min(job.nodes, MOST_NODES), argv, _TIMEOUT)
     except CommandTimeout:
         raise FractionError(f"its node gave no answer in {_TIMEOUT} s") from None
     except CommandError as error:

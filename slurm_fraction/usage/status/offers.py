@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from slurm_fraction.core.request import Mode
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.slurm.partitions import Partition
-from slurm_fraction.slurm.trial import Refusal
+from slurm_fraction.slurm.jobs.submit_check import Refusal
+from slurm_fraction.slurm.nodes.partitions import Partition
 from slurm_fraction.usage.status.gpus import Gpu, Site
 
 #: Given sbatch's options, says why it would refuse them.

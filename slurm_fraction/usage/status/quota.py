@@ -8,9 +8,10 @@ from functools import cached_property
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.slurm import limits, partitions
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.db import limits
+from slurm_fraction.slurm.jobs.queue import QueuedJob
+from slurm_fraction.slurm.nodes import partitions
 from slurm_fraction.usage.status.reasons import Finding, address
 
 #: By the end of Slurm's reason, the limit's field and whom it covers.

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.jobs.queue import QueuedJob
 
 
 class Finding(NamedTuple):

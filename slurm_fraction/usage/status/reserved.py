@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 
 from slurm_fraction.core.commands import CommandError
-from slurm_fraction.slurm import trial
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.partitions import Partition, reservations
+from slurm_fraction.slurm.jobs import submit_check
+from slurm_fraction.slurm.nodes.partitions import Partition, reservations
 from slurm_fraction.usage.status.gpus import Gpu, Site
 from slurm_fraction.usage.status.offers import Room, accepted, rooms
 
@@ -26,7 +26,7 @@ def offers(
             if window.start <= time.time() < window.end:
                 inside = rooms([gpu for gpu in reserved if gpu.node in window.nodes], partitions, site)
                 inside = [replace(room, reservation=window.name) for room in inside if room.mib]
-                found += accepted(inside, partitions, site, partial(trial.refusal, slurm))[0]
+                found += accepted(inside, partitions, site, partial(submit_check.refusal, slurm))[0]
     except CommandError:
         pass  # PrivateData may hide reservations.
     return found

@@ -14,9 +14,9 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.planner.hold import is_held
-from slurm_fraction.slurm import unfit_gpus
-from slurm_fraction.slurm.partitions import Reservation
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.jobs.queue import QueuedJob
+from slurm_fraction.slurm.nodes import unfit_gpus
+from slurm_fraction.slurm.nodes.partitions import Reservation
 from slurm_fraction.text.times import parse_duration
 from slurm_fraction.usage.status import reasons
 from slurm_fraction.usage.status.gpus import Gpu, request_of

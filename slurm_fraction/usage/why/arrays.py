@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from slurm_fraction.core.outcome import was_retried
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.text.terminal import count
-from slurm_fraction.usage.report.sizing import NextSize
-from slurm_fraction.usage.report.usage import Usage
+from slurm_fraction.usage.report.figures.sizing import NextSize
+from slurm_fraction.usage.report.figures.usage import Usage
 from slurm_fraction.usage.why.answer import Answer
 
 _FAILED_ARRAY = re.compile(r"\bafterok:([0-9]{1,10})_\*\(failed\)")

@@ -10,10 +10,11 @@ from slurm_fraction.core.outcome import failed_near_limit, survived_refusal
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.core.sm_use import BUSY_PCT
-from slurm_fraction.slurm.past_runs import PastRun
+from slurm_fraction.slurm.db.past_runs import PastRun
 from slurm_fraction.text.terminal import count, duration, gib
-from slurm_fraction.usage.report import refusals, slowed, unknown_peak
-from slurm_fraction.usage.report.usage import NO_GPU, WHOLE, Usage
+from slurm_fraction.usage.report.figures import slowed
+from slurm_fraction.usage.report.figures.usage import NO_GPU, WHOLE, Usage
+from slurm_fraction.usage.report.output import refusals, unknown_peak
 from slurm_fraction.usage.why.answer import Answer
 from slurm_fraction.usage.why.slowdown import WHOLE_GPU, longer_time
 

@@ -12,16 +12,18 @@ from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.outcome import was_retried
-from slurm_fraction.slurm import past_runs, queue, refused_updates, unfit_gpus
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.past_runs import PastRun
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.db import past_runs
+from slurm_fraction.slurm.db.past_runs import PastRun
+from slurm_fraction.slurm.jobs import queue, refused_updates
+from slurm_fraction.slurm.jobs.queue import QueuedJob
+from slurm_fraction.slurm.nodes import unfit_gpus
 from slurm_fraction.usage.report import inputs
-from slurm_fraction.usage.report.hardware import Hardware
-from slurm_fraction.usage.report.selection import UNFINISHED, Selection
-from slurm_fraction.usage.report.slowed import was_slowed
+from slurm_fraction.usage.report.figures.slowed import was_slowed
+from slurm_fraction.usage.report.figures.usage import Usage
+from slurm_fraction.usage.report.invoices.hardware import Hardware
+from slurm_fraction.usage.report.sacct.selection import UNFINISHED, Selection
 from slurm_fraction.usage.report.source import Assumptions
-from slurm_fraction.usage.report.usage import Usage
 from slurm_fraction.usage.status import cluster, live
 from slurm_fraction.usage.status.waiting import moment
 from slurm_fraction.usage.why import arrays, ended, running, waiting

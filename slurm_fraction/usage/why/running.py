@@ -10,10 +10,10 @@ from dataclasses import replace
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.core.sm_use import BUSY_PCT
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.text.terminal import count, duration, gib
 from slurm_fraction.text.times import parse_duration
-from slurm_fraction.usage.report.slowed import SLOWED, while_running
+from slurm_fraction.usage.report.figures.slowed import SLOWED, while_running
 from slurm_fraction.usage.status.live import LiveUse, idle_warning
 from slurm_fraction.usage.status.waiting import moment, retried_from
 from slurm_fraction.usage.why.answer import Answer

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from slurm_fraction.slurm.past_runs import PastRun
-from slurm_fraction.slurm.queue import QueuedJob
+from slurm_fraction.slurm.db.past_runs import PastRun
+from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.usage.status import reasons
 from slurm_fraction.usage.status.waiting import Wait, moment, refusal_in, retried_from
 from slurm_fraction.usage.why.answer import Answer

@@ -12,7 +12,7 @@ from support.parts import part
 from slurm_fraction.core.config import Idle
 from slurm_fraction.core.record import record_in, request_in
 from slurm_fraction.core.request import Request
-from slurm_fraction.node.history import word_for
+from slurm_fraction.node.publish.ended_runs import word_for
 
 COMPLETED, CANCELLED, FAILED = "COMPLETED", "CANCELLED by 1", "FAILED"
 HALF = 155 * 256

@@ -9,8 +9,8 @@ from support.lua import gpus, node
 
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.node.accounting.part import End
-from slurm_fraction.usage.report import detail, export
+from slurm_fraction.node.state.part import End
+from slurm_fraction.usage.report.output import detail, export
 
 G, HALF, GPU = 1024, 39680, 79360
 

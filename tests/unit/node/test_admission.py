@@ -7,10 +7,12 @@ import pytest
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.request import Level, Mode, Request
-from slurm_fraction.node import admission
-from slurm_fraction.node.entry import Layout, LedgerEntry, Server
+from slurm_fraction.node.admit import admission
+from slurm_fraction.node.mps.servers import server_to_join
+from slurm_fraction.node.mps.v3 import turn_pct
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Server
 from slurm_fraction.nvidia.mps_features import MpsFeatures
-from slurm_fraction.slurm.node import GpuFile
+from slurm_fraction.slurm.local.slurmd import GpuFile
 
 GPU = admission.Gpu(1, GpuFile("/dev/nvidia3", 310), "GPU-a", 81408)
 R535, R580 = MpsFeatures(), MpsFeatures(multiuser=True)
@@ -79,7 +81,7 @@ def test_what_the_node_cannot_honour_is_refused(wanted, features, cause):
     ],
 )
 def test_a_turn_follows_the_size_and_a_weight_multiplies_it_exactly(shards, weight, max_weight, percent):
-    assert admission.turn_pct(share(shards), weight, max_weight) == percent
+    assert turn_pct(share(shards), weight, max_weight) == percent
 
 
 def on(server, *uuids):
@@ -100,5 +102,5 @@ def on(server, *uuids):
     ids=["has its GPU", "none has both", "the wider", "a neighbour's", "has an unfit GPU"],
 )
 def test_an_sm_job_joins_a_server_that_has_its_gpus(uuids, others, fit, chosen):
-    server = admission.server_to_join(list(uuids), others, list(fit))
+    server = server_to_join(list(uuids), others, list(fit))
     assert (server and server.name) == chosen

@@ -7,10 +7,10 @@ from contextlib import closing
 import pytest
 
 from slurm_fraction.core.request import Level, Mode, Request
-from slurm_fraction.node import burst
-from slurm_fraction.node.accounting.part import End, Run
-from slurm_fraction.node.entry import Layout, LedgerEntry, Phase, Share, Usage
-from slurm_fraction.node.ledger import Ledger, LedgerError
+from slurm_fraction.node.limit import burst
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Phase, Share, Usage
+from slurm_fraction.node.state.ledger import Ledger, LedgerError
+from slurm_fraction.node.state.part import End, Run
 from slurm_fraction.nvidia.mps2 import shows_size
 from slurm_fraction.nvidia.nvml import Limit
 

@@ -5,7 +5,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from slurm_fraction.node.caps import Caps
+from slurm_fraction.node.limit.caps import Caps
 from slurm_fraction.nvidia.nvml import NvmlError
 
 

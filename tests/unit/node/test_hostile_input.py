@@ -14,16 +14,18 @@ import pytest
 from slurm_fraction.core import agent_client, hostlist, proc_files, processes
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.processes import Process
-from slurm_fraction.node import hook, server
+from slurm_fraction.node import hook
+from slurm_fraction.node.hooks import server
 from slurm_fraction.nvidia import cgroups
 from slurm_fraction.nvidia.daemon import Daemon
 from slurm_fraction.nvidia.mps3 import Mps3
 from slurm_fraction.planner.live import snapshot
 from slurm_fraction.planner.live.decide import Switches, decide
 from slurm_fraction.planner.live.setbacks import Setbacks
-from slurm_fraction.slurm import queue, steps
 from slurm_fraction.slurm.gres import Gres
-from slurm_fraction.slurm.gres_detail import Allocation
+from slurm_fraction.slurm.jobs import queue
+from slurm_fraction.slurm.jobs.gres_detail import Allocation
+from slurm_fraction.slurm.local import steps
 
 
 @pytest.fixture

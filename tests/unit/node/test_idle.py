@@ -15,10 +15,10 @@ from slurm_fraction.core import config_file
 from slurm_fraction.core.config import Idle
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.request import Level, Mode, Request
-from slurm_fraction.node import idle, idle_time
-from slurm_fraction.node.entry import Layout, LedgerEntry, Share
-from slurm_fraction.node.idle_time import IdleTime, Look, Seen
-from slurm_fraction.node.series import MOST_POINTS, Point, Series
+from slurm_fraction.node.measure import idle_guard, idle_time
+from slurm_fraction.node.measure.idle_time import IdleTime, Look, Seen
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
+from slurm_fraction.node.state.series import MOST_POINTS, Point, Series
 from slurm_fraction.nvidia.nvml import Account, NvmlError
 
 
@@ -92,9 +92,9 @@ class Watched:
         clock = SimpleNamespace(
             monotonic=lambda: self.now, time=lambda: self.now + self.unix_offset, sleep=lambda seconds: None
         )
-        monkeypatch.setattr(idle, "time", clock)
+        monkeypatch.setattr(idle_guard, "time", clock)
         monkeypatch.setattr(idle_time, "time", clock)
-        monkeypatch.setattr(idle.standing, "find", self._find)
+        monkeypatch.setattr(idle_guard.standing, "find", self._find)
 
     def _find(self, client, job_id):
         self.questions += 1
@@ -135,11 +135,11 @@ class Watched:
                 if gpu.is_sampled:
                     self.idle_time.see(gpu, [self.job], gpu.seen, 0.5)
             if self.now % 2 == 0 and not self.cancelled_at:
-                idle.IdleGuard(self).check()
+                idle_guard.IdleGuard(self).check()
         return self
 
     def warning(self):
-        return idle.warning(self, self.job)
+        return idle_guard.warning(self, self.job)
 
 
 @pytest.fixture

@@ -14,14 +14,14 @@ from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.record import record_in
 from slurm_fraction.core.request import Level, Request
-from slurm_fraction.node.accounting.part import End
-from slurm_fraction.node.accounting.spool import Spool
-from slurm_fraction.node.accounting.tally import Tally
-from slurm_fraction.node.entry import Layout, LedgerEntry, Server, Share, Usage
-from slurm_fraction.node.exclusions import Exclusions
-from slurm_fraction.node.ledger import Ledger
-from slurm_fraction.node.series import Point, Series
-from slurm_fraction.node.sharing.supervisor import Supervisor
+from slurm_fraction.node.mps.supervisor import Supervisor
+from slurm_fraction.node.publish.exclusions import Exclusions
+from slurm_fraction.node.publish.tally import Tally
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Server, Share, Usage
+from slurm_fraction.node.state.ledger import Ledger
+from slurm_fraction.node.state.part import End
+from slurm_fraction.node.state.series import Point, Series
+from slurm_fraction.node.state.spool import Spool
 
 values = st.recursive(
     st.none() | st.integers() | st.text(max_size=3),

@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.sizes import MIB
-from slurm_fraction.node import burst, lending
-from slurm_fraction.node.accounting.part import End, Run
-from slurm_fraction.node.caps import Caps
-from slurm_fraction.node.enforcer import Enforcer
-from slurm_fraction.node.entry import Layout, LedgerEntry, Phase, Share
-from slurm_fraction.node.sampler import Sample
-from slurm_fraction.node.verdict import Holding
-from slurm_fraction.node.watchdog import Watchdog
+from slurm_fraction.node.limit import burst, lending
+from slurm_fraction.node.limit.caps import Caps
+from slurm_fraction.node.limit.enforcer import Enforcer
+from slurm_fraction.node.limit.verdict import Holding
+from slurm_fraction.node.limit.watchdog import Watchdog
+from slurm_fraction.node.measure.sampler import Sample
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Phase, Share
+from slurm_fraction.node.state.part import End, Run
 from slurm_fraction.nvidia.cgroups import CgroupError
 from slurm_fraction.nvidia.nvml import NO_LIMIT, Limit
 from slurm_fraction.simulator import cuda_calls, limits

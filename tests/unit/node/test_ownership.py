@@ -10,9 +10,9 @@ import pytest
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.processes import Process, read_proc
 from slurm_fraction.core.waiting import wait_until
-from slurm_fraction.node.gate import gate
 from slurm_fraction.node.service import claim_directory
-from slurm_fraction.slurm import steps
+from slurm_fraction.node.state.gate import gate
+from slurm_fraction.slurm.local import steps
 
 
 @pytest.fixture

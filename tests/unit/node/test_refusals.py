@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from slurm_fraction.node.refusals import MOST_BYTES, Refusals, create_log
+from slurm_fraction.node.state.refusals import MOST_BYTES, Refusals, create_log
 
 
 def line(call="cuMemAlloc_v2", error="2 (CUDA_ERROR_OUT_OF_MEMORY)"):

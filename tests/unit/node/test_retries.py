@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from slurm_fraction.node.accounting.part import End
-from slurm_fraction.node.refusals import Refusals
-from slurm_fraction.node.retries import fails_of_its_size
-from slurm_fraction.slurm import standing
+from slurm_fraction.node.publish.retries import fails_of_its_size
+from slurm_fraction.node.state.part import End
+from slurm_fraction.node.state.refusals import Refusals
+from slurm_fraction.slurm.jobs import standing
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from support.parts import run
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Level, Request
-from slurm_fraction.node import sampler
-from slurm_fraction.node.entry import Layout, LedgerEntry, Phase, Share, Usage
+from slurm_fraction.node.measure import sampler
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Phase, Share, Usage
 from slurm_fraction.nvidia import nvml
 from slurm_fraction.nvidia.nvml import Account
 

@@ -3,8 +3,8 @@
 import pytest
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm.gres_detail import parse_gres_detail
-from slurm_fraction.slurm.node import parse_gpu_files
+from slurm_fraction.slurm.jobs.gres_detail import parse_gres_detail
+from slurm_fraction.slurm.local.slurmd import parse_gpu_files
 
 
 @pytest.mark.parametrize(

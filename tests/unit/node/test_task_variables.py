@@ -9,11 +9,11 @@ import pytest
 
 from slurm_fraction.core import resources
 from slurm_fraction.core.request import Level, Request
-from slurm_fraction.node import environment
-from slurm_fraction.node.accounting.part import Run
-from slurm_fraction.node.entry import Layout, LedgerEntry, Share
-from slurm_fraction.node.jobdir import ENV, JobDir
-from slurm_fraction.node.refusals import Refusals
+from slurm_fraction.node.limit import environment
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
+from slurm_fraction.node.state.jobdir import ENV, JobDir
+from slurm_fraction.node.state.part import Run
+from slurm_fraction.node.state.refusals import Refusals
 from slurm_fraction.nvidia.daemon import MpsError
 
 PINNED, SM = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"

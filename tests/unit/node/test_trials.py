@@ -9,9 +9,9 @@ import pytest
 from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.request import Level, Mode, Request
-from slurm_fraction.node.enforcer import Enforcer
-from slurm_fraction.node.entry import Server
-from slurm_fraction.node.sharing.servers import SharedServers
+from slurm_fraction.node.limit.enforcer import Enforcer
+from slurm_fraction.node.mps.servers import SharedServers
+from slurm_fraction.node.state.entry import Server
 
 
 class Node:

@@ -11,14 +11,14 @@ import pytest
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Level, Request
-from slurm_fraction.node import gpus
-from slurm_fraction.node.accounting.part import End, Run
-from slurm_fraction.node.entry import Layout, LedgerEntry, Phase, Share
-from slurm_fraction.node.ledger import Ledger
-from slurm_fraction.node.sampler import Sample, Sampler
-from slurm_fraction.node.sharing.v3 import V3Backend
-from slurm_fraction.node.verdict import Holding, Violation, excess_clients, excess_memory, is_second
-from slurm_fraction.node.watchdog import Watchdog
+from slurm_fraction.node.limit.verdict import Holding, Violation, excess_clients, excess_memory, is_second
+from slurm_fraction.node.limit.watchdog import Watchdog
+from slurm_fraction.node.measure.sampler import Sample, Sampler
+from slurm_fraction.node.mps.v3 import V3Backend
+from slurm_fraction.node.state import gpus
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Phase, Share
+from slurm_fraction.node.state.ledger import Ledger
+from slurm_fraction.node.state.part import End, Run
 from slurm_fraction.nvidia.daemon import Daemon
 
 

@@ -11,8 +11,8 @@ from support.reports import HEADER, record, row
 
 from slurm_fraction.core.record import with_earlier_run
 from slurm_fraction.core.sizes import parse_mib
-from slurm_fraction.node.accounting.part import End
-from slurm_fraction.node.accounting.tally import Tally
+from slurm_fraction.node.publish.tally import Tally
+from slurm_fraction.node.state.part import End
 
 GIB, GPU_MIB = 1024, 79360
 

@@ -7,7 +7,8 @@ import sys
 import pytest
 from support.reports import HEADER, record, row
 
-from slurm_fraction.usage.report import source, totals
+from slurm_fraction.usage.report import source
+from slurm_fraction.usage.report.figures import totals
 
 REPORT = f"(ulimit -v 1000000; {shlex.quote(sys.executable)} -m slurm_fraction report -)"
 

@@ -14,8 +14,8 @@ import pytest
 from support import true_history
 from support.true_history import DAY, HOUR, MODELS, NODE_MODELS, OLD_SHARDS, PRICES
 
-from slurm_fraction.usage.report.saved import safe_command
-from slurm_fraction.usage.report.selection import Selection
+from slurm_fraction.usage.report.sacct.saved import safe_command
+from slurm_fraction.usage.report.sacct.selection import Selection
 
 COLUMNS = re.search(r"-o (\S+)", safe_command(Selection()))[1].split(",")
 BERLIN = "Europe/Berlin"

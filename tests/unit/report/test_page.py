@@ -11,7 +11,7 @@ from typing import get_args
 import pytest
 from support.reports import HEADER, jobstats, record, row, safely
 
-from slurm_fraction.usage.report.totals import By
+from slurm_fraction.usage.report.figures.totals import By
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 WIDTHS = (1280, 360)

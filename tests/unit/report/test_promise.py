@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from support.reports import jobstats, source_of
 
 from slurm_fraction.cli import main
-from slurm_fraction.slurm.capacity import GpuNode
+from slurm_fraction.slurm.nodes.capacity import GpuNode
 
 GPUS, JOBS = 4, 300
 COLUMNS = "JobID|JobName|User|State|Submit|Start|End|Timelimit|AllocTRES|AdminComment|TRESUsageInMax"

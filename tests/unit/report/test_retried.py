@@ -5,7 +5,7 @@ import re
 import pytest
 from support.reports import HEADER, record, row, source_of
 
-from slurm_fraction.slurm.past_runs import PastRun
+from slurm_fraction.slurm.db.past_runs import PastRun
 from slurm_fraction.usage.why import ended, find
 
 GIB, GPU_MIB, EPOCH = 1024, 79360, 1_800_000_000

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from support import sites
 
 from slurm_fraction.cli import main
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 
 
 class Site:
@@ -68,8 +68,8 @@ def make_site(tmp_path, monkeypatch):
     # The checkout may be its developer's to write, which `check` rightly minds in a real installation.
     monkeypatch.setattr("slurm_fraction.site.checks.hooks.programs", lambda site: {})
     monkeypatch.setattr("slurm_fraction.site.limit_changes._read", lambda cluster, conf: [])
-    monkeypatch.setattr("slurm_fraction.slurm.limits.partition_associations", lambda slurm, cluster: set())
-    monkeypatch.setattr("slurm_fraction.slurm.history.recent_admin_comments", lambda cluster: [])
+    monkeypatch.setattr("slurm_fraction.slurm.db.limits.partition_associations", lambda slurm, cluster: set())
+    monkeypatch.setattr("slurm_fraction.slurm.db.job_listing.recent_admin_comments", lambda cluster: [])
     umask = os.umask(0o022)
 
     def make(shape=sites.PLAIN, more="", version="25.11.3", directory="etc", mix=True, **fields):

@@ -4,7 +4,7 @@ import pytest
 from support import sites
 from support.sites import MODELS
 
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf.files import SlurmConf
 
 
 def shared(site):

@@ -7,7 +7,7 @@ from support.sites import MODELS, SHAPES
 
 from slurm_fraction.site import quotas
 from slurm_fraction.site.kinds import Kinds
-from slurm_fraction.slurm.limits import Limit
+from slurm_fraction.slurm.db.limits import Limit
 
 SITES = {
     **SHAPES,

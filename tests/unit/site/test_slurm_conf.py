@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site import edits
-from slurm_fraction.slurm import conf_syntax
-from slurm_fraction.slurm.conf import SlurmConf
+from slurm_fraction.slurm.conf import syntax
+from slurm_fraction.slurm.conf.files import SlurmConf
 from slurm_fraction.slurm.gres import Gres
 
 
@@ -112,7 +112,7 @@ def test_any_readable_file_takes_a_setting_and_gives_it_back(rest, value):
         conf = SlurmConf(path, lambda _: text)
     except FractionError:
         assume(False)
-    assert "".join(statement.text for statement in conf_syntax.parse(text, path)) == text
+    assert "".join(statement.text for statement in syntax.parse(text, path)) == text
     editor = edits.Editor(conf)
     editor.set("Key", value)
     edited = editor.texts()[path]

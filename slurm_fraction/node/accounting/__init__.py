@@ -1,1 +1,0 @@
-"""Getting usage records into slurmdbd, and reports out of it."""

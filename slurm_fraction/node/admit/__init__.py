@@ -1,0 +1,1 @@
+"""Deciding whether a job may start, and at which level."""

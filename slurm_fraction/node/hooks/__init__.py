@@ -1,0 +1,1 @@
+"""What the prolog, the epilog and the TaskProlog talk to."""

@@ -1,0 +1,1 @@
+"""Holding each fraction to its memory: caps, bursting and the watchdog."""

@@ -1,0 +1,1 @@
+"""What any part of the agent needs: a clock, its settings, threads and a safe way to a disk."""

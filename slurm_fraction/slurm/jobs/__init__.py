@@ -1,0 +1,1 @@
+"""Jobs as slurmctld shows them, and changes to them."""

@@ -1,0 +1,216 @@
+"""Looking one job up at slurmctld, in ways that never take its owner's text for Slurm's."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from slurm_fraction.core.commands import CommandError, CommandTimeout
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.hostlist import expand
+from slurm_fraction.core.record import submitted_record
+from slurm_fraction.slurm import gres
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.jobs import gres_detail
+from slurm_fraction.slurm.rows import squeue
+
+_HOLDING_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
+#: The flags of a state that squeue shows in its place.
+_OVERRIDING = ("COMPLETING", "CONFIGURING")
+_NO_JSON = re.compile(r"(?i)unrecognized option|invalid option|plugin|serializer|data_parser")
+
+#: The interpreter runs no other thread while it parses JSON, and an array's id brings all of its tasks.
+_LONGEST_JSON = 4 << 20
+#: What we need of a job: each key in Slurm's JSON, and squeue's name for it.
+_FIELDS = {
+    "job_id": "JobID",
+    "array_job_id": "ArrayJobID",
+    "array_task_id": "ArrayTaskID",
+    "het_job_id": "HetJobID",
+    "het_job_offset": "HetJobOffset",
+    "user_id": "UserID",
+    "job_state": "State",
+    "submit_time": "SubmitTime",
+    "start_time": "StartTime",
+    "restart_cnt": "RestartCnt",
+    "nodes": "NodeList",
+    "tres_alloc_str": "tres-alloc",
+    "tres_per_node": "tres-per-node",
+    "tres_per_socket": "tres-per-socket",
+    "admin_comment": "admin_comment",
+    "partition": "Partition",
+    "qos": "QOS",
+    "name": "Name",
+}
+
+
+class UnreadableJob(FractionError):
+    """A job has shards, but there is no telling which. It must not run."""
+
+    def __init__(self, message: str, address: str) -> None:
+        super().__init__(message)
+        self.address = address
+
+
+class OnNode(NamedTuple):
+    """What slurmd told a job's prolog."""
+
+    node: str
+    #: SLURM_JOB_GPUS: the indices of the job's GPUs there, or of those of one type.
+    gpus: str
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    #: The raw id, which differs for each array task and heterogeneous component.
+    id: int
+    #: `N`, `N_task` or `N+offset`. A bare array or heterogeneous id would mean all of its parts.
+    address: str
+    uid: int
+    state: str
+    submit_time: int
+    start_time: int
+    restart_count: int
+    #: The request, as a record without usage. Empty if the job has none.
+    submitted_record: str
+    #: Node name to GPU index to shards. After a look-up with `OnNode`, other nodes' indices may be absent.
+    shards: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
+    #: Node name to the indices of whole GPUs.
+    whole_gpus: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    name: str = ""
+    partition: str = ""
+    qos: str = ""
+
+    @property
+    def holds_resources(self) -> bool:
+        return self.state in _HOLDING_STATES
+
+
+def _text(value: Any) -> str:
+    """A value of any release's JSON, as squeue would print it."""
+    if isinstance(value, dict):
+        value = value.get("number") if value.get("set") else None
+    if isinstance(value, list):
+        value = next((flag for flag in value if flag in _OVERRIDING), value[0] if value else None)
+    return "" if value is None else str(int(value) if isinstance(value, bool) else value)
+
+
+def _job(row: Mapping[str, str]) -> SlurmJob:
+    address = row["job_id"]
+    if row["array_task_id"].isdigit():
+        address = f"{row['array_job_id']}_{row['array_task_id']}"
+    elif row["het_job_id"] not in ("", "0"):
+        address = f"{row['het_job_id']}+{row['het_job_offset']}"
+    return SlurmJob(
+        id=int(row["job_id"]),
+        address=address,
+        uid=int(row["user_id"]),
+        state=row["job_state"],
+        submit_time=int(row["submit_time"]),
+        start_time=int(row["start_time"]) if row["start_time"].isdigit() else 0,
+        restart_count=int(row["restart_cnt"]),
+        submitted_record=submitted_record(row["tres_per_socket"], row["admin_comment"]),
+        name=row["name"],
+        partition=row["partition"],
+        qos=row["qos"],
+    )
+
+
+def _placed(job: SlurmJob, details: Iterable[tuple[str, str]]) -> SlurmJob:
+    try:
+        return replace(job, **gres_detail.allocation(details)._asdict())
+    except FractionError as error:
+        raise UnreadableJob(str(error), job.address) from None
+
+
+def _placed_as_told(job: SlurmJob, row: Mapping[str, str], told: OnNode) -> SlurmJob | None:
+    """None unless the job's counts confirm that the prolog was told of all its GPUs on the node."""
+    nodes = list(expand(row["nodes"]))
+    held = {i.name: i.count for i in gres.named(row["tres_alloc_str"], "gpu", "shard") if not i.type}
+    asked = gres.named(row["tres_per_node"], "gpu", "shard")
+    if told.node not in nodes or not re.fullmatch(r"\d+(,\d+)*", told.gpus):
+        return None
+    indices = tuple(map(int, told.gpus.split(",")))
+    if len(nodes) == 1 and list(held) == ["gpu"]:
+        [(name, count)] = held.items()
+    elif len(asked) == 1 and held == {asked[0].name: asked[0].count * len(nodes)}:
+        name, count = asked[0].name, asked[0].count
+    else:
+        return None
+    if name == "gpu":
+        whole = {node: indices if node == told.node else () for node in nodes}
+        return replace(job, whole_gpus=whole) if count == len(indices) else None
+    shards = {node: {indices[0]: count} if node == told.node else {} for node in nodes}
+    return replace(job, shards=shards) if len(indices) == 1 else None
+
+
+class Lookup:
+    def __init__(self, client: SlurmClient) -> None:
+        self._client = client
+        #: scontrol has JSON from 23.02.3 on, if Slurm was built with json-c.
+        self._has_json = True
+
+    def job(self, job_id: int, told: OnNode | None = None) -> SlurmJob | None:
+        """None if slurmctld does not know the job."""
+        try:
+            return (self._from_json(job_id) if self._has_json else None) or self._from_squeue(job_id, told)
+        except CommandError as error:
+            if "Invalid job id specified" in error.output:
+                return None
+            raise
+        except (ValueError, KeyError, TypeError) as error:
+            raise FractionError(f"cannot read Slurm's description of job {job_id}") from error
+
+    def _from_json(self, job_id: int) -> SlurmJob | None:
+        """None also if slurmctld gave no answer, which scontrol does not tell apart here, or a huge one."""
+        try:
+            text = self._client.run("scontrol", "--local", "--json", "show", "job", str(job_id))
+        except CommandError as error:
+            if isinstance(error, CommandTimeout) or not _NO_JSON.search(error.output):
+                raise
+            self._has_json = False
+            return None
+        if len(text) > _LONGEST_JSON:
+            return None
+        # The id that an array or a heterogeneous job goes by brings all of its parts.
+        for found in json.loads(text, strict=False).get("jobs", ()):
+            if found["job_id"] == job_id:
+                row = {key: _text(found.get(key)) for key in _FIELDS}
+                if not row["array_job_id"].strip("0"):
+                    row["array_task_id"] = ""
+                return _placed(_job(row), zip(expand(row["nodes"]), found.get("gres_detail") or ()))
+        return None
+
+    def _from_squeue(self, job_id: int, told: OnNode | None) -> SlurmJob | None:
+        if not (row := self._row(job_id)):
+            return None
+        job = _job(row)
+        if not job.holds_resources:
+            return job
+        if placed := told and _placed_as_told(job, row, told):
+            return placed
+        # Only this asks slurmctld for its table of nodes, which is large and needs a write lock.
+        details = self._details(job)
+        # A run that has ended meanwhile has no details, and must not pass for one without GPUs.
+        later = _job(row) if (row := self._row(job_id)) else None
+        if not later or not later.holds_resources:
+            return later
+        if later.restart_count != job.restart_count:
+            return self._from_squeue(job_id, told)
+        return _placed(later, details)
+
+    def _row(self, job_id: int) -> dict[str, str] | None:
+        options = ("--states=all", "--sort=i", f"--jobs={job_id}")
+        for found in squeue(self._client, list(_FIELDS.values()), *options):
+            if found["JobID"] == str(job_id):
+                return {key: found[name] for key, name in _FIELDS.items()}
+        return None
+
+    def _details(self, job: SlurmJob) -> list[tuple[str, str]]:
+        found = [details for _, details in gres_detail.listed(self._client, job.address)]
+        if len(found) != 1:
+            raise FractionError(f"scontrol shows {len(found)} jobs for {job.address}")
+        return found[0]

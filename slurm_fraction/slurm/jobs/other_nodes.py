@@ -1,0 +1,60 @@
+"""Whether a job that this node has refused could run elsewhere, judged by a few other nodes' entries."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator
+
+from slurm_fraction.core import hostlist
+from slurm_fraction.slurm.client import SlurmClient, pairs
+from slurm_fraction.slurm.jobs.lookup import SlurmJob
+from slurm_fraction.slurm.jobs.requeued import Requeued
+from slurm_fraction.slurm.nodes import listing, node_entry, unfit_gpus
+from slurm_fraction.slurm.nodes.node_entry import NodeEntry
+
+#: How many nodes are tried beyond those that the job needs. Nodes with near names tend to be alike, but
+#: also to share a fault.
+_NEAREST, _AT_RANDOM = 3, 5
+
+
+def candidates(slurm: SlurmClient, here: NodeEntry, job: Requeued, needed: int) -> Iterator[NodeEntry]:
+    """Each is read only when it is asked for. The cost does not grow with the cluster."""
+    names = {here.name}
+    for line in slurm.run("scontrol", "--all", "--oneliner", "show", "partition").splitlines():
+        values = pairs(line)
+        if values.get("PartitionName") in job.partitions & here.partitions:
+            names.update(hostlist.expand(values["Nodes"]))
+    position = {name: number for number, name in enumerate(sorted(names))}
+    others = names - {here.name, *job.excluded_nodes}
+    by_distance = sorted(others, key=lambda name: abs(position[name] - position[here.name]))
+    near, far = by_distance[: needed + _NEAREST], by_distance[needed + _NEAREST :]
+    for name in near + random.sample(far, min(len(far), _AT_RANDOM)):
+        if entry := node_entry.from_sinfo(slurm, name):
+            yield entry
+
+
+def can_do_without(here: NodeEntry, job: Requeued, last_run: SlurmJob, others: Iterable[NodeEntry]) -> bool:
+    """Whether enough of `others` offer the job all that it had here. In doubt, they do not."""
+    if job.reservation or here.name in job.required_nodes:
+        return False
+    shards = last_run.shards[here.name]
+    types = {gpu.gres_type for gpu in listing.parse_node_gpus(here.gres, "") if gpu.index in shards}
+
+    def serves(other: NodeEntry) -> bool:
+        large = [gpu for gpu in listing.parse_node_gpus(other.gres, "") if gpu.shards >= max(shards.values())]
+        suitable = [gpu.gres_type for gpu in large if gpu.gres_type in types or not job.typed]
+        return (
+            not listing.CLOSED.search(other.state)
+            and "DEGRADED" not in other.state
+            and not unfit_gpus.published_in(other.comment)
+            and bool(job.partitions.intersection(here.partitions, other.partitions))
+            and job.features & here.features <= other.features
+            and other.cpus >= min(job.cpus, here.cpus)
+            and other.ram_mib >= min(job.ram_mib, here.ram_mib)
+            and len(suitable) >= len(shards)
+            and (types.issubset(suitable) or not job.typed)
+        )
+
+    needed = len(last_run.shards)
+    return len(list(itertools.islice(filter(serves, others), needed))) == needed

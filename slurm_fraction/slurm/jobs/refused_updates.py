@@ -1,0 +1,32 @@
+"""Why job_submit refused an `scontrol update`, as etc/lua/refused_updates.lua keeps it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import dataclass
+
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.jobs import submit_check
+from slurm_fraction.slurm.jobs.queue import QueuedJob
+
+_FIRST_THAT_TELLS = (23, 2)
+_REPLY = re.compile(r"refused at ([0-9]{1,11}): slurm-fraction: (.+)")
+
+
+@dataclass(frozen=True)
+class RefusedUpdate:
+    #: In Unix seconds.
+    time: int
+    reason: str
+
+
+def latest(slurm: SlurmClient, job: QueuedJob) -> RefusedUpdate | None:
+    """The caller's last update of the job, if it was refused lately and scontrol kept the reason back."""
+    with contextlib.suppress(FractionError):
+        if job.uses_gpus and slurm.version() < _FIRST_THAT_TELLS:
+            reply = submit_check.refusal(slurm, ["--time=1", f"--comment=sf1_refused_{job.id}"])
+            if reply and (match := _REPLY.match(reply.cause)):
+                return RefusedUpdate(int(match[1]), match[2])
+    return None

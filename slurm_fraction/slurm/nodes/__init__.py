@@ -1,0 +1,1 @@
+"""Nodes and partitions as slurmctld shows them, and changes to them."""

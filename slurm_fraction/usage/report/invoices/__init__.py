@@ -1,0 +1,1 @@
+"""Which GPUs a run held, and what it is billed for them."""

@@ -1,0 +1,1 @@
+"""Reading and selecting the rows of sacct's output."""
