@@ -25,9 +25,9 @@ from pathlib import Path
 
 from workloads.recurring import GPU_MIB, Batch, Job, names
 
-from slurm_fraction.core import record, resources
+from slurm_fraction.core import resources
 from slurm_fraction.core.config import Config
-from slurm_fraction.core.request import Level, Mode
+from slurm_fraction.core.request import Level, Mode, read_submitted
 from slurm_fraction.node.publish.ended_runs import word_for
 from slurm_fraction.node.state.part import End, Part, Run
 from slurm_fraction.site import history_directory, lua_settings
@@ -100,13 +100,11 @@ class Replay:
 
     def _submit(self, uid: int, job: Job, now: int) -> Part:
         print(uid, job.limit_minutes, file=self._to, flush=True)
-        text = record.submitted_record(self._from.readline().strip(), "")
-        request, asked = record.request_in(text), record.record_in(text)
-        assert request
+        asked = read_submitted(self._from.readline().strip(), "")
         assert asked
         run = Run(job_id := next(self._ids), str(job_id), now + 1, 0, ("n1",), now)
         sizes = (asked.req_mib, asked.limit_mib, None, None, None)
-        return Part(run, "n1", request, Level.HARD, 1, *sizes, End.OK, uid=uid, refusals=0)
+        return Part(run, "n1", asked.request, Level.HARD, 1, *sizes, End.OK, uid=uid, refusals=0)
 
     def _runs(self, job: Job, part: Part) -> Iterator[tuple[Part, JobRow]]:
         score = self.scores[job.kind]

@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-from slurm_fraction.core.record import Record
+from slurm_fraction.core.request import Request, SubmittedFraction
 from slurm_fraction.planner import policies
 from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.hold import HOLD_SECONDS
@@ -64,8 +64,8 @@ def as_snapshot(nodes, running, waiting):
     def entry(number, job, **fields):
         shape = job.shape
         gres = Gres("shard", None, shape.size) if shape.size else Gres("gpu", None, shape.gpus)
-        comment = str(Record(shape.mode.value, "na", 1, shape.size, shape.size)) if shape.size else ""
-        needs = {"cpus": shape.cpu, "ram_mib": shape.ram, "gres": (gres,), "submitted_record": comment}
+        asked = SubmittedFraction(shape.size, Request(shape.mode)) if shape.size else None
+        needs = {"cpus": shape.cpu, "ram_mib": shape.ram, "gres": (gres,), "submitted": asked}
         times = {"submit": job.submit, "limit": job.limit, "end": job.limit}
         rank = {"priority": job.weight, "partitions": frozenset("p"), "reason": "Priority"}
         return QueueEntry(number, str(number), **needs, **times, **rank, **fields)

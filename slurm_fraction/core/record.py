@@ -7,7 +7,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.request import Mode, Request
 
 #: A peak may lack this much: a CUDA context that came and went unseen, and may have been a neighbour's.
 UNSEEN_MIB = 576
@@ -22,8 +21,6 @@ TRUSTED = ("SystemComment", "AdminComment")
 _WORD = re.compile(rf"(?<!\S){PREFIX}\S*")
 _LATER_WORD = re.compile(rf"\s{PREFIX}\S*")
 _EARLIER_WORD = re.compile(rf"(?<!\S){EARLIER_PREFIX}(\S*)")
-# As etc/lua/record.lua writes it.
-_SUBMITTED = re.compile(r"(?:^|,)sf1/mode/(\w+);(gpus/\d+;req_mib/\d+;limit_mib/\d+)(;[^\s,]*|):0$")
 _NAME, _NUMBER = "[a-z_]{1,20}", "[0-9]{1,12}"
 _MEASURED = f"(?:({_NUMBER})|na)"
 _FACTOR = re.compile(r"[1-9][0-9]{0,5}(?:\.[0-9]{1,6})?")
@@ -141,43 +138,6 @@ def record_in(comment: str) -> Record | None:
 def earlier_runs_in(comment: str) -> list[Record]:
     """The records of earlier runs that a comment carries. `FractionError` if one is damaged."""
     return [record for text in _EARLIER_WORD.findall(comment) if (record := record_in(PREFIX + text))]
-
-
-def submitted_record(tres_per_socket: str, admin_comment: str) -> str:
-    """A queued or running job's request, as a record without usage. Empty if it has none.
-
-    A job that was queued before an upgrade has it in AdminComment.
-    """
-    match = _SUBMITTED.search(tres_per_socket)
-    if match is None:
-        word = _WORD.search(admin_comment)
-        return word[0] if word else ""
-    mode, sizes, options = match.groups()
-    return f"{PREFIX}mode={mode};cap=na;{sizes};peak_mib=na;avg_mib=na;sm_pct=na{options}".replace("/", "=")
-
-
-def request_in(comment: str) -> Request | None:
-    """Read the options of a job from its `submitted_record`. None if it has no record."""
-    record = record_in(comment)
-    if record is None:
-        return None
-    if record.mode not in list(Mode):
-        raise FractionError(f"the record {str(record)!r} is damaged: there is no mode {record.mode}")
-    for key in ("sm_max", "weight", "idle_h"):
-        if record.text(key) is not None and not record.number(key):
-            raise FractionError(f"the record {str(record)!r} is damaged: {key} is not a positive number")
-    return Request(
-        mode=Mode(record.mode),
-        burst_mib=record.limit_mib if record.limit_mib > record.req_mib else None,
-        sm_max_pct=record.number("sm_max"),
-        weight=record.number("weight"),
-        idle_hours=record.number("idle_h"),
-        retries=record.number("retry") or 0,
-        most_mib=record.number("most_mib") or 0,
-        was_mib=record.number("was_mib"),
-        first_mib=record.number("first_mib"),
-        history_key=record.number("key"),
-    )
 
 
 def with_record(comment: str, record: Record) -> str:

@@ -12,8 +12,7 @@ from enum import Enum, auto
 
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.processes import Process
-from slurm_fraction.core.record import request_in
-from slurm_fraction.core.request import Level, Request
+from slurm_fraction.core.request import Level
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.node.admit import admission
 from slurm_fraction.node.admit.offer import Offer
@@ -252,7 +251,7 @@ class Agent:
         self.enforcer.enforce(job, arrived_at)
 
     def _enter(self, found: SlurmJob) -> LedgerEntry:
-        request = request_in(found.submitted_record) or Request()
+        request = found.request
         shares = self.offer.shares(found, request)
         uuids = [share.uuid for share in shares]
         if admission.conflict(shares, request.mode, self._node.ledger.running(), self._node.name):

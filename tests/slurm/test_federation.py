@@ -6,7 +6,7 @@ import re
 import shutil
 import socket
 
-from slurm_fraction.core.record import submitted_record
+from slurm_fraction.core.request import Mode, read_submitted
 from slurm_fraction.sandbox import host
 
 
@@ -44,6 +44,6 @@ def test_a_released_fraction_reaches_the_sibling_in_its_mode(make_cluster):
         return c.out("squeue", "--local", "--noheader", option, user=c.admin, env=env)
 
     request = c.wait_for(lambda: there("--Format=tres-per-socket:400"), "the job to reach the sibling")
-    assert submitted_record(request, "").startswith("sf1:mode=sm;")
+    assert read_submitted(request, "").request.mode is Mode.SM
     assert "sm_max/30" in request
     assert there("--format=%x") == "n1"

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.request import Request
 from slurm_fraction.slurm.jobs import controller
 from slurm_fraction.slurm.local.steps import Steps
 
@@ -43,16 +44,24 @@ def test_unknown_job(slurm):
 def test_allocations(slurm, c):
     started = time.time()
     whole = slurm.job(int(running(c, "--gres=gpu:1", "--nodelist=n1")))
-    fraction = slurm.job(int(running(c, "--gres=gpu_mem:20G", "--nodes=2")))
+    fraction = slurm.job(int(running(c, "--gres=gpu_mem:20G", "--nodes=2", "--job-name=train")))
     plain = slurm.job(int(running(c)))
     assert (whole.whole_gpus, whole.shards) == ({"n1": (0,)}, {})
     assert (fraction.whole_gpus, fraction.shards) == ({}, {"n1": {1: 80}, "n2": {0: 80}})
-    assert (plain.whole_gpus, plain.shards, plain.submitted_record) == ({}, {}, "")
-    assert fraction.submitted_record.startswith("sf1:mode=timeslice")
+    assert (plain.whole_gpus, plain.shards, plain.request) == ({}, {}, Request())
+    assert fraction.request.history_key
     for job in (whole, fraction, plain):
         assert (job.address, job.uid, job.restart_count) == (str(job.id), pwd.getpwnam(c.alice).pw_uid, 0)
         assert job.holds_resources
         assert started - 1 <= job.submit_time <= job.start_time <= time.time()
+
+
+def test_odd_text_in_admin_comment_leaves_a_job_without_shards_readable(slurm, c):
+    for options in (["--gres=gpu:1"], []):
+        job = running(c, *options)
+        c.run("scontrol", "update", f"JobId={job}", "AdminComment=sf1:odd", user=c.admin)
+        assert c.squeue(job, "admin_comment") == "sf1:odd"
+        assert slurm.job(int(job)).request == Request()
 
 
 def test_each_array_task_and_component_has_its_own_address(slurm, c):

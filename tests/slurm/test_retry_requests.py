@@ -5,11 +5,11 @@ from __future__ import annotations
 import pytest
 from support.cluster import wait_for
 
-from slurm_fraction.core.record import request_in, submitted_record
+from slurm_fraction.core.request import read_submitted
 
 
 def request_of(cluster, job):
-    return request_in(submitted_record(cluster.squeue(job, "tres-per-socket"), ""))
+    return read_submitted(cluster.squeue(job, "tres-per-socket"), "").request
 
 
 @pytest.mark.every_release

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from slurm_fraction.core.record import submitted_record
+from slurm_fraction.core.request import Mode, read_submitted
 
 SHOW = "echo limit=$SLURM_FRACTION_LIMIT_MIB mode=$SLURM_FRACTION_MODE"
 
@@ -15,7 +15,7 @@ def request_of(cluster, job):
     return (
         cluster.squeue(job, "tres-per-node"),
         cluster.squeue(job, "tres-per-task"),
-        submitted_record(cluster.squeue(job, "tres-per-socket"), ""),
+        read_submitted(cluster.squeue(job, "tres-per-socket"), ""),
     )
 
 
@@ -34,7 +34,8 @@ def test_any_spelling_of_one_size_gives_the_same_job(watched_cluster):
     jobs.append(c.sbatch("--hold", "--gpus-per-node=1", env={"SBATCH_GRES": "gpu_mem:20G"}))
     (request,) = {request_of(c, job) for job in jobs}
     assert "shard:80" in request[0] + request[1]
-    assert request[2].startswith("sf1:mode=timeslice;cap=na;gpus=1;req_mib=20480;limit_mib=20480;")
+    assert (request[2].request.mode, request[2].gpus) == (Mode.TIMESLICE, 1)
+    assert request[2].req_mib == request[2].limit_mib == 20480
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_every_field_at_submission_and_by_update(c, client, gres):
         c.cancel(job)
         same = {"id": 0, "address": "", "submit_time": 0, "start_time": 0, "qos": "", "name": ""}
         # The request's key stands for the job's name.
-        plain = [replace(e, submitted_record=e.submitted_record.partition(";key=")[0], **same) for e in found]
+        plain = [replace(e, request=replace(e.request, history_key=None), **same) for e in found]
         return plain, allocations[job], allocations[neighbour]
 
     neighbour = int(start_holder(c, "gpu_mem:20G", "1G", "-wn2"))

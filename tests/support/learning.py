@@ -4,7 +4,6 @@ import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 
-from slurm_fraction.core.record import record_in, request_in, submitted_record
 from slurm_fraction.core.request import Request
 from slurm_fraction.node.publish.ended_runs import word_for
 from slurm_fraction.node.publish.tally import Tally
@@ -12,7 +11,7 @@ from slurm_fraction.node.state.part import Run
 from slurm_fraction.slurm.db.past_runs import PastRun
 from slurm_fraction.usage.report.figures.totals import Summary
 from slurm_fraction.usage.why import ended
-from support.lua import OWNER, request_of
+from support.lua import OWNER, submitted
 from support.parts import part
 from support.reports import source_of
 
@@ -38,14 +37,14 @@ class Story:
     def offer(self, name="train", **job):
         """The MiB that auto gives, and what it says."""
         done = self.site.submit("gpu_mem:auto", **{**BATCH, "name": name, **job})
-        return record_in(request_of(done.accepted())).req_mib, done.message
+        return submitted(done.accepted()).req_mib, done.message
 
     def size(self, name="train", **job):
         return self.offer(name, **job)[0]
 
     def key(self, name, **job):
         accepted = self.site.submit("gpu_mem:2G", **{**BATCH, "name": name, **job}).accepted()
-        return request_in(submitted_record(accepted["tres_per_socket"], "")).history_key
+        return submitted(accepted).request.history_key
 
     def ran(
         self, had, peak, state="COMPLETED", seconds=5, name="train", comment=None, how="later", **figures

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from slurm_fraction.core import hostlist, resources
 from slurm_fraction.core.config import Config
-from slurm_fraction.core.record import submitted_record
-from slurm_fraction.core.request import Mode
+from slurm_fraction.core.request import Mode, read_submitted
 from slurm_fraction.site import history_directory, lua_settings
 from slurm_fraction.site.inventory import Gpu, Inventory, Node
 
@@ -79,8 +78,14 @@ class Outcome:
 
 
 def request_of(job):
-    """The request as the agent reads it from a job that the plugin has accepted, less its history's key."""
-    return re.sub(";key=[0-9]+", "", submitted_record(job.get("tres_per_socket", ""), ""))
+    """The request in a job that the plugin has accepted, as `key=value;...` without its history's key."""
+    entry = job.get("tres_per_socket", "").partition("sf1/")[2].removesuffix(":0")
+    return re.sub(";key=[0-9]+", "", entry.replace("/", "="))
+
+
+def submitted(job):
+    """The request in such a job as the agent reads it."""
+    return read_submitted(job.get("tres_per_socket", ""), "")
 
 
 class Site:

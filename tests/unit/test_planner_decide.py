@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from slurm_fraction.core.config import Config, PlannerSettings
-from slurm_fraction.core.record import Record
+from slurm_fraction.core.request import Mode, Request, SubmittedFraction
 from slurm_fraction.core.resources import shipped
 from slurm_fraction.planner import heartbeat
 from slurm_fraction.planner.hold import HOLD_SECONDS
@@ -30,10 +30,11 @@ def node(*taken, name="n1", model="h100", shards=100):
     return Node(name, gpus, partitions=PARTITIONS)
 
 
-def held(number, shards=40, mode="timeslice", extra="", ceiling=0, **fields):
-    comment = str(Record(mode, "na", 1, shards * 256, max(shards, ceiling) * 256, extra=extra))
+def held(number, shards=40, mode="timeslice", per_node=1, model=None, ceiling=0, **fields):
+    request = Request(Mode(mode), burst_mib=ceiling * 256 or None)
+    asked = SubmittedFraction(shards * 256, request, gpus_per_node=per_node, model=model)
     gres = (Gres("shard", None, shards),)
-    entry = QueueEntry(number, str(number), gres=gres, submitted_record=comment, partitions=PARTITIONS)
+    entry = QueueEntry(number, str(number), gres=gres, submitted=asked, partitions=PARTITIONS)
     return replace(entry, **{"submit": NOW, "begin": NOW + HOLD_SECONDS, "limit": 600, **fields})
 
 
@@ -81,7 +82,7 @@ def actions(*arguments, **options):
 
 
 def test_one_update_names_the_gpus_and_ends_the_hold():
-    assert decisions([node(0, 0)], [held(1, extra=";per_node=2")])["1"].updates == (
+    assert decisions([node(0, 0)], [held(1, per_node=2)])["1"].updates == (
         ("Gres=shard:h100_g0:40,shard:h100_g1:40", "ReqNodeList=n1", "StartTime=now", "SiteFactor=1000"),
     )
 
@@ -141,7 +142,7 @@ def test_a_job_is_not_queued_for_a_gpu_that_the_other_mode_still_uses():
 
 def test_the_model_and_the_burst_ceiling_choose_among_gpus():
     nodes = [node(0, model="l4", shards=50), node(0, name="n2")]
-    for job in (held(1, extra=";model=h100"), held(1, ceiling=60)):
+    for job in (held(1, model="h100"), held(1, ceiling=60)):
         assert decisions(nodes, [job])["1"].nodes == ("n2",)
 
 

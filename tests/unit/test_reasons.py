@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support.parts import REQUEST
 
+from slurm_fraction.core.request import SubmittedFraction
 from slurm_fraction.slurm.db.past_runs import PastRun
 from slurm_fraction.slurm.gres import Gres
 from slurm_fraction.slurm.jobs.queue import QueuedJob
@@ -20,10 +20,10 @@ GPU = Gpu("n1", 0, "h100", "h100", "timeslice", 79360, 79360, True, False, None,
 #: Slurm often leaves an estimate of the start on a job that can no longer start.
 FRACTION = QueuedJob(
     *(9, "9", "PENDING", "None", 1000, "alice", "a", ("gpu",), "small", "", "afterok:8"),
-    *((("node", Gres.parse("shard:80")),), "", REQUEST, 5000, 100),
+    *((("node", Gres.parse("shard:80")),), "", SubmittedFraction(20480), 5000, 100),
     priority=7,
 )
-WHOLE = replace(FRACTION, gres_per=(("node", Gres.parse("gpu:1")),), submitted_record="")
+WHOLE = replace(FRACTION, gres_per=(("node", Gres.parse("gpu:1")),), submitted=None)
 
 OWNER_RELEASES, ADMIN_RELEASES = "`scontrol release 9` lets it", "Ask your admin for `scontrol release 9`"
 #: By cause and a part of the remedy, the reasons with which a job does not start by itself.

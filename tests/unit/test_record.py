@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from support.parts import REQUEST
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.record import Record, record_in, request_in, with_record, without_record
-from slurm_fraction.core.request import Mode, Request
+from slurm_fraction.core.record import Record, record_in, with_record, without_record
 
 DONE = "sf1:mode=timeslice;cap=hard;gpus=1;req_mib=20480;limit_mib=20480;peak_mib=7680;avg_mib=7012;sm_pct=43;end=ok"  # noqa: E501
 
@@ -50,35 +49,10 @@ def test_unknown_keys_are_skipped_and_kept():
     assert str(record) == f"{DONE};gpu0=a,b:c;run=12"
 
 
-@pytest.mark.parametrize(
-    ("comment", "request_"),
-    [
-        ("", None),
-        ("JS1:H4sIAAAA", None),
-        (f"x{REQUEST}", None),
-        (REQUEST, Request()),
-        (f"site note {REQUEST};weight=2", Request(weight=2)),
-        (REQUEST.replace("timeslice", "sm") + ";sm_max=25;model=H100", Request(Mode.SM, sm_max_pct=25)),
-        (REQUEST.replace("limit_mib=20480", "limit_mib=40960"), Request(burst_mib=40960)),
-    ],
-)
-def test_request_in(comment, request_):
-    assert request_in(comment) == request_
-
-
-@pytest.mark.parametrize(
-    "comment",
-    [
-        "sf1:",
-        REQUEST[:-1],
-        REQUEST.replace("=20480", "=-1"),
-        REQUEST.replace("timeslice", "x"),
-        f"{REQUEST};weight=x",
-    ],
-)
+@pytest.mark.parametrize("comment", ["sf1:", REQUEST[:-1], REQUEST.replace("=20480", "=-1")])
 def test_a_damaged_record_is_named(comment):
     with pytest.raises(FractionError, match="is damaged"):
-        request_in(comment)
+        record_in(comment)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import pytest
-from support.parts import REQUEST
 
+from slurm_fraction.core.request import SubmittedFraction
 from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.planner.hold import HOLD_SECONDS
 from slurm_fraction.slurm.gres import Gres
@@ -111,7 +111,7 @@ GPU = Gpu("n1", 0, "h100", "h100", "timeslice", 79360, 15 * GIB, True, False, No
 ROOMY = replace(GPU, index=1, free_mib=30 * GIB)
 JOB = QueuedJob(
     *(9, "9", "PENDING", "Resources", 1000, "alice", "a", ("gpu",), "small", "", "afterok:8"),
-    *((("node", Gres.parse("shard:80")),), "", REQUEST, None, None),
+    *((("node", Gres.parse("shard:80")),), "", SubmittedFraction(20480), None, None),
 )
 
 
@@ -125,7 +125,7 @@ JOB = QueuedJob(
         ({}, ROOMY, "n1 GPU 1 has room, so it waits for something else"),
         ({"reason": "Priority"}, ROOMY, "jobs of higher priority go first"),
         (
-            {"submitted_record": REQUEST.replace("gpus=1", "gpus=2")},
+            {"submitted": SubmittedFraction(20480, gpus=2)},
             ROOMY,
             "each of 2 timeslice GPUs, and only 1",
         ),
@@ -144,7 +144,7 @@ def test_why_a_job_waits(job, other, why):
     ("nodes", "why"), [(1, "too few nodes have room on 2 of their GPUs"), (2, "has room")]
 )
 def test_room_for_several_gpus_counts_only_on_one_node(nodes, why):
-    job = replace(JOB, nodes=nodes, submitted_record=REQUEST.replace("gpus=1", "gpus=2"))
+    job = replace(JOB, nodes=nodes, submitted=SubmittedFraction(20480, gpus=2))
     assert why in explain([job], [ROOMY, replace(ROOMY, node="n2")], now=0)[0].why
 
 

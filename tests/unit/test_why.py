@@ -6,12 +6,12 @@ from dataclasses import asdict, replace
 
 import pytest
 from click.testing import CliRunner
-from support.parts import REQUEST
 from support.reports import record, source_of
 from support.shared_gpu import Work, part_of
 
 from slurm_fraction.cli import main
 from slurm_fraction.core.record import with_earlier_run
+from slurm_fraction.core.request import SubmittedFraction
 from slurm_fraction.node.publish.tally import Tally
 from slurm_fraction.slurm.db.past_runs import PastRun
 from slurm_fraction.slurm.gres import Gres
@@ -24,7 +24,7 @@ from slurm_fraction.usage.why import ended, find, running, text, waiting
 
 JOB = QueuedJob(
     *(9, "9", "RUNNING", "None", 1000, "alice", "a", ("gpu",), "small", "", ""),
-    *((("node", Gres.parse("shard:80")),), "", REQUEST, None, None),
+    *((("node", Gres.parse("shard:80")),), "", SubmittedFraction(20480), None, None),
 )
 USE = LiveUse("n1", "GPU-a", "timeslice", 20480, 20480, 7168, 7168, 49, 49)
 RUN = PastRun("9", 9, "1000", "COMPLETED", "", "0:0", 90, 100, 4000, has_shards=True)

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from slurm_fraction.core import hostlist, record
-from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core import hostlist
 from slurm_fraction.core.request import Mode
 from slurm_fraction.planner import hold
 from slurm_fraction.planner.cluster import Cluster
@@ -67,15 +66,8 @@ def throttle(address: str) -> int | None:
     return int(array[3]) if array and array[3] else None
 
 
-def _record(job: QueueEntry) -> record.Record | None:
-    try:
-        return record.record_in(job.submitted_record)
-    except FractionError:
-        return None
-
-
-def _mode(request: record.Record | None) -> Mode:
-    return Mode.SM if request and request.mode == Mode.SM else Mode.TIMESLICE
+def _mode(job: QueueEntry) -> Mode:
+    return job.submitted.request.mode if job.submitted else Mode.TIMESLICE
 
 
 class Picture:
@@ -176,7 +168,7 @@ class Picture:
 
     def _parts(self, job: QueueEntry) -> Iterator[tuple[Shape, Slot, float]]:
         allocation = self.snapshot.allocations.get(job.id)
-        mode = _mode(_record(job)) if self._steering and job.gres else None
+        mode = _mode(job) if self._steering and job.gres else None
         end = job.end or self.snapshot.now + job.limit
         for name in hostlist.expand(job.node_list):
             at = self._positions.get(name)
@@ -190,21 +182,21 @@ class Picture:
             yield Shape(len(gpus), size, job.cpus, job.ram_mib, mode if size else None), Slot(at, gpus), end
 
     def _pending(self, job: QueueEntry) -> Pending:
-        first, request = job.gres[0], _record(job)
+        first, asked = job.gres[0], job.submitted
         steerable = self._steering and first.name == "shard"
         sent = steerable and all(_OWN_TYPE.fullmatch(item.type or "") for item in job.gres)
         held = steerable and hold.is_held(job.begin, self.snapshot.now)
         gpus, size, least = sum(item.count for item in job.gres), WHOLE, 1
         wanted = {item.type for item in job.gres}
         if steerable:
-            gpus, size = (request and request.number("per_node")) or 1, first.count
-            least = max(size, -(-request.limit_mib // self._shard_mib)) if request else size
-            wanted = {request.text("model") if request else None}
+            gpus, size = asked.gpus_per_node if asked else 1, first.count
+            least = max(size, -(-asked.limit_mib // self._shard_mib)) if asked else size
+            wanted = {asked.model if asked else None}
         elif first.name == "shard":
-            gpus = max(len(job.gres), request.gpus // job.nodes if request else 1)
+            gpus = max(len(job.gres), asked.gpus // job.nodes if asked else 1)
             size = least = max(1, sum(item.count for item in job.gres) // gpus)
         cpus = -(-job.cpus // self._threads) * self._threads
-        mode = _mode(request) if steerable else None
+        mode = _mode(job) if steerable else None
         shape = Shape(gpus, size, cpus, job.ram_mib, mode, job.nodes, self._types(frozenset(wanted), least))
         owner_nodes = "" if sent and job.takes_node_list else job.required_nodes
         reach = self._reach.nodes(job, owner_nodes, now=self._now)

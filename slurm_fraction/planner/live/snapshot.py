@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.core.request import SubmittedFraction
 from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.planner.model import NO_LIMIT
 from slurm_fraction.slurm.client import SlurmClient
@@ -67,7 +68,7 @@ class QueueEntry:
     cpus: int = 0
     ram_mib: int = 0
     gres: tuple[Gres, ...] = ()
-    submitted_record: str = ""
+    submitted: SubmittedFraction | None = None
     submit: int = 0
     begin: int = 0
     end: int = 0
@@ -199,7 +200,7 @@ def _entry(job: queue.QueuedJob, factors: dict[int, tuple[int, int]], counts_ram
         cpus=-(-(parse_count(tres.get("cpu", "")) or 0) // job.nodes),
         ram_mib=parse_mib(memory if memory[-1] in "KMGT" else f"{memory}M") // job.nodes,
         gres=tuple(Gres(i.name, i.type, -(-i.count * scales[per] // job.nodes)) for i in asked if i.count),
-        submitted_record=job.submitted_record,
+        submitted=job.submitted,
         submit=job.submit_time or 0,
         begin=job.eligible_time or 0,
         end=job.end_time or 0,

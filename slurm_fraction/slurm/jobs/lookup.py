@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.hostlist import expand
-from slurm_fraction.core.record import submitted_record
+from slurm_fraction.core.request import Request, read_submitted
 from slurm_fraction.slurm import gres
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import gres_detail
@@ -48,7 +48,7 @@ _FIELDS = {
 
 
 class UnreadableJob(FractionError):
-    """A job has shards, but there is no telling which. It must not run."""
+    """A job has shards, but its GPUs or its request cannot be read. It must not run."""
 
     def __init__(self, message: str, address: str) -> None:
         super().__init__(message)
@@ -74,8 +74,8 @@ class SlurmJob:
     submit_time: int
     start_time: int
     restart_count: int
-    #: The request, as a record without usage. Empty if the job has none.
-    submitted_record: str
+    #: The options of a fraction. A job that has no request, or holds no shards, has the defaults.
+    request: Request = field(default_factory=Request)
     #: Node name to GPU index to shards. After a look-up with `OnNode`, other nodes' indices may be absent.
     shards: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
     #: Node name to the indices of whole GPUs.
@@ -112,18 +112,29 @@ def _job(row: Mapping[str, str]) -> SlurmJob:
         submit_time=int(row["submit_time"]),
         start_time=int(row["start_time"]) if row["start_time"].isdigit() else 0,
         restart_count=int(row["restart_cnt"]),
-        submitted_record=submitted_record(row["tres_per_socket"], row["admin_comment"]),
         name=row["name"],
         partition=row["partition"],
         qos=row["qos"],
     )
 
 
-def _placed(job: SlurmJob, details: Iterable[tuple[str, str]]) -> SlurmJob:
+def _placed(job: SlurmJob, row: Mapping[str, str], details: Iterable[tuple[str, str]]) -> SlurmJob:
     try:
-        return replace(job, **gres_detail.allocation(details)._asdict())
+        job = replace(job, **gres_detail.allocation(details)._asdict())
     except FractionError as error:
         raise UnreadableJob(str(error), job.address) from None
+    return _with_request(job, row)
+
+
+def _with_request(job: SlurmJob, row: Mapping[str, str]) -> SlurmJob:
+    """Only a fraction's request is read, so that odd text in another job's fields cannot stop that job."""
+    if not (job.shards and job.holds_resources):
+        return job
+    try:
+        submitted = read_submitted(row["tres_per_socket"], row["admin_comment"])
+    except FractionError as error:
+        raise UnreadableJob(str(error), job.address) from None
+    return replace(job, request=submitted.request) if submitted else job
 
 
 def _placed_as_told(job: SlurmJob, row: Mapping[str, str], told: OnNode) -> SlurmJob | None:
@@ -181,7 +192,7 @@ class Lookup:
                 row = {key: _text(found.get(key)) for key in _FIELDS}
                 if not row["array_job_id"].strip("0"):
                     row["array_task_id"] = ""
-                return _placed(_job(row), zip(expand(row["nodes"]), found.get("gres_detail") or ()))
+                return _placed(_job(row), row, zip(expand(row["nodes"]), found.get("gres_detail") or ()))
         return None
 
     def _from_squeue(self, job_id: int, told: OnNode | None) -> SlurmJob | None:
@@ -191,16 +202,18 @@ class Lookup:
         if not job.holds_resources:
             return job
         if placed := told and _placed_as_told(job, row, told):
-            return placed
+            return _with_request(placed, row)
         # Only this asks slurmctld for its table of nodes, which is large and needs a write lock.
         details = self._details(job)
         # A run that has ended meanwhile has no details, and must not pass for one without GPUs.
-        later = _job(row) if (row := self._row(job_id)) else None
-        if not later or not later.holds_resources:
+        if not (row := self._row(job_id)):
+            return None
+        later = _job(row)
+        if not later.holds_resources:
             return later
         if later.restart_count != job.restart_count:
             return self._from_squeue(job_id, told)
-        return _placed(later, details)
+        return _placed(later, row, details)
 
     def _row(self, job_id: int) -> dict[str, str] | None:
         options = ("--states=all", "--sort=i", f"--jobs={job_id}")

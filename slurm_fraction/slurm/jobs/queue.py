@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.record import submitted_record
+from slurm_fraction.core.request import SubmittedFraction, read_submitted
 from slurm_fraction.slurm import gres
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.gres import Gres
@@ -67,7 +67,8 @@ class QueuedJob:
     gres_per: tuple[tuple[str, Gres], ...]
     #: What it holds in all, or would hold.
     tres: str
-    submitted_record: str
+    #: None if the job has no request for a fraction, or a damaged one.
+    submitted: SubmittedFraction | None
     #: For a waiting job, Slurm's estimate.
     start_time: int | None
     eligible_time: int | None
@@ -138,6 +139,13 @@ def as_task(slurm: SlurmClient, job: QueuedJob, wanted: str) -> QueuedJob:
     return replace(next(iter(with_id(slurm, wanted)), job), address=wanted)
 
 
+def _submitted(row: Mapping[str, str]) -> SubmittedFraction | None:
+    try:
+        return read_submitted(row["tres-per-socket"], row["admin_comment"])
+    except FractionError:
+        return None
+
+
 def _queued(row: Mapping[str, str]) -> QueuedJob:
     def number(field: str) -> int | None:
         """What the value starts with, as in a range of nodes. None for words such as `Unknown`."""
@@ -162,7 +170,7 @@ def _queued(row: Mapping[str, str]) -> QueuedJob:
             for item in gres.named(row[f"tres-per-{per}"], "gpu", "shard")
         ),
         tres=row["tres-alloc"],
-        submitted_record=submitted_record(row["tres-per-socket"], row["admin_comment"]),
+        submitted=_submitted(row),
         start_time=number("StartTime"),
         eligible_time=number("EligibleTime"),
         comment=row["Comment"],

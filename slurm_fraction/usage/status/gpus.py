@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.record import Record, record_in
 from slurm_fraction.core.request import Mode
 from slurm_fraction.slurm.gpu_models import OUR_SUFFIX
 from slurm_fraction.slurm.jobs.gres_detail import Allocation
@@ -70,13 +68,6 @@ class Gpu:
         return f"{self.node} GPU {self.index}"
 
 
-def request_of(job: QueuedJob) -> Record | None:
-    try:
-        return record_in(job.submitted_record)
-    except FractionError:
-        return None
-
-
 def holders(
     queue: Iterable[QueuedJob], allocations: Mapping[int, Allocation], site: Site, uid: int
 ) -> dict[tuple[str, int], list[Holder]]:
@@ -86,10 +77,11 @@ def holders(
         allocation = allocations.get(job.id)
         if allocation is None:
             continue
-        request, who, own = request_of(job), (job.address, job.user, job.name), job.uid == uid
+        who, own = (job.address, job.user, job.name), job.uid == uid
+        mode = job.submitted.request.mode.value if job.submitted else None
         for node, shards in allocation.shards.items():
             for index, count in shards.items():
-                found[node, index].append(Holder(*who, count * site.shard_mib, request and request.mode, own))
+                found[node, index].append(Holder(*who, count * site.shard_mib, mode, own))
         for node, indices in allocation.whole_gpus.items():
             for index in indices:
                 found[node, index].append(Holder(*who, None, None, own))

@@ -6,7 +6,7 @@ import re
 from functools import cached_property
 
 from slurm_fraction.core.commands import CommandError
-from slurm_fraction.core.record import Record
+from slurm_fraction.core.request import SubmittedFraction
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.db import limits
@@ -39,7 +39,7 @@ class Quotas:
         except CommandError:
             return [], {}
 
-    def explain(self, job: QueuedJob, request: Record) -> Finding | None:
+    def explain(self, job: QueuedJob, asked: SubmittedFraction) -> Finding | None:
         """None if the reason is another, or the caller may not see the limit."""
         field, whom = _KINDS.get(re.sub("^(QOS|Assoc)", "", job.reason), ("", ""))
         if not field:
@@ -60,9 +60,9 @@ class Quotas:
         if not allowed:
             return None
         mib, owner = min(allowed)
-        each = f" on each of {request.gpus} GPUs" if request.gpus > 1 else ""
-        why = f"It asks for {format_mib(request.req_mib)}{each}, and {owner} allows {whom} {format_mib(mib)}."
-        if request.req_mib * request.gpus > mib or field in ("MaxTRESPerJob", "MaxTRESPerNode"):
+        each = f" on each of {asked.gpus} GPUs" if asked.gpus > 1 else ""
+        why = f"It asks for {format_mib(asked.req_mib)}{each}, and {owner} allows {whom} {format_mib(mib)}."
+        if asked.req_mib * asked.gpus > mib or field in ("MaxTRESPerJob", "MaxTRESPerNode"):
             resize = f"scontrol update JobId={address(job)} Gres={self._memory_name}:SIZE"
             return Finding("limit", why, f"Ask for less with `{resize}`.", needs_action=True)
         return Finding("limit", why, "It starts when other jobs under that limit have ended.")

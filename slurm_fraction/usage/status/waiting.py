@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from slurm_fraction.core import hostlist
-from slurm_fraction.core.record import Record
+from slurm_fraction.core.request import SubmittedFraction
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.planner.hold import is_held
 from slurm_fraction.slurm.jobs.queue import QueuedJob
@@ -19,7 +19,7 @@ from slurm_fraction.slurm.nodes import unfit_gpus
 from slurm_fraction.slurm.nodes.partitions import Reservation
 from slurm_fraction.text.times import parse_duration
 from slurm_fraction.usage.status import reasons
-from slurm_fraction.usage.status.gpus import Gpu, request_of
+from slurm_fraction.usage.status.gpus import Gpu
 from slurm_fraction.usage.status.quota import Quotas
 from slurm_fraction.usage.status.reasons import Finding
 
@@ -78,13 +78,13 @@ def explain(
 
 def _find(
     job: QueuedJob,
-    request: Record | None,
-    room: Callable[[QueuedJob, Record, bool], Finding] | None,
+    asked: SubmittedFraction | None,
+    room: Callable[[QueuedJob, SubmittedFraction, bool], Finding] | None,
     now: float,
     quotas: Quotas | None,
 ) -> Finding:
-    planned = request is not None and is_held(job.eligible_time or 0, now)
-    after = request.number("after") if request else None
+    planned = asked is not None and is_held(job.eligible_time or 0, now)
+    after = asked.gives_way_to if asked else None
     if job.reason == "Dependency" and after and re.search(rf"\bafter:{after}(_|\b)", job.dependency):
         return Finding("dependency", _GIVES_WAY.format(id=reasons.address(job), after=after))
     if job.reason == "BeginTime" and not planned:
@@ -92,16 +92,16 @@ def _find(
         if retried_from(job):
             return Finding("begin_time", f"{_REQUEUE_DELAY}, here until {begin}.")
         return Finding("begin_time", f"It may not begin before {begin}.")
-    if request and quotas and (quota := quotas.explain(job, request)):
+    if asked and quotas and (quota := quotas.explain(job, asked)):
         return reasons.in_one_partition(quota, job)
     if obstacle := reasons.obstacle(job):
         return obstacle
     coarse = reasons.lack_of_room(job)
     if not coarse and job.reason != "BeginTime":
         return reasons.unknown(job)
-    if request and room:
+    if asked and room:
         kind = replace(job, id=0, address="", name="", comment="", start_time=None, eligible_time=None)
-        found = room(replace(kind, priority=0, submit_time=None, end_time=None), request, planned)
+        found = room(replace(kind, priority=0, submit_time=None, end_time=None), asked, planned)
         # Where a GPU has room, any reason but the vaguest says what else the job lacks.
         is_vague = found.cause == "other_resources" and job.reason != "Resources"
         return coarse if coarse and is_vague and coarse.cause not in ("priority", "scheduler") else found
@@ -110,23 +110,23 @@ def _find(
 
 def _explain(
     job: QueuedJob,
-    room: Callable[[QueuedJob, Record, bool], Finding] | None,
+    room: Callable[[QueuedJob, SubmittedFraction, bool], Finding] | None,
     now: float,
     quotas: Quotas | None,
 ) -> Wait:
-    request = request_of(job) if job.shard_types else None
+    asked = job.submitted if job.shard_types else None
     reason, others = reasons.split(job)
-    cause, why, advice, needs_action = _find(replace(job, reason=reason), request, room, now, quotas)
+    cause, why, advice, needs_action = _find(replace(job, reason=reason), asked, room, now, quotas)
     if others:
         why += f" That is not so for all these tasks: Slurm also gives {others}, so ask about a single one."
-    if request and (was := retried_from(job)):
-        sizes = f"{format_mib(was)}, so it is retried with {format_mib(request.req_mib)}"
+    if asked and (was := retried_from(job)):
+        sizes = f"{format_mib(was)}, so it is retried with {format_mib(asked.req_mib)}"
         why = f"An earlier run ran out of GPU memory in {sizes}. {why}"
     if note := refusal_in(job):
         why += f' Its comment says "{note}".'
     is_estimated = cause in _MAY_BE_ESTIMATED and not (needs_action or others or reason == "BeginTime")
     start = job.start_time if is_estimated and now < (job.start_time or 0) < now + _NEVER else None
-    size, mode = (request.req_mib, request.mode) if request else (None, None)
+    size, mode = (asked.req_mib, asked.request.mode.value) if asked else (None, None)
     return Wait(
         job.address, job.user, job.name, size, mode, job.reason, why, start, cause, advice, needs_action
     )
@@ -134,8 +134,7 @@ def _explain(
 
 def retried_from(job: QueuedJob) -> int | None:
     """The size in MiB that the job has outgrown, if it has been retried."""
-    request = request_of(job) if job.restarts and job.shard_types else None
-    return request.number("was_mib") if request else None
+    return job.submitted.request.was_mib if job.submitted and job.restarts and job.shard_types else None
 
 
 def refusal_in(job: QueuedJob) -> str | None:
@@ -175,35 +174,35 @@ def _room(
     reservations: Reservations,
     now: float,
     job: QueuedJob,
-    request: Record,
+    asked: SubmittedFraction,
     planned: bool,
 ) -> Finding:
     named = set(hostlist.expand(job.required_nodes)) if job.required_nodes else set()
-    model = request.text("model")
+    model, mode = asked.model, asked.request.mode.value
     large_enough = [
         gpu
         for gpu in gpus
         if set(job.partitions) & set(gpu.partitions)
         and (None in job.shard_types or gpu.type in job.shard_types or planned)
         and (model is None or model == gpu.model)
-        and (gpu.node in named or not named or request.gpus > len(named))
-        and gpu.total_mib >= request.req_mib
+        and (gpu.node in named or not named or asked.gpus > len(named))
+        and gpu.total_mib >= asked.req_mib
     ]
-    suitable = [gpu for gpu in large_enough if gpu.serves(request.mode) or gpu.mode is None]
-    where = f"one {request.mode} GPU" if request.gpus == 1 else f"each of {request.gpus} {request.mode} GPUs"
-    needs = f"It needs {format_mib(request.req_mib)} on {where}"
+    suitable = [gpu for gpu in large_enough if gpu.serves(mode) or gpu.mode is None]
+    where = f"one {mode} GPU" if asked.gpus == 1 else f"each of {asked.gpus} {mode} GPUs"
+    needs = f"It needs {format_mib(asked.req_mib)} on {where}"
     if not large_enough:
         advice = "Cancel it and submit it again with less or for other nodes, or ask your admin."
         return Finding("no_room", f"{needs}, and no GPU that it may use is that large.", advice, True)
     if not suitable:
         return Finding("no_room", f"{needs}, and no GPU of that size that it may use is in that mode now.")
-    roomy = [gpu for gpu in suitable if gpu.free_mib >= request.req_mib and gpu.closed in (None, *_RESERVED)]
-    if reserved := _reserved(roomy, reservations, now, job, request.gpus):
+    roomy = [gpu for gpu in suitable if gpu.free_mib >= asked.req_mib and gpu.closed in (None, *_RESERVED)]
+    if reserved := _reserved(roomy, reservations, now, job, asked.gpus):
         return Finding("reservation", reserved)
     usable = [gpu for gpu in suitable if not gpu.closed]
-    fitting = [gpu for gpu in usable if gpu.free_mib >= request.req_mib]
-    if len(fitting) >= request.gpus:
-        per_node = request.gpus // max(job.nodes, 1)
+    fitting = [gpu for gpu in usable if gpu.free_mib >= asked.req_mib]
+    if len(fitting) >= asked.gpus:
+        per_node = asked.gpus // max(job.nodes, 1)
         on_node = Counter(gpu.node for gpu in fitting)
         fitting = [gpu for gpu in fitting if on_node[gpu.node] >= per_node]
         if per_node > 1 and len({gpu.node for gpu in fitting}) < job.nodes:
@@ -227,7 +226,7 @@ def _room(
             "no_room",
             f"{needs}, and only {len(fitting)} of them {'has' if len(fitting) == 1 else 'have'} room.",
         )
-    shut = next((gpu for gpu in suitable if gpu.closed and gpu.free_mib >= request.req_mib), None)
+    shut = next((gpu for gpu in suitable if gpu.closed and gpu.free_mib >= asked.req_mib), None)
     if shut and shut.unfit:
         return Finding("unavailable", f"{needs}. {shut.place} has room, but is unfit.")
     if shut:
@@ -244,6 +243,6 @@ def _room(
     if not free:
         return Finding("no_room", f"{needs}, and all are full.")
     why = f"{needs}; the most that is free is {format_mib(best.free_mib)}, on {best.place}."
-    if free >= request.req_mib:
+    if free >= asked.req_mib:
         why += f" The {format_mib(free)} free in all is spread over GPUs."
     return Finding("no_room", why)

@@ -9,11 +9,10 @@ import subprocess
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.lua import gpus, node, request_of
+from support.lua import gpus, node, submitted
 
 from slurm_fraction.core.config import Config, Model
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.record import request_in
 from slurm_fraction.site import lua_settings
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=80)
@@ -45,7 +44,7 @@ def test_any_request_is_refused_or_becomes_shards_with_a_record(site, gres, comm
     job = outcome.accepted()
     names_left = {re.split("[:=]", item.split("gres:")[-1])[0] for item in job["tres_per_node"].split(",")}
     assert not names_left & set(lua_settings.GRES_NAMES)
-    assert ("shard" in names_left) == (request_in(request_of(job)) is not None)
+    assert ("shard" in names_left) == (submitted(job) is not None)
     assert not {"shard", "gpu"} <= names_left
 
 

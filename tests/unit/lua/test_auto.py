@@ -6,11 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 from support.learning import BATCH, key_of
-from support.lua import IN_20G_JOB, OWNER, gpus, node, request_of
+from support.lua import IN_20G_JOB, OWNER, gpus, node, submitted
 from support.parts import part
 
 from slurm_fraction.core.config import Idle
-from slurm_fraction.core.record import record_in, request_in
 from slurm_fraction.core.request import Request
 from slurm_fraction.node.publish.ended_runs import word_for
 
@@ -41,7 +40,7 @@ def ran(site, told, state="COMPLETED", uid=0, array=None):
 
 
 def size(site, gres="gpu_mem:auto", **job):
-    return record_in(request_of(site.submit(gres, **{**BATCH, "name": "train", **job}).accepted())).req_mib
+    return submitted(site.submit(gres, **{**BATCH, "name": "train", **job}).accepted()).req_mib
 
 
 def test_a_history_is_one_owners_and_one_names(site):
@@ -114,7 +113,7 @@ def test_a_step_that_repeats_it_gets_the_whole_job(site):
 
 def test_a_claim_of_idle_time_is_bounded(make_site, site):
     guarded = make_site([node("n1", gpus(2))], idle=Idle(60, max_claim=4 * 3600))
-    assert request_in(request_of(guarded.submit("gpu_mem:4G,gpu_idle:4").accepted())).idle_hours == 4
+    assert submitted(guarded.submit("gpu_mem:4G,gpu_idle:4").accepted()).request.idle_hours == 4
     assert "from 1 to 4" in guarded.submit("gpu_mem:4G,gpu_idle:5").refusal()
     assert "no extra idle time" in site.submit("gpu_mem:4G,gpu_idle:1").refusal()
 

@@ -193,7 +193,7 @@ def test_an_sm_job_takes_as_many_nodes_as_its_own_pool_calls_for(sm_site, gres, 
     job = sm_site.submit(gres, **BATCH, **fields).accepted()
     assert job["tres_per_task"].startswith("gres/shard:h100_sm:")
     assert (job["min_nodes"], job["ntasks_per_node"], job["bitflags"]) == (count, 4, ONE_TASK_PER_SHARING)
-    assert f"mode=sm;cap=na;gpus={4 * count};" in request_of(job)
+    assert f"mode=sm;gpus={4 * count};" in request_of(job)
 
 
 @pytest.mark.parametrize(
@@ -215,5 +215,5 @@ def test_under_the_planner_an_sm_job_may_have_all_of_a_nodes_gpus(make_site):
     site = make_site([node("n1", typed), node("n2", typed)], release=(24, 11), placement="planner")
     job = site.submit("gpu_mem:sm:40G", tres_per_job="gres/gpu:8", **BATCH).accepted()
     assert job["min_nodes"] == 2
-    assert {"mode=sm", "gpus=8", "per_node=4"} <= set(request_of(job).removeprefix("sf1:").split(";"))
+    assert {"mode=sm", "gpus=8", "per_node=4"} <= set(request_of(job).split(";"))
     assert "has that many GPUs" in site.submit("gpu:5,gpu_mem:sm:2G", **BATCH).refusal()

@@ -67,7 +67,7 @@ def test_the_type_follows_the_nodelist_and_a_constraint_gets_a_warning(split_sit
 
 
 def test_a_type_gives_its_mode_and_cannot_contradict_it(split_site):
-    assert request_of(split_site.submit("shard:h100_sm:8").job).startswith("sf1:mode=sm;")
+    assert request_of(split_site.submit("shard:h100_sm:8").job).startswith("mode=sm;")
     assert "these GPUs run mode:sm" in split_site.submit("shard:h100_sm:8,mode:timeslice").refusal()
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import pytest
-from support.lua import gpus, node, request_of
+from dataclasses import replace
 
-from slurm_fraction.core.record import request_in
+import pytest
+from support.lua import gpus, node, request_of, submitted
+
 from slurm_fraction.core.request import Mode, Request
 
-RECORD_20G = "sf1:mode=timeslice;cap=na;gpus=1;req_mib=20480;limit_mib=20480;peak_mib=na;avg_mib=na;sm_pct=na"
+REQUEST_20G = "mode=timeslice;gpus=1;req_mib=20480;limit_mib=20480"
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ def test_every_spelling_of_one_size_gives_the_same_job(site, gres):
     assert (job["tres_per_node"], job["exc_nodes"], request_of(job)) == (
         "gres:shard:80",
         "n3",
-        RECORD_20G,
+        REQUEST_20G,
     )
 
 
@@ -69,7 +70,7 @@ def test_the_agent_reads_what_the_user_asked_for(site, gres, shards, wanted):
     job = site.submit(gres).accepted()
     assert job["tres_per_node"] == f"gres:shard:{shards}"
     assert f";req_mib={shards * 256};" in request_of(job)
-    assert request_in(request_of(job)) == wanted
+    assert replace(submitted(job).request, history_key=None) == wanted
 
 
 @pytest.mark.parametrize(
@@ -167,7 +168,7 @@ def test_a_record_that_came_with_the_job_is_dropped_and_other_text_kept(site):
         job["tres_per_socket"].replace(";key/0", "")
         == "gres:nvme:1,sf1/mode/timeslice;gpus/1;req_mib/20480;limit_mib/20480:0"
     )
-    assert request_of(job) == RECORD_20G
+    assert request_of(job) == REQUEST_20G
     assert "admin_comment" not in job
 
 

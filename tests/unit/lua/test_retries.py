@@ -7,15 +7,13 @@ import re
 import pytest
 from support.lua import IN_20G_JOB, SM, gpus, node, request_of
 
-from slurm_fraction.core.record import record_in
-
 BATCH = {"script": "#!/bin/sh\ntrain\n", "environment": {}, "user_id": 1000, "name": "train"}
 H100, A100 = 79360, 39680
 
 
 def keys(job, *names):
-    record = record_in(request_of(job))
-    return tuple(getattr(record, name, None) or record.number(name) for name in names)
+    values = dict(item.split("=") for item in request_of(job).split(";"))
+    return tuple(int(values[name]) if values.get(name, "").isdigit() else values.get(name) for name in names)
 
 
 def retried(site, job, mib, left=1):
