@@ -30,8 +30,8 @@ from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Level, Mode, read_submitted
 from slurm_fraction.node.publish.ended_runs import word_for
 from slurm_fraction.node.state.part import End, Part, Run
-from slurm_fraction.site import history_directory, lua_settings
-from slurm_fraction.site.inventory import Gpu, Inventory, Node
+from slurm_fraction.site.hooks import history_directory, lua_settings
+from slurm_fraction.site.inventory.cluster_gpus import Gpu, Inventory, Node
 from slurm_fraction.slurm.db.accounting import JobRow
 
 MOST_RETRIED, MOST_HELD = 0.03, 1.3

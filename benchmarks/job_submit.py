@@ -17,8 +17,8 @@ from pathlib import Path
 from slurm_fraction.core import commands, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Mode
-from slurm_fraction.site import history_directory, lua_settings
-from slurm_fraction.site.inventory import Gpu, Inventory, Node
+from slurm_fraction.site.hooks import history_directory, lua_settings
+from slurm_fraction.site.inventory.cluster_gpus import Gpu, Inventory, Node
 
 TARGET_MS = 0.1
 NODES, FEW_NODES, RACK = 5000, 4, 20

@@ -20,7 +20,7 @@ from click.shell_completion import BashComplete, FishComplete, ZshComplete
 from slurm_fraction.cli import main
 from slurm_fraction.core.config import Config
 from slurm_fraction.planner import heartbeat
-from slurm_fraction.site import templates
+from slurm_fraction.site.files import templates
 
 NAME = "slurm-fraction"
 PYTHON = f"/usr/lib/{NAME}/bin/python"

@@ -8,7 +8,7 @@ import click
 from slurm_fraction.cli._options import json_option
 from slurm_fraction.cli._site import FILE, slurm_version_option
 from slurm_fraction.core import text_file
-from slurm_fraction.site import check
+from slurm_fraction.site.check import suite
 from slurm_fraction.slurm.client import Version
 
 
@@ -51,8 +51,8 @@ def command(
       slurm-fraction check --slurm-conf review/slurm.conf  # files alone
       slurm-fraction check --drain                         # as a HealthCheckProgram
     """
-    report = check.run(
-        slurm_conf or check.live_slurm_conf(),
+    report = suite.run(
+        slurm_conf or suite.live_slurm_conf(),
         files_only=slurm_conf is not None and not drain,
         drain=drain,
         config_path=config_path,

@@ -9,7 +9,8 @@ import click
 from slurm_fraction.cli._options import json_option
 from slurm_fraction.cli._site import FILE, slurm_version_option
 from slurm_fraction.core import text_file
-from slurm_fraction.site import configure
+from slurm_fraction.site.configure import installing, removing
+from slurm_fraction.site.files import locations
 from slurm_fraction.slurm.client import Version
 from slurm_fraction.slurm.conf.files import USUAL_PATH
 
@@ -73,11 +74,11 @@ def command(
     if set_limits and not (apply or remove):
         raise click.UsageError("--set-limits needs --apply or --remove")
     show = partial(click.echo, err=True) if set_limits else None
-    config_path = config_path or configure.default_config(slurm_conf)
+    config_path = config_path or locations.default_config(slurm_conf)
     if remove:
-        outcome = configure.remove(config_path, slurm_conf, output=output, force=force, set_limits=show)
+        outcome = removing.remove(config_path, slurm_conf, output=output, force=force, set_limits=show)
     else:
-        outcome = configure.install(
+        outcome = installing.install(
             config_path,
             slurm_conf,
             output=output,

@@ -9,7 +9,7 @@ import yaml
 from support import sites
 
 from slurm_fraction.sandbox import host
-from slurm_fraction.site import configure
+from slurm_fraction.site.configure import installing
 
 _SHAPED = ("NodeName", "PartitionName", "GresTypes", "AccountingStorageTRES")
 
@@ -26,7 +26,7 @@ def reshape(sandbox, shape):
     sites.write(sandbox.etc, replace(shape, fraction=shape.fraction + paths), settings, ports)
     if "shard" in shape.slurm:
         # No slurmctld is up yet to say that no job holds the site's own shards.
-        configure.install(sandbox.etc / "fraction.yaml", sandbox.slurm_conf, apply=True, force=True)
+        installing.install(sandbox.etc / "fraction.yaml", sandbox.slurm_conf, apply=True, force=True)
 
 
 #: Every other shape is left to the matrix, but none that needs a later Slurm.

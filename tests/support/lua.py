@@ -13,8 +13,9 @@ from pathlib import Path
 from slurm_fraction.core import hostlist, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Mode, read_submitted
-from slurm_fraction.site import history_directory, lua_settings
-from slurm_fraction.site.inventory import Gpu, Inventory, Node
+from slurm_fraction.site.files import templates
+from slurm_fraction.site.hooks import history_directory, lua_settings
+from slurm_fraction.site.inventory.cluster_gpus import Gpu, Inventory, Node
 
 INTERPRETERS = ("lua5.1", "lua5.2", "lua5.3", "lua5.4")
 OWNER = 424242
@@ -148,7 +149,7 @@ class Site:
         case["rules"] = self.rules
         done = subprocess.run(
             [self.interpreter, _HOST, self.directory],
-            input="return " + lua_settings.literal(case),
+            input="return " + templates.literal(case),
             env={"PATH": os.environ["PATH"], **(env or {})},
             capture_output=True,
             encoding="utf-8",

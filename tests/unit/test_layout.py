@@ -28,13 +28,22 @@ INSIDE = {
     "slurm.local": "",
     "slurm.nodes": "",
     "slurm.jobs": "nodes",
+    "site.inventory": "",
+    "site.files": "inventory",
+    "site.billing": "inventory files",
+    "site.other_tools": "inventory files",
+    "site.hooks": "inventory files other_tools",
+    "site.generate": "inventory files billing other_tools hooks",
+    "site.check": "inventory files billing other_tools hooks generate",
+    "site.configure": "inventory files billing other_tools hooks generate check",
+    "site.selftest": "",
     "usage.report.sacct": "",
     "usage.report.figures": "sacct",
     "usage.report.invoices": "sacct figures",
     "usage.report.output": "sacct figures",
 }
 #: The loose files of these folders put the folders beside them to work, and none of those may import them.
-ON_TOP = {"node"}
+ON_TOP = {"node", "site"}
 
 
 def parent(module):

@@ -16,7 +16,7 @@ from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError, suggest
 from slurm_fraction.planner.heartbeat import Health, health
-from slurm_fraction.site.manifest import Manifest
+from slurm_fraction.site.files.manifest import Manifest
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import queue, submit_check
 from slurm_fraction.slurm.jobs.queue import QueuedJob

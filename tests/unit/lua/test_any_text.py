@@ -13,7 +13,9 @@ from support.lua import gpus, node, submitted
 
 from slurm_fraction.core.config import Config, Model
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.site import lua_settings
+from slurm_fraction.site.files import templates
+from slurm_fraction.site.hooks import lua_settings
+from slurm_fraction.site.inventory import gres_names
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=80)
 
@@ -22,7 +24,7 @@ anything = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_si
 values = st.sampled_from(
     ["2G", "20G", "1", "2", "25", "0.5", "sm", "timeslice", "h100", "small", "1e9", "%s", "."]
 )
-names = st.sampled_from([*lua_settings.GRES_NAMES, "shard", "gpu", "gres/gpu_mem", "nvme"])
+names = st.sampled_from([*gres_names.GRES_NAMES, "shard", "gpu", "gres/gpu_mem", "nvme"])
 items = st.builds(
     lambda name, parts: ":".join([name, *parts]), names, st.lists(values | anything, max_size=3)
 )
@@ -43,7 +45,7 @@ def test_any_request_is_refused_or_becomes_shards_with_a_record(site, gres, comm
         return
     job = outcome.accepted()
     names_left = {re.split("[:=]", item.split("gres:")[-1])[0] for item in job["tres_per_node"].split(",")}
-    assert not names_left & set(lua_settings.GRES_NAMES)
+    assert not names_left & set(gres_names.GRES_NAMES)
     assert ("shard" in names_left) == (submitted(job) is not None)
     assert not {"shard", "gpu"} <= names_left
 
@@ -63,7 +65,7 @@ def test_clients_and_updates_never_throw(split_site, gres, nodes, command, in_jo
 @SEEDED
 @given(text=st.text(max_size=30) | st.text("\"\\'[]=\n\r019-", max_size=12))
 def test_configured_text_stays_text(site, text):
-    script = f"io.write({lua_settings.literal(text)})"
+    script = f"io.write({templates.literal(text)})"
     done = subprocess.run([site.interpreter, "-"], input=script.encode(), capture_output=True, check=True)
     assert done.stdout.decode() == text
 

@@ -5,7 +5,7 @@ import subprocess
 
 from support.lua import gpus, node
 
-from slurm_fraction.site.lua_settings import literal
+from slurm_fraction.site.files.templates import literal
 from slurm_fraction.usage.report.figures.names import DEFAULT_NAMES, work_of
 
 UUID = "0b1c2d3e-0000-4000-8000-123456789abc"

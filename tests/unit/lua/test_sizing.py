@@ -8,7 +8,7 @@ import pytest
 from support.lua import gpus, node
 
 from slurm_fraction.core import headroom
-from slurm_fraction.site.lua_settings import literal
+from slurm_fraction.site.files.templates import literal
 
 LINES = (Path(__file__).parents[2] / "data/sizing_cases.txt").read_text().splitlines()
 CASES = [[cell.strip() for cell in line.split("|")] for line in LINES if line and line[0] != "#"]

@@ -66,8 +66,8 @@ def make_site(tmp_path, monkeypatch):
     monkeypatch.delenv("SLURMD_NODENAME", raising=False)
     monkeypatch.setattr("socket.gethostname", lambda: "head")
     # The checkout may be its developer's to write, which `check` rightly minds in a real installation.
-    monkeypatch.setattr("slurm_fraction.site.checks.hooks.programs", lambda site: {})
-    monkeypatch.setattr("slurm_fraction.site.limit_changes._read", lambda cluster, conf: [])
+    monkeypatch.setattr("slurm_fraction.site.check.installed_hooks.programs", lambda site: {})
+    monkeypatch.setattr("slurm_fraction.site.billing.limit_changes._read", lambda cluster, conf: [])
     monkeypatch.setattr("slurm_fraction.slurm.db.limits.partition_associations", lambda slurm, cluster: set())
     monkeypatch.setattr("slurm_fraction.slurm.db.job_listing.recent_admin_comments", lambda cluster: [])
     umask = os.umask(0o022)

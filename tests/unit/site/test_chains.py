@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from support.sites import MODELS
 
-from slurm_fraction.site import templates
+from slurm_fraction.site.files import templates
 
 #: As a directory's name, this would make the file `injected` if any quoting failed.
 HOSTILE = "a b'$(touch injected)`touch injected`;touch injected;%n é"

@@ -17,7 +17,7 @@ def test_sound_site_passes(shape, make_site):
 
 
 def test_a_host_without_lua_posix_is_warned_of(make_site, monkeypatch, tmp_path):
-    monkeypatch.setattr("slurm_fraction.site.checks.hooks._LUA_POSIX", [f"{tmp_path}/*/posix*"])
+    monkeypatch.setattr("slurm_fraction.site.check.installed_hooks._LUA_POSIX", [f"{tmp_path}/*/posix*"])
     assert [(f["code"], f["severity"]) for f in make_site().apply().findings()] == [("lua-posix", "warning")]
 
 

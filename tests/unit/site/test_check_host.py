@@ -9,8 +9,8 @@ from support.sites import MODELS
 
 from slurm_fraction import __version__
 from slurm_fraction.nvidia import nvml
-from slurm_fraction.site import check, generate
-from slurm_fraction.site.checks import node
+from slurm_fraction.site.check import local_node, suite
+from slurm_fraction.site.files import locations
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def host(make_site, tmp_path, monkeypatch):
         (commands / name).write_text("#!/bin/sh\necho no contact >&2\nexit 1\n")
         (commands / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(commands))
-    monkeypatch.setattr(node, "_AGENT_PATIENCE", 0)
+    monkeypatch.setattr(local_node, "_AGENT_PATIENCE", 0)
 
     def no_driver(self):
         raise nvml.NvmlError("the driver is not loaded")
@@ -32,7 +32,7 @@ def host(make_site, tmp_path, monkeypatch):
 
 
 def found(site, **options):
-    return {finding.code: finding for finding in check.run(site.slurm_conf, **options).findings}
+    return {finding.code: finding for finding in suite.run(site.slurm_conf, **options).findings}
 
 
 @pytest.mark.parametrize("code", ["slurmctld-down", "slurmdbd-down"])
@@ -73,9 +73,9 @@ def test_agent_of_another_version(version, host, tmp_path):
 
 
 def test_slurm_commands_that_only_the_admin_finds(host, tmp_path, monkeypatch):
-    monkeypatch.setattr(generate, "SERVICE_PATH", str(tmp_path / "empty"))
+    monkeypatch.setattr(locations, "SERVICE_PATH", str(tmp_path / "empty"))
     assert f"paths.slurm_bin to {tmp_path}/bin" in found(host, node_name="n1")["slurm-path"].remedy
-    monkeypatch.setattr(generate, "SERVICE_PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(locations, "SERVICE_PATH", str(tmp_path / "bin"))
     assert "slurm-path" not in found(host, node_name="n1")
 
 
@@ -95,9 +95,9 @@ def test_fault_in_files_that_all_nodes_share_drains_none(host, monkeypatch):
     host.append("NodeName=n4 Gres=gpu:1,shard:310\n")
     host.append("NodeName=n4 Name=gpu File=/dev/nvidia[0\n", "gres.conf")
     monkeypatch.setattr(nvml.Driver, "version", lambda self: "615.71")
-    monkeypatch.setattr(node, "_ping", lambda path: {"version": __version__})
+    monkeypatch.setattr(local_node, "_ping", lambda path: {"version": __version__})
     # Any attempt to drain or resume would raise, since sinfo fails here.
-    report = check.run(host.slurm_conf, drain=True, node_name="n4")
+    report = suite.run(host.slurm_conf, drain=True, node_name="n4")
     assert ([finding.code for finding in report.errors], report.action) == (["unreadable"], None)
 
 

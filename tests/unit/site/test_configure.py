@@ -11,7 +11,8 @@ from support.sites import A100, H100, MODELS, PLAIN, SHAPES
 
 from slurm_fraction.core import config_file
 from slurm_fraction.core.config import Model
-from slurm_fraction.site import generate
+from slurm_fraction.site.files import edits
+from slurm_fraction.site.generate import planning
 
 every_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
@@ -208,8 +209,8 @@ def test_site_without_slurmdbd_gets_no_tres(make_site):
 
 def test_measured_sizes_reach_the_installed_settings(make_site):
     site = make_site(SHAPES["mixed-models"], fraction="Models:\n\th100: {memory: 80G}\nmin_size: 2G\n")
-    conf = generate.stock_conf(site.slurm_conf)
-    plan, record = generate.installation(
+    conf = edits.stock_conf(site.slurm_conf)
+    plan, record = planning.installation(
         site.etc / "fraction.yaml", conf, (25, 11), {"a100": Model(40960)}.get
     )
     assert record.layout["n1"].startswith(f"a100:{A100}:")

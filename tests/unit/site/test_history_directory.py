@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from slurm_fraction.site import check, history_directory
+from slurm_fraction.site.check import size_history, suite
 
 RELEASED = Path(__file__).parents[2] / "data/68be78a/fraction_sizes.424242"
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="acts as SlurmUser and as another user")
@@ -34,8 +34,8 @@ def site(make_site, state):
 
 
 def problems(site):
-    subject = check._subject(site.slurm_conf, None, (25, 11, 3), files_only=False)
-    return [finding.problem for finding in history_directory.check(subject)]
+    subject = suite._subject(site.slurm_conf, None, (25, 11, 3), files_only=False)
+    return [finding.problem for finding in size_history.check(subject)]
 
 
 def seen_by(user, state):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from slurm_fraction.site.node_cpus import node_cpus
+from slurm_fraction.site.inventory.node_cpus import node_cpus
 
 
 @pytest.mark.parametrize(

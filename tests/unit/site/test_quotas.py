@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from support.sites import MODELS, SHAPES
 
-from slurm_fraction.site import quotas
-from slurm_fraction.site.kinds import Kinds
+from slurm_fraction.site.billing import quotas
+from slurm_fraction.site.billing.kinds import Kinds
 from slurm_fraction.slurm.db.limits import Limit
 
 SITES = {

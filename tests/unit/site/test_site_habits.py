@@ -8,7 +8,9 @@ from support.sites import ALL, H100, MODELS, PARTITION, PLAIN, SHAPES
 
 from slurm_fraction.core import config_file
 from slurm_fraction.core.config import Model
-from slurm_fraction.site import generate, survey
+from slurm_fraction.site.files import edits
+from slurm_fraction.site.generate import planning
+from slurm_fraction.site.inventory import declared_gpus
 
 NODES = f"{ALL} Gres=gpu:h100:2\n"
 
@@ -110,7 +112,7 @@ def test_retired_node_is_named_and_leaves_the_others_settings_readable(make_site
     site.apply().edit("NodeName=old\n", "")
     assert "names the node old" in site.findings()[0]["problem"]
     config = config_file.load(site.install / "fraction.yaml")
-    assert survey.node_settings(config, site.conf())["n1"].driver == 580
+    assert declared_gpus.node_settings(config, site.conf())["n1"].driver == 580
 
 
 def test_autodetect_of_every_vendor(make_site):
@@ -120,8 +122,8 @@ def test_autodetect_of_every_vendor(make_site):
 
 def test_admin_is_told_that_one_measurement_stands_for_all_untyped_gpus(make_site):
     site = make_site(SHAPES["untyped"], fraction="")
-    conf, measure = generate.stock_conf(site.slurm_conf), {"gpu": Model(40960)}.get
-    plan, _ = generate.installation(site.etc / "fraction.yaml", conf, (25, 11), measure)
+    conf, measure = edits.stock_conf(site.slurm_conf), {"gpu": Model(40960)}.get
+    plan, _ = planning.installation(site.etc / "fraction.yaml", conf, (25, 11), measure)
     assert plan.notes[0].startswith("All untyped GPUs are taken to have the 40G")
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.site import edits
+from slurm_fraction.site.files import edits
 from slurm_fraction.slurm.conf import syntax
 from slurm_fraction.slurm.conf.files import SlurmConf
 from slurm_fraction.slurm.gres import Gres

@@ -97,7 +97,7 @@ def test_check_names_fractions_that_are_billed_nothing(make_site):
 
 
 def test_another_shard_size_keeps_the_price_or_is_refused(make_site, monkeypatch):
-    monkeypatch.setattr("slurm_fraction.site.configure.fractional_jobs", lambda slurm, on: [])
+    monkeypatch.setattr("slurm_fraction.site.configure.queued_jobs.fractional_jobs", lambda slurm, on: [])
     site = make_site(more=paid("gres/gpu=310")).apply()
     site.append("shard_size: 512M\n", "fraction.yaml")
     assert site.run("configure", "--apply").exit_code == 0

@@ -1,0 +1,1 @@
+"""`check`: finding the faults in a site's set-up, each with its remedy."""

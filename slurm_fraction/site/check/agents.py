@@ -1,0 +1,136 @@
+"""What slurmctld shows of every node with shards: its agent, its GPUs, and when its slurmd started."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from slurm_fraction import __version__
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.node import reload
+from slurm_fraction.site.check.findings import Finding
+from slurm_fraction.site.check.subject import Subject
+from slurm_fraction.site.files import locations, restarts
+from slurm_fraction.slurm.client import field, pairs
+from slurm_fraction.slurm.nodes import agent_note, listing, unfit_gpus
+
+#: An agent that has just been started or reloaded needs a moment to say so.
+_PATIENCE = 6.0
+#: A slurmctld that has just started asks its nodes to register within some seconds.
+_REGISTRATION_PATIENCE = 15.0
+#: No agent is expected on such a node. A cloud node is mostly powered down.
+_OFF = re.compile(r"DOWN|NOT_RESPONDING|POWERING|FUTURE|REBOOT_ISSUED")
+
+DOWN_REMEDY = f"systemctl enable --now {locations.AGENT}; if it fails, journalctl -u {locations.AGENT}"
+STALE = "the agent runs with other settings than the installed fraction.yaml has"
+STALE_REMEDY = f"give the node the controller's fraction/, and systemctl reload {locations.AGENT}"
+_RENEW = f"systemctl reload-or-restart {locations.AGENT}"
+
+
+def _running(site: Subject) -> dict[str, str]:
+    return {
+        node: text
+        for node, text in listing.descriptions(site.cluster).items()
+        if node in site.shared_nodes and not _OFF.search(pairs(text).get("State", ""))
+    }
+
+
+def _unregistered(site: Subject) -> list[str]:
+    """The nodes that slurmctld has not heard from since it started. It may show them without their shards."""
+    return [node for node, text in _running(site).items() if pairs(text).get("SlurmdStartTime") == "None"]
+
+
+def registration(site: Subject) -> Iterator[Finding]:
+    """This comes before the other checks of the running Slurm, which need the nodes' own word."""
+    deadline = time.monotonic() + _REGISTRATION_PATIENCE
+    with contextlib.suppress(CommandError):  # `running.controller` reports that.
+        while (silent := _unregistered(site)) and time.monotonic() < deadline:
+            time.sleep(1)
+        if silent:
+            problem = (
+                "slurmctld has not heard from slurmd since it started, so these nodes are not fully checked"
+            )
+            remedy = "see whether slurmd runs there, and check again"
+            yield Finding("node-unchecked", hostlist.fold(silent), problem, remedy, "warning")
+
+
+def _agent_fault(site: Subject, description: str) -> Finding | None:
+    """The finding has no place yet."""
+    extra, booted = field("Extra", description), pairs(description).get("BootTime", "")
+    note, no_fractions = agent_note.running_in(extra), "so no fraction can start there"
+    if agent_note.says_stopped(extra):
+        return Finding("agent-down", "", f"the agent has stopped or crashed, {no_fractions}", DOWN_REMEDY)
+    if not extra:
+        problem = f"the agent has not started, {no_fractions}, or else the node's Extra has been cleared"
+        return Finding("agent-down", "", problem, f"{DOWN_REMEDY}; if it runs already, {_RENEW}")
+    if not note:
+        problem = "it is unknown whether the agent runs: it has never started, or Extra has been overwritten"
+        return Finding(
+            "agent-unknown", "", problem, f"run `slurm-fraction check` there, or {_RENEW}", "warning"
+        )
+    if booted.isdecimal() and note.predates(int(booted)):
+        problem = f"the agent has not started since the node booted, {no_fractions}"
+        return Finding("agent-down", "", problem, DOWN_REMEDY)
+    if note.version != __version__:
+        problem = f"the agent runs version {note.version}, but {__version__} is installed here"
+        remedy = f"install the same there, and systemctl restart {locations.AGENT}"
+        return Finding("agent-version", "", problem, remedy, "warning")
+    if note.settings != reload.digest(site.config):
+        return Finding("agent-stale", "", STALE, STALE_REMEDY)
+    return None
+
+
+def _agents(site: Subject, running: dict[str, str]) -> list[Finding]:
+    found: dict[Finding, list[str]] = {}
+    for node, text in running.items():
+        if fault := _agent_fault(site, text):
+            found.setdefault(fault, []).append(node)
+    return [replace(fault, where=hostlist.fold(names)) for fault, names in found.items()]
+
+
+def _unexplained_weights(running: dict[str, str]) -> Iterator[Finding]:
+    for node, text in running.items():
+        weight = int(pairs(text).get("Weight", 1))
+        if weight in unfit_gpus.RAISED_WEIGHTS and not unfit_gpus.causes_in(text):
+            problem = "its Weight is raised for an unfit GPU, but its Comment no longer says which"
+            remedy = (
+                f"run `slurm-fraction check` on {node}; its agent restores the Weight once all GPUs are fit"
+            )
+            yield Finding("node-weight", node, problem, remedy, "warning")
+
+
+def cluster(site: Subject, this_node: str | None) -> Iterator[Finding]:
+    """`this_node`'s agent and GPUs are asked directly, by the node's own checks."""
+    if not site.named_install:
+        return
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            running = _running(site)
+        except CommandError:
+            return  # `running.controller` reports that.
+        others = {node: text for node, text in running.items() if node != this_node}
+        faults = _agents(site, others) if site.config.node_heartbeat else []
+        if not any(fault.severity == "error" for fault in faults) or time.monotonic() > deadline:
+            break
+        time.sleep(1.5)
+    yield from faults
+    yield from _unexplained_weights(running)
+    for node, text in running.items():
+        for index, cause in unfit_gpus.causes_in(text).items():
+            if cause.startswith(unfit_gpus.WITHDRAWN):
+                remedy = f"when it is ready, run `slurm-fraction gpu resume {index}` on {node}"
+                yield Finding("gpu-drained", f"{node} GPU {index}", cause, remedy, "warning")
+            elif node != this_node:
+                yield Finding(
+                    "gpu-unfit", f"{node} GPU {index}", cause, f"run `slurm-fraction check` on {node}"
+                )
+    asked = restarts.restarts(site.conf)
+    started = {node: pairs(text).get("SlurmdStartTime", "") for node, text in running.items()}
+    if late := [node for node, at in started.items() if at.isdecimal() and int(at) < asked.get(node, 0)]:
+        problem = "slurmd has not been restarted since `configure` changed its files"
+        yield Finding("slurmd-stale", hostlist.fold(late), problem, "copy them, and systemctl restart slurmd")

@@ -1,1 +1,0 @@
-"""The ways in which a set-up goes wrong. Each module looks at one source: files, hooks, Slurm or the node."""

@@ -1,0 +1,57 @@
+"""What `configure` tells the admin, as text or as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from slurm_fraction.site.configure.steps import Step
+from slurm_fraction.site.files.changes import Change
+
+Show = Callable[[str], None]
+
+
+@dataclass
+class Outcome:
+    changes: list[Change]
+    applied: bool
+    notes: list[str] = field(default_factory=list)
+    backup: Path | None = None
+    #: The sacctmgr commands that were run, or that must be.
+    limits: list[str] = field(default_factory=list)
+    #: What the admin must do after these changes, in order.
+    steps: list[Step] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "applied": self.applied,
+            "changes": [{"path": str(c.path), "action": c.action, "diff": c.diff()} for c in self.changes],
+            "limits": self.limits,
+            "backup": self.backup and str(self.backup),
+            "notes": self.notes,
+            "steps": list(map(asdict, self.steps)),
+        }
+
+    def as_text(self, output: Path | None) -> str:
+        if not self.changes:
+            lines = ["No file needs a change.\n" if self.limits else "Nothing to change.\n"]
+        elif self.applied:
+            lines = [f"{change.action}d {change.path}\n" for change in self.changes]
+        else:
+            lines = [change.diff() for change in self.changes if change.mode is None]
+            lines += (f"would {c.action} {c.path}\n" for c in self.changes if c.mode is not None)
+            lines.append("No live file was changed. To change them, add --apply.\n")
+        if self.limits and not self.applied:
+            lines.append(
+                "These keep the worth of the site's limits. To run them, add --apply --set-limits.\n"
+            )
+            lines += (f"  {command}\n" for command in self.limits)
+        lines += [f"The new files and the diffs are in {output}.\n"] if output else []
+        lines += [f"The files as they were are in {self.backup}.\n"] if self.backup else []
+        lines += (f"Note: {note}\n" for note in self.notes)
+        if self.steps:
+            lines.append("Now, in this order:\n" if self.applied else "After --apply, in this order:\n")
+            lines += (f"  {n}. On {step.hosts}: {step.command}\n" for n, step in enumerate(self.steps, 1))
+        return "".join(lines)

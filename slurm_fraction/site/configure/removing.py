@@ -1,0 +1,121 @@
+"""`configure --remove`: giving a site its own files back, and then deleting ours."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.site.billing.limit_changes import LimitChanges
+from slurm_fraction.site.configure import node_marks, retyping
+from slurm_fraction.site.configure.outcome import Outcome, Show
+from slurm_fraction.site.configure.queued_jobs import (
+    refuse_under_jobs,
+)
+from slurm_fraction.site.files import changes, edits, locations, manifest
+from slurm_fraction.site.files.changes import Change, locked
+from slurm_fraction.site.files.locations import installed_config
+from slurm_fraction.site.files.manifest import Manifest
+from slurm_fraction.site.files.restarts import restart_order
+from slurm_fraction.site.generate import planning
+from slurm_fraction.site.hooks.lua_hooks import PLUGINS
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.conf.files import SlurmConf
+
+
+def remove(
+    config_path: Path,
+    slurm_conf: Path,
+    *,
+    output: Path | None = None,
+    force: bool = False,
+    set_limits: Show | None = None,
+) -> Outcome:
+    with locked(slurm_conf):
+        conf = edits.stock_conf(slurm_conf)
+        directory = locations.install_dir(conf)
+        config, record = installed_config(directory), Manifest.read(directory)
+        cluster = SlurmClient(config.paths.slurm_bin_dir, conf.path)
+        restored = planning.removal(conf)
+        if output:
+            changes.write_copies(restored, conf.directory, output)
+        outcome = Outcome([change for change in restored if change.needed], applied=True)
+        if outcome.changes and not force:
+            _refuse_to_drop_rules(conf)
+            refuse_under_jobs(cluster, "remove slurm-fraction", planner=config.placement == "planner")
+            retyping.refuse_harm(cluster, SlurmConf(conf.path), conf)
+        limits = LimitChanges(cluster)
+        if outcome.changes and any(node.count("shard") for node in conf.nodes.values()):
+            # The site's own shards come back, and are larger than ours.
+            limits = LimitChanges.find(cluster, SlurmConf(conf.path), conf, None, add=False)
+            limits.require(set_limits=bool(set_limits), force=force)
+            outcome.limits = limits.commands
+            outcome.notes += limits.notes()
+        outcome.notes += (
+            f"{plugin.script(conf)} holds rules of yours. To keep them in force, add lua to {plugin.key}."
+            for plugin in PLUGINS
+            if plugin.has_later_rules(conf)
+        )
+        # A missing prolog drains the node, and slurmd runs ours until its restart.
+        if outcome.changes or (record and not force and may_run_hooks_in(cluster, directory)):
+            outcome.notes.append(
+                f"Copy the restored files to every host that does not share {conf.directory}. Then "
+                f"{restart_order(conf)}. Stop our services. Slurm needs {directory} until then; "
+                "afterwards, while slurmctld is up, run this again to delete it."
+            )
+        elif record:
+            _refuse_while_named(conf, directory)
+            # The installed settings may be the admin's only copy.
+            names = [n for n in (*record.files, manifest.NAME) if directory / n != config_path.absolute()]
+            outcome.changes = [c for c in (Change.to(directory / n, None, 0o644) for n in names) if c.needed]
+        with limits.applied(set_limits or print):
+            outcome.backup = changes.apply(outcome.changes, conf.directory)
+        if force or not _restore_nodes(cluster):
+            outcome.notes.append(
+                "Nodes may still have our notes in their Comment and Extra, and a raised Weight. Run this "
+                "again without --force while slurmctld is up."
+            )
+        for parent in sorted({directory, *directory.glob("**/")}, reverse=True):
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+    return outcome
+
+
+def _restore_nodes(cluster: SlurmClient) -> bool:
+    try:
+        node_marks.restore(cluster)
+    except CommandError:
+        return False
+    return True
+
+
+def _refuse_to_drop_rules(conf: SlurmConf) -> None:
+    """Rules that the admin wrote after we turned Lua on would stop with it."""
+    live = SlurmConf(conf.path)
+    for plugin in PLUGINS:
+        if plugin.has_later_rules(conf) and plugin.is_on(live):
+            raise FractionError(
+                f"{plugin.script(conf)} holds rules of yours, which would stop when {plugin.key} loses lua. "
+                f"To keep them, delete our comment at {live.where(plugin.key)}, and see that the script "
+                "defines every function that Slurm calls. Otherwise delete the rules"
+            )
+
+
+def _refuse_while_named(conf: SlurmConf, directory: Path) -> None:
+    """The admin's own line, or one that lost our comment, may still run a file of ours."""
+    for statement in conf.statements:
+        for pair in statement.pairs:
+            if Path(pair.value).is_relative_to(directory):
+                raise statement.fault(
+                    f"{pair.key} still names a file in {directory}; take it out or restore the site's own "
+                    "value, restart Slurm, and run this again"
+                )
+
+
+def may_run_hooks_in(slurm: SlurmClient, directory: Path) -> bool:
+    """Whether the controller still has a hook in this directory, or cannot say."""
+    try:
+        return f"{directory}/" in slurm.settings().get("taskprolog", "")
+    except CommandError:
+        return True

@@ -1,0 +1,168 @@
+"""What an admin must still do once `configure` has changed the files, and nothing more."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.config import Config
+from slurm_fraction.node import reload
+from slurm_fraction.site.files import locations
+from slurm_fraction.site.files.changes import BACKUP_DIR, Change
+from slurm_fraction.site.files.locations import AGENT
+from slurm_fraction.site.files.restarts import RESTARTS_FILE, restarts
+from slurm_fraction.site.inventory import slurm_settings
+from slurm_fraction.site.other_tools import pyxis
+from slurm_fraction.slurm.conf.files import SlurmConf
+from slurm_fraction.slurm.conf.syntax import Statement
+
+#: slurmd reads none of these.
+_CONTROLLERS_KEYS = {
+    "priorityweighttres",
+    "accountingstoragetres",
+    "jobsubmitplugins",
+    "selecttypeparameters",
+}
+_CONTROLLER = "each controller"
+
+
+@dataclass(frozen=True)
+class Step:
+    #: A lasting name, such as `reload-agent`.
+    action: str
+    #: A host list, or words for hosts that slurm.conf does not list.
+    hosts: str
+    command: str
+
+
+def _pairs(statements: Sequence[Statement], but: Collection[str] = ()) -> list[tuple[str, str]]:
+    """The order of lines counts only among those of one kind."""
+    ordered = sorted(statements, key=lambda statement: statement.kind)
+    return [(p.key.lower(), p.value) for s in ordered for p in s.pairs if p.key.lower() not in but]
+
+
+def _shared(conf: SlurmConf) -> list[str]:
+    return [name for name, record in conf.nodes.items() if record.count("shard")]
+
+
+def _for_slurmd(conf: SlurmConf) -> list[tuple[str, str]]:
+    settings = [s for s in conf.statements if s.kind not in ("nodename", "partitionname")]
+    return _pairs([*settings, *conf.beside("cgroup.conf")], _CONTROLLERS_KEYS)
+
+
+def _gpus(conf: SlurmConf, node: str) -> object:
+    lines = [*conf.gres_lines(node, "gpu"), *conf.gres_lines(node, "shard")]
+    return conf.nodes[node].get("Gres"), _pairs(lines, ["nodename"])
+
+
+def _slurmds(live: SlurmConf, planned: SlurmConf) -> list[str]:
+    """A node without shards has no use for our hooks, so it may restart whenever it suits."""
+    hooked = set(_shared(planned)) if _for_slurmd(live) != _for_slurmd(planned) else set()
+    return [node for node in planned.nodes if node in hooked or _gpus(live, node) != _gpus(planned, node)]
+
+
+def needed(
+    changes: Sequence[Change],
+    live: SlurmConf,
+    planned: SlurmConf,
+    old: Config,
+    new: Config,
+    served: Collection[str],
+) -> list[Step]:
+    """In their order. `served` are the nodes that had shards of ours before."""
+    if not changes:
+        return []
+    install = locations.install_dir(planned)
+    hosts = hostlist.fold(_shared(planned))
+    steps = [
+        Step(
+            "copy",
+            f"{hosts}, the login nodes and any backup controller",
+            f"copy {install} and the changed files, unless the host shares {planned.directory}",
+        )
+    ]
+    if slurm_settings.is_configless(planned):
+        steps = [Step("copy", "every host", f"copy {install}, which configless mode does not send")]
+    linker = install / pyxis.LINKER
+    if pyxis.is_used(planned) and any(c.path == linker and c.action == "create" for c in changes):
+        # Our prolog does this too, but too late for the next steps of the jobs that already run.
+        steps.append(Step("link-enroot", "each node with pyxis", shlex.quote(str(linker))))
+    steps += _agents(changes, install, _shared(planned), served, old, new)
+    steps += _slurm(live, planned)
+    if retired := [
+        node for node in served if node in planned.nodes and not planned.nodes[node].count("shard")
+    ]:
+        steps.append(Step("disable-agent", hostlist.fold(retired), f"systemctl disable --now {AGENT}"))
+    steps += _planner(changes, install, old, new)
+    return [*steps, Step("check", "this host", "slurm-fraction check")]
+
+
+def _agents(
+    changes: Sequence[Change],
+    install: Path,
+    shared: list[str],
+    served: Collection[str],
+    old: Config,
+    new: Config,
+) -> Iterator[Step]:
+    unit = install / f"{AGENT}.service"
+    if fresh := [node for node in shared if node not in served]:
+        yield Step("enable-agent", hostlist.fold(fresh), f"systemctl enable --now {unit}")
+    if running := hostlist.fold(node for node in shared if node in served):
+        if any(change.path == unit for change in changes) or reload.needs_restart(old, new):
+            yield Step("restart-agent", running, f"systemctl daemon-reload && systemctl restart {AGENT}")
+        elif reload.digest(old) != reload.digest(new):
+            yield Step("reload-agent", running, f"systemctl reload {AGENT}")
+
+
+def _slurm(live: SlurmConf, planned: SlurmConf) -> list[Step]:
+    restart = Step("restart-slurmctld", _CONTROLLER, "systemctl restart slurmctld")
+    nodes = _slurmds(live, planned)
+    if not nodes:
+        return [restart] * (_pairs(live.statements) != _pairs(planned.statements))
+    groups: dict[str, list[str]] = {}
+    for node in nodes:
+        command = "systemctl restart slurmd"
+        if planned.is_dynamic(node):
+            command = f"put Gres={planned.nodes[node].get('Gres')} in the --conf of slurmd -Z, and {command}"
+        groups.setdefault(command, []).append(node)
+    slurmds = [Step("restart-slurmd", hostlist.fold(names), command) for command, names in groups.items()]
+    if slurm_settings.is_configless(planned):
+        # slurmd gets its files from slurmctld, which meanwhile drains it. `check` says how to resume it.
+        return [restart, *slurmds]
+    return [
+        Step("stop-slurmctld", _CONTROLLER, "systemctl stop slurmctld"),
+        *slurmds,
+        Step("start-slurmctld", _CONTROLLER, "systemctl start slurmctld"),
+    ]
+
+
+def _planner(changes: Sequence[Change], install: Path, old: Config, new: Config) -> Iterator[Step]:
+    def settings(config: Config) -> object:
+        return config.planner, config.placement, config.spread, config.shard_mib, config.paths
+
+    unit = install / f"{locations.PLANNER}.service"
+    action = next((change.action for change in changes if change.path == unit), None)
+    if action == "create":
+        yield Step("enable-planner", "the controller", f"systemctl enable --now {unit}")
+    elif action == "delete":
+        yield Step("disable-planner", "the controller", f"systemctl disable --now {locations.PLANNER}")
+    elif action or ((new.placement == "planner" or new.planner.order) and settings(old) != settings(new)):
+        yield Step(
+            "restart-planner",
+            "the controller",
+            f"systemctl daemon-reload && systemctl restart {locations.PLANNER}",
+        )
+
+
+def remembered(steps: Sequence[Step], conf: SlurmConf) -> list[Change]:
+    """The note from which `check` knows that a restart is still due."""
+    due = [""] * any(step.action.endswith("-slurmctld") for step in steps)
+    due += (node for step in steps if step.action == "restart-slurmd" for node in hostlist.expand(step.hosts))
+    text = json.dumps({**restarts(conf), **dict.fromkeys(due, int(time.time()))})
+    return [Change.to(conf.directory / BACKUP_DIR / RESTARTS_FILE, text + "\n", 0o644)] if due else []

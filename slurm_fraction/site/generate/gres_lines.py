@@ -1,0 +1,133 @@
+"""Declaring shards and GPU types, in the nodes' `Gres=` and in gres.conf."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.config import Config
+from slurm_fraction.site.files.edits import Editor, Part
+from slurm_fraction.site.inventory.declared_gpus import devices
+from slurm_fraction.site.inventory.survey import Slot
+from slurm_fraction.slurm.conf.files import Record, SlurmConf
+from slurm_fraction.slurm.conf.syntax import Statement, quote
+
+Slots = Mapping[str, list[Slot]]
+
+#: Keys of a node line that hold a value for each node.
+_PER_NODE = ("NodeName", "NodeHostname", "NodeAddr", "BcastAddr", "Port")
+
+
+def edit(editor: Editor, conf: SlurmConf, config: Config, slots: Slots) -> list[str]:
+    """Make the changes, and return what the admin should know about them."""
+    notes = []
+    for record, group in itertools.groupby(conf.nodes, conf.nodes.get):
+        assert record
+        _edit_node_line(editor, record, list(group), slots)
+    for statement in conf.gres_statements:
+        name = (statement.get("Name") or "").lower()
+        if name == "shard":
+            editor.rewrite(statement, [Part(disabled=True)])
+        elif name == "gpu":
+            nodes = statement.names("NodeName") or [n for n, r in conf.nodes.items() if r.count("gpu")]
+            _retype(editor, statement, nodes, slots)
+    _add_shard_lines(editor, conf, slots)
+
+    if had := [node for node, record in conf.nodes.items() if record.count("shard")]:
+        notes.append(
+            f"The site's own shards on {hostlist.fold(had)} are taken off, because a shard now means "
+            f"{config.shard_mib} MiB on every node. Scripts that count shards need new numbers."
+        )
+    left = (node for node in conf.nodes if node not in slots)
+    if mixed := [node for node in left if len({device.shareable for device in devices(conf, node)}) > 1]:
+        notes.append(
+            f"{hostlist.fold(mixed)} cannot be shared: Slurm rejects shards on a node that also has MIG "
+            "devices or another vendor's GPUs."
+        )
+    return notes
+
+
+def _item(name: str, gres_type: str | None, count: int) -> str:
+    return f"{name}:{gres_type}:{count}" if gres_type else f"{name}:{count}"
+
+
+def node_gres(record: Record, slots: list[Slot]) -> list[str]:
+    """The items of a node's new `Gres=`. Typed shards are spelled out, or steps could not use them."""
+    retyped = any(slot.is_retyped for slot in slots)
+    dropped = ("shard", "gpu") if retyped else ("shard",)
+    gpus = Counter(slot.gpu.gres_type for slot in slots if retyped)
+    shards: Counter[str | None] = Counter()
+    for slot in slots:
+        shards[slot.gpu.gres_type] += slot.gpu.shards
+    return [
+        *(_item("gpu", gres_type, count) for gres_type, count in gpus.items()),
+        *(gres.text for gres in record.gres if gres.name not in dropped),
+        *(_item("shard", gres_type, count) for gres_type, count in shards.items()),
+    ]
+
+
+def _edit_node_line(editor: Editor, record: Record, nodes: list[str], slots: Slots) -> None:
+    stock = [gres.text for gres in record.gres]
+    wanted = [node_gres(record, slots.get(node, [])) for node in nodes]
+    if all(gres == stock for gres in wanted):
+        return
+    statement = record.statement
+    lists = {key: statement.names(key) for key in _PER_NODE if key != "Port"}
+    if ports := record.get("Port"):
+        lists["Port"] = hostlist.expand(f"[{ports.strip('[]')}]")
+    parts = []
+    # Only neighbours share a line, because the order of nodes tells Slurm which are close.
+    for gres, group in itertools.groupby(range(len(nodes)), wanted.__getitem__):
+        run = list(group)
+        scope = {
+            key: hostlist.fold(values[run[0] : run[-1] + 1])
+            for key, values in lists.items()
+            if len(values) >= len(nodes) > len(run)
+        }
+        parts.append(Part(scope, {} if gres == stock else {"Gres": ",".join(gres)}))
+    editor.rewrite(statement, parts, record)
+
+
+def _retype(editor: Editor, statement: Statement, nodes: list[str], slots: Slots) -> None:
+    files = statement.names("File")
+    groups: dict[tuple[str | None, ...], list[str]] = {}
+    for node in nodes:
+        new = {s.device.file: s.gpu.gres_type for s in slots.get(node, ()) if s.is_retyped}
+        groups.setdefault(tuple(new.get(file) for file in files), []).append(node)
+    if not any(map(any, groups)):
+        return
+    parts = []
+    for types, group in groups.items():
+        for gres_type, pairs in itertools.groupby(zip(files, types), lambda pair: pair[1]):
+            run = [file for file, _ in pairs]
+            scope = {"NodeName": hostlist.fold(group)} if len(groups) > 1 else {}
+            if len(run) < len(files):
+                scope["File"] = hostlist.fold(run)
+                if statement.pair("Count"):
+                    scope["Count"] = str(len(run))
+            parts.append(Part(scope, {"Type": gres_type} if gres_type else {}))
+    editor.rewrite(statement, parts)
+
+
+def _add_shard_lines(editor: Editor, conf: SlurmConf, slots: Slots) -> None:
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for node, found in slots.items():
+        groups.setdefault(_shard_lines(found), []).append(node)
+    for lines, nodes in groups.items():
+        for line in lines:
+            editor.append(conf.directory / "gres.conf", f"NodeName={hostlist.fold(nodes)} Name=shard {line}")
+
+
+def _shard_lines(slots: list[Slot]) -> tuple[str, ...]:
+    shared = [(slot.gpu, slot.device.file) for slot in slots]
+    # Without File, Slurm spreads the count evenly over the GPUs that AutoDetect finds.
+    listed = all(file for _, file in shared)
+    lines = []
+    for (gres_type, shards), group in itertools.groupby(shared, lambda s: (s[0].gres_type, s[0].shards)):
+        files = [file or "" for _, file in group]
+        words = [f"Type={gres_type}"] if gres_type else []
+        words += [f"File={quote(hostlist.fold(files))}"] if listed else []
+        lines.append(" ".join([*words, f"Count={shards * len(files)}"]))
+    return tuple(lines)

@@ -1,0 +1,50 @@
+"""The systemd units of the agent and the planner, and the variables that the hooks read."""
+
+from __future__ import annotations
+
+import sys
+
+from slurm_fraction.core import resources
+from slurm_fraction.core.config import Config
+from slurm_fraction.planner import heartbeat
+from slurm_fraction.site.files import templates
+from slurm_fraction.site.files.locations import CONFIG_NAME, SERVICE_PATH, install_dir
+from slurm_fraction.site.inventory import slurm_settings
+from slurm_fraction.site.other_tools import pyxis
+from slurm_fraction.slurm.conf.files import USUAL_PATH, SlurmConf
+
+
+def _service_environment(config: Config, conf: SlurmConf) -> list[str]:
+    """What a service needs and systemd does not give it. A configless node finds its own slurm.conf."""
+    variables = []
+    if conf.path != USUAL_PATH and not slurm_settings.is_configless(conf):
+        variables.append(f"SLURM_CONF={conf.path}")
+    if config.paths.mps_bin:
+        variables.append(f"PATH={config.paths.mps_bin}:{SERVICE_PATH}")
+    return variables
+
+
+def service_files(config: Config, conf: SlurmConf) -> dict[str, str]:
+    install, variables = install_dir(conf), _service_environment(config, conf)
+    program = [*["/usr/bin/env"] * bool(variables), *variables, sys.executable, "-I", "-m"]
+    files = {
+        "hooks.env": templates.render(
+            "templates/hooks.env.j2",
+            python=sys.executable,
+            package=resources.PACKAGE_DIR,
+            run_dir=config.paths.run_dir,
+            config=install / CONFIG_NAME,
+            enroot=" ".join(pyxis.places(config)),
+        )
+    }
+    for service in ["agent", *["planner"] * (config.placement == "planner" or config.planner.order)]:
+        entry = ["slurm_fraction.node"] if service == "agent" else ["slurm_fraction", service]
+        words = (*program, *entry, "--config", install / CONFIG_NAME)
+        name = f"slurm-fraction-{service}.service"
+        files[name] = templates.render(
+            f"{name}.j2",
+            command=" ".join(map(templates.unit_word, words)),
+            slurm_user=conf.get("SlurmUser") or "root",
+            own_directory=None if config.planner.heartbeat else heartbeat.path_of(config).parent,
+        )
+    return files

@@ -1,0 +1,116 @@
+"""Entering our Lua plugins from Slurm's job_submit.lua and cli_filter.lua.
+
+Slurm loads one script of each name. The site's own stays where it is and gains a first line, so the admin
+goes on editing it there, and Slurm goes on noticing.
+"""
+
+from __future__ import annotations
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_fraction.site.files.templates import lua_string
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.conf.files import SlurmConf, read_text
+from slurm_fraction.slurm.conf.syntax import items
+
+MISSING_REMEDY = "install Slurm's Lua plugins, or rebuild it with Lua's headers present"
+
+_MARK = "-- added by slurm-fraction"
+_OUR_LINE = re.compile(rf"^.* {_MARK} \(\w+(, with this file)?\)\r?\n", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    #: The setting of slurm.conf that turns it on.
+    key: str
+
+    def script(self, conf: SlurmConf) -> Path:
+        moved = f"{self.name}_lua_path="
+        paths = [
+            item[len(moved) :] for item in items(conf.get("CliFilterParameters")) if item.startswith(moved)
+        ]
+        return conf.named(paths[0] if paths else f"{self.name}.lua")
+
+    def is_on(self, conf: SlurmConf) -> bool:
+        return conf.has(self.key, "lua") or conf.has(self.key, f"{self.name}/lua")
+
+    def stock_text(self, conf: SlurmConf) -> str | None:
+        """The site's own script. None if it has none."""
+        path = self.script(conf)
+        if not path.exists():
+            return None
+        text = read_text(path)
+        line = _OUR_LINE.search(text)
+        stock = _OUR_LINE.sub("", text)
+        return None if line and line[1] and not stock.strip() else stock
+
+    def _is_ours(self, conf: SlurmConf) -> bool:
+        """Whether the file is one that we make, whatever the admin has added to it or put in its place."""
+        path = self.script(conf)
+        if not path.exists():
+            return True
+        if line := _OUR_LINE.search(read_text(path)):
+            return bool(line[1])
+        # Our own change to slurm.conf has put these rules in force, so they must stay so.
+        return not self.is_on(conf) and self.is_on(SlurmConf(conf.path))
+
+    def is_dormant(self, conf: SlurmConf) -> bool:
+        """Whether the site has a script that Slurm did not load before us, and so must not run now."""
+        return not self.is_on(conf) and not self._is_ours(conf)
+
+    def has_later_rules(self, conf: SlurmConf) -> bool:
+        """Whether the admin has added rules that run only because we turned the plugin on."""
+        return not self.is_on(conf) and self._is_ours(conf) and self.stock_text(conf) is not None
+
+    def entered(self, conf: SlurmConf, entry: Path, digest: str) -> str:
+        """The script with our line. `digest` changes with our files, so that slurmctld reads them again."""
+        stock = self.stock_text(conf)
+        call = 'return enter()(debug.getinfo(1, "S").source:sub(2))'
+        if self is JOB_SUBMIT:
+            code = f"local enter = assert(loadfile({lua_string(entry)})) {call}"
+        else:
+            # Configless mode sends this script to hosts that may lack our files, and sbatch must work there.
+            code = f"local enter = loadfile({lua_string(entry)}) if enter then {call} end"
+            if not self.is_on(conf):
+                code += (
+                    " local function pass() return 0 end"
+                    " slurm_cli_setup_defaults, slurm_cli_pre_submit, slurm_cli_post_submit ="
+                    " pass, pass, pass return 0"
+                )
+        mark = f"{_MARK} ({digest}{', with this file' if self._is_ours(conf) else ''})"
+        line = f"if not rawget(_G, 'slurm_fraction_entered') then {code} end {mark}\n"
+        # Lua allows `#!` only at the very start.
+        head = re.match(r"(\ufeff?#.*\n)?", stock or "")[0]  # type: ignore[index]
+        return head + line + (stock or "")[len(head) :]
+
+
+JOB_SUBMIT = Plugin("job_submit", "JobSubmitPlugins")
+CLI_FILTER = Plugin("cli_filter", "CliFilterPlugins")
+PLUGINS = (JOB_SUBMIT, CLI_FILTER)
+
+
+def missing_plugins(conf: SlurmConf, cluster: SlurmClient) -> str | None:
+    """Say so if this host's Slurm was built or packaged without Lua."""
+    present = plugins(cluster, conf.get("PluginDir"))
+    missing = [f"{p.name}_lua.so" for p in PLUGINS if present and f"{p.name}_lua" not in present]
+    if not missing:
+        return None
+    return f"Slurm here lacks {' and '.join(missing)}, so turning Lua on stops all submission"
+
+
+def is_entered(text: str) -> bool:
+    return bool(_OUR_LINE.search(text))
+
+
+def plugins(slurm: SlurmClient, plugin_dir: str | None) -> set[str] | None:
+    """The names of Slurm's plugins on this host, given any `PluginDir`. None if they cannot be found."""
+    directories = [Path(name) for name in (plugin_dir or "").split(":") if name]
+    if not directories and (program := shutil.which(slurm.program("scontrol"))):
+        prefix = Path(program).resolve().parent.parent
+        directories = [*prefix.glob("lib*/slurm*"), *prefix.glob("lib/*/slurm*")]
+    names = {path.stem for directory in directories for path in directory.glob("*.so")}
+    return names if "select_cons_tres" in names else None

@@ -1,0 +1,92 @@
+"""A node's GPUs as slurm.conf, gres.conf and fraction.yaml declare them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+from slurm_fraction.core import hostlist
+from slurm_fraction.core.config import Config, NodeGroup
+from slurm_fraction.slurm.conf.files import SlurmConf
+from slurm_fraction.slurm.conf.syntax import Statement
+from slurm_fraction.slurm.gres import parse_count
+
+_MIG = re.compile(r"\d+g\.\d+gb|nvidia-cap|nvidia-mig", re.IGNORECASE)
+#: The model of GPUs that have no type anywhere.
+UNTYPED = "gpu"
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU as the site declared it."""
+
+    type: str | None
+    #: None where AutoDetect finds it.
+    file: str | None
+    line: Statement | None
+
+    @property
+    def shareable(self) -> bool:
+        """False for a MIG device, and for another vendor's GPU."""
+        get = self.line.get if self.line else lambda key: None
+        flags = (get("Flags") or "").lower()
+        foreign = re.search("amd_|intel_", flags) and "nvidia" not in flags
+        names = f"{self.type} {get('Type')} {self.file}"
+        return not (foreign or get("MultipleFiles") or "/dev/dri/" in names or _MIG.search(names))
+
+
+def devices(conf: SlurmConf, node: str) -> list[Device]:
+    """A node's GPUs in Slurm's order: by the types in its `Gres=`, then as gres.conf lists them."""
+    listed = [
+        Device(line.get("Type"), file, line)
+        for line in conf.gres_lines(node, "gpu")
+        for file in line.names("File") or [line.get("MultipleFiles") or ""]
+        if file
+    ]
+    found: list[Device] = []
+    record = conf.nodes[node]
+    if record.count("gpu") > 1024:
+        raise record.statement.fault(f"{node} has more GPUs than the 1024 that Slurm allows")
+    for gres in (gres for gres in record.gres if gres.name == "gpu"):
+        matching = [d for d in listed if not gres.type or (d.type or "").lower() == gres.type.lower()]
+        taken = matching[: gres.count]
+        listed = [device for device in listed if device not in taken]
+        found += (replace(device, type=gres.type) for device in taken)
+        found += [Device(gres.type, None, None)] * (gres.count - len(taken))
+    return found
+
+
+def declared_shards(conf: SlurmConf, node: str) -> list[tuple[Device, int]]:
+    """Each of a node's GPUs with the shards that Slurm gives it."""
+    found = devices(conf, node)
+    by_file = {}
+    for line in conf.gres_lines(node, "shard"):
+        files = line.names("File")
+        for file in files:
+            by_file[file] = (parse_count(line.get("Count") or "") or len(files)) // len(files)
+    if not by_file:
+        total = conf.nodes[node].count("shard")
+        return [(device, total // len(found)) for device in found]
+    return [(device, by_file.get(device.file or "", 0)) for device in found]
+
+
+def node_settings(config: Config, conf: SlurmConf) -> dict[str, NodeGroup]:
+    """Each node's entries under `nodes`, where the last to give a key counts."""
+    settings = {name: NodeGroup(name, driver=config.driver) for name in conf.nodes}
+    for group in config.nodes:
+        for name in settings.keys() & hostlist.expand(group.names):
+            known = settings[name]
+            settings[name] = NodeGroup(
+                name,
+                group.model or known.model,
+                group.driver or known.driver,
+                known.sm_gpus if group.sm_gpus is None else group.sm_gpus,
+                known.share if group.share is None else group.share,
+            )
+    return settings
+
+
+def model_name(device: Device, group: NodeGroup) -> str | None:
+    """The entry of `models` that holds a GPU's size. A Type that only gres.conf has will do."""
+    hinted = device.type or (device.line and device.line.get("Type"))
+    return group.model or (hinted.lower() if hinted else None)

@@ -1,0 +1,1 @@
+"""The site's other software that fractions must work beside, such as Jobstats and pyxis."""

@@ -1,0 +1,52 @@
+"""Finding Jobstats, which needs `AdminComment` to itself.
+
+It replaces the whole field as a job ends, and later looks for the jobs that it missed by their empty field.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from slurm_fraction.core.commands import CommandError
+from slurm_fraction.site.inventory import slurm_settings
+from slurm_fraction.site.other_tools import script_text
+from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.conf.files import SlurmConf, read_text
+from slurm_fraction.slurm.db import job_listing
+from slurm_fraction.slurm.db.gpu_use import JOBSTATS_PREFIX
+
+#: Stands in the installed fraction.yaml where `configure` has chosen the field.
+MARK = "# `slurm-fraction configure` found Jobstats, and added record_field to leave AdminComment to it.\n"
+
+_KEY = "EpilogSlurmctld"
+_SIGNS = re.compile(r"(?i)jobstats|JS1:|AdminComment *=")
+
+
+def epilog(conf: SlurmConf) -> Path | None:
+    """The script of slurmctld's epilog that looks like Jobstats' own. Its name may be all that is here."""
+    named = [conf.directory / (line.get(_KEY) or "") for line in conf.setting(_KEY)]
+    scripts = script_text.with_callees([*named, *script_text.site_scripts(conf, _KEY)])
+    for script in scripts:
+        if _SIGNS.search(f"{script.parent.name}/{script.name} {script_text.code(script)}"):
+            return script
+    return None
+
+
+def is_in_recent_jobs(cluster: SlurmClient) -> bool:
+    """Raises `CommandError` if slurmdbd does not answer."""
+    return any(
+        text.upper().startswith(JOBSTATS_PREFIX) for text in job_listing.recent_admin_comments(cluster)
+    )
+
+
+def is_found(conf: SlurmConf, cluster: SlurmClient) -> bool:
+    try:
+        return slurm_settings.has_database(conf) and (bool(epilog(conf)) or is_in_recent_jobs(cluster))
+    except CommandError:
+        return False  # `check` asks again, and it is one of the steps after every change.
+
+
+def was_found(installed: Path) -> bool:
+    """Whether an earlier run found it. A quiet hour shows no job of Jobstats', and must not undo that."""
+    return installed.exists() and MARK in read_text(installed)
