@@ -6,6 +6,8 @@ installation under /root nor one by `pip install --user` serves as it is, and th
 
 from __future__ import annotations
 
+import compileall
+import functools
 import importlib.metadata
 import os
 import re
@@ -25,15 +27,11 @@ _WHERE = "import click, slurm_fraction; print(slurm_fraction.__file__)"
 
 def provide(copy_dir: Path) -> str:
     """Return the running interpreter if it serves, or else one made in `copy_dir`."""
-    shared = os.geteuid() == 0
-    init = resources.PACKAGE_DIR / "__init__.py"
-    interpreter = [Path(sys.executable), Path(os.__file__)]
-    if not (shared and any(map(closed_to_others, [*interpreter, init, Path(click.__file__)]))):
-        found = commands.run([sys.executable, "-I", "-c", _WHERE], timeout=60, check=False).stdout
-        if Path(found.strip()).resolve() == init:
-            return sys.executable
+    if _serves_as_it_is():
+        _compile_package()
+        return sys.executable
     base: str | None = os.path.realpath(sys.executable)
-    if shared and any(map(closed_to_others, [interpreter[0].resolve(), interpreter[1]])):
+    if _closed_to_jobs(Path(sys.executable).resolve(), Path(os.__file__)):
         base = shutil.which("python3", path=SYSTEM_PATH)
     if not base:
         raise FractionError(f"other users cannot run {sys.executable}; install the package python3")
@@ -44,6 +42,27 @@ def provide(copy_dir: Path) -> str:
             f"jobs cannot use the installation in {resources.PACKAGE_DIR}, and a copy for {base} does not "
             "work; install slurm-fraction in a virtual environment that every user can read"
         ) from error
+
+
+def _closed_to_jobs(*paths: Path) -> bool:
+    """Only root's sandbox runs jobs as other users."""
+    return os.geteuid() == 0 and any(map(closed_to_others, paths))
+
+
+@functools.cache
+def _serves_as_it_is() -> bool:
+    init = resources.PACKAGE_DIR / "__init__.py"
+    if _closed_to_jobs(Path(sys.executable), Path(os.__file__), init, Path(click.__file__)):
+        return False
+    found = commands.run([sys.executable, "-I", "-c", _WHERE], timeout=60, check=False).stdout
+    return Path(found.strip()).resolve() == init
+
+
+@functools.cache
+def _compile_package() -> None:
+    """Other users cannot write the byte code, and would compile it anew for every command."""
+    if os.geteuid() == 0:
+        compileall.compile_dir(resources.PACKAGE_DIR, quiet=2)
 
 
 def _copy(base: str, venv: Path) -> str:
@@ -57,7 +76,6 @@ def _copy(base: str, venv: Path) -> str:
     for distribution in _dependencies("slurm-fraction", set()):
         for top in {file.parts[0] for file in distribution.files or ()} - {"..", "__pycache__"}:
             _copy_tree(Path(str(distribution.locate_file(top))), site / top)
-    # Other users cannot write the byte code, and would compile it anew for every command.
     commands.run([python, "-I", "-m", "compileall", "-q", str(package)], timeout=120)
     commands.run([python, "-I", "-m", "slurm_fraction", "--version"], timeout=60)
     return python

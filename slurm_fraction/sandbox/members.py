@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Collection
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.processes import Process, read_proc
 from slurm_fraction.core.waiting import wait_until
+
+_KILL_SECONDS = 60
 
 
 def own_lineage() -> list[Process]:
@@ -40,17 +43,13 @@ def members(preload: Path) -> set[Process]:
 
 def kill_members(preload: Path, but: Collection[int] = ()) -> None:
     """Kill the sandbox's processes, and whatever they fork meanwhile, and wait until they are gone."""
-    seen: set[Process] = set()
-
-    def all_gone() -> bool:
-        # A dying process loses its mappings first, so one that was seen once stays on the list.
-        seen.update(process for process in members(preload) if process.pid not in but)
-        left = [process for process in seen if process.alive()]
-        for process in left:
+    deadline = time.monotonic() + _KILL_SECONDS
+    while found := [process for process in members(preload) if process.pid not in but]:
+        for process in found:
             with contextlib.suppress(PermissionError):
                 process.kill()
-        return not left
-
-    if not wait_until(all_gone, 60):
-        names = ", ".join(f"{process.name} ({process.pid})" for process in seen if process.alive())
-        raise FractionError(f"cannot end these processes of the sandbox: {names}")
+        # A dying process loses its mappings first, so the next search would miss it.
+        wait_until(lambda: not any(map(Process.alive, found)), deadline - time.monotonic())
+        if time.monotonic() > deadline:
+            names = ", ".join(f"{process.name} ({process.pid})" for process in found if process.alive())
+            raise FractionError(f"cannot end these processes of the sandbox: {names}")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import os
-import re
 import shlex
 import socket
 from collections.abc import Callable
@@ -29,7 +29,8 @@ READY_SECONDS = 180
 # The database is thrown away with the sandbox, so it is small and never waits for the disk.
 _DATABASE_TUNING = [
     "--innodb-buffer-pool-size=64M",
-    "--innodb-log-file-size=16M",
+    "--innodb-log-file-size=8M",
+    "--innodb-autoextend-increment=4",
     "--innodb-flush-log-at-trx-commit=0",
     "--innodb-doublewrite=0",
     "--innodb-file-per-table=0",
@@ -38,6 +39,8 @@ _DATABASE_TUNING = [
     "--innodb-lock-wait-timeout=900",
     "--debug-no-sync",
 ]
+#: The files that mariadb-install-db has made, for any further sandbox that this process starts.
+_empty_database: dict[Path, bytes] = {}
 
 
 def environment(sandbox: Sandbox, node: str | None = None) -> dict[str, str]:
@@ -60,10 +63,19 @@ def _database_options(sandbox: Sandbox) -> list[str]:
 
 
 def create_database(sandbox: Sandbox) -> None:
-    argv = [host.program("mariadb-install-db"), *_database_options(sandbox), "--skip-test-db", "--force"]
-    commands.run(argv, timeout=READY_SECONDS, env=_plain_environment(sandbox))
+    data = sandbox.root / "state" / "mariadb"
+    if _empty_database:
+        data.mkdir(0o700)
+        for name, content in _empty_database.items():
+            (data / name).parent.mkdir(exist_ok=True)
+            (data / name).write_bytes(content)
+    else:
+        argv = [host.program("mariadb-install-db"), *_database_options(sandbox), "--skip-test-db", "--force"]
+        commands.run(argv, timeout=READY_SECONDS, env=_plain_environment(sandbox))
+        files = [path for path in data.rglob("*") if path.is_file()]
+        _empty_database.update({path.relative_to(data): path.read_bytes() for path in files})
     # slurmdbd could create it, but the client library of MariaDB 11.8.9 is useless after a failed connect.
-    (sandbox.root / "state" / "mariadb" / CLUSTER).mkdir()
+    (data / CLUSTER).mkdir()
 
 
 def define(sandbox: Sandbox, name: str) -> Service:
@@ -194,5 +206,11 @@ def _driver_answers(sandbox: Sandbox) -> bool:
 
 
 def _listens(port: int) -> bool:
-    # Connecting would leave an error in the daemon's log.
-    return bool(re.search(rf":{port:04X} 0+:0000 0A ", Path("/proc/net/tcp").read_text()))
+    """Connecting would leave an error in the daemon's log. Only a listener makes this bind fail."""
+    with socket.socket() as rival:
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            rival.bind(("127.0.0.1", port))
+        except OSError as error:
+            return error.errno == errno.EADDRINUSE
+    return False

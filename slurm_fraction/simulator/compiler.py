@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,11 +22,20 @@ def prebuilt_name(source: Path, flags: Sequence[str]) -> str:
 
 
 def build(source: Path, output: Path, flags: Sequence[str]) -> None:
-    if (ready := PREBUILT / prebuilt_name(source, flags)).exists():
-        shutil.copyfile(ready, output)
-    elif shutil.which("cc"):
+    ready = PREBUILT / prebuilt_name(source, flags)
+    # A process may have the old file mapped, so that one must not be overwritten.
+    output.unlink(missing_ok=True)
+    output.write_bytes(ready.read_bytes() if ready.exists() else _compile(source, tuple(flags)))
+    output.chmod(0o755)
+
+
+@functools.cache
+def _compile(source: Path, flags: tuple[str, ...]) -> bytes:
+    """The result is kept, since one process may start many sandboxes."""
+    if not shutil.which("cc"):
+        raise FractionError("a sandbox needs a C compiler named cc: install gcc and libc6-dev")
+    with tempfile.TemporaryDirectory() as directory:
+        output = Path(directory, source.stem)
         argv = ["cc", "-O0", "-pipe", "-pthread", *flags, "-o", str(output), str(source), "-ldl"]
         commands.run(argv, timeout=300)
-    else:
-        raise FractionError("a sandbox needs a C compiler named cc: install gcc and libc6-dev")
-    output.chmod(0o755)
+        return output.read_bytes()

@@ -39,6 +39,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.sandbox import enter, host, lifecycle, services, supervisor
 from slurm_fraction.sandbox.layout import Options
 from slurm_fraction.simulator import SimulatedDriver
@@ -259,9 +260,12 @@ class Cluster:
         """Wait until the job has printed `text`, and return all that it printed."""
 
         def printed():
-            if text not in self.output(job) and self.state(job) in ENDED:
+            # Reading the file costs far less than asking Slurm whether the job still runs.
+            if wait_until(lambda: text in self.output(job), 2):
+                return True
+            if self.state(job) in ENDED:
                 assert text in self.output(job), f"job {job} ended without {text!r}:\n{self.output(job)}"
-            return text in self.output(job)
+            return False
 
         wait_for(printed, f"job {job} to print {text!r}", timeout)
         return self.output(job)
@@ -375,8 +379,12 @@ class Cluster:
         for name in self._daemons:
             self.start(name)
         self.cancel()
+        if set(self.out("sinfo", "--all", "--noheader", "--format=%t", user=self.admin).split()) != {"idle"}:
+            self._resume_nodes()
+        self.used = False
+
+    def _resume_nodes(self):
         unwell = self.out("sinfo", "--noheader", "--states=drain,down", "--format=%N", user=self.admin)
         for nodes in unwell.split():
             self.run("scontrol", "update", f"NodeName={nodes}", "State=RESUME", user=self.admin, check=False)
         services.wait_for_nodes(self.sandbox)
-        self.used = False

@@ -13,10 +13,13 @@ from slurm_fraction.core.processes import Process, read_proc
 
 PROBE = "slurm-fraction probe"
 
+# `pause` waits on a pipe that stays empty, since starting `sleep` twenty times a second is costly.
 _CONSOLE = """
+exec {empty}<> <(:)
+pause() { read -r -t 0.03 -u "$empty" || :; }
 echo ready
 for ((n = 1; ; n++)); do
-    until [ -e "do-$SLURM_JOB_ID-$n" ]; do sleep 0.05; done
+    until [ -e "do-$SLURM_JOB_ID-$n" ]; do pause; done
     . "./do-$SLURM_JOB_ID-$n"
 done
 """
@@ -63,7 +66,7 @@ class Console:
         """Start a client in the background, and return its pid once it holds the memory."""
         out = f"holder-{self.job}-{self._count}"
         client = f"{prefix} $(command -v slurm-fraction) probe hold {size} --seconds 600 {' '.join(more)}"
-        pid = self.run(f"{client} >{out} 2>&1 & echo $!; until [ -s {out} ]; do sleep 0.05; done")
+        pid = self.run(f"{client} >{out} 2>&1 & echo $!; until [ -s {out} ]; do pause; done")
         said = (self._c.work / out).read_text()
         assert "holding" in said, said
         return int(pid.split()[0])
