@@ -1,4 +1,4 @@
-"""The planner's speed, and the simulated figures in docs/planner.md.
+"""The planner's speed, and the simulated figures in docs/benchmarks.md.
 
     python benchmarks/planner.py                         one planning pass, and generated workloads
     python benchmarks/planner.py NODES.csv JOBS.csv      the same, then the trace and resampled forms of it

@@ -2,7 +2,7 @@
 
     python benchmarks/planner_slowdown.py single_data.csv colocate_info.csv
 
-docs/planner.md says whose files these are. Exits 1 if the error is over its budget, or if the fit is not
+docs/benchmarks.md says whose files these are. Exits 1 if the error is over its budget, or if the fit is not
 the constant that the product uses.
 """
 

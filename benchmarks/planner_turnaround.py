@@ -4,7 +4,7 @@
     python benchmarks/planner_turnaround.py --ablate                   the same, with each part left out
     python benchmarks/planner_turnaround.py JOBS.csv single_data.csv   Alibaba's trace with Lucid's jobs
 
-docs/planner.md says whose files these are. Load is as for `simulate replay --load`, unless a table counts
+docs/benchmarks.md says whose files these are. Load is as for `simulate replay --load`, unless a table counts
 it in whole GPUs. Exits 1 if the planner is more than 2% above the best of the three at any load, or less
 than 20% below it where jobs ask for 1.2 times the GPUs' memory.
 """

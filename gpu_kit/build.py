@@ -91,7 +91,7 @@ def main(root: Path, archive: Path) -> None:
         _add_slurm(root, kit / "slurm")
         _add_python(kit / "python")
         shutil.copy(Path(__file__).with_name("run"), kit)
-        shutil.copy(_CHECKOUT / "docs" / "gpu-kit.md", kit / "README.md")
+        shutil.copy(_CHECKOUT / "docs" / "how-to" / "gpu-kit.md", kit / "README.md")
         if faults := list(portability.faults(kit)):
             sys.exit("\n".join(["The kit would not run on Ubuntu 24.04. Build it on Debian 12.", *faults]))
         archive.parent.mkdir(exist_ok=True)

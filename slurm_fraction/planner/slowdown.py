@@ -2,7 +2,7 @@
 
 A job's time on the GPU stretches until the work of all jobs fits, and its time off the GPU stays as it is.
 The model is fitted to measured pairs of jobs. For three or more it is not measured, and errs on the slow
-side. docs/planner.md has the method and the error.
+side. docs/benchmarks.md has the method and the error.
 """
 
 from __future__ import annotations

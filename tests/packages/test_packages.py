@@ -124,7 +124,7 @@ def test_the_manuals_move_from_pip(sh):
     assert "/opt/slurm-fraction" in sh("cat /etc/slurm/fraction/hooks.env")
 
     assert "hides this package's command" in sh(MANAGERS["deb"][0].format(1))
-    page = (CHECKOUT / "docs/packages.md").read_text()
+    page = (CHECKOUT / "docs/how-to/install.md").read_text()
     for line in re.search(r"(?s)## From pip.*?```sh\n(.*?)```", page)[1].splitlines():
         if not line.startswith(("systemctl", "#")):
             sh(line.replace("slurm-fraction configure", CONFIGURE))

@@ -1,4 +1,4 @@
-"""Each row of docs/failures.md that concerns the node."""
+"""Each row of docs/reference/failures.md that concerns the node."""
 
 import contextlib
 import os

@@ -110,7 +110,7 @@ def test_a_class(c, request):
     request.addfinalizer(
         lambda: (c.cancel(), c.run("scontrol", "delete", "ReservationName=cs101", user=c.admin))
     )
-    follow(c, "A class")
+    follow(c, "Run a class")
     options = ("-A", "cs101", "--reservation=cs101")
     first = c.wait_for(
         lambda: c.run(
@@ -134,7 +134,7 @@ def test_a_class(c, request):
 
 
 def test_scavengers_make_way_all_at_once(c):
-    follow(c, "Scavengers")
+    follow(c, "Make fractions preemptible")
     c.wait_for(
         lambda: not c.run("sbatch", "--test-only", "--qos=scavenger", "--wrap=true", check=False).returncode
     )

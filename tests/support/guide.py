@@ -1,4 +1,4 @@
-"""Following the admin's guide in a sandbox, whose supervisor stands in for systemd."""
+"""Following the admin's guide and the how-to pages in a sandbox, whose supervisor stands in for systemd."""
 
 import re
 import shlex
@@ -7,12 +7,14 @@ from pathlib import Path
 from slurm_fraction.sandbox import services
 from support import sites
 
-GUIDE = (Path(__file__).parents[2] / "docs" / "admin-guide.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = [page.read_text() for page in (DOCS / "admin-guide.md", *DOCS.glob("how-to/*.md"))]
 
 
 def commands(c, heading):
     """Those of a section, with the sandbox's own names."""
-    section = GUIDE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    (page,) = (page for page in PAGES if f"\n## {heading}\n" in page)
+    section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     section = section.replace("/etc/slurm", str(c.etc)).replace("gpu01", "n1").replace("alice", c.alice)
     blocks = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
     assert blocks
@@ -24,7 +26,7 @@ def follow(c, heading):
         if command.startswith("systemctl"):
             systemctl(c, *shlex.split(command, comments=True)[1:])
         elif command.startswith("slurm-fraction check"):
-            assert sites.errors(c, *command.split()) == {}
+            assert sites.errors(c, *shlex.split(command, comments=True)) == {}
         else:
             c.run("sh", "-ec", command, user=c.admin)
 

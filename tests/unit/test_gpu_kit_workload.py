@@ -1,4 +1,4 @@
-"""The GPU kit's jobs on the CPU builds of PyTorch and JAX. docs/gpu-kit.md says how to provide those."""
+"""The GPU kit's jobs on the CPU builds of PyTorch and JAX. docs/development.md says how to provide those."""
 
 import json
 import os

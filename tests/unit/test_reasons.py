@@ -115,7 +115,9 @@ def ask(job, gpus=(GPU,), **change):
 
 @pytest.mark.parametrize(("job", "gpus"), [(FRACTION, [GPU]), (FRACTION, None), (WHOLE, [])])
 def test_every_code_of_every_release_has_a_documented_cause(job, gpus):
-    documented = (ROOT / "docs/usage.md").read_text().partition("| Waits |")[2].partition("| Runs |")[0]
+    documented = (
+        (ROOT / "docs/reference/json.md").read_text().partition("| Waits |")[2].partition("| Runs |")[0]
+    )
     stuck = {reason for reason, *_ in cases(STUCK)}
     assert len(CODES) > 200
     for code in CODES:

@@ -1,4 +1,4 @@
-"""Which modules, libraries and Slurm commands root may use on a GPU node. docs/security.md tells admins."""
+"""The modules, libraries and Slurm commands that root may use on a node. See docs/reference/security.md."""
 
 import ast
 import re
@@ -66,7 +66,7 @@ def slurm_commands(module):
 
 
 def test_root_runs_only_the_slurm_commands_that_admins_are_told_of():
-    page = (Path(__file__).parents[2] / "docs/security.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/security.md").read_text()
     table = page.partition("## Slurm commands that root runs")[2].partition("\n## ")[0]
     told = set(re.findall("`(.*?)`", " ".join(re.findall(r"(?m)^\|([^|]*)", table))))
     assert {command for module in ROOTS for command in slurm_commands(module)} == told

@@ -3,7 +3,7 @@
 NVML shows only for how long each process ran. For every turn of its own, a process waits for one turn of
 each other that has work just then, and the others have work for longer the longer they wait themselves.
 That gives one linear equation for each process, as in the mean value analysis of a queue.
-docs/record.md has the errors.
+docs/benchmarks.md has the errors.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from slurm_fraction.slurm.jobs.queue import QueuedJob
 
 
 class Finding(NamedTuple):
-    #: docs/usage.md lists them.
+    #: docs/reference/json.md lists them.
     cause: str
     why: str
     #: None where the cause's usual advice will do.

@@ -55,7 +55,7 @@ class Wait:
     why: str
     #: Slurm's estimate, in Unix seconds.
     expected_start: int | None
-    #: One word for `why`. docs/usage.md lists them.
+    #: One word for `why`. docs/reference/json.md lists them.
     cause: str
     #: What to do about this very reason, if there is more to say than its cause does.
     advice: str | None = None

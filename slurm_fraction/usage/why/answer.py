@@ -20,7 +20,7 @@ class Answer:
     job_id: str
     #: Slurm's word.
     state: str
-    #: docs/usage.md lists them.
+    #: docs/reference/json.md lists them.
     cause: str
     #: Whole sentences, the most important first.
     why: list[str]

@@ -247,7 +247,7 @@ class Host:
         return True
 
     def in_a_window(self, asking):
-        """What docs/isolation.md admits. Each lasts only until the agent's next sample."""
+        """What docs/reference/isolation.md admits. Each lasts only until the agent's next sample."""
 
         def is_outside(process):
             return process.context.client.daemon is not self.daemon or not self.daemon.evicts

@@ -406,7 +406,7 @@ def test_a_users_own_record_never_sets_a_bill(bill, site):
 
 
 def test_every_sacct_command_in_the_docs_and_the_help_is_safe():
-    sources = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
+    sources = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]
     commands = []
     for path in (*sources, *ROOT.glob("slurm_fraction/**/*.py")):
         text = path.read_text().replace("\\\n", " ")

@@ -12,7 +12,7 @@ DOCS = Path(__file__).parents[3] / "docs"
 
 
 def test_every_key_is_documented_and_the_example_loads(tmp_path):
-    page = (DOCS / "configuration.md").read_text()
+    page = (DOCS / "reference/configuration.md").read_text()
     keys = re.findall(r'(?m)^ +"(\w+)": \(', Path(config_file.__file__).read_text())
     assert len(keys) > 30
     assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", page)] == []
@@ -22,7 +22,7 @@ def test_every_key_is_documented_and_the_example_loads(tmp_path):
 
 def test_findings_and_their_table_agree():
     source = "".join(path.read_text() for path in (resources.PACKAGE_DIR / "site").rglob("*.py"))
-    table = (DOCS / "troubleshooting.md").read_text().split("### What `check` finds")[1].split("\n#")[0]
+    table = (DOCS / "how-to/troubleshooting.md").read_text().split("## What `check` finds")[1].split("\n#")[0]
     documented = re.findall(r"`([\w-]+)`", "".join(re.findall(r"(?m)^\|[^|]*", table)))
     assert set(re.findall(r'(?:Finding\(\s*|yield )"([\w-]+)"', source)) == set(documented)
 

@@ -1,4 +1,4 @@
-# docs/ansible.md describes these.
+# docs/how-to/install.md describes these.
 slurm_fraction_state: present
 slurm_fraction_package: ""
 slurm_fraction_settings: {}
