@@ -29,7 +29,7 @@ from slurm_fraction.planner.simulator.scenario import Scenario
 from slurm_fraction.planner.simulator.study import Setup, study_packing, study_replay
 from slurm_fraction.planner.simulator.workload import UNITS
 from slurm_fraction.slurm.jobs.lookup import SlurmJob as Allocation
-from slurm_fraction.slurm.nodes.listing import NodeGpu
+from slurm_fraction.slurm.nodes.node_gpus import NodeGpu
 
 LOADS = [1.18 + 0.005 * step for step in range(9)]
 #: The trace is nearly empty before this second.

@@ -14,7 +14,7 @@ from slurm_fraction.core import commands
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.local.slurmd import local_node_name
-from slurm_fraction.slurm.nodes import sinfo
+from slurm_fraction.slurm.nodes import drain
 
 #: slurmd kills a health check after a minute.
 _TIMEOUT = 50
@@ -28,7 +28,7 @@ def main(slurm_bin: str = "") -> int:
     check = [sys.executable, "-I", "-m", "slurm_fraction.site.check", node]
     found = json.loads(commands.run([*commands.as_nobody(groups), *check], timeout=_TIMEOUT).stdout)
     print(found["text"])
-    if found["conclusive"] and (action := sinfo.drain_or_resume(slurm, node, found["fault"])):
+    if found["conclusive"] and (action := drain.drain_or_resume(slurm, node, found["fault"])):
         print(f"{node} was {action}.")
     return int(bool(found["fault"]) or not found["conclusive"])
 

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.client import SlurmClient, Version
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -43,7 +44,7 @@ def require_programs() -> None:
             f"a sandbox needs {', '.join(missing)}; on Debian or Ubuntu run `make setup` in a checkout, "
             f"or install the packages {packages}"
         )
-    if slurm_release() < (22, 5):
+    if slurm_release() < releases.SHARDS:
         raise FractionError(
             "Slurm {}.{:02} has no shards; a sandbox needs 22.05 or later, ".format(*slurm_release())
             + "as in Debian 12 and Ubuntu 24.04"

@@ -21,7 +21,7 @@ from slurm_fraction.sandbox.site_files import CLUSTER
 from slurm_fraction.sandbox.supervisor import Service
 from slurm_fraction.simulator import SimulatedDriver
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.nodes import sinfo
+from slurm_fraction.slurm.nodes import node_entry
 
 #: Far more than a start takes. Only a daemon that hangs without ending makes anyone wait this long.
 READY_SECONDS = 180
@@ -152,8 +152,9 @@ def wait_for_nodes(sandbox: Sandbox) -> None:
 
     def registered(node: str) -> bool:
         state = reason = ""
-        with contextlib.suppress(commands.CommandError, IndexError):
-            _, state, _, reason = sinfo.summaries(Inside(), f"--nodes={node}")[0]
+        with contextlib.suppress(commands.CommandError):
+            if entry := node_entry.from_sinfo(Inside(), node):
+                state, reason = entry.short_state, entry.reason
         if state.startswith(("drain", "drng", "inval")):
             raise FractionError(f"Slurm rejects {node}: {reason}. {log_tail(sandbox, 'slurmctld')}")
         if "slurmctld" not in supervisor.running(sandbox):

@@ -15,6 +15,7 @@ from slurm_fraction.core.config import Config, Model
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.sandbox import host
 from slurm_fraction.sandbox.layout import Sandbox, is_search_path
+from slurm_fraction.slurm import releases
 
 CLUSTER = "sandbox"
 
@@ -61,7 +62,7 @@ def write_cluster(sandbox: Sandbox, gpus: Gpus) -> None:
     if sandbox.options.real_cgroups:
         # No ConstrainDevices: the GPUs' files are links to /dev/null, which jobs would then be denied.
         _write(sandbox.etc / "cgroup.conf", "CgroupPlugin=cgroup/v2\n")
-    elif host.slurm_release() >= (24, 5):
+    elif host.slurm_release() >= releases.CGROUP_PLUGIN_DISABLED:
         _write(sandbox.etc / "cgroup.conf", "CgroupPlugin=disabled\n")
     else:
         # slurmd insists on a plugin. That for v1 touches nothing until it is used; that for v2 needs systemd.

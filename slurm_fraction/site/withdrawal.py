@@ -10,9 +10,11 @@ from slurm_fraction.core import agent_client, text_file
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.waiting import wait_until
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.local.slurmd import local_node_name
-from slurm_fraction.slurm.nodes import listing, node_entry, unfit_gpus
+from slurm_fraction.slurm.nodes import node_entry, unfit_gpus
+from slurm_fraction.slurm.nodes.node_gpus import parse_node_gpus
 
 #: The agent looks at its GPUs every 10 s, should it miss our call.
 _PATIENCE = 20.0
@@ -27,7 +29,7 @@ class _Gpu:
     def cause(self) -> str:
         """Why Slurm shows it as unfit. Empty if it does not."""
         entry = node_entry.read(self.slurm, self.node)
-        indices = [gpu.index for gpu in listing.parse_node_gpus(entry.gres, "")]
+        indices = [gpu.index for gpu in parse_node_gpus(entry.gres)]
         if entry.has_shards and not indices:
             raise FractionError(
                 f"slurmctld has not heard from {self.node} since it started; try again shortly"
@@ -71,7 +73,7 @@ def change(config: Config, node: str | None, index: int, reason: str | None) -> 
         uuids = [each["uuid"] for each in view["gpus"] if each["index"] == index]
         if jobs := [str(f["job_id"]) for f in view["fractions"] if f["gpu_uuid"] in uuids]:
             lines.append(f"These jobs run on until they end: {', '.join(jobs)}.")
-    if slurm.version() < unfit_gpus.FIRST_WITH_GPU_DRAIN:
+    if slurm.version() < releases.GPU_DRAIN:
         lines.append(
             f"This Slurm cannot drain one GPU. It now picks {gpu.node} last, a fraction that it still puts "
             "on this GPU is refused, and whole-GPU jobs can get it."

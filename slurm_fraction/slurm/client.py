@@ -56,10 +56,17 @@ class SlurmClient:
             env["SLURM_CONF"] = str(self.slurm_conf)
         return {**env, "SLURM_TIME_FORMAT": "%s"}
 
-    def run(self, name: str, *args: str, timeout: float = 20, mark: str = "") -> str:
-        """Return the command's output, or raise `CommandError`. Each time in it starts with `mark`."""
+    def run(self, name: str, *args: str, timeout: float = 20, mark: str = "", exact: bool = False) -> str:
+        """Return the command's output, or raise `CommandError`.
+
+        Every time in the output starts with `mark`. With `exact`, bytes that are not UTF-8 are kept in a form
+        that can be passed back to Slurm unchanged.
+        """
         env = {**self.environment(), "SLURM_TIME_FORMAT": f"{mark}%s"}
-        return commands.run([*self.launcher, self.program(name), *args], timeout=timeout, env=env).stdout
+        argv = [*self.launcher, self.program(name), *args]
+        if exact:
+            return commands.run(argv, timeout=timeout, env=env, decode=os.fsdecode).stdout
+        return commands.run(argv, timeout=timeout, env=env).stdout
 
     def run_unless_private(self, name: str, *args: str) -> str | None:
         """For a long listing. None if `PrivateData` hides it from the caller."""

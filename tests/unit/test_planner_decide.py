@@ -17,7 +17,7 @@ from slurm_fraction.planner.live.release import release
 from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.planner.live.snapshot import Gres, Node, QueueEntry, Snapshot
 from slurm_fraction.slurm.jobs.lookup import SlurmJob as Allocation
-from slurm_fraction.slurm.nodes.listing import NodeGpu
+from slurm_fraction.slurm.nodes.node_gpus import NodeGpu
 from slurm_fraction.slurm.nodes.partitions import Reservation
 
 NOW = 1_800_000_000

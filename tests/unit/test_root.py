@@ -13,11 +13,11 @@ from support.modules import FILES, IMPORTS, ROOTS_ENTRY_POINTS, folder, loaded_b
 MODULES = {
     "core": """commands config config_file errors headroom hostlist logs outcome proc_files processes record
         request resources sizes stored text_file view waiting yaml_values""",
-    "slurm": "client gres rows",
+    "slurm": "client gres releases rows",
     "slurm.db": "accounting",
     "slurm.jobs": "controller gres_detail growth_limits lookup other_nodes requeued standing",
     "slurm.local": "slurmd steps",
-    "slurm.nodes": "agent_note listing node_entry sinfo unfit_gpus",
+    "slurm.nodes": "agent_note drain node_entry node_gpus unfit_gpus",
     "nvidia": """cgroups client client_log cuda daemon error_log eviction mps2 mps3 mps_features nvml trial
         worker""",
 }

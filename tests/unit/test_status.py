@@ -10,7 +10,8 @@ from slurm_fraction.planner.hold import HOLD_SECONDS
 from slurm_fraction.slurm.gres import Gres
 from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.slurm.jobs.submit_check import Refusal
-from slurm_fraction.slurm.nodes.listing import NodeGpu, parse_node, parse_node_gpus
+from slurm_fraction.slurm.nodes.listing import parse_node
+from slurm_fraction.slurm.nodes.node_gpus import NodeGpu, parse_node_gpus
 from slurm_fraction.slurm.nodes.partitions import Partition
 from slurm_fraction.usage.status import inside
 from slurm_fraction.usage.status.gpus import Gpu, Holder, Site, gpus_of
@@ -52,8 +53,8 @@ def test_untyped_gpus_and_mig_devices():
 def node(state="MIXED", used="shard:h100:2(IDX:0-1)", taken=120, cpus=2):
     return parse_node(
         f"NodeName=n1\n CPUAlloc={cpus} CPUTot=8\n Gres=gpu:h100:2,shard:h100:620\n GresUsed={used}\n"
-        f" RealMemory=100 AllocMem=2\n State={state}\n Partitions=gpu\n CfgTRES=cpu=8,gres/shard=620\n"
-        f" AllocTRES=cpu=2,gres/shard={taken}\n Reason=State=IDLE soon"
+        f" RealMemory=100 AllocMem=2\n State={state} Weight=1\n Partitions=gpu\n"
+        f" CfgTRES=cpu=8,gres/shard=620\n AllocTRES=cpu=2,gres/shard={taken}\n Reason=State=IDLE soon"
     )
 
 

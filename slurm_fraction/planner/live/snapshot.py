@@ -16,13 +16,14 @@ from slurm_fraction.slurm.gres import parse_count, parse_tres
 from slurm_fraction.slurm.jobs import queue
 from slurm_fraction.slurm.jobs.gres_detail import Allocation
 from slurm_fraction.slurm.nodes import listing, partitions
+from slurm_fraction.slurm.nodes.node_gpus import NodeGpu
 from slurm_fraction.text.times import parse_duration
 
 
 @dataclass(frozen=True)
 class Node:
     name: str
-    gpus: tuple[listing.NodeGpu, ...]
+    gpus: tuple[NodeGpu, ...]
     open: bool = True
     partitions: frozenset[str] = frozenset()
     features: frozenset[str] = frozenset()

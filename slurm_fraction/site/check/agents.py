@@ -15,8 +15,8 @@ from slurm_fraction.node import reload
 from slurm_fraction.site.check.findings import Finding
 from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.files import locations, restarts
-from slurm_fraction.slurm.client import field, pairs
 from slurm_fraction.slurm.nodes import agent_note, listing, unfit_gpus
+from slurm_fraction.slurm.nodes.listing import NodeState
 
 #: An agent that has just been started or reloaded needs a moment to say so.
 _PATIENCE = 6.0
@@ -31,17 +31,17 @@ STALE_REMEDY = f"give the node the controller's fraction/, and systemctl reload 
 _RENEW = f"systemctl reload-or-restart {locations.AGENT}"
 
 
-def _running(site: Subject) -> dict[str, str]:
+def _running(site: Subject) -> dict[str, NodeState]:
     return {
-        node: text
-        for node, text in listing.descriptions(site.cluster).items()
-        if node in site.shared_nodes and not _OFF.search(pairs(text).get("State", ""))
+        node.name: node
+        for node in listing.all_nodes(site.cluster)
+        if node.name in site.shared_nodes and not _OFF.search(node.entry.state)
     }
 
 
 def _unregistered(site: Subject) -> list[str]:
     """The nodes that slurmctld has not heard from since it started. It may show them without their shards."""
-    return [node for node, text in _running(site).items() if pairs(text).get("SlurmdStartTime") == "None"]
+    return [node for node, state in _running(site).items() if not state.slurmd_start_time]
 
 
 def registration(site: Subject) -> Iterator[Finding]:
@@ -58,9 +58,9 @@ def registration(site: Subject) -> Iterator[Finding]:
             yield Finding("node-unchecked", hostlist.fold(silent), problem, remedy, "warning")
 
 
-def _agent_fault(site: Subject, description: str) -> Finding | None:
+def _agent_fault(site: Subject, state: NodeState) -> Finding | None:
     """The finding has no place yet."""
-    extra, booted = field("Extra", description), pairs(description).get("BootTime", "")
+    extra, booted = state.entry.extra, state.boot_time
     note, no_fractions = agent_note.running_in(extra), "so no fraction can start there"
     if agent_note.says_stopped(extra):
         return Finding("agent-down", "", f"the agent has stopped or crashed, {no_fractions}", DOWN_REMEDY)
@@ -72,7 +72,7 @@ def _agent_fault(site: Subject, description: str) -> Finding | None:
         return Finding(
             "agent-unknown", "", problem, f"run `slurm-fraction check` there, or {_RENEW}", "warning"
         )
-    if booted.isdecimal() and note.predates(int(booted)):
+    if booted and note.predates(booted):
         problem = f"the agent has not started since the node booted, {no_fractions}"
         return Finding("agent-down", "", problem, DOWN_REMEDY)
     if note.version != __version__:
@@ -84,18 +84,17 @@ def _agent_fault(site: Subject, description: str) -> Finding | None:
     return None
 
 
-def _agents(site: Subject, running: dict[str, str]) -> list[Finding]:
+def _agents(site: Subject, running: dict[str, NodeState]) -> list[Finding]:
     found: dict[Finding, list[str]] = {}
-    for node, text in running.items():
-        if fault := _agent_fault(site, text):
+    for node, state in running.items():
+        if fault := _agent_fault(site, state):
             found.setdefault(fault, []).append(node)
     return [replace(fault, where=hostlist.fold(names)) for fault, names in found.items()]
 
 
-def _unexplained_weights(running: dict[str, str]) -> Iterator[Finding]:
-    for node, text in running.items():
-        weight = int(pairs(text).get("Weight", 1))
-        if weight in unfit_gpus.RAISED_WEIGHTS and not unfit_gpus.causes_in(text):
+def _unexplained_weights(running: dict[str, NodeState]) -> Iterator[Finding]:
+    for node, state in running.items():
+        if state.entry.weight in unfit_gpus.RAISED_WEIGHTS and not state.unfit:
             problem = "its Weight is raised for an unfit GPU, but its Comment no longer says which"
             remedy = (
                 f"run `slurm-fraction check` on {node}; its agent restores the Weight once all GPUs are fit"
@@ -113,15 +112,15 @@ def cluster(site: Subject, this_node: str | None) -> Iterator[Finding]:
             running = _running(site)
         except CommandError:
             return  # `running.controller` reports that.
-        others = {node: text for node, text in running.items() if node != this_node}
+        others = {node: state for node, state in running.items() if node != this_node}
         faults = _agents(site, others) if site.config.node_heartbeat else []
         if not any(fault.severity == "error" for fault in faults) or time.monotonic() > deadline:
             break
         time.sleep(1.5)
     yield from faults
     yield from _unexplained_weights(running)
-    for node, text in running.items():
-        for index, cause in unfit_gpus.causes_in(text).items():
+    for node, state in running.items():
+        for index, cause in state.unfit.items():
             if cause.startswith(unfit_gpus.WITHDRAWN):
                 remedy = f"when it is ready, run `slurm-fraction gpu resume {index}` on {node}"
                 yield Finding("gpu-drained", f"{node} GPU {index}", cause, remedy, "warning")
@@ -130,7 +129,7 @@ def cluster(site: Subject, this_node: str | None) -> Iterator[Finding]:
                     "gpu-unfit", f"{node} GPU {index}", cause, f"run `slurm-fraction check` on {node}"
                 )
     asked = restarts.restarts(site.conf)
-    started = {node: pairs(text).get("SlurmdStartTime", "") for node, text in running.items()}
-    if late := [node for node, at in started.items() if at.isdecimal() and int(at) < asked.get(node, 0)]:
+    started = {node: state.slurmd_start_time for node, state in running.items()}
+    if late := [node for node, at in started.items() if at and at < asked.get(node, 0)]:
         problem = "slurmd has not been restarted since `configure` changed its files"
         yield Finding("slurmd-stale", hostlist.fold(late), problem, "copy them, and systemctl restart slurmd")

@@ -11,6 +11,7 @@ from slurm_fraction.site.hooks import lua_hooks
 from slurm_fraction.site.inventory import shard_faults, slurm_settings
 from slurm_fraction.site.inventory.gres_names import gres_names
 from slurm_fraction.site.other_tools import jobstats, private_dirs
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.syntax import is_yes
 
 
@@ -24,7 +25,9 @@ def scheduling(site: Subject) -> Iterator[Finding]:
                 "the file starts with a byte order mark, which Slurm cannot read",
                 "save it as UTF-8 without one",
             )
-    if not slurm_settings.has_cons_tres(conf, site.version[:2] if site.version else (23, 11)):
+    if not slurm_settings.has_cons_tres(
+        conf, site.version[:2] if site.version else releases.CONS_TRES_BY_DEFAULT
+    ):
         yield Finding(
             "select-type",
             conf.where("SelectType"),
@@ -49,7 +52,7 @@ def release(site: Subject) -> Iterator[Finding]:
         yield Finding("slurm-version", "Slurm", problem, "give --slurm-version", "warning")
         return
     name = "Slurm {}.{:02}".format(*site.version)
-    if site.version < (22, 5, 0):
+    if site.version < releases.SHARDS:
         yield Finding("slurm-version", name, "this release has no shards", "upgrade to 25.05 or later")
     for fault in shard_faults.find(site.version, site.conf, site.config):
         remedy = "upgrade to {}.{:02}.{} or later".format(*fault.mended)
@@ -108,7 +111,7 @@ def preemption(site: Subject) -> Iterator[Finding]:
     conf, version = site.conf, site.version
     if (conf.get("PreemptType") or "none").lower().endswith("none") or not (version and site.shared_nodes):
         return
-    if version < shard_faults.MIXES_SAFELY and not shard_faults.keeps_apart(site.config, version[:2]):
+    if version < releases.MIXES_WHOLE_GPUS_SAFELY and not shard_faults.keeps_apart(site.config, version[:2]):
         problem = "for a whole-GPU job, this Slurm preempts a GPU's fractions one by one, which takes minutes"
         remedy = (
             "take mix_whole_gpus out of fraction.yaml, and have such jobs ask for a large fraction instead"
@@ -118,12 +121,14 @@ def preemption(site: Subject) -> Iterator[Finding]:
 
 def planner(site: Subject) -> Iterator[Finding]:
     conf, config = site.conf, site.config
-    if config.placement == "planner" and site.version and site.version < (24, 11, 0):
+    if config.placement == "planner" and site.version and site.version < releases.PLANNER_PLACEMENT:
         problem = "placement: planner needs Slurm 24.11 or later"
         yield Finding("planner-setup", str(site.config_path), problem, "use placement: pools")
     if not config.planner.order:
         return
-    default = "multifactor" if not site.version or site.version >= (23, 11, 0) else "basic"
+    default = (
+        "multifactor" if not site.version or site.version >= releases.MULTIFACTOR_BY_DEFAULT else "basic"
+    )
     if not (conf.get("PriorityType") or default).lower().endswith("multifactor"):
         problem = "planner.order works through SiteFactor, which only priority/multifactor heeds"
         yield Finding(

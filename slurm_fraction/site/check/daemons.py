@@ -19,7 +19,7 @@ from slurm_fraction.site.other_tools import jobstats, mariadb
 from slurm_fraction.slurm.conf.files import DYNAMIC_NODES
 from slurm_fraction.slurm.db import limits
 from slurm_fraction.slurm.gres import named
-from slurm_fraction.slurm.nodes import partitions, sinfo
+from slurm_fraction.slurm.nodes import node_entry, partitions
 
 _MOST_LISTED = 10
 
@@ -27,21 +27,22 @@ _MOST_LISTED = 10
 def controller(site: Subject) -> Iterator[Finding]:
     try:
         settings = site.cluster.settings()
-        listing = sinfo.summaries(site.cluster)
+        listing = node_entry.entries(site.cluster)
     except CommandError as error:
         yield Finding("slurmctld-down", "slurmctld", str(error), "start it, or check files with --slurm-conf")
         return
     stale, invalid, drained = {}, {}, {}
     yield from _dynamic_nodes(site, listing)
-    for node, state, gres, reason in listing:
+    for entry in listing:
+        node = entry.name
         if node in site.shared_nodes:
-            shards = sum(item.count for item in named(gres, "shard"))
+            shards = sum(item.count for item in named(entry.gres, "shard"))
             # First, because a rejected node is listed with the count that it reported.
-            if state.startswith("inval"):
+            if entry.short_state.startswith("inval"):
                 invalid[node] = True
             elif shards != site.conf.nodes[node].count("shard") and not site.conf.is_dynamic(node):
                 stale[node] = True
-            elif reason.startswith("gres/shard "):
+            elif entry.reason.startswith("gres/shard "):
                 drained[node] = True
     if stale or (site.named_install and str(site.named_install) not in settings.get("taskprolog", "")):
         problem = "it runs with other shards or hooks than slurm.conf has"
@@ -61,12 +62,13 @@ def controller(site: Subject) -> Iterator[Finding]:
         yield Finding("node-drained", hostlist.fold(drained), problem, remedy)
 
 
-def _dynamic_nodes(site: Subject, listing: list[sinfo.NodeSummary]) -> Iterator[Finding]:
+def _dynamic_nodes(site: Subject, listing: list[node_entry.NodeEntry]) -> Iterator[Finding]:
     unlisted: dict[str, None] = {}
     wrong: dict[str, dict[str, None]] = {}
-    for node, _, gres, _ in listing:
-        record, shards = site.conf.nodes.get(node), sum(item.count for item in named(gres, "shard"))
-        if not record and named(gres, "gpu"):
+    for entry in listing:
+        node = entry.name
+        record, shards = site.conf.nodes.get(node), sum(item.count for item in named(entry.gres, "shard"))
+        if not record and named(entry.gres, "gpu"):
             unlisted[node] = None
         elif record and site.conf.is_dynamic(node) and shards != record.count("shard"):
             wrong.setdefault(record.get("Gres") or "", {})[node] = None

@@ -18,6 +18,7 @@ from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.files.manifest import Manifest
 from slurm_fraction.site.hooks import lua_hooks, prolog_flags, shell_hooks
 from slurm_fraction.site.other_tools import pyxis, script_text
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import read_text
 
 _LUA_POSIX = ("/usr/share/lua/*/posix*", "/usr/local/share/lua/*/posix*")
@@ -32,7 +33,7 @@ def in_place(site: Subject) -> Iterator[Finding]:
         return
     for key, name in shell_hooks.OURS.items():
         lines = conf.setting(key)
-        if not shell_hooks.takes_several(key, site.version[:2] if site.version else (24, 5)):
+        if not shell_hooks.takes_several(key, site.version[:2] if site.version else releases.SEVERAL_PROLOGS):
             lines = lines[-1:]
         ours = {str(site.named_install / path) for path in (name, shell_hooks.chain_name(key))}
         if ours.isdisjoint(line.get(key) for line in lines):
@@ -53,7 +54,7 @@ def _prolog_flags(site: Subject) -> Iterator[Finding]:
     if not prolog_flags.runs_at_allocation(conf, site.version and site.version[:2]):
         problem = "without PrologFlags=Alloc, a fraction can be held with no limit prepared"
         yield Finding("prolog-flags", where, problem, CONFIGURE)
-    if conf.has("PrologFlags", "RunInJob") and site.version and site.version < prolog_flags.RUN_IN_JOB_WORKS:
+    if conf.has("PrologFlags", "RunInJob") and site.version and site.version < releases.RUN_IN_JOB_NAMES_GPUS:
         problem = (
             "before Slurm 26.05, RunInJob can hide a job's GPUs from the prolog on all but its first node"
         )

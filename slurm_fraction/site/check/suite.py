@@ -29,7 +29,7 @@ from slurm_fraction.site.hooks import shell_hooks
 from slurm_fraction.site.inventory.local_gpus import this_node
 from slurm_fraction.slurm.client import SlurmClient, Version
 from slurm_fraction.slurm.conf.files import USUAL_PATH, SlurmConf
-from slurm_fraction.slurm.nodes import sinfo
+from slurm_fraction.slurm.nodes.drain import drain_or_resume
 
 _CONF_CHECKS = (
     conf_settings.scheduling,
@@ -103,7 +103,7 @@ def run(
         assert report.node
         look("node", (partial(check, node=report.node) for check in local_node.CHECKS))
     if drain and report.node and report.conclusive:
-        report.action = sinfo.drain_or_resume(site.cluster, report.node, report.fault)
+        report.action = drain_or_resume(site.cluster, report.node, report.fault)
     return report
 
 

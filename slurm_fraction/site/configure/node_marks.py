@@ -8,10 +8,10 @@ from slurm_fraction.slurm.nodes import agent_note, listing, node_entry, unfit_gp
 
 def restore(slurm: SlurmClient) -> None:
     """This needs no agent, so it also covers a node that is down."""
-    for node, description in listing.descriptions(slurm).items():
-        entry = node_entry.from_description(description)
+    for node in listing.all_nodes(slurm):
+        entry = node.entry
         if agent_note.as_the_site_set_it(entry) != entry:
             # Read again, since the description may be old by now, and is not exact for every byte.
-            entry = node_entry.with_whole_weight(slurm, node_entry.read(slurm, node), entry.weight)
+            entry = node_entry.with_whole_weight(slurm, node_entry.read(slurm, node.name), entry.weight)
             node_entry.update(slurm, entry, agent_note.as_the_site_set_it(entry))
-        unfit_gpus.set_drains(slurm, node, unfit_gpus.drained_in(description), ())
+        unfit_gpus.set_drains(slurm, node.name, node.drained, ())

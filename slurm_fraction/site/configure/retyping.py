@@ -13,7 +13,7 @@ from slurm_fraction.site.inventory import declared_gpus
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.conf.files import SlurmConf
 from slurm_fraction.slurm.gres import named
-from slurm_fraction.slurm.nodes import sinfo
+from slurm_fraction.slurm.nodes import node_entry
 
 #: It starts as slurmctld's own reason for a node with old files does, so `check` says when to resume.
 _DRAIN_REASON = "gres/shard and gres/gpu get new types"
@@ -59,7 +59,7 @@ def _types(conf: SlurmConf, node: str) -> Counter[str]:
     return Counter(name for _, name in _gpus(conf, node))
 
 
-def _has_new_types(running: sinfo.NodeSummary, before: SlurmConf, after: SlurmConf) -> bool:
+def _has_new_types(running: node_entry.NodeEntry, before: SlurmConf, after: SlurmConf) -> bool:
     """Whether Slurm runs with them already, as when a tool has written the files anew since its start."""
     types = Counter(
         (gres.type or "").lower() for gres in named(running.gres, "gpu") for _ in range(gres.count)
@@ -75,7 +75,7 @@ def refuse_harm(cluster: SlurmClient, before: SlurmConf, after: SlurmConf) -> No
     what = f"change the GPU types of {hostlist.fold(retyped)}"
     try:
         # Nodes before jobs, so that no job starts between the two answers.
-        running = {node.name: node for node in sinfo.summaries(cluster)}
+        running = {node.name: node for node in node_entry.entries(cluster)}
         retyped = [n for n in retyped if n not in running or not _has_new_types(running[n], before, after)]
         # A job that waits for a type of which nodes keep fewer may never start.
         lost = {name for node in retyped for name in _types(before, node) - _types(after, node) if name}
@@ -89,7 +89,9 @@ def refuse_harm(cluster: SlurmClient, before: SlurmConf, after: SlurmConf) -> No
             f"will not {what} under the whole-GPU jobs {listed(jobs)}, which Slurm would kill or never "
             "start; let them finish, or cancel them"
         )
-    in_service = [node for node in retyped if node in running and not running[node].state.startswith(_CLOSED)]
+    in_service = [
+        node for node in retyped if node in running and not running[node].short_state.startswith(_CLOSED)
+    ]
     if names := hostlist.fold(in_service):
         drain = ["scontrol", "update", f"NodeName={names}", "State=DRAIN", f"Reason={_DRAIN_REASON}"]
         raise FractionError(

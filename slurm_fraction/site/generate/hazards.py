@@ -9,6 +9,7 @@ from typing import NamedTuple
 from slurm_fraction.site.files.edits import Editor
 from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.site.inventory.cluster_gpus import Release
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import SlurmConf
 from slurm_fraction.slurm.conf.syntax import Statement, is_yes
 
@@ -16,8 +17,6 @@ from slurm_fraction.slurm.conf.syntax import Statement, is_yes
 HOOK_SECONDS = 720
 #: Slurm's default.
 MESSAGE_SECONDS = 10
-#: Until 24.05.1 slurmd counts wake-ups instead of seconds as it waits for a job's prolog to be launched.
-_LAST_TO_COUNT_WAKE_UPS = (24, 5)
 
 _LOOPBACK = re.compile(r"(?i)localhost(\.localdomain)?|127\.[\d.]+|::1")
 
@@ -33,7 +32,7 @@ class Fix(NamedTuple):
 def find(conf: SlurmConf, shared_nodes: Collection[str], release: Release | None) -> Iterator[Fix]:
     if shared_nodes:
         yield from _timeouts(conf)
-        if release and release <= _LAST_TO_COUNT_WAKE_UPS:
+        if release and release < releases.PROLOG_WAIT_IN_SECONDS:
             yield from _message_timeout(conf)
         yield from _database_host(conf, shared_nodes)
         yield from _device_memory(conf)

@@ -31,6 +31,7 @@ from slurm_fraction.site.inventory.declared_gpus import UNTYPED
 from slurm_fraction.site.inventory.slurm_settings import has_cons_tres
 from slurm_fraction.site.inventory.survey import Measure, survey
 from slurm_fraction.site.other_tools import jobstats, private_dirs, pyxis
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import SlurmConf, read_text
 
 
@@ -139,7 +140,7 @@ def removal(conf: SlurmConf) -> list[Change]:
 
 
 def _refuse_unfit(conf: SlurmConf, release: Release) -> None:
-    if release < (22, 5):
+    if release < releases.SHARDS:
         raise FractionError("shards need Slurm 22.05 or later")
     if not has_cons_tres(conf, release):
         raise FractionError(

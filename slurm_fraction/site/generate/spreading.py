@@ -13,17 +13,17 @@ from slurm_fraction.site.generate.gres_lines import Slots
 from slurm_fraction.site.inventory.cluster_gpus import Release
 from slurm_fraction.site.inventory.node_cpus import node_sockets
 from slurm_fraction.site.inventory.survey import Slot
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import Record, SlurmConf
 from slurm_fraction.slurm.conf.syntax import is_yes
 
 #: The item of `SelectTypeParameters` that takes shards from a node's least loaded GPU.
 LEAST_LOADED_GPU = "LL_SHARED_GRES"
-_FIRST_WITH_LEAST_LOADED_GPU = (23, 11)
 
 
 def is_over_gpus(config: Config, release: Release) -> bool:
     """Whether Slurm itself is to spread fractions over a node's GPUs. The planner needs no help with that."""
-    return config.spread and config.placement == "pools" and release >= _FIRST_WITH_LEAST_LOADED_GPU
+    return config.spread and config.placement == "pools" and release >= releases.LEAST_LOADED_GPU
 
 
 def backfill_minutes(conf: SlurmConf) -> int:
@@ -54,7 +54,7 @@ def _is_least_loaded_first(conf: SlurmConf, partition: Record) -> bool:
 
 def _left_on_nodes(conf: SlurmConf, slots: Slots, release: Release) -> Iterator[str]:
     nodes = [node for node, gpus in slots.items() if len(gpus) > 1]
-    if nodes and release < _FIRST_WITH_LEAST_LOADED_GPU:
+    if nodes and release < releases.LEAST_LOADED_GPU:
         yield (
             "This Slurm gives a fraction the first GPU with room on its socket, so busy fractions slow each "
             f"other while GPUs of {hostlist.fold(nodes)} stand empty. Only Slurm 23.11 or later can spread "

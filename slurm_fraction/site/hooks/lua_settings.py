@@ -15,6 +15,7 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.files.templates import literal
 from slurm_fraction.site.inventory.cluster_gpus import Gpu, Inventory, Node
 from slurm_fraction.site.inventory.gres_names import GRES_NAMES, IDLE_GRES
+from slurm_fraction.slurm import releases
 
 _INTERPRETERS = ("lua", "lua5.4", "lua5.3", "lua5.2", "lua5.1", "luajit")
 
@@ -44,7 +45,7 @@ def check_profiles(config: Config, inventory: Inventory | None = None) -> None:
         return
     if inventory is None:
         gpus = tuple(Gpu(index, model, model, 1, None) for index, model in enumerate(config.models))
-        inventory = Inventory((Node("any", gpus, None),), False, (22, 5))
+        inventory = Inventory((Node("any", gpus, None),), False, releases.SHARDS)
     directory = resources.shipped("etc/lua")
     argv = [interpreter, str(directory / "check_profiles.lua"), str(directory)]
     faults = commands.run(argv, timeout=30, stdin=render(config, inventory)).stdout.strip()

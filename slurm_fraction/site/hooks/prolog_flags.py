@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from slurm_fraction.site.files.edits import Editor
 from slurm_fraction.site.inventory.cluster_gpus import Release
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import SlurmConf
 
 _IMPLY_ALLOC = ("Alloc", "Contain", "ForceRequeueOnFail", "NoHold", "RunInJob", "X11")
-_DEFER_BATCH_IMPLIES_ALLOC = (26, 5)
-#: Earlier, RunInJob tells the prolog of a job's GPUs only on the job's first node.
-RUN_IN_JOB_WORKS = (26, 5)
 #: Under NoHold a launch waits for the prolog, which may have to evict a borrower or restart an MPS server.
 LAUNCH_SECONDS = 60
 
 
 def runs_at_allocation(conf: SlurmConf, release: Release | None) -> bool:
-    if conf.has("PrologFlags", "DeferBatch") and release and release >= _DEFER_BATCH_IMPLIES_ALLOC:
+    if conf.has("PrologFlags", "DeferBatch") and release and release >= releases.DEFER_BATCH_IMPLIES_ALLOC:
         return True
     return any(conf.has("PrologFlags", flag) for flag in _IMPLY_ALLOC)
 

@@ -11,6 +11,7 @@ from slurm_fraction.site.hooks import prolog_flags
 from slurm_fraction.site.inventory.cluster_gpus import Release
 from slurm_fraction.site.inventory.slurm_settings import is_configless
 from slurm_fraction.site.other_tools import pyxis
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import SlurmConf
 
 #: Our script for each of Slurm's settings, below the installation's directory.
@@ -49,7 +50,7 @@ def chain_name(key: str) -> str:
 
 def takes_several(key: str, release: Release) -> bool:
     """Whether Slurm runs every line of this setting, rather than the last."""
-    return key != "TaskProlog" and release >= (24, 5)
+    return key != "TaskProlog" and release >= releases.SEVERAL_PROLOGS
 
 
 def named_install(conf: SlurmConf) -> Path | None:

@@ -7,23 +7,25 @@ from typing import NamedTuple
 
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.config import Config
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import SlurmConf
-
-#: The first release on which fractions do whole-GPU jobs no harm.
-MIXES_SAFELY = (25, 5)
 
 
 def keeps_apart(config: Config, release: tuple[int, int]) -> bool:
     """Whether a node takes only one kind of job: fractions, or whole GPUs."""
-    return release < MIXES_SAFELY if config.mix_whole_gpus is None else not config.mix_whole_gpus
+    return (
+        release < releases.MIXES_WHOLE_GPUS_SAFELY
+        if config.mix_whole_gpus is None
+        else not config.mix_whole_gpus
+    )
 
 
 def question(config: Config, release: tuple[int, int], nodes: Sequence[str]) -> str:
     """What to ask a site that must keep the two kinds apart, and has not said where."""
     harm = "can give a GPU that holds fractions to a whole-GPU job"
-    if release > (23, 11):
+    if release > releases.MENDS_DOUBLE_ALLOCATION:
         harm = "cannot preempt or backfill properly for a whole-GPU job where fractions run"
-    elif release == (23, 11):
+    elif release == releases.MENDS_DOUBLE_ALLOCATION[:2]:
         harm += " (before 23.11.5), and cannot preempt or backfill properly for one"
     cause = "mix_whole_gpus is false"
     if config.mix_whole_gpus is None:
@@ -55,36 +57,53 @@ def _restricts_cores(conf: SlurmConf, mixes: bool) -> bool:
 
 
 _FAULTS = (
-    Fault((22, 5), (22, 5, 6), "may take a job's shards from several GPUs and then fail to allocate them"),
-    Fault((22, 5), (23, 2, 2), "may cancel, hold or misplace jobs with shards when slurmctld restarts"),
     Fault(
-        (22, 5),
-        (23, 11, 5),
+        releases.SHARDS,
+        releases.MENDS_SPLIT_SHARDS,
+        "may take a job's shards from several GPUs and then fail to allocate them",
+    ),
+    Fault(
+        releases.SHARDS,
+        releases.MENDS_RESTART,
+        "may cancel, hold or misplace jobs with shards when slurmctld restarts",
+    ),
+    Fault(
+        releases.SHARDS,
+        releases.MENDS_DOUBLE_ALLOCATION,
         "may give a shared GPU to a whole-GPU job, which is then requeued or cancelled",
         mixes_kinds,
     ),
-    Fault((23, 11), (23, 11, 7), "may crash slurmctld when a job with shards gets a node exclusively"),
     Fault(
-        (22, 5),
-        (24, 5, 4),
+        releases.EXCLUSIVE_CRASH,
+        releases.MENDS_EXCLUSIVE_CRASH,
+        "may crash slurmctld when a job with shards gets a node exclusively",
+    ),
+    Fault(
+        releases.SHARDS,
+        releases.MENDS_CORE_CHOICE,
         "may count the shards of a GPU that a job has whole as free when it chooses cores",
         mixes_kinds,
     ),
     Fault(
-        (22, 5),
-        (25, 5, 0),
+        releases.SHARDS,
+        (*releases.MIXES_WHOLE_GPUS_SAFELY, 0),
         "cannot preempt or backfill properly for a whole-GPU job where fractions run",
         mixes_kinds,
     ),
     Fault(
-        (22, 5),
-        (25, 5, 0),
+        releases.SHARDS,
+        releases.MENDS_COUNT_AFTER_INVALID,
         "keeps a wrong count of shards on each GPU after a node has been invalid",
     ),
-    Fault((23, 11), (25, 5, 2), "may pick a GPU that is too full for a task's shards", _several_gpus),
     Fault(
-        (24, 5),
-        (25, 11, 3),
+        releases.SHARDS_ON_SEVERAL_GPUS,
+        releases.MENDS_FULL_GPU_CHOICE,
+        "may pick a GPU that is too full for a task's shards",
+        _several_gpus,
+    ),
+    Fault(
+        releases.RESTRICTED_CORES,
+        releases.MENDS_RESTRICTED_CORES,
         "does not let every fraction on a GPU use its RestrictedCoresPerGPU",
         _restricts_cores,
     ),

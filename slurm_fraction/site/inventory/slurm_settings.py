@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from slurm_fraction.site.inventory.cluster_gpus import Release
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import SlurmConf
 
 
@@ -19,5 +20,5 @@ def tracks_by_cgroup(conf: SlurmConf) -> bool:
 
 
 def has_cons_tres(conf: SlurmConf, release: Release) -> bool:
-    default = "cons_tres" if release >= (23, 11) else "linear"
+    default = "cons_tres" if release >= releases.CONS_TRES_BY_DEFAULT else "linear"
     return (conf.get("SelectType") or default).lower().endswith("cons_tres")

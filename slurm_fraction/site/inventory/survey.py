@@ -16,6 +16,7 @@ from slurm_fraction.site.inventory.cluster_gpus import Gpu, Inventory, Node, Rel
 from slurm_fraction.site.inventory.declared_gpus import UNTYPED, Device, devices, model_name, node_settings
 from slurm_fraction.site.inventory.gres_names import GRES_NAMES, IDLE_GRES
 from slurm_fraction.site.inventory.node_cpus import node_cpus
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import SlurmConf
 from slurm_fraction.slurm.conf.syntax import items
 
@@ -54,7 +55,7 @@ def _require_known_nodes(config: Config, conf: SlurmConf) -> None:
 
 
 def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) -> Survey:
-    if config.placement == "planner" and release < (24, 11):
+    if config.placement == "planner" and release < releases.PLANNER_PLACEMENT:
         raise FractionError("placement: planner needs Slurm 24.11 or later; use placement: pools")
     _require_known_nodes(config, conf)
     sizes = _Sizes(config, conf, measure)
@@ -86,7 +87,7 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
     several = conf.has("SelectTypeParameters", "MULTIPLE_SHARING_GRES_PJ") or (
         config.several_gpus
         and config.placement == "pools"
-        and release >= (23, 11)
+        and release >= releases.SHARDS_ON_SEVERAL_GPUS
         and any(sum(gpu.shards > 0 for gpu in node.gpus) > 1 for node in nodes)
     )
     present = {gres.name for record in conf.nodes.values() for gres in record.gres}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.client import SlurmClient, Version
 from slurm_fraction.slurm.rows import split_rows, unguessable_delimiter
 
@@ -20,8 +21,6 @@ TIMEOUT = 15
 # sacctmgr turns quotes into backticks, drops a leading `=` and trims blanks. What it does to backslashes,
 # control characters and other alphabets depends on the database.
 _SURVIVES = re.compile(r"(?![ =])[ !#-&(-\[\]-~]*(?<! )")
-_KEEPS_CASE = (23, 2)
-_ADDRESSES_RUNS = (26, 5)
 _MODIFIED = re.compile(r" submitted at \S+T\d\d:(\d\d):(\d\d)")
 
 
@@ -55,7 +54,7 @@ class Accounting:
     def rows(self, addresses: Collection[str]) -> list[JobRow]:
         """Every row that one of the addresses has ever named, oldest first."""
         fields = ["JobIDRaw", "JobID", "UID", "State", "Submit", "Start", "End", "NNodes", *COMMENT_FIELDS]
-        if self._release >= _ADDRESSES_RUNS:
+        if self._release >= releases.SACCTMGR_ADDRESSES_RUNS:
             fields.append("SLUID")
         delimiter = unguessable_delimiter()
         printed = self._slurm.run(
@@ -91,7 +90,7 @@ class Accounting:
         """Whether sacctmgr would store `text` byte for byte."""
         if len(text) > LONGEST_COMMENT or not _SURVIVES.fullmatch(text):
             return False
-        return text == text.lower() or self._release >= _KEEPS_CASE
+        return text == text.lower() or self._release >= releases.SACCTMGR_KEEPS_CASE
 
     def write(self, row: JobRow, target: Sequence[str], comments: Mapping[str, str]) -> bool:
         """Replace whole comment fields. Return whether that reached `row`, and not the row of a later run."""

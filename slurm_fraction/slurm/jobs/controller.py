@@ -6,13 +6,12 @@ import shlex
 
 from slurm_fraction.core import commands
 from slurm_fraction.core.commands import CommandError
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.client import SlurmClient, parse_version
 from slurm_fraction.slurm.jobs import requeued
 from slurm_fraction.slurm.jobs.lookup import Lookup, OnNode, SlurmJob
 from slurm_fraction.slurm.rows import squeue
 
-#: Earlier, an `srun` exits 0 if its job is cancelled while its launch waits for the prolog.
-_CANCEL_FAILS_SRUN = (26, 5, 2)
 #: Time enough for a launch that was waiting for the prolog to reach the TaskProlog.
 _LAUNCH_SECONDS = 2
 
@@ -66,7 +65,7 @@ class Controller:
             settings = self._client.settings()
         except CommandError:
             return True
-        mended = parse_version(settings["slurm_version"]) >= _CANCEL_FAILS_SRUN
+        mended = parse_version(settings["slurm_version"]) >= releases.CANCEL_FAILS_SRUN
         return not is_batch and not mended and "NoHold" in settings.get("prologflags", "")
 
     def tell_job_submit(self, words: str, reply: str) -> None:

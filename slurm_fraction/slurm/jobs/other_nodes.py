@@ -10,8 +10,9 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.slurm.client import SlurmClient, pairs
 from slurm_fraction.slurm.jobs.lookup import SlurmJob
 from slurm_fraction.slurm.jobs.requeued import Requeued
-from slurm_fraction.slurm.nodes import listing, node_entry, unfit_gpus
+from slurm_fraction.slurm.nodes import node_entry, unfit_gpus
 from slurm_fraction.slurm.nodes.node_entry import NodeEntry
+from slurm_fraction.slurm.nodes.node_gpus import parse_node_gpus
 
 #: How many nodes are tried beyond those that the job needs. Nodes with near names tend to be alike, but
 #: also to share a fault.
@@ -39,13 +40,13 @@ def can_do_without(here: NodeEntry, job: Requeued, last_run: SlurmJob, others: I
     if job.reservation or here.name in job.required_nodes:
         return False
     shards = last_run.shards[here.name]
-    types = {gpu.gres_type for gpu in listing.parse_node_gpus(here.gres, "") if gpu.index in shards}
+    types = {gpu.gres_type for gpu in parse_node_gpus(here.gres) if gpu.index in shards}
 
     def serves(other: NodeEntry) -> bool:
-        large = [gpu for gpu in listing.parse_node_gpus(other.gres, "") if gpu.shards >= max(shards.values())]
+        large = [gpu for gpu in parse_node_gpus(other.gres) if gpu.shards >= max(shards.values())]
         suitable = [gpu.gres_type for gpu in large if gpu.gres_type in types or not job.typed]
         return (
-            not listing.CLOSED.search(other.state)
+            not other.closing_flags
             and "DEGRADED" not in other.state
             and not unfit_gpus.published_in(other.comment)
             and bool(job.partitions.intersection(here.partitions, other.partitions))

@@ -7,11 +7,11 @@ import re
 from dataclasses import dataclass
 
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import submit_check
 from slurm_fraction.slurm.jobs.queue import QueuedJob
 
-_FIRST_THAT_TELLS = (23, 2)
 _REPLY = re.compile(r"refused at ([0-9]{1,11}): slurm-fraction: (.+)")
 
 
@@ -25,7 +25,7 @@ class RefusedUpdate:
 def latest(slurm: SlurmClient, job: QueuedJob) -> RefusedUpdate | None:
     """The caller's last update of the job, if it was refused lately and scontrol kept the reason back."""
     with contextlib.suppress(FractionError):
-        if job.uses_gpus and slurm.version() < _FIRST_THAT_TELLS:
+        if job.uses_gpus and slurm.version() < releases.UPDATE_SHOWS_REFUSAL:
             reply = submit_check.refusal(slurm, ["--time=1", f"--comment=sf1_refused_{job.id}"])
             if reply and (match := _REPLY.match(reply.cause)):
                 return RefusedUpdate(int(match[1]), match[2])

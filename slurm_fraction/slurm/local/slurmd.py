@@ -14,6 +14,7 @@ from pathlib import Path
 from slurm_fraction.core import commands, text_file
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.hostlist import expand
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.client import SlurmClient, parse_version
 
 #: Where slurmd keeps the files that it fetched, in configless mode.
@@ -90,8 +91,9 @@ def _without_cgroups(client: SlurmClient, conf: Path, scratch: Path) -> Path:
     for real, copy, left_out in ((source.parent, scratch, source.name), (source, mirror, "cgroup.conf")):
         for name in set(os.listdir(real)) - {left_out}:
             (copy / name).symlink_to(real / name)
-    # Before 24.05 there must be a plugin, and that for v1 touches nothing until it is used.
-    plugin = "disabled" if parse_version(client.run("slurmd", "-V")) >= (24, 5) else "cgroup/v1"
+    # Where slurmd needs a plugin it gets that for v1, which touches nothing until it is used.
+    version = parse_version(client.run("slurmd", "-V"))
+    plugin = "disabled" if version >= releases.CGROUP_PLUGIN_DISABLED else "cgroup/v1"
     (mirror / "cgroup.conf").write_text(f"CgroupPlugin={plugin}\n")
     return mirror / conf.name
 

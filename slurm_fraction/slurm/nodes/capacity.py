@@ -1,19 +1,18 @@
-"""How many GPUs a cluster has, and the CPUs and RAM beside them."""
+"""A cluster's GPUs by node, partition and type, and the CPUs and memory beside them."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.gpu_models import site_type
 from slurm_fraction.slurm.gres import named
-from slurm_fraction.slurm.nodes import sinfo
+from slurm_fraction.slurm.nodes.node_entry import NodeEntry
 
 
 class GpuNode(NamedTuple):
-    """It stands for all the nodes of a partition that are alike."""
+    """Stands for all the GPU nodes of a partition that have the same hardware."""
 
     partition: str
     cpus: int
@@ -23,44 +22,38 @@ class GpuNode(NamedTuple):
 
 
 class Card(NamedTuple):
-    """A node's GPUs of one type, in one of its partitions."""
+    """A node's GPUs of one type, in one of the node's partitions."""
 
     node: str
     partition: str
-    #: As the site named it, or empty.
+    #: The GRES type as the site named it, or empty if the GPUs have none.
     type: str
-    #: Of each GPU.
+    #: The shards of each GPU.
     shards: int
 
 
-def cards(slurm: SlurmClient) -> list[Card]:
-    """Of nodes in any state."""
-    text = slurm.run("sinfo", "--all", "--noheader", "--Node", "--format=%N|%R|%G")
+def gpu_count(node: NodeEntry) -> int:
+    return sum(item.count for item in named(node.gres, "gpu"))
+
+
+def cards(nodes: Iterable[NodeEntry]) -> list[Card]:
     found = []
-    for node, partition, gres in re.findall(r"(?m)^(.*?)\|(.*?)\|(.*)$", text):
+    for node in nodes:
         counts: dict[str, Counter[str]] = {"gpu": Counter(), "shard": Counter()}
-        for item in named(gres, *counts):
+        for item in named(node.gres, *counts):
             counts[item.name][site_type(item.type or "")] += item.count
         gpus, shards = +counts["gpu"], counts["shard"]
         for kind, number in gpus.items():
             # Slurm spreads shards that have no type evenly over the node's GPUs.
             each = shards[kind] // number or shards[""] // sum(gpus.values())
-            found.append(Card(node, partition, kind, each))
+            found += [Card(node.name, partition, kind, each) for partition in sorted(node.partitions)]
     return found
 
 
-def gpu_nodes(slurm: SlurmClient) -> list[GpuNode]:
-    """Of nodes in any state."""
-    text = slurm.run("sinfo", "--all", "--noheader", "--Node", "--format=%R|%c|%m|%G")
-    nodes = []
-    for partition, cpus, ram, gres in set(re.findall(r"(?m)^(.*?)\|([1-9]\d*)\|([1-9]\d*)\|(.*)$", text)):
-        if gpus := named(gres, "gpu"):
-            models = frozenset(item.type for item in gpus if item.type)
-            nodes.append(GpuNode(partition, int(cpus), int(ram), sum(item.count for item in gpus), models))
-    return nodes
-
-
-def gpu_count(slurm: SlurmClient, *options: str) -> int:
-    """Of nodes in any state. sinfo lists a node once for each of its partitions."""
-    nodes = {node.name: node.gres for node in sinfo.summaries(slurm, *options)}
-    return sum(item.count for gres in nodes.values() for item in named(gres, "gpu"))
+def gpu_nodes(nodes: Iterable[NodeEntry]) -> list[GpuNode]:
+    found: set[GpuNode] = set()
+    for node in nodes:
+        if node.cpus and node.ram_mib and (gpus := gpu_count(node)):
+            models = frozenset(item.type for item in named(node.gres, "gpu") if item.type)
+            found.update(GpuNode(name, node.cpus, node.ram_mib, gpus, models) for name in node.partitions)
+    return list(found)

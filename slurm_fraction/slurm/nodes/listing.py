@@ -1,134 +1,116 @@
-"""The cluster's nodes and their GPUs, as far as slurmctld shows them to the caller."""
+"""Every node with what its jobs have taken, from `scontrol show node`.
+
+That command fetches slurmctld's whole table of nodes, so no code on a node may use this module.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from slurm_fraction.slurm import gres
 from slurm_fraction.slurm.client import SlurmClient, pairs
-from slurm_fraction.slurm.nodes import unfit_gpus
-
-CLOSED = re.compile(
-    r"DOWN(?<!POWERED_DOWN)|DRAIN|FAIL|MAINT|RESERVED|NOT_RESPONDING|REBOOT|INVAL|UNKNOWN|FUTURE"
-)
-
-
-@dataclass(frozen=True)
-class NodeGpu:
-    index: int
-    gres_type: str | None
-    shards: int
-    #: None where Slurm does not count them for each GPU, as up to 23.02.
-    shards_taken: int | None
-    whole: bool
-    #: Why it takes no fractions, or None.
-    unfit: str | None = None
+from slurm_fraction.slurm.nodes import node_entry, unfit_gpus
+from slurm_fraction.slurm.nodes.node_entry import NodeEntry
+from slurm_fraction.slurm.nodes.node_gpus import NodeGpu, parse_node_gpus
 
 
 @dataclass(frozen=True)
 class NodeState:
-    name: str
-    #: Why the node takes no job, such as `drain`. None if it does.
-    closed: str | None
+    #: The fields that sinfo shows too, and that an agent reads and writes.
+    entry: NodeEntry
     partitions: tuple[str, ...]
-    has_spare_cpu_and_memory: bool
-    #: Over all its GPUs. None unless the site tracks `gres/shard`.
-    shards_taken: int | None
-    #: Only those with shards.
+    #: Only the GPUs that have shards.
     gpus: tuple[NodeGpu, ...]
-    gres_names: frozenset[str]
-    features: frozenset[str] = frozenset()
-    #: What jobs can have in all.
-    cpus: int = 0
-    ram_mib: int = 0
-    cpus_taken: int = 0
-    ram_taken_mib: int = 0
-    threads: int = 1
-    #: Also those that it can have after a reboot.
-    available_features: frozenset[str] = frozenset()
-    #: Whether anything but a reservation keeps jobs off it.
-    out_of_service: bool = False
+    #: The shards in use on all of the node's GPUs together. None unless the site tracks `gres/shard`.
+    shards_taken: int | None
+    #: The features that the node has now, and those that it can have after a reboot.
+    features: frozenset[str]
+    available_features: frozenset[str]
+    #: The CPUs and memory that jobs can have in all, and how much of that they hold.
+    cpus: int
+    ram_mib: int
+    cpus_taken: int
+    ram_taken_mib: int
+    #: The threads of each core.
+    threads: int
+    #: By GPU index, why the GPU takes no fractions, and the reason for which Slurm has drained it.
+    unfit: Mapping[int, str]
+    drained: Mapping[int, str]
+    #: In Unix seconds. None if slurmctld has not heard from the node since it started.
+    boot_time: int | None
+    slurmd_start_time: int | None
 
+    @property
+    def name(self) -> str:
+        return self.entry.name
 
-def parse_node_gpus(configured: str, used: str) -> tuple[NodeGpu, ...]:
-    """Read a node's `Gres=` and `GresUsed=`.
+    @property
+    def closed(self) -> str | None:
+        """Why the node takes no job, such as `drain`. None if it does."""
+        flags = self.entry.closing_flags
+        return flags[0].lower().replace("_", " ") if flags else None
 
-    Shards in use are `shard:h100:60(20/80,40/80)`, with `-/80` in 26.05 for a GPU that a job has whole. Up to
-    23.02 they are `shard:h100:2(IDX:0-1)`, which tells nothing: a GPU leaves that list when any one of its
-    jobs ends.
-    """
-    types = [item.type for item in gres.named(configured, "gpu") for _ in range(item.count)]
-    whole = {index for item in gres.named(used, "gpu") for index in item.indices}
+    @property
+    def out_of_service(self) -> bool:
+        """Whether anything but a reservation keeps jobs off the node."""
+        return bool(set(self.entry.closing_flags) - {"RESERVED", "MAINT"})
 
-    def of_type(kind: str | None) -> list[int]:
-        return [i for i, own in enumerate(types) if own == kind] or list(range(len(types)))
+    @property
+    def has_spare_cpu_and_memory(self) -> bool:
+        return self.cpus_taken < self.cpus and self.ram_taken_mib < max(self.ram_mib, 1)
 
-    offered: dict[int, int] = {}
-    for item in gres.named(configured, "shard"):
-        offered.update(dict.fromkeys(of_type(item.type), item.count // len(of_type(item.type))))
-    taken: dict[int, int | None] = {}
-    unfit: dict[int, str] = {}
-    for item in gres.named(used, "shard"):
-        kind, detail = item.type, item.detail
-        if "/" in detail and not detail.startswith("IDX:"):
-            for index, pair in zip(of_type(kind), detail.split(",")):
-                held, _, shards = pair.partition("/")
-                # From 26.11, a drained GPU is `d3/80`, or `d/80` once its jobs have ended.
-                if held.startswith("d"):
-                    held, unfit[index] = held[1:], "it is drained"
-                taken[index], offered[index] = int(held) if held.isdigit() else 0, int(shards)
-        elif item.count or detail:
-            taken.update(dict.fromkeys(of_type(kind)))
-    return tuple(
-        NodeGpu(index, types[index], shards, taken.get(index, 0), index in whole, unfit.get(index))
-        for index, shards in sorted(offered.items())
-        if shards
-    )
+    @property
+    def gres_names(self) -> frozenset[str]:
+        return frozenset(re.findall(r"(?:^|,)(\w+):", self.entry.gres))
 
 
 def parse_node(text: str) -> NodeState:
     """Read one node as `scontrol -d show node` prints it."""
-    values = pairs(text)
+    values, entry = pairs(text), node_entry.from_description(text)
 
     def number(*keys: str) -> int:
+        """The first of these keys that has a number, or else 0."""
         return next((int(values[key]) for key in keys if values.get(key, "").isdigit()), 0)
 
-    closed = CLOSED.findall(values.get("State", ""))
     tracked = "gres/shard" in values.get("CfgTRES", "")
     taken = gres.parse_tres(values.get("AllocTRES", "")).get("gres/shard", "0")
-    gpus = parse_node_gpus(values.get("Gres", ""), values.get("GresUsed", ""))
+    gpus = parse_node_gpus(entry.gres, values.get("GresUsed", ""))
     unfit = unfit_gpus.causes_in(text)
     return NodeState(
-        values["NodeName"],
-        closed[0].lower().replace("_", " ") if closed else None,
-        tuple(filter(None, values.get("Partitions", "").split(","))),
-        number("CPUAlloc") < number("CPUEfctv", "CPUTot")
-        and number("AllocMem") < max(number("RealMemory") - number("MemSpecLimit"), 1),
-        int(taken) if tracked and taken.isdigit() else None,
-        tuple(replace(gpu, unfit=unfit[gpu.index]) if gpu.index in unfit else gpu for gpu in gpus),
-        frozenset(re.findall(r"(?:^|,)(\w+):", values.get("Gres", ""))),
-        frozenset(values.get("ActiveFeatures", "").split(",")),
-        number("CPUEfctv", "CPUTot"),
-        number("RealMemory") - number("MemSpecLimit"),
-        number("CPUAlloc"),
-        number("AllocMem"),
-        max(1, number("ThreadsPerCore")),
-        frozenset(values.get("AvailableFeatures", "").split(",")) - {"", "(null)"},
-        bool(set(closed) - {"RESERVED", "MAINT"}),
+        entry=entry,
+        partitions=tuple(filter(None, values.get("Partitions", "").split(","))),
+        gpus=tuple(replace(gpu, unfit=unfit[gpu.index]) if gpu.index in unfit else gpu for gpu in gpus),
+        shards_taken=int(taken) if tracked and taken.isdigit() else None,
+        features=frozenset(values.get("ActiveFeatures", "").split(",")),
+        available_features=frozenset(values.get("AvailableFeatures", "").split(",")) - {"", "(null)"},
+        cpus=number("CPUEfctv", "CPUTot"),
+        ram_mib=number("RealMemory") - number("MemSpecLimit"),
+        cpus_taken=number("CPUAlloc"),
+        ram_taken_mib=number("AllocMem"),
+        threads=max(1, number("ThreadsPerCore")),
+        unfit=unfit,
+        drained=unfit_gpus.drained_in(text),
+        boot_time=number("BootTime") or None,
+        slurmd_start_time=number("SlurmdStartTime") or None,
     )
 
 
-def with_shards(slurm: SlurmClient, *options: str) -> list[NodeState] | None:
-    """None if `PrivateData` hides nodes from the caller."""
+def _descriptions(slurm: SlurmClient, *options: str) -> list[str] | None:
     text = slurm.run_unless_private("scontrol", *options, "-d", "show", "node")
-    if text is None:
+    return None if text is None else re.split(r"(?m)^(?=NodeName=)", text)[1:]
+
+
+def with_shards(slurm: SlurmClient, *options: str) -> list[NodeState] | None:
+    """The nodes that take fractions. None if `PrivateData` hides nodes from the caller."""
+    descriptions = _descriptions(slurm, *options)
+    if descriptions is None:
         return None
-    found = (parse_node(block) for block in re.split(r"(?m)^(?=NodeName=)", text) if "shard:" in block)
+    found = (parse_node(text) for text in descriptions if "shard:" in text)
     return [node for node in found if node.gpus]
 
 
-def descriptions(slurm: SlurmClient) -> dict[str, str]:
-    """Each node as `scontrol show node` prints it. Empty if `PrivateData` hides them."""
-    text = slurm.run_unless_private("scontrol", "--all", "show", "node") or ""
-    return {pairs(block)["NodeName"]: block for block in re.split(r"(?m)^(?=NodeName=)", text)[1:]}
+def all_nodes(slurm: SlurmClient) -> list[NodeState]:
+    """Those of hidden partitions too. Empty if `PrivateData` hides nodes from the caller."""
+    return [parse_node(text) for text in _descriptions(slurm, "--all") or ()]

@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from slurm_fraction.core import hostlist
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.client import SlurmClient, field
 from slurm_fraction.slurm.nodes import node_entry
 from slurm_fraction.slurm.nodes.node_entry import NodeEntry
@@ -21,7 +22,6 @@ from slurm_fraction.slurm.nodes.node_entry import NodeEntry
 RAISED_WEIGHTS = range(1_300_000_000, 1_400_000_000)
 #: The start of the cause of a GPU that an admin has taken out.
 WITHDRAWN = "an admin has taken it out of sharing"
-FIRST_WITH_GPU_DRAIN = (26, 11)
 _DRAIN_REASON = "slurm-fraction"
 _LONGEST_CAUSE = 200
 
@@ -121,7 +121,7 @@ def publish(
         return last_weight
     unfit = {index: cause for index, cause in causes.items() if cause}
     # A drain also keeps whole-GPU jobs off. A fault of all GPUs is the node's, and may not concern those.
-    can_drain = 0 < len(unfit) < len(causes) and slurm.version() >= FIRST_WITH_GPU_DRAIN
+    can_drain = 0 < len(unfit) < len(causes) and slurm.version() >= releases.GPU_DRAIN
     to_drain = set(unfit) if can_drain else set()
     weight_matters = bool(unfit) or _may_be_ours(entry.weight)
     if weight_matters:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.nodes import node_entry
 from slurm_fraction.slurm.nodes.capacity import gpu_count
 from slurm_fraction.usage.report.figures.months import month_start
 from slurm_fraction.usage.report.figures.timeline import Timeline
@@ -39,9 +40,10 @@ def capacity(slurm: SlurmClient, selection: Selection) -> int | None:
         return None
     flags = (("partition", selection.partition), ("nodes", selection.nodelist))
     try:
-        return gpu_count(slurm, *(f"--{flag}={text}" for flag, text in flags if text)) or None
+        nodes = node_entry.entries(slurm, *(f"--{flag}={text}" for flag, text in flags if text))
     except FractionError:
         return None
+    return sum(map(gpu_count, nodes)) or None
 
 
 def period_before(

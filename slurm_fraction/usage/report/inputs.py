@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from functools import cache, lru_cache, partial
-from typing import TypeVar
 
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.db import gpu_use, job_listing, limits
-from slurm_fraction.slurm.nodes import capacity
+from slurm_fraction.slurm.nodes import capacity, node_entry
 from slurm_fraction.text import terminal
 from slurm_fraction.usage.report.figures.usage import YEAR_3000
 from slurm_fraction.usage.report.invoices.evidence import Evidence
@@ -23,7 +22,6 @@ from slurm_fraction.usage.report.sacct.saved import Saved, forgeable
 from slurm_fraction.usage.report.sacct.selection import Selection
 from slurm_fraction.usage.report.source import Assumptions, Cluster, Source
 
-_T = TypeVar("_T")
 _DAY = 86400
 #: For how long before a run sacct is asked what other jobs show of the cluster.
 _LOOK_BACK = 7 * _DAY
@@ -78,10 +76,11 @@ def from_sacct(
     def evidence(row: Row) -> Evidence:
         return evidence_of(_others(selection, row)) if ask_about_others else Evidence(())
 
-    def from_sinfo(read: Callable[[SlurmClient], list[_T]]) -> list[_T]:
+    @cache
+    def nodes() -> list[node_entry.NodeEntry]:
         """Empty for other clusters, and where sinfo will not say. The report then states what it assumes."""
         try:
-            return [] if selection.clusters else read(slurm)
+            return [] if selection.clusters else node_entry.entries(slurm)
         except FractionError:
             return []
 
@@ -89,7 +88,7 @@ def from_sacct(
         raise FractionError(
             "sacct does not show whole GPUs, so they cannot be billed: add gres/gpu to AccountingStorageTRES"
         )
-    cluster = Cluster(look_up, partial(from_sinfo, capacity.gpu_nodes), partial(from_sinfo, capacity.cards))
+    cluster = Cluster(look_up, lambda: capacity.gpu_nodes(nodes()), lambda: capacity.cards(nodes()))
     with contextlib.ExitStack() as stack:
         with terminal.progress("Asking sacct"):
             saved = stack.enter_context(exported(selection))

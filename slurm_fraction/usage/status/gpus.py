@@ -10,7 +10,8 @@ from slurm_fraction.core.request import Mode
 from slurm_fraction.slurm.gpu_models import OUR_SUFFIX
 from slurm_fraction.slurm.jobs.gres_detail import Allocation
 from slurm_fraction.slurm.jobs.queue import QueuedJob
-from slurm_fraction.slurm.nodes.listing import NodeGpu, NodeState
+from slurm_fraction.slurm.nodes.listing import NodeState
+from slurm_fraction.slurm.nodes.node_gpus import NodeGpu
 
 #: The mode of a GPU that takes its first job's.
 ANY_MODE = "any"
