@@ -164,7 +164,8 @@ def _controller(rule: tuple[int, ...]) -> Iterator[subprocess.Popen[str]]:
         (site / "settings.lua").write_text(lua_settings.render(Config(), inventory))
         if rule:
             text = "RULE = {{recent = {}, margin_pct = {}, doubt_pct = {}}}".format(*rule)
-            (site / "sizing.lua").write_text(re.sub("RULE = {.*}", text, (site / "sizing.lua").read_text()))
+            sizing = site / "history/sizing.lua"
+            sizing.write_text(re.sub("RULE = {.*}", text, sizing.read_text()))
         (script := Path(scratch, "controller.lua")).write_text(CONTROLLER)
         command = ["lua5.1", str(script), str(site)]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:

@@ -2,7 +2,7 @@
 
 The target is 0.1 ms at 5,000 nodes. Times are CPU time in a Lua interpreter, where the job is a table that
 forwards each field through a metatable, as Slurm's does, and the site has a rule of its own. The plugin
-remembers where each class of request can run, so the first of a class after slurmctld starts is shown apart.
+caches where each class of request can run, so the first of a class after slurmctld starts has its own column.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ local function submit(list)
     fields.time_limit, fields.script, fields.environment = 60, "#!/bin/sh\\ntrain\\n", {}
     assert(plugin.submit(job, partitions, 1000) == 0)
 end
-local history_key = dofile(directory .. "/history_key.lua")
+local history_key = dofile(directory .. "/history/history_key.lua")
 -- The history is full, and the job's name is the last in it.
 for run = 1, gres:find("auto") and 1600 or 0 do
     local key = history_key({name = "sweep-" .. math.ceil(run / 16)})

@@ -1,18 +1,20 @@
--- The cli_filter plugin. Slurm's own cli_filter.lua calls
+-- The cli_filter plugin, which runs inside sbatch, salloc and srun. The cli_filter_entry.lua that `configure` writes
+-- has Slurm call
 --   dofile(DIR .. "/cli_filter.lua")(DIR, rules).pre_submit(options, offset)
--- `rules` may have the site's own `pre_submit`, and `knows_shards` if that speaks of shards.
+-- `rules` may have the site's own `pre_submit`, and `knows_shards` if the site's script mentions shards. Modules are
+-- loaded only when a job needs them, so that other jobs pay nothing and survive a damaged file.
 return function(directory, rules)
-    local use = dofile(directory .. "/modules.lua")(directory)
-    local guard = use("guard")
+    local use = dofile(directory .. "/lib/loader.lua")(directory)
+    local guard = use("lib/guard")
     rules = rules or {}
 
-    -- What job_submit is to be told of a script that the client cannot read.
+    -- If the script came through a pipe, the text with which job_submit can check it (see submit/piped_script.lua).
     local unread
 
     local function show(options, offset)
         local shown, finish = options, nil
         local function work()
-            shown, finish = use("view").options(options, rules.knows_shards)
+            shown, finish = use("client/shown_options")(options, rules.knows_shards)
         end
         if guard.mentions_fraction(options.gres) and not guard.run(work, true, slurm.log_error) then
             return slurm.ERROR
@@ -22,9 +24,9 @@ return function(directory, rules)
 
     local function pre_submit(options, offset)
         local function work()
-            local notes = use("client")(options, offset or 0)
+            local notes = use("client/filter")(options, offset or 0)
             if unread then
-                use("earlier_gres").mark(options, unread)
+                use("client/earlier_gres").mark(options, unread)
             end
             return notes
         end
@@ -37,12 +39,14 @@ return function(directory, rules)
         return guard.run(work, is_fraction, slurm.log_error, slurm.log_info) and slurm.SUCCESS or slurm.ERROR
     end
 
-    local chained = dofile(directory .. "/chain.lua")(rules.pre_submit, show, pre_submit)
+    local chained = use("lib/chain")(rules.pre_submit, show, pre_submit)
 
-    -- The site's rule must see the whole request, so it is put together first.
+    -- The values of several --gres options are merged first, since the site's rule must see the whole request.
     local function restore_and_filter(options, offset)
         local function work()
-            unread = not use("step").job(options) and use("earlier_gres").restore(options, offset or 0)
+            if not use("client/running_job").id(options) then
+                unread = use("client/earlier_gres").restore(options, offset or 0)
+            end
         end
         unread = nil
         if guard.mentions_fraction(options.gres) and not guard.run(work, true, slurm.log_error) then

@@ -1,18 +1,30 @@
--- The job_submit plugin. Slurm's own job_submit.lua calls
---   local fraction = dofile(DIR .. "/job_submit.lua")(DIR, rules)
--- and then fraction.submit(...) and fraction.modify(...), with the arguments that Slurm gave it. `rules` may have the
--- site's own `submit` and `modify`, and `knows_shards` if they speak of shards.
+-- The job_submit plugin, which runs inside slurmctld. The job_submit_entry.lua that `configure` writes calls
+--   local plugin = dofile(DIR .. "/job_submit.lua")(DIR, rules)
+-- and Slurm then calls plugin.submit and plugin.modify. `rules` may have the site's own `submit` and `modify`, and
+-- `knows_shards` if the site's script mentions shards.
 
--- Slurm 22.05 has no name in Lua for this code.
+-- The value of ESLURM_INVALID_GRES, which Slurm 22.05 does not show to Lua.
 local INVALID_GRES_ON_22_05 = 2072
--- No job that Slurm has accepted has a longer TresPerSocket.
+-- A job that a federation forwards has been accepted once, so its TresPerSocket is no longer than this.
 local LONGEST_FORWARDED = 1024
+-- Every module that this file calls, apart from lib/chain and lib/guard.
+local MODULES = {
+    "history/past_runs", "lib/is_admin", "request/retryable", "site_rules/growth_limit", "site_rules/shown_job",
+    "submit/federation", "submit/new_job", "submit/piped_script", "submit/truncation", "update/job_update",
+    "update/refused_updates",
+}
 
 return function(directory, rules)
-    local use = dofile(directory .. "/modules.lua")(directory)
-    local chain, guard = dofile(directory .. "/chain.lua"), use("guard")
+    local use = dofile(directory .. "/lib/loader.lua")(directory)
+    local chain, guard = use("lib/chain"), use("lib/guard")
     local INVALID_GRES = slurm.ESLURM_INVALID_GRES or INVALID_GRES_ON_22_05
     rules = rules or {}
+
+    -- slurmctld keeps this plugin while `configure` replaces and deletes its files, so all of them are loaded now. A
+    -- damaged file must stop only fractions, so its error waits until a job needs it and `use` tries it again.
+    for _, name in ipairs(MODULES) do
+        pcall(use, name)
+    end
 
     -- Slurm renews slurm.jobs at most once for each second, and meanwhile may free the records that it points to.
     -- Only a table that is new in this very call is therefore safe to read.
@@ -26,23 +38,28 @@ return function(directory, rules)
             guard.carried_beside(job.comment))
     end
 
-    -- For the submission in hand, if the site's rule must be asked how far it may grow.
-    local trial
+    -- Set while a job is submitted that asks for retries, if the site has a rule that must allow its larger sizes.
+    local limit
 
-    local function view_submission(job, part_list, uid)
-        return use("view").submission(job, rules.knows_shards, nil, function()
-            trial = use("rule_trial").follow(job, rules, part_list, uid)
-            return trial.job
-        end)
+    local function disguise_submission(job, part_list, uid)
+        local found = use("site_rules/shown_job").read(job)
+        if not found then
+            return job
+        elseif found.wanted and job.script and use("request/retryable").is_wanted(found.wanted) then
+            limit = use("site_rules/growth_limit").follow(job, rules, part_list, uid)
+            job = limit.job
+        end
+        return use("site_rules/shown_job").submission(job, found, rules.knows_shards)
     end
 
-    -- A fraction that the rule itself has given retries is not shown to it again.
+    -- If the site's rule has itself given a job retries, the rule is not asked about larger sizes, so the job cannot
+    -- grow.
     local function no_growth(shards)
         return shards
     end
 
     local function show_submission(job, part_list, uid)
-        local ok, shown, finish = pcall(view_submission, job, part_list, uid)
+        local ok, shown, finish = pcall(disguise_submission, job, part_list, uid)
         if ok then
             return {shown, part_list, uid}, finish
         end
@@ -52,20 +69,20 @@ return function(directory, rules)
 
     local submit = chain(rules.submit, show_submission, function(job, part_list)
         local function work()
-            if trial then
-                trial.note_outcome()
+            if limit then
+                limit.note_outcome()
             end
-            local allowed = trial and trial.allowed or rules.submit and no_growth
-            return use("submit")(trial and trial.job or job, part_list, {jobs = new_jobs, allowed = allowed})
+            local allowed = limit and limit.allowed or rules.submit and no_growth
+            return use("submit/new_job")(limit and limit.job or job, part_list, {jobs = new_jobs, allowed = allowed})
         end
         return guard.run(work, is_fraction(job), slurm.log_user, slurm.log_user) and slurm.SUCCESS or INVALID_GRES
     end)
 
-    -- Root must be able to mend jobs while our files are broken.
+    -- Root's updates pass even while our files are damaged, so that an admin can still repair jobs.
     local function run_update(work, change, job, uid)
         local function tell(form, text)
             slurm.log_user(form, text)
-            pcall(function() use("refused_updates").note(job.job_id, uid, text) end)
+            pcall(function() use("update/refused_updates").note(job.job_id, uid, text) end)
         end
         return guard.run(work, uid ~= 0 and (is_fraction(change) or is_fraction(job)), tell)
     end
@@ -73,48 +90,59 @@ return function(directory, rules)
     local function show_update(change, job, part_list, uid)
         local shown = job
         local function work()
-            shown = use("view").record(job, rules.knows_shards)
+            shown = use("site_rules/shown_job").existing(job, rules.knows_shards)
         end
         return run_update(work, change, job, uid) and {change, shown, part_list, uid} or slurm.ESLURM_ACCESS_DENIED
+    end
+
+    -- The agent and `slurm-fraction why` send their messages as the comment of a test submission, which is then
+    -- refused with the reply. Returns whether the job was such a message.
+    local function answer_message(job, comment, uid)
+        local work
+        -- The owner must be an admin too, since slurmctld submits the jobs of a federation's other clusters as root.
+        if comment:find("^sf1_ended_") and use("lib/is_admin")(uid) and use("lib/is_admin")(job.user_id or uid) then
+            work = function() return use("history/past_runs").learn(comment) end
+        elseif comment:find("^sf1_refused_") then
+            work = function() return {use("update/refused_updates").reply(comment, uid)} end
+        else
+            return false
+        end
+        guard.run(work, false, slurm.log_user, slurm.log_user)
+        return true
+    end
+
+    -- Runs a step that only fractions need. Returns whether the job may go on.
+    local function passes(work)
+        return guard.run(work, true, slurm.log_user)
     end
 
     local plugin = {}
 
     function plugin.submit(job, part_list, uid)
         note_jobs()
-        trial = nil
-        -- Slurm shows us no update of a job that has ended, so a node's agent tells of one by a trial submission.
-        -- The owner counts too, since slurmctld submits the jobs of a federation's other clusters as root.
+        limit = nil
         local comment = job.comment or ""
-        if comment:find("^sf1_ended_") and use("is_admin")(uid) and use("is_admin")(job.user_id or uid) then
-            guard.run(function() return use("history").learn(comment) end, false, slurm.log_user, slurm.log_user)
+        if answer_message(job, comment, uid) then
             return slurm.ERROR
-        elseif comment:find("^sf1_refused_") then
-            guard.run(function() return {use("refused_updates").reply(comment, uid)} end, false, slurm.log_user,
-                slurm.log_user)
-            return slurm.ERROR
-        end
-        local function work()
-            use("sibling")(job, part_list)
         end
         local is_forwarded = uid == 0 and (job.tres_per_socket or ""):sub(1, LONGEST_FORWARDED):find("sf1/", 1, true)
-        if is_forwarded and not guard.run(work, true, slurm.log_user) then
+        if is_forwarded and not passes(function() use("submit/federation")(job, part_list) end) then
             return INVALID_GRES
         end
         local mark = guard.unread_mark(comment)
-        if mark and not guard.run(function() use("earlier_gres").check(job, mark) end, true, slurm.log_user) then
+        if mark and not passes(function() use("submit/piped_script").check(job, mark) end) then
             return INVALID_GRES
         end
         if not is_forwarded then
-            guard.settle_truncation(job)
+            guard.run(function() use("submit/truncation").settle(job) end, false, slurm.log_user)
         end
         return submit(job, part_list, uid)
     end
 
     local modify = chain(rules.modify, show_update, function(change, job, part_list, uid)
         local function work()
-            use("update")(change, job, part_list, uid)
-            use("refused_updates").forget(job.job_id, uid)
+            use("update/job_update")(change, job, part_list, uid)
+            use("update/refused_updates").forget(job.job_id, uid)
         end
         return run_update(work, change, job, uid) and slurm.SUCCESS or slurm.ESLURM_ACCESS_DENIED
     end)

@@ -1,6 +1,6 @@
 """The one rule from a job's runs to its next size, for `report`, `why` and `gpu_mem:auto`.
 
-etc/lua/sizing.lua is the same rule for job_submit, and tests/data/sizing_cases.txt tests both.
+etc/lua/history/sizing.lua is the same rule for job_submit, and tests/data/sizing_cases.txt tests both.
 """
 
 from __future__ import annotations

@@ -83,6 +83,9 @@ def test_a_running_job_keeps_its_limit_and_gets_its_record(
     c.run(python, "-I", "-m", "slurm_fraction", "configure", "--config", settings, "--apply", user=c.admin)
     assert c.out("srun", "--gres=gpu_mem:4G", "bash", "-c", attempt("5G")) == "5G=3"
     assert job.run(step) == pipes
+    installed_lua = {path.name for path in (c.etc / "fraction/lua").iterdir()}
+    generated = {"settings.lua", "job_submit_entry.lua", "cli_filter_entry.lua"}
+    assert installed_lua - generated == {path.name for path in (CHECKOUT / "etc/lua").iterdir()}
     assert gpu_of(c, holder)[1]["server"] == server
     record = job.record()
     c.wait_for(lambda: not (paths(c).run_dir / "jobs").stat().st_mode & 0o077, "the job ids to be hidden")

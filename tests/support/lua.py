@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
 import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,11 +12,11 @@ from pathlib import Path
 from slurm_fraction.core import hostlist, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Mode, read_submitted
-from slurm_fraction.site.files import templates
 from slurm_fraction.site.hooks import history_directory, lua_settings
 from slurm_fraction.site.inventory.cluster_gpus import Gpu, Inventory, Node
 
 INTERPRETERS = ("lua5.1", "lua5.2", "lua5.3", "lua5.4")
+SHIPPED = resources.shipped("etc/lua")
 OWNER = 424242
 H100_SHARDS, A100_SHARDS = 310, 155
 TIMESLICE, SM = Mode.TIMESLICE, Mode.SM
@@ -89,13 +88,46 @@ def submitted(job):
     return read_submitted(job.get("tres_per_socket", ""), "")
 
 
-class Site:
-    """The plugins, installed in `directory` for a cluster of `nodes`."""
+class Host:
+    """A Lua interpreter that runs lua_host.lua, and serves one case after another."""
 
-    def __init__(self, directory, interpreter, nodes, release=(22, 5), sharing=False, foreign=(), **config):
+    def __init__(self, interpreter):
+        self.interpreter, self._process = interpreter, None
+
+    def ask(self, case):
+        if self._process is None:
+            self._process = subprocess.Popen(
+                [self.interpreter, _HOST, SHIPPED],
+                # With an empty slurm.conf, the squeue that cli_filter may run fails without calling anyone.
+                env={"PATH": os.environ["PATH"], "SLURM_CONF": os.devnull},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                encoding="utf-8",
+                errors="replace",
+            )
+        try:
+            print(lua_settings.literal(case), file=self._process.stdin, flush=True)
+            answer = self._process.stdout.readline()
+            assert answer, "Lua has exited; its error is in the captured stderr"
+            return json.loads(answer)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self):
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+            self._process = None
+
+
+class Site:
+    """The plugins for a cluster of `nodes`. A file in `directory` replaces the shipped one of its name."""
+
+    def __init__(self, directory, host, nodes, release=(22, 5), sharing=False, foreign=(), **config):
         window = config.pop("backfill_minutes", None)
         defaults = {name: config.pop(name) for name in ("requeues", "appends") if name in config}
-        self.directory, self.interpreter, self.release = directory, interpreter, release
+        self.directory, self.host, self.release = directory, host, release
         self.partitions = {"gpu": {"flag_default": 1, "max_share": 1}, "cpu": {"max_share": 1}}
         for name in {name for each in nodes for name in each.partitions}:
             members = hostlist.fold(each.name for each in nodes if name in each.partitions)
@@ -109,9 +141,13 @@ class Site:
             tuple(nodes), sharing, release, foreign, ("nvme", "nvram"), apart, {}, str(directory), window
         )
         inventory = replace(inventory, **defaults)
-        shutil.copytree(resources.shipped("etc/lua"), directory)
-        (directory / history_directory.NAME).mkdir()
+        (directory / history_directory.NAME).mkdir(parents=True)
         (directory / "settings.lua").write_text(lua_settings.render(Config(**config), inventory))
+
+    def evaluate(self, code, *values):
+        """The list that Lua code returns. It gets the plugins' `use` and then `values` as its `...`."""
+        result = self._run({"call": "evaluate", "code": code, "values": values})
+        return [result[str(index + 1)] for index in range(len(result))]
 
     def listed(self, gres):
         """A `--gres` value as this release's clients send it."""
@@ -146,15 +182,5 @@ class Site:
 
     def _run(self, case, env=None):
         case = {**case, "partitions": self.partitions, "has_sharing_flag": self.release >= (23, 11)}
-        case["rules"] = self.rules
-        done = subprocess.run(
-            [self.interpreter, _HOST, self.directory],
-            input="return " + templates.literal(case),
-            env={"PATH": os.environ["PATH"], **(env or {})},
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=120,
-        )
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
+        case.update(rules=self.rules, directory=str(self.directory), env=env or {})
+        return self.host.ask(case)

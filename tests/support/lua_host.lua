@@ -1,8 +1,35 @@
--- Calls a plugin once, as Slurm would, for tests of the parser. `lua lua_host.lua DIR < case` prints the outcome
--- as JSON. Like Slurm's, its job takes no nil, stores "" as nil, and has numbers that are floats.
-local case = dofile()
-local directory = ...
-local messages, log = {}, {}
+-- Calls the plugins as Slurm would. Run it as `lua lua_host.lua SHIPPED`, where SHIPPED is etc/lua.
+--
+-- Each line of input is a case, as a Lua table, and is answered by a line of JSON. Each case gets a newly loaded plugin.
+-- Like Slurm's, its job takes no nil, stores "" as nil, and has numbers that are floats.
+local shipped = ...
+local support = arg[0]:match("^(.*)/")
+local compile = rawget(_G, "loadstring") or load
+local case, messages, log, was_read
+
+-- A site's directory has only its own files, such as settings.lua. The shipped ones are compiled once for all cases.
+local real_loadfile, chunks = loadfile, {}
+
+function loadfile(path)
+    local own = io.open(path)
+    if own then
+        own:close()
+        return real_loadfile(path)
+    end
+    local name = path:sub(#case.directory + 1)
+    chunks[name] = chunks[name] or assert(real_loadfile(shipped .. name))
+    return chunks[name]
+end
+
+function dofile(path)
+    return assert(loadfile(path))()
+end
+
+function os.getenv(name)
+    return case.env[name]
+end
+
+setmetatable(_G, {__newindex = function(_, name) error("global " .. name) end})
 
 local function logger(lines)
     return function(...)
@@ -10,17 +37,16 @@ local function logger(lines)
     end
 end
 
-rawset(_G, "slurm", {
-    SUCCESS = 0, ERROR = -1, ESLURM_ACCESS_DENIED = 2002,
-    GRES_ONE_TASK_PER_SHARING = case.has_sharing_flag and 2 ^ 38 or nil,
-    GRES_MULT_TASKS_PER_SHARING = case.has_sharing_flag and 2 ^ 39 or nil,
-    log_user = logger(messages),
-    log_info = logger(messages),
-    log_error = logger(case.call == "pre_submit" and messages or log),
-})
-setmetatable(_G, {__newindex = function(_, name) error("global " .. name) end})
-
-local was_read = {}
+local function new_slurm()
+    return {
+        SUCCESS = 0, ERROR = -1, ESLURM_ACCESS_DENIED = 2002,
+        GRES_ONE_TASK_PER_SHARING = case.has_sharing_flag and 2 ^ 38 or nil,
+        GRES_MULT_TASKS_PER_SHARING = case.has_sharing_flag and 2 ^ 39 or nil,
+        log_user = logger(messages),
+        log_info = logger(messages),
+        log_error = logger(case.call == "pre_submit" and messages or log),
+    }
+end
 
 local function proxy(fields, keeps_empty)
     return setmetatable({}, {
@@ -48,8 +74,6 @@ local function json(value)
     return '"' .. value:gsub('[%c"\\]', function(char) return string.format("\\u%04x", char:byte()) end) .. '"'
 end
 
-local rules = case.rules and (rawget(_G, "loadstring") or load)("return " .. case.rules)()
-
 local function copy(fields)
     local copied = {}
     for name, value in pairs(fields) do
@@ -58,11 +82,59 @@ local function copy(fields)
     return copied
 end
 
+local function load_plugin(name)
+    local rules = case.rules and assert(compile("return " .. case.rules))()
+    return dofile(case.directory .. "/" .. name .. ".lua")(case.directory, rules)
+end
+
+local function outcome(code)
+    return json({code = code, job = case.job, message = table.concat(messages, "\n"), log = table.concat(log, "\n")})
+end
+
+local calls = {}
+
+function calls.pre_submit()
+    return outcome(load_plugin("cli_filter").pre_submit(proxy(case.job, true), 0))
+end
+
+function calls.modify()
+    return outcome(load_plugin("job_submit").modify(proxy(case.job), proxy(case.record), case.partitions, case.uid))
+end
+
+function calls.submit()
+    local plugin = load_plugin("job_submit")
+    for _, earlier in ipairs(case.earlier) do
+        if type(earlier) == "string" then
+            plugin.submit(proxy({tres_per_node = earlier}), case.partitions, case.uid)
+        elseif earlier.command then
+            os.execute(earlier.command)
+        else
+            plugin.submit(proxy(earlier), case.partitions, 0)
+        end
+        messages[1] = nil
+    end
+    -- Slurm makes a new table when its jobs have changed. Until then, the old one may point to freed records.
+    if case.jobs then
+        slurm.jobs = case.is_stale and case.jobs or {}
+        plugin.submit(proxy({}), case.partitions, case.uid)
+        slurm.jobs = case.jobs
+    end
+    return outcome(plugin.submit(proxy(case.job), case.partitions, case.uid))
+end
+
+function calls.evaluate()
+    local use = dofile(case.directory .. "/lib/loader.lua")(case.directory)
+    local unpack = rawget(table, "unpack") or rawget(_G, "unpack")
+    return json(assert(compile(case.code))(use, unpack(case.values)))
+end
+
+local steps
+
 -- Each of `case.calls` has a `job`, a `uid` and, for an update, a `record`. Its `text` is a head, a unit to repeat and
 -- a tail, for the field that `into` and `field` name.
-local function measure()
-    local steps = dofile((arg[0]:gsub("lua_host", "lua_steps")))
-    local plugin, results = dofile(directory .. "/job_submit.lua")(directory, rules), {}
+function calls.measure()
+    steps = steps or dofile(support .. "/lua_steps.lua")
+    local plugin, results = load_plugin("job_submit"), {}
     for index, call in ipairs(case.calls) do
         call = copy(call)
         local fields = call.into == "environment" and call.job.environment or call[call.into]
@@ -79,36 +151,13 @@ local function measure()
         end, case.most_steps)
         results[index] = json({steps = count, allocated = bytes, kept = kept})
     end
-    print("[[" .. table.concat(results, ",") .. "]," .. json(was_read) .. "," .. json(table.concat(log, "\n")) .. "]")
+    return "[[" .. table.concat(results, ",") .. "]," .. json(was_read) .. "," .. json(table.concat(log, "\n")) .. "]"
 end
 
-local code
-if case.call == "measure" then
-    return measure()
-elseif case.call == "pre_submit" then
-    code = dofile(directory .. "/cli_filter.lua")(directory, rules).pre_submit(proxy(case.job, true), 0)
-else
-    local plugin = dofile(directory .. "/job_submit.lua")(directory, rules)
-    if case.call == "modify" then
-        code = plugin.modify(proxy(case.job), proxy(case.record), case.partitions, case.uid)
-    else
-        for _, earlier in ipairs(case.earlier) do
-            if type(earlier) == "string" then
-                plugin.submit(proxy({tres_per_node = earlier}), case.partitions, case.uid)
-            elseif earlier.command then
-                os.execute(earlier.command)
-            else
-                plugin.submit(proxy(earlier), case.partitions, 0)
-            end
-            messages[1] = nil
-        end
-        -- Slurm makes a new table when its jobs have changed. Until then, the old one may point to freed records.
-        if case.jobs then
-            slurm.jobs = case.is_stale and case.jobs or {}
-            plugin.submit(proxy({}), case.partitions, case.uid)
-            slurm.jobs = case.jobs
-        end
-        code = plugin.submit(proxy(case.job), case.partitions, case.uid)
-    end
+for line in io.lines() do
+    case, messages, log, was_read = assert(compile("return " .. line))(), {}, {}, {}
+    rawset(_G, "slurm", new_slurm())
+    package.preload.posix, package.loaded.posix = nil, nil
+    io.write(calls[case.call](), "\n")
+    io.flush()
 end
-print(json({code = code, job = case.job, message = table.concat(messages, "\n"), log = table.concat(log, "\n")}))

@@ -212,7 +212,7 @@ def test_array_addresses():
 
 
 def test_job_submit_holds_for_as_long_as_the_planner_expects():
-    assert f"HOLD_SECONDS = {HOLD_SECONDS}\n" in shipped("etc/lua/hold.lua").read_text()
+    assert f"HOLD_SECONDS = {HOLD_SECONDS}\n" in shipped("etc/lua/place/planner_hold.lua").read_text()
 
 
 def test_the_heartbeat(tmp_path):

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 #: Runs that end within so many seconds share a trial submission. slurmctld rewrites a file for each.
 _INTERVAL, _MOST_RUNS = 2.0, 32
-#: What etc/lua/history_key.lua reads of a name.
+#: What etc/lua/history/history_key.lua reads of a name.
 _NAME_BYTES = 200
 
 
@@ -47,7 +47,7 @@ def _key(part: Part) -> str | None:
 
 
 def word_for(part: Part, row: JobRow) -> str | None:
-    """The run as etc/lua/history.lua reads it. None if it teaches nothing."""
+    """The run as etc/lua/history/past_runs.lua reads it. None if it teaches nothing."""
     key, start = _key(part), part.run.start_time
     if key is None or part.uid is None:
         return None

@@ -182,8 +182,10 @@ def _shipped(name: str) -> Path:
 
 
 def _lua_library() -> dict[str, str]:
+    """The modules come before the plugins that load them, since sbatch may run while they are written."""
     root = resources.shipped("etc/lua")
-    return {str(path.relative_to(root)): read_text(path) for path in sorted(root.rglob("*.lua"))}
+    paths = [*sorted(root.glob("*/*.lua")), *sorted(root.glob("*.lua"))]
+    return {str(path.relative_to(root)): read_text(path) for path in paths}
 
 
 def _enter_lua(

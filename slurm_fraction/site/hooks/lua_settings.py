@@ -47,7 +47,7 @@ def check_profiles(config: Config, inventory: Inventory | None = None) -> None:
         gpus = tuple(Gpu(index, model, model, 1, None) for index, model in enumerate(config.models))
         inventory = Inventory((Node("any", gpus, None),), False, releases.SHARDS)
     directory = resources.shipped("etc/lua")
-    argv = [interpreter, str(directory / "check_profiles.lua"), str(directory)]
+    argv = [interpreter, str(directory / "request/check_profiles.lua"), str(directory)]
     faults = commands.run(argv, timeout=30, stdin=render(config, inventory)).stdout.strip()
     if faults:
         raise FractionError(faults)

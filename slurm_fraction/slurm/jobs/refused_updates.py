@@ -1,4 +1,4 @@
-"""Why job_submit refused an `scontrol update`, as etc/lua/refused_updates.lua keeps it."""
+"""Why job_submit refused an `scontrol update`, as etc/lua/update/refused_updates.lua keeps it."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ _CLOSED_BY: dict[str | None, str] = {
 _REQUEUE_DELAY = "Slurm keeps a requeued job waiting, by default for two minutes"
 #: For other causes, Slurm's estimate of a start is left over from earlier, or assumes what nobody knows.
 _MAY_BE_ESTIMATED = ("no_room", "other_resources", "priority", "scheduler", "reservation", "planner")
-#: For the dependency that etc/lua/give_way.lua adds.
+#: For the dependency that etc/lua/submit/give_way.lua adds.
 _GIVES_WAY = (
     "It was submitted with a time limit too long for backfill, so it waits until job {after} has started, "
     "which came first and needs more of a GPU. If that job is held, or you have shortened the limit, "

@@ -4,12 +4,11 @@ import itertools
 import shutil
 
 import pytest
-from support.lua import INTERPRETERS, SM, Site, gpus, node
+from support.lua import INTERPRETERS, SM, Host, Site, gpus, node
 
 # The versions between the oldest and the newest are left to the matrix.
-VERSIONS = [
-    pytest.param(name, marks=[pytest.mark.slow] * (name in INTERPRETERS[1:-1])) for name in INTERPRETERS
-]
+OLDEST, *BETWEEN, NEWEST = INTERPRETERS
+VERSIONS = [OLDEST, *(pytest.param(name, marks=pytest.mark.slow) for name in BETWEEN), NEWEST]
 
 
 @pytest.fixture(scope="module", params=VERSIONS)
@@ -18,7 +17,9 @@ def make_site(request, tmp_path_factory):
     if not shutil.which(request.param):
         pytest.skip(f"{request.param} is not installed")
     parent, serial = tmp_path_factory.mktemp(request.param), itertools.count()
-    return lambda nodes, **how: Site(parent / str(next(serial)), request.param, nodes, **how)
+    host = Host(request.param)
+    yield lambda nodes, **how: Site(parent / str(next(serial)), host, nodes, **how)
+    host.close()
 
 
 @pytest.fixture(scope="module")

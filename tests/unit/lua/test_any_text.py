@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import shutil
-import subprocess
 
 import pytest
 from hypothesis import given, settings
@@ -65,9 +64,7 @@ def test_clients_and_updates_never_throw(split_site, gres, nodes, command, in_jo
 @SEEDED
 @given(text=st.text(max_size=30) | st.text("\"\\'[]=\n\r019-", max_size=12))
 def test_configured_text_stays_text(site, text):
-    script = f"io.write({templates.literal(text)})"
-    done = subprocess.run([site.interpreter, "-"], input=script.encode(), capture_output=True, check=True)
-    assert done.stdout.decode() == text
+    assert site.evaluate(f"return {{{templates.literal(text)}}}") == [text]
 
 
 def test_names_that_look_like_code_do_no_harm(make_site):

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import random
-import subprocess
 
 import pytest
 
-#: Prints each component's values on a line, and then how many thousand instructions that took.
+#: Returns each component's values as one text, and then how many thousand instructions the reading took.
 READ = """
-local directives, script, steps = dofile(%r), io.read("*a"), 0
+local use, unit, repeats = ...
+local directives, script, steps = use("request/directives"), unit:rep(repeats), 0
 debug.sethook(function() steps = steps + 1 end, "", 1000)
 local components = directives.gres(script)
 debug.sethook()
-for _, values in ipairs(components) do print(table.concat(values, "|")) end
-print(steps)
+local lines = {}
+for index, values in ipairs(components) do lines[index] = table.concat(values, "|") end
+lines[#lines + 1] = steps
+return lines
 """
 MARK = "slurm-fraction(unread=gpu_mem:2G)"
 
 
-def read(site, script):
-    program = READ % str(site.directory / "directives.lua")
-    done = subprocess.run([site.interpreter, "-e", program], input=script, capture_output=True, text=True)
-    *components, steps = done.stdout.splitlines()
-    return components, int(steps)
+def read(site, text, repeats=1):
+    *components, steps = site.evaluate(READ, text, repeats)
+    return components, steps
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_the_work_does_not_grow_with_a_script_past_its_bound(site):
     pieces = ["\n#SBATCH ", "\n#SBATCH hetjob", "\n#PBS ", "\n#", "--gres=", "--gres ", " ", "'", "\\", "a,"]
     for _ in range(10):
         unit = "\n#" + "".join(rng.choices(pieces, k=rng.randint(1, 6)))
-        small, large = (read(site, unit * (size // len(unit)))[1] for size in (1 << 17, 1 << 20))
+        small, large = (read(site, unit, size // len(unit))[1] for size in (1 << 17, 1 << 20))
         assert small == large < 2000, unit
 
 

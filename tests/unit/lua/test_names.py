@@ -1,25 +1,24 @@
 """`report --by name` and gpu_mem:auto take the same jobs for the same work."""
 
 import re
-import subprocess
 
-from support.lua import gpus, node
+from support.lua import SHIPPED
 
-from slurm_fraction.site.files.templates import literal
 from slurm_fraction.usage.report.figures.names import DEFAULT_NAMES, work_of
 
 UUID = "0b1c2d3e-0000-4000-8000-123456789abc"
 PROGRAM = """
-local key = dofile(arg[1] .. "/history_key.lua")
-for _, name in ipairs(names) do
-    print(key({name = name}) or "none")
+local use, names = ...
+local keys = {}
+for index, name in ipairs(names) do
+    keys[index] = use("history/history_key")({name = name}) or "none"
 end
+return keys
 """
 
 
-def test_both_languages_group_names_alike(make_site):
-    site = make_site([node("n1", gpus(1))])
-    listed = re.search(r"\[\[(.*?)\]\]", (site.directory / "history_key.lua").read_text(), re.DOTALL)[1]
+def test_both_languages_group_names_alike(site):
+    listed = re.search(r"\[\[(.*?)\]\]", (SHIPPED / "history/history_key.lua").read_text(), re.DOTALL)[1]
     assert set(listed.split()) == DEFAULT_NAMES
     names = [
         *("wrap", "wrap2", "/bin/bash", "/bash", "bin/bash", "python3.11", "python3x", "parsl.x", "train"),
@@ -27,9 +26,7 @@ def test_both_languages_group_names_alike(make_site):
         *("A_(1)", "A_(2)", "snakejob.a.1.sh", "snakejob.a.22.sh", "snakejob.b.1.sh", "snakejob.a.x.sh"),
         *("x" * 200 + "a", "x" * 200 + "b", "x" * 199),
     ]
-    program = f"local names = {literal(names)}\n{PROGRAM}"
-    command = [site.interpreter, "-", site.directory]
-    keys = subprocess.run(command, input=program, capture_output=True, text=True, check=True).stdout.split()
+    keys = site.evaluate(PROGRAM, names)
     works = list(map(work_of, names))
     assert [key == "none" for key in keys] == [work is None for work in works]
     assert list(map(keys.index, keys)) == list(map(works.index, works))

@@ -183,9 +183,10 @@ def test_a_real_gres_named_gpu_mem_stays_the_sites_own(make_site):
     assert "vram:20G" in site.submit("mode:timeslice").refusal()
 
 
-@pytest.mark.parametrize("damaged", ["settings.lua", "placement.lua"])
+@pytest.mark.parametrize("damaged", ["settings.lua", "place/placement.lua"])
 def test_a_fault_of_ours_stops_only_fractions(make_site, damaged):
     site = make_site([node("n1", gpus(2))])
+    (site.directory / damaged).parent.mkdir(exist_ok=True)
     (site.directory / damaged).write_text("return {")
     for gres in (None, "gpu:1", "gpu_model:1"):
         assert site.submit(gres).code == 0

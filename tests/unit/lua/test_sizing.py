@@ -1,28 +1,27 @@
 """The sizing rule gives the same in both of its languages."""
 
 import random
-import subprocess
 from pathlib import Path
 
 import pytest
-from support.lua import gpus, node
 
 from slurm_fraction.core import headroom
-from slurm_fraction.site.files.templates import literal
 
 LINES = (Path(__file__).parents[2] / "data/sizing_cases.txt").read_text().splitlines()
 CASES = [[cell.strip() for cell in line.split("|")] for line in LINES if line and line[0] != "#"]
 PROGRAM = """
-local sizing = dofile(arg[1] .. "/sizing.lua")
-for _, case in ipairs(cases) do
+local use, cases = ...
+local sizing, sizes = use("history/sizing"), {}
+for index, case in ipairs(cases) do
     local runs = {}
     for _, run in ipairs(case.runs) do
         sizing.add(runs, run)
     end
     local size = sizing.next(runs, case.can_retry, case.time_limit_s)
     local bound = size.is_enough and "" or " least"
-    print(("%.0f %s %.0f%s"):format(size.mib, size.reason, size.figure_mib, bound))
+    sizes[index] = ("%.0f %s %.0f%s"):format(size.mib, size.reason, size.figure_mib, bound)
 end
+return sizes
 """
 
 
@@ -60,14 +59,9 @@ def in_python(runs, job):
     return f"{size.mib} {size.reason} {size.figure_mib}{'' if size.is_enough else ' least'}"
 
 
-def in_lua(make_site, cases):
-    site = make_site([node("n1", gpus(1))])
+def in_lua(site, cases):
     tables = [{"runs": [run._asdict() for run in runs], **job} for runs, job in cases]
-    program = f"local cases = {literal(tables)}\n{PROGRAM}"
-    command = [site.interpreter, "-", site.directory]
-    return subprocess.run(
-        command, input=program, capture_output=True, text=True, check=True
-    ).stdout.splitlines()
+    return site.evaluate(PROGRAM, tables)
 
 
 @pytest.mark.parametrize(
@@ -77,12 +71,12 @@ def test_the_cases_in_python(runs, job, size):
     assert in_python(runs_in(runs), job_in(job)) == size
 
 
-def test_the_cases_in_lua(make_site):
-    sizes = in_lua(make_site, [(runs_in(runs), job_in(job)) for _, runs, job, _ in CASES])
+def test_the_cases_in_lua(site):
+    sizes = in_lua(site, [(runs_in(runs), job_in(job)) for _, runs, job, _ in CASES])
     assert dict(zip((case[0] for case in CASES), sizes)) == {case[0]: case[3] for case in CASES}
 
 
-def test_both_agree_on_random_runs(make_site):
+def test_both_agree_on_random_runs(site):
     chance = random.Random(0)
     outcomes = ["done"] * 8 + ["full", "partial", "evicted", "failed", "unsure", "oom", "oom", "unread"]
 
@@ -97,4 +91,4 @@ def test_both_agree_on_random_runs(make_site):
     jobs = [job_in(text) for text in ("", "once", "limit=1200")]
     lengths = [chance.choice((1, 2, 3, 5, 30)) for _ in range(600)]
     cases = [(runs_in(" ".join(word() for _ in range(length))), chance.choice(jobs)) for length in lengths]
-    assert in_lua(make_site, cases) == [in_python(*case) for case in cases]
+    assert in_lua(site, cases) == [in_python(*case) for case in cases]

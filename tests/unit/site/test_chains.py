@@ -124,7 +124,8 @@ return slurm.SUCCESS"""
 def in_lua(site, name, code):
     """Load one of Slurm's scripts as Slurm does, with our plugin replaced by one that reports what it saw."""
     lua = shutil.which("lua") or shutil.which("lua5.1") or pytest.skip("needs Lua")
-    ours = site.install / "lua" / {"job_submit.lua": "submit.lua", "cli_filter.lua": "client.lua"}[name]
+    modules = {"job_submit.lua": "submit/new_job.lua", "cli_filter.lua": "client/filter.lua"}
+    ours = site.install / "lua" / modules[name]
     if ours.exists():
         ours.write_text("return function(job) print(job.tres_per_node) end")
     program = f"slurm = {{SUCCESS = 0}} assert(dofile(arg[1]) == 0) {code}"

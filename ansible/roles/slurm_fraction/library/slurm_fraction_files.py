@@ -75,7 +75,8 @@ def main() -> None:
     os.umask(0o022)  # Every user's `sbatch` reads these directories.
     # A file comes after those that it names, and what is obsolete goes last.
     ours = {directory / name: file for name, file in module.params["ours"].items()}
-    changed = [path for path, file in ours.items() if place(module, path, file, keep_mode=False)]
+    deepest_first = sorted(ours, key=lambda path: -len(path.parts))
+    changed = [path for path in deepest_first if place(module, path, ours[path], keep_mode=False)]
     for name, file in sorted(
         module.params["theirs"].items(), key=lambda item: item[0].endswith("/slurm.conf")
     ):

@@ -1,4 +1,7 @@
-"""Which jobs count as runs of the same work. etc/lua/history_key.lua is the same rule for `gpu_mem:auto`."""
+"""Which jobs count as runs of the same work.
+
+etc/lua/history/history_key.lua is the same rule for `gpu_mem:auto`.
+"""
 
 from __future__ import annotations
 
