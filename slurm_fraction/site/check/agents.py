@@ -14,7 +14,8 @@ from slurm_fraction.core.commands import CommandError
 from slurm_fraction.node import reload
 from slurm_fraction.site.check.findings import Finding
 from slurm_fraction.site.check.subject import Subject
-from slurm_fraction.site.files import locations, restarts
+from slurm_fraction.site.files import restarts
+from slurm_fraction.site.generate.services import AGENT
 from slurm_fraction.slurm.nodes import agent_note, listing, unfit_gpus
 from slurm_fraction.slurm.nodes.listing import NodeState
 
@@ -25,10 +26,10 @@ _REGISTRATION_PATIENCE = 15.0
 #: No agent is expected on such a node. A cloud node is mostly powered down.
 _OFF = re.compile(r"DOWN|NOT_RESPONDING|POWERING|FUTURE|REBOOT_ISSUED")
 
-DOWN_REMEDY = f"systemctl enable --now {locations.AGENT}; if it fails, journalctl -u {locations.AGENT}"
+DOWN_REMEDY = f"systemctl enable --now {AGENT}; if it fails, journalctl -u {AGENT}"
 STALE = "the agent runs with other settings than the installed fraction.yaml has"
-STALE_REMEDY = f"give the node the controller's fraction/, and systemctl reload {locations.AGENT}"
-_RENEW = f"systemctl reload-or-restart {locations.AGENT}"
+STALE_REMEDY = f"give the node the controller's fraction/, and systemctl reload {AGENT}"
+_RENEW = f"systemctl reload-or-restart {AGENT}"
 
 
 def _running(site: Subject) -> dict[str, NodeState]:
@@ -77,7 +78,7 @@ def _agent_fault(site: Subject, state: NodeState) -> Finding | None:
         return Finding("agent-down", "", problem, DOWN_REMEDY)
     if note.version != __version__:
         problem = f"the agent runs version {note.version}, but {__version__} is installed here"
-        remedy = f"install the same there, and systemctl restart {locations.AGENT}"
+        remedy = f"install the same there, and systemctl restart {AGENT}"
         return Finding("agent-version", "", problem, remedy, "warning")
     if note.settings != reload.digest(site.config):
         return Finding("agent-stale", "", STALE, STALE_REMEDY)
@@ -128,7 +129,7 @@ def cluster(site: Subject, this_node: str | None) -> Iterator[Finding]:
                 yield Finding(
                     "gpu-unfit", f"{node} GPU {index}", cause, f"run `slurm-fraction check` on {node}"
                 )
-    asked = restarts.restarts(site.conf)
+    asked = restarts.asked_at(site.conf)
     started = {node: state.slurmd_start_time for node, state in running.items()}
     if late := [node for node, at in started.items() if at and at < asked.get(node, 0)]:
         problem = "slurmd has not been restarted since `configure` changed its files"

@@ -14,6 +14,7 @@ from slurm_fraction.site.inventory import declared_gpus
 from slurm_fraction.slurm.conf.files import Record
 from slurm_fraction.slurm.gpu_models import site_type
 from slurm_fraction.slurm.gres import parse_count
+from slurm_fraction.slurm.nodes import unfit_gpus
 
 
 def nodes(site: Subject) -> Iterator[Finding]:
@@ -48,7 +49,7 @@ def _node_faults(site: Subject, node: str, stated_model: str | None) -> Iterator
         problem = f"slurm.conf declares {record.count('shard')} shards and gres.conf {listed}"
         yield "shard-count", problem, CONFIGURE
     for device, shards in site.shards(node):
-        name = stated_model or (device.type or (device.line and device.line.get("Type")) or "").lower()
+        name = stated_model or (device.named_type or "").lower()
         only = next(iter(config.models.values())) if len(config.models) == 1 and not name else None
         model = config.models.get(name) or config.models.get(site_type(name)) or only
         if not device.shareable:
@@ -59,6 +60,24 @@ def _node_faults(site: Subject, node: str, stated_model: str | None) -> Iterator
                 f"{model.usable_mib // config.shard_mib} of {format_mib(config.shard_mib)}"
             )
             yield "shard-count", problem, CONFIGURE
+
+
+def node_weights(site: Subject) -> Iterator[Finding]:
+    """Find a Weight of the site's own in the range by which the agent marks a node with an unfit GPU.
+
+    The agent would lower such a weight on a node with shards, and `configure --remove` on any node.
+    """
+    marks = unfit_gpus.RAISED_WEIGHTS
+    for record in dict.fromkeys(site.conf.nodes.values()):
+        weight = re.fullmatch("[0-9]{10}", record.get("Weight") or "")
+        if weight and int(weight[0]) in marks:
+            problem = (
+                f"a Weight from {marks[0]:,} to {marks[-1]:,} marks a node with an unfit GPU, so "
+                f"slurm-fraction would lower this one to {int(weight[0]) - marks.start:,}"
+            )
+            yield Finding(
+                "node-weight", record.statement.where, problem, "choose a Weight outside that range"
+            )
 
 
 def partitions(site: Subject) -> Iterator[Finding]:
@@ -105,7 +124,7 @@ def _has_default_memory(site: Subject, partition: Record) -> bool:
 
 def _has_free_shards(site: Subject, partition: Record) -> bool:
     """Whether some type of shared GPU has a price in this partition while its shards have none."""
-    value = partition.get("TRESBillingWeights")
+    value = partition.get(billing_weights.KEY)
     gpu, shard = (weights.of(value, partition.statement, name) for name in ("gres/gpu", "gres/shard"))
     records = (site.shared_nodes[node] for node in site.conf.members(partition) & site.shared_nodes.keys())
     types = {(gres.type or "").lower() for record in records for gres in record.gres if gres.name == "shard"}

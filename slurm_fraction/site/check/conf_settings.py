@@ -9,7 +9,7 @@ from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.generate import hazards
 from slurm_fraction.site.hooks import lua_hooks
 from slurm_fraction.site.inventory import shard_faults, slurm_settings
-from slurm_fraction.site.inventory.gres_names import gres_names
+from slurm_fraction.site.inventory.gres_names import required_types
 from slurm_fraction.site.other_tools import jobstats, private_dirs
 from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.syntax import is_yes
@@ -34,7 +34,7 @@ def scheduling(site: Subject) -> Iterator[Finding]:
             "only select/cons_tres can place shards on a GPU",
             "set SelectType=select/cons_tres at a time when no job runs",
         )
-    missing = [name for name in ("gpu", "shard", *gres_names(site.config)) if not conf.has("GresTypes", name)]
+    missing = [name for name in required_types(site.config) if not conf.has("GresTypes", name)]
     if missing and site.named_install:
         problem = f"GresTypes lacks {', '.join(missing)}, so sbatch refuses jobs that ask for them"
         yield Finding("gres-types", conf.where("GresTypes"), problem, CONFIGURE)

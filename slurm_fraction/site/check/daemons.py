@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
-from typing import Literal
 
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.planner import heartbeat
 from slurm_fraction.site.billing import quotas
-from slurm_fraction.site.check.findings import CONFIGURE, JOBSTATS_REMEDY, Finding
+from slurm_fraction.site.check.findings import CONFIGURE, JOBSTATS_REMEDY, Finding, Severity
 from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.files import restarts
 from slurm_fraction.site.files.restarts import restart_order
@@ -83,7 +82,7 @@ def _dynamic_nodes(site: Subject, listing: list[node_entry.NodeEntry]) -> Iterat
 
 def _started_before_change(site: Subject, settings: dict[str, str]) -> bool:
     started = settings.get("boot_time", "")
-    return started.isdecimal() and int(started) < restarts.restarts(site.conf).get("", 0)
+    return started.isdecimal() and int(started) < restarts.asked_at(site.conf).get(restarts.SLURMCTLD, 0)
 
 
 def reservations(site: Subject) -> Iterator[Finding]:
@@ -171,7 +170,7 @@ def _gpu_minimums(site: Subject, found: list[limits.Limit]) -> Iterator[Finding]
             command = limits.Setting(limit, dict.fromkeys(gpus, -1)).command
             remedy = f"{command}  # and have job_submit.lua demand a GPU; it sees a fraction as one"
             # Any other QOS may well be meant for whole GPUs only.
-            severity: Literal["error", "warning"] = "error" if shared or limit.qos == "normal" else "warning"
+            severity: Severity = "error" if shared or limit.qos == "normal" else "warning"
             yield Finding("gpu-minimum", f"qos {limit.qos}", problem, remedy, severity)
 
 
@@ -190,9 +189,9 @@ def planner(site: Subject) -> Iterator[Finding]:
     health = heartbeat.health(site.config)
     if health and health.state != "up":
         problem, _, remedy = health.message.partition(". ")
-        severity = "error" if health.state == "down" else "warning"
+        severity: Severity = "error" if health.state == "down" else "warning"
         remedy = remedy or "see the planner's log"
-        yield Finding("planner-down", "planner", problem, remedy, severity)  # type: ignore[arg-type]
+        yield Finding("planner-down", "planner", problem, remedy, severity)
 
 
 CHECKS = (controller, reservations, database, snapshot_isolation, fraction_partitions, planner)

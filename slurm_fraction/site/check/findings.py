@@ -5,6 +5,11 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+Severity = Literal["error", "warning"]
+
+CONFIGURE = "run `slurm-fraction configure --apply`, and take the steps that it names"
+JOBSTATS_REMEDY = f"{CONFIGURE}; it sets `record_field: SystemComment`"
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -14,11 +19,7 @@ class Finding:
     problem: str
     remedy: str
     #: A warning is something that a site may have to live with. It does not fail the check.
-    severity: Literal["error", "warning"] = "error"
-
-
-CONFIGURE = "run `slurm-fraction configure --apply`, and take the steps that it names"
-JOBSTATS_REMEDY = f"{CONFIGURE}; it sets `record_field: SystemComment`"
+    severity: Severity = "error"
 
 
 @dataclass
@@ -55,5 +56,6 @@ class Report:
         checked = ", ".join(names[name] for name in self.checked) or "nothing, since this node has no shards"
         warnings = len(self.findings) - len(self.errors)
         lines.append(f"Checked {checked}. Errors: {len(self.errors)}. Warnings: {warnings}.")
-        lines += [f"{self.node} was {self.action}."] if self.action else []
+        if self.action:
+            lines.append(f"{self.node} was {self.action}.")
         return "\n".join(lines)

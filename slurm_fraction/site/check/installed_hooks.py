@@ -9,7 +9,7 @@ import pwd
 import re
 import shlex
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
@@ -45,7 +45,7 @@ def in_place(site: Subject) -> Iterator[Finding]:
         elsewhere = not script.exists() and site.install.parent != conf.directory
         if not plugin.is_on(conf):
             yield Finding("hook-not-run", conf.where(plugin.key), f"{plugin.key} lacks lua", CONFIGURE)
-        elif not elsewhere and not (script.exists() and lua_hooks.is_entered(read_text(script))):
+        elif not elsewhere and not (script.exists() and lua_hooks.has_our_line(read_text(script))):
             yield Finding("hook-not-run", str(script), "the line that runs our plugin is missing", CONFIGURE)
 
 
@@ -123,14 +123,24 @@ def writable(site: Subject) -> Iterator[Finding]:
         # Slurm runs nothing from a copy, which may well lie in the admin's home.
         paths = [path for path in paths if not path.resolve().is_relative_to(conf.directory.resolve())]
         paths.append(site.named_install.parent if site.named_install else conf.path)
-    chains = ((path, *path.parents) for named in paths if named.exists() for path in (named, named.resolve()))
     reported: list[Path] = []
-    for path in sorted({path for chain in chains for path in chain}):
+    for path in sorted(_with_parents(paths)):
         fault = _write_access(path.stat(), trusted)
         if fault and not any(path.is_relative_to(parent) for parent in reported):
             reported.append(path)
             problem = f"{fault[0]}, and so can change what Slurm runs as root or for other users"
             yield Finding("writable", str(path), problem, f"{fault[1]} {shlex.quote(str(path))}")
+
+
+def _with_parents(paths: Iterable[Path]) -> set[Path]:
+    """Those of the files that exist, the targets of any links, and every directory above either."""
+    found: set[Path] = set()
+    for named in filter(Path.exists, paths):
+        for path in (named, Path(os.path.realpath(named))):
+            while path not in found:
+                found.add(path)
+                path = path.parent
+    return found
 
 
 def _write_access(status: os.stat_result, trusted: set[int]) -> tuple[str, str] | None:

@@ -17,9 +17,9 @@ from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.node import reload
 from slurm_fraction.nvidia import daemon, nvml
 from slurm_fraction.site.check import agents, installed_hooks
-from slurm_fraction.site.check.findings import CONFIGURE, Finding
+from slurm_fraction.site.check.findings import CONFIGURE, Finding, Severity
 from slurm_fraction.site.check.subject import Subject
-from slurm_fraction.site.files import locations
+from slurm_fraction.site.generate import services
 from slurm_fraction.site.inventory import declared_gpus, slurm_settings
 from slurm_fraction.site.inventory.local_gpus import LocalGpus
 from slurm_fraction.site.other_tools import private_dirs
@@ -76,8 +76,8 @@ def _gpu_faults(site: Subject, where: str, gpu: nvml.Device, shards: int) -> Ite
         problem, _, remedy = obstacle.partition("; ")
         remedy = remedy or "leave the node out with `share: false` in fraction.yaml"
         # A whole-GPU job may set the compute mode for as long as it runs.
-        severity = "warning" if gpu.processes() else "error"
-        yield Finding("gpu-unfit", where, problem, remedy, severity)  # type: ignore[arg-type]
+        severity: Severity = "warning" if gpu.processes() else "error"
+        yield Finding("gpu-unfit", where, problem, remedy, severity)
     if not gpu.is_persistent():
         problem = (
             "persistence mode is off, so the driver drops its caps if the GPU idles while the agent is down"
@@ -116,18 +116,14 @@ def agent(site: Subject, node: str) -> Iterator[Finding]:
         yield Finding("state-dir", node, f"{fault}, so no fraction can start here", remedy)
     if reply.get("version") != __version__:
         problem = f"the agent runs version {reply.get('version')}, but {__version__} is installed"
-        yield Finding("agent-version", node, problem, "systemctl restart slurm-fraction-agent", "warning")
+        yield Finding("agent-version", node, problem, f"systemctl restart {services.AGENT}", "warning")
     elif reply.get("settings") not in (None, reload.digest(site.config)):
         yield Finding("agent-stale", node, agents.STALE, agents.STALE_REMEDY)
 
 
 def slurm_path(site: Subject, node: str) -> Iterator[Finding]:
     found = shutil.which("scontrol")
-    if (
-        found
-        and not site.config.paths.slurm_bin
-        and not shutil.which("scontrol", path=locations.SERVICE_PATH)
-    ):
+    if found and not site.config.paths.slurm_bin and not shutil.which("scontrol", path=services.SERVICE_PATH):
         problem = "Slurm's commands are on your PATH, but not on the one that the agent and the hooks get"
         remedy = f"set paths.slurm_bin to {os.path.dirname(found)} in fraction.yaml and {CONFIGURE}"
         yield Finding("slurm-path", node, problem, remedy, "warning")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from slurm_fraction.site.check.findings import Finding
 from slurm_fraction.site.check.subject import Subject
+from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.site.other_tools import regenerated, script_text
 from slurm_fraction.slurm.conf.files import read_text
 
@@ -17,7 +18,7 @@ _USERS_PROCESSES = "all of the user's processes"
 
 def neighbours(site: Subject) -> Iterator[Finding]:
     """The site's own tools that assume one job on a GPU."""
-    plugstack = site.conf.directory / (site.conf.get("PlugStackConfig") or "plugstack.conf")
+    plugstack = slurm_settings.plugstack_path(site.conf)
     if "gpu_cmode" in script_text.code(plugstack):
         problem = "the gpu_cmode plugin leaves GPUs in exclusive compute mode, which shuts fractions out"
         yield Finding(

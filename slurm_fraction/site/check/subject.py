@@ -8,7 +8,7 @@ from pathlib import Path
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.site.billing.kinds import Kinds
-from slurm_fraction.site.inventory import declared_gpus
+from slurm_fraction.site.inventory import declared_gpus, slurm_settings
 from slurm_fraction.slurm.client import SlurmClient, Version
 from slurm_fraction.slurm.conf.files import Record, SlurmConf
 
@@ -28,7 +28,7 @@ class Subject:
 
     @cached_property
     def shared_nodes(self) -> dict[str, Record]:
-        return {name: record for name, record in self.conf.nodes.items() if record.count("shard")}
+        return slurm_settings.shared_nodes(self.conf)
 
     @cached_property
     def kinds(self) -> Kinds:

@@ -15,13 +15,12 @@ from slurm_fraction.site.check import (
     conf_nodes,
     conf_settings,
     daemons,
-    findings,
     installed_hooks,
     local_node,
     site_tools,
     size_history,
 )
-from slurm_fraction.site.check.findings import Finding, Report
+from slurm_fraction.site.check.findings import CONFIGURE, Finding, Report
 from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.files import changes, edits, locations
 from slurm_fraction.site.generate import planning
@@ -36,6 +35,7 @@ _CONF_CHECKS = (
     conf_settings.release,
     conf_settings.harmful,
     conf_nodes.nodes,
+    conf_nodes.node_weights,
     conf_settings.devices,
     conf_nodes.partitions,
     conf_settings.accounting,
@@ -66,8 +66,9 @@ def run(
 ) -> Report:
     report = Report()
 
-    def look(name: str, checks: Iterable[Callable[[Subject], Iterator[Finding]]]) -> None:
-        report.checked += [name] * (name not in report.checked)
+    def run_checks(name: str, checks: Iterable[Callable[[Subject], Iterator[Finding]]]) -> None:
+        if name not in report.checked:
+            report.checked.append(name)
         for check in checks:
             try:
                 found = list(check(site))
@@ -90,18 +91,18 @@ def run(
     # A health check runs on every node every few minutes, so it spares slurmdbd, and a fault that the whole
     # cluster shares must not drain the whole cluster.
     if not (drain or node_only):
-        look("files", (*_CONF_CHECKS, *installed_hooks.CHECKS))
+        run_checks("files", (*_CONF_CHECKS, *installed_hooks.CHECKS))
         if not report.errors:
-            look("files", [_up_to_date])
+            run_checks("files", [_up_to_date])
         if not files_only:
-            look("files", [size_history.check])
-            look(
+            run_checks("files", [size_history.check])
+            run_checks(
                 "slurm",
                 (agents.registration, *daemons.CHECKS, partial(agents.cluster, this_node=report.node)),
             )
     if report.node in site.shared_nodes:
         assert report.node
-        look("node", (partial(check, node=report.node) for check in local_node.CHECKS))
+        run_checks("node", (partial(check, node=report.node) for check in local_node.CHECKS))
     if drain and report.node and report.conclusive:
         report.action = drain_or_resume(site.cluster, report.node, report.fault)
     return report
@@ -131,7 +132,7 @@ def _subject(
     conf = SlurmConf(slurm_conf, locate=_copy_locator(slurm_conf.absolute().parent) if files_only else None)
     if not conf.nodes:
         raise FractionError(f"{conf.path}: no node is defined")
-    conf.beside("gres.conf")
+    conf.beside("gres.conf")  # Reading it enters it in `conf.files`, which several checks go through.
     named, install = shell_hooks.named_install(conf), locations.install_dir(conf)
     if named and not install.is_dir():
         install = named
@@ -151,11 +152,11 @@ def _up_to_date(site: Subject) -> Iterator[Finding]:
     conf = edits.stock_conf(site.conf.path)
     installed = site.install / locations.CONFIG_NAME
     source = locations.default_config(conf.path) if site.config_path == installed else site.config_path
-    plan, _ = planning.installation(source, conf, site.version[:2], site.config.models.get)
+    plan = planning.installation(
+        source, config_file.load(source), conf, site.version[:2], site.config.models.get
+    )
     # These hold the interpreter's path, which has several spellings.
     stale = [c for c in plan.changes if c.needed and c.path.suffix not in (".env", ".service", ".sh")]
     if stale:
         names = ", ".join(change.path.name for change in stale[:5]) + (" and more" if stale[5:] else "")
-        yield Finding(
-            "out-of-date", str(conf.directory), f"configure would change {names}", findings.CONFIGURE
-        )
+        yield Finding("out-of-date", str(conf.directory), f"configure would change {names}", CONFIGURE)

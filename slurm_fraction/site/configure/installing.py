@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 from slurm_fraction.core import config_file
@@ -12,20 +14,15 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.billing import billing_weights
 from slurm_fraction.site.billing.limit_changes import LimitChanges, with_billing_limits
 from slurm_fraction.site.check.subject import Subject
-from slurm_fraction.site.configure import obstacles, retyping, steps
+from slurm_fraction.site.configure import obstacles, queued_jobs, retyping, steps
 from slurm_fraction.site.configure.outcome import Outcome, Show
-from slurm_fraction.site.configure.queued_jobs import (
-    disruptive_change,
-    only_resized_nodes,
-    refuse_under_jobs,
-)
-from slurm_fraction.site.files import changes, edits, locations
+from slurm_fraction.site.files import changes, edits, locations, restarts
 from slurm_fraction.site.files.changes import locked
 from slurm_fraction.site.files.locations import installed_config
 from slurm_fraction.site.files.manifest import Manifest
 from slurm_fraction.site.generate import planning
 from slurm_fraction.site.hooks import history_directory, shell_hooks
-from slurm_fraction.site.inventory import declared_gpus, survey
+from slurm_fraction.site.inventory.declared_gpus import UNTYPED, devices, model_name, node_settings
 from slurm_fraction.site.inventory.local_gpus import LocalGpus, this_node
 from slurm_fraction.site.other_tools import jobstats, regenerated
 from slurm_fraction.slurm.client import SlurmClient, Version
@@ -50,69 +47,61 @@ def install(
         cluster = SlurmClient(config.paths.slurm_bin_dir, conf.path)
         version = version or cluster.version()
         has_jobstats = config.record_field == "AdminComment" and jobstats.is_found(conf, cluster)
+        measure = partial(_measure, config, conf)
         try:
-            plan, record = planning.installation(
-                config_path, conf, version[:2], _measurer(config, conf), has_jobstats=has_jobstats
+            plan = planning.installation(
+                config_path, config, conf, version[:2], measure, has_jobstats=has_jobstats
             )
         except billing_weights.CoarseWeights as error:
             raise with_billing_limits(error, cluster, conf) from None
-        outcome = Outcome([change for change in plan.changes if change.needed], apply, plan.notes)
         config = plan.config
-        planned = edits.planned_conf(conf, {c.path.resolve(): c.new or "" for c in plan.changes})
+        outcome = Outcome([change for change in plan.changes if change.needed], apply, plan.notes)
+        texts = {Path(os.path.realpath(change.path)): change.new or "" for change in plan.changes}
+        live, planned = SlurmConf(conf.path), edits.planned_conf(conf, texts)
+
         found = obstacles.find(Subject(planned, config, config_path, cluster, version, directory, directory))
         if found and apply:
             raise FractionError("\n".join(found))
         outcome.notes += (f"--apply will refuse. {obstacle}." for obstacle in found)
         if output:
             changes.write_copies(plan.changes, conf.directory, output)
-        earlier, live = Manifest.read(directory), SlurmConf(conf.path)
-        outcome.notes += retyping.notes(live, planned)
-        # After --remove, the manifest outlives our shards until the second run.
-        ours = earlier and shell_hooks.named_install(live)
-        ratio = Fraction(earlier.shard_mib, record.shard_mib) if earlier and ours else None
-        limits = LimitChanges.find(cluster, live, planned, ratio)
+
+        # After the first --remove the manifest is still there, but our shards and hooks are gone.
+        earlier = Manifest.read(directory) if shell_hooks.named_install(live) else None
+        old_config = installed_config(directory)
+        shard_ratio = Fraction(earlier.shard_mib, plan.manifest.shard_mib) if earlier else None
+        limits = LimitChanges.find(cluster, live, planned, shard_ratio)
         outcome.limits = limits.commands
+        outcome.notes += retyping.notes(live, planned)
         outcome.notes += limits.notes()
-        served = earlier.layout if earlier and ours else {}
-        outcome.steps = steps.needed(
-            outcome.changes, live, planned, installed_config(directory), config, served
-        )
         outcome.notes += regenerated.notes(outcome.changes, planned)
+        had_shards = earlier.layout if earlier else {}
+        outcome.steps = steps.needed(outcome.changes, live, planned, old_config, config, had_shards)
         if not apply:
             return outcome
-        upheaval = disruptive_change(conf, earlier if ours else None, record) if outcome.changes else None
-        if upheaval and not force:
-            planner = installed_config(directory).placement == "planner"
-            only = only_resized_nodes(conf, earlier, record) if earlier and ours and not planner else None
-            refuse_under_jobs(cluster, upheaval, planner=planner, only=only)
+
         if not force:
+            if outcome.changes:
+                planner = old_config.placement == "planner"
+                queued_jobs.refuse_disruption(cluster, live, earlier, plan.manifest, planner=planner)
             retyping.refuse_harm(cluster, live, planned)
-        if ratio and ratio != 1 and not force:
-            billing_weights.refuse_stale_weights(live, planned, ratio)
+            if shard_ratio and shard_ratio != 1:
+                billing_weights.refuse_stale_weights(live, planned, shard_ratio)
         limits.require(set_limits=bool(set_limits), force=force)
         with limits.applied(set_limits or print):
-            outcome.backup = changes.apply(
-                [*plan.changes, *steps.remembered(outcome.steps, conf)], conf.directory
-            )
+            reminder = restarts.remember(conf, steps.restarted_daemons(outcome.steps))
+            outcome.backup = changes.apply([*plan.changes, *reminder], conf.directory)
         outcome.notes += history_directory.prepare(conf)
     return outcome
 
 
-def _measurer(config: Config, conf: SlurmConf) -> survey.Measure:
-    """Sizes from this host's GPUs if it is a node, else as an earlier run found them."""
-
-    def measure(name: str) -> Model | None:
-        node = this_node(conf)
-        found = []
-        if node:
-            group, gpus = declared_gpus.node_settings(config, conf)[node], LocalGpus()
-            for device in declared_gpus.devices(conf, node):
-                if (
-                    device.shareable
-                    and (declared_gpus.model_name(device, group) or declared_gpus.UNTYPED) == name
-                ):
-                    found.append(gpus.model(device))
-        smallest = min(filter(None, found), key=lambda model: model.usable_mib, default=None)
-        return smallest or installed_config(locations.install_dir(conf)).models.get(name)
-
-    return measure
+def _measure(config: Config, conf: SlurmConf, name: str) -> Model | None:
+    """A model's size as this host's driver reports it, or else as an earlier run measured it."""
+    sizes = []
+    if node := this_node(conf):
+        group, gpus = node_settings(config, conf)[node], LocalGpus()
+        for device in devices(conf, node):
+            if device.shareable and (model_name(device, group) or UNTYPED) == name:
+                sizes.append(gpus.model(device))
+    smallest = min(filter(None, sizes), key=lambda model: model.usable_mib, default=None)
+    return smallest or installed_config(locations.install_dir(conf)).models.get(name)

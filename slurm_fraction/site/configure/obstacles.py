@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from slurm_fraction.site.check import conf_settings, daemons, local_node, site_tools
+from slurm_fraction.site.check import conf_nodes, conf_settings, daemons, local_node, site_tools
 from slurm_fraction.site.check.subject import Subject
 
 _CHECKS = (
     conf_settings.release,
     site_tools.neighbours,
     conf_settings.planner,
+    conf_nodes.node_weights,
     daemons.snapshot_isolation,
     daemons.fraction_partitions,
 )

@@ -48,8 +48,10 @@ class Outcome:
                 "These keep the worth of the site's limits. To run them, add --apply --set-limits.\n"
             )
             lines += (f"  {command}\n" for command in self.limits)
-        lines += [f"The new files and the diffs are in {output}.\n"] if output else []
-        lines += [f"The files as they were are in {self.backup}.\n"] if self.backup else []
+        if output:
+            lines.append(f"The new files and the diffs are in {output}.\n")
+        if self.backup:
+            lines.append(f"The files as they were are in {self.backup}.\n")
         lines += (f"Note: {note}\n" for note in self.notes)
         if self.steps:
             lines.append("Now, in this order:\n" if self.applied else "After --apply, in this order:\n")

@@ -8,6 +8,7 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.files.manifest import Manifest
+from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.conf.files import SlurmConf
 from slurm_fraction.slurm.jobs import queue
@@ -24,7 +25,8 @@ def whole_gpu_jobs(slurm: SlurmClient, nodes: Collection[str], types: Collection
     found = []
     for job in queue.jobs(slurm, ended=False):
         asked, held = {(name or "").lower() for name in job.types_of("gpu")}, hostlist.expand(job.node_list)
-        if asked and (not set(held).isdisjoint(nodes) if held else not asked.isdisjoint(types)):
+        in_the_way = set(held).intersection(nodes) if held else asked.intersection(types)
+        if asked and in_the_way:
             found.append(job.address)
     return found
 
@@ -33,28 +35,26 @@ def listed(jobs: list[str]) -> str:
     return ", ".join(jobs[:10]) + (f" and {len(jobs) - 10} more" if len(jobs) > 10 else "")
 
 
-def disruptive_change(conf: SlurmConf, earlier: Manifest | None, new: Manifest) -> str | None:
-    """Name a change that would alter what queued jobs were given."""
+def refuse_disruption(
+    cluster: SlurmClient, live: SlurmConf, earlier: Manifest | None, new: Manifest, *, planner: bool
+) -> None:
+    """Refuse a change that alters the meaning of the shards which queued fractions ask for or hold."""
     if earlier is None:
-        # The live files, since the shards may be ours from a run whose manifest is gone.
-        nodes = [node for node, record in SlurmConf(conf.path).nodes.items() if record.count("shard")]
-        return f"replace the shards on {hostlist.fold(nodes)}" if nodes else None
+        # These shards are the site's own, or ours from a run whose manifest is gone.
+        if replaced := slurm_settings.shared_nodes(live):
+            refuse_under_jobs(cluster, f"replace the shards on {hostlist.fold(replaced)}", planner=planner)
+        return
     if earlier.shard_mib != new.shard_mib:
-        return f"change the shard size from {earlier.shard_mib} to {new.shard_mib} MiB"
-    nodes = [
-        node for node, gpus in earlier.layout.items() if node in conf.nodes and new.layout.get(node) != gpus
-    ]
-    return f"change the GPU types, shards or modes of {hostlist.fold(nodes)}" if nodes else None
-
-
-def only_resized_nodes(conf: SlurmConf, earlier: Manifest, new: Manifest) -> list[str] | None:
-    """The changed nodes, if they only lose or regain GPUs of a kind that they have before and after.
-
-    A waiting fraction's types, shards and excluded nodes then mean what they did.
-    """
-    nodes = [n for n, gpus in earlier.layout.items() if n in conf.nodes and new.layout.get(n) != gpus]
-    alike = all(set(earlier.layout[n].split()) == set(new.layout.get(n, "").split()) for n in nodes)
-    return nodes if alike and earlier.shard_mib == new.shard_mib else None
+        what = f"change the shard size from {earlier.shard_mib} to {new.shard_mib} MiB"
+        refuse_under_jobs(cluster, what, planner=planner)
+        return
+    nodes = [n for n, gpus in earlier.layout.items() if n in live.nodes and new.layout.get(n) != gpus]
+    if nodes:
+        # If the nodes only lose or regain GPUs of kinds that they keep, a waiting fraction's types, shards
+        # and excluded nodes mean what they did. Then only the fractions that run on them are in the way.
+        same_kinds = all(set(earlier.layout[n].split()) == set(new.layout.get(n, "").split()) for n in nodes)
+        what = f"change the GPU types, shards or modes of {hostlist.fold(nodes)}"
+        refuse_under_jobs(cluster, what, planner=planner, only=nodes if same_kinds and not planner else None)
 
 
 def refuse_under_jobs(

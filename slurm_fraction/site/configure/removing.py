@@ -10,16 +10,14 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.billing.limit_changes import LimitChanges
 from slurm_fraction.site.configure import node_marks, retyping
 from slurm_fraction.site.configure.outcome import Outcome, Show
-from slurm_fraction.site.configure.queued_jobs import (
-    refuse_under_jobs,
-)
+from slurm_fraction.site.configure.queued_jobs import refuse_under_jobs
 from slurm_fraction.site.files import changes, edits, locations, manifest
-from slurm_fraction.site.files.changes import Change, locked
+from slurm_fraction.site.files.changes import Change, conf_changes, locked
 from slurm_fraction.site.files.locations import installed_config
 from slurm_fraction.site.files.manifest import Manifest
 from slurm_fraction.site.files.restarts import restart_order
-from slurm_fraction.site.generate import planning
 from slurm_fraction.site.hooks.lua_hooks import PLUGINS
+from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.conf.files import SlurmConf
 
@@ -35,20 +33,20 @@ def remove(
     with locked(slurm_conf):
         conf = edits.stock_conf(slurm_conf)
         directory = locations.install_dir(conf)
-        config, record = installed_config(directory), Manifest.read(directory)
+        config, installed = installed_config(directory), Manifest.read(directory)
         cluster = SlurmClient(config.paths.slurm_bin_dir, conf.path)
-        restored = planning.removal(conf)
+        live, restored = SlurmConf(conf.path), _restored_files(conf)
         if output:
             changes.write_copies(restored, conf.directory, output)
         outcome = Outcome([change for change in restored if change.needed], applied=True)
         if outcome.changes and not force:
-            _refuse_to_drop_rules(conf)
+            _refuse_to_drop_rules(conf, live)
             refuse_under_jobs(cluster, "remove slurm-fraction", planner=config.placement == "planner")
-            retyping.refuse_harm(cluster, SlurmConf(conf.path), conf)
+            retyping.refuse_harm(cluster, live, conf)
         limits = LimitChanges(cluster)
-        if outcome.changes and any(node.count("shard") for node in conf.nodes.values()):
+        if outcome.changes and slurm_settings.shared_nodes(conf):
             # The site's own shards come back, and are larger than ours.
-            limits = LimitChanges.find(cluster, SlurmConf(conf.path), conf, None, add=False)
+            limits = LimitChanges.find(cluster, live, conf, None, add=False)
             limits.require(set_limits=bool(set_limits), force=force)
             outcome.limits = limits.commands
             outcome.notes += limits.notes()
@@ -58,17 +56,15 @@ def remove(
             if plugin.has_later_rules(conf)
         )
         # A missing prolog drains the node, and slurmd runs ours until its restart.
-        if outcome.changes or (record and not force and may_run_hooks_in(cluster, directory)):
+        if outcome.changes or (installed and not force and _may_run_hooks_in(cluster, directory)):
             outcome.notes.append(
                 f"Copy the restored files to every host that does not share {conf.directory}. Then "
                 f"{restart_order(conf)}. Stop our services. Slurm needs {directory} until then; "
                 "afterwards, while slurmctld is up, run this again to delete it."
             )
-        elif record:
+        elif installed:
             _refuse_while_named(conf, directory)
-            # The installed settings may be the admin's only copy.
-            names = [n for n in (*record.files, manifest.NAME) if directory / n != config_path.absolute()]
-            outcome.changes = [c for c in (Change.to(directory / n, None, 0o644) for n in names) if c.needed]
+            outcome.changes = _deletions(directory, installed, keep=config_path.absolute())
         with limits.applied(set_limits or print):
             outcome.backup = changes.apply(outcome.changes, conf.directory)
         if force or not _restore_nodes(cluster):
@@ -82,6 +78,12 @@ def remove(
     return outcome
 
 
+def _deletions(directory: Path, installed: Manifest, keep: Path) -> list[Change]:
+    """Delete our files. `keep` is the fraction.yaml in use, since the installed one may be the only copy."""
+    paths = [directory / name for name in (*installed.files, manifest.NAME)]
+    return [Change.to(path, None, 0o644) for path in paths if path != keep and path.exists()]
+
+
 def _restore_nodes(cluster: SlurmClient) -> bool:
     try:
         node_marks.restore(cluster)
@@ -90,9 +92,8 @@ def _restore_nodes(cluster: SlurmClient) -> bool:
     return True
 
 
-def _refuse_to_drop_rules(conf: SlurmConf) -> None:
+def _refuse_to_drop_rules(conf: SlurmConf, live: SlurmConf) -> None:
     """Rules that the admin wrote after we turned Lua on would stop with it."""
-    live = SlurmConf(conf.path)
     for plugin in PLUGINS:
         if plugin.has_later_rules(conf) and plugin.is_on(live):
             raise FractionError(
@@ -113,9 +114,18 @@ def _refuse_while_named(conf: SlurmConf, directory: Path) -> None:
                 )
 
 
-def may_run_hooks_in(slurm: SlurmClient, directory: Path) -> bool:
+def _may_run_hooks_in(slurm: SlurmClient, directory: Path) -> bool:
     """Whether the controller still has a hook in this directory, or cannot say."""
     try:
         return f"{directory}/" in slurm.settings().get("taskprolog", "")
     except CommandError:
         return True
+
+
+def _restored_files(conf: SlurmConf) -> list[Change]:
+    """The site's own files as they would be without us."""
+    # Reading a file enters it in `conf.files`, and only those files are restored.
+    conf.beside("gres.conf")
+    conf.beside("cgroup.conf")
+    restored = conf_changes(conf, edits.Editor(conf).texts())[::-1]
+    return restored + [Change.to(plugin.script(conf), plugin.stock_text(conf)) for plugin in PLUGINS]

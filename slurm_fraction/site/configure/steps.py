@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import shlex
-import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +10,9 @@ from pathlib import Path
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.config import Config
 from slurm_fraction.node import reload
-from slurm_fraction.site.files import locations
-from slurm_fraction.site.files.changes import BACKUP_DIR, Change
-from slurm_fraction.site.files.locations import AGENT
-from slurm_fraction.site.files.restarts import RESTARTS_FILE, restarts
+from slurm_fraction.site.files import locations, restarts
+from slurm_fraction.site.files.changes import Change
+from slurm_fraction.site.generate.services import AGENT, PLANNER, runs_planner
 from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.site.other_tools import pyxis
 from slurm_fraction.slurm.conf.files import SlurmConf
@@ -40,30 +37,34 @@ class Step:
     command: str
 
 
-def _pairs(statements: Sequence[Statement], but: Collection[str] = ()) -> list[tuple[str, str]]:
+def _pairs(statements: Sequence[Statement], ignored: Collection[str] = ()) -> list[tuple[str, str]]:
     """The order of lines counts only among those of one kind."""
     ordered = sorted(statements, key=lambda statement: statement.kind)
-    return [(p.key.lower(), p.value) for s in ordered for p in s.pairs if p.key.lower() not in but]
+    return [(p.key.lower(), p.value) for s in ordered for p in s.pairs if p.key.lower() not in ignored]
 
 
-def _shared(conf: SlurmConf) -> list[str]:
-    return [name for name, record in conf.nodes.items() if record.count("shard")]
-
-
-def _for_slurmd(conf: SlurmConf) -> list[tuple[str, str]]:
+def _slurmd_settings(conf: SlurmConf) -> list[tuple[str, str]]:
     settings = [s for s in conf.statements if s.kind not in ("nodename", "partitionname")]
     return _pairs([*settings, *conf.beside("cgroup.conf")], _CONTROLLERS_KEYS)
 
 
-def _gpus(conf: SlurmConf, node: str) -> object:
+def _gres_settings(conf: SlurmConf, node: str) -> object:
     lines = [*conf.gres_lines(node, "gpu"), *conf.gres_lines(node, "shard")]
     return conf.nodes[node].get("Gres"), _pairs(lines, ["nodename"])
 
 
-def _slurmds(live: SlurmConf, planned: SlurmConf) -> list[str]:
+def _slurmds_to_restart(live: SlurmConf, planned: SlurmConf) -> list[str]:
     """A node without shards has no use for our hooks, so it may restart whenever it suits."""
-    hooked = set(_shared(planned)) if _for_slurmd(live) != _for_slurmd(planned) else set()
-    return [node for node in planned.nodes if node in hooked or _gpus(live, node) != _gpus(planned, node)]
+    hooked = (
+        set(slurm_settings.shared_nodes(planned))
+        if _slurmd_settings(live) != _slurmd_settings(planned)
+        else set()
+    )
+    return [
+        node
+        for node in planned.nodes
+        if node in hooked or _gres_settings(live, node) != _gres_settings(planned, node)
+    ]
 
 
 def needed(
@@ -72,13 +73,13 @@ def needed(
     planned: SlurmConf,
     old: Config,
     new: Config,
-    served: Collection[str],
+    had_shards: Collection[str],
 ) -> list[Step]:
-    """In their order. `served` are the nodes that had shards of ours before."""
+    """In their order. `had_shards` are the nodes that had shards of ours before."""
     if not changes:
         return []
     install = locations.install_dir(planned)
-    hosts = hostlist.fold(_shared(planned))
+    hosts = hostlist.fold(slurm_settings.shared_nodes(planned))
     steps = [
         Step(
             "copy",
@@ -92,39 +93,39 @@ def needed(
     if pyxis.is_used(planned) and any(c.path == linker and c.action == "create" for c in changes):
         # Our prolog does this too, but too late for the next steps of the jobs that already run.
         steps.append(Step("link-enroot", "each node with pyxis", shlex.quote(str(linker))))
-    steps += _agents(changes, install, _shared(planned), served, old, new)
-    steps += _slurm(live, planned)
+    steps += _agent_steps(changes, install, slurm_settings.shared_nodes(planned), had_shards, old, new)
+    steps += _slurm_steps(live, planned)
     if retired := [
-        node for node in served if node in planned.nodes and not planned.nodes[node].count("shard")
+        node for node in had_shards if node in planned.nodes and not planned.nodes[node].count("shard")
     ]:
         steps.append(Step("disable-agent", hostlist.fold(retired), f"systemctl disable --now {AGENT}"))
-    steps += _planner(changes, install, old, new)
+    steps += _planner_steps(changes, install, old, new)
     return [*steps, Step("check", "this host", "slurm-fraction check")]
 
 
-def _agents(
+def _agent_steps(
     changes: Sequence[Change],
     install: Path,
-    shared: list[str],
-    served: Collection[str],
+    shared: Collection[str],
+    had_shards: Collection[str],
     old: Config,
     new: Config,
 ) -> Iterator[Step]:
     unit = install / f"{AGENT}.service"
-    if fresh := [node for node in shared if node not in served]:
+    if fresh := [node for node in shared if node not in had_shards]:
         yield Step("enable-agent", hostlist.fold(fresh), f"systemctl enable --now {unit}")
-    if running := hostlist.fold(node for node in shared if node in served):
+    if running := hostlist.fold(node for node in shared if node in had_shards):
         if any(change.path == unit for change in changes) or reload.needs_restart(old, new):
             yield Step("restart-agent", running, f"systemctl daemon-reload && systemctl restart {AGENT}")
         elif reload.digest(old) != reload.digest(new):
             yield Step("reload-agent", running, f"systemctl reload {AGENT}")
 
 
-def _slurm(live: SlurmConf, planned: SlurmConf) -> list[Step]:
+def _slurm_steps(live: SlurmConf, planned: SlurmConf) -> list[Step]:
     restart = Step("restart-slurmctld", _CONTROLLER, "systemctl restart slurmctld")
-    nodes = _slurmds(live, planned)
+    nodes = _slurmds_to_restart(live, planned)
     if not nodes:
-        return [restart] * (_pairs(live.statements) != _pairs(planned.statements))
+        return [restart] if _pairs(live.statements) != _pairs(planned.statements) else []
     groups: dict[str, list[str]] = {}
     for node in nodes:
         command = "systemctl restart slurmd"
@@ -142,27 +143,30 @@ def _slurm(live: SlurmConf, planned: SlurmConf) -> list[Step]:
     ]
 
 
-def _planner(changes: Sequence[Change], install: Path, old: Config, new: Config) -> Iterator[Step]:
+def _planner_steps(changes: Sequence[Change], install: Path, old: Config, new: Config) -> Iterator[Step]:
     def settings(config: Config) -> object:
         return config.planner, config.placement, config.spread, config.shard_mib, config.paths
 
-    unit = install / f"{locations.PLANNER}.service"
+    unit = install / f"{PLANNER}.service"
     action = next((change.action for change in changes if change.path == unit), None)
     if action == "create":
         yield Step("enable-planner", "the controller", f"systemctl enable --now {unit}")
     elif action == "delete":
-        yield Step("disable-planner", "the controller", f"systemctl disable --now {locations.PLANNER}")
-    elif action or ((new.placement == "planner" or new.planner.order) and settings(old) != settings(new)):
+        yield Step("disable-planner", "the controller", f"systemctl disable --now {PLANNER}")
+    elif action or (runs_planner(new) and settings(old) != settings(new)):
         yield Step(
             "restart-planner",
             "the controller",
-            f"systemctl daemon-reload && systemctl restart {locations.PLANNER}",
+            f"systemctl daemon-reload && systemctl restart {PLANNER}",
         )
 
 
-def remembered(steps: Sequence[Step], conf: SlurmConf) -> list[Change]:
-    """The note from which `check` knows that a restart is still due."""
-    due = [""] * any(step.action.endswith("-slurmctld") for step in steps)
-    due += (node for step in steps if step.action == "restart-slurmd" for node in hostlist.expand(step.hosts))
-    text = json.dumps({**restarts(conf), **dict.fromkeys(due, int(time.time()))})
-    return [Change.to(conf.directory / BACKUP_DIR / RESTARTS_FILE, text + "\n", 0o644)] if due else []
+def restarted_daemons(steps: Sequence[Step]) -> list[str]:
+    """The Slurm daemons that these steps restart, as `restarts.remember` takes them."""
+    daemons = []
+    for step in steps:
+        if step.action in ("restart-slurmctld", "start-slurmctld"):
+            daemons.append(restarts.SLURMCTLD)
+        elif step.action == "restart-slurmd":
+            daemons += hostlist.expand(step.hosts)
+    return daemons

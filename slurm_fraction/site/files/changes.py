@@ -9,14 +9,14 @@ import os
 import stat
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm.conf import syntax
-from slurm_fraction.slurm.conf.files import read_text
+from slurm_fraction.slurm.conf.files import SlurmConf, read_text
 
 BACKUP_DIR = "fraction-backup"
 
@@ -32,13 +32,13 @@ class Change:
 
     @classmethod
     def to(cls, path: Path, new: str | None, mode: int | None = None) -> Change:
-        return cls(path, read_text(path) if path.exists() else None, new, mode)
+        return cls(path, _text_of(path), new, mode)
 
     @property
     def needed(self) -> bool:
-        if self.old != self.new or self.new is None:
-            return self.old != self.new
-        return self.mode is not None and stat.S_IMODE(self.path.stat().st_mode) != self.mode
+        if self.old != self.new:
+            return True
+        return self.new is not None and self.mode is not None and _mode_of(self.path) != self.mode
 
     @property
     def action(self) -> str:
@@ -55,9 +55,10 @@ class Change:
 
 def write_copies(changes: Sequence[Change], conf_dir: Path, output: Path) -> None:
     """Lay the new files out under `output` as they would lie under `conf_dir`, with a diff for the site's."""
+    live = {change.path.resolve() for change in changes}
     for change in changes:
         copy = output / place_in_copy(change.path, conf_dir)
-        if copy.resolve() in (other.path.resolve() for other in changes):
+        if copy.resolve() in live:
             raise FractionError(f"--output {output} would overwrite the live {copy}; name another directory")
     for change in changes:
         copy = output / place_in_copy(change.path, conf_dir)
@@ -81,7 +82,7 @@ def apply(changes: Sequence[Change], conf_dir: Path) -> Path | None:
             for change in saved:
                 _write(backup / place_in_copy(change.path, conf_dir), change.old, _mode_of(change.path))
         for change in needed:
-            if Change.to(change.path, None).old != change.old:
+            if _text_of(change.path) != change.old:
                 raise FractionError(f"{change.path} changed while configure ran; run it again")
             done.append((change, _mode_of(change.path)))
             _write(change.path, change.new, change.mode)
@@ -97,7 +98,7 @@ def apply(changes: Sequence[Change], conf_dir: Path) -> Path | None:
 
 def _restore(change: Change, mode: int | None) -> bool:
     try:
-        if Change.to(change.path, None).old != change.old:
+        if _text_of(change.path) != change.old:
             # Without a mode, the site's file keeps its owner too.
             _write(change.path, change.old, None if change.mode is None else mode)
     except (OSError, FractionError):
@@ -109,6 +110,10 @@ def place_in_copy(path: Path, conf_dir: Path) -> Path:
     if path.is_relative_to(conf_dir) and ".." not in path.parts:
         return path.relative_to(conf_dir)
     return Path("elsewhere", *path.resolve().parts[1:])
+
+
+def _text_of(path: Path) -> str | None:
+    return read_text(path) if path.exists() else None
 
 
 def _mode_of(path: Path) -> int:
@@ -162,3 +167,11 @@ def locked(slurm_conf: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def conf_changes(conf: SlurmConf, texts: Mapping[Path, str]) -> list[Change]:
+    """Each file that was read, changed or not, with slurm.conf last."""
+    return [
+        Change.to(file.statements[0].path if file.statements else real, texts[real])
+        for real, file in reversed(conf.files.items())
+    ]

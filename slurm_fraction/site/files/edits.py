@@ -102,8 +102,8 @@ class Editor:
             # Nothing can follow a last line that has no end, or that asks to be continued.
             open_end = file.statements and re.search(r"([^\n]|\\\s*)\Z", file.statements[-1].text)
             new = "".join(line + self._newline(path) for line in appended.get(path, ()))
-            texts.insert(len(texts) - bool(open_end), new)
-            result[path] = BOM * file.has_bom + "".join(texts)
+            texts.insert(len(texts) - 1 if open_end else len(texts), new)
+            result[path] = (BOM if file.has_bom else "") + "".join(texts)
         return result
 
 
@@ -151,7 +151,8 @@ def undo(text: str, path: Path) -> str:
         return text
     statements = syntax.parse(text.removeprefix(BOM), path)
     restored = "".join(map(_restored, statements))
-    return BOM * text.startswith(BOM) + _rejoined([s.text for s in syntax.parse(restored, path)])
+    bom = BOM if text.startswith(BOM) else ""
+    return bom + _rejoined([s.text for s in syntax.parse(restored, path)])
 
 
 def _restored(statement: Statement) -> str:
@@ -223,7 +224,7 @@ def planned_conf(conf: SlurmConf, texts: Mapping[Path, str]) -> SlurmConf:
     """The configuration once these files, by their real paths, have these texts."""
 
     def read(path: Path) -> str:
-        text = texts.get(path.resolve())
+        text = texts.get(Path(os.path.realpath(path)))
         return conf.read(path) if text is None else text
 
     return SlurmConf(conf.path, read)

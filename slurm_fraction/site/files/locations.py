@@ -10,8 +10,6 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm.conf.files import SlurmConf
 
 CONFIG_NAME = "fraction.yaml"
-#: What systemd gives a service.
-SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 
 
 def install_dir(conf: SlurmConf) -> Path:
@@ -30,6 +28,3 @@ def installed_config(directory: Path) -> Config:
         return config_file.load(directory / CONFIG_NAME)
     except FractionError:
         return Config()
-
-
-AGENT, PLANNER = "slurm-fraction-agent", "slurm-fraction-planner"

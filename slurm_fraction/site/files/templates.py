@@ -12,6 +12,9 @@ import jinja2
 
 from slurm_fraction.core import resources
 
+#: The bytes that a Lua string holds unescaped.
+_PLAIN = re.compile(rb"[A-Za-z0-9 _.,:\[\]/-]")
+
 
 def lua_string(value: object) -> str:
     return literal(str(value))
@@ -43,16 +46,14 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
         trim_blocks=True,
+        auto_reload=False,
     )
-    environment.filters.update(lua=lua_string, sh=shell_word, glob=shell_glob)
+    environment.filters.update(lua=lua_string, lua_literal=literal, sh=shell_word, glob=shell_glob)
     return environment
 
 
 def render(name: str, **values: Any) -> str:
     return _environment().get_template(name).render(values)
-
-
-_PLAIN = re.compile(rb"[A-Za-z0-9 _.,:\[\]/-]")
 
 
 def literal(value: object) -> str:

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.config import Config
 from slurm_fraction.site.files.edits import Editor, Part
+from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.site.inventory.declared_gpus import devices
-from slurm_fraction.site.inventory.survey import Slot
+from slurm_fraction.site.inventory.shared_gpus import Slot
 from slurm_fraction.slurm.conf.files import Record, SlurmConf
 from slurm_fraction.slurm.conf.syntax import Statement, quote
 
@@ -35,7 +36,7 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, slots: Slots) -> list[
             _retype(editor, statement, nodes, slots)
     _add_shard_lines(editor, conf, slots)
 
-    if had := [node for node, record in conf.nodes.items() if record.count("shard")]:
+    if had := slurm_settings.shared_nodes(conf):
         notes.append(
             f"The site's own shards on {hostlist.fold(had)} are taken off, because a shard now means "
             f"{config.shard_mib} MiB on every node. Scripts that count shards need new numbers."
@@ -53,7 +54,7 @@ def _item(name: str, gres_type: str | None, count: int) -> str:
     return f"{name}:{gres_type}:{count}" if gres_type else f"{name}:{count}"
 
 
-def node_gres(record: Record, slots: list[Slot]) -> list[str]:
+def _node_gres(record: Record, slots: list[Slot]) -> list[str]:
     """The items of a node's new `Gres=`. Typed shards are spelled out, or steps could not use them."""
     retyped = any(slot.is_retyped for slot in slots)
     dropped = ("shard", "gpu") if retyped else ("shard",)
@@ -70,7 +71,7 @@ def node_gres(record: Record, slots: list[Slot]) -> list[str]:
 
 def _edit_node_line(editor: Editor, record: Record, nodes: list[str], slots: Slots) -> None:
     stock = [gres.text for gres in record.gres]
-    wanted = [node_gres(record, slots.get(node, [])) for node in nodes]
+    wanted = [_node_gres(record, slots.get(node, [])) for node in nodes]
     if all(gres == stock for gres in wanted):
         return
     statement = record.statement
@@ -121,13 +122,15 @@ def _add_shard_lines(editor: Editor, conf: SlurmConf, slots: Slots) -> None:
 
 
 def _shard_lines(slots: list[Slot]) -> tuple[str, ...]:
-    shared = [(slot.gpu, slot.device.file) for slot in slots]
     # Without File, Slurm spreads the count evenly over the GPUs that AutoDetect finds.
-    listed = all(file for _, file in shared)
+    listed = all(slot.device.file for slot in slots)
     lines = []
-    for (gres_type, shards), group in itertools.groupby(shared, lambda s: (s[0].gres_type, s[0].shards)):
-        files = [file or "" for _, file in group]
-        words = [f"Type={gres_type}"] if gres_type else []
-        words += [f"File={quote(hostlist.fold(files))}"] if listed else []
+    for (gres_type, shards), group in itertools.groupby(slots, lambda s: (s.gpu.gres_type, s.gpu.shards)):
+        files = [slot.device.file or "" for slot in group]
+        words = []
+        if gres_type:
+            words.append(f"Type={gres_type}")
+        if listed:
+            words.append(f"File={quote(hostlist.fold(files))}")
         lines.append(" ".join([*words, f"Count={shards * len(files)}"]))
     return tuple(lines)

@@ -8,10 +8,18 @@ from slurm_fraction.core import resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.planner import heartbeat
 from slurm_fraction.site.files import templates
-from slurm_fraction.site.files.locations import CONFIG_NAME, SERVICE_PATH, install_dir
+from slurm_fraction.site.files.locations import CONFIG_NAME, install_dir
 from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.site.other_tools import pyxis
 from slurm_fraction.slurm.conf.files import USUAL_PATH, SlurmConf
+
+AGENT, PLANNER = "slurm-fraction-agent", "slurm-fraction-planner"
+#: The PATH that systemd gives a service.
+SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
+
+
+def runs_planner(config: Config) -> bool:
+    return config.placement == "planner" or config.planner.order
 
 
 def _service_environment(config: Config, conf: SlurmConf) -> list[str]:
@@ -26,7 +34,12 @@ def _service_environment(config: Config, conf: SlurmConf) -> list[str]:
 
 def service_files(config: Config, conf: SlurmConf) -> dict[str, str]:
     install, variables = install_dir(conf), _service_environment(config, conf)
-    program = [*["/usr/bin/env"] * bool(variables), *variables, sys.executable, "-I", "-m"]
+    program = [sys.executable, "-I", "-m"]
+    if variables:
+        program = ["/usr/bin/env", *variables, *program]
+    entry_points = {AGENT: ["slurm_fraction.node"]}
+    if runs_planner(config):
+        entry_points[PLANNER] = ["slurm_fraction", "planner"]
     files = {
         "hooks.env": templates.render(
             "templates/hooks.env.j2",
@@ -37,10 +50,9 @@ def service_files(config: Config, conf: SlurmConf) -> dict[str, str]:
             enroot=" ".join(pyxis.places(config)),
         )
     }
-    for service in ["agent", *["planner"] * (config.placement == "planner" or config.planner.order)]:
-        entry = ["slurm_fraction.node"] if service == "agent" else ["slurm_fraction", service]
+    for service, entry in entry_points.items():
         words = (*program, *entry, "--config", install / CONFIG_NAME)
-        name = f"slurm-fraction-{service}.service"
+        name = f"{service}.service"
         files[name] = templates.render(
             f"{name}.j2",
             command=" ".join(map(templates.unit_word, words)),

@@ -12,7 +12,7 @@ from slurm_fraction.site.generate import fraction_partitions
 from slurm_fraction.site.generate.gres_lines import Slots
 from slurm_fraction.site.inventory.cluster_gpus import Release
 from slurm_fraction.site.inventory.node_cpus import node_sockets
-from slurm_fraction.site.inventory.survey import Slot
+from slurm_fraction.site.inventory.shared_gpus import Slot
 from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import Record, SlurmConf
 from slurm_fraction.slurm.conf.syntax import is_yes

@@ -6,11 +6,20 @@ goes on editing it there, and Slurm goes on noticing.
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import os
 import re
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from slurm_fraction.core import text_file
+from slurm_fraction.site.files import templates
+from slurm_fraction.site.files.changes import Change
+from slurm_fraction.site.files.edits import Editor
+from slurm_fraction.site.files.locations import install_dir
 from slurm_fraction.site.files.templates import lua_string
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.conf.files import SlurmConf, read_text
@@ -66,7 +75,7 @@ class Plugin:
         """Whether the admin has added rules that run only because we turned the plugin on."""
         return not self.is_on(conf) and self._is_ours(conf) and self.stock_text(conf) is not None
 
-    def entered(self, conf: SlurmConf, entry: Path, digest: str) -> str:
+    def with_our_line(self, conf: SlurmConf, entry: Path, digest: str) -> str:
         """The script with our line. `digest` changes with our files, so that slurmctld reads them again."""
         stock = self.stock_text(conf)
         call = 'return enter()(debug.getinfo(1, "S").source:sub(2))'
@@ -95,22 +104,51 @@ PLUGINS = (JOB_SUBMIT, CLI_FILTER)
 
 def missing_plugins(conf: SlurmConf, cluster: SlurmClient) -> str | None:
     """Say so if this host's Slurm was built or packaged without Lua."""
-    present = plugins(cluster, conf.get("PluginDir"))
+    present = _installed_plugins(cluster, conf.get("PluginDir"))
     missing = [f"{p.name}_lua.so" for p in PLUGINS if present and f"{p.name}_lua" not in present]
     if not missing:
         return None
     return f"Slurm here lacks {' and '.join(missing)}, so turning Lua on stops all submission"
 
 
-def is_entered(text: str) -> bool:
+def has_our_line(text: str) -> bool:
     return bool(_OUR_LINE.search(text))
 
 
-def plugins(slurm: SlurmClient, plugin_dir: str | None) -> set[str] | None:
+def _installed_plugins(slurm: SlurmClient, plugin_dir: str | None) -> set[str] | None:
     """The names of Slurm's plugins on this host, given any `PluginDir`. None if they cannot be found."""
     directories = [Path(name) for name in (plugin_dir or "").split(":") if name]
     if not directories and (program := shutil.which(slurm.program("scontrol"))):
         prefix = Path(program).resolve().parent.parent
         directories = [*prefix.glob("lib*/slurm*"), *prefix.glob("lib/*/slurm*")]
-    names = {path.stem for directory in directories for path in directory.glob("*.so")}
+    names: set[str] = set()
+    for directory in directories:
+        with contextlib.suppress(OSError):
+            names.update(name.removesuffix(".so") for name in os.listdir(directory) if name.endswith(".so"))
     return names if "select_cons_tres" in names else None
+
+
+def edit(
+    editor: Editor, conf: SlurmConf, lua_files: Mapping[str, str], notes: list[str]
+) -> tuple[dict[str, str], list[Change]]:
+    """Turn both plugins on, and add to `notes` what the admin should know.
+
+    Returns the plugins' entry files by their names below `fraction/`, and the changes to Slurm's two scripts.
+    """
+    directory = install_dir(conf) / "lua"
+    entry_files, changes = {}, []
+    digest = hashlib.sha256(text_file.encode("".join(lua_files.values())))
+    for plugin in PLUGINS:
+        script, chained = plugin.script(conf), not plugin.is_dormant(conf)
+        if not plugin.is_on(conf):
+            editor.extend(plugin.key, ["lua"])
+        if not chained:
+            notes.append(f"{script} was not in use, since {plugin.key} lacked lua. Its rules stay off.")
+        entry = f"{plugin.name}_entry.lua"
+        text = templates.render(f"templates/{entry}.j2", directory=directory, chained=chained)
+        entry_files[f"lua/{entry}"] = text
+        digest.update(text_file.encode(text))
+        changes.append(
+            Change.to(script, plugin.with_our_line(conf, directory / entry, digest.hexdigest()[:8]))
+        )
+    return entry_files, changes

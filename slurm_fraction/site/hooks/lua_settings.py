@@ -7,12 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-import jinja2
-
 from slurm_fraction.core import commands, hostlist, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.site.files.templates import literal
+from slurm_fraction.site.files import templates
 from slurm_fraction.site.inventory.cluster_gpus import Gpu, Inventory, Node
 from slurm_fraction.site.inventory.gres_names import GRES_NAMES, IDLE_GRES
 from slurm_fraction.slurm import releases
@@ -22,12 +20,8 @@ _INTERPRETERS = ("lua", "lua5.4", "lua5.3", "lua5.2", "lua5.1", "luajit")
 
 def render(config: Config, inventory: Inventory) -> str:
     """Return the text of `settings.lua`."""
-    environment = jinja2.Environment(
-        trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters["lua"] = literal
-    template = environment.from_string(resources.shipped("etc/settings.lua.j2").read_text(encoding="utf-8"))
-    return template.render(settings=_settings(config, inventory), kinds=_kinds(inventory.nodes))
+    settings, kinds = _settings(config, inventory), _kinds(inventory.nodes)
+    return templates.render("settings.lua.j2", settings=settings, kinds=kinds)
 
 
 def check_profiles(config: Config, inventory: Inventory | None = None) -> None:

@@ -26,6 +26,11 @@ class Device:
     line: Statement | None
 
     @property
+    def named_type(self) -> str | None:
+        """Its type in the node's `Gres=`, or else the Type that only gres.conf gives it."""
+        return self.type or (self.line.get("Type") if self.line else None)
+
+    @property
     def shareable(self) -> bool:
         """False for a MIG device, and for another vendor's GPU."""
         get = self.line.get if self.line else lambda key: None
@@ -88,5 +93,4 @@ def node_settings(config: Config, conf: SlurmConf) -> dict[str, NodeGroup]:
 
 def model_name(device: Device, group: NodeGroup) -> str | None:
     """The entry of `models` that holds a GPU's size. A Type that only gres.conf has will do."""
-    hinted = device.type or (device.line and device.line.get("Type"))
-    return group.model or (hinted.lower() if hinted else None)
+    return group.model or (device.named_type or "").lower() or None

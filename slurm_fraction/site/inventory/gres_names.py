@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from slurm_fraction.core.config import Config
 
-#: The names that users may put in `--gres`. Slurm's clients refuse any that `GresTypes` lacks.
 GRES_NAMES = (
     "gpu_mem",
     "vram",
@@ -20,6 +19,9 @@ GRES_NAMES = (
 IDLE_GRES = "gpu_idle"
 
 
-def gres_names(config: Config) -> tuple[str, ...]:
-    """What `GresTypes` must have for this site's fractions."""
-    return (*GRES_NAMES, IDLE_GRES) if config.idle else GRES_NAMES
+def required_types(config: Config) -> list[str]:
+    """The names that `GresTypes` must have for this site's fractions."""
+    names = ["gpu", "shard", *GRES_NAMES]
+    if config.idle:
+        names.append(IDLE_GRES)
+    return names

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from slurm_fraction.site.inventory.cluster_gpus import Release
 from slurm_fraction.slurm import releases
-from slurm_fraction.slurm.conf.files import SlurmConf
+from slurm_fraction.slurm.conf.files import Record, SlurmConf
 
 
 def has_database(conf: SlurmConf) -> bool:
@@ -22,3 +24,13 @@ def tracks_by_cgroup(conf: SlurmConf) -> bool:
 def has_cons_tres(conf: SlurmConf, release: Release) -> bool:
     default = "cons_tres" if release >= releases.CONS_TRES_BY_DEFAULT else "linear"
     return (conf.get("SelectType") or default).lower().endswith("cons_tres")
+
+
+def shared_nodes(conf: SlurmConf) -> dict[str, Record]:
+    """The nodes that have shards, each with its line of slurm.conf."""
+    return {name: record for name, record in conf.nodes.items() if record.count("shard")}
+
+
+def plugstack_path(conf: SlurmConf) -> Path:
+    """The file that lists the site's SPANK plugins."""
+    return conf.directory / (conf.get("PlugStackConfig") or "plugstack.conf")

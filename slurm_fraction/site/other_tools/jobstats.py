@@ -8,7 +8,10 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from slurm_fraction.core import config_file
 from slurm_fraction.core.commands import CommandError
+from slurm_fraction.core.config import Config
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.site.other_tools import script_text
 from slurm_fraction.slurm.client import SlurmClient
@@ -50,3 +53,15 @@ def is_found(conf: SlurmConf, cluster: SlurmClient) -> bool:
 def was_found(installed: Path) -> bool:
     """Whether an earlier run found it. A quiet hour shows no job of Jobstats', and must not undo that."""
     return installed.exists() and MARK in read_text(installed)
+
+
+def must_move_records(config_path: Path, config: Config, found_now: bool, found_earlier: bool) -> bool:
+    """Whether `configure` is to choose SystemComment, which it does unless the site has chosen a field."""
+    if not (found_now or found_earlier):
+        return False
+    site_chose = config_file.states(config_path, "record_field")
+    if site_chose and found_now and config.record_field == "AdminComment":
+        raise FractionError(
+            f"{config_path}: record_field is AdminComment, which Jobstats needs to itself; take that line out"
+        )
+    return not site_chose

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.site.files import templates
+from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.slurm.conf.files import SlurmConf, read_text
 
 MOUNTS = "slurm-fraction.fstab"
@@ -34,7 +35,7 @@ def _places_here(config: Config) -> list[Path]:
 
 
 def is_used(conf: SlurmConf) -> bool:
-    stack = conf.directory / (conf.get("PlugStackConfig") or "plugstack.conf")
+    stack = slurm_settings.plugstack_path(conf)
     text = read_text(stack) if stack.exists() else ""
     patterns = re.findall(r"(?m)^\s*include\s+(\S+)", text)
     included = (Path(path) for pattern in patterns for path in glob.glob(str(stack.parent / pattern)))

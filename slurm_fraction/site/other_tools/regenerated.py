@@ -54,7 +54,7 @@ def edited(conf: SlurmConf) -> Iterator[tuple[Path, str]]:
 
 
 def notes(changes: Sequence[Change], planned: SlurmConf) -> list[str]:
-    changed = {change.path.resolve() for change in changes}
+    changed = {change.path.resolve() for change in changes if change.mode is None}
     return [
         f"{path} looks generated, so our changes to it would be lost. To make them last, "
         f"{remedy(path, planned, name)}."

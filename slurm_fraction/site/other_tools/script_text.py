@@ -6,6 +6,7 @@ import contextlib
 import glob
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from slurm_fraction.site.files import edits
 from slurm_fraction.slurm.conf.files import SlurmConf, read_text
 
 _MOST_SCRIPTS = 200
+#: The usual ways in which a shell script names the directory that it lies in.
+_OWN_DIRECTORY = re.compile(r"\$\(dirname [^)]*\)|\$\{0%/\*\}")
+_SYSTEM_PATH = re.compile(r"/(proc|sys|dev|(usr/)?s?bin)/")
 
 
 def code(path: Path) -> str:
@@ -27,22 +31,27 @@ def with_callees(scripts: list[Path], ours: Path | None = None) -> list[Path]:
     """The scripts, and those that they name or run from a directory, as with run-parts."""
     found = list(dict.fromkeys(scripts))
     for script in found:
-        text = re.sub(r"\$\(dirname [^)]*\)|\$\{0%/\*\}", lambda _: str(script.parent), code(script))  # noqa: B023
-        for line in text.replace('"', "").splitlines()[:2000]:
-            for name in re.findall(r"(?<![\w$}/])(?:/[\w.+@-]+)+", line):
-                path = Path(name)
-                with contextlib.suppress(OSError):
-                    runs_all = path.is_dir() and re.search(r"run-parts|\bfor\b", line)
-                    for each in sorted(path.iterdir()) if runs_all else [path]:
-                        system = re.match(r"/(proc|sys|dev|(usr/)?s?bin)/", str(each))
-                        passed_over = system or (ours and each.is_relative_to(ours)) or each in found
-                        if len(found) < _MOST_SCRIPTS and not passed_over and _is_script(each):
-                            found.append(each)
+        for path in _named_files(script):
+            is_skipped = _SYSTEM_PATH.match(str(path)) or (ours and path.is_relative_to(ours))
+            if len(found) < _MOST_SCRIPTS and not is_skipped and path not in found and _is_script(path):
+                found.append(path)
     return found
 
 
+def _named_files(script: Path) -> Iterator[Path]:
+    """The absolute paths in a script. A directory that it loops over stands for the files in it."""
+    text = _OWN_DIRECTORY.sub(lambda _: str(script.parent), code(script))
+    for line in text.replace('"', "").splitlines()[:2000]:
+        for path in map(Path, re.findall(r"(?<![\w$}/])(?:/[\w.+@-]+)+", line)):
+            with contextlib.suppress(OSError):
+                if path.is_dir() and re.search(r"run-parts|\bfor\b", line):
+                    yield from sorted(path.iterdir())
+                else:
+                    yield path
+
+
 def _is_script(path: Path) -> bool:
-    return path.is_file() and (path.suffix == ".sh" or os.access(path, os.X_OK))
+    return os.path.isfile(path) and (path.suffix == ".sh" or os.access(path, os.X_OK))
 
 
 def site_scripts(conf: SlurmConf, key: str) -> list[Path]:

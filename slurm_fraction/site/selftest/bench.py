@@ -113,7 +113,8 @@ class Bench(contextlib.ExitStack):
         return self._directory / str(next(self._numbers))
 
     def mps2(self, limit_mib: int | None = LIMIT_MIB, *, multiuser: bool = False) -> Mps2:
-        if multiuser > self.features.multiuser:
+        features = self.features  # This raises `Unavailable` where MPS cannot be tried at all.
+        if multiuser and not features.multiuser:
             raise Unavailable("needs root and driver 555")
         mps = Mps2(self.new_path())
         self.callback(mps.stop)

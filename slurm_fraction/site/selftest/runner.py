@@ -144,13 +144,15 @@ def run(
         features, trouble = _probe(directory, device)
         setup = Setup(driver.version(), device, features, Hierarchy(cgroup_root), account)
         stop = None
-        for name, claim, trial in (check for check in CHECKS if only is None or check[0] in only):
+        for name, claim, check in CHECKS:
+            if only is not None and name not in only:
+                continue
             if stop := stop or _reason_to_stop(device, signals):
                 results.append(Result(name, claim, "fail", f"not tried: {stop}"))
             elif trouble and name == "mps_features":
                 results.append(Result(name, claim, "fail", trouble))
             else:
-                results.append(_try(name, claim, trial, Bench(setup, directory)))
+                results.append(_try(name, claim, check, Bench(setup, directory)))
             on_result(results[-1])
     return Report(
         version=REPORT_VERSION,
@@ -184,11 +186,11 @@ def _reason_to_stop(device: Device, signals: list[int]) -> str | None:
         return describe(error)
 
 
-def _try(name: str, claim: str, trial: Callable[[Bench], str], bench: Bench) -> Result:
+def _try(name: str, claim: str, check: Callable[[Bench], str], bench: Bench) -> Result:
     question = claim.endswith("?")
     try:
         with bench:
-            return Result(name, claim, "note" if question else "pass", trial(bench))
+            return Result(name, claim, "note" if question else "pass", check(bench))
     except Unavailable as reason:
         return Result(name, claim, "skip", str(reason))
     except Exception as error:

@@ -70,6 +70,8 @@ def make_site(tmp_path, monkeypatch):
     monkeypatch.setattr("slurm_fraction.site.billing.limit_changes._read", lambda cluster, conf: [])
     monkeypatch.setattr("slurm_fraction.slurm.db.limits.partition_associations", lambda slurm, cluster: set())
     monkeypatch.setattr("slurm_fraction.slurm.db.job_listing.recent_admin_comments", lambda cluster: [])
+    # No test can observe a flush, and one for each of the 60 installed files would double the tests' time.
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     umask = os.umask(0o022)
 
     def make(shape=sites.PLAIN, more="", version="25.11.3", directory="etc", mix=True, **fields):

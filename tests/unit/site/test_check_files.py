@@ -48,6 +48,7 @@ FAULTS = [
     ("shard-count", lambda s: s.edit("80G", "40G", "fraction/fraction.yaml")),
     ("shard-count", setting("shard_size: 1G")),
     ("shards-on-mig", lambda s: s.edit("Type=h100", "Type=h100 Flags=amd_gpu_env", "gres.conf")),
+    ("node-weight", lambda s: s.append("NodeName=cpu Weight=1300000000\n")),
     ("gres-types", lambda s: s.edit(",vram", "")),
     ("constrain-devices", lambda s: s.edit("yes", "no", "cgroup.conf")),
     ("constrain-devices", lambda s: (s.etc / "cgroup.conf").unlink()),

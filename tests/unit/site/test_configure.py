@@ -210,10 +210,9 @@ def test_site_without_slurmdbd_gets_no_tres(make_site):
 def test_measured_sizes_reach_the_installed_settings(make_site):
     site = make_site(SHAPES["mixed-models"], fraction="Models:\n\th100: {memory: 80G}\nmin_size: 2G\n")
     conf = edits.stock_conf(site.slurm_conf)
-    plan, record = planning.installation(
-        site.etc / "fraction.yaml", conf, (25, 11), {"a100": Model(40960)}.get
-    )
-    assert record.layout["n1"].startswith(f"a100:{A100}:")
+    path = site.etc / "fraction.yaml"
+    plan = planning.installation(path, config_file.load(path), conf, (25, 11), {"a100": Model(40960)}.get)
+    assert plan.manifest.layout["n1"].startswith(f"a100:{A100}:")
     (site.etc / "copy.yaml").write_text(plan.changes[0].new)
     config = config_file.load(site.etc / "copy.yaml")
     assert (config.models, config.min_size_mib) == ({"a100": Model(40960), "h100": Model(81920)}, 2048)

@@ -109,6 +109,17 @@ def test_an_epilog_that_would_end_the_neighbours_is_refused(line, make_site):
     assert site.apply().findings() == []
 
 
+@pytest.mark.parametrize(
+    "line", ["NodeName=n4 Weight=1399999999", "NodeName=DEFAULT Weight=1399999999\nNodeName=n4"]
+)
+@pytest.mark.parametrize("outside", ["1299999999", "1400000000"])
+def test_a_weight_that_looks_like_the_mark_of_an_unfit_gpu_is_refused(line, outside, make_site):
+    site = make_site(more=line + "\n")
+    assert "would lower this one to 99,999,999; choose a Weight outside" in site.refusal()
+    site.edit("1399999999", outside)
+    assert site.apply().findings() == []
+
+
 def test_a_planner_whose_order_slurm_would_ignore_is_refused(make_site):
     site = make_site(more="PriorityType=priority/basic\n", fraction=MODELS + "planner: {order: true}\n")
     assert "set PriorityType=priority/multifactor" in site.refusal()
@@ -117,7 +128,7 @@ def test_a_planner_whose_order_slurm_would_ignore_is_refused(make_site):
 def test_a_slurm_that_the_agent_would_not_find_is_refused(make_site, tmp_path, monkeypatch):
     (tmp_path / "scontrol").touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr("slurm_fraction.site.files.locations.SERVICE_PATH", "/nonexistent")
+    monkeypatch.setattr("slurm_fraction.site.generate.services.SERVICE_PATH", "/nonexistent")
     site = make_site()
     assert f"set paths.slurm_bin to {tmp_path} " in site.refusal()
     site.append(f"paths: {{slurm_bin: {tmp_path}}}\n", "fraction.yaml")

@@ -123,7 +123,8 @@ def test_autodetect_of_every_vendor(make_site):
 def test_admin_is_told_that_one_measurement_stands_for_all_untyped_gpus(make_site):
     site = make_site(SHAPES["untyped"], fraction="")
     conf, measure = edits.stock_conf(site.slurm_conf), {"gpu": Model(40960)}.get
-    plan, _ = planning.installation(site.etc / "fraction.yaml", conf, (25, 11), measure)
+    path = site.etc / "fraction.yaml"
+    plan = planning.installation(path, config_file.load(path), conf, (25, 11), measure)
     assert plan.notes[0].startswith("All untyped GPUs are taken to have the 40G")
 
 
