@@ -1,4 +1,4 @@
-"""NVIDIA's cuda-bindings and two monitors, from the `clients` extra, show what the user's guide says."""
+"""NVIDIA's cuda-bindings and two monitors, from the `clients` extra, show what the manual says."""
 
 import json
 import re

@@ -102,7 +102,7 @@ def test_why_tells_of_a_retry_while_it_runs_after_it_ended_waiting_and_to_a_depe
 
 def test_the_manuals_own_trap_cleans_up_and_requeues_the_job_while_it_runs(c):
     trap = re.search(
-        r"(?m)^trap .*", (Path(__file__).parents[2] / "docs/reference/auto-size.md").read_text()
+        r"(?m)^trap .*", (Path(__file__).parents[2] / "docs/reference/retries.md").read_text()
     )[0]
     script = f"set -eu; scratch=scratch-$SLURM_JOB_ID; mkdir $scratch; {trap}; {needs('5G')}"
     job = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", script=script)
