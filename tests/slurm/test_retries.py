@@ -101,9 +101,8 @@ def test_why_tells_of_a_retry_while_it_runs_after_it_ended_waiting_and_to_a_depe
 
 
 def test_the_manuals_own_trap_cleans_up_and_requeues_the_job_while_it_runs(c):
-    trap = re.search(
-        r"(?m)^trap .*", (Path(__file__).parents[2] / "docs/reference/retries.md").read_text()
-    )[0]
+    page = (Path(__file__).parents[2] / "docs/reference/retries.md").read_text()
+    trap = re.search(r"(?m)^trap .*", page)[0]
     script = f"set -eu; scratch=scratch-$SLURM_JOB_ID; mkdir $scratch; {trap}; {needs('5G')}"
     job = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", script=script)
     assert finish(c, job) == ["COMPLETED"]
