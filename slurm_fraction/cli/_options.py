@@ -27,7 +27,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 class Range(click.FloatRange):
-    """click's own range lets `nan` through."""
+    """A range of numbers that also refuses `nan`, which click's own lets through."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
@@ -35,7 +35,7 @@ class Range(click.FloatRange):
 
 
 class Size(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # Generic only in newer click.
-    """A size such as 20G, passed on in MiB. No option has a use for 0."""
+    """A size such as 20G, passed on in MiB. It refuses 0, for which no option has a use."""
 
     name = "size"
 

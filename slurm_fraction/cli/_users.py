@@ -17,7 +17,10 @@ from slurm_fraction.core.config import DEFAULT_CONFIG_PATH, Config
 
 
 def site_config(path: Path) -> tuple[Config, Path] | tuple[None, None]:
-    """The site's settings and their directory. A login node need not have them, unless a file is named."""
+    """The site's settings and their directory, or None for both.
+
+    A login node need not have the default file. A file that the user has named must exist.
+    """
     if path == DEFAULT_CONFIG_PATH:
         if slurm_conf := os.environ.get("SLURM_CONF"):
             path = Path(slurm_conf).parent / "fraction" / path.name
@@ -29,19 +32,19 @@ def site_config(path: Path) -> tuple[Config, Path] | tuple[None, None]:
 
 
 def terminal_width() -> int | None:
-    """None for a pipe or a file, which get every column."""
+    """The terminal's width, or None for a pipe or a file, which get every column."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def stdout() -> TextIO:
-    """Standard output, spelling out whatever in a job's name its encoding lacks."""
+    """Standard output, set to escape any character of a job's name that its encoding lacks."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     return sys.stdout
 
 
 def echo_lines(lines: Iterable[str]) -> None:
-    """Styles are kept only for a terminal."""
+    """Print lines. Colours and bold text are kept only for a terminal."""
     out, remaining = stdout(), iter(lines)
     styled = out.isatty() and not os.environ.get("NO_COLOR")
     while batch := list(islice(remaining, 250)):

@@ -24,8 +24,8 @@ def command(config_path: Path, node: str | None) -> None:
       systemctl enable --now slurm-fraction-agent
       slurm-fraction agent --config /etc/slurm/fraction/fraction.yaml
     """
-    # Until the agent handles it, a reload would end the agent.
+    # A reload sends SIGHUP, which would end the agent before it has installed its handler.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    # A new interpreter, so that root keeps nothing of the command line's libraries.
+    # The agent gets a new interpreter, so that root does not keep the command line's libraries loaded.
     argv = [sys.executable, "-I", "-m", "slurm_fraction.node", f"--config={config_path}"]
     os.execv(sys.executable, [*argv, f"--node={node}"] if node else argv)

@@ -76,9 +76,9 @@ def command(
     show = partial(click.echo, err=True) if set_limits else None
     config_path = config_path or locations.default_config(slurm_conf)
     if remove:
-        outcome = removing.remove(config_path, slurm_conf, output=output, force=force, set_limits=show)
+        result = removing.remove(config_path, slurm_conf, output=output, force=force, set_limits=show)
     else:
-        outcome = installing.install(
+        result = installing.install(
             config_path,
             slurm_conf,
             output=output,
@@ -88,6 +88,6 @@ def command(
             set_limits=show,
         )
     if as_json:
-        click.echo(json.dumps(outcome.as_json(), indent=2))
+        click.echo(json.dumps(result.as_json(), indent=2))
     else:
-        click.echo(text_file.encode(outcome.as_text(output)), nl=False)
+        click.echo(text_file.encode(result.as_text(output)), nl=False)

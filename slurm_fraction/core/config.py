@@ -28,7 +28,7 @@ class Model:
 
 @dataclass(frozen=True)
 class NodeGroup:
-    """What Slurm's own files do not say about the nodes in the host list `names`. None is unsaid."""
+    """An entry under `nodes`, for the nodes in the host list `names`. None means that it omits a key."""
 
     names: str
     model: str | None = None
@@ -70,7 +70,7 @@ class PlannerSettings:
     max_boost: int = 1000
     #: Seconds between passes.
     interval: float = 2.0
-    #: The file that shows it is alive. None puts it in the state directory.
+    #: The file that shows that the planner is alive. None puts it in the state directory.
     heartbeat: str | None = None
 
 
@@ -79,7 +79,7 @@ class Idle:
     """The idle guard. Times are in seconds."""
 
     warn_after: int
-    #: None only warns.
+    #: With None, the guard only warns.
     cancel_after: int | None = None
     #: Whether the agent only logs what it would do.
     trial: bool = False
@@ -146,7 +146,7 @@ class Config:
     max_gpu_weight: int = 4
     #: Whether a fraction goes to the least loaded GPU. False packs fractions onto as few GPUs as possible.
     spread: bool = True
-    #: By partition, the one that takes its fractions and is kept for those.
+    #: For a partition, the copy of it that takes its fractions and no other jobs.
     fraction_partitions: Mapping[str, str] = field(default_factory=dict)
     #: Whether to let one job hold fractions of several GPUs on a node, where Slurm can.
     several_gpus: bool = False

@@ -39,7 +39,7 @@ def load(path: Path) -> Config:
     root = yaml_values.read(path)
     if root is None:
         return Config()
-    # Before anything else, so that a newer file is not blamed for its unknown keys.
+    # The version is checked first, so that a newer file is not blamed for its unknown keys.
     for key, value in root.pairs():
         if key.text().lower() == "version" and value.text() != str(FORMAT_VERSION):
             raise value.fault(f"this release reads version {FORMAT_VERSION}, not {value.text()[:80]!r}")
@@ -59,7 +59,7 @@ def load(path: Path) -> Config:
 
 
 def _with_fraction_partitions_exempt(config: Config) -> Config:
-    """The fractions of a partition that the idle guard spares are spared where they are sent."""
+    """If the idle guard spares a partition, have it also spare the copy that takes its fractions."""
     if not config.idle:
         return config
     exempt = config.idle.exempt_partitions
@@ -68,7 +68,7 @@ def _with_fraction_partitions_exempt(config: Config) -> Config:
 
 
 def load_or_default(path: Path) -> Config:
-    """For what runs while the agent is down, since a faulty file may be why it is."""
+    """Read the settings, or give the defaults if the file is faulty, for code that must run anyway."""
     try:
         return load(path)
     except FractionError:
@@ -76,7 +76,7 @@ def load_or_default(path: Path) -> Config:
 
 
 def states(path: Path, key: str) -> bool:
-    """Whether a file that loads gives one of the top keys a value, rather than leaving it to the default."""
+    """Whether a valid file gives a top-level key a value, rather than leaving it to the default."""
     root = yaml_values.read(path)
     return root is not None and key in root.fields(["version", "auto_size", *_TOP])
 

@@ -10,34 +10,35 @@ from typing import NamedTuple
 
 from slurm_fraction.core.record import UNSEEN_MIB
 
-#: The room above the peak of a single run. Later ones get a margin, and a doubt that is shared among them.
+#: The margin above the peak after a single run. After N runs it is `MARGIN_PCT + DOUBT_PCT / N`, if that is
+#: less.
 HEADROOM_PCT = 15
 MARGIN_PCT, DOUBT_PCT = 4, 40
-#: The further room for a job that cannot be retried.
+#: The further margin for a job that cannot be retried.
 CARE_PCT = 15
-#: The rounds that are kept, and those that count for a job which can be retried.
+#: How many rounds are kept, and how many of the latest count for a job that can be retried.
 ROUNDS, RECENT = 16, 4
-#: A run of this length is no test, and no mistake that was cancelled.
+#: A run of this many seconds is taken for real work, rather than a test or a mistake that was cancelled.
 LONG_S = 600
 
-#: It did its work, and `mib` is its peak.
+#: The outcomes of a run follow. With this one the run finished, and `mib` is its peak.
 DONE = "done"
-#: It did its work, and its peak lies between `mib` and `bound_mib`.
+#: The run finished, and its peak lies between `mib` and `bound_mib`.
 BOUNDED = "bounded"
-#: It takes what it is given, and did its work in that.
+#: The run finished, but the program takes whatever memory it is given, so its peak shows nothing.
 FULL = "full"
-#: It used at least `mib`.
+#: The run did not show its whole need, which is at least `mib`.
 PARTIAL = "partial"
 EVICTED = "evicted"
-#: It failed, or ended soon, and may have been refused memory unseen.
+#: The run failed, or ended early, and may have been refused memory without our seeing it.
 FAILED, UNSURE = "failed", "unsure"
-#: It died of its size. The second word says that a later run has finished since.
+#: The run died for lack of memory. `OOM` becomes `EARLIER` once a later run has finished.
 OOM, EARLIER = "oom", "earlier"
-#: It stands for runs that a damaged history may have lost.
+#: This stands in for the runs that a damaged history may have lost.
 UNREAD = "unread"
-#: No outcome, but a reason: the runs were too short to speak for a job with this time limit.
+#: This is only ever the reason for a size: the runs were too short to predict a job with this time limit.
 BRIEF = "brief"
-#: Nor is this: two rounds in a row have `FAILED`, and the second had no more than the first.
+#: This too is only a reason: two rounds in a row have `FAILED`, and the second was no larger than the first.
 FAILING = "failing"
 
 _SEVERITY = {UNREAD: 0, PARTIAL: 0, BOUNDED: 0, DONE: 0, FULL: 1, EVICTED: 2, UNSURE: 3, FAILED: 4}
@@ -51,24 +52,25 @@ class Run(NamedTuple):
 
     id: str
     outcome: str
-    #: The most that it was seen to use, and the size that it ran in. The latter is 0 if unknown.
+    #: The most memory that the run was seen to use, and the size that it ran in, which is 0 if unknown.
     mib: int
     had_mib: int
     seconds: int
-    #: Unix seconds. A requeued run has the submission 0, since it is no later work.
+    #: These are Unix seconds. A requeued run has `submitted` 0, so that it joins the round before it.
     ended: int = 0
     submitted: int = 0
-    #: The largest bound of its `BOUNDED` runs, or 0. It only holds the size up. All else goes by `mib`.
+    #: The largest bound among the round's `BOUNDED` runs, or 0. It is only a floor for the next size.
     bound_mib: int = 0
 
 
 class Size(NamedTuple):
     mib: int
-    #: An outcome, `BRIEF` or `FAILING`.
+    #: Why the size is what it is: an outcome, `BRIEF` or `FAILING`.
     reason: str
-    #: What was used; for `BOUNDED` the bound; for `FULL`, `OOM`, `EARLIER` and `FAILING` the size had.
+    #: The figure to show with the reason. That is the bound for `BOUNDED`, the size that the run had for
+    #: `FULL`, `OOM`, `EARLIER` and `FAILING`, and otherwise the memory used.
     figure_mib: int
-    #: If not, `mib` is only a lower bound.
+    #: Whether `mib` is expected to be enough. If not, it is only a lower bound.
     is_enough: bool
 
 
@@ -77,17 +79,18 @@ def _with_room(mib: int, room_pct: int, step_mib: int) -> int:
 
 
 def fitting_mib(peak_mib: int) -> int:
-    """With room for what sampling missed, in whole GiB."""
+    """A size for this peak, in whole GiB, with a margin for what sampling missed."""
     return peak_mib and _with_room(peak_mib, HEADROOM_PCT, 1024)
 
 
 def _joined(known: Run, run: Run) -> Run:
+    """Add a run to a round, which keeps the worse outcome and the larger figures."""
     worst = max(
         known, run, key=lambda r: (_SEVERITY[r.outcome], r.had_mib if _SEVERITY[r.outcome] else r.mib)
     )
     outcome, both = worst.outcome, (known.outcome, run.outcome)
     if outcome in (PARTIAL, BOUNDED):
-        # A bound speaks for no other run, so it finishes a round only if every run has one.
+        # One run's bound says nothing about another run, so a round is `BOUNDED` only if every run is.
         outcome = DONE if DONE in both else PARTIAL if PARTIAL in both else outcome
     mib, seconds = max(known.mib, run.mib), max(known.seconds, run.seconds)
     ended, bound_mib = min(known.ended, run.ended), max(known.bound_mib, run.bound_mib)
@@ -95,7 +98,7 @@ def _joined(known: Run, run: Run) -> Run:
 
 
 def _follows_its_size(last: Run, run: Run) -> bool:
-    """Whether it took the same large part of another size, as JAX does."""
+    """Whether the run took the same large part of its size as the last one did of another, as JAX does."""
     if run.outcome not in (DONE, BOUNDED) or last.outcome not in _FINISHED:
         return False
     if not (last.had_mib and run.had_mib):
@@ -107,7 +110,10 @@ def _follows_its_size(last: Run, run: Run) -> bool:
 
 
 def add(runs: list[Run], run: Run) -> None:
-    """Keeps the latest rounds, oldest first, and after them the largest refusal that still stands."""
+    """Add a run to a history.
+
+    The history holds the latest rounds, oldest first, and after them the largest refusal that still counts.
+    """
     refusal = runs.pop() if runs and runs[-1].outcome in _REFUSED else None
     if run.outcome in _REFUSED:
         runs.append(refusal if refusal and refusal.had_mib > run.had_mib else run)
@@ -131,7 +137,10 @@ def _is_filled(run: Run) -> bool:
 
 
 def _for_bound(run: Run, can_retry: bool) -> int:
-    """The room above a bound never shrinks, or the next run's bound would be too near its size to count."""
+    """The least size that a round's bound calls for.
+
+    The margin above a bound never shrinks, or the next run's bound would be too near its size to count.
+    """
     fit_mib = fitting_mib(run.bound_mib)
     if can_retry or not fit_mib:
         return fit_mib
@@ -139,7 +148,7 @@ def _for_bound(run: Run, can_retry: bool) -> int:
 
 
 def _need(run: Run, runs: Sequence[Run], fit_mib: int, is_alone: bool) -> tuple[int, bool]:
-    """What one round calls for, and whether that is the size which it filled."""
+    """The size that one round calls for, and whether that is simply the size which the round filled."""
     if run.outcome == EVICTED:
         return max(fit_mib, run.had_mib), False
     if run.outcome == FULL and run.mib <= run.had_mib:
@@ -154,7 +163,7 @@ def _need(run: Run, runs: Sequence[Run], fit_mib: int, is_alone: bool) -> tuple[
 
 
 def _recent(rounds: list[Run], longest_s: int) -> list[Run]:
-    """Only finished rounds of a known size and a usual length push out older ones, so tests do not."""
+    """The latest rounds. Only finished ones of a known size and a usual length push out older ones."""
     count = 0
     for at in reversed(range(len(rounds))):
         run = rounds[at]
@@ -165,7 +174,7 @@ def _recent(rounds: list[Run], longest_s: int) -> list[Run]:
 
 
 def next_size(runs: Sequence[Run], *, can_retry: bool = True, time_limit_s: int = 0) -> Size:
-    """`runs` are as `add` keeps them. The caller holds the size to what a GPU has."""
+    """The size for the next run. `runs` are as `add` keeps them, and the caller caps the size at a GPU's."""
     rounds = [run for run in runs if run.outcome not in _REFUSED]
     finished = [run for run in rounds if run.outcome in _FINISHED]
     longest_s = max((run.seconds for run in finished), default=LONG_S)

@@ -22,7 +22,7 @@ class _JournalFormatter(logging.Formatter):
 
 
 class _QueuedStderr(logging.Handler):
-    """journald stops reading while its disk stalls. Messages then queue up, and callers go on."""
+    """Writes from a thread, so that callers go on while journald stops reading because its disk stalls."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,7 +43,8 @@ class _QueuedStderr(logging.Handler):
     def _write(self) -> None:
         while True:
             message = self._messages.get()
-            # Not through sys.stderr, whose lock Python needs in order to exit.
+            # This avoids sys.stderr, since a blocked write would hold a lock that Python needs in order to
+            # exit.
             with contextlib.suppress(OSError):
                 os.write(2, f"{message}\n".encode(errors="backslashreplace"))
             if self._messages.empty():

@@ -1,4 +1,4 @@
-"""What a run's record and state say of its size, as the rule in `headroom` takes it."""
+"""Classifying a finished run by its record and its state, into the outcomes that `headroom` works with."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ _WHOLE = "none"
 
 
 def did_its_work(state: str, elapsed_s: int) -> bool:
-    """Notebooks and servers end by being cancelled, and long work may requeue itself."""
+    """Whether a run in this state counts as finished.
+
+    A long run counts even if it was cancelled or requeued. Notebooks and servers end by being cancelled, and
+    long work may requeue itself.
+    """
     return state in ("COMPLETED", "TIMEOUT") or (
         state.startswith(("CANCELLED", "REQUEUED")) and elapsed_s >= LONG_S
     )
@@ -37,12 +41,12 @@ def survived_refusal(record: Record, state: str) -> bool:
 
 
 def failed_near_limit(record: Record, state: str) -> bool:
-    """A sign of a refusal, where the driver's log cannot tell."""
+    """Whether the job failed close to its limit, which suggests a refusal where the driver logs none."""
     return state == "FAILED" and record.least_mib * 10 >= record.limit_mib * 9 > 0 and record.refusals is None
 
 
 def _worked_to_its_end(record: Record) -> bool:
-    """The last point may cover only the moments after the job's processes had ended."""
+    """Whether either of the last two samples shows SM use. The last may lie after the processes' end."""
     return any(point.isdecimal() and point.strip("0") for point in _points(record, "sm_series")[-2:])
 
 
@@ -51,7 +55,7 @@ def _points(record: Record, key: str) -> list[str]:
 
 
 def length_s(record: Record, elapsed_s: int | None) -> int:
-    """Where Slurm's times are missing, the series shows how long the run took at least."""
+    """How long the run took. Without Slurm's times, the length of the memory series gives a lower bound."""
     if elapsed_s is not None:
         return elapsed_s
     return (record.number("every_s") or 0) * (len(_points(record, "mem_series")) - 1)
@@ -64,9 +68,9 @@ def has_room_above_bound(record: Record) -> bool:
 
 
 def of(record: Record, state: str, elapsed_s: int) -> tuple[str, int, int] | None:
-    """The outcome, the MiB seen and the size had. None if the run is not known to have reached the GPU.
+    """Return the run's outcome, the MiB that it was seen to use, and the size that it ran in.
 
-    An empty state is one that a saved file does not give.
+    Returns None if the run is not known to have reached the GPU. `state` is empty if a saved file lacks it.
     """
     _, cap, _, req, limit, peak, _, _, end, _ = record
     used = record.least_mib if peak is None else peak
@@ -100,7 +104,7 @@ def counted_bound_mib(record: Record, ending: str) -> int:
 def run_of(
     job_id: str, record: Record, state: str, submit: int, start: int, seconds: int
 ) -> headroom.Run | None:
-    """Times are Unix seconds, or 0 if unknown."""
+    """The run as `headroom` takes it, or None as for `of`. Times are Unix seconds, or 0 if unknown."""
     found = of(record, state, seconds)
     if found is None:
         return None

@@ -12,10 +12,11 @@ import threading
 #: The kernel answers these from its own tables.
 _NEVER_WAIT = ("status", "comm", "cgroup")
 _MOST_BYTES = 1 << 20
-#: The wait is counted in turns, so that a time in which we were stopped ourselves counts as one.
+#: The wait is counted in short turns, so that a time in which our own process was stopped uses up only one.
 _TURN, _TURNS = 0.05, 40
 
-#: The reads that have outlasted their wait and still go on, by pid and file, with the process's user.
+#: The reads that have timed out and are still blocked. The key is the pid and the file, and the value is the
+#: process's user.
 _stuck: dict[tuple[int, str], int] = {}
 
 
@@ -53,7 +54,8 @@ def _read_on_a_thread(pid: int, name: str, uid: int) -> str:
 
     reader = threading.Thread(target=read, name=f"read /proc/{pid}/{name}", daemon=True)
     reader.start()
-    # A user gets the whole wait once, and not for each of their processes.
+    # Once one of a user's processes has blocked a read, the others get a single turn, so the waits cannot add
+    # up.
     for _ in range(1 if uid in _stuck.copy().values() else _TURNS):
         reader.join(_TURN)
     if not texts:

@@ -20,7 +20,7 @@ _CLOCK_BOOTTIME = 7
 
 
 def boot_time() -> float:
-    """In Unix time."""
+    """When the host booted, in Unix time."""
     return time.time() - time.clock_gettime(_CLOCK_BOOTTIME)
 
 
@@ -31,7 +31,7 @@ class Process:
     started: int
     parent: int = field(compare=False)
     session: int = field(compare=False)
-    #: Chosen by the process, so no proof of anything by itself.
+    #: The process chooses its name, so the name alone proves nothing.
     name: str = field(compare=False)
 
     @classmethod
@@ -53,7 +53,7 @@ class Process:
 
     @classmethod
     def all(cls, wanted: Callable[[int], bool] = lambda pid: True) -> Iterator[Process]:
-        """`wanted` chooses by pid, before anything is read that a process could hold up."""
+        """Every process whose pid is `wanted`. That is asked before any file is read that could block."""
         for entry in os.listdir("/proc"):
             if entry.isdigit() and wanted(int(entry)) and (process := cls.find(int(entry))):
                 yield process
@@ -75,7 +75,7 @@ class Process:
         return self.find(self.pid) == self
 
     def start_time(self) -> float:
-        """In Unix time."""
+        """When the process started, in Unix time."""
         return boot_time() + self.started / os.sysconf("SC_CLK_TCK")
 
     def real_uid(self) -> int | None:

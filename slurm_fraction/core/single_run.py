@@ -13,7 +13,7 @@ _LARGEST_PCT = 90
 
 
 def needed_mib(record: Record, state: str, elapsed_s: int | None) -> int | None:
-    """0 if the job needs no GPU, and None if the run does not show what it needs."""
+    """The size that the job needs. It is 0 if it needs no GPU, and None if the run does not show it."""
     seconds = outcome.length_s(record, elapsed_s)
     found = outcome.of(record, state, seconds)
     if found is None:
@@ -28,7 +28,7 @@ def _after(ending: str, mib: int, had_mib: int, bound_mib: int) -> int | None:
 
 
 def _needs_no_gpu(record: Record, state: str, seconds: int) -> bool:
-    """A short run may only have printed its usage, or found its work done."""
+    """Whether a long run never used its GPU. A short one may only have printed its help and exited."""
     is_unused = record.peak_mib == 0 and record.end == "ok" and not record.starved
     return is_unused and seconds >= headroom.LONG_S and (not state or outcome.did_its_work(state, seconds))
 

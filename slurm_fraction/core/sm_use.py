@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from slurm_fraction.core.record import NOT_MEASURED, Record
 
-#: From this SM use alone, a job keeps a GPU busy, so that any working neighbour slows it.
+#: A job with this much SM use keeps a GPU busy by itself, so any working neighbour slows it.
 BUSY_PCT = 80
 
 
 def unseen_part(record: Record) -> float:
-    """The part of the run that `sm_pct` says nothing about. It is 1 where not even that part is known."""
+    """The part of the run, from 0 to 1, that `sm_pct` does not cover. It is 1 if the record cannot tell."""
     if record.end == "lost" or record.text("seen"):
         return 1
     points = (record.text("sm_series") or "").split(",")

@@ -61,7 +61,7 @@ class NodeView:
     node: str
     gpus: tuple[GpuView, ...]
     fractions: tuple[FractionView, ...]
-    #: Counted since the agent started. These tell of everyone's jobs, so an ordinary user gets None.
+    #: These counts start with the agent. They cover every user's jobs, so an ordinary user gets None.
     over_limit_total: int | None = None
     evictions_total: int | None = None
     mps_restarts_total: int | None = None

@@ -1,1 +1,1 @@
-"""Setting a site up, and finding faults in its set-up."""
+"""What an admin runs to set a site up and to check it. Each folder imports only the folders below it."""

@@ -16,18 +16,19 @@ from slurm_fraction.slurm.local.slurmd import local_node_name
 from slurm_fraction.slurm.nodes import node_entry, unfit_gpus
 from slurm_fraction.slurm.nodes.node_gpus import parse_node_gpus
 
-#: The agent looks at its GPUs every 10 s, should it miss our call.
+#: For how many seconds to wait for Slurm to show the change. An agent that misses our call still looks at its
+#: GPUs every 10 s.
 _PATIENCE = 20.0
 
 
 @dataclass(frozen=True)
-class _Gpu:
+class _NodeGpu:
     slurm: SlurmClient
     node: str
     index: int
 
     def cause(self) -> str:
-        """Why Slurm shows it as unfit. Empty if it does not."""
+        """Why Slurm shows the GPU as unfit, or '' if it does not. Raises if the node does not share it."""
         entry = node_entry.read(self.slurm, self.node)
         indices = [gpu.index for gpu in parse_node_gpus(entry.gres)]
         if entry.has_shards and not indices:
@@ -41,9 +42,9 @@ class _Gpu:
 
 
 def change(config: Config, node: str | None, index: int, reason: str | None) -> list[str]:
-    """Without a reason, put the GPU back. Return what the admin should know."""
+    """Take a GPU out of sharing, or put it back if `reason` is None. Returns what the admin should know."""
     slurm = SlurmClient(config.paths.slurm_bin_dir)
-    gpu = _Gpu(slurm, node or local_node_name(slurm), index)
+    gpu = _NodeGpu(slurm, node or local_node_name(slurm), index)
     paths, place = config.paths.on_node(gpu.node), f"GPU {index} of {gpu.node}"
     if not paths.state_dir.is_dir():
         raise FractionError("no agent has run on this host; run this on the GPU's node")

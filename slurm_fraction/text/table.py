@@ -12,7 +12,8 @@ from typing import BinaryIO
 
 from slurm_fraction.core.errors import FractionError
 
-#: What a job's owner writes. Slurm prints it raw, so it may hold the delimiter or a line break.
+#: The columns that a job's owner writes. Slurm prints them raw, so they may hold the delimiter or a line
+#: break.
 FREE_TEXT = frozenset(
     (
         *("jobname", "comment", "workdir", "submitline", "constraints", "extra", "wckey", "container"),
@@ -20,7 +21,7 @@ FREE_TEXT = frozenset(
     )
 )
 _JOB_ID = ("jobid", "jobidraw")
-#: As `report` has sacct use.
+#: The random kind of delimiter that `report` gives sacct, which no user can put into a job's text.
 _UNGUESSABLE_DELIMITER = re.compile(r"\|[0-9a-f]{8,}\|")
 _MOST_COLUMNS = 1000
 _HEADER_WITHIN = 20
@@ -34,9 +35,10 @@ def _key(column: str) -> str:
 
 
 class Table:
-    """Columns are found by name, in any order and letter case. `name` is the source, for messages.
+    """A table whose columns are found by name, in any order and letter case.
 
-    The header is the first line with the `required` columns. Without any, the table is sacct's.
+    `name` is what messages call the source. The header is the first line that has the `required` columns. If
+    none are required, the table is taken for sacct's, and the header is the first line with JobID.
     """
 
     def __init__(self, stream: BinaryIO, name: str, required: Sequence[str] = ()) -> None:
@@ -67,12 +69,12 @@ class Table:
         return None
 
     def positions(self, *columns: str) -> list[int]:
-        """Each is one or more names, with blanks between them. A column that the table lacks is at -1."""
+        """The position of each column, or -1. An argument may give several names, separated by blanks."""
         return [-1 if (at := self.column(*names.split())) is None else at for names in columns]
 
     @property
     def forgeable_columns(self) -> list[str]:
-        """Those in which a user's text could pass for the end of its row and for further rows."""
+        """The columns in which a user's text could pass for the end of its row and for further rows."""
         is_safe = _UNGUESSABLE_DELIMITER.fullmatch(self._delimiter)
         return [] if is_safe else [self._header[at] for at in self._free]
 
@@ -116,7 +118,10 @@ class Table:
             self._count_broken(head)
 
     def _is_another_header(self, values: list[str]) -> bool:
-        """Follow joined exports from one delimiter to the next, where no user can have written the line."""
+        """Whether this line is the header of a further export, whose delimiter then applies.
+
+        A line counts as a header only where no user can have written it.
+        """
         # A line of text in the first or last column cannot be told from one between two rows.
         has_text_at_an_end = not {0, len(self._header) - 1}.isdisjoint(self._free)
         if self._required or self.forgeable_columns or has_text_at_an_end:
@@ -188,10 +193,11 @@ class Table:
                 yield line.rstrip("\n").split(self._delimiter)
 
     def _may_go_on(self, head: list[str], lines: int) -> bool:
+        """Whether a short row may have been cut by a line break in a column of free text."""
         return bool(self._free) and len(head) > self._free[0] and lines < _MOST_LINES_IN_ROW
 
     def _mend(self, values: list[str]) -> list[str] | None:
-        """Give the surplus delimiters back to the free text, if that leaves no doubt about a used column."""
+        """Rejoin free text that held the delimiter. Returns None if that leaves a used column in doubt."""
         width = len(self._header)
         if not self._free or self._quoting:
             return None if "".join(values[width:]).strip() else values[:width]
@@ -211,5 +217,6 @@ class Table:
 
 
 def decoded(stream: BinaryIO) -> io.TextIOWrapper:
+    """Read a stream as UTF-8, UTF-16 or UTF-32, whichever its first bytes show."""
     buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
     return io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)), errors="replace")

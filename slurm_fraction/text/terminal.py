@@ -31,7 +31,7 @@ def clip(text: str, length: int) -> str:
 
 
 def gib(mib: float | None) -> str:
-    """A size to read, not to type back."""
+    """A rounded size for people to read. `format_mib` gives an exact one that they can type back."""
     if mib is None:
         return MISSING
     return f"{mib:.0f}M" if 0 < mib < 1024 else f"{mib / 1024:.1f}".removesuffix(".0") + "G"
@@ -42,7 +42,7 @@ def percent(value: float | None) -> str:
 
 
 def amount(value: float | None) -> str:
-    """Hours and the like, with fewer decimals as they grow."""
+    """A quantity such as hours, with fewer decimals the larger it is."""
     if value is None:
         return MISSING
     if value >= 100 or not value:
@@ -73,7 +73,7 @@ def count(number: int, noun: str) -> str:
 
 
 def glyphs(fancy: str, plain: str) -> str:
-    """`fancy` where standard output can carry it."""
+    """Return `fancy` if standard output can encode it, and otherwise `plain`."""
     return fancy if (sys.stdout.encoding or "").lower().startswith("utf") else plain
 
 
@@ -85,7 +85,10 @@ def bar(part: float, width: int) -> str:
 
 
 def columns_chart(parts: Sequence[float | None], height: int, each: int) -> list[str]:
-    """Lines from top to bottom, with a column `each` wide for every part. None is a question mark."""
+    """The lines of a bar chart from top to bottom, with a bar `each` wide for every part from 0 to 1.
+
+    A part that is None shows as a question mark.
+    """
     steps = glyphs(" ▁▂▃▄▅▆▇█", " ...:::##")
     eighths = [part and min(max(round(part * height * 8), 1), height * 8) for part in parts]
     return [
@@ -103,7 +106,7 @@ def columns_chart(parts: Sequence[float | None], height: int, each: int) -> list
 class Column:
     title: str
     right: bool = False
-    #: Where the terminal is too narrow, columns go in descending order of this. 0 always stays.
+    #: If the terminal is too narrow, the columns with the highest number are dropped first. One with 0 stays.
     expendable: int = 0
     #: The colour of cells with certain texts.
     colours: Mapping[str, str] | None = None
@@ -135,7 +138,7 @@ def table(
 
 
 def _fitted(column: Column, texts: Sequence[str], least: int) -> tuple[int, str, Sequence[str]]:
-    """The column's width, format and texts. Those whose length is not their width are padded here."""
+    """The column's width, format and texts. Texts with wide characters or colours are padded here."""
     joined = "".join(texts)
     if joined.isascii() and "\x1b" not in joined and not column.colours:
         width = max(least, max(map(len, texts)))

@@ -13,7 +13,7 @@ _DURATION = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,6}):)?(\d{1,2}):(\d\d)(?:\.\d+)
 
 
 class RepeatedTime(int):
-    """The first of the two moments that a local time means when the clocks have gone back."""
+    """The first of the two moments that a local time can mean after the clocks have gone back."""
 
     later: int
 
@@ -30,7 +30,7 @@ def _local_or_offset(text: str) -> int:
 
 @lru_cache(maxsize=1 << 14)
 def _plain_hour(text: str) -> int | None:
-    """The start of a local hour such as 2026-01-31T23. None if the clocks change in it, or it is none."""
+    """The start of a local hour such as 2026-01-31T23. None for other text, or if the clocks change in it."""
     if not _HOUR.fullmatch(text):
         return None
     try:
@@ -41,7 +41,10 @@ def _plain_hour(text: str) -> int | None:
 
 
 def parse_time(text: str) -> int | None:
-    """Read ISO 8601, local unless it has an offset, or Unix seconds. None for `Unknown`; else ValueError."""
+    """Read Unix seconds, or ISO 8601, which is local time unless it has an offset.
+
+    Returns None for Slurm's `Unknown` and `None`, and raises ValueError for any other text.
+    """
     if text.isdecimal() and len(text) < 12:
         return int(text)
     # Converting each time on its own would take a fifth of a long report's time.

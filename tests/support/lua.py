@@ -13,7 +13,7 @@ from slurm_fraction.core import hostlist, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Mode, read_submitted
 from slurm_fraction.site.hooks import history_directory, lua_settings
-from slurm_fraction.site.inventory.cluster_gpus import Gpu, Inventory, Node
+from slurm_fraction.site.inventory.cluster_gpus import GpuNode, Inventory, SlurmGpu
 
 INTERPRETERS = ("lua5.1", "lua5.2", "lua5.3", "lua5.4")
 SHIPPED = resources.shipped("etc/lua")
@@ -50,12 +50,12 @@ def gpus(count, model="h100", mode=TIMESLICE, gres_type="", shards=None):
 
 
 @dataclass(frozen=True)
-class PlacedNode(Node):
+class PlacedNode(GpuNode):
     partitions: tuple = ()
 
 
 def node(name, specs, driver=620, partitions=("gpu",), cpus=128):
-    devices = tuple(Gpu(index, *spec) for index, spec in enumerate(specs))
+    devices = tuple(SlurmGpu(index, *spec) for index, spec in enumerate(specs))
     return PlacedNode(name, devices, driver, cpus, partitions)
 
 

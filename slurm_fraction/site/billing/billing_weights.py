@@ -1,4 +1,7 @@
-"""Making a fraction count and cost its share of a GPU. To Slurm, shards have nothing to do with GPUs."""
+"""Giving shards a price in `TRESBillingWeights`, and having slurmdbd track them.
+
+Slurm treats shards as unrelated to GPUs, so a fraction would otherwise cost nothing.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from fractions import Fraction
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.billing import priority, weights
-from slurm_fraction.site.billing.kinds import Kind, Kinds
+from slurm_fraction.site.billing.kinds import GpuKind, GpuKinds
 from slurm_fraction.site.billing.weights import UPWARDS
 from slurm_fraction.site.files.edits import Editor
 from slurm_fraction.site.inventory.slurm_settings import has_database
@@ -20,15 +23,15 @@ _ZERO = Decimal(0)
 
 
 class CoarseWeights(FractionError):
-    """Fractions would be free, unless every weight is multiplied by `factor`."""
+    """The weights are so small that fractions would be free, unless all are multiplied by `factor`."""
 
     def __init__(self, message: str, factor: int) -> None:
         super().__init__(message)
         self.factor = factor
 
 
-def edit(editor: Editor, conf: SlurmConf, config: Config, kinds: Kinds) -> list[str]:
-    """Make the changes, and return what the admin should know about them."""
+def edit(editor: Editor, conf: SlurmConf, config: Config, kinds: GpuKinds) -> list[str]:
+    """Change the billing, priority and accounting settings, and return what the admin should know."""
     if not has_database(conf):
         return ["This site has no slurmdbd, so fractions will run without usage records, quotas or billing."]
     if config.record_field == "Comment":
@@ -69,25 +72,30 @@ def edit(editor: Editor, conf: SlurmConf, config: Config, kinds: Kinds) -> list[
     return notes
 
 
-def _sized_by_type(shared: Iterable[Kind]) -> bool:
+def _sized_by_type(shared: Iterable[GpuKind]) -> bool:
+    """Whether each size of GPU has a type of its own, so that each can have its own weight."""
     sizes = {(kind.type, kind.shards) for kind in shared}
     return len({name for name, _ in sizes if name}) == len(sizes)
 
 
 def _together(conf: SlurmConf, *parts: Decimal) -> Decimal:
-    """Slurm adds the parts of a bill, or with MAX_TRES takes the highest."""
+    """Combine the parts of a bill as Slurm does: their sum, or with MAX_TRES the highest."""
     return max(parts) if conf.has("PriorityFlags", "MAX_TRES") else sum(parts, _ZERO)
 
 
-def _new_weights(conf: SlurmConf, partition: Record, shared: Collection[Kind]) -> dict[str, Decimal]:
-    """A GPU's shards together cost what the site's own shards did, or else what the GPU does."""
+def _new_weights(conf: SlurmConf, partition: Record, shared: Collection[GpuKind]) -> dict[str, Decimal]:
+    """The weights to add to a partition, by TRES.
+
+    All of a GPU's new shards together cost what the site's own shards on it did. If the site had none, or
+    gave them no weight, they cost what the GPU does.
+    """
     gpu, shard = (weights.of(partition.get(KEY), partition.statement, f"gres/{n}") for n in ("gpu", "shard"))
     usual = max((kind.old_shards for kind in shared), default=0)
 
-    def price(kind: Kind) -> tuple[Decimal, Decimal]:
-        """What the untyped weight and the typed one add."""
+    def price(kind: GpuKind) -> tuple[Decimal, Decimal]:
+        """What a whole GPU of this kind costs through the untyped weight, and through the typed one."""
         typed = kind.old_type or None
-        # A line that was copied from one of ours has a weight for the new shards already.
+        # If the admin copied this line from one that we changed, its weight is for the new shards already.
         is_ours = shard.get("") == UPWARDS.divide(gpu.get("", _ZERO), kind.shards) != 0
         if usual and ("" in shard or typed in shard) and not is_ours:
             had = kind.old_shards or usual
@@ -98,7 +106,7 @@ def _new_weights(conf: SlurmConf, partition: Record, shared: Collection[Kind]) -
     rates = [UPWARDS.divide(untyped, kind.shards) for kind, (untyped, _) in prices.items()]
     by_type = len(set(rates)) > 1 and all(kind.type for kind in shared)
     result = {}
-    # The site's own shards may be free on purpose.
+    # A weight of 0 is written too if the site had one, since its shards may be free on purpose.
     if rates and not by_type and (rates[-1] or (usual and "" in shard)):
         result["gres/shard"] = rates[-1]
     for kind, (untyped, typed) in prices.items():
@@ -111,11 +119,12 @@ def _new_weights(conf: SlurmConf, partition: Record, shared: Collection[Kind]) -
 
 
 def coarseness(
-    conf: SlurmConf, config: Config, partition: Record, value: str | None, shared: Iterable[Kind]
+    conf: SlurmConf, config: Config, partition: Record, value: str | None, shared: Iterable[GpuKind]
 ) -> tuple[int, bool]:
-    """The power of ten that makes the smallest fraction's memory worth 1, and whether fractions are free.
+    """Return the power of ten that makes the smallest fraction worth 1, and whether fractions are free.
 
-    They are if the smallest job is billed 0, or half a GPU adds nothing, although a whole GPU is billed.
+    Slurm drops the decimals of a bill. Fractions count as free if a whole GPU is billed, but the smallest job
+    is billed 0 or half a GPU adds nothing.
     """
     shard, cpu, node = (
         weights.of(value, partition.statement, name) for name in ("gres/shard", "cpu", "node")
@@ -132,7 +141,10 @@ def coarseness(
 
 
 def _refusal(conf: SlurmConf, coarse: Mapping[str, int]) -> CoarseWeights:
-    """Every partition changes, or their prices would part. One without weights bills 1 for each CPU."""
+    """The error, with new weights for every partition, so that their prices stay in proportion.
+
+    A partition without weights bills 1 for each CPU.
+    """
     factor = max(coarse.values())
     lines = [
         f"Slurm drops the decimals of a job's bill, so fractions would be free in partition "
@@ -146,7 +158,10 @@ def _refusal(conf: SlurmConf, coarse: Mapping[str, int]) -> CoarseWeights:
 
 
 def refuse_stale_weights(live: SlurmConf, new: SlurmConf, ratio: Fraction) -> None:
-    """A weight that the admin gave our shards is not ours to work out again when their size changes."""
+    """Refuse a new shard size while a weight that the admin wrote for shards is still the old one.
+
+    We work out only our own weights again. `ratio` is how many new shards an old one makes.
+    """
     lines = []
     for name, partition in new.partitions.items():
         before, after = (

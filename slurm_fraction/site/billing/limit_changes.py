@@ -1,4 +1,4 @@
-"""`configure`'s dealings with slurmdbd: showing the limits that must change, and setting all or none."""
+"""Showing the limits in slurmdbd that must change, and setting either all of them or none."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fractions import Fraction
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.billing import billing_weights, quotas
-from slurm_fraction.site.billing.kinds import Kinds
+from slurm_fraction.site.billing.kinds import GpuKinds
 from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.conf.files import SlurmConf
@@ -22,11 +22,12 @@ from slurm_fraction.slurm.db.limits import Setting
 @dataclass
 class LimitChanges:
     cluster: SlurmClient
-    needs: quotas.Needs = field(default_factory=quotas.Needs)
-    #: What the admin must do before any of them can be set.
+    needs: quotas.LimitNeeds = field(default_factory=quotas.LimitNeeds)
+    #: What the admin must do before any limit can be set.
     first: list[str] = field(default_factory=list)
-    #: Why slurmdbd could not be asked.
+    #: The error, if slurmdbd could not be asked.
     failure: CommandError | None = None
+    #: Whether Slurm enforces limits at all. This matters only after a failure.
     enforced: bool = False
 
     @classmethod
@@ -39,11 +40,12 @@ class LimitChanges:
         *,
         add: bool = True,
     ) -> LimitChanges:
+        """Ask slurmdbd for the limits, and work out their new values as `quotas.needs` describes."""
         if not slurm_settings.has_database(live):
             return cls(cluster)
         enforced = any(live.has("AccountingStorageEnforce", word) for word in ("limits", "safe", "all", "2"))
         try:
-            needs = quotas.needs(_read(cluster, live), new, Kinds(live, new), ratio, add=add)
+            needs = quotas.needs(_read(cluster, live), new, GpuKinds(live, new), ratio, add=add)
             wanted = dict.fromkeys(tres for setting in needs.settings for tres in setting.counts)
             known = limits.known_tres(cluster) if wanted else set()
         except CommandError as error:
@@ -70,7 +72,7 @@ class LimitChanges:
         return self.first
 
     def require(self, *, set_limits: bool, force: bool) -> None:
-        """Refuse, unless the limits are right or may be set right."""
+        """Raise `FractionError` unless the limits are right already, or `set_limits` lets us set them."""
         if self.failure and self.enforced and not force:
             raise FractionError(
                 "will not go on without knowing the site's limits; start slurmdbd, or give --force"
@@ -89,7 +91,7 @@ class LimitChanges:
 
     @contextlib.contextmanager
     def applied(self, show: Callable[[str], None]) -> Iterator[None]:
-        """Set the limits, and put them back if that or the block fails."""
+        """Set the limits, and put them back if setting one fails or the `with` block does."""
         done: list[Setting] = []
         try:
             for setting in self.needs.settings:
@@ -114,7 +116,7 @@ def _read(cluster: SlurmClient, conf: SlurmConf) -> list[limits.Limit]:
 def with_billing_limits(
     error: billing_weights.CoarseWeights, cluster: SlurmClient, conf: SlurmConf
 ) -> FractionError:
-    """Add to the refusal the commands that keep the limits on billing in step with its weights."""
+    """Add to the error the sacctmgr commands that multiply the limits on billing by the same factor."""
     found = []
     with contextlib.suppress(CommandError):
         found = [

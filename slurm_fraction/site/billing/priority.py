@@ -12,15 +12,15 @@ from decimal import Decimal
 from fractions import Fraction
 
 from slurm_fraction.site.billing import weights
-from slurm_fraction.site.billing.kinds import Kind, Kinds
+from slurm_fraction.site.billing.kinds import GpuKind, GpuKinds
 from slurm_fraction.site.files.edits import Editor
 from slurm_fraction.slurm.conf.files import SlurmConf
 
 _KEY = "PriorityWeightTRES"
 
 
-def edit(editor: Editor, conf: SlurmConf, kinds: Kinds, notes: list[str]) -> list[str]:
-    """Make the change, add to `notes`, and return the TRES that must be tracked for it."""
+def edit(editor: Editor, conf: SlurmConf, kinds: GpuKinds, notes: list[str]) -> list[str]:
+    """Change the setting, add to `notes`, and return the TRES that slurmdbd must track for it."""
     value = conf.get(_KEY)
     if not value:
         return []
@@ -36,7 +36,7 @@ def edit(editor: Editor, conf: SlurmConf, kinds: Kinds, notes: list[str]) -> lis
             chosen = Counter({kind: n for kind, n in here.items() if name in ("", kind.old_type)})
             for tres, weight in _weights(name, gpu.get(name), shard.get(name), chosen, normal).items():
                 candidates.setdefault(tres, set()).add(weight)
-    # One weight serves all partitions. With the slightest, no fraction gets more than its share.
+    # One weight serves all partitions. With the smallest, no fraction gets more than its share.
     slightest = {tres: min(found, key=abs) for tres, found in candidates.items()}
     new = {tres: weights.UPWARDS.divide(w.numerator, w.denominator) for tres, w in slightest.items()}
     if any(len(found) > 1 for found in candidates.values()):
@@ -50,11 +50,14 @@ def edit(editor: Editor, conf: SlurmConf, kinds: Kinds, notes: list[str]) -> lis
 
 
 def _weights(
-    name: str, gpu: Decimal | None, shard: Decimal | None, kinds: Counter[Kind], normal: bool
+    name: str, gpu: Decimal | None, shard: Decimal | None, kinds: Counter[GpuKind], normal: bool
 ) -> dict[str, Fraction]:
-    """What one partition needs for its GPUs of one type, or of any if `name` is ''."""
+    """The weights that one partition needs for its GPUs of the type `name`, or of all types if that is ''.
 
-    def total(count: Callable[[Kind], int], of_type: str = "") -> int:
+    `normal` says whether Slurm divides a job's count by the partition's total.
+    """
+
+    def total(count: Callable[[GpuKind], int], of_type: str = "") -> int:
         return (
             sum(count(kind) * n for kind, n in kinds.items() if of_type in ("", kind.type)) if normal else 1
         )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from slurm_fraction.site.billing.kinds import Kind, Kinds
+from slurm_fraction.site.billing.kinds import GpuKind, GpuKinds
 from slurm_fraction.slurm.conf.files import SlurmConf
 from slurm_fraction.slurm.db.limits import Limit, Setting
 
@@ -15,23 +15,32 @@ _GPU, _SHARD = "gres/gpu", "gres/shard"
 
 
 @dataclass
-class Needs:
+class LimitNeeds:
+    """The changes that a site's limits need."""
+
     settings: list[Setting] = field(default_factory=list)
-    #: Whether some of them convert counts of shards, which must happen exactly once.
+    #: Whether some settings convert a count of old shards into new ones, which must happen exactly once.
     converts: bool = False
-    #: Limits that no setting can keep, each with the cause and the admin's choices.
+    #: The limits that no setting can preserve, each with the cause and the admin's choices.
     obstacles: list[tuple[Limit, str, str]] = field(default_factory=list)
 
 
 def needs(
-    limits: Iterable[Limit], conf: SlurmConf, kinds: Kinds, ratio: Fraction | None = None, *, add: bool = True
-) -> Needs:
-    """`ratio` is how many new shards an old one makes, where a shard has always stood for memory.
+    limits: Iterable[Limit],
+    conf: SlurmConf,
+    kinds: GpuKinds,
+    ratio: Fraction | None = None,
+    *,
+    add: bool = True,
+) -> LimitNeeds:
+    """Work out the new limits.
 
-    Without `add`, the limits on shards are converted and no new one is asked for.
+    `ratio` is how many new shards an old one makes. It is None unless the old shards were ours, since only
+    ours stand for a fixed amount of memory. Without `add`, existing limits on shards are converted and no
+    limit is added.
     """
-    result, everywhere = Needs(), kinds.everywhere()
-    scopes: dict[tuple[str | None, str | None], Collection[Kind]] = {}
+    result, everywhere = LimitNeeds(), kinds.everywhere()
+    scopes: dict[tuple[str | None, str | None], Collection[GpuKind]] = {}
     for limit in limits:
         if (key := (limit.qos, limit.partition)) not in scopes:
             local = kinds.in_partitions(*_partitions(limit, conf))
@@ -47,7 +56,7 @@ def needs(
 
 
 def _partitions(limit: Limit, conf: SlurmConf) -> tuple[str, ...]:
-    """Those that the limit is meant for, if it says."""
+    """The partitions that a limit applies to: the one that it names, or those that have its QOS."""
     return tuple(
         name
         for name, partition in conf.partitions.items()
@@ -61,22 +70,26 @@ def _of(counts: Mapping[str, int], name: str) -> dict[str, int]:
     return {tres.partition(":")[2]: n for tres, n in sorted(counts.items()) if tres.partition(":")[0] == name}
 
 
-def _converted(counts: Mapping[str, int], kinds: Collection[Kind], ratio: Fraction | None) -> dict[str, int]:
-    """The limits on shards, in the new shards."""
+def _converted(
+    counts: Mapping[str, int], kinds: Collection[GpuKind], ratio: Fraction | None
+) -> dict[str, int]:
+    """The existing limits on shards, counted in the new shards."""
     result = {}
     for name, count in _of(counts, _SHARD).items():
         both = [k for k in kinds if k.old_shards and k.shards and name in ("", k.old_type, k.model)]
         if both:
             largest = max(both, key=lambda kind: max(kind.shards, kind.old_shards))
             factor = ratio or Fraction(largest.shards, largest.old_shards)
-            # Going back to a site's own coarse shards undoes the rounding down.
+            # When the site's own, larger shards come back, rounding up undoes the earlier rounding down.
             rounded = math.ceil if factor < 1 and not ratio else math.floor
             result[f"{_SHARD}:{name}".rstrip(":")] = rounded(count * factor)
     return result
 
 
-def _added(limit: Limit, counts: Mapping[str, int], kinds: Collection[Kind], result: Needs) -> dict[str, int]:
-    """The limits that keep fractions, and GPUs with new types, from escaping."""
+def _added(
+    limit: Limit, counts: Mapping[str, int], kinds: Collection[GpuKind], result: LimitNeeds
+) -> dict[str, int]:
+    """`counts`, with the limits added without which fractions, or GPUs with new types, would escape them."""
     now = dict(counts)
 
     def require(gres: str, model: str, count: int) -> None:

@@ -8,7 +8,8 @@ from decimal import ROUND_CEILING, Context, Decimal
 
 from slurm_fraction.slurm.conf.syntax import Statement, items
 
-#: Slurm drops the decimals of a job's bill, so a quarter of 100 must not come out as 24.99999.
+#: Weights are rounded up. Slurm drops the decimals of a job's bill, so a quarter of 100 must not come out as
+#: 24.99999.
 UPWARDS = Context(prec=6, rounding=ROUND_CEILING)
 
 _WEIGHT = re.compile(
@@ -24,7 +25,7 @@ def _number(item: str, statement: Statement) -> tuple[Decimal, str]:
 
 
 def of(value: str | None, statement: Statement, tres: str) -> dict[str, Decimal]:
-    """The weights of one counted TRES, such as `gres/gpu`, by type. Untyped is ''."""
+    """The weights of one TRES, such as `gres/gpu`, by type. The untyped weight has the key ''."""
     found = {}
     for item in items(value):
         name, _, kind = item.partition("=")[0].lower().partition(":")
@@ -36,7 +37,7 @@ def of(value: str | None, statement: Statement, tres: str) -> dict[str, Decimal]
 
 
 def merged(value: str | None, new: Mapping[str, Decimal]) -> str:
-    """The list with these weights set. They replace every weight on shards."""
+    """The list with these weights set, and without any earlier weight on shards."""
     names = {name.lower() for name in new}
     kept = [
         i
@@ -47,5 +48,6 @@ def merged(value: str | None, new: Mapping[str, Decimal]) -> str:
 
 
 def times(value: str, statement: Statement, factor: int) -> str:
+    """The list with every weight multiplied by `factor`."""
     numbers = ((item.partition("=")[0], *_number(item, statement)) for item in items(value))
     return ",".join(f"{name}={(number * factor).normalize():f}{unit}" for name, number, unit in numbers)

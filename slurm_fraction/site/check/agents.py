@@ -12,18 +12,18 @@ from slurm_fraction import __version__
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.node import reload
+from slurm_fraction.site.check.checked_site import CheckedSite
 from slurm_fraction.site.check.findings import Finding
-from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.files import restarts
-from slurm_fraction.site.generate.services import AGENT
+from slurm_fraction.site.generate.service_units import AGENT
 from slurm_fraction.slurm.nodes import agent_note, listing, unfit_gpus
 from slurm_fraction.slurm.nodes.listing import NodeState
 
-#: An agent that has just been started or reloaded needs a moment to say so.
+#: For how many seconds to wait for an agent that has just been started or reloaded to show that in Slurm.
 _PATIENCE = 6.0
-#: A slurmctld that has just started asks its nodes to register within some seconds.
+#: For how many seconds to wait for the nodes to register with a slurmctld that has just started.
 _REGISTRATION_PATIENCE = 15.0
-#: No agent is expected on such a node. A cloud node is mostly powered down.
+#: No agent is expected on a node in one of these states. A cloud node is powered down most of the time.
 _OFF = re.compile(r"DOWN|NOT_RESPONDING|POWERING|FUTURE|REBOOT_ISSUED")
 
 DOWN_REMEDY = f"systemctl enable --now {AGENT}; if it fails, journalctl -u {AGENT}"
@@ -32,7 +32,7 @@ STALE_REMEDY = f"give the node the controller's fraction/, and systemctl reload 
 _RENEW = f"systemctl reload-or-restart {AGENT}"
 
 
-def _running(site: Subject) -> dict[str, NodeState]:
+def _running(site: CheckedSite) -> dict[str, NodeState]:
     return {
         node.name: node
         for node in listing.all_nodes(site.cluster)
@@ -40,13 +40,13 @@ def _running(site: Subject) -> dict[str, NodeState]:
     }
 
 
-def _unregistered(site: Subject) -> list[str]:
+def _unregistered(site: CheckedSite) -> list[str]:
     """The nodes that slurmctld has not heard from since it started. It may show them without their shards."""
     return [node for node, state in _running(site).items() if not state.slurmd_start_time]
 
 
-def registration(site: Subject) -> Iterator[Finding]:
-    """This comes before the other checks of the running Slurm, which need the nodes' own word."""
+def registration(site: CheckedSite) -> Iterator[Finding]:
+    """Wait for the nodes to register. This runs first, since the other checks need what slurmd reports."""
     deadline = time.monotonic() + _REGISTRATION_PATIENCE
     with contextlib.suppress(CommandError):  # `running.controller` reports that.
         while (silent := _unregistered(site)) and time.monotonic() < deadline:
@@ -59,8 +59,8 @@ def registration(site: Subject) -> Iterator[Finding]:
             yield Finding("node-unchecked", hostlist.fold(silent), problem, remedy, "warning")
 
 
-def _agent_fault(site: Subject, state: NodeState) -> Finding | None:
-    """The finding has no place yet."""
+def _agent_fault(site: CheckedSite, state: NodeState) -> Finding | None:
+    """What is wrong with one node's agent, if anything. The caller fills in the finding's `where`."""
     extra, booted = state.entry.extra, state.boot_time
     note, no_fractions = agent_note.running_in(extra), "so no fraction can start there"
     if agent_note.says_stopped(extra):
@@ -85,7 +85,7 @@ def _agent_fault(site: Subject, state: NodeState) -> Finding | None:
     return None
 
 
-def _agents(site: Subject, running: dict[str, NodeState]) -> list[Finding]:
+def _agents(site: CheckedSite, running: dict[str, NodeState]) -> list[Finding]:
     found: dict[Finding, list[str]] = {}
     for node, state in running.items():
         if fault := _agent_fault(site, state):
@@ -103,8 +103,11 @@ def _unexplained_weights(running: dict[str, NodeState]) -> Iterator[Finding]:
             yield Finding("node-weight", node, problem, remedy, "warning")
 
 
-def cluster(site: Subject, this_node: str | None) -> Iterator[Finding]:
-    """`this_node`'s agent and GPUs are asked directly, by the node's own checks."""
+def cluster(site: CheckedSite, this_node: str | None) -> Iterator[Finding]:
+    """Check the agents, GPUs and slurmd of all shared nodes, as slurmctld shows them.
+
+    The agent and GPUs of `this_node` are left to local_node.py, which asks them directly.
+    """
     if not site.named_install:
         return
     deadline = time.monotonic() + _PATIENCE

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.site.billing import billing_weights, weights
+from slurm_fraction.site.check.checked_site import CheckedSite
 from slurm_fraction.site.check.findings import CONFIGURE, Finding
-from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.inventory import declared_gpus
 from slurm_fraction.slurm.conf.files import Record
 from slurm_fraction.slurm.gpu_models import site_type
@@ -17,8 +17,8 @@ from slurm_fraction.slurm.gres import parse_count
 from slurm_fraction.slurm.nodes import unfit_gpus
 
 
-def nodes(site: Subject) -> Iterator[Finding]:
-    """Nodes with the same fault share one finding."""
+def nodes(site: CheckedSite) -> Iterator[Finding]:
+    """Check each node's shards against its GPUs. Nodes with the same fault share one finding."""
     groups = declared_gpus.node_settings(site.config, site.conf)
     found: dict[tuple[str, str, str], list[str]] = {}
     for node in site.shared_nodes:
@@ -29,7 +29,8 @@ def nodes(site: Subject) -> Iterator[Finding]:
         yield Finding(code, where, f"on {hostlist.fold(names)}, {problem}", remedy)
 
 
-def _node_faults(site: Subject, node: str, stated_model: str | None) -> Iterator[tuple[str, str, str]]:
+def _node_faults(site: CheckedSite, node: str, stated_model: str | None) -> Iterator[tuple[str, str, str]]:
+    """The code, the problem and the remedy of each fault of one node."""
     record, config = site.conf.nodes[node], site.config
     if record.count("mps"):
         problem = "gres/mps stands beside shards, so Slurm may give one GPU to two kinds of job at once"
@@ -62,7 +63,7 @@ def _node_faults(site: Subject, node: str, stated_model: str | None) -> Iterator
             yield "shard-count", problem, CONFIGURE
 
 
-def node_weights(site: Subject) -> Iterator[Finding]:
+def node_weights(site: CheckedSite) -> Iterator[Finding]:
     """Find a Weight of the site's own in the range by which the agent marks a node with an unfit GPU.
 
     The agent would lower such a weight on a node with shards, and `configure --remove` on any node.
@@ -80,7 +81,7 @@ def node_weights(site: Subject) -> Iterator[Finding]:
             )
 
 
-def partitions(site: Subject) -> Iterator[Finding]:
+def partitions(site: CheckedSite) -> Iterator[Finding]:
     conf = site.conf
     counts_memory = "memory" in (conf.get("SelectTypeParameters") or "memory").lower()
     for name, partition in conf.partitions.items():
@@ -111,18 +112,18 @@ def partitions(site: Subject) -> Iterator[Finding]:
 
 
 def _whole_nodes(partition: Record) -> str | None:
-    """The setting by which a partition gives out whole nodes. Slurm 26.05 renamed it."""
+    """The setting by which a partition gives out whole nodes, if any. Slurm 26.05 renamed it."""
     settings = (f"{key}={(partition.get(key) or '').upper()}" for key in ("OverSubscribe", "Exclusive"))
     return next((s for s in settings if s.endswith(("=EXCLUSIVE", "=NODE", "=TOPO"))), None)
 
 
-def _has_default_memory(site: Subject, partition: Record) -> bool:
-    """To Slurm, 0 and UNLIMITED are no default."""
+def _has_default_memory(site: CheckedSite, partition: Record) -> bool:
+    """Whether a job without --mem gets a default. To Slurm, 0 and UNLIMITED mean that there is none."""
     values = (where.get(k) for where in (partition, site.conf) for k in ("DefMemPerCPU", "DefMemPerNode"))
     return any(re.match("0*[1-9]", value or "") for value in values)
 
 
-def _has_free_shards(site: Subject, partition: Record) -> bool:
+def _has_free_shards(site: CheckedSite, partition: Record) -> bool:
     """Whether some type of shared GPU has a price in this partition while its shards have none."""
     value = partition.get(billing_weights.KEY)
     gpu, shard = (weights.of(value, partition.statement, name) for name in ("gres/gpu", "gres/shard"))

@@ -1,21 +1,21 @@
-"""Faults that slurm.conf and the files beside it show."""
+"""Faults in the cluster-wide settings of slurm.conf and cgroup.conf, and in Slurm's own version."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from slurm_fraction.site.check.checked_site import CheckedSite
 from slurm_fraction.site.check.findings import CONFIGURE, JOBSTATS_REMEDY, Finding
-from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.generate import hazards
 from slurm_fraction.site.hooks import lua_hooks
-from slurm_fraction.site.inventory import shard_faults, slurm_settings
+from slurm_fraction.site.inventory import shard_bugs, slurm_settings
 from slurm_fraction.site.inventory.gres_names import required_types
 from slurm_fraction.site.other_tools import jobstats, private_dirs
 from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.syntax import is_yes
 
 
-def scheduling(site: Subject) -> Iterator[Finding]:
+def scheduling(site: CheckedSite) -> Iterator[Finding]:
     conf = site.conf
     for path, file in conf.files.items():
         if file.has_bom:
@@ -44,7 +44,7 @@ def scheduling(site: Subject) -> Iterator[Finding]:
         yield Finding("private-shm", conf.where("JobContainerType"), hidden, private_dirs.SHM_REMEDY)
 
 
-def release(site: Subject) -> Iterator[Finding]:
+def release(site: CheckedSite) -> Iterator[Finding]:
     if missing := lua_hooks.missing_plugins(site.conf, site.cluster):
         yield Finding("lua-missing", "Slurm", missing, lua_hooks.MISSING_REMEDY)
     if site.version is None:
@@ -54,22 +54,22 @@ def release(site: Subject) -> Iterator[Finding]:
     name = "Slurm {}.{:02}".format(*site.version)
     if site.version < releases.SHARDS:
         yield Finding("slurm-version", name, "this release has no shards", "upgrade to 25.05 or later")
-    for fault in shard_faults.find(site.version, site.conf, site.config):
-        remedy = "upgrade to {}.{:02}.{} or later".format(*fault.mended)
-        if fault.applies is shard_faults.mixes_kinds:
+    for bug in shard_bugs.find(site.version, site.conf, site.config):
+        remedy = "upgrade to {}.{:02}.{} or later".format(*bug.mended)
+        if bug.applies is shard_bugs.mixes_kinds:
             remedy += ", or take mix_whole_gpus out of fraction.yaml"
-        yield Finding("slurm-shard-bug", name, f"this version {fault.harm}", remedy, "warning")
+        yield Finding("slurm-shard-bug", name, f"this version {bug.harm}", remedy, "warning")
 
 
-def harmful(site: Subject) -> Iterator[Finding]:
-    """The settings of the site's own that `configure` changes, because they would harm jobs or records."""
+def harmful(site: CheckedSite) -> Iterator[Finding]:
+    """Find the settings that `configure` would change because they harm jobs or records."""
     for fix in hazards.find(site.conf, site.shared_nodes, site.version and site.version[:2]):
         yield Finding(
             "harmful-setting", fix.line.where if fix.line else str(site.conf.path), fix.problem, CONFIGURE
         )
 
 
-def devices(site: Subject) -> Iterator[Finding]:
+def devices(site: CheckedSite) -> Iterator[Finding]:
     conf = site.conf
     lines = [line for line in conf.beside("cgroup.conf") if line.pair("ConstrainDevices")]
     is_on = bool(lines) and is_yes(lines[-1].get("ConstrainDevices"))
@@ -89,7 +89,7 @@ def devices(site: Subject) -> Iterator[Finding]:
         )
 
 
-def accounting(site: Subject) -> Iterator[Finding]:
+def accounting(site: CheckedSite) -> Iterator[Finding]:
     conf, field = site.conf, site.config.record_field
     if not slurm_settings.has_database(conf):
         problem = "without slurmdbd, fractions get no usage records, quotas or billing"
@@ -107,11 +107,13 @@ def accounting(site: Subject) -> Iterator[Finding]:
         yield Finding("jobstats", conf.where("EpilogSlurmctld"), problem, JOBSTATS_REMEDY)
 
 
-def preemption(site: Subject) -> Iterator[Finding]:
+def preemption(site: CheckedSite) -> Iterator[Finding]:
     conf, version = site.conf, site.version
     if (conf.get("PreemptType") or "none").lower().endswith("none") or not (version and site.shared_nodes):
         return
-    if version < releases.MIXES_WHOLE_GPUS_SAFELY and not shard_faults.keeps_apart(site.config, version[:2]):
+    if version < releases.MIXES_WHOLE_GPUS_SAFELY and not shard_bugs.needs_separate_nodes(
+        site.config, version[:2]
+    ):
         problem = "for a whole-GPU job, this Slurm preempts a GPU's fractions one by one, which takes minutes"
         remedy = (
             "take mix_whole_gpus out of fraction.yaml, and have such jobs ask for a large fraction instead"
@@ -119,7 +121,7 @@ def preemption(site: Subject) -> Iterator[Finding]:
         yield Finding("slow-preemption", conf.where("PreemptType"), problem, remedy, "warning")
 
 
-def planner(site: Subject) -> Iterator[Finding]:
+def planner(site: CheckedSite) -> Iterator[Finding]:
     conf, config = site.conf, site.config
     if config.placement == "planner" and site.version and site.version < releases.PLANNER_PLACEMENT:
         problem = "placement: planner needs Slurm 24.11 or later"

@@ -9,8 +9,8 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.planner import heartbeat
 from slurm_fraction.site.billing import quotas
+from slurm_fraction.site.check.checked_site import CheckedSite
 from slurm_fraction.site.check.findings import CONFIGURE, JOBSTATS_REMEDY, Finding, Severity
-from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.files import restarts
 from slurm_fraction.site.files.restarts import restart_order
 from slurm_fraction.site.inventory import slurm_settings
@@ -23,7 +23,7 @@ from slurm_fraction.slurm.nodes import node_entry, partitions
 _MOST_LISTED = 10
 
 
-def controller(site: Subject) -> Iterator[Finding]:
+def controller(site: CheckedSite) -> Iterator[Finding]:
     try:
         settings = site.cluster.settings()
         listing = node_entry.entries(site.cluster)
@@ -36,7 +36,7 @@ def controller(site: Subject) -> Iterator[Finding]:
         node = entry.name
         if node in site.shared_nodes:
             shards = sum(item.count for item in named(entry.gres, "shard"))
-            # First, because a rejected node is listed with the count that it reported.
+            # This is tested first, because Slurm lists a rejected node with the count that the node reported.
             if entry.short_state.startswith("inval"):
                 invalid[node] = True
             elif shards != site.conf.nodes[node].count("shard") and not site.conf.is_dynamic(node):
@@ -61,7 +61,7 @@ def controller(site: Subject) -> Iterator[Finding]:
         yield Finding("node-drained", hostlist.fold(drained), problem, remedy)
 
 
-def _dynamic_nodes(site: Subject, listing: list[node_entry.NodeEntry]) -> Iterator[Finding]:
+def _dynamic_nodes(site: CheckedSite, listing: list[node_entry.NodeEntry]) -> Iterator[Finding]:
     unlisted: dict[str, None] = {}
     wrong: dict[str, dict[str, None]] = {}
     for entry in listing:
@@ -80,13 +80,13 @@ def _dynamic_nodes(site: Subject, listing: list[node_entry.NodeEntry]) -> Iterat
         yield Finding("dynamic-node", hostlist.fold(names), "they registered with other shards", remedy)
 
 
-def _started_before_change(site: Subject, settings: dict[str, str]) -> bool:
+def _started_before_change(site: CheckedSite, settings: dict[str, str]) -> bool:
     started = settings.get("boot_time", "")
     return started.isdecimal() and int(started) < restarts.asked_at(site.conf).get(restarts.SLURMCTLD, 0)
 
 
-def reservations(site: Subject) -> Iterator[Finding]:
-    """Slurm sets reserved GPUs aside from whole-GPU jobs only."""
+def reservations(site: CheckedSite) -> Iterator[Finding]:
+    """Find reservations of single GPUs. Slurm keeps whole-GPU jobs off those, but not fractions."""
     try:
         windows = partitions.reservations(site.cluster)
     except CommandError:
@@ -98,7 +98,7 @@ def reservations(site: Subject) -> Iterator[Finding]:
             yield Finding("gpu-reservation", f"reservation {window.name}", problem, remedy)
 
 
-def database(site: Subject) -> Iterator[Finding]:
+def database(site: CheckedSite) -> Iterator[Finding]:
     if not slurm_settings.has_database(site.conf) or not site.shared_nodes:
         return
     try:
@@ -120,7 +120,7 @@ def database(site: Subject) -> Iterator[Finding]:
         yield Finding("jobstats", "slurmdbd", problem, JOBSTATS_REMEDY)
 
 
-def snapshot_isolation(site: Subject) -> Iterator[Finding]:
+def snapshot_isolation(site: CheckedSite) -> Iterator[Finding]:
     if slurm_settings.has_database(site.conf) and mariadb.has_snapshot_isolation(site.conf):
         name = mariadb.SNAPSHOT_ISOLATION
         problem = f"{name} is on, so slurmdbd dies when a record and slurmctld's write to the same job meet"
@@ -131,8 +131,11 @@ def snapshot_isolation(site: Subject) -> Iterator[Finding]:
         yield Finding("snapshot-isolation", "MariaDB", problem, remedy)
 
 
-def fraction_partitions(site: Subject) -> Iterator[Finding]:
-    """Without an association of its own, a fraction would be refused, or escape the limits of the first."""
+def fraction_partitions(site: CheckedSite) -> Iterator[Finding]:
+    """Find the associations that name a partition, but not the copy that takes its fractions.
+
+    Those users' fractions would be refused, or would escape their limits in the original partition.
+    """
     if not site.config.fraction_partitions or not slurm_settings.has_database(site.conf):
         return
     cluster = site.conf.get("ClusterName") or ""
@@ -157,8 +160,8 @@ def fraction_partitions(site: Subject) -> Iterator[Finding]:
             yield Finding("fraction-partition", "slurmdbd", problem, remedy)
 
 
-def _gpu_minimums(site: Subject, found: list[limits.Limit]) -> Iterator[Finding]:
-    """A fraction has no gres/gpu, so it never reaches a minimum of those."""
+def _gpu_minimums(site: CheckedSite, found: list[limits.Limit]) -> Iterator[Finding]:
+    """Find each QOS that demands a minimum of gres/gpu, which a fraction never has."""
     for limit in (limit for limit in found if limit.field == "MinTRESPerJob"):
         gpus = [
             tres for tres, count in limit.counts.items() if count and tres.partition(":")[0] == "gres/gpu"
@@ -174,7 +177,7 @@ def _gpu_minimums(site: Subject, found: list[limits.Limit]) -> Iterator[Finding]
             yield Finding("gpu-minimum", f"qos {limit.qos}", problem, remedy, severity)
 
 
-def _gpu_limits(site: Subject) -> Iterator[Finding]:
+def _gpu_limits(site: CheckedSite) -> Iterator[Finding]:
     found = limits.read(site.cluster, site.conf.get("ClusterName") or "")
     yield from _gpu_minimums(site, found)
     needs = quotas.needs(found, site.conf, site.kinds)
@@ -185,7 +188,7 @@ def _gpu_limits(site: Subject) -> Iterator[Finding]:
         yield Finding("gpu-limit", " ".join(limit.owner), problem, remedy)
 
 
-def planner(site: Subject) -> Iterator[Finding]:
+def planner(site: CheckedSite) -> Iterator[Finding]:
     health = heartbeat.health(site.config)
     if health and health.state != "up":
         problem, _, remedy = health.message.partition(". ")

@@ -13,7 +13,7 @@ JOBSTATS_REMEDY = f"{CONFIGURE}; it sets `record_field: SystemComment`"
 
 @dataclass(frozen=True)
 class Finding:
-    #: A lasting name for this kind of fault.
+    #: A stable name for this kind of fault, which the manual lists and `--ignore` takes.
     code: str
     where: str
     problem: str
@@ -23,12 +23,12 @@ class Finding:
 
 
 @dataclass
-class Report:
-    #: What was looked at: `files`, `slurm` and `node`.
+class CheckReport:
+    #: Which of `files`, `slurm` and `node` were checked.
     checked: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     node: str | None = None
-    #: `drained` or `resumed`.
+    #: What `--drain` did to the node: `drained`, `resumed` or nothing.
     action: str | None = None
 
     @property
@@ -37,12 +37,16 @@ class Report:
 
     @property
     def fault(self) -> str | None:
-        """A reason to drain the node. What would be the same on every node is none."""
+        """The reason to drain the node, if there is one.
+
+        An unreadable file or changed settings are no reason, since they would drain every node at once.
+        """
         own = (f for f in self.errors if f.code not in ("unreadable", "agent-stale"))
         return next((f"{f.code}: {f.problem}" for f in own), None)
 
     @property
     def conclusive(self) -> bool:
+        """Whether the checks show if the node can run fractions. After an unreadable file they do not."""
         return bool(self.fault) or all(finding.code == "agent-stale" for finding in self.errors)
 
     def as_json(self) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.site.check.checked_site import CheckedSite
 from slurm_fraction.site.check.findings import CONFIGURE, Finding
-from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.files.manifest import Manifest
 from slurm_fraction.site.hooks import lua_hooks, prolog_flags, shell_hooks
 from slurm_fraction.site.other_tools import pyxis, script_text
@@ -24,7 +24,8 @@ from slurm_fraction.slurm.conf.files import read_text
 _LUA_POSIX = ("/usr/share/lua/*/posix*", "/usr/local/share/lua/*/posix*")
 
 
-def in_place(site: Subject) -> Iterator[Finding]:
+def in_place(site: CheckedSite) -> Iterator[Finding]:
+    """Check that slurm.conf and the two Lua scripts run all of our hooks and plugins."""
     conf = site.conf
     if not site.named_install:
         yield Finding(
@@ -49,7 +50,7 @@ def in_place(site: Subject) -> Iterator[Finding]:
             yield Finding("hook-not-run", str(script), "the line that runs our plugin is missing", CONFIGURE)
 
 
-def _prolog_flags(site: Subject) -> Iterator[Finding]:
+def _prolog_flags(site: CheckedSite) -> Iterator[Finding]:
     conf, where = site.conf, site.conf.where("PrologFlags")
     if not prolog_flags.runs_at_allocation(conf, site.version and site.version[:2]):
         problem = "without PrologFlags=Alloc, a fraction can be held with no limit prepared"
@@ -71,7 +72,8 @@ def _prolog_flags(site: Subject) -> Iterator[Finding]:
         yield Finding("prolog-flags", conf.where("BatchStartTimeout"), problem, CONFIGURE, "warning")
 
 
-def files(site: Subject) -> Iterator[Finding]:
+def files(site: CheckedSite) -> Iterator[Finding]:
+    """Check that every file in the manifest is on this host, and that all users can read or run it."""
     if not site.named_install:
         return
     remedy = f"copy {site.named_install} from the controller, or {CONFIGURE}"
@@ -93,7 +95,7 @@ def files(site: Subject) -> Iterator[Finding]:
 
 
 def hook_paths(install: Path) -> dict[str, Path]:
-    """What hooks.env tells the hooks, such as `python`."""
+    """The paths that hooks.env gives the hooks, under names such as `python` for SF_PYTHON."""
     path = install / "hooks.env"
     found = re.findall(r"(?m)^SF_(\w+)=(.+)$", read_text(path) if path.exists() else "")
     try:
@@ -102,12 +104,13 @@ def hook_paths(install: Path) -> dict[str, Path]:
         raise FractionError(f"{path} is damaged, so our hooks fail; {CONFIGURE}") from None
 
 
-def programs(site: Subject) -> dict[str, Path]:
+def programs(site: CheckedSite) -> dict[str, Path]:
     """The interpreter and the package that the hooks run."""
     return {name: path for name, path in hook_paths(site.install).items() if name in ("python", "package")}
 
 
-def writable(site: Subject) -> Iterator[Finding]:
+def writable(site: CheckedSite) -> Iterator[Finding]:
+    """Find the files that Slurm runs, and the directories above them, that an ordinary user can change."""
     conf, program = site.conf, programs(site)
     # Whoever may write slurm.conf chooses the hooks anyway.
     trusted = {0, conf.path.stat().st_uid}
@@ -144,7 +147,7 @@ def _with_parents(paths: Iterable[Path]) -> set[Path]:
 
 
 def _write_access(status: os.stat_result, trusted: set[int]) -> tuple[str, str] | None:
-    """Who else can write a file, and the command that stops it."""
+    """If an untrusted user can write a file, say who, and give the command that stops it."""
     if status.st_uid not in trusted:
         return f"the user with uid {status.st_uid} owns this", "chown root"
     if stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX:
@@ -156,7 +159,7 @@ def _write_access(status: os.stat_result, trusted: set[int]) -> tuple[str, str] 
     return None
 
 
-def containers(site: Subject) -> Iterator[Finding]:
+def containers(site: CheckedSite) -> Iterator[Finding]:
     if not site.named_install:
         return
     if unknown := pyxis.unknown_place(site.conf, site.config):
@@ -166,8 +169,8 @@ def containers(site: Subject) -> Iterator[Finding]:
         yield Finding("pyxis-mounts", str(path), problem, shlex.quote(str(site.named_install / pyxis.LINKER)))
 
 
-def lua_posix(site: Subject) -> Iterator[Finding]:
-    """Only this host can be seen, and which Lua its Slurm has is unknown, so any version will do."""
+def lua_posix(site: CheckedSite) -> Iterator[Finding]:
+    """Look for lua-posix on this host. Any version passes, since we cannot tell which Lua Slurm uses."""
     if site.named_install and not any(glob.glob(pattern) for pattern in _LUA_POSIX):
         problem = "without it, an srun in a fraction is refused if it has options per GPU"
         yield Finding("lua-posix", "this host", problem, "install lua-posix wherever srun runs", "warning")

@@ -17,19 +17,20 @@ from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.node import reload
 from slurm_fraction.nvidia import daemon, nvml
 from slurm_fraction.site.check import agents, installed_hooks
+from slurm_fraction.site.check.checked_site import CheckedSite
 from slurm_fraction.site.check.findings import CONFIGURE, Finding, Severity
-from slurm_fraction.site.check.subject import Subject
-from slurm_fraction.site.generate import services
+from slurm_fraction.site.generate import service_units
 from slurm_fraction.site.inventory import declared_gpus, slurm_settings
 from slurm_fraction.site.inventory.local_gpus import LocalGpus
 from slurm_fraction.site.other_tools import private_dirs
 
-#: systemd brings a killed agent back in a second, which is no reason to drain.
+#: For how many seconds to wait for the agent. systemd restarts a killed one within a second, so a short
+#: absence is no reason to drain the node.
 _AGENT_PATIENCE = 5.0
 _FIRST_HARD_DRIVER = 615
 
 
-def gpus(site: Subject, node: str) -> Iterator[Finding]:
+def gpus(site: CheckedSite, node: str) -> Iterator[Finding]:
     local = LocalGpus()
     try:
         version = local.driver.version()
@@ -62,8 +63,8 @@ def gpus(site: Subject, node: str) -> Iterator[Finding]:
         yield Finding("mps-missing", node, f"{' and '.join(missing)} cannot be found", remedy)
 
 
-def _place(site: Subject, node: str, uuid: str) -> str:
-    """With Slurm's index, which the agent has from slurmd. It need not be nvidia-smi's."""
+def _place(site: CheckedSite, node: str, uuid: str) -> str:
+    """Name a GPU by Slurm's index, if the agent can tell it. That index may differ from nvidia-smi's."""
     with contextlib.suppress(OSError, KeyError):
         view = agent_client.ask(site.config.paths.on_node(node).socket, "view", _AGENT_PATIENCE)["view"]
         index = {gpu["uuid"]: gpu["index"] for gpu in view["gpus"]}[uuid]
@@ -71,7 +72,7 @@ def _place(site: Subject, node: str, uuid: str) -> str:
     return f"{node} {uuid}"
 
 
-def _gpu_faults(site: Subject, where: str, gpu: nvml.Device, shards: int) -> Iterator[Finding]:
+def _gpu_faults(site: CheckedSite, where: str, gpu: nvml.Device, shards: int) -> Iterator[Finding]:
     if obstacle := gpu.obstacle():
         problem, _, remedy = obstacle.partition("; ")
         remedy = remedy or "leave the node out with `share: false` in fraction.yaml"
@@ -95,7 +96,7 @@ def _gpu_faults(site: Subject, where: str, gpu: nvml.Device, shards: int) -> Ite
         yield Finding("shard-count", where, problem, remedy, "warning")
 
 
-def agent(site: Subject, node: str) -> Iterator[Finding]:
+def agent(site: CheckedSite, node: str) -> Iterator[Finding]:
     for name, path in installed_hooks.programs(site).items():
         if not path.exists():
             problem = f"the hooks need the {name} at {path}, which this node lacks"
@@ -116,14 +117,18 @@ def agent(site: Subject, node: str) -> Iterator[Finding]:
         yield Finding("state-dir", node, f"{fault}, so no fraction can start here", remedy)
     if reply.get("version") != __version__:
         problem = f"the agent runs version {reply.get('version')}, but {__version__} is installed"
-        yield Finding("agent-version", node, problem, f"systemctl restart {services.AGENT}", "warning")
+        yield Finding("agent-version", node, problem, f"systemctl restart {service_units.AGENT}", "warning")
     elif reply.get("settings") not in (None, reload.digest(site.config)):
         yield Finding("agent-stale", node, agents.STALE, agents.STALE_REMEDY)
 
 
-def slurm_path(site: Subject, node: str) -> Iterator[Finding]:
+def slurm_path(site: CheckedSite, node: str) -> Iterator[Finding]:
     found = shutil.which("scontrol")
-    if found and not site.config.paths.slurm_bin and not shutil.which("scontrol", path=services.SERVICE_PATH):
+    if (
+        found
+        and not site.config.paths.slurm_bin
+        and not shutil.which("scontrol", path=service_units.SERVICE_PATH)
+    ):
         problem = "Slurm's commands are on your PATH, but not on the one that the agent and the hooks get"
         remedy = f"set paths.slurm_bin to {os.path.dirname(found)} in fraction.yaml and {CONFIGURE}"
         yield Finding("slurm-path", node, problem, remedy, "warning")

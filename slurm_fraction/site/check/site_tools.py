@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from slurm_fraction.site.check.checked_site import CheckedSite
 from slurm_fraction.site.check.findings import Finding
-from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.site.other_tools import regenerated, script_text
 from slurm_fraction.slurm.conf.files import read_text
 
-#: In an epilog, the admin's word that it ends only its own job's processes.
+#: By this line in an epilog, the admin says that it ends only the processes of its own job.
 _SPARES_OTHERS = "# slurm-fraction: spares other jobs"
 _USERS_PROCESSES = "all of the user's processes"
 
 
-def neighbours(site: Subject) -> Iterator[Finding]:
-    """The site's own tools that assume one job on a GPU."""
+def harmful_tools(site: CheckedSite) -> Iterator[Finding]:
+    """Find the site's plugins and epilogs that assume one job on a GPU, and its generated files."""
     plugstack = slurm_settings.plugstack_path(site.conf)
     if "gpu_cmode" in script_text.code(plugstack):
         problem = "the gpu_cmode plugin leaves GPUs in exclusive compute mode, which shuts fractions out"
@@ -32,7 +32,8 @@ def neighbours(site: Subject) -> Iterator[Finding]:
                 "have it spare the processes of other jobs and the MPS daemons, and then add the line "
                 f"`{_SPARES_OTHERS}` to it"
             )
-            # That kind already ends a user's other jobs on a shared node, so the site has allowed for it.
+            # Such an epilog already ends a user's other jobs on the node, so the site must have allowed for
+            # it.
             is_known = victims == _USERS_PROCESSES
             yield Finding("epilog-kills", str(script), problem, remedy, "warning" if is_known else "error")
     for path, tool in regenerated.edited(site.conf):
@@ -43,6 +44,7 @@ def neighbours(site: Subject) -> Iterator[Finding]:
 
 
 def _victims(code: str) -> str | None:
+    """Say which processes a script seems to end, if those can include other jobs' processes."""
     kills = re.search(r"\b(p?kill|killall)\b|\bfuser\b.* -\w*k", code)
     if "nvidia-cuda-mps" in code and (kills or re.search(r"\bquit\b", code)):
         return "MPS"

@@ -7,8 +7,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from slurm_fraction.site.check.checked_site import CheckedSite
 from slurm_fraction.site.check.findings import Finding
-from slurm_fraction.site.check.subject import Subject
 from slurm_fraction.site.hooks.history_directory import (
     NAME,
     REMEDY,
@@ -32,7 +32,7 @@ def _faults(state: Path, uid: int) -> Iterator[str]:
         yield f"{NAME} needs the mode 0700, so that only slurmctld reads and writes the histories of sizes"
 
 
-def check(site: Subject) -> Iterator[Finding]:
+def check(site: CheckedSite) -> Iterator[Finding]:
     state = state_directory(site.conf)
     if site.named_install and has_controller_state(state) and os.access(state, os.R_OK):
         try:

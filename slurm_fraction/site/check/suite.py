@@ -1,4 +1,4 @@
-"""`check`: finding the faults in a site's set-up, and draining a node that cannot run fractions."""
+"""Running the checks in order, and draining a node that cannot run fractions."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from slurm_fraction.site.check import (
     site_tools,
     size_history,
 )
-from slurm_fraction.site.check.findings import CONFIGURE, Finding, Report
-from slurm_fraction.site.check.subject import Subject
+from slurm_fraction.site.check.checked_site import CheckedSite
+from slurm_fraction.site.check.findings import CONFIGURE, CheckReport, Finding
 from slurm_fraction.site.files import changes, edits, locations
 from slurm_fraction.site.generate import planning
 from slurm_fraction.site.hooks import shell_hooks
@@ -39,7 +39,7 @@ _CONF_CHECKS = (
     conf_settings.devices,
     conf_nodes.partitions,
     conf_settings.accounting,
-    site_tools.neighbours,
+    site_tools.harmful_tools,
     conf_settings.preemption,
     conf_settings.planner,
 )
@@ -63,10 +63,14 @@ def run(
     node_name: str | None = None,
     version: Version | None = None,
     ignore: Collection[str] = (),
-) -> Report:
-    report = Report()
+) -> CheckReport:
+    """Check the files, the running Slurm and this node, or only the files, or only the node.
 
-    def run_checks(name: str, checks: Iterable[Callable[[Subject], Iterator[Finding]]]) -> None:
+    With `drain`, only the node is checked, and it is then drained or resumed.
+    """
+    report = CheckReport()
+
+    def run_checks(name: str, checks: Iterable[Callable[[CheckedSite], Iterator[Finding]]]) -> None:
         if name not in report.checked:
             report.checked.append(name)
         for check in checks:
@@ -81,15 +85,15 @@ def run(
     try:
         site = _subject(slurm_conf, config_path, version, files_only)
     except FractionError as error:
-        return Report(["files"], [_unreadable(error)])
+        return CheckReport(["files"], [_unreadable(error)])
     if node_name and node_name not in site.conf.nodes:
         raise FractionError(f"{site.conf.path} has no node named {node_name}")
     report.node = None if files_only else node_name or this_node(site.conf)
     if drain and not report.node:
         raise FractionError(f"this host is not one node of {site.conf.path}; name the node with --node")
 
-    # A health check runs on every node every few minutes, so it spares slurmdbd, and a fault that the whole
-    # cluster shares must not drain the whole cluster.
+    # A health check skips these. It runs on every node every few minutes, which would load slurmdbd, and a
+    # fault in the cluster's shared files must not drain every node.
     if not (drain or node_only):
         run_checks("files", (*_CONF_CHECKS, *installed_hooks.CHECKS))
         if not report.errors:
@@ -113,7 +117,7 @@ def _unreadable(error: Exception) -> Finding:
 
 
 def _copy_locator(directory: Path) -> Callable[[str], Path | None] | None:
-    """In what `configure --output` wrote, a file named by its live path stands for the copy of it."""
+    """If `directory` was written by `configure --output`, return how to find a live file's copy in it."""
     installed = installed_hooks.hook_paths(directory / "fraction").get("config")
     if not installed or installed.parent.parent.resolve() == directory.resolve():
         return None
@@ -128,7 +132,7 @@ def _copy_locator(directory: Path) -> Callable[[str], Path | None] | None:
 
 def _subject(
     slurm_conf: Path, config_path: Path | None, version: Version | None, files_only: bool
-) -> Subject:
+) -> CheckedSite:
     conf = SlurmConf(slurm_conf, locate=_copy_locator(slurm_conf.absolute().parent) if files_only else None)
     if not conf.nodes:
         raise FractionError(f"{conf.path}: no node is defined")
@@ -142,11 +146,11 @@ def _subject(
     cluster = SlurmClient(config.paths.slurm_bin_dir, conf.path)
     with contextlib.suppress(FractionError):
         version = version or cluster.version()
-    return Subject(conf, config, config_path, cluster, version, named, install)
+    return CheckedSite(conf, config, config_path, cluster, version, named, install)
 
 
-def _up_to_date(site: Subject) -> Iterator[Finding]:
-    """Catches what no other check names, such as a node, setting or upgrade that came after configure."""
+def _up_to_date(site: CheckedSite) -> Iterator[Finding]:
+    """Find whatever else `configure` would change, as after a new node, a new setting or an upgrade."""
     if site.named_install != locations.install_dir(site.conf) or not site.version:
         return
     conf = edits.stock_conf(site.conf.path)
@@ -155,7 +159,7 @@ def _up_to_date(site: Subject) -> Iterator[Finding]:
     plan = planning.installation(
         source, config_file.load(source), conf, site.version[:2], site.config.models.get
     )
-    # These hold the interpreter's path, which has several spellings.
+    # Files with these suffixes hold the path of Python, which can be spelled in several ways.
     stale = [c for c in plan.changes if c.needed and c.path.suffix not in (".env", ".service", ".sh")]
     if stale:
         names = ", ".join(change.path.name for change in stale[:5]) + (" and more" if stale[5:] else "")

@@ -1,4 +1,4 @@
-"""`configure`: showing, applying and removing a site's set-up, and refusing what would harm its jobs."""
+"""`configure` and `configure --apply`: showing the changes to a site, and making them if that is safe."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from slurm_fraction.core.config import Config, Model
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.billing import billing_weights
 from slurm_fraction.site.billing.limit_changes import LimitChanges, with_billing_limits
-from slurm_fraction.site.check.subject import Subject
-from slurm_fraction.site.configure import obstacles, queued_jobs, retyping, steps
-from slurm_fraction.site.configure.outcome import Outcome, Show
+from slurm_fraction.site.check.checked_site import CheckedSite
+from slurm_fraction.site.configure import admin_steps, obstacles, queued_jobs, retyping
+from slurm_fraction.site.configure.configure_result import ConfigureResult, ShowCommand
 from slurm_fraction.site.files import changes, edits, locations, restarts
 from slurm_fraction.site.files.changes import locked
-from slurm_fraction.site.files.locations import installed_config
+from slurm_fraction.site.files.locations import CONFIG_NAME
 from slurm_fraction.site.files.manifest import Manifest
 from slurm_fraction.site.generate import planning
 from slurm_fraction.site.hooks import history_directory, shell_hooks
@@ -37,9 +37,13 @@ def install(
     apply: bool = False,
     force: bool = False,
     version: Version | None = None,
-    set_limits: Show | None = None,
-) -> Outcome:
-    """With `set_limits`, limits are changed too, and it is told each command before that runs."""
+    set_limits: ShowCommand | None = None,
+) -> ConfigureResult:
+    """Work out the changes, and with `apply` make them.
+
+    If `set_limits` is given, the limits in slurmdbd are changed too, and it is called with each sacctmgr
+    command before that runs.
+    """
     config = config_file.load(config_path)
     with locked(slurm_conf) if apply else contextlib.nullcontext():
         conf = edits.stock_conf(slurm_conf)
@@ -55,33 +59,35 @@ def install(
         except billing_weights.CoarseWeights as error:
             raise with_billing_limits(error, cluster, conf) from None
         config = plan.config
-        outcome = Outcome([change for change in plan.changes if change.needed], apply, plan.notes)
+        result = ConfigureResult([change for change in plan.changes if change.needed], apply, plan.notes)
         texts = {Path(os.path.realpath(change.path)): change.new or "" for change in plan.changes}
         live, planned = SlurmConf(conf.path), edits.planned_conf(conf, texts)
 
-        found = obstacles.find(Subject(planned, config, config_path, cluster, version, directory, directory))
+        found = obstacles.find(
+            CheckedSite(planned, config, config_path, cluster, version, directory, directory)
+        )
         if found and apply:
             raise FractionError("\n".join(found))
-        outcome.notes += (f"--apply will refuse. {obstacle}." for obstacle in found)
+        result.notes += (f"--apply will refuse. {obstacle}." for obstacle in found)
         if output:
             changes.write_copies(plan.changes, conf.directory, output)
 
         # After the first --remove the manifest is still there, but our shards and hooks are gone.
         earlier = Manifest.read(directory) if shell_hooks.named_install(live) else None
-        old_config = installed_config(directory)
+        old_config = config_file.load_or_default(directory / CONFIG_NAME)
         shard_ratio = Fraction(earlier.shard_mib, plan.manifest.shard_mib) if earlier else None
         limits = LimitChanges.find(cluster, live, planned, shard_ratio)
-        outcome.limits = limits.commands
-        outcome.notes += retyping.notes(live, planned)
-        outcome.notes += limits.notes()
-        outcome.notes += regenerated.notes(outcome.changes, planned)
+        result.limits = limits.commands
+        result.notes += retyping.notes(live, planned)
+        result.notes += limits.notes()
+        result.notes += regenerated.notes(result.changes, planned)
         had_shards = earlier.layout if earlier else {}
-        outcome.steps = steps.needed(outcome.changes, live, planned, old_config, config, had_shards)
+        result.steps = admin_steps.needed(result.changes, live, planned, old_config, config, had_shards)
         if not apply:
-            return outcome
+            return result
 
         if not force:
-            if outcome.changes:
+            if result.changes:
                 planner = old_config.placement == "planner"
                 queued_jobs.refuse_disruption(cluster, live, earlier, plan.manifest, planner=planner)
             retyping.refuse_harm(cluster, live, planned)
@@ -89,10 +95,10 @@ def install(
                 billing_weights.refuse_stale_weights(live, planned, shard_ratio)
         limits.require(set_limits=bool(set_limits), force=force)
         with limits.applied(set_limits or print):
-            reminder = restarts.remember(conf, steps.restarted_daemons(outcome.steps))
-            outcome.backup = changes.apply([*plan.changes, *reminder], conf.directory)
-        outcome.notes += history_directory.prepare(conf)
-    return outcome
+            reminder = restarts.remember(conf, admin_steps.restarted_daemons(result.steps))
+            result.backup = changes.apply([*plan.changes, *reminder], conf.directory)
+        result.notes += history_directory.prepare(conf)
+    return result
 
 
 def _measure(config: Config, conf: SlurmConf, name: str) -> Model | None:
@@ -104,4 +110,4 @@ def _measure(config: Config, conf: SlurmConf, name: str) -> Model | None:
             if device.shareable and (model_name(device, group) or UNTYPED) == name:
                 sizes.append(gpus.model(device))
     smallest = min(filter(None, sizes), key=lambda model: model.usable_mib, default=None)
-    return smallest or installed_config(locations.install_dir(conf)).models.get(name)
+    return smallest or config_file.load_or_default(locations.install_dir(conf) / CONFIG_NAME).models.get(name)

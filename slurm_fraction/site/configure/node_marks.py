@@ -7,7 +7,7 @@ from slurm_fraction.slurm.nodes import agent_note, listing, node_entry, unfit_gp
 
 
 def restore(slurm: SlurmClient) -> None:
-    """This needs no agent, so it also covers a node that is down."""
+    """Take our marks off every node. This works without the agents, so it also covers nodes that are down."""
     for node in listing.all_nodes(slurm):
         entry = node.entry
         if agent_note.as_the_site_set_it(entry) != entry:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from slurm_fraction.site.check import conf_nodes, conf_settings, daemons, local_node, site_tools
-from slurm_fraction.site.check.subject import Subject
+from slurm_fraction.site.check.checked_site import CheckedSite
 
 _CHECKS = (
     conf_settings.release,
-    site_tools.neighbours,
+    site_tools.harmful_tools,
     conf_settings.planner,
     conf_nodes.node_weights,
     daemons.snapshot_isolation,
@@ -15,9 +15,9 @@ _CHECKS = (
 )
 
 
-def find(site: Subject) -> list[str]:
-    """Each fault with its remedy. `site` has the files as they would be."""
+def find(site: CheckedSite) -> list[str]:
+    """Describe each such fault with its remedy. `site` has the files as they would be after `--apply`."""
     found = [finding for check in _CHECKS for finding in check(site) if finding.severity == "error"]
-    # On a node this is only a warning, since an error would have the health check drain it.
+    # `check` gives only a warning for this, since an error would make the health check drain the node.
     found += local_node.slurm_path(site, "this host")
     return [f"{finding.where}: {finding.problem}; {finding.remedy}" for finding in found]

@@ -1,4 +1,4 @@
-"""What `configure` and `check` need to know of the Slurm that is installed and running."""
+"""Refusing a change that would harm the jobs which are pending or running."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from slurm_fraction.slurm.jobs import queue
 
 
 def fractional_jobs(slurm: SlurmClient, on: Collection[str] | None = None) -> list[str]:
-    """The pending and running jobs that ask for or hold shards, or only those that hold them `on` nodes."""
+    """The pending and running jobs with shards. With `on`, only those that run on one of these nodes."""
     jobs = (job for job in queue.jobs(slurm, ended=False) if job.shard_types)
     return [j.address for j in jobs if on is None or not set(hostlist.expand(j.node_list)).isdisjoint(on)]
 
@@ -60,7 +60,7 @@ def refuse_disruption(
 def refuse_under_jobs(
     cluster: SlurmClient, what: str, *, planner: bool, only: list[str] | None = None
 ) -> None:
-    """With `only`, just the fractions that hold those nodes stand in the way."""
+    """Refuse to do `what` while a fraction is pending or running, or with `only` runs on those nodes."""
     try:
         jobs = fractional_jobs(cluster, only)
     except CommandError as error:

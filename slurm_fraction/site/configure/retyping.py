@@ -15,7 +15,8 @@ from slurm_fraction.slurm.conf.files import SlurmConf
 from slurm_fraction.slurm.gres import named
 from slurm_fraction.slurm.nodes import node_entry
 
-#: It starts as slurmctld's own reason for a node with old files does, so `check` says when to resume.
+#: The reason that we suggest for the drain. slurmctld's own reason for a node with old files also starts with
+#: `gres/shard`, so `check` says when to resume the node.
 _DRAIN_REASON = "gres/shard and gres/gpu get new types"
 #: sinfo's states of a node on which no job starts.
 _CLOSED = ("down", "drain", "drng", "fail", "futr", "inval")
@@ -60,7 +61,7 @@ def _types(conf: SlurmConf, node: str) -> Counter[str]:
 
 
 def _has_new_types(running: node_entry.NodeEntry, before: SlurmConf, after: SlurmConf) -> bool:
-    """Whether Slurm runs with them already, as when a tool has written the files anew since its start."""
+    """Whether Slurm already runs with the new types, as when a tool has since regenerated the files."""
     types = Counter(
         (gres.type or "").lower() for gres in named(running.gres, "gpu") for _ in range(gres.count)
     )
@@ -68,16 +69,17 @@ def _has_new_types(running: node_entry.NodeEntry, before: SlurmConf, after: Slur
 
 
 def refuse_harm(cluster: SlurmClient, before: SlurmConf, after: SlurmConf) -> None:
-    """Refuse while a job needs the old types, or could still start with them."""
+    """Refuse while a job needs the old types, or while a job could still start with them."""
     retyped = nodes(before, after)
     if not retyped:
         return
     what = f"change the GPU types of {hostlist.fold(retyped)}"
     try:
-        # Nodes before jobs, so that no job starts between the two answers.
+        # The nodes are read before the jobs, so that a job which starts between the two answers is not
+        # missed.
         running = {node.name: node for node in node_entry.entries(cluster)}
         retyped = [n for n in retyped if n not in running or not _has_new_types(running[n], before, after)]
-        # A job that waits for a type of which nodes keep fewer may never start.
+        # A job that waits for a type may never start if fewer GPUs of that type remain.
         lost = {name for node in retyped for name in _types(before, node) - _types(after, node) if name}
         jobs = whole_gpu_jobs(cluster, retyped, lost)
     except CommandError as error:

@@ -23,15 +23,19 @@ BACKUP_DIR = "fraction-backup"
 
 @dataclass(frozen=True)
 class Change:
+    """A file's text as it is now, and as it is to be."""
+
     path: Path
-    #: None where there is no such file.
+    #: The text is None where the file does not exist, or is to be deleted.
     old: str | None
     new: str | None
-    #: Set for our own files. The site's keep their mode and owner.
+    #: The permissions of a file of ours. This is None for a file of the site's, which keeps its mode and
+    #: owner.
     mode: int | None = None
 
     @classmethod
     def to(cls, path: Path, new: str | None, mode: int | None = None) -> Change:
+        """The change from whatever the file holds now to `new`."""
         return cls(path, _text_of(path), new, mode)
 
     @property
@@ -54,7 +58,7 @@ class Change:
 
 
 def write_copies(changes: Sequence[Change], conf_dir: Path, output: Path) -> None:
-    """Lay the new files out under `output` as they would lie under `conf_dir`, with a diff for the site's."""
+    """Write the new files under `output` as they would lie under `conf_dir`, with diffs of the site's own."""
     live = {change.path.resolve() for change in changes}
     for change in changes:
         copy = output / place_in_copy(change.path, conf_dir)
@@ -69,7 +73,10 @@ def write_copies(changes: Sequence[Change], conf_dir: Path, output: Path) -> Non
 
 
 def apply(changes: Sequence[Change], conf_dir: Path) -> Path | None:
-    """Make the changes in order, and return the backup's directory if anything was there to save."""
+    """Make the changes in order, and undo them all if one fails.
+
+    Returns the directory of the backup, or None if no existing file was changed.
+    """
     needed = [change for change in changes if change.needed]
     saved = [change for change in needed if change.old is not None]
     backup = None
@@ -90,16 +97,17 @@ def apply(changes: Sequence[Change], conf_dir: Path) -> Path | None:
         stuck = [str(change.path) for change, mode in reversed(done) if not _restore(change, mode)]
         if not isinstance(error, OSError):
             raise
-        outcome = f"restore {', '.join(stuck)} from {backup}" if stuck else "nothing was changed"
+        result = f"restore {', '.join(stuck)} from {backup}" if stuck else "nothing was changed"
         target = done[-1][0].path if done else conf_dir / BACKUP_DIR
-        raise FractionError(f"cannot write {target}: {error.strerror}; {outcome}") from None
+        raise FractionError(f"cannot write {target}: {error.strerror}; {result}") from None
     return backup
 
 
 def _restore(change: Change, mode: int | None) -> bool:
+    """Undo one change, and return whether that worked."""
     try:
         if _text_of(change.path) != change.old:
-            # Without a mode, the site's file keeps its owner too.
+            # `_write` keeps a file's owner only if it is given no mode.
             _write(change.path, change.old, None if change.mode is None else mode)
     except (OSError, FractionError):
         return False
@@ -107,6 +115,7 @@ def _restore(change: Change, mode: int | None) -> bool:
 
 
 def place_in_copy(path: Path, conf_dir: Path) -> Path:
+    """Where a file goes in a backup or in `--output`. One from outside `conf_dir` goes under elsewhere/."""
     if path.is_relative_to(conf_dir) and ".." not in path.parts:
         return path.relative_to(conf_dir)
     return Path("elsewhere", *path.resolve().parts[1:])
@@ -121,7 +130,7 @@ def _mode_of(path: Path) -> int:
 
 
 def _make_directory(path: Path) -> None:
-    """Every user's `sbatch` reads these directories, whatever root's umask is."""
+    """Make a directory that all can read whatever root's umask is, since every user's `sbatch` reads it."""
     if not path.is_dir():
         _make_directory(path.parent)
         path.mkdir()
@@ -146,7 +155,7 @@ def _write(path: Path, text: str | None, mode: int | None) -> None:
 
 
 def _copy_access(source: Path, descriptor: int) -> None:
-    """Keep the owner, and the ACLs and security label where the file system has them."""
+    """Give the new file the old one's owner, and its ACLs and security label if it has any."""
     with contextlib.suppress(PermissionError):
         os.fchown(descriptor, source.stat().st_uid, source.stat().st_gid)
     with contextlib.suppress(OSError):
@@ -156,6 +165,7 @@ def _copy_access(source: Path, descriptor: int) -> None:
 
 @contextlib.contextmanager
 def locked(slurm_conf: Path) -> Iterator[None]:
+    """Keep a second `configure` from changing the same files at the same time."""
     descriptor = os.open(slurm_conf.absolute().parent, os.O_RDONLY)
     try:
         try:
@@ -170,7 +180,7 @@ def locked(slurm_conf: Path) -> Iterator[None]:
 
 
 def conf_changes(conf: SlurmConf, texts: Mapping[Path, str]) -> list[Change]:
-    """Each file that was read, changed or not, with slurm.conf last."""
+    """A change for each file that `conf` has read, needed or not, with slurm.conf last."""
     return [
         Change.to(file.statements[0].path if file.statements else real, texts[real])
         for real, file in reversed(conf.files.items())

@@ -1,7 +1,7 @@
 """Changes to a site's Slurm files that can be undone from the files alone.
 
-Every change leaves a comment that says what was there. So the way back survives a copy to another host, and
-lines that the admin changes later keep those changes.
+Every change leaves a comment that says what was there before. So it can still be undone after the files were
+copied to another host, and undoing it keeps whatever the admin has changed since.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ from slurm_fraction.slurm.conf.files import Record, SlurmConf, read_text
 from slurm_fraction.slurm.conf.syntax import BOM, Statement, items, quote
 
 _STRING = r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-f]{4})*"'
+#: The four comments that we leave: on a value that we have set, above a line that we have split, on a line
+#: that we have added, and before a line that we have disabled.
 _SET = re.compile(rf" # slurm-fraction set (\w+) ({_STRING})(?: \((was|default) ({_STRING})\))?")
 _SPLIT = re.compile(rf"# slurm-fraction split this into the next (\d{{1,6}}) lines \((\w+)\): ({_STRING})\s*")
 _ADDED = " # added by slurm-fraction"
@@ -27,8 +29,8 @@ _DISABLED = "# disabled by slurm-fraction: "
 
 
 @dataclass(frozen=True)
-class Part:
-    """One of the lines that a statement becomes."""
+class LinePart:
+    """One of the lines that `Editor.rewrite` makes of a statement."""
 
     #: Values that narrow the line to some of its nodes or devices, which changes nothing for Slurm.
     scope: Mapping[str, str] = field(default_factory=dict)
@@ -37,7 +39,7 @@ class Part:
 
 
 class Editor:
-    """Collects changes to the files of one configuration."""
+    """Collects changes to the files of one configuration. It writes nothing; `texts` gives the result."""
 
     def __init__(self, conf: SlurmConf) -> None:
         self._conf = conf
@@ -46,7 +48,7 @@ class Editor:
         self._appended: dict[Path, list[str]] = {}
 
     def set(self, key: str, value: str) -> None:
-        """Set one of the cluster's settings where it stands, or on a new line."""
+        """Set a cluster-wide setting on the line where it stands, or else on a new line."""
         found = self._conf.setting(key)
         if found:
             self.change(found[-1], key, value)
@@ -54,12 +56,13 @@ class Editor:
             self.append_setting(key, value)
 
     def extend(self, key: str, wanted: Sequence[str]) -> None:
-        """Add what a comma-separated setting lacks."""
+        """Add to a comma-separated setting the items that it lacks."""
         missing = [item for item in wanted if not self._conf.has(key, item)]
         if missing:
             self.set(key, ",".join([*items(self._conf.get(key)), *missing]))
 
     def change(self, statement: Statement, key: str, value: str, record: Record | None = None) -> None:
+        """Set a key on one line. With `record`, our comment also notes a value from a DEFAULT line."""
         text = self._rewritten.get(statement, statement.text)
         self._rewritten[statement] = _changed(statement.path, text, {key: value}, record)
 
@@ -73,9 +76,11 @@ class Editor:
         )
 
     def append(self, path: Path, line: str) -> None:
+        """Add a whole line to the end of a file, such as gres.conf."""
         self._appended.setdefault(path, []).append(line + _ADDED)
 
-    def rewrite(self, statement: Statement, parts: Sequence[Part], record: Record | None = None) -> None:
+    def rewrite(self, statement: Statement, parts: Sequence[LinePart], record: Record | None = None) -> None:
+        """Replace a statement by one line for each part. If that splits it, a comment keeps the original."""
         path, newline = statement.path, self._newline(statement.path)
         header, texts = "", [statement.text]
         if any(part.scope for part in parts):
@@ -99,7 +104,8 @@ class Editor:
         result = {}
         for path, file in self._conf.files.items():
             texts = [self._before.get(s, "") + self._rewritten.get(s, s.text) for s in file.statements]
-            # Nothing can follow a last line that has no end, or that asks to be continued.
+            # A line cannot be added after one that has no line end or that ends in a backslash, so ours then
+            # go before it.
             open_end = file.statements and re.search(r"([^\n]|\\\s*)\Z", file.statements[-1].text)
             new = "".join(line + self._newline(path) for line in appended.get(path, ()))
             texts.insert(len(texts) - 1 if open_end else len(texts), new)
@@ -112,8 +118,9 @@ def _setting(key: str, value: str) -> str:
 
 
 def _narrowed(statement: Statement, scope: Mapping[str, str]) -> str:
+    """The statement on one line, with the values of `scope` in place of its own."""
     values = {pair.key.lower(): (pair.key, pair.value) for pair in statement.pairs}
-    # NodeName counts only at the start of a line.
+    # Slurm recognises NodeName only at the start of a line.
     values = {"nodename": ("", ""), **values} if "NodeName" in scope else values
     values.update((key.lower(), (key, value)) for key, value in scope.items())
     return " ".join(f"{key}={quote(value)}" for key, value in values.values())
@@ -124,6 +131,7 @@ def _checksum(texts: Sequence[str]) -> str:
 
 
 def _changed(path: Path, text: str, changes: Mapping[str, str], record: Record | None) -> str:
+    """A line's text with these values set, and with a comment for each that says what it was."""
     for key, value in changes.items():
         (statement,) = syntax.parse(text, path)
         pair = statement.pair(key)
@@ -147,6 +155,7 @@ def read_stock(path: Path) -> str:
 
 
 def undo(text: str, path: Path) -> str:
+    """Take all our changes out of a file's text."""
     if "slurm-fraction" not in text:
         return text
     statements = syntax.parse(text.removeprefix(BOM), path)
@@ -156,6 +165,7 @@ def undo(text: str, path: Path) -> str:
 
 
 def _restored(statement: Statement) -> str:
+    """One statement as it was before our changes. The text is empty if we added the statement."""
     text = statement.text
     if text.startswith(_DISABLED):
         return text.removeprefix(_DISABLED)
@@ -172,6 +182,7 @@ def _restored(statement: Statement) -> str:
 
 
 def _unset(statement: Statement, key: str, ours: str, origin: str | None, earlier: str) -> str:
+    """Undo one value that we set. `origin` is `was` or `default`, as our comment has it, or None."""
     text, pair = statement.text, statement.pair(key)
     if not pair:
         return text
@@ -187,9 +198,10 @@ def _unset(statement: Statement, key: str, ours: str, origin: str | None, earlie
 
 
 def _merged(before: list[str], ours: list[str], now: list[str]) -> str:
-    """Take our part out of a list that the admin has changed since."""
+    """Take our items out of a list that the admin has changed since we extended it."""
     added = [item for item in ours if item not in before]
-    # Shards cannot stay without the rest of our lines, whatever count or weight they have by now.
+    # Shards do not work without our other lines, so they go even if the admin has changed their count or
+    # weight.
     shard = re.compile(r"(?i)(gres/)?shard\b")
     all_shards = any(map(shard.match, added))
     kept = [item for item in now if item not in added and not (all_shards and shard.match(item))]
@@ -200,7 +212,7 @@ def _merged(before: list[str], ours: list[str], now: list[str]) -> str:
 
 
 def _rejoined(texts: list[str]) -> str:
-    """Put split lines together again. Those that the admin has changed stay apart, which means the same."""
+    """Join split lines again. If the admin has changed one they stay split, which Slurm reads alike."""
     result = []
     position = 0
     while position < len(texts):
@@ -216,12 +228,12 @@ def _rejoined(texts: list[str]) -> str:
 
 
 def stock_conf(path: Path) -> SlurmConf:
-    """The site's configuration without our changes, which every run starts from."""
+    """The site's configuration without our changes. Every run of `configure` starts from this."""
     return SlurmConf(path, read_stock)
 
 
 def planned_conf(conf: SlurmConf, texts: Mapping[Path, str]) -> SlurmConf:
-    """The configuration once these files, by their real paths, have these texts."""
+    """The configuration as it will be once the files have these texts, which are keyed by real path."""
 
     def read(path: Path) -> str:
         text = texts.get(Path(os.path.realpath(path)))

@@ -19,9 +19,9 @@ _MOST_MIB = 8
 @dataclass(frozen=True)
 class Manifest:
     shard_mib: int
-    #: For each node, the type, shards and mode of its GPUs: all that a queued fraction relies on.
+    #: For each shared node, the type, shards and mode of its GPUs. A queued fraction relies on these.
     layout: Mapping[str, str]
-    #: Relative to the installation's directory.
+    #: The installed files, relative to `fraction/`.
     files: tuple[str, ...]
 
     @classmethod
@@ -46,6 +46,7 @@ class Manifest:
 
     @classmethod
     def read(cls, install: Path) -> Manifest | None:
+        """Read the manifest in this directory. Returns None if there is none."""
         path = install / NAME
         if not path.exists():
             return None
@@ -54,7 +55,7 @@ class Manifest:
             if data["version"] != _FORMAT:
                 raise FractionError(f"{path} was written by a newer slurm-fraction; use that release")
             layout = {node: gpus for names, gpus in data["layout"].items() for node in hostlist.expand(names)}
-            # These files get deleted, so none may lie outside.
+            # `configure` deletes these files, so none may lie outside the directory.
             files = tuple(name for name in data["files"] if not name.startswith("/") and ".." not in name)
             return cls(int(data["shard_mib"]), layout, files)
         except (ValueError, KeyError, TypeError, AttributeError):

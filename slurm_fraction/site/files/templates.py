@@ -25,13 +25,13 @@ def shell_word(value: object) -> str:
 
 
 def shell_glob(pattern: str) -> str:
-    """A word in which only `*`, `?` and simple `[...]` sets keep their meaning."""
+    """Quote a pattern for the shell, so that only `*`, `?` and simple `[...]` sets keep their meaning."""
     pieces = re.split(r"([*?]|\[!?[\w.-]+\])", pattern, flags=re.ASCII)
     return "".join(piece if i % 2 else shlex.quote(piece) for i, piece in enumerate(pieces) if piece)
 
 
 def unit_word(value: object) -> str:
-    """An argument in a systemd unit's ExecStart."""
+    """Quote one argument for a systemd unit's ExecStart."""
     text = str(value)
     if re.fullmatch(r"[\w/.+@=:-]+", text, re.ASCII):
         return text

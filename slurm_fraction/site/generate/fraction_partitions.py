@@ -1,6 +1,7 @@
 """The partitions that a site keeps for fractions, each a copy of the one whose fractions it takes.
 
-Any difference would let a job escape a limit, or strand a fraction that the first partition would have run.
+Any difference between the two could let a job escape a limit, or leave a fraction waiting that the original
+partition would have run.
 """
 
 from __future__ import annotations
@@ -10,11 +11,12 @@ from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm.conf.files import Record, SlurmConf
 from slurm_fraction.slurm.conf.syntax import Pair, is_yes, quote
 
+#: The keys in which a copy may differ.
 _OWN_KEYS = ("partitionname", "default", "lln", "hidden")
 
 
 def _settings(partition: Record) -> dict[str, Pair]:
-    """What a copy must have too, by its key in lower case."""
+    """The settings that a copy of this partition must have too, by key in lower case."""
     pairs = (pair for line in (*partition.defaults, partition.statement) for pair in line.pairs)
     return {pair.key.lower(): pair for pair in pairs if pair.key.lower() not in _OWN_KEYS}
 
@@ -26,6 +28,7 @@ def copy_of(partition: Record, name: str) -> str:
 
 
 def require_copies(conf: SlurmConf, config: Config) -> None:
+    """Raise `FractionError` unless each partition in `fraction_partitions` has a true copy."""
     for source, target in config.fraction_partitions.items():
         original, copy = conf.partitions.get(source), conf.partitions.get(target)
         named = "fraction_partitions in fraction.yaml names the partition {}, which slurm.conf lacks"

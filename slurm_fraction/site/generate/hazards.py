@@ -13,18 +13,20 @@ from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import SlurmConf
 from slurm_fraction.slurm.conf.syntax import Statement, is_yes
 
-#: Longer than our prolog or epilog ever waits for the agent and for slurmctld.
+#: This is longer than our prolog or epilog ever waits for the agent and for slurmctld.
 HOOK_SECONDS = 720
-#: Slurm's default.
+#: Slurm's default for MessageTimeout.
 MESSAGE_SECONDS = 10
 
 _LOOPBACK = re.compile(r"(?i)localhost(\.localdomain)?|127\.[\d.]+|::1")
 
 
 class Fix(NamedTuple):
+    """A setting with the value that it must get, and the problem that the present value would cause."""
+
     key: str
     value: str
-    #: None where Slurm's default is at fault.
+    #: The line that has the harmful value, or None if that value is Slurm's default.
     line: Statement | None
     problem: str
 
@@ -67,7 +69,10 @@ def _message_timeout(conf: SlurmConf) -> Iterator[Fix]:
 
 
 def _database_host(conf: SlurmConf, shared_nodes: Collection[str]) -> Iterator[Fix]:
-    """slurmdbd listens on every address of its host, so the controller's name serves slurmctld as well."""
+    """Replace a loopback address for slurmdbd by the controller's, so that the nodes can reach it too.
+
+    slurmdbd listens on every address of its host, so the new address works for slurmctld as well.
+    """
     key = "AccountingStorageHost"
     if not slurm_settings.has_database(conf) or not _LOOPBACK.fullmatch(conf.get(key) or "localhost"):
         return
@@ -80,7 +85,7 @@ def _database_host(conf: SlurmConf, shared_nodes: Collection[str]) -> Iterator[F
 
 
 def _device_memory(conf: SlurmConf) -> Iterator[Fix]:
-    """The setting concerns only shards, and all of those are ours."""
+    """Turn off Slurm's own cap on GPU memory. It applies only to shards, and all of those are ours."""
     key = "ConstrainDeviceMemory"
     line = next((line for line in reversed(conf.beside("cgroup.conf")) if line.pair(key)), None)
     if line and is_yes(line.get(key)):

@@ -14,7 +14,10 @@ from slurm_fraction.slurm.conf.files import read_text
 
 
 def config_text(path: Path, measured: Mapping[str, Model], beside_jobstats: bool) -> str:
-    """The site's settings as it wrote them, unless the other hosts need what `configure` has found out."""
+    """The site's fraction.yaml, with any sizes that were measured and any record field that was chosen.
+
+    The other hosts cannot find those out themselves. If there are none, the text stays as the admin wrote it.
+    """
     if not measured and not beside_jobstats:
         return read_text(path)
     settings = yaml_values.read(path)

@@ -9,7 +9,7 @@ from slurm_fraction.core import resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.site.files import templates
 from slurm_fraction.site.files.locations import install_dir
-from slurm_fraction.site.generate.services import service_files
+from slurm_fraction.site.generate.service_units import service_files
 from slurm_fraction.site.hooks import lua_settings, shell_hooks
 from slurm_fraction.site.inventory.cluster_gpus import Inventory
 from slurm_fraction.site.other_tools import pyxis

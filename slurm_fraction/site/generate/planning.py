@@ -1,4 +1,4 @@
-"""Working out every file that a site needs, or needs back. Nothing here writes."""
+"""Putting together every change that `configure` makes to a site's files."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.billing import billing_weights
-from slurm_fraction.site.billing.kinds import Kinds
+from slurm_fraction.site.billing.kinds import GpuKinds
 from slurm_fraction.site.files import edits, manifest
 from slurm_fraction.site.files.changes import Change, conf_changes
 from slurm_fraction.site.files.edits import planned_conf
@@ -60,8 +60,8 @@ def installation(
     if unknown := pyxis.unknown_place(conf, config):
         raise FractionError(f"{unknown}; {pyxis.UNKNOWN_PLACE_REMEDY}")
     found = survey(config, conf, release, measure)
-    inventory, slots = found.inventory, found.slots
-    if hidden := private_dirs.hidden_shm(conf, config, slots):
+    inventory, shared_gpus = found.inventory, found.shared_gpus
+    if hidden := private_dirs.hidden_shm(conf, config, shared_gpus):
         raise FractionError(f"{conf.path}: {hidden}; {private_dirs.SHM_REMEDY}")
     lua_settings.check_profiles(config, inventory)
     if spreading.is_over_gpus(config, release):
@@ -70,19 +70,19 @@ def installation(
     editor = edits.Editor(conf)
     editor.extend("GresTypes", gres_names.required_types(config))
     _edit_selection(editor, conf, config, inventory)
-    notes = gres_lines.edit(editor, conf, config, slots)
-    notes += billing_weights.edit(editor, conf, config, Kinds(conf, planned_conf(conf, editor.texts())))
-    notes += hazards.edit(editor, conf, slots, release)
+    notes = gres_lines.edit(editor, conf, config, shared_gpus)
+    notes += billing_weights.edit(editor, conf, config, GpuKinds(conf, planned_conf(conf, editor.texts())))
+    notes += hazards.edit(editor, conf, shared_gpus, release)
     if beside_jobstats and not had_jobstats:
         notes.append("Jobstats keeps AdminComment, so sacct shows the usage records in SystemComment.")
     notes += found.notes()
-    notes += spreading.edit(editor, conf, config, slots, release)
+    notes += spreading.edit(editor, conf, config, shared_gpus, release)
     scripts = {**shell_hooks.edit(editor, conf, install, release), **our_files.scripts(config, conf)}
     lua_files = our_files.lua_files(config, inventory)
     entry_files, lua_changes = lua_hooks.edit(editor, conf, lua_files, notes)
     files = {
         CONFIG_NAME: config_text(config_path, found.measured, beside_jobstats),
-        **our_files.node_files(config, conf, slots),
+        **our_files.node_files(config, conf, shared_gpus),
         **lua_files,
         **entry_files,
     }
@@ -114,6 +114,7 @@ def _edit_selection(editor: edits.Editor, conf: SlurmConf, config: Config, inven
 
 
 def _refuse_unfit(conf: SlurmConf, release: Release) -> None:
+    """Refuse a Slurm that cannot schedule shards, and files that we cannot safely change."""
     if release < releases.SHARDS:
         raise FractionError("shards need Slurm 22.05 or later")
     if not has_cons_tres(conf, release):
@@ -124,13 +125,16 @@ def _refuse_unfit(conf: SlurmConf, release: Release) -> None:
     for statement in (statement for file in conf.files.values() for statement in file.statements[-1:]):
         if statement.include and not statement.text[-1].isspace():
             raise statement.fault("Slurm misreads an Include on a line that has no end; add a line end")
-    # Slurm reads Prolog as a pattern, and none of its files can quote these.
+    # Slurm reads the value of Prolog as a glob pattern, and has no way to quote these characters.
     if odd := re.search(r'[\0-\x1f"\\*?\[\],]', str(conf.directory)):
         raise FractionError(f"slurm.conf cannot name scripts under {conf.directory}, which holds {odd[0]!r}")
 
 
 def _lines_by_key(text: str) -> list[list[str]]:
-    """Lines with different keys may change places in slurm.conf, unless an Include lies between them."""
+    """A file's lines, sorted so that two files compare equal if they mean the same to Slurm.
+
+    Lines with different keys may change places, unless an Include lies between them.
+    """
     parts = re.split(r"(?im)^([ \t]*include\b.*)", text)
     return [
         sorted(part.split("\n"), key=lambda line: line.partition("=")[0].strip().lower()) for part in parts
@@ -138,6 +142,6 @@ def _lines_by_key(text: str) -> list[list[str]]:
 
 
 def _unless_only_moved(change: Change) -> Change:
-    """We write our settings last, but a line that an admin has added below them needs no change."""
+    """Drop a change that would only move our settings below lines that the admin has added since."""
     is_moved = change.old and change.new and _lines_by_key(change.old) == _lines_by_key(change.new)
     return replace(change, new=change.old) if is_moved and change.path.name != "gres.conf" else change

@@ -1,6 +1,7 @@
-"""The directory in StateSaveLocation that keeps each user's history of sizes from all other users.
+"""The private directory in StateSaveLocation that holds each user's history for `gpu_mem:auto`.
 
-job_submit.lua writes the files, but Lua can neither make a directory nor set a mode.
+job_submit.lua writes the files. `configure` makes the directory, because Lua can neither make one nor set a
+mode.
 """
 
 from __future__ import annotations
@@ -36,14 +37,14 @@ def slurm_uid(conf: SlurmConf) -> int:
 
 
 def public_files(state: Path) -> dict[Path, str]:
-    """Each with its name in the private directory."""
+    """The histories that version 0.1.0 left readable, each with its name in the private directory."""
     matches = (_PUBLIC_FILE.fullmatch(name) for name in os.listdir(state))
     return {state / match[0]: match[1] for match in matches if match}
 
 
 @contextlib.contextmanager
 def _acting_as(uid: int) -> Iterator[None]:
-    """On NFS root may have no rights, and elsewhere it must not follow a link of SlurmUser's."""
+    """Act as SlurmUser, since root may have no rights on NFS, and must not follow that user's links."""
     before = os.geteuid()
     os.seteuid(uid)
     try:
@@ -57,7 +58,7 @@ def _move_in(state: Path) -> None:
     private.mkdir(0o700, exist_ok=True)
     private.chmod(0o700)
     for path, name in public_files(state).items():
-        # job_submit.lua takes over the runs of a public file before it writes the private one.
+        # If a private file exists, job_submit.lua has already copied the public file's runs into it.
         with contextlib.suppress(FileNotFoundError):
             if name.endswith(".new") or (private / name).exists():
                 path.unlink()

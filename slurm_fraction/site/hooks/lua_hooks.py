@@ -1,7 +1,7 @@
-"""Entering our Lua plugins from Slurm's job_submit.lua and cli_filter.lua.
+"""Having Slurm's job_submit.lua and cli_filter.lua call our plugins.
 
-Slurm loads one script of each name. The site's own stays where it is and gains a first line, so the admin
-goes on editing it there, and Slurm goes on noticing.
+Slurm loads one script of each name. The site's own stays where it is and gains a first line, so the admin can
+go on editing it there, and Slurm still notices those edits.
 """
 
 from __future__ import annotations
@@ -32,7 +32,9 @@ _OUR_LINE = re.compile(rf"^.* {_MARK} \(\w+(, with this file)?\)\r?\n", re.MULTI
 
 
 @dataclass(frozen=True)
-class Plugin:
+class LuaPlugin:
+    """One of Slurm's two Lua plugins. Where a method takes `conf`, that is without our changes."""
+
     name: str
     #: The setting of slurm.conf that turns it on.
     key: str
@@ -48,7 +50,7 @@ class Plugin:
         return conf.has(self.key, "lua") or conf.has(self.key, f"{self.name}/lua")
 
     def stock_text(self, conf: SlurmConf) -> str | None:
-        """The site's own script. None if it has none."""
+        """The script without our line, or None if the site has no script of its own."""
         path = self.script(conf)
         if not path.exists():
             return None
@@ -58,17 +60,18 @@ class Plugin:
         return None if line and line[1] and not stock.strip() else stock
 
     def _is_ours(self, conf: SlurmConf) -> bool:
-        """Whether the file is one that we make, whatever the admin has added to it or put in its place."""
+        """Whether `configure` creates this file, even if the admin has since added to it or replaced it."""
         path = self.script(conf)
         if not path.exists():
             return True
         if line := _OUR_LINE.search(read_text(path)):
             return bool(line[1])
-        # Our own change to slurm.conf has put these rules in force, so they must stay so.
+        # The admin has replaced our file after we turned the plugin on. Its rules are in force, and must stay
+        # so.
         return not self.is_on(conf) and self.is_on(SlurmConf(conf.path))
 
     def is_dormant(self, conf: SlurmConf) -> bool:
-        """Whether the site has a script that Slurm did not load before us, and so must not run now."""
+        """Whether the site has a script that Slurm did not load before, and that must therefore stay off."""
         return not self.is_on(conf) and not self._is_ours(conf)
 
     def has_later_rules(self, conf: SlurmConf) -> bool:
@@ -76,7 +79,7 @@ class Plugin:
         return not self.is_on(conf) and self._is_ours(conf) and self.stock_text(conf) is not None
 
     def with_our_line(self, conf: SlurmConf, entry: Path, digest: str) -> str:
-        """The script with our line. `digest` changes with our files, so that slurmctld reads them again."""
+        """The script with our line. `digest` changes with our Lua files, so slurmctld reloads them."""
         stock = self.stock_text(conf)
         call = 'return enter()(debug.getinfo(1, "S").source:sub(2))'
         if self is JOB_SUBMIT:
@@ -97,13 +100,13 @@ class Plugin:
         return head + line + (stock or "")[len(head) :]
 
 
-JOB_SUBMIT = Plugin("job_submit", "JobSubmitPlugins")
-CLI_FILTER = Plugin("cli_filter", "CliFilterPlugins")
+JOB_SUBMIT = LuaPlugin("job_submit", "JobSubmitPlugins")
+CLI_FILTER = LuaPlugin("cli_filter", "CliFilterPlugins")
 PLUGINS = (JOB_SUBMIT, CLI_FILTER)
 
 
 def missing_plugins(conf: SlurmConf, cluster: SlurmClient) -> str | None:
-    """Say so if this host's Slurm was built or packaged without Lua."""
+    """Describe the problem if this host's Slurm was built or packaged without Lua."""
     present = _installed_plugins(cluster, conf.get("PluginDir"))
     missing = [f"{p.name}_lua.so" for p in PLUGINS if present and f"{p.name}_lua" not in present]
     if not missing:
@@ -116,7 +119,7 @@ def has_our_line(text: str) -> bool:
 
 
 def _installed_plugins(slurm: SlurmClient, plugin_dir: str | None) -> set[str] | None:
-    """The names of Slurm's plugins on this host, given any `PluginDir`. None if they cannot be found."""
+    """The names of Slurm's plugins on this host, or None if their directory cannot be found."""
     directories = [Path(name) for name in (plugin_dir or "").split(":") if name]
     if not directories and (program := shutil.which(slurm.program("scontrol"))):
         prefix = Path(program).resolve().parent.parent

@@ -11,7 +11,7 @@ from slurm_fraction.core import commands, hostlist, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.files import templates
-from slurm_fraction.site.inventory.cluster_gpus import Gpu, Inventory, Node
+from slurm_fraction.site.inventory.cluster_gpus import GpuNode, Inventory, SlurmGpu
 from slurm_fraction.site.inventory.gres_names import GRES_NAMES, IDLE_GRES
 from slurm_fraction.slurm import releases
 
@@ -27,8 +27,8 @@ def render(config: Config, inventory: Inventory) -> str:
 def check_profiles(config: Config, inventory: Inventory | None = None) -> None:
     """Raise `FractionError` for a profile that submission would refuse.
 
-    The plugin's own parser is the judge, so without a Lua interpreter nothing is checked here, and a faulty
-    profile is refused when it is used. Without `inventory`, any configured model counts as present.
+    The plugin's own parser does the checking. Without a Lua interpreter on this host, a faulty profile is
+    therefore refused only when a job uses it. Without `inventory`, every configured model counts as present.
     """
     names = Counter(name.lower() for name in config.profiles)
     for name, count in names.items():
@@ -38,8 +38,8 @@ def check_profiles(config: Config, inventory: Inventory | None = None) -> None:
     if not names or interpreter is None:
         return
     if inventory is None:
-        gpus = tuple(Gpu(index, model, model, 1, None) for index, model in enumerate(config.models))
-        inventory = Inventory((Node("any", gpus, None),), False, releases.SHARDS)
+        gpus = tuple(SlurmGpu(index, model, model, 1, None) for index, model in enumerate(config.models))
+        inventory = Inventory((GpuNode("any", gpus, None),), False, releases.SHARDS)
     directory = resources.shipped("etc/lua")
     argv = [interpreter, str(directory / "request/check_profiles.lua"), str(directory)]
     faults = commands.run(argv, timeout=30, stdin=render(config, inventory)).stdout.strip()
@@ -67,7 +67,7 @@ def _settings(config: Config, inventory: Inventory) -> dict[str, object]:
         "gres_types": _set([*inventory.gres_types, *inventory.foreign_gres]),
         "memory_name": "gpu_mem" if "gpu_mem" in ours else "vram",
         "multiple_sharing": inventory.multiple_sharing,
-        "apart": inventory.apart,
+        "apart": inventory.separate_nodes,
         "fraction_partitions": config.fraction_partitions,
         "backfill_minutes": inventory.backfill_minutes,
         "requeues": inventory.requeues,
@@ -85,8 +85,8 @@ def _set(names: Iterable[str]) -> dict[str, bool]:
     return dict.fromkeys(sorted(set(names)), True)
 
 
-def _types(gpus: Iterable[Gpu]) -> dict[str, object]:
-    """Each shard type's model, and its mode if all its GPUs have the same."""
+def _types(gpus: Iterable[SlurmGpu]) -> dict[str, object]:
+    """For each type of shard, its model, and its mode if all GPUs of that type have the same one."""
     found = defaultdict(set)
     for gpu in gpus:
         if gpu.shards and gpu.gres_type:
@@ -97,8 +97,8 @@ def _types(gpus: Iterable[Gpu]) -> dict[str, object]:
     }
 
 
-def _retyped(gpus: Iterable[Gpu]) -> dict[str, str]:
-    """The models that some GPU no longer has as its type, each with the types that it has now."""
+def _retyped(gpus: Iterable[SlurmGpu]) -> dict[str, str]:
+    """The models of which some GPU has a new type, each with the types that its GPUs have now."""
     found = defaultdict(set)
     for gpu in gpus:
         if gpu.gres_type and gpu.model:
@@ -106,8 +106,8 @@ def _retyped(gpus: Iterable[Gpu]) -> dict[str, str]:
     return {model: ", ".join(sorted(types)) for model, types in sorted(found.items()) if types != {model}}
 
 
-def _kinds(nodes: Iterable[Node]) -> list[dict[str, Any]]:
-    """Group the nodes that submission need not tell apart, so that its cost does not grow with them."""
+def _kinds(nodes: Iterable[GpuNode]) -> list[dict[str, Any]]:
+    """Group the nodes that have the same GPUs and driver, so that more nodes do not slow submission."""
     groups = defaultdict(list)
     for node in nodes:
         gpus = Counter(

@@ -1,4 +1,4 @@
-"""When Slurm runs the prolog. It must be at allocation, so that every node of a job admits and records it."""
+"""Having Slurm run the prolog at allocation, so that every node of a job admits and records it."""
 
 from __future__ import annotations
 
@@ -19,12 +19,16 @@ def runs_at_allocation(conf: SlurmConf, release: Release | None) -> bool:
 
 
 def launch_is_impatient(conf: SlurmConf) -> bool:
+    """Whether `BatchStartTimeout` is too short for a launch that waits for our prolog."""
     seconds = conf.get("BatchStartTimeout") or ""
     return not seconds.isdecimal() or int(seconds) < LAUNCH_SECONDS
 
 
 def edit(editor: Editor, conf: SlurmConf, release: Release) -> None:
-    """With Alloc alone every srun would poll for the prolog's end. A site that has that already keeps it."""
+    """Add NoHold to PrologFlags, unless the site's flags already run the prolog at allocation.
+
+    Alloc would do that too, but every srun would then poll for the prolog's end.
+    """
     no_hold = conf.has("PrologFlags", "NoHold")
     if not runs_at_allocation(conf, release):
         # Under NoHold slurmctld does not track the prologs, so DeferBatch would have none to wait for.

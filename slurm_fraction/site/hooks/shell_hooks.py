@@ -14,7 +14,7 @@ from slurm_fraction.site.other_tools import pyxis
 from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.conf.files import SlurmConf
 
-#: Our script for each of Slurm's settings, below the installation's directory.
+#: For each of Slurm's hook settings, our script, relative to `fraction/`.
 OURS = {
     "Prolog": "prolog.d/50-slurm-fraction",
     "Epilog": "epilog.d/50-slurm-fraction",
@@ -22,7 +22,7 @@ OURS = {
 }
 #: Copies of etc/container_wrapper. Each has its own directory, so that PATH can have one without the other.
 WRAPPERS = ("bin/for-apptainer/apptainer", "bin/for-singularity/singularity")
-#: All that those run too, which must therefore be there first.
+#: Every shipped script, in the order of installation. The hooks come last, since they run the others.
 SCRIPTS = (
     "ask_agent",
     "enroot_hook",
@@ -45,6 +45,7 @@ def source(script: str) -> str:
 
 
 def chain_name(key: str) -> str:
+    """The name of the script that runs both the site's hook and ours, where Slurm runs only one."""
     return f"chain/{key.lower()}"
 
 
@@ -54,7 +55,7 @@ def takes_several(key: str, release: Release) -> bool:
 
 
 def named_install(conf: SlurmConf) -> Path | None:
-    """The directory of ours that slurm.conf's hooks lie in, if any does."""
+    """The `fraction/` directory that slurm.conf's hooks lie in, or None if it names no hook of ours."""
     for key, name in OURS.items():
         for line in conf.setting(key):
             if match := re.fullmatch(f"(.*/fraction)/({name}|{chain_name(key)})", line.get(key) or ""):
@@ -63,7 +64,7 @@ def named_install(conf: SlurmConf) -> Path | None:
 
 
 def edit(editor: Editor, conf: SlurmConf, install: Path, release: Release) -> dict[str, str]:
-    """Make the changes, and return the scripts that chain the site's hooks where Slurm cannot."""
+    """Add our hooks to slurm.conf, and return the text of each chain script that this needs, by name."""
     chains = {}
     for key, name in OURS.items():
         ours, site = str(install / name), conf.get(key)
@@ -78,7 +79,8 @@ def edit(editor: Editor, conf: SlurmConf, install: Path, release: Release) -> di
             chains[chain_name(key)] = _chain(conf, key, site, ours)
             editor.set(key, str(install / chain_name(key)))
         elif key == "Prolog":
-            # The site prepares the GPU before we use it, and cleans up after we have let go.
+            # Our prolog runs last and our epilog first, so that the site prepares a GPU before we use it and
+            # cleans up after we have let go.
             editor.append_setting(key, ours)
         else:
             editor.insert_setting(key, ours, before=conf.setting(key)[0])

@@ -11,18 +11,20 @@ from slurm_fraction.slurm.conf.files import SlurmConf
 from slurm_fraction.slurm.conf.syntax import Statement
 from slurm_fraction.slurm.gres import parse_count
 
+#: How a MIG device shows in a GRES type or in a device file's name.
 _MIG = re.compile(r"\d+g\.\d+gb|nvidia-cap|nvidia-mig", re.IGNORECASE)
-#: The model of GPUs that have no type anywhere.
+#: The name of the model that GPUs get if no file gives them a type.
 UNTYPED = "gpu"
 
 
 @dataclass(frozen=True)
-class Device:
+class DeclaredGpu:
     """A GPU as the site declared it."""
 
     type: str | None
-    #: None where AutoDetect finds it.
+    #: The device file, or None if AutoDetect finds the GPU.
     file: str | None
+    #: The line of gres.conf that lists the GPU, if one does.
     line: Statement | None
 
     @property
@@ -32,7 +34,7 @@ class Device:
 
     @property
     def shareable(self) -> bool:
-        """False for a MIG device, and for another vendor's GPU."""
+        """Whether it can have shards, which neither a MIG device nor another vendor's GPU can."""
         get = self.line.get if self.line else lambda key: None
         flags = (get("Flags") or "").lower()
         foreign = re.search("amd_|intel_", flags) and "nvidia" not in flags
@@ -40,15 +42,15 @@ class Device:
         return not (foreign or get("MultipleFiles") or "/dev/dri/" in names or _MIG.search(names))
 
 
-def devices(conf: SlurmConf, node: str) -> list[Device]:
+def devices(conf: SlurmConf, node: str) -> list[DeclaredGpu]:
     """A node's GPUs in Slurm's order: by the types in its `Gres=`, then as gres.conf lists them."""
     listed = [
-        Device(line.get("Type"), file, line)
+        DeclaredGpu(line.get("Type"), file, line)
         for line in conf.gres_lines(node, "gpu")
         for file in line.names("File") or [line.get("MultipleFiles") or ""]
         if file
     ]
-    found: list[Device] = []
+    found: list[DeclaredGpu] = []
     record = conf.nodes[node]
     if record.count("gpu") > 1024:
         raise record.statement.fault(f"{node} has more GPUs than the 1024 that Slurm allows")
@@ -57,11 +59,11 @@ def devices(conf: SlurmConf, node: str) -> list[Device]:
         taken = matching[: gres.count]
         listed = [device for device in listed if device not in taken]
         found += (replace(device, type=gres.type) for device in taken)
-        found += [Device(gres.type, None, None)] * (gres.count - len(taken))
+        found += [DeclaredGpu(gres.type, None, None)] * (gres.count - len(taken))
     return found
 
 
-def declared_shards(conf: SlurmConf, node: str) -> list[tuple[Device, int]]:
+def declared_shards(conf: SlurmConf, node: str) -> list[tuple[DeclaredGpu, int]]:
     """Each of a node's GPUs with the shards that Slurm gives it."""
     found = devices(conf, node)
     by_file = {}
@@ -76,7 +78,7 @@ def declared_shards(conf: SlurmConf, node: str) -> list[tuple[Device, int]]:
 
 
 def node_settings(config: Config, conf: SlurmConf) -> dict[str, NodeGroup]:
-    """Each node's entries under `nodes`, where the last to give a key counts."""
+    """For each node, its entries under `nodes` in fraction.yaml, merged. The last to give a key counts."""
     settings = {name: NodeGroup(name, driver=config.driver) for name in conf.nodes}
     for group in config.nodes:
         for name in settings.keys() & hostlist.expand(group.names):
@@ -91,6 +93,6 @@ def node_settings(config: Config, conf: SlurmConf) -> dict[str, NodeGroup]:
     return settings
 
 
-def model_name(device: Device, group: NodeGroup) -> str | None:
-    """The entry of `models` that holds a GPU's size. A Type that only gres.conf has will do."""
+def model_name(device: DeclaredGpu, group: NodeGroup) -> str | None:
+    """The key under `models` in fraction.yaml that holds this GPU's size, or None if nothing names one."""
     return group.model or (device.named_type or "").lower() or None

@@ -15,7 +15,7 @@ GRES_NAMES = (
     "gpu_weight",
     "gpu_retry",
 )
-#: Only a site with the idle guard needs this one.
+#: `GresTypes` needs this name only where the idle guard is on.
 IDLE_GRES = "gpu_idle"
 
 

@@ -28,7 +28,7 @@ def this_node(conf: SlurmConf) -> str | None:
 
 
 class LocalGpus:
-    """The driver is loaded only when something is asked."""
+    """This host's GPUs. The driver is not loaded until a method needs it."""
 
     def __init__(self) -> None:
         self.driver = nvml.Driver()
@@ -37,16 +37,16 @@ class LocalGpus:
     def _found(self) -> list[nvml.Device]:
         return self.driver.devices()
 
-    def matching(self, device: declared_gpus.Device) -> list[nvml.Device]:
-        """The GPU behind a declaration. Without a device file, all that AutoDetect would accept for it."""
+    def matching(self, device: declared_gpus.DeclaredGpu) -> list[nvml.Device]:
+        """The real GPU for a declared one. Without a device file, every GPU that AutoDetect would accept."""
         if device.file:
             minor = re.search(r"\d+$", device.file)
             return [gpu for gpu in self._found if minor and gpu.minor == int(minor[0])]
         wanted = (device.type or "").lower()
         return [gpu for gpu in self._found if wanted in gpu.name.lower().replace(" ", "_")]
 
-    def model(self, device: declared_gpus.Device) -> Model | None:
-        """The size of the smallest GPU that the declaration may stand for."""
+    def model(self, device: declared_gpus.DeclaredGpu) -> Model | None:
+        """The size of the smallest real GPU that matches, or None if the driver shows none."""
         try:
             gpu = min(self.matching(device), key=lambda gpu: gpu.total_mib, default=None)
         except nvml.NvmlError:

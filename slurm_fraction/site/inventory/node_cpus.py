@@ -6,7 +6,7 @@ from slurm_fraction.slurm.conf.files import Record
 
 
 def _number(node: Record, key: str, default: int = 0) -> int:
-    """Slurm itself refuses a faulty number."""
+    """Read one of a node's counts. A faulty one gives the default, since Slurm itself reports it."""
     text = node.get(key) or ""
     return int(text) if text.isdecimal() and len(text) <= 5 else default
 
@@ -16,6 +16,6 @@ def node_sockets(node: Record) -> int:
 
 
 def node_cpus(node: Record) -> int:
-    """Without `CPUs`, Slurm counts the threads of all sockets."""
+    """A node's CPUs. If its line has no `CPUs`, Slurm counts the threads of all its sockets."""
     threads = node_sockets(node) * _number(node, "CoresPerSocket", 1) * _number(node, "ThreadsPerCore", 1)
     return _number(node, "CPUs") or _number(node, "Procs") or threads

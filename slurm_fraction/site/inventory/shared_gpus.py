@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from slurm_fraction.core.config import Config, Model, NodeGroup
 from slurm_fraction.core.request import Mode
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.site.inventory.cluster_gpus import Gpu
-from slurm_fraction.site.inventory.declared_gpus import UNTYPED, Device, devices, model_name
+from slurm_fraction.site.inventory.cluster_gpus import SlurmGpu
+from slurm_fraction.site.inventory.declared_gpus import UNTYPED, DeclaredGpu, devices, model_name
 from slurm_fraction.slurm.conf.files import SlurmConf
 
 #: Finds the size of a model that fraction.yaml does not state, given its name.
@@ -19,11 +19,11 @@ _TYPE = re.compile(r"\w[\w.+-]{0,63}", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Slot:
-    """A shared GPU as declared, and what it becomes."""
+class SharedGpu:
+    """A GPU that gets shards: `device` is how the site declared it, and `gpu` is what it becomes."""
 
-    device: Device
-    gpu: Gpu
+    device: DeclaredGpu
+    gpu: SlurmGpu
 
     @property
     def is_retyped(self) -> bool:
@@ -31,6 +31,8 @@ class Slot:
 
 
 class ModelSizes:
+    """Finds each model's memory, in fraction.yaml or else by measuring, and turns it into shards."""
+
     def __init__(self, config: Config, conf: SlurmConf, measure: Measure) -> None:
         self._config, self._conf, self._measure = config, conf, measure
         self.measured: dict[str, Model] = {}
@@ -58,13 +60,15 @@ class ModelSizes:
         return model.usable_mib // self._config.shard_mib
 
 
-def node_gpus(config: Config, conf: SlurmConf, group: NodeGroup, sizes: ModelSizes) -> list[Slot]:
+def node_gpus(config: Config, conf: SlurmConf, group: NodeGroup, sizes: ModelSizes) -> list[SharedGpu]:
+    """One node's GPUs with their shards and modes. The list is empty if the node cannot be shared."""
     node, record = group.names, conf.nodes[group.names]
     autodetect = conf.autodetect(node)
     if autodetect and not re.search("(?i)nvml|nvidia|full", autodetect.get("AutoDetect") or ""):
         return []
     declared = devices(conf, node)
-    # slurmd reports shards of every type on a node, and slurmctld rejects a type that has none.
+    # One GPU that cannot be shared rules out the whole node. slurmd would report shards for every type of
+    # GPU, and slurmctld rejects a type that has none.
     if not declared or not all(device.shareable for device in declared):
         return []
     indices = set(range(len(declared)))
@@ -83,7 +87,7 @@ def node_gpus(config: Config, conf: SlurmConf, group: NodeGroup, sizes: ModelSiz
             f"{node} has gres/mps, and beside shards Slurm gives one GPU to two kinds of job at once; remove "
             f"mps from the node, or leave it out with `nodes: [{{names: {node}, share: false}}]`"
         )
-    slots = []
+    shared_gpus = []
     for index, device in enumerate(declared):
         if device.named_type and not _TYPE.fullmatch(device.named_type):
             raise record.statement.fault(
@@ -93,49 +97,52 @@ def node_gpus(config: Config, conf: SlurmConf, group: NodeGroup, sizes: ModelSiz
         mode = None
         if config.placement != "planner":
             mode = Mode.SM if index in sm else Mode.TIMESLICE
-        gpu = Gpu(index, device.type or size_name, device.type, sizes.shards(node, size_name), mode)
-        slots.append(Slot(device, gpu))
-    return slots
+        gpu = SlurmGpu(index, device.type or size_name, device.type, sizes.shards(node, size_name), mode)
+        shared_gpus.append(SharedGpu(device, gpu))
+    return shared_gpus
 
 
-def split_models(slots: list[Slot]) -> set[str]:
-    """The models on a node that hosts both modes."""
-    gpus = [slot.gpu for slot in slots]
+def split_models(shared_gpus: list[SharedGpu]) -> set[str]:
+    """The models of a node's GPUs if the node hosts both modes, and otherwise none."""
+    gpus = [shared.gpu for shared in shared_gpus]
     return {gpu.model for gpu in gpus} if len({gpu.mode for gpu in gpus}) > 1 else set()
 
 
-def with_types(conf: SlurmConf, node: str, slots: list[Slot], split: set[str]) -> list[Slot]:
-    """Give types to GPUs that a job could not otherwise pick, and leave all others as they are.
+def with_types(conf: SlurmConf, node: str, shared_gpus: list[SharedGpu], split: set[str]) -> list[SharedGpu]:
+    """Give a GPU a new type where a job could not otherwise ask for it, and leave the others as they are.
 
-    A job names one type. So where a model has both modes on some node, its `sm` GPUs get one suffix on all.
+    The planner picks single GPUs, so each gets a type of its own. With pools, the `sm` GPUs of the models in
+    `split` get the suffix `_sm`. They get it on every node, because a job can name only one type.
     """
 
-    def type_of(gpu: Gpu) -> str | None:
+    def type_of(gpu: SlurmGpu) -> str | None:
         if gpu.mode is None:
             return f"{gpu.model}_g{gpu.index}"
         if gpu.model in split:
             return f"{gpu.model}_sm" if gpu.mode is Mode.SM else gpu.model
         return gpu.gres_type
 
-    slots = [replace(slot, gpu=replace(slot.gpu, gres_type=type_of(slot.gpu))) for slot in slots]
-    _require_files(conf, node, slots)
+    shared_gpus = [
+        replace(shared, gpu=replace(shared.gpu, gres_type=type_of(shared.gpu))) for shared in shared_gpus
+    ]
+    _require_files(conf, node, shared_gpus)
     # Slurm numbers a node's GPUs type by type, so new types can change the order.
-    order = list(dict.fromkeys(slot.gpu.gres_type for slot in slots))
-    slots.sort(key=lambda slot: order.index(slot.gpu.gres_type))
-    return [replace(slot, gpu=replace(slot.gpu, index=i)) for i, slot in enumerate(slots)]
+    order = list(dict.fromkeys(shared.gpu.gres_type for shared in shared_gpus))
+    shared_gpus.sort(key=lambda shared: order.index(shared.gpu.gres_type))
+    return [replace(shared, gpu=replace(shared.gpu, index=i)) for i, shared in enumerate(shared_gpus)]
 
 
-def _require_files(conf: SlurmConf, node: str, slots: list[Slot]) -> None:
-    """Refuse what Slurm can do only for GPUs that gres.conf lists."""
+def _require_files(conf: SlurmConf, node: str, shared_gpus: list[SharedGpu]) -> None:
+    """Refuse new types and unequal shards for GPUs that gres.conf does not list, since Slurm needs that."""
     autodetect = conf.autodetect(node)
-    if autodetect and any(slot.is_retyped for slot in slots):
+    if autodetect and any(shared.is_retyped for shared in shared_gpus):
         raise autodetect.fault(
             f"{node} needs GPU types of our own, for two modes on one node or for the planner, and "
             "AutoDetect accepts only parts of the product's name; list its GPUs as `slurmd -G` shows them, "
             f"on lines like `NodeName={node} AutoDetect=off Name=gpu Type=... File=... Cores=...`, or give "
             "each node one mode"
         )
-    unlisted = next((slot.device for slot in slots if not slot.device.file), None)
+    unlisted = next((shared.device for shared in shared_gpus if not shared.device.file), None)
     if not unlisted:
         return
     example = (
@@ -147,7 +154,7 @@ def _require_files(conf: SlurmConf, node: str, slots: list[Slot]) -> None:
             f"{conf.directory / 'gres.conf'} does not list all of {node}'s GPUs and has no AutoDetect for "
             f"it; add lines like {example}, in one gres.conf for all nodes"
         )
-    if len({(slot.gpu.gres_type, slot.gpu.shards) for slot in slots}) > 1:
+    if len({(shared.gpu.gres_type, shared.gpu.shards) for shared in shared_gpus}) > 1:
         raise statement.fault(
             f"{node} mixes kinds of GPU, and Slurm would spread shards evenly over them; keep AutoDetect, "
             f"and add each GPU to gres.conf as `slurmd -G` shows it, on lines like {example}"

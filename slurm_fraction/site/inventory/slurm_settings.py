@@ -10,6 +10,7 @@ from slurm_fraction.slurm.conf.files import Record, SlurmConf
 
 
 def has_database(conf: SlurmConf) -> bool:
+    """Whether Slurm stores its accounting in slurmdbd."""
     return (conf.get("AccountingStorageType") or "").lower().endswith("slurmdbd")
 
 

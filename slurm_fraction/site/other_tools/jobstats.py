@@ -1,6 +1,6 @@
-"""Finding Jobstats, which needs `AdminComment` to itself.
+"""Finding out whether a site runs Jobstats, which needs `AdminComment` to itself.
 
-It replaces the whole field as a job ends, and later looks for the jobs that it missed by their empty field.
+Jobstats replaces the whole field as a job ends. Later it finds the jobs that it missed by their empty field.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from slurm_fraction.slurm.conf.files import SlurmConf, read_text
 from slurm_fraction.slurm.db import job_listing
 from slurm_fraction.slurm.db.gpu_use import JOBSTATS_PREFIX
 
-#: Stands in the installed fraction.yaml where `configure` has chosen the field.
+#: This line stands in the installed fraction.yaml if `configure` has chosen `record_field`.
 MARK = "# `slurm-fraction configure` found Jobstats, and added record_field to leave AdminComment to it.\n"
 
 _KEY = "EpilogSlurmctld"
@@ -27,7 +27,10 @@ _SIGNS = re.compile(r"(?i)jobstats|JS1:|AdminComment *=")
 
 
 def epilog(conf: SlurmConf) -> Path | None:
-    """The script of slurmctld's epilog that looks like Jobstats' own. Its name may be all that is here."""
+    """The script of `EpilogSlurmctld` that looks like Jobstats' own, if any.
+
+    The script may exist only on the controller, so its name counts as a sign too.
+    """
     named = [conf.directory / (line.get(_KEY) or "") for line in conf.setting(_KEY)]
     scripts = script_text.with_callees([*named, *script_text.site_scripts(conf, _KEY)])
     for script in scripts:
@@ -37,7 +40,7 @@ def epilog(conf: SlurmConf) -> Path | None:
 
 
 def is_in_recent_jobs(cluster: SlurmClient) -> bool:
-    """Raises `CommandError` if slurmdbd does not answer."""
+    """Whether a recent job holds Jobstats' data. Raises `CommandError` if slurmdbd does not answer."""
     return any(
         text.upper().startswith(JOBSTATS_PREFIX) for text in job_listing.recent_admin_comments(cluster)
     )
@@ -51,7 +54,7 @@ def is_found(conf: SlurmConf, cluster: SlurmClient) -> bool:
 
 
 def was_found(installed: Path) -> bool:
-    """Whether an earlier run found it. A quiet hour shows no job of Jobstats', and must not undo that."""
+    """Whether an earlier run found Jobstats. That stands, since a quiet hour shows no job with its data."""
     return installed.exists() and MARK in read_text(installed)
 
 

@@ -1,4 +1,4 @@
-"""The one setting of slurmdbd's database that our writes make dangerous."""
+"""Asking slurmdbd's MariaDB for a setting under which our writes of records can crash slurmdbd."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ _OPTIONS = {"storagehost": "--host", "storageport": "--port", "storageuser": "--
 
 
 def has_snapshot_isolation(conf: SlurmConf) -> bool | None:
-    """Ask the database, connecting as slurmdbd does.
+    """Ask the database whether the setting is on, connecting as slurmdbd does.
 
-    None if this host cannot: it lacks slurmdbd.conf, the right to read it, MariaDB's client or an answer.
+    Returns None if this host cannot ask, because it lacks slurmdbd.conf, the right to read that file or
+    MariaDB's client, or if the database does not answer.
     """
     try:
-        # Not through `conf`, whose files are copied to other hosts. This one holds a password.
+        # slurmdbd.conf holds a password, so it must not enter `conf.files`, which are copied to other hosts.
         lines = SlurmConf(conf.directory / "slurmdbd.conf").statements
         settings = {pair.key.lower(): pair.value for line in lines for pair in line.pairs}
         argv = ["mariadb", "--no-defaults", "--batch", "--skip-column-names"]

@@ -1,4 +1,4 @@
-"""The directories that Slurm gives each job a copy of, and what that hides from a fraction."""
+"""The directories of which Slurm gives each job a private copy, and what those hide from a fraction."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _dirs(options: dict[str, Any]) -> str | None:
 
 
 def _stated(conf: SlurmConf, plugin: str) -> list[tuple[list[str], str | None]]:
-    """Each setting of the directories with its nodes, which are none where it is for all."""
+    """Each setting of the private directories, with its nodes. No nodes means that it applies to all."""
     path = conf.directory / "namespace.yaml"
     if "linux" not in plugin:
         lines = [*conf.beside("job_container.conf"), *conf.beside("namespace.conf")]
@@ -48,6 +48,7 @@ def _stated(conf: SlurmConf, plugin: str) -> list[tuple[list[str], str | None]]:
 
 
 def _private(conf: SlurmConf, nodes: Iterable[str]) -> dict[str, list[str]]:
+    """For each of these nodes, the directories that are private to a job."""
     plugin = (conf.get("NamespaceType") or conf.get("JobContainerType") or "").lower()
     if not re.search("tmpfs|linux", plugin):
         return {}
@@ -58,7 +59,7 @@ def _private(conf: SlurmConf, nodes: Iterable[str]) -> dict[str, list[str]]:
 
 
 def hidden_run_dir(conf: SlurmConf, config: Config) -> str | None:
-    """Say so if jobs get a private copy of the directory that holds the agent's sockets and pipes."""
+    """Describe the problem if a private directory hides the agent's sockets and pipes from jobs."""
     private = (path for paths in _private(conf, conf.nodes).values() for path in paths)
     hiding = next((path for path in private if Path(config.paths.run_dir).is_relative_to(path)), None)
     return hiding and f"each job gets its own {hiding}, so it cannot reach {config.paths.run_dir}"
@@ -67,7 +68,10 @@ def hidden_run_dir(conf: SlurmConf, config: Config) -> str | None:
 def hidden_shm(
     conf: SlurmConf, config: Config, nodes: Iterable[str], loaded: int | None = None
 ) -> str | None:
-    """Say so if jobs on these nodes cannot reach their MPS server. `loaded` is the driver's real branch."""
+    """Describe the problem if a private /dev/shm keeps jobs on these nodes from their MPS server.
+
+    `loaded` is the branch of the driver that really runs. Without it, the one in fraction.yaml counts.
+    """
     groups = declared_gpus.node_settings(config, conf)
     cut_off = [
         node

@@ -35,6 +35,7 @@ def _places_here(config: Config) -> list[Path]:
 
 
 def is_used(conf: SlurmConf) -> bool:
+    """Whether plugstack.conf, or a file that it includes, loads pyxis."""
     stack = slurm_settings.plugstack_path(conf)
     text = read_text(stack) if stack.exists() else ""
     patterns = re.findall(r"(?m)^\s*include\s+(\S+)", text)
@@ -44,6 +45,7 @@ def is_used(conf: SlurmConf) -> bool:
 
 
 def mounts(config: Config, install: Path) -> str:
+    """The text of the fstab file that has enroot mount our directories into every container."""
     run_dir = config.paths.run_dir
     if "%n" in run_dir:
         run_dir = os.path.dirname(run_dir.partition("%n")[0])
@@ -51,13 +53,13 @@ def mounts(config: Config, install: Path) -> str:
 
 
 def unknown_place(conf: SlurmConf, config: Config) -> str | None:
-    """Say so if this host has enroot, and our prolog would not find its settings."""
+    """Describe the problem if this host has enroot, but our prolog would not find enroot's settings."""
     if not is_used(conf) or not shutil.which("enroot") or _places_here(config):
         return None
     return f"pyxis's containers need our mounts, but enroot has no mounts.d in {' or '.join(places(config))}"
 
 
 def missing_links(conf: SlurmConf, config: Config) -> list[Path]:
-    """The files of ours that this host's enroot lacks."""
+    """The links to our files that are missing from this host's enroot settings."""
     wanted = (place / link for place in _places_here(config) for link in _LINKS)
     return [path for path in wanted if not path.exists()] if is_used(conf) else []

@@ -10,7 +10,7 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.site.files.changes import Change
 from slurm_fraction.slurm.conf.files import SlurmConf
 
-#: By a file's own name, the name of its directory, or its opening comment.
+#: Each tool with a pattern for a file's name, its directory's name or its opening comment.
 _TOOLS = (
     ("ParallelCluster", r"parallelcluster|pcluster"),
     ("CycleCloud", r"cyclecloud|azslurm|/azure\.conf"),
@@ -25,13 +25,17 @@ _TOOLS = (
 
 
 def tool(path: Path, text: str) -> str | None:
+    """The name of the tool that seems to generate this file, if any."""
     head = re.match(r"(?:\s*#.*\n)*", text[:2000])
     clues = f"{path.parent.name}/{path.name}\n{head[0] if head else ''}"
     return next((name for name, pattern in _TOOLS if re.search(pattern, clues, re.IGNORECASE)), None)
 
 
 def remedy(path: Path, conf: SlurmConf, name: str) -> str:
-    """`conf` has our changes. A line that is already as we want it is left alone."""
+    """Tell the admin how to make our changes to this file last. `conf` already has those changes.
+
+    If the tool itself writes the lines as we want them, `configure` leaves them alone.
+    """
     groups: dict[str, list[str]] = {}
     for node, record in conf.nodes.items():
         if record.count("shard") and record.statement.path.resolve() == path.resolve():

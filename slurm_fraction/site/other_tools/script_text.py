@@ -21,14 +21,14 @@ _SYSTEM_PATH = re.compile(r"/(proc|sys|dev|(usr/)?s?bin)/")
 
 
 def code(path: Path) -> str:
-    """A script without its comments. Empty if it is a binary, or is kept on other hosts only."""
+    """A script's text without its comments. It is empty for a binary, and for a script that is not here."""
     with contextlib.suppress(FractionError):
         return re.sub(r"(?m)^\s*#.*", "", read_text(path))
     return ""
 
 
 def with_callees(scripts: list[Path], ours: Path | None = None) -> list[Path]:
-    """The scripts, and those that they name or run from a directory, as with run-parts."""
+    """The scripts, and all scripts that they name or run from a directory, except those under `ours`."""
     found = list(dict.fromkeys(scripts))
     for script in found:
         for path in _named_files(script):
@@ -55,7 +55,7 @@ def _is_script(path: Path) -> bool:
 
 
 def site_scripts(conf: SlurmConf, key: str) -> list[Path]:
-    """The site's own scripts for a hook, chained or not, as far as they are on this host."""
+    """The site's own scripts for a hook such as Epilog, as far as they exist on this host."""
     stock = replace(conf, read=edits.read_stock)
     patterns = (str(conf.directory / (line.get(key) or "")) for line in stock.setting(key))
     return [Path(path) for pattern in patterns for path in sorted(glob.glob(pattern))]

@@ -1,1 +1,1 @@
-"""Trying on one idle GPU, without Slurm, each claim that enforcement rests on."""
+"""`selftest`: checking on one idle GPU, without Slurm, each claim that enforcement rests on."""

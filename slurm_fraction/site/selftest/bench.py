@@ -22,9 +22,10 @@ from slurm_fraction.nvidia.nvml import Device, Limit
 
 #: The limit that the checks set.
 LIMIT_MIB = 3072
-#: The lower one of a step.
+#: The lower limit that the checks set for a step.
 STEP_LIMIT_MIB = 2048
-#: No limit counts managed memory, so the checks take little of it, under a limit that is smaller still.
+#: No limit counts managed memory, so the checks take only this much of it. They set a limit of the same size,
+#: of which the CUDA context has already taken a part.
 MANAGED_MIB = 1024
 #: One process can hold this under the limit, and two cannot.
 OVER_HALF_MIB = 1792
@@ -44,10 +45,10 @@ def require(holds: object, otherwise: str) -> None:
 
 
 @dataclass(frozen=True)
-class Setup:
+class BenchSetup:
     driver: str
     device: Device
-    #: Or why MPS cannot be tried.
+    #: What MPS offers, or a sentence that says why it cannot be checked.
     features: MpsFeatures | str
     cgroups: Hierarchy
     #: The ordinary user to try things as. None unless we are root.
@@ -55,7 +56,7 @@ class Setup:
 
 
 class Bench(contextlib.ExitStack):
-    def __init__(self, setup: Setup, directory: Path) -> None:
+    def __init__(self, setup: BenchSetup, directory: Path) -> None:
         super().__init__()
         self.device, self.driver, self.cgroups = setup.device, setup.driver, setup.cgroups
         self._features = setup.features
@@ -75,7 +76,7 @@ class Bench(contextlib.ExitStack):
         return self._user
 
     def _environment(self, pipes: Path | None) -> dict[str, str]:
-        """Without `pipes`, one that keeps a process away from any MPS daemon that the node has."""
+        """A client's variables. Without `pipes`, they keep it away from any MPS daemon that the node has."""
         env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
         env["CUDA_VISIBLE_DEVICES"] = self.device.uuid
         env["CUDA_MPS_PIPE_DIRECTORY"] = str(pipes or self._directory / "none")
@@ -97,7 +98,7 @@ class Bench(contextlib.ExitStack):
         return client
 
     def command_as_user(self, pipes: Path, *args: str, stdin: str = "") -> None:
-        """Give one of our own daemons a command as the ordinary user. Only its effect counts."""
+        """Send one of our own daemons a command as the ordinary user. The caller checks only its effect."""
         subprocess.run(
             [CONTROL, *args],
             input=stdin.encode(),
@@ -134,7 +135,7 @@ class Bench(contextlib.ExitStack):
         return mps
 
     def parent_cgroup(self) -> Path:
-        """A new cgroup below the root, to stand for Slurm's scope."""
+        """Make a cgroup below the root, which stands for the scope that Slurm puts its jobs in."""
         if not self.device.offers_limits():
             raise Unavailable("needs driver 615, and nvidia-ml-py 13.615")
         root = self.cgroups.root

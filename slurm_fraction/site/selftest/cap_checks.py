@@ -104,7 +104,7 @@ def eviction(bench: Bench) -> str:
 
 
 def _lender(bench: Bench, borrower_meets_mps: bool = True) -> tuple[Mps3, Client]:
-    """Fill the GPU with borrowed memory. Return the daemon, and a newcomer with a guarantee."""
+    """Have one job borrow all of the GPU. Return the daemon, and a task of a second job with a guarantee."""
     parent, mps = bench.parent_cgroup(), bench.mps3()
     pipes, ceiling = mps.daemon.pipe_dir, bench.device.usable_mib - 256
     borrower = bench.task(
@@ -120,7 +120,7 @@ def eviction_of_stranger(bench: Bench) -> str:
 
 
 def eviction_log(bench: Bench) -> str:
-    """The agent would take a bursting job that is named there for the one that was evicted."""
+    """The agent takes any bursting job that the log names for evicted, so it must not name the lender."""
     mps, lender = _lender(bench)
     require(lender.takes(LIMIT_MIB - CONTEXT_MIB), "the newcomer ran out of memory within its guarantee")
     require(not mps.daemon.logged_eviction(lender.pid), "it names the process that asked for memory too")

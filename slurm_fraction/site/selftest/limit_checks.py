@@ -60,7 +60,7 @@ def virtual(bench: Bench) -> str:
 
 
 def managed_past_limit(bench: Bench, client: Client) -> str:
-    """The client's limit is `MANAGED_MIB`, of which its context has taken a part."""
+    """Say whether managed memory gets past the client's limit, which must be `MANAGED_MIB`."""
     client.info()
     if not client.takes(MANAGED_MIB, "managed"):
         return "no"
@@ -75,7 +75,7 @@ def managed(bench: Bench) -> str:
 def shown(bench: Bench) -> str:
     info = bench.client(bench.mps2().daemon.pipe_dir).info()
     found = f"free is {info.free_mib} MiB and total {info.total_mib} under a limit of {LIMIT_MIB}"
-    # SLURM_FRACTION_SHARE rests on the total.
+    # SLURM_FRACTION_SHARE assumes that the total is the whole GPU's.
     require(LIMIT_MIB - CONTEXT_MIB <= info.free_mib <= LIMIT_MIB < info.total_mib, found)
     return found
 

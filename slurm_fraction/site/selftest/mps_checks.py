@@ -25,7 +25,7 @@ _NO_SUCH_GPU = "GPU-00000000-0000-0000-0000-000000000000"
 
 
 def require_limit(client: Client, limit_mib: int = LIMIT_MIB, allocator: Allocator = "plain") -> int:
-    """Fill a process up, and return what it got if that fits the limit."""
+    """Have a process take all that it can, and return how much that was. It must fit the limit."""
     held = client.fill(limit_mib + STEP_MIB, allocator)
     require(held <= limit_mib, f"a process took more than its limit of {limit_mib} MiB")
     require(held >= limit_mib - CONTEXT_MIB, f"a process got only {held} of its {limit_mib} MiB")
@@ -52,7 +52,7 @@ def busy_pids(bench: Bench, wanted: Collection[int]) -> set[int]:
 
 
 def _require_seen(bench: Bench, client: Client) -> int:
-    """Return what NVML shows beyond the allocation."""
+    """Require that NVML shows an allocation, and return how much more it shows, which is the context."""
     require(client.takes(1024), "a process could not take 1024 MiB")
     seen = bench.device.processes().get(client.pid)
     require(seen is not None, "NVML does not say what the process holds")
@@ -75,7 +75,7 @@ def process_utilization(bench: Bench) -> str:
 
 
 def features(bench: Bench) -> str:
-    """Without this, a broken installation would only have its checks skipped."""
+    """Compare MPS with its driver's branch. A broken installation would otherwise only skip checks."""
     if os.geteuid():
         raise Unavailable("needs root")
     found, branch = asdict(bench.features), int(bench.driver.partition(".")[0])
@@ -233,7 +233,7 @@ def sm_variable(bench: Bench) -> str:
 
 
 def drain(mps: Mps2) -> None:
-    """Killing a client with work in flight can harm its server, even one of our own."""
+    """Have MPS end every client, since killing a client with work in flight can harm its server."""
     for client, server in mps.clients().items():
         mps.terminate(server, client, COMMAND_TIMEOUT)
 

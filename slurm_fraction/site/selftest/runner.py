@@ -21,14 +21,15 @@ from slurm_fraction.nvidia.daemon import MpsMissing
 from slurm_fraction.nvidia.mps_features import MpsFeatures, probe_mps
 from slurm_fraction.nvidia.nvml import Device, Driver
 from slurm_fraction.site.selftest import cap_checks, limit_checks, mps_checks, sharing_checks
-from slurm_fraction.site.selftest.bench import LIMIT_MIB, Bench, Setup, Unavailable
+from slurm_fraction.site.selftest.bench import LIMIT_MIB, Bench, BenchSetup, Unavailable
 
 REPORT_VERSION = 1
 
 _LEAST_MIB = 2 * LIMIT_MIB + 1024
 _SETTLE_SECONDS = 15.0
 
-#: Name, claim and trial. A claim that ends in `?` is an open question: any answer is only noted.
+#: Each check's name, claim and function. A claim that ends in `?` is an open question, so any answer is only
+#: noted.
 CHECKS: tuple[tuple[str, str, Callable[[Bench], str]], ...] = (
     ("nvml_memory", "NVML shows what a process holds", mps_checks.process_memory),
     ("nvml_utilization", "NVML shows that a process works", mps_checks.process_utilization),
@@ -108,7 +109,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Report:
+class SelftestReport:
     version: int
     slurm_fraction: str
     kernel: str
@@ -126,10 +127,10 @@ def run(
     on_result: Callable[[Result], None],
     only: Collection[str] | None = None,
     scratch: Path = Path("/tmp"),
-) -> Report:
-    """Try the claims on the GPU with this NVML index or UUID, or with None on the first idle one.
+) -> SelftestReport:
+    """Check the claims on the GPU with this NVML index or UUID, or on the first idle GPU if it is None.
 
-    Once the first check has begun there is always a report. In it a check that was not reached has failed.
+    Once the first check has begun there is always a report, in which a check that was not reached has failed.
     The daemons' files lie below `scratch`, which `user` must be able to enter.
     """
     driver = Driver()
@@ -142,7 +143,7 @@ def run(
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sf-selftest-", dir=scratch)))
         directory.chmod(0o755)
         features, trouble = _probe(directory, device)
-        setup = Setup(driver.version(), device, features, Hierarchy(cgroup_root), account)
+        setup = BenchSetup(driver.version(), device, features, Hierarchy(cgroup_root), account)
         stop = None
         for name, claim, check in CHECKS:
             if only is not None and name not in only:
@@ -154,7 +155,7 @@ def run(
             else:
                 results.append(_try(name, claim, check, Bench(setup, directory)))
             on_result(results[-1])
-    return Report(
+    return SelftestReport(
         version=REPORT_VERSION,
         slurm_fraction=__version__,
         kernel=platform.release(),
@@ -167,7 +168,7 @@ def run(
 
 
 def _probe(directory: Path, device: Device) -> tuple[MpsFeatures | str, str | None]:
-    """What MPS offers or why it cannot be tried, and the fault in that, if it is one."""
+    """Return what MPS offers or why it cannot be checked, and the error if that counts as a failure."""
     try:
         return probe_mps(directory / "probe", device.uuid), None
     except MpsMissing as error:
@@ -199,7 +200,7 @@ def _try(name: str, claim: str, check: Callable[[Bench], str], bench: Bench) -> 
 
 @contextlib.contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Collect requests to stop. A check that was cut short could leave a limit in the driver for good."""
+    """Collect signals in place of stopping. A check that is cut short could leave a limit in the driver."""
     received: list[int] = []
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -21,7 +21,7 @@ _CROWD = 4
 
 
 def _ready(client: Client) -> Client:
-    """It has its context, and has compiled the kernel."""
+    """Have a client create its context and compile the kernel, so that neither is timed."""
     client.launch(0.001)
     require(client.error() is None, "a process could not run a kernel")
     return client
@@ -55,7 +55,8 @@ def _two_jobs(bench: Bench) -> list[Path]:
 def turns(bench: Bench) -> str:
     single, crowded = _two_jobs(bench)
     timed, crowd = _ready(bench.client(single)), [_ready(bench.client(crowded)) for _ in range(_CROWD)]
-    # A turn for each job gives 2, and one for each process 5. A busy host can only add to that.
+    # The factor is 2 if each job gets a turn, and 5 if each process does. A busy host can only raise it, so a
+    # high factor is measured again.
     for _ in range(3):
         if (factor := _slowdown(timed, crowd)) < 3.5:
             break
@@ -71,7 +72,7 @@ def weights(bench: Bench) -> str:
     shortest = mps.ensure_turn("light", 1)
     mps.weigh_server("heavy", min(100, 4 * shortest))
     light, heavy = (_ready(bench.client(each)) for each in pipes)
-    # Turns of 1 to 4 give 5, and equal ones 2.
+    # The factor is 5 if the turns are in the ratio 1 to 4, and 2 if they are equal.
     factor = _slowdown(light, [heavy])
     found = f"with {shortest}% of a slice, a kernel took {factor:.1f} times as long beside 4 times that"
     require(factor > 3.5, found)
@@ -108,7 +109,7 @@ def link(bench: Bench) -> str:
         way.symlink_to(os.path.relpath(pipes, way.parent))
         clients.append(bench.client(way))
         clients[-1].info()
-    # Any user can read that file, and a job's link has its id in its name.
+    # Any user can read /proc/net/unix, and the name of a job's link holds the job's id.
     require(
         f"{way}/" not in Path("/proc/net/unix").read_text(errors="replace"), "a socket has the link's name"
     )

@@ -10,7 +10,7 @@ from support.sites import MODELS
 from slurm_fraction import __version__
 from slurm_fraction.nvidia import nvml
 from slurm_fraction.site.check import local_node, suite
-from slurm_fraction.site.generate import services
+from slurm_fraction.site.generate import service_units
 
 
 @pytest.fixture
@@ -73,9 +73,9 @@ def test_agent_of_another_version(version, host, tmp_path):
 
 
 def test_slurm_commands_that_only_the_admin_finds(host, tmp_path, monkeypatch):
-    monkeypatch.setattr(services, "SERVICE_PATH", str(tmp_path / "empty"))
+    monkeypatch.setattr(service_units, "SERVICE_PATH", str(tmp_path / "empty"))
     assert f"paths.slurm_bin to {tmp_path}/bin" in found(host, node_name="n1")["slurm-path"].remedy
-    monkeypatch.setattr(services, "SERVICE_PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(service_units, "SERVICE_PATH", str(tmp_path / "bin"))
     assert "slurm-path" not in found(host, node_name="n1")
 
 

@@ -128,7 +128,7 @@ def test_a_planner_whose_order_slurm_would_ignore_is_refused(make_site):
 def test_a_slurm_that_the_agent_would_not_find_is_refused(make_site, tmp_path, monkeypatch):
     (tmp_path / "scontrol").touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr("slurm_fraction.site.generate.services.SERVICE_PATH", "/nonexistent")
+    monkeypatch.setattr("slurm_fraction.site.generate.service_units.SERVICE_PATH", "/nonexistent")
     site = make_site()
     assert f"set paths.slurm_bin to {tmp_path} " in site.refusal()
     site.append(f"paths: {{slurm_bin: {tmp_path}}}\n", "fraction.yaml")

@@ -6,7 +6,7 @@ import pytest
 from support.sites import MODELS, SHAPES
 
 from slurm_fraction.site.billing import quotas
-from slurm_fraction.site.billing.kinds import Kinds
+from slurm_fraction.site.billing.kinds import GpuKinds
 from slurm_fraction.slurm.db.limits import Limit
 
 SITES = {
@@ -19,10 +19,12 @@ def needs(site, counts, field="GrpTRES", **how):
     before = site.conf()
     assert before.gres_statements
     after = site.apply().conf()
-    found = quotas.needs([Limit(("qos",), field, counts, **how)], after, Kinds(before, after))
+    found = quotas.needs([Limit(("qos",), field, counts, **how)], after, GpuKinds(before, after))
     changes = {tres: n for setting in found.settings for tres, n in setting.counts.items()}
     # Once they are set, nothing more is asked for.
-    again = quotas.needs([Limit(("qos",), field, {**counts, **changes}, **how)], after, Kinds(after, after))
+    again = quotas.needs(
+        [Limit(("qos",), field, {**counts, **changes}, **how)], after, GpuKinds(after, after)
+    )
     assert again.settings == []
     return changes, found
 

@@ -7,14 +7,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from slurm_fraction.site.configure.steps import Step
+from slurm_fraction.site.configure.admin_steps import AdminStep
 from slurm_fraction.site.files.changes import Change
 
-Show = Callable[[str], None]
+ShowCommand = Callable[[str], None]
 
 
 @dataclass
-class Outcome:
+class ConfigureResult:
     changes: list[Change]
     applied: bool
     notes: list[str] = field(default_factory=list)
@@ -22,7 +22,7 @@ class Outcome:
     #: The sacctmgr commands that were run, or that must be.
     limits: list[str] = field(default_factory=list)
     #: What the admin must do after these changes, in order.
-    steps: list[Step] = field(default_factory=list)
+    steps: list[AdminStep] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         return {

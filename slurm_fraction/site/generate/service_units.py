@@ -23,7 +23,10 @@ def runs_planner(config: Config) -> bool:
 
 
 def _service_environment(config: Config, conf: SlurmConf) -> list[str]:
-    """What a service needs and systemd does not give it. A configless node finds its own slurm.conf."""
+    """The variables that our services need and systemd does not set.
+
+    A configless node finds slurm.conf by itself.
+    """
     variables = []
     if conf.path != USUAL_PATH and not slurm_settings.is_configless(conf):
         variables.append(f"SLURM_CONF={conf.path}")
@@ -33,6 +36,7 @@ def _service_environment(config: Config, conf: SlurmConf) -> list[str]:
 
 
 def service_files(config: Config, conf: SlurmConf) -> dict[str, str]:
+    """hooks.env and the units, by their names below `fraction/`."""
     install, variables = install_dir(conf), _service_environment(config, conf)
     program = [sys.executable, "-I", "-m"]
     if variables:
