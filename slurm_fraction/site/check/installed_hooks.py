@@ -139,7 +139,7 @@ def _with_parents(paths: Iterable[Path]) -> set[Path]:
     """Those of the files that exist, the targets of any links, and every directory above either."""
     found: set[Path] = set()
     for named in filter(Path.exists, paths):
-        for path in (named, Path(os.path.realpath(named))):
+        for path in (named, named.resolve()):
             while path not in found:
                 found.add(path)
                 path = path.parent

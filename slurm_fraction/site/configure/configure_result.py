@@ -40,8 +40,8 @@ class ConfigureResult:
         elif self.applied:
             lines = [f"{change.action}d {change.path}\n" for change in self.changes]
         else:
-            lines = [change.diff() for change in self.changes if change.mode is None]
-            lines += (f"would {c.action} {c.path}\n" for c in self.changes if c.mode is not None)
+            lines = [change.diff() for change in self.changes if not change.is_ours]
+            lines += (f"would {c.action} {c.path}\n" for c in self.changes if c.is_ours)
             lines.append("No live file was changed. To change them, add --apply.\n")
         if self.limits and not self.applied:
             lines.append(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -60,7 +59,7 @@ def install(
             raise with_billing_limits(error, cluster, conf) from None
         config = plan.config
         result = ConfigureResult([change for change in plan.changes if change.needed], apply, plan.notes)
-        texts = {Path(os.path.realpath(change.path)): change.new or "" for change in plan.changes}
+        texts = {change.path.resolve(): change.new or "" for change in plan.changes if not change.is_ours}
         live, planned = SlurmConf(conf.path), edits.planned_conf(conf, texts)
 
         found = obstacles.find(

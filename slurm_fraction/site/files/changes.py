@@ -39,10 +39,15 @@ class Change:
         return cls(path, _text_of(path), new, mode)
 
     @property
+    def is_ours(self) -> bool:
+        """Whether the whole file is ours, rather than a file of the site's that we edit."""
+        return self.mode is not None
+
+    @property
     def needed(self) -> bool:
         if self.old != self.new:
             return True
-        return self.new is not None and self.mode is not None and _mode_of(self.path) != self.mode
+        return self.new is not None and self.is_ours and _mode_of(self.path) != self.mode
 
     @property
     def action(self) -> str:
@@ -67,7 +72,7 @@ def write_copies(changes: Sequence[Change], conf_dir: Path, output: Path) -> Non
     for change in changes:
         copy = output / place_in_copy(change.path, conf_dir)
         _write(copy, change.new, change.mode or _mode_of(change.path))
-        if change.mode is None:
+        if not change.is_ours:
             diff = change.diff() if change.needed or change.path.name in ("slurm.conf", "gres.conf") else None
             _write(copy.with_name(f"{copy.name}.diff"), diff, _mode_of(change.path))
 
@@ -108,7 +113,7 @@ def _restore(change: Change, mode: int | None) -> bool:
     try:
         if _text_of(change.path) != change.old:
             # `_write` keeps a file's owner only if it is given no mode.
-            _write(change.path, change.old, None if change.mode is None else mode)
+            _write(change.path, change.old, mode if change.is_ours else None)
     except (OSError, FractionError):
         return False
     return True

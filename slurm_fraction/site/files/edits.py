@@ -236,7 +236,7 @@ def planned_conf(conf: SlurmConf, texts: Mapping[Path, str]) -> SlurmConf:
     """The configuration as it will be once the files have these texts, which are keyed by real path."""
 
     def read(path: Path) -> str:
-        text = texts.get(Path(os.path.realpath(path)))
+        text = texts.get(path.resolve())
         return conf.read(path) if text is None else text
 
     return SlurmConf(conf.path, read)

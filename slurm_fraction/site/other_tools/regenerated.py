@@ -58,7 +58,7 @@ def edited(conf: SlurmConf) -> Iterator[tuple[Path, str]]:
 
 
 def notes(changes: Sequence[Change], planned: SlurmConf) -> list[str]:
-    changed = {change.path.resolve() for change in changes if change.mode is None}
+    changed = {change.path.resolve() for change in changes if not change.is_ours}
     return [
         f"{path} looks generated, so our changes to it would be lost. To make them last, "
         f"{remedy(path, planned, name)}."

@@ -27,7 +27,8 @@ class Site:
         return json.loads(result.output)
 
     def apply(self):
-        self.configure("--apply")
+        result = self.run("configure", "--force", "--apply")
+        assert result.exit_code == 0, result.output
         return self
 
     def refusal(self):
@@ -70,7 +71,7 @@ def make_site(tmp_path, monkeypatch):
     monkeypatch.setattr("slurm_fraction.site.billing.limit_changes._read", lambda cluster, conf: [])
     monkeypatch.setattr("slurm_fraction.slurm.db.limits.partition_associations", lambda slurm, cluster: set())
     monkeypatch.setattr("slurm_fraction.slurm.db.job_listing.recent_admin_comments", lambda cluster: [])
-    # No test can observe a flush, and one for each of the 60 installed files would double the tests' time.
+    # No test can observe a flush, and one for each installed file would take much of the tests' time.
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     umask = os.umask(0o022)
 
