@@ -1,11 +1,24 @@
 """What slurm-fraction adds to a job, beside bare Slurm with shards in the same run.
 
-    PYTHONPATH=tests python benchmarks/job_overhead.py [--sruns 40] [--jobs 200] [--repeats 3]
+    PYTHONPATH=tests python benchmarks/job_overhead.py [srun] [array] [cpu] [calls] [--jobs 200] ...
 
-Three sandboxes of 2 nodes with 8 GPUs take turns, so that a change in the machine's load hits all alike:
-`bare`; `alloc`, which is bare with PrologFlags=Alloc, as at many sites; and `ours`, at the hard level.
-Times are medians of wall-clock time, so use a quiet machine. They include the simulated driver, whose own
-CPU time is shown apart. Exits 1 if a target is missed.
+Without a name it runs all four measures, in about five minutes. Sandboxes of 2 nodes with 8 GPUs take turns,
+so that a change in the machine's load hits all alike:
+
+    bare    plain shards
+    floor   bare with our PrologFlags, and /bin/true as Prolog, Epilog and TaskProlog: what any hooks cost
+    alloc   bare with PrologFlags=Alloc, as at many sites. Only `srun` uses it
+    ours    slurm-fraction at the hard level
+
+Wall-clock times include the simulator, so its CPU time is shown beside them. Use a quiet machine.
+
+CPU time is that of a sandbox's processes and of the commands that submit, until the records are written.
+The simulator has two shares in it. One is the driver's process. The other is the stand-ins for NVIDIA's
+programs, which report their own time as they exit. The target is judged without the first but with the
+second, since a real node runs such programs too. The stand-in libraries and the SPANK plugin cannot be told
+apart from the agent and slurmstepd, which load them, and so count as theirs.
+
+Exits 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -25,9 +38,26 @@ from support.cluster import start_cluster
 from support.node import resident_mb, view
 
 from slurm_fraction.core.processes import read_proc
+from slurm_fraction.nvidia.daemon import SERVER
+from slurm_fraction.sandbox import supervisor
 from slurm_fraction.sandbox.members import members
 
-GRES = {"bare": "--gres=shard:80", "alloc": "--gres=shard:80", "ours": "--gres=gpu_mem:20G"}
+MEASURES = ("srun", "array", "cpu", "calls")
+SHARDS, FRACTION = "--gres=shard:80", "--gres=gpu_mem:20G"
+GRES = {"bare": SHARDS, "floor": SHARDS, "alloc": SHARDS, "ours": FRACTION}
+DRIVER, STAND_INS = "simulator: the driver", "simulator: NVIDIA's programs"
+AGENT_PROGRAMS, STEPS = "Slurm's commands of the agent", "slurmstepd, TaskProlog and job"
+#: For each kind of daemon, the rows that get its own CPU time and that of the children that it has reaped.
+ROWS = {
+    "driver": (DRIVER, DRIVER),
+    "agent": ("the agent", AGENT_PROGRAMS),
+    "slurmd": ("slurmd", "Prolog, Epilog, slurmd's forks"),
+    "slurmctld": ("slurmctld", "slurmctld"),
+    "slurmdbd": ("slurmdbd and MariaDB",) * 2,
+    "mariadb": ("slurmdbd and MariaDB",) * 2,
+    "munged": ("munged", "munged"),
+}
+
 #: What Slurm's own daemons and this benchmark send. The agent and the hooks send none of these.
 NOT_OURS = re.compile(r".*(COMPLETE|ALLOCATION|SUBMIT|STEP_CREATE|JOB_READY|STATS_INFO|PERSIST_INIT)")
 
@@ -59,16 +89,34 @@ def an_array(name, cluster, count):
     return time.perf_counter() - began
 
 
-def seconds_of(pids):
-    """The CPU time of these processes, and of all that they have reaped."""
-    ticks = sum(int(n) for pid in pids for n in read_proc(pid, "stat").rpartition(") ")[2].split()[11:15])
-    return ticks / os.sysconf("SC_CLK_TCK")
+def seconds_of(pid):
+    """The CPU time of a process, and that of the children that it has reaped."""
+    ticks = [int(n) for n in read_proc(pid, "stat").rpartition(") ")[2].split()[11:15]]
+    return [sum(part) / os.sysconf("SC_CLK_TCK") for part in (ticks[:2], ticks[2:])]
+
+
+def stand_ins_file(cluster):
+    return cluster.sandbox.driver_dir / "programs.cpu"
 
 
 def cpu_seconds(cluster):
-    """Of our own commands, and of the sandbox's processes but the simulator."""
-    pids = {process.pid for process in members(cluster.sandbox.preload)} - {cluster.pid("driver")}
-    return seconds_of(pids) + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    """All the CPU time that has been spent for this sandbox, by row."""
+    spent = Counter({"sbatch, and our squeue": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])})
+    kinds = {pid: name.partition("-")[0] for name, pid in supervisor.running(cluster.sandbox).items()}
+    for process in members(cluster.sandbox.preload):
+        # The supervisor adopts and reaps every slurmstepd.
+        rows = ROWS.get(kinds.get(process.pid), (STEPS, STEPS))
+        if process.name.startswith("nvidia-"):
+            rows = (STAND_INS, STAND_INS)
+        for row, seconds in zip(rows, seconds_of(process.pid)):
+            spent[row] += seconds
+    for line in stand_ins_file(cluster).read_text().splitlines():
+        program, seconds = line.split()
+        spent[STAND_INS] += float(seconds)
+        # The agent reaps all but the servers, whose time the kernel adds to no parent's.
+        if program != SERVER:
+            spent[AGENT_PROGRAMS] -= float(seconds)
+    return spent
 
 
 def cpu_of_one_job(name, cluster, count):
@@ -80,7 +128,7 @@ def cpu_of_one_job(name, cluster, count):
         pass
     while name == "ours" and any(view(cluster, node)["spool_depth"] for node in cluster.nodes):
         time.sleep(0.2)
-    return (cpu_seconds(cluster) - before) / count
+    return {row: (seconds - before[row]) / count for row, seconds in cpu_seconds(cluster).items()}
 
 
 def settle(cluster):
@@ -95,16 +143,23 @@ def settle(cluster):
 
 
 def compare(clusters, rounds, measure, settle_each):
-    """Return each sandbox's median, and its simulator's mean CPU seconds in a round."""
-    samples, simulator = {name: [] for name in clusters}, Counter()
+    """Return each sandbox's median seconds, and its simulator's mean CPU seconds in a round."""
+
+    def simulator_seconds(cluster):
+        spent = cpu_seconds(cluster)
+        return spent[DRIVER] + spent[STAND_INS]
+
+    samples = {name: [] for name in clusters}
+    before = {name: simulator_seconds(cluster) for name, cluster in clusters.items()}
     for _ in range(rounds):
         for name, cluster in clusters.items():
-            simulator[name] -= seconds_of([cluster.pid("driver")])
             samples[name].append(measure(name, cluster))
-            simulator[name] += seconds_of([cluster.pid("driver")])
             if settle_each:
                 settle(cluster)
-    return {name: (statistics.median(samples[name]), simulator[name] / rounds) for name in clusters}
+    return {
+        name: (statistics.median(samples[name]), (simulator_seconds(cluster) - before[name]) / rounds)
+        for name, cluster in clusters.items()
+    }
 
 
 def controller_calls(cluster, *options, jobs=10):
@@ -123,62 +178,128 @@ def controller_calls(cluster, *options, jobs=10):
     return counts() - before
 
 
+class Report:
+    def __init__(self):
+        self._out = sys.stdout
+        self.has_missed = False
+
+    def say(self, line):
+        print(line, file=self._out, flush=True)
+
+    def judge(self, line, value, target):
+        self.has_missed |= value > target
+        self.say(f"{line}, target {target}{' MISSED' if value > target else ''}")
+
+    def times(self, title, result, target):
+        ours, floor = (result[name][0] / result["bare"][0] for name in ("ours", "floor"))
+        self.judge(f"{title}: {ours:.2f} times bare (floor {floor:.2f})", ours, target)
+        for name, (seconds, simulator) in result.items():
+            self.say(f"  {name:6}{seconds * 1e3:9.1f} ms, simulator's CPU {simulator * 1e3:.1f} ms")
+
+
+def measure_srun(clusters, report, rounds):
+    result = compare(clusters, rounds, lambda name, c: one_srun(c, GRES[name]), settle_each=True)
+    report.times("srun true, a fraction", result, 1.25)
+    result = compare(clusters, rounds, lambda _, c: one_srun(c), settle_each=False)
+    report.times("srun true, no GPU", result, 1.1)
+
+
+def measure_array(clusters, report, rounds, jobs):
+    result = compare(clusters, rounds, lambda name, c: an_array(name, c, jobs), settle_each=True)
+    report.times(f"An array of {jobs} fractions of `sleep 1`, from sbatch to the last end", result, 1.5)
+
+
+def measure_cpu(clusters, report, rounds, jobs):
+    samples = {name: [] for name in clusters}
+    for _ in range(rounds):
+        for name, cluster in clusters.items():
+            samples[name].append(cpu_of_one_job(name, cluster, jobs))
+            settle(cluster)
+    # Each sandbox shows its median round, so that the rows add up.
+    spent = {
+        name: sorted(each, key=lambda rows: sum(rows.values()))[rounds // 2] for name, each in samples.items()
+    }
+
+    def totals(*left_out):
+        return {
+            name: sum(s for row, s in rows.items() if row not in left_out) for name, rows in spent.items()
+        }
+
+    def show(title, seconds, note=""):
+        report.say(f"  {title:36}{''.join(f'{seconds[name] * 1e3:8.1f}' for name in clusters)}{note}")
+
+    judged = totals(DRIVER)
+    ours, floor = (judged[name] / judged["bare"] for name in ("ours", "floor"))
+    report.judge(f"CPU for one fraction of `true`: {ours:.2f} times bare (floor {floor:.2f})", ours, 2.3)
+    report.say(f"  {'In ms':36}{''.join(f'{name:>8}' for name in clusters)}")
+    for row in sorted(spent["ours"], key=str.lower):
+        show(row, {name: rows.get(row, 0) for name, rows in spent.items()})
+    for title, total in [
+        ("All", totals()),
+        ("All but the driver", judged),
+        ("All but the whole simulator", totals(DRIVER, STAND_INS)),
+    ]:
+        show(title, total, f"   {total['ours'] / total['bare']:.2f} times bare")
+
+
+def measure_calls(clusters, report):
+    for title, mine, bare, target in [
+        ("a fraction", [FRACTION], [SHARDS], 1),
+        ("a whole GPU", ["--gres=gpu:1"], ["--gres=gpu:1"], 1),
+        ("no GPU", [], [], 0),
+    ]:
+        extra = controller_calls(clusters["ours"], *mine) - controller_calls(clusters["bare"], *bare)
+        # One scontrol is one look-up of the job, but may send further messages. All are listed.
+        per_job = sum(count for kind, count in extra.items() if "JOB_INFO" in kind or not target) / 10
+        report.judge(f"Look-ups at slurmctld, {title}: {per_job:g} per job beyond bare", per_job, target)
+        tables = extra["REQUEST_NODE_INFO"] / 10
+        report.judge(f"  Tables of nodes: {tables:g}", tables, 0)
+        for kind, count in sorted(extra.items()):
+            report.say(f"  {kind} {count / 10:g}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--sruns", type=int, default=40)
+    parser.add_argument("measures", nargs="*", help=f"any of {', '.join(MEASURES)}")
+    parser.add_argument("--sruns", type=int, default=20)
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    report, missed = sys.stdout, []
-
-    def show(title, result, target):
-        ratio = result["ours"][0] / result["bare"][0]
-        missed.append(ratio > target)
-        verdict = f"{ratio:.2f} times bare, target {target}{' MISSED' * missed[-1]}"
-        print(f"{title}: {verdict}", file=report)
-        for name, (seconds, simulator) in result.items():
-            print(f"  {name:6}{seconds * 1e3:9.1f} ms, simulator's CPU {simulator * 1e3:.1f} ms", file=report)
+    if unknown := set(args.measures) - set(MEASURES):
+        parser.error(f"there is no measure named {', '.join(unknown)}")
+    measures, report = args.measures or MEASURES, Report()
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
-        ours = stack.enter_context(start_cluster(gpus=8))
+
+        def start(gres, **options):
+            cluster = stack.enter_context(start_cluster(gpus=8, **options))
+            stand_ins_file(cluster).touch()
+            for _ in range(2):  # Warms it up.
+                one_srun(cluster, gres)
+            return cluster
+
+        ours = start(FRACTION)
         flags = re.search(r"(?m)^PrologFlags=\S*", ours.sandbox.slurm_conf.read_text())[0]
-        clusters = {
-            "bare": stack.enter_context(start_cluster(gpus=8, site="bare")),
-            "alloc": stack.enter_context(start_cluster(gpus=8, site="bare", slurm_conf="PrologFlags=Alloc")),
-            "ours": ours,
-        }
-        print("Slurm {}.{:02}, {} cores, {}".format(*ours.release, os.cpu_count(), flags), file=report)
-        compare(clusters, 2, lambda name, c: one_srun(c, GRES[name]), settle_each=False)  # Warms up.
-
-        result = compare(clusters, args.sruns, lambda name, c: one_srun(c, GRES[name]), settle_each=True)
-        show("srun true, a fraction", result, 1.25)
-        show("srun true, no GPU", compare(clusters, args.sruns, lambda _, c: one_srun(c), False), 1.1)
+        hooks = "\n".join([flags, *(f"{hook}=/bin/true" for hook in ("Prolog", "Epilog", "TaskProlog"))])
+        bare, floor = start(SHARDS, site="bare"), start(SHARDS, site="bare", slurm_conf=hooks)
+        clusters = {"bare": bare, "floor": floor, "ours": ours}
+        report.say("Slurm {}.{:02}, {} cores, {}".format(*ours.release, os.cpu_count(), flags))
         memory_before = resident_mb(ours.pid("agent-n1"))
-        result = compare(clusters, args.repeats, lambda name, c: an_array(name, c, args.jobs), True)
-        show(f"an array of {args.jobs} fractions of `sleep 1`, from sbatch to the last end", result, 1.5)
-        result = compare(clusters, args.repeats, lambda name, c: cpu_of_one_job(name, c, args.jobs), True)
-        show("CPU for one fraction of `true`, the simulator apart", result, 2.5)
-        growth = f"{memory_before:.1f} MB before those runs, {resident_mb(ours.pid('agent-n1')):.1f} MB after"
-        print(f"The agent's memory: {growth}", file=report)
-
-        for title, mine, bare, target in [
-            ("a fraction", [GRES["ours"]], [GRES["bare"]], 1),
-            ("a whole GPU", ["--gres=gpu:1"], ["--gres=gpu:1"], 1),
-            ("no GPU", [], [], 0),
-        ]:
-            extra = controller_calls(ours, *mine) - controller_calls(clusters["bare"], *bare)
-            # One scontrol is one look-up of the job, but may send further messages. All are listed.
-            per_job = sum(count for kind, count in extra.items() if "JOB_INFO" in kind or not target) / 10
-            missed.append(per_job > target)
-            verdict = f"target {target}{' MISSED' * missed[-1]}"
-            print(f"Look-ups at slurmctld, {title}: {per_job:g} per job beyond bare, {verdict}", file=report)
-            tables = extra["REQUEST_NODE_INFO"] / 10
-            missed.append(tables > 0)
-            print(f"  Tables of nodes: {tables:g}, target 0{' MISSED' * missed[-1]}", file=report)
-            for kind, count in sorted(extra.items()):
-                print(f"  {kind} {count / 10:g}", file=report)
-    return int(any(missed))
+        if "srun" in measures:
+            alloc = start(SHARDS, site="bare", slurm_conf="PrologFlags=Alloc")
+            measure_srun({**clusters, "alloc": alloc}, report, args.sruns)
+        if "array" in measures:
+            measure_array(clusters, report, args.repeats, args.jobs)
+        if "cpu" in measures:
+            measure_cpu(clusters, report, args.repeats, args.jobs)
+        if "calls" in measures:
+            measure_calls(clusters, report)
+        memory_after = resident_mb(ours.pid("agent-n1"))
+        report.say(
+            f"The agent's memory: {memory_before:.1f} MB before these runs, {memory_after:.1f} MB after"
+        )
+    return int(report.has_missed)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <time.h>
 
 #define SERVER "nvidia-cuda-mps-server"
 
@@ -37,6 +38,15 @@ static const char *in(const char *directory, const char *name)
 	static char path[2 * PATH_MAX];
 	snprintf(path, sizeof path, "%s/%s", directory, name);
 	return path;
+}
+
+/* A benchmark that has made the file "programs.cpu" gets each program's name and CPU time in it. */
+__attribute__((destructor)) static void report_cpu_time(void)
+{
+	struct timespec used;
+	int fd = open(in(root, "programs.cpu"), O_WRONLY | O_APPEND);
+	if (fd >= 0 && !clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used))
+		dprintf(fd, "%s %ld.%09ld\n", program_invocation_short_name, (long)used.tv_sec, used.tv_nsec);
 }
 
 static int show(int code, char *reply)
