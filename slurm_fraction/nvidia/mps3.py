@@ -1,13 +1,18 @@
-"""MPS v3 (driver r615 on). It reports success for things that then fail, so every setting is read back."""
+"""MPS v3 (driver r615 on). It reports success for things that then fail, so every setting is read back.
+
+Each command starts a program, and a job waits for all of them. The methods therefore act first where that is
+harmless, and list what exists only after a command has failed.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.config import SmPartition
@@ -42,9 +47,16 @@ def _is_number(shown: str, number: int) -> bool:
 
 
 def rows_in(reply: str) -> list[list[str]]:
-    """Each line is read alone, since a quote in one process's name must not hide the next processes."""
+    """Parse CSV one line at a time, since a quote in one process's name must not hide the next processes."""
     lines = (line[:_LONGEST_ROW].replace("\0", "") for line in reply.split("\n"))
     return [next(csv.reader([line])) for line in lines if line]
+
+
+class ServerState(NamedTuple):
+    #: 0 until the server has a process.
+    pid: int
+    #: `Ready` when the server takes clients.
+    status: str
 
 
 class Mps3:
@@ -57,6 +69,14 @@ class Mps3:
     def _rows(self, *args: str, timeout: float = COMMAND_TIMEOUT) -> list[list[str]]:
         # The table format cuts pids short.
         return rows_in(self._ask(*args, "--format=csv,noheader", timeout=timeout))
+
+    def _change(self, *args: str, is_done: Callable[[], object]) -> None:
+        """Run a command that fails if it is repeated. Its failure counts only if the work is not done."""
+        try:
+            self._ask(*args)
+        except CommandError as error:
+            if isinstance(error, CommandTimeout) or not is_done():
+                raise
 
     def start(self, force_polling: bool = False, uuids: Sequence[str] | None = None) -> None:
         settings = self.daemon.directory / "mps.toml"
@@ -95,56 +115,57 @@ class Mps3:
             return None
 
     def set_timeslice(self, length: str) -> None:
-        """Allowed only while no server exists."""
+        """MPS allows this only while no server exists."""
         self._ask("compute-policy", "set", f"--timeslice={length}")
         shown = self.timeslice()
         _confirm(f"timeslice {length}", str(shown), shown == length)
 
-    def servers(self) -> list[str]:
-        return [row[0] for row in self._rows("server", "list")]
+    def servers(self) -> dict[str, ServerState]:
+        """Every server, by its name."""
+        rows = (row for row in self._rows("server", "list") if len(row) > 3)
+        return {row[0]: ServerState(int(row[2]) if row[2].isdecimal() else 0, row[3]) for row in rows}
 
-    def server_status(self, server: str) -> str | None:
-        """`Ready` when it takes clients, None when it does not exist."""
-        try:
-            return self._ask("server", "get", server, "status")
-        except CommandTimeout:
-            raise
-        except CommandError:
-            if server in self.servers():
-                raise
-            return None
+    def find_server(self, server: str) -> ServerState | None:
+        """Every server has a directory, so a name without one costs no command."""
+        return self.servers().get(server) if (self.daemon.pipe_dir / server).exists() else None
 
-    def server_pid(self, server: str) -> int:
-        return int(next((row[2] for row in self._rows("server", "list") if row[0] == server), 0))
+    def create_server(self, server: str, uuids: Sequence[str], locality_domains: bool = False) -> ServerState:
+        """Create a server, and wait until it takes clients."""
+        options = ["--uid=0", f"--allowed-devices={','.join(uuids)}"]
+        if locality_domains:
+            options.append("--locality-domains=true")
+        self._change("server", "create", server, *options, is_done=lambda: server in self.servers())
+        state = None
 
-    def create_server(self, server: str, uuids: Sequence[str], locality_domains: bool = False) -> None:
-        extra = ["--locality-domains=true"] if locality_domains else []
-        self._ask("server", "create", server, "--uid=0", f"--allowed-devices={','.join(uuids)}", *extra)
+        def has_settled() -> bool:
+            nonlocal state
+            state = self.servers().get(server)
+            return state is None or state.status == "Ready"
+
+        wait_until(has_settled, COMMAND_TIMEOUT)
         # A server that cannot use its GPU exits, and its would-be clients then run with no limit.
-        wait_until(lambda: self.server_status(server) in ("Ready", None), COMMAND_TIMEOUT)
-        if (status := self.server_status(server)) != "Ready":
-            raise MpsError(f"MPS server {server} did not start: it is {status or 'gone'}")
+        if not state or state.status != "Ready":
+            raise MpsError(f"MPS server {server} did not start: it is {state.status if state else 'gone'}")
         if locality_domains:
             shown = self._ask("server", "get", server, "locality-domains")
             _confirm("locality domains", shown, shown.lower() in _TRUE)
+        return state
 
     def delete_server(self, server: str) -> None:
-        if server in self.servers():
-            self._ask("server", "delete", server, "--force")
+        self._change("server", "delete", server, "--force", is_done=lambda: server not in self.servers())
 
     def weigh_server(self, server: str, percent: int) -> None:
         """Scale the server's time slice."""
-        if not _is_number(self._ask("server", "get", server, "timeslice-pct"), percent):
-            self._ask("server", "set", server, f"--timeslice-pct={percent}")
-            shown = self._ask("server", "get", server, "timeslice-pct")
-            _confirm(f"a time slice of {percent}%", shown, _is_number(shown, percent))
+        self._ask("server", "set", server, f"--timeslice-pct={percent}")
+        shown = self._ask("server", "get", server, "timeslice-pct")
+        _confirm(f"a time slice of {percent}%", shown, _is_number(shown, percent))
 
-    def ensure_turn(self, server: str, percent: int) -> int:
-        """Scale the server's time slice, unless it has clients, under which that cannot change.
+    def ensure_turn(self, server: str, percent: int, *, is_new: bool = False) -> int:
+        """Scale the server's time slice unless it has clients, and return the percentage in force.
 
-        Return the percentage in force. MPS refuses a slice that is too short, and does not say what is.
+        MPS refuses a slice that is too short and does not say what the shortest is, so we double ours.
         """
-        if self.has_clients(server):
+        if not is_new and self.has_clients(server):
             shown = re.match(r"\d+", self._ask("server", "get", server, "timeslice-pct"))
             return int(shown[0]) if shown else 100
         while True:
@@ -159,7 +180,7 @@ class Mps3:
     def ensure_partitions(
         self, server: str, uuid: str, partitions: Sequence[SmPartition]
     ) -> list[SmPartition]:
-        """Return them as they are on this GPU, where one may have the chunks that the others leave."""
+        """Create the partitions and return their real sizes: one may get the chunks that the others leave."""
         made = []
         for partition in partitions:
             if partition.include_remainder:
@@ -179,7 +200,7 @@ class Mps3:
         raise MpsError(f"MPS does not show how many chunks {uuid} has: it lists {rows}")
 
     def ensure_partition(self, server: str, uuid: str, partition: SmPartition) -> None:
-        """Creating one is allowed only while the GPU has no client."""
+        """MPS creates a partition only while the GPU has no client."""
         where = (f"--server={server}", f"--device={uuid}")
 
         def listed() -> list[str]:
@@ -212,19 +233,25 @@ class Mps3:
 
     def ensure_namespace(self, server: str, namespace: str, sm_pct: int | None, mib: int | None) -> None:
         """Create or complete a namespace. A named one inherits none of its server's limits."""
-        if namespace not in self.namespaces(server):
-            self._ask("namespace", "create", namespace, f"--server={server}")
+
+        def exists() -> bool:
+            return namespace in self.namespaces(server)
+
+        def shown(field: str) -> str:
+            return self._ask("namespace", "get", namespace, server, field)
+
+        # A directory may be left by a server that has died, so only its absence settles the question.
+        if is_new := not (self.namespace_dir(server, namespace).exists() and exists()):
+            self._change("namespace", "create", namespace, f"--server={server}", is_done=exists)
         for field, value, unit, holds in (
             ("active-thread-percentage", sm_pct, "", _is_number),
             ("pinned-memory-limit", mib, "M", shows_size),
         ):
-            # Setting fails while a client is attached, so leave alone what is right.
-            if value is not None and not holds(
-                self._ask("namespace", "get", namespace, server, field), value
-            ):
+            # Setting fails while a client is attached, so a value that is already right is left alone.
+            if value is not None and (is_new or not holds(shown(field), value)):
                 self._ask("namespace", "set", namespace, f"--server={server}", f"--{field}={value}{unit}")
-                shown = self._ask("namespace", "get", namespace, server, field)
-                _confirm(f"{field} {value}{unit}", shown, holds(shown, value))
+                found = shown(field)
+                _confirm(f"{field} {value}{unit}", found, holds(found, value))
 
     def bind_partition(self, server: str, namespace: str, uuid: str, partition: str) -> None:
         def bound() -> str:
@@ -237,8 +264,11 @@ class Mps3:
             _confirm(f"SM partition {partition}", shown, f"{uuid}:{partition}" in shown.split())
 
     def delete_namespace(self, server: str, namespace: str) -> None:
-        if namespace in self.namespaces(server):
-            self._ask("namespace", "delete", namespace, f"--server={server}", "--force")
+        """Does nothing if the namespace or its server is gone."""
+        command = ("namespace", "delete", namespace, f"--server={server}", "--force")
+        self._change(
+            *command, is_done=lambda: server not in self.servers() or namespace not in self.namespaces(server)
+        )
 
     def _clients(self, server: str) -> list[list[str]]:
         return [row for row in self._rows("client", "list", f"--server={server}") if row[0].isdecimal()]

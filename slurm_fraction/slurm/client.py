@@ -56,7 +56,9 @@ class SlurmClient:
             env["SLURM_CONF"] = str(self.slurm_conf)
         return {**env, "SLURM_TIME_FORMAT": "%s"}
 
-    def run(self, name: str, *args: str, timeout: float = 20, mark: str = "", exact: bool = False) -> str:
+    def run(
+        self, name: str, *args: str, timeout: float = 20, mark: str = "", exact: bool = False, stdin: str = ""
+    ) -> str:
         """Return the command's output, or raise `CommandError`.
 
         Every time in the output starts with `mark`. With `exact`, bytes that are not UTF-8 are kept in a form
@@ -65,8 +67,8 @@ class SlurmClient:
         env = {**self.environment(), "SLURM_TIME_FORMAT": f"{mark}%s"}
         argv = [*self.launcher, self.program(name), *args]
         if exact:
-            return commands.run(argv, timeout=timeout, env=env, decode=os.fsdecode).stdout
-        return commands.run(argv, timeout=timeout, env=env).stdout
+            return commands.run(argv, timeout=timeout, env=env, stdin=stdin, decode=os.fsdecode).stdout
+        return commands.run(argv, timeout=timeout, env=env, stdin=stdin).stdout
 
     def run_unless_private(self, name: str, *args: str) -> str | None:
         """For a long listing. None if `PrivateData` hides it from the caller."""

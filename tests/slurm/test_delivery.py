@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from support import parts
@@ -16,7 +16,7 @@ from slurm_fraction.node.publish.publisher import Publisher
 from slurm_fraction.node.publish.tally import Tally
 from slurm_fraction.node.state.spool import Spool
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.db.accounting import Accounting
+from slurm_fraction.slurm.db.accounting import Accounting, Write, batches
 
 JOBSTATS = "JS1:H4sIAKxYz2QC/1WNQQ+CMAyF/0vPHDoQ1P0ZQ7YKS9hGuu1gCP/dTqOJp+b1fe+9A0K0lEAfYGa"
 
@@ -39,12 +39,12 @@ class Observed(SlurmClient):
     before_write: object = None
     before_read: object = None
 
-    def run(self, name, *args, timeout=20):
-        if self.before_write and "modify" in args:
+    def run(self, name, *args, **how):
+        if self.before_write and name == "sacctmgr":
             self.before_write()
         if self.before_read and name == "sacct":
             self.before_read()
-        return super().run(name, *args, timeout=timeout)
+        return super().run(name, *args, **how)
 
 
 def client(c, **hooks):
@@ -117,7 +117,7 @@ def test_nothing_is_written_before_the_end(c, publish):
     assert c.sacct(early.run.job_id, "AdminComment") == word(early)
 
 
-def test_a_job_of_one_node_costs_one_write_and_amortised_one_read(c, tmp_path, monkeypatch):
+def test_jobs_of_one_node_that_end_together_share_one_read_and_one_write(c, tmp_path, monkeypatch):
     monkeypatch.setattr(delivery, "SETTLED_AFTER", 600)
     calls = []
     hooks = {"before_read": lambda: calls.append("read"), "before_write": lambda: calls.append("write")}
@@ -128,7 +128,7 @@ def test_a_job_of_one_node_costs_one_write_and_amortised_one_read(c, tmp_path, m
                 spool.add(part)
             publisher.wake()
             wait_for(lambda batch=batch: spool.parts() == batch and not spool.depth(), "the earlier to leave")
-    assert calls == ["read", "write", "read", "write", "read", "write", "write"]
+    assert calls == ["read", "write", "read", "write", "read", "write"]
     for part in held:
         assert c.sacct(part.run.job_id, "AdminComment,SystemComment") == f"{word(part)}|{word(part)}"
 
@@ -201,9 +201,22 @@ def test_the_record_goes_to_admincomment_where_systemcomment_cannot_take_it(c, p
 
 def test_a_users_comment_is_kept_and_never_obeyed(c, publish):
     comment = "rule align set systemcomment=x where jobid=1"
-    part = parts.part(ended(c, f"--comment={comment}"))
-    emptied(publish(part, field="Comment"))
+    part, other = parts.part(ended(c, f"--comment={comment}")), parts.part(ended(c))
+    emptied(publish(other, part, field="Comment"))
     assert c.sacct(part.run.job_id, "Comment,SystemComment") == f"{comment} {word(part)}|{word(part)}"
+    assert c.sacct(other.run.job_id, "Comment,SystemComment") == f"{word(other)}|{word(other)}"
+
+
+def test_a_batch_tells_which_of_its_writes_reached_their_rows(c):
+    db = Accounting(client(c))
+    first, second = (rows(c, ended(c).address)[0] for _ in range(2))
+    earlier_run = replace(second, submit=second.submit - 1, sluid=None)
+    writes = [
+        Write(row, (f"jobid={row.address}",), {"SystemComment": "a=1;b"}) for row in (first, earlier_run)
+    ]
+    assert batches(writes) == [writes]
+    assert db.write(writes) == [True, False]
+    assert c.sacct(first.job_id, "SystemComment") == "a=1;b"
 
 
 def test_a_part_in_a_users_comment_is_not_merged(c, publish):

@@ -15,7 +15,7 @@ from slurm_fraction.node.publish.fields import trusted_records
 from slurm_fraction.node.publish.tally import Tally
 from slurm_fraction.node.state.part import End
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.db.accounting import COMMENT_FIELDS, Accounting, JobRow
+from slurm_fraction.slurm.db.accounting import COMMENT_FIELDS, Accounting, JobRow, Write, batches
 
 ROW = JobRow(7, "7", "1000", "COMPLETED", 900, 1000, 2000, 1, dict.fromkeys(COMMENT_FIELDS, ""))
 
@@ -280,3 +280,14 @@ def test_a_bound_takes_a_peak_or_a_bound_from_every_node(figures, bound):
 def test_a_record_with_a_peak_has_no_bound():
     known = part(bound_mib=7700)
     assert "bound_mib" not in str(Tally.of_part(known).record(known))
+
+
+@pytest.mark.parametrize("text", ["two words", "line\nexit", "a'b", 'a"b', "tab\t", "x" * 4096])
+def test_text_that_sacctmgr_could_misread_in_its_input_is_written_alone(text):
+    plain, odd = (Write(ROW, ("jobid=1",), {"Comment": each}) for each in ("sf1:a=1;b=2,3", text))
+    assert batches([plain, odd, plain]) == [[plain, plain], [odd]]
+
+
+def test_a_batch_fits_into_one_write_to_a_pipe():
+    groups = batches([Write(ROW, ("jobid=1",), {"Comment": "x" * 900})] * 9)
+    assert list(map(len, groups)) == [4, 4, 1]

@@ -23,7 +23,7 @@ from slurm_fraction.nvidia.mps_features import MpsFeatures
 
 LAYOUTS = (Layout.OWN_SERVER, Layout.GPU_SERVER)
 
-#: With no server the daemon holds nothing on any GPU. It stays a moment, for the next short job.
+#: Seconds for which an idle daemon waits for the next job. Without a server it holds nothing on any GPU.
 _LINGER = 10.0
 
 
@@ -32,7 +32,7 @@ def _name(server: Server) -> str:
 
 
 def turn_pct(share: Share, weight: int, max_weight: int) -> int:
-    """A time slice that follows the job's size. A whole GPU at the highest weight would get 100.
+    """The job's time slice, in percent of what a whole GPU at the highest weight would get.
 
     MPS takes whole percentages. The size is rounded first, so that a weight counts exactly.
     """
@@ -49,7 +49,7 @@ class V3Backend:
         self._config = config
         self._ledger = ledger
         self._features = features
-        #: Every GPU's jobs take this, so a program runs under it only to start or to stop the daemon.
+        #: The jobs of all GPUs take this lock, so only the daemon's start and stop run a program under it.
         self._daemon_lock = threading.Lock()
         self._configured: Process | None = None
         self._server_processes: dict[str, Process] = {}
@@ -79,7 +79,7 @@ class V3Backend:
         with self._daemon_lock:
             self._needed_at = time.monotonic()
             gate(self._mps.daemon.directory, [other.uid for other in self._jobs()])
-            # The logs tell of every user's clients.
+            # The logs name every user's clients.
             gate(self._mps.daemon.log_dir, [])
             if not (daemon := self._mps.daemon.process()):
                 self._mps.start(settings.force_polling)
@@ -97,7 +97,7 @@ class V3Backend:
             self._mps.confirm_polling()
         length: str = settings.timeslice
         if length == "default" and features.weights:
-            # A size or a weight can only shorten a slice, and a small job's must still be worth a switch.
+            # Sizes and weights only shorten this slice, and a small job's must still be worth a switch.
             length = "long" if self._config.max_gpu_weight > 1 else "medium"
         # The length cannot change under a server, so a new setting waits for the daemon's next start.
         if length != "default" and self._mps.timeslice() != length and not self._mps.servers():
@@ -105,19 +105,21 @@ class V3Backend:
 
     def _ensure_server(self, job: LedgerEntry) -> Process:
         server, shared = self._server(job), job.layout is Layout.GPU_SERVER
-        if self._mps.server_status(server) is None:
+        state = self._mps.find_server(server)
+        is_new = state is None
+        if not state:
             uuids = job.server.uuids if shared else job.uuids
-            self._mps.create_server(server, uuids, shared and self._config.mps.locality_domains)
+            state = self._mps.create_server(server, uuids, shared and self._config.mps.locality_domains)
         if not shared and self._features(job.uuids[0]).weights:
             wanted = turn_pct(job.shares[0], job.request.weight or 1, self._config.max_gpu_weight)
-            job.turn_pct = self._mps.ensure_turn(server, wanted)
+            job.turn_pct = self._mps.ensure_turn(server, wanted, is_new=is_new)
         # The server's own socket and its default namespace have no ceiling, so no job may reach them.
         directory = self._mps.daemon.pipe_dir / server
         gate(directory, self._users(job, server))
         gate(directory / "default", [])
         if (socket := directory / "control").is_socket() and not socket.is_symlink():
             socket.chmod(0o600)
-        process = Process.find(self._mps.server_pid(server))
+        process = Process.find(state.pid)
         if not process:
             raise MpsError(f"MPS server {server} exited")
         self._server_processes[server] = process
@@ -127,7 +129,7 @@ class V3Backend:
         return process
 
     def _choose_partition(self, job: LedgerEntry, partitions: list[SmPartition]) -> str:
-        """The least crowded one, and of those the nearest to the job's share of the GPU."""
+        """Choose the partition with the fewest jobs, and among those the nearest in size to the job."""
         crowd = Counter(other.sm_partition for uuid in job.uuids for other in self._ledger.running_on(uuid))
         wanted = sum(p.chunks for p in partitions) * job.sm_ceiling(self._config.max_gpu_sm) / 100
         return min(partitions, key=lambda p: (crowd[p.name], abs(p.chunks - wanted))).name
@@ -171,17 +173,17 @@ class V3Backend:
                 return
             gate(self._mps.daemon.directory, [other.uid for other in self._jobs()])
             running = self._mps.daemon.process()
-            if not running or all(
-                other.admitted_at > self._mps.daemon.started_at() for other in self._jobs()
-            ):
+            started_at = self._mps.daemon.started_at() if running else 0
+            if all(other.admitted_at > started_at for other in self._jobs()):
                 # No job is left that a server of an earlier, crashed daemon could be serving.
                 self._mps.daemon.kill(spare_running=True)
         for server in self._servers(job) if running else ():
             if not (users := self._users(job, server)):
                 self._delete(server)
-            elif self._mps.server_status(server) is not None:
+            else:
                 self._mps.delete_namespace(server, self._namespace(job))
-                gate(self._mps.daemon.pipe_dir / server, users)
+                if (directory := self._mps.daemon.pipe_dir / server).exists():
+                    gate(directory, users)
 
     def end_clients(self, job: LedgerEntry, pids: Collection[int]) -> None:
         for server in set(self._servers(job)).intersection(self._mps.servers()):
@@ -192,7 +194,7 @@ class V3Backend:
         return process.pid == job.server_pid and self._mps.daemon.owns(process)
 
     def shared_pipe_dir(self, server: Server) -> Path | None:
-        exists = self._mps.daemon.process() and self._mps.server_status(_name(server)) is not None
+        exists = self._mps.daemon.process() and _name(server) in self._mps.servers()
         return self._mps.namespace_dir(_name(server), "default") if exists else None
 
     def server_names(self) -> list[str]:
@@ -202,7 +204,8 @@ class V3Backend:
         return self.shared_pipe_dir(server) is not None
 
     def faulted(self, server: Server) -> bool:
-        return self._mps.server_status(_name(server)) != "Ready"
+        state = self._mps.servers().get(_name(server))
+        return not state or state.status != "Ready"
 
     def has_clients(self, server: Server) -> bool:
         return self._mps.has_clients(_name(server))

@@ -1,11 +1,13 @@
-"""What to do next about one part, given what sacct shows. It decides; the publisher reads and writes."""
+"""Deciding what to do next about one part, given what sacct shows. The publisher does the reads and writes.
+
+A part holds one node's figures for one run of a job.
+"""
 
 from __future__ import annotations
 
 import logging
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import chain
 
 from slurm_fraction.core.config import RecordField
@@ -13,7 +15,7 @@ from slurm_fraction.core.record import Record
 from slurm_fraction.node.publish import fields
 from slurm_fraction.node.publish.tally import Tally, nodes_of
 from slurm_fraction.node.state.part import Part, Run
-from slurm_fraction.slurm.db.accounting import TIMEOUT, Accounting, JobRow
+from slurm_fraction.slurm.db.accounting import TIMEOUT, Accounting, JobRow, Write
 
 log = logging.getLogger(__name__)
 
@@ -21,31 +23,26 @@ log = logging.getLogger(__name__)
 #: Time for a job's end to reach slurmdbd, so that the first read is usually the only one.
 SHORTEST_PAUSE = 1
 LONGEST_PAUSE = 300
-#: The nodes of a run spread their first writes at random over this much for each node, which is about what
-#: slurmdbd needs for one.
+#: While more jobs keep ending, a part waits this long to share its read and its write with theirs.
+LONGEST_WAIT_FOR_OTHERS = 4
+#: The nodes of a run spread their first writes at random over this time multiplied by their number. It is
+#: about what slurmdbd needs for one write.
 SPREAD = 0.08
-#: How long a record may gain no node before the silent ones count as lost.
+#: If no further node has added its part for this long, the missing nodes count as lost.
 LOST_AFTER = 60
-#: No write that is based on an older read can land later than this.
+#: After this long, no other node's write that rests on an earlier read can still erase ours.
 SETTLED_AFTER = 2 * TIMEOUT
 #: When to stop waiting for a run's end while slurmdbd answers. A job that shrank can outlive its part.
 ABANDON_AFTER = 30 * 86400
 
 
-@dataclass(frozen=True)
-class Write:
-    row: JobRow
-    target: tuple[str, ...]
-    comments: fields.Comments
-
-
 class Delivery:
-    """Only the part is durable. The rest is rebuilt from sacct, so a restart merely repeats some waiting."""
+    """The progress of one part. It is rebuilt from sacct, so a restart merely repeats some waiting."""
 
     def __init__(self, part: Part, db: Accounting, field: RecordField, now: float) -> None:
-        self.part = part
+        self.part, self.arrived = part, now
         self._db, self._field = db, field
-        #: This node's part, and that with every other part that it has seen in sacct.
+        #: The tally of this node's part alone, and of all parts that this node has seen in sacct.
         self._own = self._known = Tally.of_part(part)
         self._nodes = len(nodes_of(part))
         #: When the part arrived, its run's end first showed, or the record last gained a node.
@@ -53,22 +50,28 @@ class Delivery:
         #: The run's last row, once sacct has shown its end.
         self.ended: JobRow | None = None
         #: Whether another node may write the same row, so that a write must be read back at once.
-        self._contested = self._nodes > 1
+        self.contested = self._nodes > 1
         #: Since when sacct, or sacctmgr's reply, has shown the finished record.
         self._shown_since: float | None = None
         self.finished = False
         #: The first few nodes of a large run keep reading while the others write. They see most parts before
-        #: those are erased and put them back together, which halves the writes.
+        #: another write erases them, and write them back together. That halves the number of writes.
         self._gathers = min(self._own.nodes) < min(self._nodes // 32, 3)
         spread = 0 if self._gathers else (self._nodes - 1) * SPREAD
-        #: No second try crowds out the other nodes' first.
+        #: A node tries again only after the other nodes have had time for their first write.
         self._retry_from = now + SHORTEST_PAUSE + 1.2 * spread
-        #: When to look at sacct next.
+        #: The earliest time at which another read of sacct is of use.
         self.due = now + SHORTEST_PAUSE + random.uniform(0, spread)
 
     @property
     def delivered(self) -> bool:
         return self._shown_since is not None
+
+    def next_read(self, last_arrival: float) -> float:
+        """When this part needs a read of sacct, given when the node's latest part arrived."""
+        if self.contested:
+            return self.due
+        return max(self.due, min(last_arrival + SHORTEST_PAUSE, self.arrived + LONGEST_WAIT_FOR_OTHERS))
 
     def step(self, rows: Sequence[JobRow], now: float) -> Write | None:
         """Take in a fresh reading. A returned write is to be made at once, and followed by `wrote`."""
@@ -89,12 +92,12 @@ class Delivery:
         row = run[-1] if run[-1].sluid else job[-1]
         if row is run[-1]:
             change = fields.placing(record, row.comments, self._field, self._db.survives)
-            self._contested |= not row.sluid and self.part.run.restart_count > 0
+            self.contested |= not row.sluid and self.part.run.restart_count > 0
         elif record.end and record in chain(*records[:-1]) and all(r.run != record.run for r in records[-1]):
             change = {}  # It is on a row that no write can reach any more.
         else:
             change = fields.carrying(record, row.comments, self._db.survives)
-            self._contested = True
+            self.contested = True
         if not record.end and (is_included or (self._gathers and now - self._progress < 4 * SPREAD)):
             self.postpone(now)
         elif change is None:
@@ -113,13 +116,13 @@ class Delivery:
 
         It says so before it commits, and exits 0 if slurmdbd dies in between, so only a read ends a delivery.
         """
-        if landed and not self._contested:
+        if landed and not self.contested:
             self._shown_since, self.due = now, now + SETTLED_AFTER
         else:
             self.postpone(now)
 
     def postpone(self, now: float) -> None:
-        """Pause for longer the longer nothing has happened, and at random, so that writers part company."""
+        """Back off while nothing happens. The pause is random, so that colliding writers drift apart."""
         idle, missing = now - self._progress, self._nodes - len(self._known.nodes)
         if self._gathers and self.ended and missing and idle < 2 * SHORTEST_PAUSE:
             self.due = now
@@ -128,7 +131,7 @@ class Delivery:
         self.due = max(now, self._retry_from) + random.uniform(pause / 2, pause + missing * SPREAD / 2)
 
     def _merge(self, records: Iterable[Record], now: float) -> tuple[Record, bool]:
-        """The record of all that this node knows, and whether sacct shows what this node answers for."""
+        """Return the record of all known parts, and whether sacct shows those that this node must write."""
         before, is_included, overdue = len(self._known.nodes), False, False
         for record in records:
             if shown := Tally.of_record(record, self.part):
@@ -144,7 +147,7 @@ class Delivery:
         if self._shown_since is None:
             self._shown_since = now
         self.due = self._shown_since + SETTLED_AFTER
-        self.finished = not self._contested or now >= self.due
+        self.finished = not self.contested or now >= self.due
 
     def _give_up(self, reason: str) -> None:
         self.finished = True

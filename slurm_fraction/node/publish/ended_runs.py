@@ -17,14 +17,17 @@ from slurm_fraction.slurm.jobs.controller import Controller
 
 log = logging.getLogger(__name__)
 
-#: Runs that end within so many seconds share a trial submission. slurmctld rewrites a file for each.
-_INTERVAL, _MOST_RUNS = 2.0, 32
+#: slurmctld rewrites a file for each test submission, so a node pauses this many seconds between two.
+_INTERVAL = 2.0
+#: The publisher adds the runs of one read within this many seconds, and they share a test submission.
+_GATHERING = 0.05
+_MOST_RUNS = 32
 #: What etc/lua/history/history_key.lua reads of a name.
 _NAME_BYTES = 200
 
 
 def _own_record(part: Part) -> Record:
-    """As if the run had no other node. job_submit joins the nodes' words."""
+    """The record of this node's part alone. job_submit combines what the nodes of a run report."""
     sizes = (part.gpus, part.req_mib, part.limit_mib, part.peak_mib, part.avg_mib, part.sm_pct)
     record = Record(part.request.mode.value, part.level.value, *sizes, part.end.value, part.series)
     return record.plus(
@@ -63,7 +66,7 @@ def word_for(part: Part, row: JobRow) -> str | None:
 
 
 class History(threading.Thread):
-    """A run that is lost leaves a size that rests on fewer runs, and nothing worse, so none is retried."""
+    """Reports ended runs to job_submit. It never retries, since a size can rest on fewer runs."""
 
     def __init__(self, slurm: Controller) -> None:
         super().__init__(name="history", daemon=True)
@@ -77,6 +80,7 @@ class History(threading.Thread):
     def run(self) -> None:
         while True:
             words = dict.fromkeys([self._words.get()])
+            time.sleep(_GATHERING)
             while len(words) < _MOST_RUNS and not self._words.empty():
                 words[self._words.get()] = None
             try:

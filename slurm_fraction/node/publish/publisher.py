@@ -11,22 +11,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 from slurm_fraction.core.config import RecordField
 from slurm_fraction.core.errors import FractionError, describe
-from slurm_fraction.node.publish.delivery import Delivery, Write
+from slurm_fraction.node.publish.delivery import Delivery
 from slurm_fraction.node.state.part import Part
 from slurm_fraction.node.state.spool import Spool
 from slurm_fraction.slurm.client import SlurmClient
-from slurm_fraction.slurm.db.accounting import Accounting, JobRow
+from slurm_fraction.slurm.db.accounting import Accounting, JobRow, Write, batches
 
 log = logging.getLogger(__name__)
 
 _JOBS_PER_READ = 100
-# sacctmgr mostly waits, so a few run side by side. No write queues behind another, or its read would age.
-_WRITES_PER_READ = 6
+#: sacctmgr mostly waits, so a few run side by side. Writes that do not fit wait for a fresh read.
+_BATCHES_PER_READ = 6
 _LONGEST_RETRY = 15.0
 
 
 class Publisher:
-    """Does nothing, and calls no command, while the spool is empty."""
+    """Writes each part into its job's record. It runs no command while the spool is empty."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Publisher:
         self._db = Accounting(slurm)
         self._field = field
         self._woken = threading.Event()
-        #: By the part's `id`. Thousands wait after an outage, and hashing them would be most of a pass.
+        #: Keyed by `id(part)`. Thousands wait after an outage, and hashing them would be most of a pass.
         self._deliveries: dict[int, Delivery] = {}
 
     def wake(self) -> None:
@@ -84,8 +84,9 @@ class Publisher:
         waiting = sorted(self._deliveries.values(), key=lambda delivery: delivery.due)
         if not waiting:
             return None
-        if waiting[0].due > now:
-            return waiting[0].due - now
+        last_arrival = max(delivery.arrived for delivery in waiting)
+        if (next_read := min(delivery.next_read(last_arrival) for delivery in waiting)) > now:
+            return next_read - now
         # Checking an earlier write costs no read of its own while other jobs keep ending.
         self._serve([each for each in waiting if each.due <= now or each.delivered][:_JOBS_PER_READ])
         return 0
@@ -93,7 +94,7 @@ class Publisher:
     def _serve(self, due: list[Delivery]) -> None:
         rows = self._db.rows({delivery.part.run.address for delivery in due})
         now = time.monotonic()
-        writes: dict[Delivery, Write] = {}
+        writes: list[tuple[Delivery, Write]] = []
         for delivery in due:
             try:
                 had_ended, write = delivery.ended, delivery.step(rows, now)
@@ -103,21 +104,31 @@ class Publisher:
                 log.exception("job %s: cannot work out its record", delivery.part.run.address)
                 delivery.postpone(now)
                 continue
-            if write and len(writes) < _WRITES_PER_READ:
-                writes[delivery] = write
+            if write:
+                writes.append((delivery, write))
         if writes:
-            with ThreadPoolExecutor(len(writes), "sacctmgr") as pool:
-                list(pool.map(self._write, writes, writes.values()))
+            self._write_all(writes)
         for delivery in due:
             if delivery.finished:
                 self._spool.remove(delivery.part)
             else:
                 self._spool.mark(delivery.part, delivered=delivery.delivered)
 
-    def _write(self, delivery: Delivery, write: Write) -> None:
-        try:
-            landed = self._db.write(write.row, write.target, write.comments)
-        except FractionError as error:
-            log.warning("job %s: will retry its record: %s", delivery.part.run.address, describe(error))
-            landed = False
-        delivery.wrote(time.monotonic(), landed=landed)
+    def _write_all(self, writes: list[tuple[Delivery, Write]]) -> None:
+        owners = {id(write): delivery for delivery, write in writes}
+        # A write that may race with another node's goes alone, so that it follows its read closely.
+        groups = [[write] for delivery, write in writes if delivery.contested]
+        groups += batches(write for delivery, write in writes if not delivery.contested)
+
+        def make(batch: list[Write]) -> None:
+            try:
+                outcomes = self._db.write(batch)
+            except FractionError as error:
+                jobs = ", ".join(write.row.address for write in batch)
+                log.warning("job %s: will retry its record: %s", jobs, describe(error))
+                outcomes = [False] * len(batch)
+            for write, landed in zip(batch, outcomes):
+                owners[id(write)].wrote(time.monotonic(), landed=landed)
+
+        with ThreadPoolExecutor(_BATCHES_PER_READ, "sacctmgr") as pool:
+            list(pool.map(make, groups[:_BATCHES_PER_READ]))

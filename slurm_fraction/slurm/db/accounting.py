@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,7 +21,13 @@ TIMEOUT = 15
 # sacctmgr turns quotes into backticks, drops a leading `=` and trims blanks. What it does to backslashes,
 # control characters and other alphabets depends on the database.
 _SURVIVES = re.compile(r"(?![ =])[ !#-&(-\[\]-~]*(?<! )")
-_MODIFIED = re.compile(r" submitted at \S+T\d\d:(\d\d):(\d\d)")
+_MODIFIED = re.compile(r"(?m)^ *(\d+) submitted at \S+T\d\d:(\d\d):(\d\d)")
+# sacctmgr splits its input into commands and words itself, so only words of these characters go there. Any
+# other text, such as a user's comment, is passed as an argument.
+_PLAIN_WORD = re.compile(r"[A-Za-z0-9_=:;,.+-]+")
+#: sacctmgr may read a longer line as two commands. A pipe takes this much in one write, so a crash of ours
+#: cannot leave half a command in it.
+_LONGEST_INPUT = 4000
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,43 @@ class JobRow:
     comments: Mapping[str, str]
     #: Names this row alone. None on releases whose sacctmgr reaches only a job's newest row.
     sluid: str | None = None
+
+
+@dataclass(frozen=True)
+class Write:
+    """New text for whole comment fields of one row."""
+
+    row: JobRow
+    #: The sacctmgr conditions that reach the row.
+    target: tuple[str, ...]
+    comments: Mapping[str, str]
+
+    @property
+    def words(self) -> list[str]:
+        values = (f"{field}={text}" for field, text in self.comments.items())
+        return ["modify", "job", "where", *self.target, "set", *values]
+
+    @property
+    def line(self) -> str:
+        return " ".join(self.words) + "\n"
+
+
+def batches(writes: Iterable[Write]) -> list[list[Write]]:
+    """Group writes so that one sacctmgr can make those of each group."""
+    groups = []
+    shared: list[Write] = []
+    room = 0
+    for write in writes:
+        size = len(write.line)
+        if size > _LONGEST_INPUT or not all(map(_PLAIN_WORD.fullmatch, write.words)):
+            groups.append([write])
+            continue
+        if size > room:
+            shared, room = [], _LONGEST_INPUT
+            groups.append(shared)
+        shared.append(write)
+        room -= size
+    return groups
 
 
 class Accounting:
@@ -92,17 +135,27 @@ class Accounting:
             return False
         return text == text.lower() or self._release >= releases.SACCTMGR_KEEPS_CASE
 
-    def write(self, row: JobRow, target: Sequence[str], comments: Mapping[str, str]) -> bool:
-        """Replace whole comment fields. Return whether that reached `row`, and not the row of a later run."""
-        for field, text in comments.items():
-            if not self.survives(text):
-                raise FractionError(f"sacctmgr would damage the {field} {text!r}")
-        values = (f"{field}={text}" for field, text in comments.items())
-        change = ("modify", "job", "where", *target, "set", *values)
-        printed = self._slurm.run("sacctmgr", "--immediate", *change, timeout=TIMEOUT)
+    def write(self, batch: Sequence[Write]) -> list[bool]:
+        """Make the writes of one of `batches`. For each, return whether it reached the intended row.
+
+        A write misses its row if the job has been requeued since the row was read.
+        """
+        for write in batch:
+            for field, text in write.comments.items():
+                if not self.survives(text):
+                    raise FractionError(f"sacctmgr would damage the {field} {text!r}")
+        if len(batch) == 1:
+            printed = self._slurm.run("sacctmgr", "--immediate", *batch[0].words, timeout=TIMEOUT)
+        else:
+            lines = "".join(write.line for write in batch)
+            printed = self._slurm.run("sacctmgr", "--immediate", stdin=lines, timeout=TIMEOUT)
         # These times are in slurmdbd's zone, which differs from UTC by whole quarters of an hour.
-        submitted = {(int(minute) * 60 + int(second)) % 900 for minute, second in _MODIFIED.findall(printed)}
-        return bool(row.sluid) or (row.submit or 0) % 900 in submitted
+        modified = {
+            (int(job_id), (int(minute) * 60 + int(second)) % 900)
+            for job_id, minute, second in _MODIFIED.findall(printed)
+        }
+        rows = (write.row for write in batch)
+        return [bool(row.sluid) or (row.job_id, (row.submit or 0) % 900) in modified for row in rows]
 
 
 def _job_row(values: Sequence[str]) -> JobRow:
