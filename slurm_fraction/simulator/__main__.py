@@ -53,6 +53,31 @@ def _attend(world: World, line: socket.socket) -> None:
                 world.hung_up(line.fileno())
 
 
+class _Attendants:
+    """Threads that take turns to accept a line and attend to it.
+
+    Most lines carry one request, and a new thread for each would cost more than the request.
+    """
+
+    def __init__(self, world: World, listener: socket.socket) -> None:
+        self._world, self._listener = world, listener
+        self._lock = threading.Lock()
+        self._idle = 1
+
+    def work(self) -> None:
+        while True:
+            line = self._listener.accept()[0]
+            with self._lock:
+                # A line can stay open for ever, so another thread must be ready for the next.
+                if self._idle == 1:
+                    threading.Thread(target=self.work, daemon=True).start()
+                else:
+                    self._idle -= 1
+            _attend(self._world, line)
+            with self._lock:
+                self._idle += 1
+
+
 def main(root: Path) -> None:
     for name in _MODULES_WITH_OPERATIONS:
         importlib.import_module(f"{__package__}.{name}")
@@ -65,9 +90,7 @@ def main(root: Path) -> None:
         listener.bind(path)
         os.chmod(path, 0o666)
     listener.listen(1024)
-    world = World(root, Settings.load(root))
-    while True:
-        threading.Thread(target=_attend, args=(world, listener.accept()[0]), daemon=True).start()
+    _Attendants(World(root, Settings.load(root)), listener).work()
 
 
 if __name__ == "__main__":

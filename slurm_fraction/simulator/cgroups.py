@@ -72,11 +72,11 @@ class Tree:
         self.make(self.scope, "system")
 
     def find(self, path: str | Path) -> Cgroup | None:
-        path = Path(os.path.realpath(path))
-        if not path.is_relative_to(self.root.path):
+        top, real = f"{self.root.path}/", f"{os.path.realpath(path)}/"
+        if not real.startswith(top):
             return None
         group: Cgroup | None = self.root
-        for name in path.relative_to(self.root.path).parts:
+        for name in real.removeprefix(top).split("/")[:-1]:
             group = group and self._child(group, name)
         return group
 

@@ -94,12 +94,15 @@ def utilization(gpu: Gpu) -> int:
 @operation("nvml.fact")
 def _fact(world: World, peer: Peer, handle: str, name: str) -> str:
     gpu = _gpu(world, peer, handle)
-    if name == "utilization" and gpu.mig:
-        raise Refusal(NOT_SUPPORTED)
+    if name == "utilization":
+        if gpu.mig:
+            raise Refusal(NOT_SUPPORTED)
+        return fields(utilization(gpu), 0)
+    if name == "index":
+        return str(world.gpus_of(peer).index(gpu))
     facts = {
         "uuid": gpu.uuid,
         "name": hardware.NAME,
-        "index": world.gpus_of(peer).index(gpu),
         "minor": gpu.minor,
         "bus": gpu.bus,
         "compute_mode": gpu.compute_mode,
@@ -107,7 +110,6 @@ def _fact(world: World, peer: Peer, handle: str, name: str) -> str:
         "accounting": int(gpu.accounting),
         "accounting_size": accounts.REPORTED_SIZE,
         "mig": int(gpu.mig),
-        "utilization": fields(utilization(gpu), 0),
         "capability": fields(*gpu.capability),
     }
     return str(facts[name])

@@ -8,18 +8,51 @@ typedef uintptr_t device;
 
 static int users;
 
-/* Each call has its own line, so that a hung GPU blocks only the thread that asked about it. */
+/* A call has a line to itself, so that a hung GPU blocks only the thread that asked about it. One line is
+ * kept between calls. The simulator knows a caller by its line, so a fork or a change of user needs a new one. */
+static struct { int line; pid_t pid; uid_t uid; } spare = {-1};
+
+static int take_spare_line(void)
+{
+	int line = __atomic_exchange_n(&spare.line, -1, __ATOMIC_SEQ_CST);
+	if (line < 0 || spare.pid != getpid())
+		return -1;
+	if (spare.uid == geteuid())
+		return line;
+	close(line);
+	return -1;
+}
+
+static void keep_line(int line)
+{
+	spare.pid = getpid(), spare.uid = geteuid();
+	if (!__sync_bool_compare_and_swap(&spare.line, -1, line))
+		close(line);
+}
+
 static int call(char **text, const char *format, ...)
 {
-	va_list arguments;
 	if (!users) {
 		*text = strdup("");
 		return UNINITIALIZED;
 	}
-	va_start(arguments, format);
-	int code = vask(ONCE, text, format, arguments);
-	va_end(arguments);
-	return code == NO_DAEMON ? DRIVER_NOT_LOADED : code;
+	/* The spare line is dead if the simulator has restarted. */
+	for (int line = take_spare_line();; line = -1) {
+		va_list arguments;
+		int is_new = line < 0;
+		line = is_new ? dial() : line;
+		va_start(arguments, format);
+		int code = vask(line, text, format, arguments);
+		va_end(arguments);
+		if (code != NO_DAEMON) {
+			keep_line(line);
+			return code;
+		}
+		close(line);
+		if (is_new)
+			return DRIVER_NOT_LOADED;
+		free(*text);
+	}
 }
 
 #define FACT(name) "nvml.fact" FS "%lu" FS name, gpu
