@@ -36,7 +36,7 @@ class ClientHangs(ClientError):
 
 
 class Client:
-    """A process that opens its first visible GPU with its first order. `launcher` is a command to run it."""
+    """A CUDA process, started under `launcher`. It opens its first visible GPU when it gets an order."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Client:
         self._order("fault")
 
     def error(self) -> int | None:
-        """The CUDA error that its next call meets, if any."""
+        """Return the CUDA error that the process's next call gets, if any."""
         try:
             self._order("check")
         except ClientError as error:
@@ -115,7 +115,7 @@ class Client:
         return None
 
     def close(self) -> None:
-        """Let it exit at the end of its input, or else kill it."""
+        """Close the process's input so that it exits, and kill it if it does not."""
         if self._process.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.communicate(timeout=1)

@@ -17,11 +17,11 @@ class LoggedClient(NamedTuple):
 
 
 class ClientLog:
-    """One reader's place in a daemon's output."""
+    """Reads a daemon's output, and remembers how far it has read."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
-        #: NVIDIA does not promise the line's wording, so silence means nothing until one line was found.
+        #: NVIDIA does not promise the line's wording, so we trust the log only once a line has matched.
         self.has_named_a_client = False
 
     def read(self) -> list[LoggedClient] | None:

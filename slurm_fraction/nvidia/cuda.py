@@ -32,7 +32,7 @@ _HINTS = {
     CLIENT_TERMINATED: "MPS ended this process's use of the GPU",
 }
 
-# Runs until it has had the GPU for as long as its argument says. The GPU's clock goes on while another
+# This kernel ends once it has had the GPU for its argument's time. The GPU's clock goes on while another
 # context has its turn, so no step between two readings counts for more than 10 microseconds. The driver
 # compiles it for any later GPU.
 _SPIN = b"""
@@ -57,7 +57,7 @@ again:
     ret;
 }
 """
-# Writes to the address that it is given.
+# This kernel writes to the address that it is given.
 _STORE = b"""
 .version 6.0
 .target sm_70
@@ -93,7 +93,7 @@ class DeviceInfo:
 
 
 class Cuda:
-    """The driver, initialised. That happens once in a process, and reads the `CUDA_*` variables."""
+    """The CUDA driver. A process initialises it once, and only then are the `CUDA_*` variables read."""
 
     def __init__(self) -> None:
         try:
@@ -165,7 +165,7 @@ class Context:
             self._call("cuMemAlloc_v2", byref(address), size)
 
     def launch(self, seconds: float = 0.05) -> None:
-        """Start a kernel that needs the GPU for `seconds`, with one warp. Others' turns come on top."""
+        """Start a kernel of one warp that needs `seconds` of GPU time. It lasts longer on a shared GPU."""
         self._launch(_SPIN, b"spin", round(seconds * 1e9))
 
     def fault(self) -> None:

@@ -19,7 +19,7 @@ CONTROL = "nvidia-cuda-mps-control"
 SERVER = "nvidia-cuda-mps-server"
 COMMAND_TIMEOUT = 15.0
 
-#: With a longer one the daemon exits in silence.
+#: With a longer path for its pipe directory, the daemon exits without a message.
 LONGEST_PIPE_DIR = 87
 _LARGEST_LOG = 4 << 20
 _LOG_END = 64 << 10
@@ -46,7 +46,7 @@ class MpsStartError(MpsError):
 
 
 def _end_of(log: Path) -> str:
-    """Nothing for a link or a FIFO. Before driver 555 a server runs as its job's user."""
+    """Read a log's end, but no link or FIFO: before driver 555 the job's user runs the server."""
     with contextlib.suppress(OSError):
         handle = os.open(log, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         try:
@@ -133,7 +133,7 @@ class Daemon:
             raise MpsStartError(f"{CONTROL} {' '.join(flags)} exited {child.returncode} at its start: {said}")
 
     def close_pid_file(self) -> None:
-        """The daemon lets anyone write to it, and so to a file system that the whole node needs."""
+        """The daemon makes its pid file writable by anyone, who could then fill the node's /run."""
         with contextlib.suppress(FileNotFoundError):
             (self.pipe_dir / f"{CONTROL}.pid").chmod(0o644)
 
@@ -161,7 +161,7 @@ class Daemon:
             self.process()
 
     def kill_if_silent(self, question: Callable[[], object]) -> None:
-        """Kill a daemon that runs but answers nothing, twice over. Its servers are left to their clients."""
+        """Kill a daemon that lets a question time out twice. Its servers go on serving their clients."""
         daemon = self.process()
         for _ in range(2 if daemon else 0):
             with contextlib.suppress(commands.CommandTimeout):
@@ -201,7 +201,7 @@ class Daemon:
 
     def trim_logs(self) -> None:
         """The daemon logs every command and never rotates, and its logs are in memory."""
-        # Its job may end meanwhile.
+        # The daemon's job may end meanwhile, and its directory go with it.
         with contextlib.suppress(FileNotFoundError):
             for path in self._logs():
                 if path.lstat().st_blocks * 512 > _LARGEST_LOG:

@@ -21,7 +21,7 @@ _LOG_TIMEOUT = 2.0
 
 
 class GpuWanted(Exception):
-    """The trial has given way to a job, and shows nothing."""
+    """The trial stopped early because a job needs the GPU, so it has no result."""
 
 
 def try_eviction(

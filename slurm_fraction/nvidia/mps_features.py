@@ -10,7 +10,7 @@ from slurm_fraction.nvidia.mps2 import Mps2
 from slurm_fraction.nvidia.mps3 import Mps3
 
 FEWEST_CLIENTS = 48
-#: Before it, an MPS client opens a file that its server has made in /dev/shm.
+#: Before this driver, an MPS client opens a file that its server has made in /dev/shm.
 FIRST_DRIVER_WITHOUT_SHM = 575
 
 

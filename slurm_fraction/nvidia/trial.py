@@ -1,4 +1,4 @@
-"""Running a real CUDA client on a GPU. Nothing less shows that its MPS server can start."""
+"""Running a trial client on a GPU. Only a real CUDA client shows that an MPS server can start there."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from slurm_fraction.nvidia.nvml import Device, NvmlError
 
 #: The most that a CUDA context takes. It is also the trial's limit.
 CONTEXT_MIB = 1024
-#: The most that public outputs of nvidia-smi show for an MPS server.
+#: The most memory that an MPS server holds in published outputs of nvidia-smi.
 SERVER_MIB = 60
-#: A slow answer must not pass for none.
+#: This wait is long, so that a slow answer is not taken for a missing one.
 TIMEOUT = 20.0
 
 
@@ -30,7 +30,7 @@ class Trial:
     """What NVML showed while one client had filled its MPS limit."""
 
     server_mib: int = 0
-    #: By how much the client's figure was above its limit.
+    #: By how much the client's memory, as NVML showed it, was above its limit.
     excess_mib: int = 0
     listed_as_client: bool = False
     #: Whose account had the client's memory, if accounting mode was on.

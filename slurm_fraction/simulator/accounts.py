@@ -11,7 +11,7 @@ ENDED_KEPT, REPORTED_SIZE = 128, 4000
 
 @dataclass
 class Account:
-    #: The process, which its pid does not identify.
+    #: Identifies the process, since its pid can be reused.
     holder: object
     started: float = field(default_factory=time.time)
     ended: float | None = None

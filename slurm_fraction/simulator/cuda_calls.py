@@ -21,7 +21,7 @@ NOT_SUPPORTED = 801
 _LONGEST_SLEEP_NS = 100_000_000
 _FIRST_ADDRESS = 1 << 46
 
-#: Those of an H100 that never change, by their numbers in cuda.h.
+#: An H100's constant device attributes, by their numbers in cuda.h.
 _ATTRIBUTES = {
     1: 1024,  # threads in a block
     2: 1024,  # a block's three dimensions

@@ -79,7 +79,7 @@ class Context:
     worked_until: float = float("-inf")
     started: float = field(default_factory=time.time)
     ended: float | None = None
-    #: That of its process or of its MPS server, if accounting mode was on as it was made.
+    #: The account of its process or its MPS server, if accounting mode was on when the context was made.
     account: Account | None = None
 
     @property

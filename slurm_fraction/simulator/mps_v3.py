@@ -158,9 +158,9 @@ class _Commands:
         )
 
     def server_list(self, name: str | None = None, /) -> str:
-        header = (
-            "NAME UID PID STATUS PIPE-DIRECTORY ALLOWED-DEVICES CONTEXT-IDS" + " TIMESLICE-PCT" * self._r620
-        )
+        header = "NAME UID PID STATUS PIPE-DIRECTORY ALLOWED-DEVICES CONTEXT-IDS"
+        if self._r620:
+            header += " TIMESLICE-PCT"
         return self._table(
             header, (list(self._server_facts(server).values()) for server in self._servers(name))
         )
@@ -287,15 +287,16 @@ class _Commands:
                 spare = _CHUNKS
                 for part in (part for part in owner.partitions if part.gpu is gpu):
                     spare -= part.chunks
-                    lending = [_word(part.shareable), part.max_chunks, "-"] * self._r620
+                    lending = [_word(part.shareable), part.max_chunks, "-"] if self._r620 else []
                     shape = [part.name, part.chunks, part.sm_count, _word(part.include_remainder), *lending]
                     rows.append(
                         [owner.name, gpu.uuid, *shape, "created" if owner.pid else "configured", part.id]
                     )
                 if spare and all is not None:
-                    shape = ["-", spare, spare * hardware.SMS_PER_CHUNK, "-", *["-"] * 3 * self._r620]
+                    lending = ["-", "-", "-"] if self._r620 else []
+                    shape = ["-", spare, spare * hardware.SMS_PER_CHUNK, "-", *lending]
                     rows.append([owner.name, gpu.uuid, *shape, "unallocated", "-"])
-        lending_header = "SHAREABLE MAX-CHUNKS CONTRACT-TIMEOUT " * self._r620
+        lending_header = "SHAREABLE MAX-CHUNKS CONTRACT-TIMEOUT " if self._r620 else ""
         return self._table(
             f"SERVER DEVICE NAME CHUNKS SM-COUNT INCLUDE-REMAINDER {lending_header}STATUS VISIBLE-UUID", rows
         )
@@ -325,7 +326,7 @@ class _Commands:
         return ""
 
     def memacct_describe(self) -> str:
-        keys = ["audit_log", *["force_polling"] * self._r620]
+        keys = ["audit_log", "force_polling"] if self._r620 else ["audit_log"]
         return self._table("KEY VALUE", ((key, _word(self._daemon.switches[key])) for key in keys))
 
     def context_share_set(self, **options: str) -> str:

@@ -34,7 +34,7 @@ class _Owner:
 class Timeslicer:
     def __init__(self) -> None:
         self._clock = 0
-        #: The first has the GPU.
+        #: The first in this queue has the GPU.
         self._line: collections.deque[_Owner] = collections.deque()
         #: The start and end of each stretch in which the GPU worked, and what each pid had of it.
         self._stretches: collections.deque[tuple[int, int, dict[int, int]]] = collections.deque()

@@ -41,7 +41,7 @@ class V2Backend:
         if job.layout is Layout.GPU_DAEMON:
             uuids = list(job.server.uuids)
             gate(mps.daemon.directory, self._users(job.server))
-            # The log tells of every user's clients.
+            # The log names every user's clients.
             gate(mps.daemon.log_dir, [])
         if not mps.daemon.process():
             # A multi-user server belongs to root, so the job's owner cannot raise its limits.
@@ -56,7 +56,7 @@ class V2Backend:
             raise MpsError("the MPS daemon exited")
         mps.daemon.close_pid_file()
         if job.servers and job.server.spans_gpus:
-            # By the time of its first client, another job may have filled one of its GPUs.
+            # The server starts now. By its first client, another job may have filled one of its GPUs.
             return [daemon, mps.ensure_server()]
         return [daemon]
 

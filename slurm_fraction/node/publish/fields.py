@@ -41,7 +41,7 @@ def placing(record: Record, comments: Comments, shown_in: RecordField, survives:
     def rewritten(field: str) -> str:
         text, present = comments[field], _readable(comments[field])
         if field == TRUSTED[0] and present and present.run[0] and present.run != record.run:
-            # That run's write was overtaken by a requeue, and its node has yet to notice.
+            # A requeue made an earlier run's record land on this row. Its node has yet to notice.
             text = with_earlier_run(text, present)
         return with_record(text, record)
 
@@ -54,7 +54,7 @@ def placing(record: Record, comments: Comments, shown_in: RecordField, survives:
 
 
 def carrying(record: Record, comments: Comments, survives: Survives) -> Comments | None:
-    """The fields to change on a later run's row, so that it carries the record and does not pass for it."""
+    """The fields to change so that a later run's row holds the record, marked as an earlier run's."""
     cleared = {
         field: without_record(text)
         for field, text in comments.items()

@@ -15,7 +15,7 @@ from slurm_fraction.core.request import Level
 from slurm_fraction.core.stored import member
 from slurm_fraction.node.state.part import End, Part
 
-# A record of several nodes tells of the worst that befell any.
+# In order of severity. A record of several nodes shows the most severe end among them.
 _ENDS = (End.OK, End.LOST, End.IDLE, End.EVICTED, End.OVER_LIMIT)
 #: A record has `working_slowdown` only if that is at least this many times its `slowdown`.
 _WORTH_A_KEY = 1.1
@@ -33,7 +33,7 @@ def nodes_of(part: Part) -> list[str]:
 
 
 def _bound(bound_mib: int | None, peak_mib: int | None) -> int | None:
-    """A peak is a bound too, with its tolerance. An earlier release gives no other."""
+    """Without a bound, as in an earlier release's part, use the peak plus its tolerance."""
     if bound_mib is None and peak_mib is not None:
         return peak_mib + tolerance_mib(peak_mib)
     return bound_mib
@@ -76,7 +76,7 @@ def _total(sums: Iterable[Sums]) -> Sums:
 class Shortage(NamedTuple):
     """What the record says of refused memory, and of the retry that it led to."""
 
-    #: On the node that had the most, so that the order of merging does not change it.
+    #: The count of the node that had the most, so that the order of merging does not change it.
     refusals: int | None
     after_refusal_s: int | None
     retry_mib: int | None
@@ -101,7 +101,7 @@ class Shortage(NamedTuple):
 
 @dataclass(frozen=True)
 class Tally:
-    #: By the node's position in `nodes_of`.
+    #: Each node's sums, keyed by its position in `nodes_of`.
     nodes: Mapping[int, Sums]
     level: Level
     end: End
@@ -115,9 +115,9 @@ class Tally:
     bound_mib: int | None
     oom: bool
     starved: bool
-    #: That of the node with the highest use.
+    #: The series of the node with the highest use.
     series: str
-    #: That of the slowest node, since the others wait for it.
+    #: The slowdown of the slowest node, since the others wait for it.
     slowdown: float | None
     working_slowdown: float
     shortage: Shortage
