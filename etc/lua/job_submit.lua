@@ -52,12 +52,6 @@ return function(directory, rules)
         return use("site_rules/shown_job").submission(job, found, rules.knows_shards)
     end
 
-    -- If the site's rule has itself given a job retries, the rule is not asked about larger sizes, so the job cannot
-    -- grow.
-    local function no_growth(shards)
-        return shards
-    end
-
     local function show_submission(job, part_list, uid)
         local ok, shown, finish = pcall(disguise_submission, job, part_list, uid)
         if ok then
@@ -72,7 +66,7 @@ return function(directory, rules)
             if limit then
                 limit.note_outcome()
             end
-            local allowed = limit and limit.allowed or rules.submit and no_growth
+            local allowed = limit and limit.allowed or rules.submit and use("site_rules/growth_limit").allow_none
             return use("submit/new_job")(limit and limit.job or job, part_list, {jobs = new_jobs, allowed = allowed})
         end
         return guard.run(work, is_fraction(job), slurm.log_user, slurm.log_user) and slurm.SUCCESS or INVALID_GRES

@@ -65,6 +65,8 @@ class Outcome:
     job: dict
     message: str
     log: str
+    #: For a site that `is_traced`: the `calls` between modules, and the modules `loaded` after the plugin.
+    trace: dict | None = None
 
     def accepted(self):
         assert (self.code, self.log) == (0, ""), self
@@ -136,6 +138,7 @@ class Site:
             partition.update(default_time=_NO_VAL, max_time=_NO_VAL + 1, state_up=3)
         #: The site's own rules, as the text of a Lua table.
         self.rules = None
+        self.is_traced = False
         apart = config.get("mix_whole_gpus") is False
         inventory = Inventory(
             tuple(nodes), sharing, release, foreign, ("nvme", "nvram"), apart, {}, str(directory), window
@@ -183,4 +186,6 @@ class Site:
     def _run(self, case, env=None):
         case = {**case, "partitions": self.partitions, "has_sharing_flag": self.release >= (23, 11)}
         case.update(rules=self.rules, directory=str(self.directory), env=env or {})
+        if self.is_traced:
+            case["trace"] = {"calls": {}, "loaded": {}}
         return self.host.ask(case)

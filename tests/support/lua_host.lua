@@ -1,6 +1,6 @@
 -- Calls the plugins as Slurm would. Run it as `lua lua_host.lua SHIPPED`, where SHIPPED is etc/lua.
 --
--- Each line of input is a case, as a Lua table, and is answered by a line of JSON. Each case gets a newly loaded plugin.
+-- Each line of input is a case, as a Lua table, and is answered by a line of JSON. Each case loads its plugin anew.
 -- Like Slurm's, its job takes no nil, stores "" as nil, and has numbers that are floats.
 local shipped = ...
 local support = arg[0]:match("^(.*)/")
@@ -82,13 +82,43 @@ local function copy(fields)
     return copied
 end
 
+-- The module that a frame of the stack belongs to. Those of lib/ do not count, since they act for their caller.
+local function module_of(frame)
+    local name = frame.source:sub(1, #shipped + 1) == "@" .. shipped and frame.source:sub(#shipped + 3, -5)
+    return name and not name:find("^lib/") and name
+end
+
+-- A hook that notes which module calls which, and which modules are loaded.
+local function note_call()
+    local frame = debug.getinfo(2, "S")
+    local callee, level = module_of(frame), 3
+    if callee and frame.what == "main" then
+        case.trace.loaded[callee] = 1
+        return
+    end
+    while callee and debug.getinfo(level, "S") do
+        local caller = module_of(debug.getinfo(level, "S"))
+        if caller then
+            case.trace.calls[caller .. " " .. callee] = 1
+            return
+        end
+        level = level + 1
+    end
+end
+
 local function load_plugin(name)
     local rules = case.rules and assert(compile("return " .. case.rules))()
-    return dofile(case.directory .. "/" .. name .. ".lua")(case.directory, rules)
+    local plugin = dofile(case.directory .. "/" .. name .. ".lua")(case.directory, rules)
+    if case.trace then
+        debug.sethook(note_call, "c")
+    end
+    return plugin
 end
 
 local function outcome(code)
-    return json({code = code, job = case.job, message = table.concat(messages, "\n"), log = table.concat(log, "\n")})
+    debug.sethook()
+    local message, logged = table.concat(messages, "\n"), table.concat(log, "\n")
+    return json({code = code, job = case.job, message = message, log = logged, trace = case.trace})
 end
 
 local calls = {}
@@ -131,7 +161,8 @@ end
 local steps
 
 -- Each of `case.calls` has a `job`, a `uid` and, for an update, a `record`. Its `text` is a head, a unit to repeat and
--- a tail, for the field that `into` and `field` name.
+-- a tail, for the field that `into` and `field` name. Collecting garbage is slow, so a call that `is_setup` goes
+-- without, and only its steps are exact.
 function calls.measure()
     steps = steps or dofile(support .. "/lua_steps.lua")
     local plugin, results = load_plugin("job_submit"), {}
@@ -142,6 +173,9 @@ function calls.measure()
             fields[call.field] = call.text[1] .. call.text[2]:rep(call.repeats) .. call.text[3]
         end
         local job, record = proxy(call.job), call.record and proxy(call.record)
+        if not call.is_setup then
+            collectgarbage()
+        end
         local count, bytes, kept = steps.of(function()
             if record then
                 plugin.modify(job, record, case.partitions, call.uid)

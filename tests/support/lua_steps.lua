@@ -102,10 +102,15 @@ local function walk(text, at, items, index)
     end
 end
 
-local compiled = {}
+-- What compiling the patterns allocates is not the measured code's, and depends on what was measured before.
+local compiled, compiled_kib = {}, 0
 
 local function search(text, pattern, start)
-    compiled[pattern] = compiled[pattern] or compile(pattern)
+    if not compiled[pattern] then
+        local before = collectgarbage("count")
+        compiled[pattern] = compile(pattern)
+        compiled_kib = compiled_kib + collectgarbage("count") - before
+    end
     local items, first, after = compiled[pattern], nil, nil
     for at = start, items.is_anchored and start or #text + 1 do
         after = walk(text, at, items, 1)
@@ -173,18 +178,17 @@ for name, cost in pairs(COSTS) do
 end
 
 -- Returns the steps that `work` takes, or more than `most` if it was stopped there; the bytes that it allocates; and
--- the bytes that were in use before it.
+-- the bytes that were in use before it, garbage included.
 function steps.of(work, most)
-    collectgarbage()
     collectgarbage("stop")
     local before = collectgarbage("count")
-    count, limit, is_on = 0, most, true
+    count, limit, is_on, compiled_kib = 0, most, true, 0
     local ok, problem = coroutine.resume(coroutine.create(function()
         debug.sethook(hook, "", HOOK_PERIOD)
         work()
     end))
     is_on = false
-    local bytes = (collectgarbage("count") - before) * 1024
+    local bytes = (collectgarbage("count") - before - compiled_kib) * 1024
     collectgarbage("restart")
     assert(ok or count > limit, problem)
     return count, bytes, before * 1024

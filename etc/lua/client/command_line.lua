@@ -46,6 +46,7 @@ function command_line.is_typed(cli, name)
     return false
 end
 
+-- Whether --ntasks or -n is on the command line.
 function command_line.has_ntasks(cli)
     return command_line.is_typed(cli, "ntasks") or command_line.is_typed(cli, "n")
 end

@@ -13,6 +13,7 @@ local step_tasks = use("client/step_tasks")
 local tres = use("lib/tres")
 
 local given = cli_options.given
+
 -- The variable from which the TaskProlog reads a step's limits.
 local LIMITS = "SLURM_FRACTION_STEP"
 

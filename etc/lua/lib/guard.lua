@@ -38,8 +38,8 @@ end
 function guard.run(work, is_fraction, tell, note)
     local ok, result = pcall(work)
     if ok then
-        for _, text in ipairs(result or {}) do
-            note("%s", PREFIX .. text)
+        for index = 1, result and #result or 0 do
+            note("%s", PREFIX .. result[index])
         end
         return true
     end

@@ -70,8 +70,11 @@ function tres.join(items, form)
     return table.concat(texts, ",")
 end
 
--- The first item of a list that has this name, or nil.
+-- The first item of this name in a list, which may be nil.
 function tres.find(list, name)
+    if not list then
+        return nil
+    end
     for _, item in ipairs(tres.split(list)) do
         if item.name == name then
             return item
@@ -121,7 +124,7 @@ function tres.is_fraction(item)
 end
 
 function tres.is_gpu_or_fraction(item)
-    return item.name == "gpu" or tres.is_fraction(item)
+    return item.name == "gpu" or settings.gres_names[item.name] == true
 end
 
 -- Whether a list has an item that asks for a fraction, or else one named `also`. Of a list that is too long,
@@ -143,7 +146,8 @@ end
 -- Whether any of a job's lists asks for a fraction. `per_node` is used in place of job.tres_per_node.
 function tres.job_has_fraction(job, per_node)
     for _, field in ipairs(tres.FIELDS) do
-        if tres.has_fraction(field == "tres_per_node" and per_node or job[field]) then
+        local list = field == "tres_per_node" and per_node or job[field]
+        if list and tres.has_fraction(list) then
             return true
         end
     end

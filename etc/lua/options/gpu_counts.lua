@@ -78,29 +78,34 @@ local function to_per_node(item, field, job, counts)
     return tres.parse(tres.bare("gpu", gres_type, count * times))
 end
 
--- All of a job's fraction and GPU items as items per node, and what remains of each other field.
+-- Adds the GPUs and the fraction in one of a job's lists to `items`, and returns the list's other items.
+local function gather_list(items, list, field, job, counts)
+    tres.check_length(list)
+    -- A field that names GPUs twice will be refused, so only its first such item need be compared with others.
+    local others, has_gpu = {}, false
+    for _, item in ipairs(tres.split(list)) do
+        if field == "tres_per_node" or tres.is_gpu_or_fraction(item) then
+            for _, translated in ipairs({to_per_node(item, field, job, counts)}) do
+                if translated.name == "gpu" and not has_gpu then
+                    has_gpu = true
+                    gpu_counts.add(items, translated, field)
+                else
+                    items[#items + 1] = translated
+                end
+            end
+        else
+            others[#others + 1] = item
+        end
+    end
+    return others
+end
+
+-- Returns all of a job's fraction and GPU items as items per node, and by field what remains of its other lists.
 function gpu_counts.gather(job, per_node, counts)
     local items, rest = {}, {}
     for _, field in ipairs(tres.FIELDS) do
-        rest[field] = {}
-        local list = field == "tres_per_node" and per_node or job[field] or ""
-        tres.check_length(list)
-        -- A field that names GPUs twice will be refused, so only its first such item need be compared with others.
-        local has_gpu = false
-        for _, item in ipairs(tres.split(list)) do
-            if field == "tres_per_node" or tres.is_gpu_or_fraction(item) then
-                for _, translated in ipairs({to_per_node(item, field, job, counts)}) do
-                    if translated.name == "gpu" and not has_gpu then
-                        has_gpu = true
-                        gpu_counts.add(items, translated, field)
-                    else
-                        items[#items + 1] = translated
-                    end
-                end
-            else
-                table.insert(rest[field], item)
-            end
-        end
+        local list = field == "tres_per_node" and per_node or job[field]
+        rest[field] = list and gather_list(items, list, field, job, counts) or {}
     end
     return items, rest
 end

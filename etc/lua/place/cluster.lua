@@ -49,17 +49,6 @@ function cluster.present(names)
     return hostlist.fold(kept)
 end
 
--- The nodes of every kind that passes `test`, as a host list. It names only nodes that slurmctld has.
-function cluster.nodes_where(test)
-    local chosen = {}
-    for _, kind in ipairs(settings.kinds) do
-        if kind.present ~= "" and test(kind) then
-            chosen[#chosen + 1] = kind.present
-        end
-    end
-    return table.concat(chosen, ",")
-end
-
 -- Records that the partition `name` has the nodes in `list`. A node that leaves its partitions stays present: only a
 -- restart of slurmctld removes it, and that loads this file again.
 local function learn(name, list)

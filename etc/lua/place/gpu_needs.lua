@@ -13,10 +13,12 @@ local gpu_needs = {}
 -- An MPS server takes 48 clients on the oldest drivers that we serve, and then refuses a job that Slurm admitted.
 local MPS_CLIENTS = 48
 
+-- The smallest fraction that a group's GPUs take in this mode.
 function gpu_needs.least_shards(group, mode)
     return math.max(settings.min_shards, mode == "sm" and math.floor(group.shards / (MPS_CLIENTS + 1)) + 1 or 0)
 end
 
+-- Whether a kind of node may take fractions at a site that demands hard caps. An unknown driver counts as new enough.
 function gpu_needs.can_cap(kind)
     return not (settings.hard_only and kind.driver and kind.driver < drivers.FIRST_WITH.hard)
 end
@@ -53,6 +55,14 @@ function gpu_needs.of_whole_gpus(model, count, typed_only)
     end
     return {count = count, whole = true, typed_only = typed_only, suits = suits}
 end
+
+-- Whether the nodes of a kind take fractions.
+function gpu_needs.is_shared(kind)
+    return kind.gpus[1].shards > 0
+end
+
+-- The need of a whole-GPU job that must stay off the nodes that take fractions.
+gpu_needs.OF_UNSHARED_NODES = {count = 1, whole = true, suits = function(kind) return not gpu_needs.is_shared(kind) end}
 
 -- An `ignored` function that makes a node count if it has enough suitable GPUs, whatever else it has.
 function gpu_needs.ignore_all()

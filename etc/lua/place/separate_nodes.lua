@@ -2,15 +2,13 @@
 -- The settings call that `apart`.
 local use = ...
 local cluster = use("place/cluster")
+local gpu_needs = use("place/gpu_needs")
 local job_fields = use("lib/job_fields")
 local refuse = use("lib/refusal").raise
 local tres = use("lib/tres")
+local type_choice = use("place/type_choice")
 
 local separate_nodes = {}
-
-local function is_shared(kind)
-    return kind ~= nil and kind.gpus[1].shards > 0
-end
 
 function separate_nodes.wants_gpus(job)
     for _, field in ipairs(tres.FIELDS) do
@@ -27,12 +25,13 @@ end
 function separate_nodes.check(scope)
     local remedy = "; ask for one, as in --gres=gpu_frac:50, or choose "
     for _, node in ipairs(scope.nodes or {}) do
-        if is_shared(cluster.kind_of(node)) then
+        local kind = cluster.kind_of(node)
+        if kind and gpu_needs.is_shared(kind) then
             refuse("node %s gives out only fractions of its GPUs" .. remedy .. "another node", node)
         end
     end
     for _, kind in ipairs(scope.kinds) do
-        if not is_shared(kind) then
+        if not gpu_needs.is_shared(kind) then
             return
         end
     end
@@ -43,7 +42,9 @@ end
 
 -- The nodes that a whole-GPU job must exclude, in every partition.
 function separate_nodes.excluded(scope)
-    return scope.recall("shared nodes", function() return cluster.nodes_where(is_shared) end)
+    return scope.recall("shared nodes", function()
+        return type_choice.unsafe_nodes(false, gpu_needs.OF_UNSHARED_NODES)
+    end)
 end
 
 return separate_nodes

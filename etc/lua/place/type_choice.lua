@@ -44,17 +44,28 @@ function type_choice.reaches(scope, gres_type, need)
     return false
 end
 
+-- The nodes of every kind that passes `test`, as a host list. It names only nodes that slurmctld has.
+local function nodes_where(test)
+    local chosen = {}
+    for _, kind in ipairs(settings.kinds) do
+        if kind.present ~= "" and test(kind) then
+            chosen[#chosen + 1] = kind.present
+        end
+    end
+    return table.concat(chosen, ",")
+end
+
 -- The nodes on which Slurm could give a job of this type an unsuitable GPU. The list covers every partition, since the
 -- owner can move a pending job to another.
 function type_choice.unsafe_nodes(gres_type, need)
-    return cluster.nodes_where(function(kind) return type_choice.is_unsafe(kind, gres_type, need) end)
+    return nodes_where(function(kind) return type_choice.is_unsafe(kind, gres_type, need) end)
 end
 
 -- The nodes that a fraction must exclude. The planner chooses the GPUs itself, so under it these are only the nodes
 -- that have too few suitable ones.
 function type_choice.excluded(gres_type, need)
     if settings.planner then
-        return cluster.nodes_where(function(kind) return offer(kind, UNTYPED, need) < need.count end)
+        return nodes_where(function(kind) return offer(kind, UNTYPED, need) < need.count end)
     end
     return type_choice.unsafe_nodes(gres_type, need)
 end

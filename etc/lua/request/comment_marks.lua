@@ -19,7 +19,10 @@ local LAST_BYTES = 8192
 
 -- Returns the comment as the user wrote it, and the key and text that it carried.
 function comment_marks.take(comment)
-    local ending = (comment or ""):sub(-LAST_BYTES)
+    if not comment then
+        return nil
+    end
+    local ending = comment:sub(-LAST_BYTES)
     local key, text = ending:match(PATTERN)
     if not key then
         return comment

@@ -77,4 +77,10 @@ function growth_limit.follow(real, rules, part_list, uid)
     return limit
 end
 
+-- Stands in for `allowed` if the site's rule has itself given a job retries. That job was not followed, so the rule
+-- cannot be asked about its larger sizes, and it may not grow.
+function growth_limit.allow_none(shards)
+    return shards
+end
+
 return growth_limit

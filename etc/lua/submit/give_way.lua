@@ -5,6 +5,7 @@
 -- therefore gets a dependency on the job, and waits for its turn as it would if it had asked for a whole GPU.
 local use = ...
 local cluster = use("place/cluster")
+local gpu_needs = use("place/gpu_needs")
 local job_fields = use("lib/job_fields")
 local refusal = use("lib/refusal")
 local settings = use("settings")
@@ -159,7 +160,7 @@ end
 -- Whether the fraction is smaller than the waiting job, ranks below it, and could run only where that could.
 local function competes(job, fraction, scope, waiting)
     for _, kind in ipairs(scope.kinds) do
-        if kind.gpus[1].shards > 0 and not waiting.usable[kind] then
+        if gpu_needs.is_shared(kind) and not waiting.usable[kind] then
             return false
         end
     end

@@ -16,8 +16,8 @@ end
 -- Turns the mark into the job's variable. A job without the mark may have inherited the variable, which is emptied,
 -- since job_submit cannot unset one.
 function truncation.settle(job)
-    local comment = job.comment or ""
-    local is_marked = comment:sub(-#TRUNCATE_MARK) == TRUNCATE_MARK
+    local comment = job.comment
+    local is_marked = comment and comment:sub(-#TRUNCATE_MARK) == TRUNCATE_MARK
     if is_marked then
         job.comment = comment:sub(1, math.max(0, #comment - #TRUNCATE_MARK - 1))
     end

@@ -32,6 +32,7 @@ local function shards_of(job)
     end
 end
 
+-- An admin may set any GRES that Slurm knows, but our other names would be stored without being read.
 local function check_admin(change)
     for _, field in ipairs(tres.FIELDS) do
         for _, item in ipairs(tres.split(change[field])) do

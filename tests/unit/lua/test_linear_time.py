@@ -137,8 +137,8 @@ def call(name, **changes):
 
 
 def measure(site, calls):
-    """The first calls load the modules and the nodes."""
-    warming = [call(name) for name in CALLS]
+    """The first calls fill the plugin's caches of nodes."""
+    warming = [call(name, is_setup=True) for name in CALLS]
     costs, _, log = site.measure(warming + calls, MOST_STEPS)
     assert max(cost["steps"] for cost in costs) <= MOST_STEPS
     assert log == ""

@@ -152,6 +152,8 @@ def test_only_the_latest_refused_updates_are_kept(site):
 
     def kept(ids):
         calls = [{"job": change, "record": {**job, "job_id": each}, "uid": OWNER} for each in ids]
+        for index, call in enumerate(calls):
+            call["is_setup"] = index not in (400, len(calls) - 1)
         costs, _, _ = site.measure(calls, 10**6)
         return costs[-1]["kept"] - costs[400]["kept"]
 
