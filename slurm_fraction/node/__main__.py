@@ -26,7 +26,7 @@ arguments = parser.parse_args()
 log_to_stderr()
 # systemd ends an agent that hangs with SIGABRT, and the log then shows where each thread was.
 faulthandler.enable()
-# The children from before a fresh start, such as the metrics endpoint.
+# Reap the children from before a fresh start, such as the metrics endpoint.
 with contextlib.suppress(ChildProcessError):
     while os.waitpid(-1, os.WNOHANG)[0]:
         pass

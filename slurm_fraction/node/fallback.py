@@ -7,67 +7,82 @@ import logging
 import logging.handlers
 import os
 import sys
-import time
 from pathlib import Path
 
 from slurm_fraction.core import config_file
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.waiting import wait_until
+from slurm_fraction.node.admit.separation import Separation
 from slurm_fraction.node.hook import ask_agent
 from slurm_fraction.node.publish.exclusions import Exclusions
-from slurm_fraction.node.publish.rejection import block_launch, reject_job
-from slurm_fraction.node.state import claims, ledger
+from slurm_fraction.node.publish.rejection import Rejections
+from slurm_fraction.node.runtime.background import Background
+from slurm_fraction.node.runtime.clock import Clock
+from slurm_fraction.node.runtime.settings import Settings
+from slurm_fraction.node.state import ledger
 from slurm_fraction.node.state.claims import Claims
-from slurm_fraction.node.state.jobdir import REFUSED, JobDir
+from slurm_fraction.node.state.jobdir import JobDirs
 from slurm_fraction.node.state.observed_runs import ObservedRuns, entry_of
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs.controller import Controller
 from slurm_fraction.slurm.jobs.lookup import OnNode, SlurmJob
 
-#: Long enough for systemd to restart the agent.
+#: This is long enough for systemd to restart the agent.
 _RESTART_GRACE = 8.0
 
 
-def _make_way_for(whole: SlurmJob, slurm: Controller, run_dir: Path, state_dir: Path, node: str) -> None:
-    def is_running(job_id: int) -> bool:
+class Fallback:
+    def __init__(self, settings: Settings, run_dir: Path, slurm: Controller, background: Background) -> None:
+        self._settings, self._slurm, self._background = settings, slurm, background
+        self._node, self._clock = settings.node, background.clock
+        self._directories, self._claims = JobDirs(run_dir), Claims(run_dir, settings.node)
+        exclusions = Exclusions(slurm.client, settings.paths.state_dir, self._node, background)
+        self._rejections = Rejections(slurm, self._directories, exclusions, self._clock)
+        self._separation = Separation(self._node, self._claims, slurm, self._rejections, self._clock)
+
+    def prolog(self, job_id: int, uid: int, gpus: str) -> None:
+        try:
+            job = self._slurm.job(job_id, OnNode(self._node, gpus))
+            self._claims.follow(job_id, job)
+            if not job or not job.holds_resources:
+                return  # The agent may still be at work in the job's directory.
+            if self._node not in job.shards:
+                self._let_pass(job)
+            elif not self._clock.wait_until(lambda: self._ask_agent(job), _RESTART_GRACE):
+                reason = f"the slurm-fraction agent on {self._node} is not running; tell your admin"
+                self._rejections.send_elsewhere(job, reason)
+        except Exception as error:  # A prolog that fails drains its node.
+            self._rejections.hold_back(job_id, uid, error)
+
+    def _ask_agent(self, job: SlurmJob) -> bool:
+        return ask_agent(str(self._directories.run_dir), "admit", self._node, job.id, job.uid)
+
+    def _let_pass(self, job: SlurmJob) -> None:
+        self._directories.of(job.id).remove()
+        # An agent that has started meanwhile may have begun a trial before the claim was there.
+        if self._ask_agent(job):
+            return
+        self._separation.wait_for_trials(job)
+        is_observed = self._settings.config.observe_whole_gpus and self._node in job.whole_gpus
+        if self._make_way_for(job) and is_observed:
+            observed = ObservedRuns(self._settings.paths.state_dir, self._background)
+            observed.leave_for_agent(entry_of(job, self._node, self._clock.now()))
+
+    def _make_way_for(self, whole: SlurmJob) -> bool:
+        """Return whether the job has its GPUs to itself. If it has not, it has been refused."""
+        listed = self._separation.in_the_way(ledger.peek(self._settings.paths.state_dir), whole)
+        running = [job for job in listed if self._is_unreleased(job.id) and self._is_running(job.id)]
+        return self._separation.wait_or_reject(
+            whole, lambda: [job for job in running if self._is_unreleased(job.id)]
+        )
+
+    def _is_unreleased(self, job_id: int) -> bool:
+        return self._directories.of(job_id).is_current()
+
+    def _is_running(self, job_id: int) -> bool:
         with contextlib.suppress(FractionError):
-            return bool((found := slurm.job(job_id)) and found.holds_resources and node in found.shards)
+            found = self._slurm.job(job_id)
+            return bool(found and found.holds_resources and self._node in found.shards)
         return False
-
-    def has_left(job_id: int) -> bool:
-        return not JobDir(run_dir, job_id).is_current()
-
-    listed = claims.in_the_way(ledger.peek(state_dir), whole, node)
-    running = [job for job in listed if not has_left(job.id) and is_running(job.id)]
-    claims.wait_or_reject(
-        slurm, JobDir(run_dir, whole.id), whole, node, lambda: [j for j in running if not has_left(j.id)]
-    )
-
-
-def prolog(run_dir: Path, config: Path, node: str, job_id: int, uid: int) -> None:
-    settings = config_file.load_or_default(config)
-    paths = settings.paths
-    slurm, state_dir = Controller(SlurmClient(paths.slurm_bin_dir)), paths.on_node(node).state_dir
-    directory, claims = JobDir(run_dir, job_id), Claims(run_dir, node)
-    try:
-        job = slurm.job(job_id, OnNode(node, os.environ.get("SLURM_JOB_GPUS", "")))
-        claims.follow(job_id, job)
-        if not job or not job.holds_resources:
-            return  # The agent may still be at work in its directory.
-        if node not in job.shards:
-            directory.remove()
-            # An agent that has started meanwhile may have begun a trial before the claim was there.
-            if not ask_agent(str(run_dir), "admit", node, job_id, uid):
-                claims.wait_for_trials(job.whole_gpus.get(node, ()))
-                _make_way_for(job, slurm, run_dir, state_dir, node)
-                if settings.observe_whole_gpus and node in job.whole_gpus and not directory.has(REFUSED):
-                    ObservedRuns(state_dir).leave_for_agent(entry_of(job, node, time.time()))
-        elif not wait_until(lambda: ask_agent(str(run_dir), "admit", node, job_id, uid), _RESTART_GRACE):
-            reason = f"the slurm-fraction agent on {node} is not running; tell your admin"
-            reject_job(slurm, directory, job_id, job.address, uid, reason, retry=True)
-            Exclusions(SlurmClient(paths.slurm_bin_dir), state_dir, node).divert(job, reason)
-    except Exception as error:  # A prolog that fails drains its node.
-        block_launch(slurm, directory, job_id, uid, error)
 
 
 def main(run_dir: str, config: str, node: str, job_id: str, uid: str) -> None:
@@ -76,7 +91,10 @@ def main(run_dir: str, config: str, node: str, job_id: str, uid: str) -> None:
     if os.path.exists("/dev/log"):
         handler = logging.handlers.SysLogHandler("/dev/log")
         logging.basicConfig(format="slurm-fraction-prolog: %(message)s", handlers=[handler])
-    prolog(Path(run_dir), Path(config), node, int(job_id), int(uid))
+    settings = Settings(config_file.load_or_default(Path(config)), node)
+    slurm = Controller(SlurmClient(settings.config.paths.slurm_bin_dir))
+    fallback = Fallback(settings, Path(run_dir), slurm, Background(Clock()))
+    fallback.prolog(int(job_id), int(uid), os.environ.get("SLURM_JOB_GPUS", ""))
 
 
 if __name__ == "__main__":

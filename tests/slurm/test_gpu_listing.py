@@ -7,8 +7,7 @@ import shutil
 import pytest
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.node.runtime.liveness import Liveness
-from slurm_fraction.node.state.gpus import Gpus
+from slurm_fraction.node.state.gpus import GpuFiles
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.local.slurmd import gpu_files
 
@@ -48,12 +47,12 @@ def test_a_typo_in_slurm_conf_changes_nothing(etc, old, new):
 
 
 def test_the_last_answer_outlasts_a_typo_in_gres_conf(etc):
-    gpus = Gpus(SlurmClient(), "n2", Liveness())
-    before = gpus.files()
+    gpus = GpuFiles(SlurmClient(), "n2")
+    before = gpus.current()
     (etc / "gres.conf").write_text((etc / "gres.conf").read_text().replace("File=", "Flie="))
     with pytest.raises(FractionError):
         gpu_files(SlurmClient(), "n2")
-    assert gpus.files() == before
+    assert gpus.current() == before
 
 
 def test_slurmd_stays_in_the_foreground_and_off_the_sack_socket(etc, monkeypatch):

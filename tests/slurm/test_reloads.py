@@ -9,7 +9,7 @@ import pytest
 from support.node import edit_settings, hold, reload_agent
 
 from slurm_fraction.core import agent_client, config_file
-from slurm_fraction.node import reload
+from slurm_fraction.node.runtime.settings import digest
 from slurm_fraction.slurm.jobs import gres_detail
 from slurm_fraction.slurm.jobs.lookup import Lookup
 
@@ -24,7 +24,7 @@ def is_up_to_date(c):
         in_force = agent_client.ask(c.sandbox.run_dir("n1") / "agent.sock", "ping", 30)["settings"]
     except OSError:
         return False
-    return in_force == reload.digest(config_file.load(c.sandbox.installed_yaml))
+    return in_force == digest(config_file.load(c.sandbox.installed_yaml))
 
 
 def test_a_new_sample_interval_needs_no_fresh_start(c):

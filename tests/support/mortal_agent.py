@@ -12,7 +12,8 @@ import signal
 import sys
 import threading
 
-from slurm_fraction.node.agent import Agent
+from slurm_fraction.node.agent.arrivals import Arrivals
+from slurm_fraction.node.agent.fractions import Fractions
 
 fuse_file, *arguments = sys.argv[1:]
 remaining = []
@@ -33,8 +34,8 @@ def is_step(code):
         "node/state/spool.py",
         "nvidia/cgroups.py",
     )
-    reads = ("get", "jobs", "running", "running_on", "is_current", "has", "ids", "parts", "depth", "age")
-    reads += ("running_with", "servers_on", "real_path", "pipes", "for_owner")
+    reads = ("get", "jobs", "running", "running_on", "is_current", "has", "ids", "parts", "depth", "of")
+    reads += ("running_with", "servers_on", "real_path", "pipes", "for_owner", "unallocated_mib")
     if code.co_filename.endswith(layers):
         return code.co_name not in reads and code.co_name[0] not in "_<"
     return code.co_filename.endswith(("commands.py", "nvidia/daemon.py", "nvidia/nvml.py")) and (
@@ -43,12 +44,12 @@ def is_step(code):
 
 
 def armed(method):
-    def call(*args):
+    def call(*args, **more):
         if os.path.exists(fuse_file):
             with open(fuse_file) as fuse:
                 remaining[:] = [int(fuse.read())]
             os.unlink(fuse_file)
-        return method(*args)
+        return method(*args, **more)
 
     return call
 
@@ -58,7 +59,8 @@ def works_on_a_job(frame, event, argument):
     sys.setprofile(count_steps if name == "request" or "cap run" in name or "resize it" in name else None)
 
 
-Agent.admit, Agent.release, Agent.failing = map(armed, (Agent.admit, Agent.release, Agent.failing))
+Arrivals.admit, Arrivals.failing = armed(Arrivals.admit), armed(Arrivals.failing)
+Fractions.release = armed(Fractions.release)
 threading.setprofile(works_on_a_job)
 sys.argv[1:] = arguments
 runpy.run_module("slurm_fraction.node", run_name="__main__")

@@ -42,7 +42,7 @@ class Work(NamedTuple):
 
 
 class SharedGpu:
-    """It stands for both the node and the device that a sampler is given."""
+    """It stands for the device, the settings and the clock that a sampler is given."""
 
     uuid = UUID
 
@@ -61,14 +61,14 @@ class SharedGpu:
             running_on=lambda uuid: list(self._jobs.values()), get=self._jobs.get, save_soon=lambda job: None
         )
 
-    def time(self):
+    def now(self):
         return self._now / SECOND
 
     def processes(self):
         return dict(self._held)
 
     def sm_use(self, since):
-        if self._failing[0] < self.time() < self._failing[1]:
+        if self._failing[0] < self.now() < self._failing[1]:
             raise OSError("NVML fails")
         return {
             pid: as_percent(share) for pid, share in self._gpu.had(int(since * SECOND), self._now).items()
@@ -85,8 +85,10 @@ class SharedGpu:
             )
         )
         peaks = SimpleNamespace(holders={}, settle=lambda *_: None)
-        with mock.patch.multiple(sampler, time=self, Process=process, Peaks=lambda device: peaks):
-            self._sampler = sampler.Sampler(self, self)
+        with mock.patch.multiple(sampler, Process=process, Peaks=lambda device: peaks):
+            self._sampler = sampler.Sampler(
+                self, self, self.ledger, self.observed, self.steps, self.mps, None, self
+            )
             for number, work in enumerate(self._works, 1):
                 self._resume(self._job(number, work), round(work.start * SECOND))
             self._resume(self._watch(), 0)
@@ -104,7 +106,7 @@ class SharedGpu:
             self._sampler.sample(closing)
         except OSError:
             if closing:
-                closing.shares[0].usage.waits.add(self.time() - closing.admitted_at)
+                closing.shares[0].usage.waits.add(self.now() - closing.admitted_at)
 
     def _watch(self):
         while len(self._true) < len(self._works):
@@ -114,7 +116,7 @@ class SharedGpu:
     def _job(self, number, work):
         layout = Layout.OWN_SERVER if work.weight else Layout.NONE
         request, shares = Request(work.mode, weight=work.weight), [Share(0, UUID, "", 1, 1, 1)]
-        job = LedgerEntry(Run(number, "", 0, 0, ()), -1, request, Level.HARD, layout, shares, "", self.time())
+        job = LedgerEntry(Run(number, "", 0, 0, ()), -1, request, Level.HARD, layout, shares, "", self.now())
         job.turn_pct = work.weight
         pids = [1000 * number + at for at in range(work.processes)]
         if work.in_a_job:
@@ -129,7 +131,7 @@ class SharedGpu:
         if work.in_a_job:
             self._look(job)
             del self._jobs[number]
-        self._true[number] = (self.time() - work.start) / (work.set_up + work.seconds)
+        self._true[number] = (self.now() - work.start) / (work.set_up + work.seconds)
         self.parts[number] = job.part("n1")
 
     def _process(self, pid, owner, work):

@@ -23,6 +23,15 @@ MAY_IMPORT = {
 #: The same for the folders inside those. Each may also import the loose files of the folder above it,
 #: unless that folder is in `ON_TOP`.
 INSIDE = {
+    "node.runtime": "",
+    "node.state": "runtime",
+    "node.publish": "runtime state",
+    "node.mps": "runtime state publish",
+    "node.measure": "runtime state publish mps",
+    "node.limit": "runtime state publish mps measure",
+    "node.admit": "runtime state publish mps measure limit",
+    "node.agent": "runtime state publish mps measure limit admit",
+    "node.hooks": "runtime agent",
     "slurm.conf": "",
     "slurm.db": "",
     "slurm.local": "",
@@ -77,6 +86,12 @@ def test_a_folder_inside_another_imports_only_what_it_may(name):
 
 def test_there_is_no_import_circle():
     assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) >= FILES.keys()
+
+
+def test_only_the_agent_changes_a_phase():
+    change = re.compile(r"\.enter\(|(?<!self)\.phase = ")
+    found = {module for module, path in FILES.items() if change.search(path.read_text())}
+    assert found == {"slurm_fraction.node.agent.fractions", "slurm_fraction.node.agent.whole_jobs"}
 
 
 def test_only_one_folder_runs_slurms_commands():

@@ -63,9 +63,9 @@ FILE_READERS = {
     "slurm.local.steps": "only slurmstepd makes the cgroups that it reads",
     **dict.fromkeys(
         (
-            "node.admit.offer",
+            "node.assembly",
             "node.admit.trials",
-            "node.context",
+            "node.state.gpus",
             "node.health_check",
             "node.hook",
             "node.hooks.fifos",

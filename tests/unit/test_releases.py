@@ -8,7 +8,6 @@ from slurm_fraction.slurm import releases
 
 #: These folders have no say in Slurm's behaviour, and have pairs of numbers of their own.
 NOT_ABOUT_SLURM = ("nvidia", "simulator")
-STILL_TO_MOVE = {"slurm_fraction.node.publish.exclusions"}
 
 
 def versions_in(source):
@@ -28,7 +27,7 @@ def test_no_other_module_has_a_release_number_of_its_own():
         for module, path in FILES.items()
         if folder(module) not in NOT_ABOUT_SLURM and versions_in(path.read_text())
     }
-    assert found - STILL_TO_MOVE == {releases.__name__}
+    assert found == {releases.__name__}
 
 
 def test_each_gate_says_what_changed():

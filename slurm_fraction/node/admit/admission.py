@@ -33,7 +33,7 @@ def share_of(gpu: Gpu, shards: int, shard_mib: int, request: Request) -> Share:
 
 
 def conflict(shares: Iterable[Share], mode: Mode, running: list[LedgerEntry], node: str) -> str | None:
-    """The backstop behind Slurm's placement."""
+    """Say why the job cannot join the running ones. Slurm's placement should never let that happen."""
     for share in shares:
         neighbours = [job for job in running if share.uuid in job.uuids]
         where = f"GPU {share.index} of {node}"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from slurm_fraction.node.state.entry import LedgerEntry, Share
+from slurm_fraction.node.state.entry import LedgerEntry, Share, unallocated_mib
 from slurm_fraction.nvidia.nvml import Limit
 from slurm_fraction.nvidia.trial import CONTEXT_MIB, SERVER_MIB
 
@@ -30,19 +30,16 @@ class Loan:
 NO_LOAN = Loan()
 
 
-def unallocated_mib(jobs: Iterable[LedgerEntry], uuid: str) -> int:
-    """What is guaranteed to none of a GPU's jobs, and so may be borrowed."""
-    shares = [job.share(uuid) for job in jobs]
-    return max(0, shares[0].gpu_mib - sum(share.mib for share in shares)) if shares else 0
-
-
 def want_more(jobs: Collection[LedgerEntry], uuid: str) -> bool:
     """Whether the jobs' ceilings come to more than the GPU has."""
     return sum(job.share(uuid).limit_mib - job.share(uuid).mib for job in jobs) > unallocated_mib(jobs, uuid)
 
 
 def loan(held_mib: Mapping[LedgerEntry, int], uuid: str, free_mib: int, frozen: bool) -> Loan:
-    """The ceilings stop a context short of the total, so that a job that fills its cap is not evicted."""
+    """Decide on a GPU's loan. With `frozen`, the borrowers keep what they hold and get no more.
+
+    The ceilings stop a context short of the total, so that a job that fills its cap is not evicted.
+    """
     borrowed_mib = sum(max(0, mib - job.share(uuid).mib) for job, mib in held_mib.items())
     growth_mib = 0 if frozen else max(0, free_mib - ROOM_MIB - CONTEXT_MIB)
     ceilings = {job.id: mib + growth_mib for job, mib in held_mib.items()}
@@ -51,9 +48,9 @@ def loan(held_mib: Mapping[LedgerEntry, int], uuid: str, free_mib: int, frozen: 
     return Loan(borrowed_mib + (free_mib - ROOM_MIB if free_mib >= 0 else 0), ceilings)
 
 
-def cgroup_limit(share: Share, unallocated_mib: int, loan_ceiling_mib: int) -> Limit:
+def cgroup_limit(share: Share, free_to_borrow_mib: int, loan_ceiling_mib: int) -> Limit:
     """A borrower gets an out-of-memory error, not an eviction, where memory is another job's already."""
-    ceiling = max(share.net_mib + unallocated_mib, loan_ceiling_mib)
+    ceiling = max(share.net_mib + free_to_borrow_mib, loan_ceiling_mib)
     return Limit(share.net_mib, min(share.net_limit_mib, ceiling))
 
 

@@ -5,19 +5,25 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-import time
 import weakref
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError, describe
-from slurm_fraction.node.context import Node
 from slurm_fraction.node.limit import burst
-from slurm_fraction.node.state.entry import LedgerEntry, Phase
+from slurm_fraction.node.limit.lending import Lending
+from slurm_fraction.node.runtime.clock import Clock
+from slurm_fraction.node.state.entry import LedgerEntry
+from slurm_fraction.node.state.gpus import Gpus
+from slurm_fraction.node.state.ledger import Ledger
+from slurm_fraction.node.state.phase import Phase
 from slurm_fraction.nvidia.cgroups import Hierarchy
 from slurm_fraction.nvidia.nvml import Device, Limit, NvmlError
+from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.local.slurmd import caps_device_memory
+from slurm_fraction.slurm.local.steps import Steps
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +35,19 @@ class LevelUnknown(FractionError):
     """The level depends on an answer that slurmctld has yet to give."""
 
 
+@dataclass
 class Caps:
     """Callers hold the locks of the GPUs concerned, except for `adjust_borrowers`."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._hierarchy = Hierarchy(node.paths.cgroup_root)
+    ledger: Ledger
+    gpus: Gpus
+    cgroups: Hierarchy
+    steps: Steps
+    client: SlurmClient
+    lending: Lending
+    clock: Clock
+
+    def __post_init__(self) -> None:
         self._slurm_caps: bool | None = None
         self._obstacles: dict[str, tuple[float, str | None]] = {}
         #: Held while a limit on the GPU changes, and for nothing slower, since the watchdog takes it.
@@ -44,26 +57,29 @@ class Caps:
         self._tried = weakref.WeakKeyDictionary()
 
     def obstacle(self, device: Device) -> str | None:
-        """Say why jobs on this GPU cannot have the hard level. Silence is no reason, so it raises."""
+        """Say why jobs on this GPU cannot have the hard level.
+
+        Raises if the driver does not answer, since that does not show that the hard level is missing.
+        """
         probed_at, obstacle = self._obstacles.get(device.uuid, (None, None))
-        if probed_at is None or (obstacle and time.monotonic() - probed_at > _PROBE_AGAIN_AFTER):
-            scope = self._node.steps.scope()
+        if probed_at is None or (obstacle and self.clock.monotonic() - probed_at > _PROBE_AGAIN_AFTER):
+            scope = self.steps.scope()
             if not scope:
-                # Not remembered, since slurmd may just not have started yet.
-                return f"Slurm keeps no cgroup v2 directories under {self._hierarchy.root}"
+                # This answer is not kept, since slurmd may just not have started yet.
+                return f"Slurm keeps no cgroup v2 directories under {self.cgroups.root}"
             found = self._probe(scope, device)
             if probed_at is None or found != obstacle:
                 log.info(
                     "%s: %s", device.uuid, f"no hard level: {found}" if found else "the hard level works"
                 )
-            self._obstacles[device.uuid] = time.monotonic(), (obstacle := found)
+            self._obstacles[device.uuid] = self.clock.monotonic(), (obstacle := found)
         return obstacle
 
     def give_up(self, job: LedgerEntry, reason: str) -> None:
-        """The probe passed, but a real job could not be capped."""
+        """Offer no hard level for a while, since a real job could not be capped although the probe passed."""
         log.error("job %d: no hard level on its GPUs for a while: %s", job.id, reason)
         for uuid in job.uuids:
-            self._obstacles[uuid] = time.monotonic() + _DISTRUST_FOR, reason
+            self._obstacles[uuid] = self.clock.monotonic() + _DISTRUST_FOR, reason
 
     def _probe(self, scope: Path, device: Device) -> str | None:
         try:
@@ -71,7 +87,7 @@ class Caps:
                 return "the driver is older than r615, or nvidia-ml-py than 13.615"
             if self._slurm_sets_limits():
                 return "Slurm sets the cgroup limit itself (ConstrainDeviceMemory)"
-            self._hierarchy.try_limit(scope, device)
+            self.cgroups.try_limit(scope, device)
         except (FractionError, OSError) as error:
             if isinstance(error, LevelUnknown) or (isinstance(error, NvmlError) and error.code is None):
                 raise
@@ -81,21 +97,21 @@ class Caps:
     def _slurm_sets_limits(self) -> bool:
         if self._slurm_caps is None:
             try:
-                self._slurm_caps = caps_device_memory(self._node.client)
+                self._slurm_caps = caps_device_memory(self.client)
             except CommandError as error:
                 raise LevelUnknown(describe(error)) from None
         return self._slurm_caps
 
     def _limit(self, job: LedgerEntry, uuid: str) -> Limit:
-        loan_ceiling_mib = self._node.loans.get(uuid, burst.NO_LOAN).ceilings.get(job.id, 0)
-        return burst.cgroup_limit(job.share(uuid), self._node.unallocated_mib(uuid), loan_ceiling_mib)
+        loan_ceiling_mib = self.lending.loan(uuid).ceilings.get(job.id, 0)
+        return burst.cgroup_limit(job.share(uuid), self.ledger.unallocated_mib(uuid), loan_ceiling_mib)
 
     def _set(self, job: LedgerEntry, uuid: str) -> Limit:
         """Return the limit that was in force before."""
         limit, tried = self._limit(job, uuid), self._tried.setdefault(job, {})
         if job.phase is Phase.LIMITED:
             tried[uuid] = limit, False
-        before = self._hierarchy.limit(Path(str(job.cgroup)), self._node.gpus.device(uuid), limit)
+        before = self.cgroups.limit(Path(str(job.cgroup)), self.gpus.device(uuid), limit)
         tried[uuid] = limit, True
         return before
 
@@ -111,7 +127,7 @@ class Caps:
     def adjust_borrowers(self, uuid: str) -> None:
         """Follow a change in what may be borrowed. Where that fails the watchdog still evicts."""
         with self._locks[uuid]:
-            for job in self._node.ledger.running_on(uuid):
+            for job in self.ledger.running_on(uuid):
                 share, tried = job.share(uuid), self._tried.get(job, {}).get(uuid)
                 # A job's first limit is left to `apply`, whose caller must learn that it had none.
                 is_capped = job.cgroup and (tried or job.phase is Phase.LIMITED)
@@ -127,4 +143,4 @@ class Caps:
             with contextlib.ExitStack() as held:
                 for uuid in sorted(job.uuids):
                     held.enter_context(self._locks[uuid])
-                self._hierarchy.clear(Path(job.cgroup), [self._node.gpus.device(uuid) for uuid in job.uuids])
+                self.cgroups.clear(Path(job.cgroup), [self.gpus.device(uuid) for uuid in job.uuids])

@@ -8,6 +8,7 @@ from pathlib import Path
 from slurm_fraction.core.request import Level
 from slurm_fraction.core.sizes import MIB, format_mib
 from slurm_fraction.node.state.entry import Layout, LedgerEntry
+from slurm_fraction.node.state.job_links import in_container
 from slurm_fraction.node.state.jobdir import JobDir
 from slurm_fraction.nvidia import error_log
 from slurm_fraction.nvidia.mps_features import needs_shm
@@ -23,10 +24,6 @@ _INHERITED = (
     "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
     "CUDA_MPS_PIPE_DIRECTORY",
 )
-
-#: Where a container gets the agent's directory. With --writable, Apptainer cannot create a mount point,
-#: and no image has one for us. Every container has the kernel's /sys, and no job needs the crash logs here.
-_MOUNT_POINT = Path("/sys/fs/pstore")
 
 
 def lines(
@@ -102,12 +99,6 @@ def _for_retries(job: LedgerEntry) -> Iterator[str]:
             f"{format_mib(request.was_mib)}, and now runs again with {format_mib(job.size_mib)}"
             + (", for the last time" if is_last else "")
         )
-
-
-def in_container(path: Path, run_dir: Path) -> Path:
-    """A path as Apptainer's containers see it."""
-    is_moved = _MOUNT_POINT.is_dir() and path.is_relative_to(run_dir)
-    return _MOUNT_POINT / path.relative_to(run_dir) if is_moved else path
 
 
 def _for_containers(mps: Mapping[str, str], socket: Path, driver: str) -> Iterator[str]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -17,12 +16,17 @@ from pathlib import Path
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Level
-from slurm_fraction.node.context import Node
 from slurm_fraction.node.limit import burst
 from slurm_fraction.node.limit.burst import Loan
-from slurm_fraction.node.limit.verdict import Holding
+from slurm_fraction.node.measure.sample import Holding
 from slurm_fraction.node.mps import v3
-from slurm_fraction.node.state.entry import LedgerEntry, Phase
+from slurm_fraction.node.mps.supervisor import Supervisor
+from slurm_fraction.node.runtime.clock import Clock
+from slurm_fraction.node.runtime.settings import Settings
+from slurm_fraction.node.state.entry import LedgerEntry
+from slurm_fraction.node.state.gpus import Gpus
+from slurm_fraction.node.state.ledger import Ledger
+from slurm_fraction.node.state.phase import Phase
 from slurm_fraction.nvidia.cgroups import Hierarchy
 from slurm_fraction.nvidia.daemon import Daemon
 from slurm_fraction.nvidia.mps3 import Mps3
@@ -36,108 +40,129 @@ _ANSWER_TIMEOUT = 5.0
 
 
 @dataclass
-class _Reach:
-    """What the last check of one GPU found."""
+class _Findings:
+    """What the last check has found of whether the driver could evict on one GPU."""
 
+    #: A process that started before this Unix time may have found no MPS to join.
+    sound_since: float
     daemon: Process | None = None
     checked_at: float = 0.0
     checked: set[Process] = field(default_factory=set)
     #: The daemon's clients by its last answer, and by the one before.
     clients: set[Process] = field(default_factory=set)
     earlier_clients: set[Process] = field(default_factory=set)
-    #: Why no job can reach an eviction.
+    #: Why no job could have a borrower evicted.
     fault: str | None = None
-    #: A process that started before this Unix time may have found no MPS to join.
-    sound_since: float = field(default_factory=lambda: time.time())
     obstacle: str | None = None
 
 
+@dataclass
 class Lending:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._cgroups = Hierarchy(node.paths.cgroup_root)
+    settings: Settings
+    ledger: Ledger
+    gpus: Gpus
+    cgroups: Hierarchy
+    mps: Supervisor
+    clock: Clock
+
+    def __post_init__(self) -> None:
+        self._loans: dict[str, Loan] = {}
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._reach: dict[str, _Reach] = {}
+        self._findings: dict[str, _Findings] = {}
         #: The agent is about to stop, so borrowers keep what they hold and get no more.
         self.frozen = False
 
+    def loan(self, uuid: str) -> Loan:
+        return self._loans.get(uuid, burst.NO_LOAN)
+
     def is_wanted(self, uuid: str) -> bool:
-        return uuid in self._reach
+        return uuid in self._findings
 
     def lost_daemon(self, uuid: str) -> bool:
-        reach = self._reach.get(uuid)
-        return bool(reach and (daemon := reach.daemon) and not daemon.alive())
+        findings = self._findings.get(uuid)
+        return bool(findings and (daemon := findings.daemon) and not daemon.alive())
 
     def review(self, uuid: str, holdings: Collection[Holding], free_mib: int) -> None:
         """Decide on the GPU's loan, from a sample that has just been taken."""
         with self._locks[uuid]:
-            jobs = self._node.ledger.running_on(uuid)
-            if self._node.config.lend_idle_memory and burst.want_more(jobs, uuid) and _suit(jobs, uuid):
+            jobs = self.ledger.running_on(uuid)
+            if self.settings.config.lend_idle_memory and burst.want_more(jobs, uuid) and _suit(jobs, uuid):
                 holdings = [holding for holding in holdings if holding.job in jobs]
-                self._node.loans[uuid] = self._decide(uuid, jobs, holdings, free_mib)
+                self._loans[uuid] = self._decide(uuid, jobs, holdings, free_mib)
             else:
-                self._reach.pop(uuid, None)
-                self._node.loans.pop(uuid, None)
+                self._findings.pop(uuid, None)
+                self._loans.pop(uuid, None)
 
     def _decide(self, uuid: str, jobs: list[LedgerEntry], holdings: list[Holding], free_mib: int) -> Loan:
-        reach = self._reach.setdefault(uuid, _Reach())
+        findings = self._findings.setdefault(uuid, _Findings(self.clock.now()))
         on_gpu = [holding.job for holding in holdings if holding.processes]
         # The others' tasks wait for their caps and their servers, and so ask for nothing yet.
         started = [job for job in jobs if job.phase is Phase.LIMITED or job in on_gpu]
-        self._check(reach, uuid, started, {process for holding in holdings for process in holding.processes})
-        in_repair = bool(self._node.mps.in_need_of_repair(started))
-        if reach.fault or in_repair:
-            reach.sound_since = time.time()
-        stranded = started if reach.fault else [h.job for h in holdings if self._is_outside(h, reach, uuid)]
-        obstacle = reach.fault
+        self._check(
+            findings, uuid, started, {process for holding in holdings for process in holding.processes}
+        )
+        in_repair = bool(self.mps.in_need_of_repair(started))
+        if findings.fault or in_repair:
+            findings.sound_since = self.clock.now()
+        stranded = (
+            started if findings.fault else [h.job for h in holdings if self._is_outside(h, findings, uuid)]
+        )
+        obstacle = findings.fault
         for job in jobs:
             if job in stranded or job.left_mps:
                 obstacle = obstacle or f"job {job.id} has had a process outside the node's MPS daemon"
         # A loan outlasts the repair that a new agent makes of every job, but none begins during one.
-        obstacle = obstacle or (reach.obstacle if in_repair else None)
-        if obstacle != reach.obstacle:
+        obstacle = obstacle or (findings.obstacle if in_repair else None)
+        if obstacle != findings.obstacle:
             log.info("%s: %s", uuid, f"idle memory is not lent: {obstacle}" if obstacle else "lending again")
-            reach.obstacle = obstacle
+            findings.obstacle = obstacle
         if obstacle:
             return Loan(stranded=stranded)
         return burst.loan({holding.job: holding.mib for holding in holdings}, uuid, free_mib, self.frozen)
 
-    def _check(self, reach: _Reach, uuid: str, started: list[LedgerEntry], present: set[Process]) -> None:
-        backend = self._node.mps.backend(started[0]) if started else None
+    def _check(
+        self, findings: _Findings, uuid: str, started: list[LedgerEntry], present: set[Process]
+    ) -> None:
+        backend = self.mps.backend(started[0]) if started else None
         daemon = backend.daemon(started[0]) if backend else None
         process = daemon.process() if daemon else None
-        is_recent = time.monotonic() - reach.checked_at < _CHECK_EVERY
-        if process and process == reach.daemon and is_recent and (reach.fault or present <= reach.checked):
+        is_recent = self.clock.monotonic() - findings.checked_at < _CHECK_EVERY
+        if (
+            process
+            and process == findings.daemon
+            and is_recent
+            and (findings.fault or present <= findings.checked)
+        ):
             return
-        if process != reach.daemon:
-            reach.clients, reach.sound_since = set(), time.time()
-        reach.daemon, reach.checked, reach.earlier_clients = process, present, reach.clients
+        if process != findings.daemon:
+            findings.clients, findings.sound_since = set(), self.clock.now()
+        findings.daemon, findings.checked, findings.earlier_clients = process, present, findings.clients
         try:
             pids = _clients_of(daemon) if daemon else set()
-            reach.clients = {each for each in present if each.pid in pids}
+            findings.clients = {each for each in present if each.pid in pids}
             for job in started:
                 self._confirm_cap(job, uuid)
-            reach.fault = None
+            findings.fault = None
         except (FractionError, OSError) as error:
-            reach.fault = describe(error)
-        reach.checked_at = time.monotonic()
+            findings.fault = describe(error)
+        findings.checked_at = self.clock.monotonic()
 
     def _confirm_cap(self, job: LedgerEntry, uuid: str) -> None:
         cgroup = Path(str(job.cgroup))
-        limit = self._node.gpus.device(uuid).limit(cgroup)
+        limit = self.gpus.device(uuid).limit(cgroup)
         if limit.soft_mib != job.share(uuid).net_mib and job.active:
             raise FractionError(f"the driver has lost the guarantee of job {job.id}")
-        self._cgroups.expose_borrowers(cgroup)
+        self.cgroups.expose_borrowers(cgroup)
 
-    def _is_outside(self, holding: Holding, reach: _Reach, uuid: str) -> bool:
-        """Also marks a job that has left MPS of its own accord, as it is likely to do again."""
+    def _is_outside(self, holding: Holding, findings: _Findings, uuid: str) -> bool:
+        """Whether the job has a process outside MPS. One that left by itself is marked, as it may again."""
         # A client that is ending leaves the daemon's list before it leaves NVML's.
-        outside = set(holding.processes) - reach.clients - reach.earlier_clients
-        listed = self._node.gpus.device(uuid).processes() if outside else {}
+        outside = set(holding.processes) - findings.clients - findings.earlier_clients
+        listed = self.gpus.device(uuid).processes() if outside else {}
         outside = {process for process in outside if process.pid in listed and process.alive()}
-        if not holding.job.left_mps and any(each.start_time() > reach.sound_since for each in outside):
+        if not holding.job.left_mps and any(each.start_time() > findings.sound_since for each in outside):
             holding.job.left_mps = True
-            self._node.ledger.save_soon(holding.job)
+            self.ledger.save_soon(holding.job)
         return bool(outside)
 
 

@@ -6,15 +6,17 @@ These functions have no effects. The watchdog acts on what they return.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Level
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.node.limit import burst
 from slurm_fraction.node.limit.burst import NO_LOAN, TOLERANCE_MIB, Loan
-from slurm_fraction.node.state.entry import LedgerEntry, Phase
+from slurm_fraction.node.measure.sample import Holding
+from slurm_fraction.node.state.entry import LedgerEntry, unallocated_mib
 from slurm_fraction.node.state.part import End
+from slurm_fraction.node.state.phase import Phase
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
 
 #: A process that the driver holds to its limit must never die of NVML's count, which may add its context.
@@ -23,21 +25,10 @@ LIMITED_TOLERANCE_MIB = CONTEXT_MIB
 RESERVED_CLIENTS = 8
 
 
-@dataclass
-class Holding:
-    """What one job has on the GPU now."""
-
-    job: LedgerEntry
-    processes: list[Process] = field(default_factory=list)
-    mib: int = 0
-    #: It holds more than in the sample before.
-    grew: bool = False
-
-
 @dataclass(frozen=True)
 class Violation:
     job: LedgerEntry
-    #: Those to stop.
+    #: The processes to stop.
     processes: Sequence[Process]
     reason: str
     #: What the job's record will say.
@@ -99,8 +90,8 @@ def excess_memory(
             found.append(violation(holding, reason, End.OVER_LIMIT))
         elif min(holding.mib, job.share(uuid).limit_mib) > job.share(uuid).mib:
             borrowed[job] = holding.mib - job.share(uuid).mib
-    unallocated_mib = burst.unallocated_mib((job for job in by_job if uuid in job.uuids), uuid)
-    for job in burst.evictions(borrowed, max(unallocated_mib, loan.total_mib)):
+    unallocated = unallocated_mib((job for job in by_job if uuid in job.uuids), uuid)
+    for job in burst.evictions(borrowed, max(unallocated, loan.total_mib)):
         held, request = format_mib(by_job[job].mib), format_mib(job.share(uuid).mib)
         reason = f"it held {held} with {request} guaranteed, and what it borrowed can no longer be lent"
         if job.left_mps:
@@ -146,6 +137,6 @@ def excess_clients(
 
 
 def is_second(violation: Violation, still_there: Collection[int]) -> bool:
-    """Whether this is not the job's first, which lasts until the pids that were stopped for it are gone."""
+    """Whether this is the job's second violation. Its first lasts until the stopped processes are gone."""
     first = violation.job.first_violators
     return violation.is_own_fault and bool(first) and not any(pid in still_there for pid in first)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 import weakref
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from typing import NamedTuple
 from slurm_fraction.core.config import Idle
 from slurm_fraction.core.request import Mode
 from slurm_fraction.node.mps.supervisor import Supervisor
+from slurm_fraction.node.runtime.clock import Clock
 from slurm_fraction.node.state.entry import LedgerEntry
 from slurm_fraction.nvidia.client_log import ClientLog
 from slurm_fraction.nvidia.nvml import Account, Device, NvmlError
@@ -74,9 +74,10 @@ class Stretch:
 
 
 @dataclass
-class Clock:
+class Timer:
     """One job's idle time. Work replaces the stretch, so a thread that holds the old one can tell."""
 
+    clock: Clock
     stretch: Stretch
     #: By each of the job's GPUs, when it was last looked at, and whether a short process would show.
     looked_at: dict[str, float]
@@ -88,12 +89,12 @@ class Clock:
     longest_gap: float = _LONGEST_DELAY
 
     def restart(self) -> None:
-        self.stretch = Stretch(time.monotonic())
+        self.stretch = Stretch(self.clock.monotonic())
 
     def seconds(self, stretch: Stretch) -> float:
-        """0 if the stretch has ended, or if one of the job's GPUs has not been looked at lately."""
+        """Return the idle time. It is 0 if the stretch has ended, or a GPU has not been sampled lately."""
         seen_until = min(self.looked_at.values())
-        if stretch is not self.stretch or time.monotonic() - seen_until > self.longest_gap:
+        if stretch is not self.stretch or self.clock.monotonic() - seen_until > self.longest_gap:
             return 0
         return max(0.0, seen_until - stretch.since - stretch.paused)
 
@@ -101,8 +102,8 @@ class Clock:
 class _Gpu:
     """What one GPU has shown so far."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, clock: Clock) -> None:
+        self._device, self.clock = device, clock
         self._processes: dict[int, Seen] = {}
         #: The processes of the samples since the last look, and those of the look before.
         self._recent: dict[int, Seen] = {}
@@ -154,7 +155,7 @@ class _Gpu:
 
     def idle_jobs(self, jobs: Collection[LedgerEntry], longest_gap: float) -> set[int]:
         """The jobs that NVML shows to have done no work since the last look."""
-        since, now, unix_now = self._unix_looked_at, time.monotonic(), time.time()
+        since, now, unix_now = self._unix_looked_at, self.clock.monotonic(), self.clock.now()
         elapsed, self.looked_at, self._unix_looked_at = now - self.looked_at, now, unix_now
         known = self.known
         self._earlier, self._recent = self._recent, dict(self._processes)
@@ -174,44 +175,44 @@ class _Gpu:
 
 
 class IdleTime:
-    """The clocks of a node's fractions. None is stored, since nobody looks while the agent is down."""
+    """The timers of a node's fractions. None is stored, since nobody looks while the agent is down."""
 
-    def __init__(self, mps: Supervisor) -> None:
-        self._mps = mps
+    def __init__(self, mps: Supervisor, clock: Clock) -> None:
+        self._mps, self.clock = mps, clock
         self._gpus: dict[str, _Gpu] = {}
-        self._clocks: weakref.WeakKeyDictionary[LedgerEntry, Clock] = weakref.WeakKeyDictionary()
+        self._timers: weakref.WeakKeyDictionary[LedgerEntry, Timer] = weakref.WeakKeyDictionary()
 
-    def of(self, job: LedgerEntry) -> Clock:
-        if clock := self._clocks.get(job):
-            return clock
+    def of(self, job: LedgerEntry) -> Timer:
+        if timer := self._timers.get(job):
+            return timer
         # Another thread may be making one too.
-        new = Clock(Stretch(time.monotonic()), dict.fromkeys(job.uuids, -math.inf))
-        return self._clocks.setdefault(job, new)
+        new = Timer(self.clock, Stretch(self.clock.monotonic()), dict.fromkeys(job.uuids, -math.inf))
+        return self._timers.setdefault(job, new)
 
     def see(
         self, device: Device, jobs: Collection[LedgerEntry], processes: Mapping[int, Seen], interval: float
     ) -> None:
         """Take in a sample of a GPU that has these jobs. `interval` is the site's `sample_interval`."""
-        gpu = self._gpus.setdefault(device.uuid, _Gpu(device))
+        gpu = self._gpus.setdefault(device.uuid, _Gpu(device, self.clock))
         changed = gpu.changed(processes)
         for job in jobs:
             if job.id in changed or None in changed:
                 self.of(job).restart()
-        if time.monotonic() - gpu.looked_at < _SHORTEST_LOOK:
+        if self.clock.monotonic() - gpu.looked_at < _SHORTEST_LOOK:
             return
         longest_gap = interval + _LONGEST_DELAY
         idle = gpu.idle_jobs(jobs, longest_gap)
         for job in jobs:
-            clock, shows_short = self.of(job), gpu.shows_ended_accounts
+            timer, shows_short = self.of(job), gpu.shows_ended_accounts
             if path := self._mps.client_log(job):
-                log = clock.client_logs.setdefault((device.uuid, path), ClientLog(path))
+                log = timer.client_logs.setdefault((device.uuid, path), ClientLog(path))
                 if self._may_have_connected(job, log, gpu.known):
-                    clock.restart()
+                    timer.restart()
                 shows_short &= log.has_named_a_client or gpu.accounts_would_show_a_client(job)
-            if job.id not in idle or clock.shows_short.get(device.uuid, shows_short) != shows_short:
-                clock.restart()
-            clock.shows_short[device.uuid], clock.longest_gap = shows_short, longest_gap
-            clock.looked_at[device.uuid] = gpu.looked_at
+            if job.id not in idle or timer.shows_short.get(device.uuid, shows_short) != shows_short:
+                timer.restart()
+            timer.shows_short[device.uuid], timer.longest_gap = shows_short, longest_gap
+            timer.looked_at[device.uuid] = gpu.looked_at
 
     def _may_have_connected(self, job: LedgerEntry, log: ClientLog, known: Mapping[int, Seen]) -> bool:
         """Whether its MPS daemon has had a client that may be the job's. A container's can be root's."""

@@ -6,7 +6,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from slurm_fraction.node.state.entry import Layout, LedgerEntry, Usage
+from slurm_fraction.node.state.entry import Layout, LedgerEntry
+from slurm_fraction.node.state.usage import Usage
 from slurm_fraction.nvidia.nvml import ENDED_ACCOUNTS_KEPT, Account, Device, NvmlError
 from slurm_fraction.nvidia.trial import CONTEXT_MIB
 

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import os
 import threading
-import time
 import weakref
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Mode
-from slurm_fraction.node.context import Node
-from slurm_fraction.node.limit.verdict import Holding
-from slurm_fraction.node.measure.idle_time import Seen
+from slurm_fraction.node.measure.idle_time import IdleTime, Seen
+from slurm_fraction.node.measure.owners import Owner, identify
 from slurm_fraction.node.measure.peaks import Holder, Peaks
-from slurm_fraction.node.state.entry import Layout, LedgerEntry, Usage, sm_is_known
+from slurm_fraction.node.measure.sample import Holding, Sample
+from slurm_fraction.node.measure.waiting_time import Contender, waiting_shares
+from slurm_fraction.node.mps.supervisor import Supervisor
+from slurm_fraction.node.runtime.clock import Clock
+from slurm_fraction.node.runtime.settings import Settings
+from slurm_fraction.node.state.entry import Layout, LedgerEntry
+from slurm_fraction.node.state.gpus import Gpus
+from slurm_fraction.node.state.ledger import Ledger
+from slurm_fraction.node.state.observed_runs import ObservedRuns
 from slurm_fraction.node.state.series import Point
-from slurm_fraction.node.state.waiting_time import Contender, Waits, waiting_shares
-from slurm_fraction.nvidia.daemon import SERVER
+from slurm_fraction.node.state.usage import Usage, Waits, sm_is_known
 from slurm_fraction.nvidia.nvml import ENDED_ACCOUNTS_KEPT, Device, NvmlError
+from slurm_fraction.slurm.local.steps import Steps
 
 #: NVML takes up to a second over each utilisation sample, so asking more often would read as idle.
 SM_INTERVAL = 2.0
@@ -29,43 +34,13 @@ _JITTER = 0.04
 _LATE = 1.0
 #: A longer pause between samples is left out of the averages.
 _LONGEST_PAUSE = 5.0
-#: Lest the driver forget some, its accounts are read this often, and once so many processes have left.
+#: The driver keeps few ended accounts, so they are read this often, and once so many processes have left.
 _ACCOUNTS_INTERVAL, _ACCOUNTS_AFTER = 10.0, ENDED_ACCOUNTS_KEPT // 4
 #: A process that stays on the GPU for less than this might as well have been missed.
 _BRIEF = 1.0
 
 
-@dataclass
-class Sample:
-    #: The fractions, by job id. Also has any that is on this GPU without a share of it.
-    holdings: dict[int, Holding]
-    used_mib: int
-    #: Job and pid of each fraction's process that has come or gone since the last sample.
-    arrived: list[tuple[LedgerEntry, int]]
-    left: list[tuple[LedgerEntry, int]]
-    #: Pids that have come, and are in no job that we know.
-    unknown_pids: list[int]
-
-
-@dataclass(frozen=True)
-class _Owner:
-    process: Process
-    job: LedgerEntry | None
-    #: An MPS server, the job's own or a shared one. Its SM use is the job's, and its memory is not.
-    is_server: bool = False
-    #: The job that the kernel shows it in, which may be one that we do not measure.
-    job_id: int | None = None
-    #: It is in no job, but may be the work of one.
-    is_doubtful: bool = False
-    met_at: float = field(default_factory=lambda: time.time())
-
-    @property
-    def fraction(self) -> LedgerEntry | None:
-        """The job whose limits it falls under."""
-        return self.job if self.job and not self.job.is_whole and not self.is_server else None
-
-
-def _by_job(busy: dict[int, float], owners: dict[int, _Owner]) -> dict[int, float]:
+def _by_job(busy: dict[int, float], owners: dict[int, Owner]) -> dict[int, float]:
     """Drivers differ on whether a server or its clients get the credit. It must not count twice."""
     totals: dict[tuple[int, bool], float] = {}
     for pid, percent in busy.items():
@@ -79,7 +54,7 @@ def _by_job(busy: dict[int, float], owners: dict[int, _Owner]) -> dict[int, floa
 
 
 def _contenders(
-    busy: dict[int, float], owners: dict[int, _Owner], by_job: dict[int, float]
+    busy: dict[int, float], owners: dict[int, Owner], by_job: dict[int, float]
 ) -> list[Contender]:
     """Each process takes turns, except that the clients of a job's own MPS server take one together."""
     found: dict[int | LedgerEntry, Contender] = {}
@@ -94,16 +69,25 @@ def _contenders(
     return list(found.values())
 
 
+@dataclass
 class Sampler:
-    def __init__(self, device: Device, node: Node) -> None:
-        self._node = node
-        self._peaks = Peaks(device)
-        self._device = device
+    device: Device
+    settings: Settings
+    ledger: Ledger
+    observed: ObservedRuns
+    steps: Steps
+    mps: Supervisor
+    idle_time: IdleTime
+    clock: Clock
+
+    def __post_init__(self) -> None:
+        self._peaks = Peaks(self.device)
         self._lock = threading.Lock()
-        self._owners: dict[int, _Owner] = {}
-        #: Also those that have exited since the last utilisation sample.
-        self._recent_owners: dict[int, _Owner] = {}
-        self._sampled_at = self._sm_sampled_at = self._unchanged_at = self._settled_at = time.time()
+        self._owners: dict[int, Owner] = {}
+        self._met_at: dict[int, float] = {}
+        #: These are the same owners, and those of the processes that have exited since SM use was last read.
+        self._recent_owners: dict[int, Owner] = {}
+        self._sampled_at = self._sm_sampled_at = self._unchanged_at = self._settled_at = self.clock.now()
         self._used_bytes: int | None = None
         self._held_mib: Counter[LedgerEntry] = Counter()
         self._left_since_settled = 0
@@ -111,21 +95,21 @@ class Sampler:
         self._closed: weakref.WeakSet[LedgerEntry] = weakref.WeakSet()
         #: When a process last left that had hardly been there.
         self.brief_process_at = 0.0
-        self.latest = Sample({}, 0, [], [], [])
+        self.latest = Sample()
         self.sm_pct: dict[int, float] = {}
         #: By job, the share of the last seconds in which it waited for neighbours, where that is known.
         self.waiting: dict[int, float] = {}
 
     @property
     def _gap(self) -> float:
-        return self._node.config.sample_interval + _LATE
+        return self.settings.config.sample_interval + _LATE
 
     @property
     def _longest_pause(self) -> float:
         return max(_LONGEST_PAUSE, self._gap)
 
     def is_current(self) -> bool:
-        return time.time() - self._sampled_at <= self._longest_pause
+        return self.clock.now() - self._sampled_at <= self._longest_pause
 
     def _sm_is_due(self, now: float) -> bool:
         return abs(now - self._sm_sampled_at) >= SM_INTERVAL - _JITTER
@@ -135,45 +119,21 @@ class Sampler:
         return max(self._sampled_at, self._unchanged_at)
 
     def _whole_jobs(self) -> list[LedgerEntry]:
-        return [job for job in self._node.observed.on(self._device.uuid) if job not in self._closed]
+        return [job for job in self.observed.on(self.device.uuid) if job not in self._closed]
 
     def has_news(self) -> bool:
         """Whether a sample is worth its cost. While the GPU's total stands still, one in 2 s will do."""
-        used, before = self._device.used_bytes(), self._used_bytes
+        used, before = self.device.used_bytes(), self._used_bytes
         self._used_bytes = used
         # A sample on another thread would take a time later than its own for a clock that was set back.
         with self._lock:
-            now = time.time()
+            now = self.clock.now()
             if used is None or used != before or self._sm_is_due(now) or now - self._looked_at > self._gap:
                 return True
             if any(job.ended_at for job in self._whole_jobs()):
                 return True
             self._unchanged_at = now
             return False
-
-    def _identify(self, process: Process, jobs: list[LedgerEntry]) -> _Owner:
-        started = process.start_time()
-        # A requeued job's next run has the same id.
-        whole = [job for job in jobs if job.is_whole and started <= (job.ended_at or started)]
-        if (job_id := self._node.steps.job_of(process)) is not None:
-            job = next((job for job in whole if job.id == job_id), None) or self._node.ledger.get(job_id)
-            return _Owner(process, job, job_id=job_id)
-        for job in jobs:
-            if self._node.mps.serves_only(job, process):
-                return _Owner(process, job, is_server=True)
-        uid = process.real_uid()
-        if not process.alive():
-            return _Owner(process, None, is_doubtful=True)  # What was read of it shows nothing.
-        # A whole GPU is its job's also for a container that a daemon starts, under any user.
-        if len(jobs) == len(whole) == 1 and whole[0].admitted_at <= started:
-            return _Owner(process, whole[0])
-        if uid == os.getuid() and process.name == SERVER[:15]:
-            return _Owner(process, None, is_server=True)
-        # Without cgroups a process can leave its job's tree, but it cannot leave its user.
-        candidates = [job for job in jobs if job.uid == uid != os.getuid() and not job.is_whole]
-        if len(candidates) == 1:
-            return _Owner(process, candidates[0])
-        return _Owner(process, None, is_doubtful=bool(candidates or whole))
 
     def sample(self, closing: LedgerEntry | None = None, *, settle: bool = False) -> Sample:
         """Add a sample to the usage of every job on the GPU. `closing` is a fraction that gets its last.
@@ -190,13 +150,13 @@ class Sampler:
                 raise
 
     def _sample(self, last: LedgerEntry | None, settle: bool) -> Sample:
-        listed_at, held, now = time.time(), self._device.processes(), time.time()
+        listed_at, held, now = self.clock.now(), self.device.processes(), self.clock.now()
         # Only now, so that a whole-GPU job that has not ended is known to have had the GPU at the listing.
-        fractions, whole = self._node.ledger.running_on(self._device.uuid), self._whole_jobs()
+        fractions, whole = self.ledger.running_on(self.device.uuid), self._whole_jobs()
         jobs = [*fractions, *whole]
         closing = [job for job in jobs if job is last or job.ended_at]
         sm_due = bool(closing) or self._sm_is_due(now)
-        sample = Sample({job.id: Holding(job) for job in fractions}, 0, [], [], [])
+        sample = Sample({job.id: Holding(job) for job in fractions})
         self._follow_processes(held, jobs, sample, now, recheck_unknown=sm_due)
         held_mib = self._count(held, sample, now)
         for job in jobs:
@@ -209,8 +169,8 @@ class Sampler:
         is_due = abs(now - self._settled_at) > _ACCOUNTS_INTERVAL
         if closing or settle or is_due or self._left_since_settled >= _ACCOUNTS_AFTER:
             self._settled_at, self._left_since_settled = now, 0
-            self._peaks.settle(jobs, held, listed_at, closing, dict(self._node.mps.trial_clients))
-        if self._node.config.idle and fractions:
+            self._peaks.settle(jobs, held, listed_at, closing, self._trial_clients())
+        if self.settings.config.idle and fractions:
             self._add_idleness(fractions, held)
         if sm_due:
             self._add_utilisation(jobs, now, closing)
@@ -218,9 +178,12 @@ class Sampler:
         self.latest = sample
         return sample
 
+    def _trial_clients(self) -> dict[int, Holder]:
+        return {pid: Holder(None, None, *times) for pid, times in dict(self.mps.trial_clients).items()}
+
     def _usage(self, job: LedgerEntry) -> Usage:
-        """A throwaway for a job that has no share here."""
-        return job.share(self._device.uuid).usage if self._device.uuid in job.uuids else Usage()
+        """A job that has no share of this GPU gets totals that nothing keeps."""
+        return job.share(self.device.uuid).usage if self.device.uuid in job.uuids else Usage()
 
     def _follow_processes(
         self,
@@ -236,19 +199,21 @@ class Sampler:
             gone.update(pid for pid, owner in self._owners.items() if not owner.process.alive())
         self._left_since_settled += len(gone)
         for pid in gone:
-            owner = self._owners.pop(pid)
+            owner, met_at = self._owners.pop(pid), self._met_at.pop(pid)
             if owner.fraction:
                 sample.left.append((owner.fraction, pid))
-                if now - owner.met_at < _BRIEF:
+                if now - met_at < _BRIEF:
                     self.brief_process_at = now
         for pid in held:
             known = self._owners.get(pid)
-            if known and known.job and self._node.ledger.get(known.job.id) not in (None, known.job):
+            if known and known.job and self.ledger.get(known.job.id) not in (None, known.job):
                 # Its job was admitted again, as after a failed cap, and has a new entry in the ledger.
                 known = None
             # A process that is in no job can be adopted into a job later.
             if (not known or (recheck_unknown and not known.job)) and (process := Process.find(pid)):
-                self._owners[pid] = self._recent_owners[pid] = owner = self._identify(process, jobs)
+                owner = identify(process, jobs, self.steps, self.ledger, self.mps)
+                self._owners[pid] = self._recent_owners[pid] = owner
+                self._met_at[pid] = now
                 if owner.fraction:
                     sample.arrived.append((owner.fraction, pid))
                 elif not known and not owner.job:
@@ -286,7 +251,7 @@ class Sampler:
         usage.held_at = now if mib else usage.held_at
         if mib > usage.peak_mib and job.active:
             usage.peak_mib = mib
-            (self._node.observed if job.is_whole else self._node.ledger).save_soon(job)
+            (self.observed if job.is_whole else self.ledger).save_soon(job)
 
     def _add_utilisation(self, jobs: list[LedgerEntry], now: float, closing: list[LedgerEntry]) -> None:
         since, self._sm_sampled_at = self._sm_sampled_at, now
@@ -295,7 +260,7 @@ class Sampler:
         # Under a shared server NVML may credit all work to the server, which would make every job look idle.
         measurable = [job for job in jobs if job.request.mode is Mode.TIMESLICE]
         since = max(since, min((job.admitted_at for job in measurable), default=now))
-        busy = self._device.sm_use(since) if measurable else None
+        busy = self.device.sm_use(since) if measurable else None
         self._add_waits(jobs, owners, busy, now, elapsed, closing)
         if busy is None:
             return
@@ -309,7 +274,7 @@ class Sampler:
                 self.sm_pct[job.id] = percent
 
     def _work_of_strangers(
-        self, job: LedgerEntry, busy: dict[int, float], owners: dict[int, _Owner]
+        self, job: LedgerEntry, busy: dict[int, float], owners: dict[int, Owner]
     ) -> tuple[float, float]:
         """The SM use of processes that no sample placed in a job: what is this job's, and what may be."""
         own_pct = unplaced_pct = 0.0
@@ -330,13 +295,13 @@ class Sampler:
     def _add_waits(
         self,
         jobs: list[LedgerEntry],
-        owners: dict[int, _Owner],
+        owners: dict[int, Owner],
         busy: dict[int, float] | None,
         now: float,
         elapsed: float,
         closing: list[LedgerEntry],
     ) -> None:
-        trials = dict(self._node.mps.trial_clients)
+        trials = dict(self.mps.trial_clients)
         present = {
             owner.job.id if owner.job else None
             for pid, owner in owners.items()
@@ -344,9 +309,9 @@ class Sampler:
         }
         if busy is not None and elapsed < SM_INTERVAL / 2 and len(present) > 1:
             # A job's end has cut this look so short that NVML may have no sample of it.
-            busy = self._device.sm_use(now - SM_INTERVAL)
+            busy = self.device.sm_use(now - SM_INTERVAL)
         by_job, seconds = _by_job(busy or {}, owners), min(elapsed, SM_INTERVAL + self._longest_pause)
-        shares = waiting_shares(_contenders(busy or {}, owners, by_job), self._device.busy_pct)
+        shares = waiting_shares(_contenders(busy or {}, owners, by_job), self.device.busy_pct)
         for job in jobs:
             age, has_company = job.age(now), job.id in present and len(present) > 1
             if has_company and job in closing and age < SM_INTERVAL:
@@ -361,4 +326,34 @@ class Sampler:
         seen = {pid: Seen(None, mib) for pid, mib in held.items()}
         for pid, owner in self._owners.items():
             seen[pid] = Seen(owner.job.id if owner.job else None, held[pid], owner.is_server)
-        self._node.idle_time.see(self._device, jobs, seen, self._node.config.sample_interval)
+        self.idle_time.see(self.device, jobs, seen, self.settings.config.sample_interval)
+
+
+@dataclass
+class Samplers:
+    """One sampler for each GPU, made when that GPU is first sampled."""
+
+    settings: Settings
+    gpus: Gpus
+    ledger: Ledger
+    observed: ObservedRuns
+    steps: Steps
+    mps: Supervisor
+    idle_time: IdleTime
+    clock: Clock
+
+    def __post_init__(self) -> None:
+        self._made: dict[str, Sampler] = {}
+
+    def get(self, uuid: str) -> Sampler | None:
+        return self._made.get(uuid)
+
+    def of(self, uuid: str) -> Sampler:
+        if uuid not in self._made:
+            sources = (self.ledger, self.observed, self.steps, self.mps, self.idle_time)
+            self._made.setdefault(uuid, Sampler(self.gpus.device(uuid), self.settings, *sources, self.clock))
+        return self._made[uuid]
+
+    def jobs_on(self, uuid: str) -> list[LedgerEntry]:
+        """Return the jobs for whose sake the GPU is sampled."""
+        return [*self.ledger.running_on(uuid), *self.observed.on(uuid)]

@@ -6,19 +6,23 @@ import contextlib
 import functools
 import logging
 import os
-import time
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.waiting import wait_until
-from slurm_fraction.node.admit.trials import Trials
-from slurm_fraction.node.context import Node
-from slurm_fraction.node.measure.peaks import Holder
 from slurm_fraction.node.mps.backend import Backend
+from slurm_fraction.node.mps.supervisor import Supervisor, TrialClient
+from slurm_fraction.node.publish.notices import Notices
+from slurm_fraction.node.runtime.background import Background
+from slurm_fraction.node.runtime.clock import Clock
+from slurm_fraction.node.runtime.settings import Settings
 from slurm_fraction.node.state.claims import Claims
-from slurm_fraction.node.state.entry import LedgerEntry, Phase, Server
+from slurm_fraction.node.state.entry import LedgerEntry, Server
+from slurm_fraction.node.state.gpus import Gpus
+from slurm_fraction.node.state.ledger import Ledger
+from slurm_fraction.node.state.phase import Phase
 from slurm_fraction.nvidia import trial
 from slurm_fraction.nvidia.client import ClientError, ClientHangs
 from slurm_fraction.nvidia.cuda import SERVER_FAILURES
@@ -46,9 +50,18 @@ def server_to_join(
     return best.server if best else None
 
 
+@dataclass
 class SharedServers:
-    def __init__(self, node: Node, claims: Claims, trials: Trials) -> None:
-        self._node, self._claims, self._trials = node, claims, trials
+    settings: Settings
+    ledger: Ledger
+    gpus: Gpus
+    claims: Claims
+    mps: Supervisor
+    notices: Notices
+    background: Background
+    clock: Clock
+
+    def __post_init__(self) -> None:
         #: The GPUs that a client has left since their server was last tried.
         self._suspect: set[str] = set()
         #: When the last trial of each GPU's server began.
@@ -63,8 +76,8 @@ class SharedServers:
         if not job.servers:
             self._choose(job)
         uuid = job.uuids[0]
-        with self._node.mps.locked(job):
-            if not (backend := self._node.mps.backend(job)):
+        with self.mps.locked(job):
+            if not (backend := self.mps.backend(job)):
                 return
             is_down = job.server.spans_gpus and not backend.is_running(job.server)
             # Since it was chosen, one of its GPUs may have been lost, drained or given to another job.
@@ -77,72 +90,76 @@ class SharedServers:
         """A process of these jobs has left, and may have wedged their server."""
         self._suspect.update(uuid for job in jobs if job.servers for uuid in job.uuids)
 
-    def check(self, server: Server) -> None:
-        node = self._node
+    def check_soon(self) -> None:
+        self.background.start("look after the node's MPS daemon", self.mps.maintain)
+        for server in {job.server for job in self.ledger.running() if job.servers}:
+            self.background.start(f"check MPS server {server.name}", functools.partial(self._check, server))
+
+    def _check(self, server: Server) -> None:
         # A trial client needs room for a CUDA context that is guaranteed to nobody.
         choices = [
-            (uuid in self._suspect and node.unallocated_mib(uuid) >= trial.CONTEXT_MIB, uuid, job)
-            for job in node.ledger.running_with(server)
+            (uuid in self._suspect and self.ledger.unallocated_mib(uuid) >= trial.CONTEXT_MIB, uuid, job)
+            for job in self.ledger.running_with(server)
             if job.server == server
             for uuid in job.uuids
         ]
         if not choices:
             return
         is_due, uuid, job = max(choices, key=lambda choice: choice[0])
-        with node.gpus.locked([uuid]), node.mps.locked(job):
-            if job.active and (backend := node.mps.backend(job)):
+        with self.gpus.locked([uuid]), self.mps.locked(job):
+            if job.active and (backend := self.mps.backend(job)):
                 self._examine(job, backend, uuid if is_due else None)
                 self._end_former_servers(job, backend)
 
     def _works(self, uuid: str) -> bool:
         with contextlib.suppress(FractionError):
-            return not self._node.gpus.device(uuid).obstacle()
+            return not self.gpus.device(uuid).obstacle()
         return False
 
     def _spare_gpus(self, job: LedgerEntry) -> dict[str, int]:
         """The other GPUs that could take the job's neighbours, with Slurm's index of each."""
-        node, files, found = self._node, self._node.gpus.files(), {}
+        files, found = self.gpus.files(), {}
         types = {file.type for file in files if file.path in {share.device_file for share in job.shares}}
         for index, file in enumerate(files):
-            in_pool = node.config.placement == "planner" or file.type in types
-            if file.shards and in_pool and not node.withdrawn(index):
+            in_pool = self.settings.config.placement == "planner" or file.type in types
+            if file.shards and in_pool and not self.gpus.withdrawn(index):
                 with contextlib.suppress(FractionError):
-                    found[node.gpus.at(index)[1].uuid] = index
+                    found[self.gpus.at(index)[1].uuid] = index
         return {
             uuid: index
             for uuid, index in found.items()
-            if uuid not in job.uuids and uuid not in self._trials.failures
+            if uuid not in job.uuids and uuid not in self.gpus.failed_trials
         }
 
     def _span(self, job: LedgerEntry, needed: Collection[str]) -> tuple[str, ...]:
         """The GPUs for a new server. It takes memory on each, so it keeps off those of other kinds of job."""
-        node, config, wanted = self._node, self._node.config, set(needed)
+        config, wanted = self.settings.config, set(needed)
         if config.several_gpus if config.mps.node_server is None else config.mps.node_server:
             for uuid, index in self._spare_gpus(job).items():
-                other_mode = any(j.request.mode is not job.request.mode for j in node.ledger.running_on(uuid))
-                if not other_mode and not self._claims.on(index) and self._works(uuid):
+                other_mode = any(j.request.mode is not job.request.mode for j in self.ledger.running_on(uuid))
+                if not other_mode and not self.claims.on(index) and self._works(uuid):
                     wanted.add(uuid)
             # A server cannot start on a GPU that a trial has filled.
-            wait_until(lambda: wanted.isdisjoint(self._trials.filling), trial.TIMEOUT)
-        return tuple(device.uuid for device in node.gpus.devices() if device.uuid in wanted)
+            self.clock.wait_until(lambda: wanted.isdisjoint(self.gpus.filled_by_trial), trial.TIMEOUT)
+        return tuple(device.uuid for device in self.gpus.devices() if device.uuid in wanted)
 
     def _choose(self, job: LedgerEntry) -> None:
-        node, span = self._node, self._span(job, job.uuids)
-        spanned = (uuid for uuid in self._spare_gpus(job).keys() - span if node.ledger.servers_on(uuid))
+        span = self._span(job, job.uuids)
+        spanned = (uuid for uuid in self._spare_gpus(job).keys() - span if self.ledger.servers_on(uuid))
         fit = [*span, *filter(self._works, spanned)]
-        with node.mps.spanning_lock:
-            nearby = [other for other in node.ledger.running() if set(span).intersection(other.uuids)]
+        with self.mps.spanning_locked():
+            nearby = [other for other in self.ledger.running() if set(span).intersection(other.uuids)]
             name = _random_name() if len(span) > 1 else str(job.shares[0].index)
             job.servers.append(server_to_join(job.uuids, nearby, fit) or Server(name, span))
-        node.ledger.save(job)
-        neighbours = {other for uuid in job.uuids for other in node.ledger.running_on(uuid)}
+        self.ledger.save(job)
+        neighbours = {other for uuid in job.uuids for other in self.ledger.running_on(uuid)}
         if apart := sorted(other.id for other in neighbours if other.servers and other.server != job.server):
             cause = "their MPS server lacks one of its GPUs, or has one that is drained or faulty"
             log.warning("job %d: it takes turns with the jobs %s, since %s", job.id, apart, cause)
 
     def _examine(self, job: LedgerEntry, backend: Backend, try_on: str | None) -> None:
         """Replace the job's server if it takes no clients. `try_on` is a GPU for a trial client."""
-        began = time.monotonic()
+        began = self.clock.monotonic()
         if try_on:
             self._suspect.difference_update(job.server.uuids)
         # A server that has yet to start is as good as tried.
@@ -150,7 +167,7 @@ class SharedServers:
         if try_on:
             self._tried_at[try_on] = began
         if trouble:
-            self._node.mps.note_lost_server(job, backend)
+            self.mps.note_lost_server(job, backend)
             self._replace(job, backend, trouble)
 
     def _trouble(self, server: Server, backend: Backend, try_on: str | None) -> str | None:
@@ -158,7 +175,7 @@ class SharedServers:
             return None
         patience = _RECOVERY_TIMEOUT if server.spans_gpus else 0
         try:
-            if not wait_until(lambda: not backend.faulted(server), patience):
+            if not self.clock.wait_until(lambda: not backend.faulted(server), patience):
                 return "faulted"
         except CommandTimeout:
             return "wedged"
@@ -166,11 +183,10 @@ class SharedServers:
 
     def _try_client(self, pipe_dir: Path, uuid: str) -> str | None:
         """A wedged server still lists as ready and logs nothing. Only a new client shows it, by hanging."""
-        began = time.time()
+        began = self.clock.now()
         try:
             with contextlib.closing(trial.client_of(pipe_dir, uuid)) as client:
-                holder = Holder(None, None, began, began + trial.TIMEOUT)
-                self._node.mps.trial_clients.append((client.pid, holder))
+                self.mps.trial_clients.append((client.pid, TrialClient(began, began + trial.TIMEOUT)))
                 client.info()
         except ClientHangs:
             return "wedged"
@@ -182,41 +198,38 @@ class SharedServers:
 
     def _to_move(self, server: Server) -> list[LedgerEntry]:
         """The jobs that a new server would serve. It does not start if one of its GPUs is lost."""
-        jobs = [job for job in self._node.ledger.running_with(server) if job.server == server]
+        jobs = [job for job in self.ledger.running_with(server) if job.server == server]
         return [job for job in jobs if not server.spans_gpus or all(map(self._works, job.uuids))]
 
     def _successor_span(self, job: LedgerEntry) -> tuple[str, ...]:
         return self._span(job, {uuid for other in self._to_move(job.server) for uuid in other.uuids})
 
     def _replace(self, job: LedgerEntry, backend: Backend, trouble: str) -> None:
-        """One that spans GPUs is not restarted, which would end processes that the fault has not reached."""
-        node, old = self._node, job.server
+        """Restart the server, or start a second if it spans GPUs, so that healthy processes live on."""
+        old = job.server
         if not (jobs := self._to_move(old)):
             return
-        node.mps.expect_repair(jobs)
+        self.mps.expect_repair(jobs)
         if old.spans_gpus:
             new = Server(_random_name(), self._successor_span(job))
             for other in jobs:
                 other.servers.append(new)
-                node.ledger.save(other)
+                self.ledger.save(other)
             remedy = "new processes get another"
         else:
             backend.tear_down(old)
             remedy = "was restarted"
         log.warning("%s: its MPS server was %s, and %s", ", ".join(old.uuids), trouble, remedy)
         for other in jobs:
-            node.mps.ensure(other, started=True)
+            self.mps.ensure(other, started=True)
             if other.phase is Phase.LIMITED:
-                text = (
-                    f"slurm-fraction: the MPS server that job {other.id} shares was {trouble}, and {remedy}"
-                )
-                notify = functools.partial(node.slurm.notify, other.id, text)
-                node.background.start(f"job {other.id}: tell it of its new server", notify)
+                message = f"the MPS server that job {other.id} shares was {trouble}, and {remedy}"
+                self.notices.send(other.id, "its new server", message)
         self._end_former_servers(job, backend)
 
     def _end_former_servers(self, job: LedgerEntry, backend: Backend) -> None:
-        """End those that have lost their last client, of this job and of all that share its server."""
-        ledger = self._node.ledger
+        """End the replaced servers of this job and its neighbours, once they have lost their last client."""
+        ledger = self.ledger
         for server in {former for other in ledger.running_with(job.server) for former in other.servers[:-1]}:
             jobs = ledger.running_with(server)
             # One that cannot be asked may still serve its clients, and ends with its last job.

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-import time
 from collections import deque
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.processes import Process
-from slurm_fraction.node.measure.peaks import Holder
 from slurm_fraction.node.mps import v3
 from slurm_fraction.node.mps.backend import Backend
 from slurm_fraction.node.mps.v2 import V2Backend
+from slurm_fraction.node.runtime.clock import Clock
 from slurm_fraction.node.state.entry import Layout, LedgerEntry, Server
 from slurm_fraction.node.state.jobdir import JobDir
 from slurm_fraction.node.state.ledger import Ledger
@@ -26,10 +26,18 @@ from slurm_fraction.nvidia.mps_features import MpsFeatures, probe_mps
 log = logging.getLogger(__name__)
 
 
+class TrialClient(NamedTuple):
+    """The Unix times between which a pid was the agent's own client of a shared server."""
+
+    since: float
+    until: float
+
+
 class Supervisor:
     """Callers hold the locks of the GPUs concerned, except for reading and for `end_clients`."""
 
-    def __init__(self, run_dir: Path, config: Config, ledger: Ledger) -> None:
+    def __init__(self, run_dir: Path, config: Config, ledger: Ledger, clock: Clock) -> None:
+        self._clock = clock
         self._run_dir = run_dir
         self._config = config
         self._ledger = ledger
@@ -39,22 +47,22 @@ class Supervisor:
         self._needed: dict[int, list[Process]] = {}
         self._lost: set[Process] = set()
         #: Jobs that have no GPU in common can share a server that spans GPUs. It comes after the GPUs' locks.
-        self.spanning_lock = threading.RLock()
+        self._spanning_lock = threading.RLock()
         self.restarts = 0
         #: The latest clients that tried a shared server, with their pids. What they held is no job's.
-        self.trial_clients: deque[tuple[int, Holder]] = deque(maxlen=1000)
+        self.trial_clients: deque[tuple[int, TrialClient]] = deque(maxlen=1000)
         #: GPUs on which an MPS server has failed since their last trial.
         self.lost_servers: set[str] = set()
 
     def features(self, uuid: str) -> MpsFeatures:
-        """Until one GPU has shown them, each is probed under its own lock, so that none waits for another."""
+        """Probe the driver once. Until then each GPU probes under its own lock, and waits for no other."""
         if self._features is None:
             self._features = probe_mps(self._run_dir / f"probe{uuid[4:10]}", uuid)
             log.info("this driver offers %s", self._features)
         return self._features
 
     def backend(self, job: LedgerEntry) -> Backend | None:
-        """None also for a later release's layout, whose MPS processes are left as they are."""
+        """Return None also for a later release's layout, whose MPS processes are left as they are."""
         if job.layout in (Layout.GPU_DAEMON, Layout.GPU_SERVER) and not job.servers:
             return None  # Its server has yet to be chosen.
         if job.layout in (Layout.OWN_DAEMON, Layout.GPU_DAEMON):
@@ -63,7 +71,10 @@ class Supervisor:
 
     def locked(self, job: LedgerEntry) -> contextlib.AbstractContextManager[object]:
         spans_gpus = any(server.spans_gpus for server in job.servers)
-        return self.spanning_lock if spans_gpus else contextlib.nullcontext()
+        return self.spanning_locked() if spans_gpus else contextlib.nullcontext()
+
+    def spanning_locked(self) -> contextlib.AbstractContextManager[None]:
+        return self._clock.holding(self._spanning_lock)
 
     def ensure(self, job: LedgerEntry, started: bool) -> None:
         with self.locked(job):
@@ -130,7 +141,7 @@ class Supervisor:
 
     def is_trial_client(self, pid: int) -> bool:
         trial_client = dict(self.trial_clients).get(pid)
-        return bool(trial_client and time.time() < trial_client.until)
+        return bool(trial_client and self._clock.now() < trial_client.until)
 
     def evicted_by_driver(self, pid: int) -> bool:
         return self._v3.evicted(pid)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import time
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.node.runtime.background import Background
 from slurm_fraction.node.runtime.disk import Disk, DiskStalled
+from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import other_nodes, requeued
 from slurm_fraction.slurm.jobs.lookup import SlurmJob
@@ -18,18 +19,17 @@ log = logging.getLogger(__name__)
 
 #: Slurm holds a requeued job for two minutes, unless its begin time is still ahead when its epilog has ended.
 _START_AGAIN = "StartTime=now+10"
-#: Earlier, slurmd can lose the prolog of a job that is back so soon, and the node is then drained.
-_MAY_START_SOON = (23, 2)
 
 
 class Exclusions:
     """`state_dir/exclusions` names the jobs that exclude this node because of us. No user can add to it."""
 
-    def __init__(self, slurm: SlurmClient, state_dir: Path, node: str) -> None:
+    def __init__(self, slurm: SlurmClient, state_dir: Path, node: str, background: Background) -> None:
+        self._clock = background.clock
         self._slurm = slurm
         self._directory = state_dir / "exclusions"
         self._node = node
-        self._disk = Disk(self._directory)
+        self._disk = Disk(self._directory, background)
 
     def divert(self, refused: SlurmJob, reason: str) -> None:
         """Tell a requeued job's owner why, and send the job elsewhere if it can run there."""
@@ -48,7 +48,7 @@ class Exclusions:
             # A full or stalled disk may be the very fault.
             with contextlib.suppress(OSError, DiskStalled):
                 self._disk.finish(lambda: self._remember(refused.id))
-            soon = [_START_AGAIN] if self._slurm.version() >= _MAY_START_SOON else []
+            soon = [_START_AGAIN] if self._slurm.version() >= releases.QUICK_RESTART_KEEPS_PROLOG else []
             requeued.exclude(self._slurm, job, [*job.excluded_nodes, self._node], *soon)
             log.info("job %d: it waits for another node", refused.id)
 
@@ -58,7 +58,7 @@ class Exclusions:
 
     def older_than(self, seconds: float) -> list[int]:
         files = (file for file in self._directory.glob("*") if file.name.isdecimal())
-        return [int(file.name) for file in files if time.time() - file.stat().st_mtime >= seconds]
+        return [int(file.name) for file in files if self._clock.now() - file.stat().st_mtime >= seconds]
 
     def lift(self, job_id: int) -> None:
         """Let a job that still waits use this node again. The other nodes may have gone meanwhile."""

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import time
-
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.node.publish.exclusions import Exclusions
 from slurm_fraction.node.runtime.background import retry_pause
+from slurm_fraction.node.runtime.clock import Clock
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.nodes import unfit_gpus
 
@@ -19,8 +18,8 @@ _EXCLUSION_LASTS = 600.0
 class Fitness:
     """A node whose GPUs are all fit reads its entry once, as the agent starts."""
 
-    def __init__(self, slurm: SlurmClient, node: str, exclusions: Exclusions) -> None:
-        self._slurm = slurm
+    def __init__(self, slurm: SlurmClient, node: str, exclusions: Exclusions, clock: Clock) -> None:
+        self._slurm, self._clock = slurm, clock
         self._node = node
         self._exclusions = exclusions
         self._published: set[int] | None = None
@@ -30,11 +29,11 @@ class Fitness:
 
     def follow(self, causes: dict[int, str | None]) -> None:
         """`causes` says why each GPU with shards takes no fractions, or None."""
-        if time.monotonic() < self._retry_at:
+        if self._clock.monotonic() < self._retry_at:
             return
         unfit = {index for index, cause in causes.items() if cause}
         changed = unfit != self._published
-        if changed or (unfit and time.monotonic() - self._published_at > _CONFIRM_EVERY):
+        if changed or (unfit and self._clock.monotonic() - self._published_at > _CONFIRM_EVERY):
             try:
                 self._weight = unfit_gpus.publish(
                     self._slurm, self._node, causes, self._weight, is_news=changed
@@ -42,10 +41,12 @@ class Fitness:
             except FractionError:
                 # A part of it may have landed.
                 self._published = None
-                self._failing_since = self._failing_since or time.monotonic()
-                self._retry_at = time.monotonic() + retry_pause(self._failing_since)
+                self._failing_since = self._failing_since or self._clock.monotonic()
+                self._retry_at = self._clock.monotonic() + retry_pause(
+                    self._clock.monotonic() - self._failing_since
+                )
                 raise
-            self._published, self._published_at, self._failing_since = unfit, time.monotonic(), None
+            self._published, self._published_at, self._failing_since = unfit, self._clock.monotonic(), None
         if not unfit:
             for job_id in self._exclusions.older_than(0 if changed else _EXCLUSION_LASTS):
                 self._exclusions.lift(job_id)

@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
 from dataclasses import replace
 from pathlib import Path
 
 from slurm_fraction import __version__
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.processes import boot_time
-from slurm_fraction.node import reload
-from slurm_fraction.node.context import Node
 from slurm_fraction.node.runtime.background import retry_pause
+from slurm_fraction.node.runtime.clock import Clock
+from slurm_fraction.node.runtime.settings import Settings, digest
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.nodes import agent_note, node_entry
 
@@ -47,9 +46,10 @@ def announce_stop(slurm: SlurmClient, node: str, run_dir: Path) -> None:
 
 
 class Presence(threading.Thread):
-    def __init__(self, node: Node) -> None:
+    def __init__(self, settings: Settings, slurm: SlurmClient, clock: Clock) -> None:
         super().__init__(name="presence", daemon=True)
-        self._node, self._ending = node, False
+        self._settings, self._slurm, self._clock = settings, slurm, clock
+        self._ending = False
         self._due = threading.Event()
 
     def run(self) -> None:
@@ -64,24 +64,25 @@ class Presence(threading.Thread):
             except (FractionError, OSError) as error:
                 if failing_since is None:
                     log.warning("cannot tell Slurm yet that the agent runs: %s", describe(error))
-                    failing_since = time.monotonic()
-            self._due.wait(None if failing_since is None else retry_pause(failing_since))
+                    failing_since = self._clock.monotonic()
+            pause = None if failing_since is None else retry_pause(self._clock.monotonic() - failing_since)
+            self._clock.wait(self._due, pause)
 
     def _announce(self) -> None:
-        node, marker = self._node, self._node.paths.run_dir / _ANNOUNCED
-        if not node.config.node_heartbeat and not marker.exists():
+        config, marker = self._settings.config, self._settings.paths.run_dir / _ANNOUNCED
+        if not config.node_heartbeat and not marker.exists():
             return
-        entry = node_entry.read(node.client, node.name)
-        if not node.config.node_heartbeat:
-            node_entry.update(node.client, entry, replace(entry, extra=agent_note.without_note(entry.extra)))
+        entry = node_entry.read(self._slurm, self._settings.node)
+        if not config.node_heartbeat:
+            node_entry.update(self._slurm, entry, replace(entry, extra=agent_note.without_note(entry.extra)))
             marker.unlink()
             return
         marker.touch()
         shown = agent_note.running_in(entry.extra)
-        note = agent_note.Running(__version__, reload.digest(node.config), int(time.time()))
+        note = agent_note.Running(__version__, digest(config), int(self._clock.now()))
         if not shown or shown._replace(time=note.time) != note or shown.time < boot_time():
             node_entry.update(
-                node.client, entry, replace(entry, extra=agent_note.with_note(entry.extra, str(note)))
+                self._slurm, entry, replace(entry, extra=agent_note.with_note(entry.extra, str(note)))
             )
 
     def renew(self) -> None:

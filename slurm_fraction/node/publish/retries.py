@@ -12,7 +12,6 @@ import json
 import logging
 import signal
 import threading
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,20 +20,19 @@ from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.core.stored import flatten, rebuild
-from slurm_fraction.node.publish.rejection import NOTICE_DELAY
+from slurm_fraction.node.publish.notices import NOTICE_DELAY
 from slurm_fraction.node.runtime.background import Background
 from slurm_fraction.node.runtime.disk import Disk, DiskStalled
 from slurm_fraction.node.state.entry import LedgerEntry
 from slurm_fraction.node.state.ledger import Ledger
 from slurm_fraction.node.state.part import End
-from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import growth_limits, requeued, standing
 from slurm_fraction.slurm.jobs.controller import Controller
 from slurm_fraction.slurm.jobs.standing import Standing
 
 log = logging.getLogger(__name__)
 
-#: By the record's `no_retry`.
+#: What keeps a job from being retried, by the word that the record's `no_retry` has for it.
 _OBSTACLES = {
     "used_up": "it has no gpu_retry left",
     "largest": "it can get no larger fraction",
@@ -50,7 +48,7 @@ _OUTLIVED_AFTER = 120.0
 
 
 def fails_of_its_size(job: LedgerEntry, status: int, now: float) -> bool:
-    """`status` is the script's, or below 0 the signal that has ended the script itself.
+    """Whether the job fails for want of GPU memory. A `status` below 0 is a signal to the script itself.
 
     Many programs outlive a refusal, so a signal that ends one long afterwards has another cause.
     """
@@ -67,7 +65,7 @@ class Growth:
     """What is to be changed of a job once it is back in the queue. Making the changes twice does no harm."""
 
     job_id: int
-    #: That of the run that failed.
+    #: The restart count of the run that failed.
     restart_count: int
     uid: int
     #: Its request as it failed. Once that has changed, by our hand or its owner's, nothing is left to do.
@@ -80,11 +78,14 @@ class Growth:
 class Retries:
     """`state_dir/retries` has each `Growth` from before its job is requeued until the job has its size."""
 
-    def __init__(self, slurm: SlurmClient, ledger: Ledger, state_dir: Path, shard_mib: int) -> None:
-        self._client, self._slurm = slurm, Controller(slurm)
+    def __init__(
+        self, slurm: Controller, ledger: Ledger, state_dir: Path, shard_mib: int, background: Background
+    ) -> None:
+        self._slurm, self._client = slurm, slurm.client
+        self._background, self._clock = background, background.clock
         self._ledger, self._shard_mib = ledger, shard_mib
         self._directory = state_dir / "retries"
-        self._disk, self._background = Disk(self._directory), Background()
+        self._disk = Disk(self._directory, background)
         self._lock = threading.Lock()
         self._growths: dict[int, Growth] = {}
         for path in self._directory.glob("*.json"):
@@ -99,7 +100,7 @@ class Retries:
 
         A job that still runs is about to exit with `status`, if that is given. The caller holds its lock.
         """
-        if not (job.request.most_mib and fails_of_its_size(job, status or 0, time.time())):
+        if not (job.request.most_mib and fails_of_its_size(job, status or 0, self._clock.now())):
             return False
         if (status or 0) - 128 in _STOPPING:
             return False  # Only the epilog can tell whether the signal was for the script itself.
@@ -117,7 +118,9 @@ class Retries:
         found = standing.find(self._client, job.id)
         if found and found.restart_count == job.run.restart_count:
             is_running = is_failing and found.state == "RUNNING"
-            has_failed = found.has_just_failed and fails_of_its_size(job, found.exit_status, time.time())
+            has_failed = found.has_just_failed and fails_of_its_size(
+                job, found.exit_status, self._clock.now()
+            )
             if found.is_preempted or not (is_running or has_failed) or job.no_retry not in (None, "slurm"):
                 return False
             if not self._plan(job, found):
@@ -161,7 +164,7 @@ class Retries:
         if is_running:
             with contextlib.suppress(FractionError):
                 self._slurm.notify(job.id, f"slurm-fraction: job {job.run.address} {story}")
-                time.sleep(NOTICE_DELAY)
+                self._clock.sleep(NOTICE_DELAY)
 
     def _path(self, growth: Growth) -> Path:
         return self._directory / f"{growth.job_id}.json"
@@ -193,20 +196,22 @@ class Retries:
 
     def _resize(self, growth: Growth) -> None:
         """Only a look at the job ends this, since a site's rule can drop a change and still accept it."""
-        settings, began = self._client.settings(), time.monotonic()
+        settings, began = self._client.settings(), self._clock.monotonic()
         failures: list[str] = []
         longest_pause = min(standing.requeue_delay(settings) / 4, _LONGEST_PAUSE)
         while (found := standing.find(self._client, growth.job_id)) and self._is_due(growth, found):
             # An update of a completing job would overwrite its last run's row in slurmdbd.
             if found.state == "COMPLETING":
-                time.sleep(max(_SHORTEST_PAUSE, min((time.monotonic() - began) / 2, longest_pause)))
+                self._clock.sleep(
+                    max(_SHORTEST_PAUSE, min((self._clock.monotonic() - began) / 2, longest_pause))
+                )
             elif not (job := requeued.find(self._client, growth.job_id)):
                 break
             elif len(failures) == _ATTEMPTS:
                 self._give_up(job, growth, failures[-1])
                 break
             else:
-                time.sleep(min(_RETRY_PAUSE * len(failures), longest_pause))
+                self._clock.sleep(min(_RETRY_PAUSE * len(failures), longest_pause))
                 failures.append(self._update(job, growth, found, settings))
         self._forget(growth)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import queue
 import threading
-import time
 from collections.abc import Callable
-from concurrent import futures
+from concurrent.futures import Future
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
+from slurm_fraction.node.runtime.background import Background
+from slurm_fraction.node.runtime.inbox import Inbox
 
 _TIMEOUT = 10.0
 
@@ -19,23 +19,21 @@ class DiskStalled(FractionError):
 
 
 class Disk:
-    """Runs writes to one place in order, on a thread that may hang in any of them."""
+    """Runs the writes to one place in order, on a thread that may hang in any of them."""
 
-    def __init__(self, place: Path) -> None:
+    def __init__(self, place: Path, background: Background) -> None:
+        self._clock = background.clock
         self._stalled = f"a write to {place} has not ended in {_TIMEOUT:g} s"
         #: When the write that is under way began.
         self._began: float | None = None
-        self._writes: queue.SimpleQueue[tuple[Callable[[], object], futures.Future[None]]] = (
-            queue.SimpleQueue()
-        )
-        # Not an executor, whose threads would keep the agent from exiting.
-        threading.Thread(target=self._work, name=f"write {place.name}", daemon=True).start()
+        self._writes: Inbox[tuple[Callable[[], object], Future[None]]] = Inbox(self._clock)
+        # An executor's threads would keep the agent from exiting.
+        background.spawn(f"write {place.name}", self._work)
 
     def _work(self) -> None:
-        while True:
-            write, outcome = self._writes.get()
+        for write, outcome in self._writes:
             if outcome.set_running_or_notify_cancel():
-                self._began = time.monotonic()
+                self._began = self._clock.monotonic()
                 try:
                     write()
                 except Exception as error:
@@ -45,20 +43,22 @@ class Disk:
                 self._began = None
 
     def stall(self) -> str | None:
+        """Describe the stall, if a write has been under way for too long."""
         began = self._began
-        return self._stalled if began and time.monotonic() - began >= _TIMEOUT else None
+        return self._stalled if began and self._clock.monotonic() - began >= _TIMEOUT else None
 
-    def start(self, write: Callable[[], object]) -> futures.Future[None]:
-        outcome: futures.Future[None] = futures.Future()
+    def start(self, write: Callable[[], object]) -> Future[None]:
+        outcome: Future[None] = Future()
         self._writes.put((write, outcome))
         return outcome
 
     def finish(self, write: Callable[[], object]) -> None:
-        """Wait for this write and all earlier ones. Raises what it raises, or `DiskStalled`."""
+        """Wait for this write and all earlier ones. Raises what the write raises, or `DiskStalled`."""
         if self.stall():
             raise DiskStalled(self._stalled)
-        outcome = self.start(write)
-        if not futures.wait([outcome], _TIMEOUT).done:
+        outcome, ended = self.start(write), threading.Event()
+        outcome.add_done_callback(lambda _: ended.set())
+        if not self._clock.wait(ended, _TIMEOUT):
             outcome.cancel()
             raise DiskStalled(self._stalled)
         outcome.result()

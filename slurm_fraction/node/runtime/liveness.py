@@ -6,8 +6,9 @@ import contextlib
 import logging
 import os
 import socket
-import time
 from collections.abc import Iterator
+
+from slurm_fraction.node.runtime.clock import Clock
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +22,14 @@ def tell_systemd(state: str) -> None:
 class Liveness:
     """One thread can hang while the others go on, so work that jobs depend on registers here."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._deadlines: dict[object, tuple[float, str]] = {}
 
     @contextlib.contextmanager
     def expecting_within(self, seconds: float, work: str) -> Iterator[None]:
         key = object()
-        self._deadlines[key] = time.monotonic() + seconds, work
+        self._deadlines[key] = self._clock.monotonic() + seconds, work
         try:
             yield
         finally:
@@ -35,7 +37,9 @@ class Liveness:
 
     def confirm(self) -> None:
         """systemd restarts the agent once this has said nothing for the unit's `WatchdogSec`."""
-        overdue = [work for deadline, work in self._deadlines.copy().values() if time.monotonic() > deadline]
+        overdue = [
+            work for deadline, work in self._deadlines.copy().values() if self._clock.monotonic() > deadline
+        ]
         if overdue:
             log.error("the agent hangs in %s, and needs a restart", overdue[0])
         else:

@@ -3,44 +3,17 @@
 from __future__ import annotations
 
 import math
-import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from slurm_fraction.core.record import tolerance_mib
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.stored import member, rebuild
 from slurm_fraction.node.state.part import End, Part, Run, shared_fields
+from slurm_fraction.node.state.phase import TRANSITIONS, ForbiddenTransition, Phase
 from slurm_fraction.node.state.refusals import Refusals
-from slurm_fraction.node.state.series import Point, Series
-from slurm_fraction.node.state.waiting_time import Waits
-
-
-class Phase(str, Enum):
-    """Where a job is in its life on this node."""
-
-    #: It is in the ledger, and its tasks wait while its limits are put in place.
-    ADMITTED = "admitted"
-    #: Its limits hold, and its tasks may run.
-    LIMITED = "limited"
-    #: Its figures are final. What remains is to report them and to clean up.
-    ENDING = "ending"
-    #: It never ran, so it has no figures. What remains is to clean up.
-    REFUSED = "refused"
-    #: It has left the ledger.
-    RELEASED = "released"
-
-
-TRANSITIONS = {
-    Phase.ADMITTED: {Phase.LIMITED, Phase.ENDING, Phase.REFUSED},
-    # Back, if its cgroup or its environment file has gone, so that new tasks wait again.
-    Phase.LIMITED: {Phase.ADMITTED, Phase.ENDING},
-    Phase.ENDING: {Phase.RELEASED},
-    Phase.REFUSED: {Phase.RELEASED},
-    Phase.RELEASED: set(),
-}
-_CHANGING_PHASE = threading.Lock()
+from slurm_fraction.node.state.usage import Usage
 
 
 class Layout(str, Enum):
@@ -70,102 +43,6 @@ class Server:
         return len(self.uuids) > 1
 
 
-def sm_is_known(percent: float, unplaced_pct: float) -> bool:
-    """Whether work that may have been the job's would add no more than 5%, or half a point."""
-    return unplaced_pct <= max(percent / 20, 0.5)
-
-
-@dataclass
-class Usage:
-    """Running totals of the samples of one job on one GPU."""
-
-    peak_mib: int = 0
-    seconds: float = 0
-    mib_seconds: float = 0
-    sm_seconds: float = 0
-    sm_pct_seconds: float = 0
-    #: Up to when NVML's accounts have been read, in Unix time. It is stored first, so it is never ahead.
-    settled_at: float = 0
-    #: Those accounts have had every process that it ran, so nothing between samples was missed.
-    accounted: bool = False
-    #: The most that it can have held, by those accounts that there are.
-    most_mib: int = 0
-    #: The limit that the driver holds it to, at the hard level.
-    cap_mib: int | None = None
-    #: No other job has had a share of the GPU in its time.
-    alone: bool = False
-    #: When a sample last showed it with memory, in Unix time.
-    held_at: float = 0
-    series: Series = field(default_factory=Series)
-    waits: Waits = field(default_factory=Waits)
-    #: The driver gives each MPS client an account of its own, so a server's can only repeat theirs.
-    clients_have_accounts: bool = False
-    #: As `sm_pct_seconds`, for work that is no known job's and so may have been this one's.
-    unplaced_pct_seconds: float = 0
-
-    @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> Usage:
-        series = stored.get("series", {})
-        points = [rebuild(Point, point) for point in series.get("points", ())]
-        waits = rebuild(Waits, stored.get("waits", {}))
-        return rebuild(cls, stored, series=rebuild(Series, series, points=points), waits=waits)
-
-    def add_sm(self, at: float, seconds: float, percent: float, unplaced_pct: float = 0) -> None:
-        """A mean over the `seconds` before `at`, which counts from the job's start."""
-        self.sm_seconds += seconds
-        self.sm_pct_seconds += percent * seconds
-        self.unplaced_pct_seconds += unplaced_pct * seconds
-        if sm_is_known(percent, unplaced_pct):
-            self.series.add_sm(at, seconds, percent)
-
-    @property
-    def peak_is_known(self) -> bool:
-        """Whether it cannot have held clearly more than `peak_mib`. Samples alone never show that."""
-        tolerance = tolerance_mib(self.peak_mib)
-        if self.cap_mib and abs(self.cap_mib - self.peak_mib) <= tolerance:
-            return True
-        return self.accounted and self.most_mib <= self.peak_mib + tolerance
-
-    @property
-    def bound_mib(self) -> int | None:
-        """The most that its peak can be, whether or not that is close to `peak_mib`."""
-        if self.accounted:
-            return max(self.most_mib, self.peak_mib)
-        return self.peak_mib + tolerance_mib(self.peak_mib) if self.peak_is_known else None
-
-    @property
-    def measured(self) -> bool:
-        return self.peak_mib > 0 or self.peak_is_known
-
-    @property
-    def _missed_by_samples(self) -> bool:
-        """Only the accounts show that it held memory, so a mean of 0 would be no measurement."""
-        return self.peak_mib > 0 and not self.mib_seconds
-
-    @property
-    def avg_mib(self) -> float | None:
-        if not self.measured or not self.seconds or self._missed_by_samples:
-            return None
-        return self.mib_seconds / self.seconds
-
-    @property
-    def sm_pct(self) -> float | None:
-        if not self.measured:
-            return None
-        if self.peak_mib == 0:
-            return 0
-        if not self.waits.covered_by(self.sm_seconds) or (
-            self._missed_by_samples and not self.sm_pct_seconds
-        ):
-            return None
-        percent = self.sm_pct_seconds / self.sm_seconds
-        return percent if sm_is_known(percent, self.unplaced_pct_seconds / self.sm_seconds) else None
-
-    @property
-    def slowdown(self) -> float | None:
-        return 1 if self.peak_mib == 0 and self.peak_is_known else self.waits.slowdown
-
-
 @dataclass
 class Share:
     """A job's part of one GPU."""
@@ -178,14 +55,14 @@ class Share:
     mib: int
     #: The guarantee, or the burst ceiling if there is one.
     limit_mib: int
-    #: All the GPU's shards.
+    #: The size of all the GPU's shards together.
     gpu_mib: int
     usage: Usage = field(default_factory=Usage)
-    #: Its part of the GPU's memory that no shard stands for.
+    #: The job's part of the GPU's memory that no shard stands for.
     spare_mib: int = 0
     #: What the job takes that no limit counts: its MPS server, and part of a context.
     overhead_mib: int = 0
-    #: As it was admitted, a trial had shown that the driver evicts a borrower on this GPU.
+    #: When the job was admitted, a trial had shown that the driver evicts a borrower on this GPU.
     driver_evicts: bool = False
     #: A bursting job's last processes here, which the driver may evict while no agent runs.
     pids: list[int] = field(default_factory=list)
@@ -218,11 +95,12 @@ class LedgerEntry:
     layout: Layout
     shares: list[Share]
     boot_id: str
-    #: Unix time.
+    #: In Unix time.
     admitted_at: float
     #: The job's cgroup at the hard level, once it has appeared.
     cgroup: str | None = None
-    #: In `sm`, the last takes the job's new processes. Any before it has failed, and may still have old ones.
+    #: An `sm` job's MPS servers. The last takes its new processes. Any before that has failed, and may still
+    #: have old ones.
     servers: list[Server] = field(default_factory=list)
     #: The pid of its own v3 server, whose account an agent needs before it has asked the daemon anything.
     server_pid: int | None = None
@@ -271,10 +149,10 @@ class LedgerEntry:
             share.usage.accounted = False
 
     def enter(self, phase: Phase) -> None:
-        """Move on, if the table allows it. A limit that lands as the epilog runs changes nothing."""
-        with _CHANGING_PHASE:
-            if phase in TRANSITIONS[self.phase]:
-                self.phase = phase
+        """Only the agent calls this."""
+        if phase not in TRANSITIONS[self.phase]:
+            raise ForbiddenTransition(f"job {self.id} cannot go from {self.phase.value} to {phase.value}")
+        self.phase = phase
 
     @property
     def uuids(self) -> list[str]:
@@ -292,7 +170,7 @@ class LedgerEntry:
         return next(share for share in self.shares if share.uuid == uuid)
 
     def sm_ceiling(self, site_max_pct: int) -> int:
-        """What it asked for, or else its share of the memory."""
+        """Return the percentage of SMs that the job asked for, or else its share of the memory."""
         share = self.shares[0]
         return min(self.request.sm_max_pct or -(-100 * share.mib // share.gpu_mib), site_max_pct)
 
@@ -360,3 +238,9 @@ class LedgerEntry:
             "phase": Phase(phase) if phase in list(Phase) else Phase.ADMITTED,
         }
         return rebuild(cls, stored, **rebuilt)
+
+
+def unallocated_mib(jobs: Iterable[LedgerEntry], uuid: str) -> int:
+    """Return what is guaranteed to none of a GPU's jobs, and so may be borrowed."""
+    shares = [job.share(uuid) for job in jobs]
+    return max(0, shares[0].gpu_mib - sum(share.mib for share in shares)) if shares else 0

@@ -26,6 +26,10 @@ from slurm_fraction.node.state.gate import gate
 UNLISTED = 0o711
 _CLOSED = 0o700
 
+#: Where a container gets the agent's directory. With --writable, Apptainer cannot create a mount point,
+#: and no image has one for us. Every container has the kernel's /sys, and no job needs the crash logs here.
+_MOUNT_POINT = Path("/sys/fs/pstore")
+
 #: A user's directory must not be removed for being empty just as it gets a link.
 _lock = threading.Lock()
 
@@ -43,6 +47,12 @@ def prepare(run_dir: Path) -> None:
 
 def link_of(run_dir: Path, uid: int, name: str) -> Path:
     return run_dir / "users" / str(uid) / name
+
+
+def in_container(path: Path, run_dir: Path) -> Path:
+    """Return a path as Apptainer's containers see it."""
+    is_moved = _MOUNT_POINT.is_dir() and path.is_relative_to(run_dir)
+    return _MOUNT_POINT / path.relative_to(run_dir) if is_moved else path
 
 
 def add(run_dir: Path, uid: int, name: str, target: Path) -> None:

@@ -21,7 +21,6 @@ import contextlib
 import fcntl
 import os
 import shutil
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -32,19 +31,19 @@ from slurm_fraction.nvidia.daemon import LONGEST_PIPE_DIR, MpsError
 from slurm_fraction.nvidia.mps2 import Mps2
 
 ENV, REFUSED, UNDECIDED, RELEASED = "env", "refused", "undecided", "released"
-#: Of a user or a job.
+#: The largest id that a user or a job can have.
 _LARGEST_ID = 2**32 - 1
 
 
 class JobDir:
     def __init__(self, run_dir: Path, job_id: int) -> None:
         self._run_dir = run_dir
-        #: Root's way to it.
+        #: Root's way to the directory.
         self.path = run_dir / "jobs" / str(job_id)
 
     @property
     def real_path(self) -> Path:
-        """The way that tasks can take too. Its name may be shown to anyone."""
+        """The directory itself, which tasks can reach too. Its name may be shown to anyone."""
         try:
             return self._run_dir / "hidden" / Path(os.readlink(self.path)).name
         except OSError:
@@ -54,12 +53,8 @@ class JobDir:
         """The name that one of its files has on each of the job's nodes."""
         return job_links.link_of(self._run_dir, uid, self.path.name) / path.name
 
-    @staticmethod
-    def ids(run_dir: Path) -> list[int]:
-        return [int(name) for name in os.listdir(run_dir / "jobs") if name.isdigit()]
-
     def open_to(self, uid: int) -> None:
-        """The links come first, so that a directory that exists can be found."""
+        """Make the directory for this user. The links come first, so that it can always be found."""
         job_links.prepare(self._run_dir)
         with contextlib.suppress(FileExistsError):
             self.path.symlink_to(f"../hidden/{os.urandom(6).hex()}")
@@ -68,7 +63,7 @@ class JobDir:
 
     @contextlib.contextmanager
     def keeping_tasks_waiting(self) -> Iterator[None]:
-        """Never blocks, since the job's owner can lock the directory too. Tasks then poll."""
+        """Lock the directory if it is free. The job's owner can lock it too, and its tasks then poll."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 handle = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
@@ -82,6 +77,9 @@ class JobDir:
     def is_current(self) -> bool:
         """Whether it exists, and is not left from a run that has ended."""
         return self.path.exists() and not self.has(RELEASED)
+
+    def awaits_epilog(self) -> bool:
+        return self.has(ENV) and not self.has(RELEASED)
 
     def mark_run(self, restart_count: int) -> None:
         (self.path / f"run{restart_count}").touch()
@@ -108,8 +106,8 @@ class JobDir:
     def cuda_log(self, restart_count: int) -> Path:
         return self.real_path / f"cuda{restart_count}.log"
 
-    def age(self, name: str) -> float:
-        return time.time() - (self.path / name).stat().st_mtime
+    def written_at(self, name: str) -> float:
+        return (self.path / name).stat().st_mtime
 
     def write(self, name: str, lines: Iterable[str] = ()) -> None:
         """Write one of the files, and remove those that it outdates."""
@@ -128,3 +126,18 @@ class JobDir:
             shutil.rmtree(self.real_path)
         self.path.unlink(missing_ok=True)
         job_links.tidy(self._run_dir)
+
+
+class JobDirs:
+    def __init__(self, run_dir: Path) -> None:
+        self.run_dir = run_dir
+
+    def of(self, job_id: int) -> JobDir:
+        return JobDir(self.run_dir, job_id)
+
+    def ids(self) -> list[int]:
+        return [int(name) for name in os.listdir(self.run_dir / "jobs") if name.isdigit()]
+
+    def tidy(self) -> None:
+        job_links.prepare(self.run_dir)
+        job_links.tidy(self.run_dir)

@@ -11,14 +11,14 @@ import json
 import logging
 import sqlite3
 import threading
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.stored import flatten
+from slurm_fraction.node.runtime.background import Background
 from slurm_fraction.node.runtime.disk import Disk, DiskStalled
-from slurm_fraction.node.state.entry import LedgerEntry, Server
+from slurm_fraction.node.state.entry import LedgerEntry, Server, unallocated_mib
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class LedgerError(FractionError):
 
 
 def peek(state_dir: Path) -> list[LedgerEntry]:
-    """The running jobs as an agent that is down has left them. Nothing if the ledger cannot be read."""
+    """Return the running jobs as an agent that is down has left them, or none if they cannot be read."""
     try:
         with contextlib.closing(sqlite3.connect(f"{(state_dir / _NAME).as_uri()}?mode=ro", uri=True)) as db:
             jobs = [
@@ -43,10 +43,10 @@ def peek(state_dir: Path) -> list[LedgerEntry]:
 
 
 class Ledger:
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, background: Background) -> None:
         self._path = state_dir / _NAME
         #: Only its thread touches the database, so a stalled disk holds up no thread for good.
-        self._disk = Disk(self._path)
+        self._disk = Disk(self._path, background)
         self._lock = threading.Lock()
         self._unsaved: set[LedgerEntry] = set()
         self._last_failure: str | None = None
@@ -56,7 +56,7 @@ class Ledger:
         except sqlite3.OperationalError as error:
             raise LedgerError(f"cannot open {self._path}") from error
         except sqlite3.DatabaseError as error:
-            aside = self._path.with_name(f"ledger.damaged-{int(time.time())}")
+            aside = self._path.with_name(f"ledger.damaged-{int(background.clock.now())}")
             log.error("%s is damaged (%s); moving it to %s and rebuilding it", self._path, error, aside.name)
             self._db.close()
             for suffix in ("-wal", "-shm", ""):
@@ -121,11 +121,15 @@ class Ledger:
             log.error("job %d: %s", job.id, error)
 
     def save_soon(self, job: LedgerEntry) -> None:
-        """For the threads that hold jobs to their limits, which must never wait for the disk."""
+        """Store a job's changes without waiting. The watchdog must never wait for the disk."""
         with self._lock:
             if job not in self._unsaved:
                 self._unsaved.add(job)
                 self._disk.start(lambda: self._save(job))
+
+    def save_all_soon(self) -> None:
+        for job in self.running():
+            self.save_soon(job)
 
     def _save(self, job: LedgerEntry) -> None:
         with self._lock:
@@ -158,7 +162,7 @@ class Ledger:
         return self._jobs.get(job_id)
 
     def jobs(self) -> list[LedgerEntry]:
-        """All of them, those that are being cleaned up too."""
+        """Return every job, also those that are being cleaned up."""
         return list(self._jobs.values())
 
     def running(self) -> list[LedgerEntry]:
@@ -166,6 +170,9 @@ class Ledger:
 
     def running_on(self, uuid: str) -> list[LedgerEntry]:
         return [job for job in self._jobs.values() for s in job.shares if s.uuid == uuid and job.active]
+
+    def unallocated_mib(self, uuid: str) -> int:
+        return unallocated_mib(self.running_on(uuid), uuid)
 
     def running_with(self, server: Server) -> list[LedgerEntry]:
         return [job for job in self._jobs.values() if server in job.servers and job.active]

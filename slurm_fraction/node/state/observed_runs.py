@@ -10,23 +10,24 @@ import json
 import logging
 import os
 import threading
-import time
 from pathlib import Path
 
 from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.stored import flatten
+from slurm_fraction.node.runtime.background import Background
 from slurm_fraction.node.runtime.disk import Disk
-from slurm_fraction.node.state.entry import Layout, LedgerEntry, Phase, Share
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
 from slurm_fraction.node.state.part import Run
+from slurm_fraction.node.state.phase import Phase
 from slurm_fraction.slurm.jobs.lookup import SlurmJob
 
 log = logging.getLogger(__name__)
 
 
 def entry_of(found: SlurmJob, node: str, began: float) -> LedgerEntry:
-    """Its shares have only Slurm's indices, since no job may wait for the driver."""
+    """The entry's shares have only Slurm's indices, since no job may wait for the driver."""
     nodes = tuple(found.whole_gpus)
     run = Run(found.id, found.address, found.start_time, found.restart_count, nodes, found.submit_time)
     shares = [Share(index, "", "", 0, 0, 0) for index in found.whole_gpus[node]]
@@ -38,9 +39,10 @@ def _name(run: Run) -> str:
 
 
 class ObservedRuns:
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, background: Background) -> None:
+        self._clock = background.clock
         self.directory = state_dir / "observed"
-        self._disk = Disk(self.directory)
+        self._disk = Disk(self.directory, background)
         self._lock = threading.Lock()
         self._runs: dict[str, LedgerEntry] = {}
         #: The open claim of each run that has not ended.
@@ -51,7 +53,7 @@ class ObservedRuns:
         with self._lock:
             is_new = self._runs.setdefault(_name(job.run), job) is job
             if claim is None:
-                job.ended_at = job.ended_at or time.time()
+                job.ended_at = job.ended_at or self._clock.now()
             elif is_new:
                 self._claims[job] = claim
             else:
@@ -59,7 +61,7 @@ class ObservedRuns:
         return is_new
 
     def all(self) -> list[LedgerEntry]:
-        """Each has its `ended_at` if its epilog has run."""
+        """Return the runs. Each has its `ended_at` if its epilog has run."""
         with self._lock:
             for job, claim in list(self._claims.items()):
                 # Removing a file sets its time of change, which is right however late we look.
@@ -87,7 +89,7 @@ class ObservedRuns:
         self._disk.start(save)
 
     def leave_for_agent(self, job: LedgerEntry) -> None:
-        """For a prolog that has no agent to ask. It waits for the disk, but not for ever."""
+        """Store a run for a prolog that has no agent to ask. This waits for the disk, but not for ever."""
         with contextlib.suppress(FractionError):
             self._disk.finish(lambda: self._store(job))
 

@@ -9,7 +9,6 @@ import contextlib
 import fcntl
 import os
 import threading
-import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,15 +55,15 @@ class Refusals:
         """None if there may have been refusals, and none was seen."""
         return self.seen if self.seen or (self.are_logged and not self.incomplete) else None
 
-    def read(self, path: Path) -> None:
+    def read(self, path: Path, now: float) -> None:
         """Count what is new in the log, and empty it if it is long."""
         try:
             with _reading, open(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as file:
-                self._read(file.fileno())
+                self._read(file.fileno(), now)
         except OSError:
             self.incomplete = True
 
-    def _read(self, file: int) -> None:
+    def _read(self, file: int, now: float) -> None:
         is_too_long, is_locked = _is_too_long(os.fstat(file)), False
         if is_too_long:
             # libcuda takes this lock for each line, so none is lost between our read and our truncation.
@@ -79,7 +78,7 @@ class Refusals:
         self.incomplete |= os.pread(file, len(_HEADER), 0) != _HEADER
         self.read_bytes = start + len(text)
         if refusals := error_log.count_refusals(text):
-            self.seen, self.last_at = self.seen + refusals, min(time.time(), found.st_mtime)
+            self.seen, self.last_at = self.seen + refusals, min(now, found.st_mtime)
         if is_too_long:
             os.ftruncate(file, len(_HEADER))
             self.incomplete |= not is_locked

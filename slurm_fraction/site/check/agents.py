@@ -11,7 +11,7 @@ from dataclasses import replace
 from slurm_fraction import __version__
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.commands import CommandError
-from slurm_fraction.node import reload
+from slurm_fraction.node.runtime.settings import digest
 from slurm_fraction.site.check.checked_site import CheckedSite
 from slurm_fraction.site.check.findings import Finding
 from slurm_fraction.site.files import restarts
@@ -80,7 +80,7 @@ def _agent_fault(site: CheckedSite, state: NodeState) -> Finding | None:
         problem = f"the agent runs version {note.version}, but {__version__} is installed here"
         remedy = f"install the same there, and systemctl restart {AGENT}"
         return Finding("agent-version", "", problem, remedy, "warning")
-    if note.settings != reload.digest(site.config):
+    if note.settings != digest(site.config):
         return Finding("agent-stale", "", STALE, STALE_REMEDY)
     return None
 

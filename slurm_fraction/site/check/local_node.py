@@ -14,7 +14,7 @@ from typing import Any
 from slurm_fraction import __version__
 from slurm_fraction.core import agent_client
 from slurm_fraction.core.sizes import format_mib
-from slurm_fraction.node import reload
+from slurm_fraction.node.runtime.settings import digest
 from slurm_fraction.nvidia import daemon, nvml
 from slurm_fraction.site.check import agents, installed_hooks
 from slurm_fraction.site.check.checked_site import CheckedSite
@@ -118,7 +118,7 @@ def agent(site: CheckedSite, node: str) -> Iterator[Finding]:
     if reply.get("version") != __version__:
         problem = f"the agent runs version {reply.get('version')}, but {__version__} is installed"
         yield Finding("agent-version", node, problem, f"systemctl restart {service_units.AGENT}", "warning")
-    elif reply.get("settings") not in (None, reload.digest(site.config)):
+    elif reply.get("settings") not in (None, digest(site.config)):
         yield Finding("agent-stale", node, agents.STALE, agents.STALE_REMEDY)
 
 

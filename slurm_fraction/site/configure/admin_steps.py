@@ -9,7 +9,7 @@ from pathlib import Path
 
 from slurm_fraction.core import hostlist
 from slurm_fraction.core.config import Config
-from slurm_fraction.node import reload
+from slurm_fraction.node.runtime.settings import digest, needs_restart
 from slurm_fraction.site.files import locations, restarts
 from slurm_fraction.site.files.changes import Change
 from slurm_fraction.site.generate.service_units import AGENT, PLANNER, runs_planner
@@ -118,9 +118,9 @@ def _agent_steps(
     if fresh := [node for node in shared if node not in had_shards]:
         yield AdminStep("enable-agent", hostlist.fold(fresh), f"systemctl enable --now {unit}")
     if running := hostlist.fold(node for node in shared if node in had_shards):
-        if any(change.path == unit for change in changes) or reload.needs_restart(old, new):
+        if any(change.path == unit for change in changes) or needs_restart(old, new):
             yield AdminStep("restart-agent", running, f"systemctl daemon-reload && systemctl restart {AGENT}")
-        elif reload.digest(old) != reload.digest(new):
+        elif digest(old) != digest(new):
             yield AdminStep("reload-agent", running, f"systemctl reload {AGENT}")
 
 

@@ -17,10 +17,10 @@ _LAUNCH_SECONDS = 2
 
 
 class Controller:
-    """slurmctld. Every call has a time limit, and raises `FractionError` on failure."""
+    """The way to slurmctld. Every call has a time limit, and raises `FractionError` on failure."""
 
     def __init__(self, client: SlurmClient) -> None:
-        self._client = client
+        self.client = client
         self._lookup = Lookup(client)
 
     def job(self, job_id: int, told: OnNode | None = None) -> SlurmJob | None:
@@ -28,55 +28,55 @@ class Controller:
         return self._lookup.job(job_id, told)
 
     def owner(self, job_id: int) -> dict[str, str]:
-        """The job's `user` and `account`."""
+        """Return the job's `user` and `account`."""
         options = ("--noheader", "--all", "--states=all", f"--jobs={job_id}", "--format=%u %a")
-        user, _, account = self._client.run("squeue", *options, timeout=2).partition("\n")[0].partition(" ")
+        user, _, account = self.client.run("squeue", *options, timeout=2).partition("\n")[0].partition(" ")
         return {"user": user, "account": account.replace("(null)", "")[:100]}
 
     def requeue(self, address: str, *, if_incomplete: bool = True) -> None:
-        """Refused for a job that is not a batch job or has `--no-requeue`.
+        """Slurm refuses this for a job that is not a batch job or has `--no-requeue`.
 
         Without `if_incomplete`, a job that has ended is run again too.
         """
-        self._client.run("scontrol", "requeue", *(["Incomplete"] if if_incomplete else []), address)
+        self.client.run("scontrol", "requeue", *(["Incomplete"] if if_incomplete else []), address)
 
     def note_refusal(self, refused: SlurmJob, node: str, reason: str) -> None:
         """Put the reason into the comment of a job that is back in the queue, where `why` finds it."""
-        job = requeued.find(self._client, refused.id)
+        job = requeued.find(self.client, refused.id)
         if job and job.restart_count > refused.restart_count:
-            requeued.leave_note(self._client, job, f"not started on {node}: {reason}")
+            requeued.leave_note(self.client, job, f"not started on {node}: {reason}")
 
     def cancel(self, address: str) -> None:
-        self._client.run("scancel", address)
+        self.client.run("scancel", address)
 
     def cancel_unstarted(self, address: str) -> None:
         """Cancel a job whose tasks the TaskProlog will stop, in a way that makes its `srun` fail."""
         if not self._srun_would_succeed(address):
             self.cancel(address)
             return
-        # In a session of its own, since slurmd kills what a prolog leaves behind.
-        later = f"sleep {_LAUNCH_SECONDS}; exec {shlex.join([self._client.program('scancel'), address])}"
+        # The scancel runs in a session of its own, since slurmd kills what a prolog leaves behind.
+        later = f"sleep {_LAUNCH_SECONDS}; exec {shlex.join([self.client.program('scancel'), address])}"
         script = 'exec setsid --fork sh -c "$0" </dev/null >/dev/null 2>&1'
-        commands.run(["sh", "-c", script, later], timeout=20, env=self._client.environment())
+        commands.run(["sh", "-c", script, later], timeout=20, env=self.client.environment())
 
     def _srun_would_succeed(self, address: str) -> bool:
         try:
-            is_batch = squeue(self._client, ["BatchFlag"], f"--jobs={address}") == [{"BatchFlag": "1"}]
-            settings = self._client.settings()
+            is_batch = squeue(self.client, ["BatchFlag"], f"--jobs={address}") == [{"BatchFlag": "1"}]
+            settings = self.client.settings()
         except CommandError:
             return True
         mended = parse_version(settings["slurm_version"]) >= releases.CANCEL_FAILS_SRUN
         return not is_batch and not mended and "NoHold" in settings.get("prologflags", "")
 
     def tell_job_submit(self, words: str, reply: str) -> None:
-        """Pass words to our plugin in a trial submission, which it refuses with `reply`. No job is made."""
+        """Pass words to our plugin in a test submission, which it refuses with `reply`. No job is made."""
         options = ("--test-only", "--chdir=/", "--time=1", f"--comment={words}")
         try:
-            self._client.run("sbatch", *options, "--wrap=true")
+            self.client.run("sbatch", *options, "--wrap=true")
         except CommandError as error:
             if reply not in error.output:
                 raise
 
     def notify(self, job_id: int, message: str, timeout: float = 20) -> None:
         """Put a line on the job's standard error."""
-        self._client.run("scontrol", "notify", str(job_id), message, timeout=timeout)
+        self.client.run("scontrol", "notify", str(job_id), message, timeout=timeout)

@@ -5,12 +5,15 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from support.agent_parts import open_ledger
 
 from slurm_fraction.core.request import Level, Mode, Request
 from slurm_fraction.node.limit import burst
-from slurm_fraction.node.state.entry import Layout, LedgerEntry, Phase, Share, Usage
-from slurm_fraction.node.state.ledger import Ledger, LedgerError
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
+from slurm_fraction.node.state.ledger import LedgerError
 from slurm_fraction.node.state.part import End, Run
+from slurm_fraction.node.state.phase import ForbiddenTransition, Phase
+from slurm_fraction.node.state.usage import Usage
 from slurm_fraction.nvidia.mps2 import shows_size
 from slurm_fraction.nvidia.nvml import Limit
 
@@ -66,9 +69,9 @@ def test_a_ledger_of_format_1_opens_whole(tmp_path):
     execute(tmp_path, "CREATE TABLE jobs (id INTEGER PRIMARY KEY, job TEXT NOT NULL)")
     execute(tmp_path, "PRAGMA user_version = 1")
     execute(tmp_path, "INSERT INTO jobs VALUES (7, ?)", json.dumps(FORMAT_1))
-    with closing(Ledger(tmp_path)) as ledger:
+    with closing(open_ledger(tmp_path)) as ledger:
         part = ledger.get(7).part("n1")
-        assert burst.unallocated_mib(ledger.running_on("GPU-a"), "GPU-a") == 79360 - 20480
+        assert ledger.unallocated_mib("GPU-a") == 79360 - 20480
     assert (part.run.address, part.request.mode, part.end) == ("5_2", Mode.SM, End.EVICTED)
     assert (part.req_mib, part.limit_mib, part.seen_mib, part.avg_mib) == (20480, 40960, 9000, 6000)
     assert part.slowdown is None
@@ -82,35 +85,48 @@ def test_the_flags_of_format_1_become_a_phase_and_unknown_fields_are_passed_over
     assert LedgerEntry.from_stored({**FORMAT_1, **flags, "of_a_later_release": 1}).phase is Phase(phase)
 
 
-def test_a_job_that_is_ending_is_never_limited_again():
-    entry, seen = job(), []
-    for phase in ("limited", "refused", "admitted", "ending", "limited", "released", "admitted"):
-        entry.enter(Phase(phase))
-        seen.append(entry.phase.value)
-    assert seen == ["limited", "limited", "admitted", "ending", "ending", "released", "released"]
+@pytest.mark.parametrize(
+    "phases",
+    [
+        "admitted",
+        "released",
+        "limited refused",
+        "limited admitted ending limited",
+        "refused ending",
+        "ending released admitted",
+    ],
+)
+def test_a_forbidden_transition_is_an_error_and_changes_nothing(phases):
+    entry = job()
+    *allowed, forbidden = map(Phase, phases.split())
+    for phase in allowed:
+        entry.enter(phase)
+    with pytest.raises(ForbiddenTransition, match=f"to {forbidden.value}$"):
+        entry.enter(forbidden)
+    assert entry.phase is [Phase.ADMITTED, *allowed][-1]
 
 
 def test_a_damaged_entry_costs_only_itself(tmp_path):
-    with closing(Ledger(tmp_path)) as ledger:
+    with closing(open_ledger(tmp_path)) as ledger:
         ledger.add(job(1))
         ledger.add(job(2))
     execute(tmp_path, "UPDATE jobs SET job = '{}' WHERE id = 1")
-    with closing(Ledger(tmp_path)) as ledger:
+    with closing(open_ledger(tmp_path)) as ledger:
         assert [kept.id for kept in ledger.jobs()] == [2]
 
 
 def test_a_later_releases_ledger_is_left_alone(tmp_path):
     execute(tmp_path, "PRAGMA user_version = 2")
     with pytest.raises(LedgerError, match="later release"):
-        Ledger(tmp_path)
+        open_ledger(tmp_path)
 
 
 def test_a_late_save_does_not_bring_a_dropped_job_back(tmp_path):
-    with closing(Ledger(tmp_path)) as ledger:
+    with closing(open_ledger(tmp_path)) as ledger:
         ledger.add(gone := job())
         ledger.drop(gone)
         ledger.save(gone)
-    with closing(Ledger(tmp_path)) as ledger:
+    with closing(open_ledger(tmp_path)) as ledger:
         assert not ledger.jobs()
 
 

@@ -1,9 +1,9 @@
 """What may lower a GPU to the watched level, and what may not."""
 
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import pytest
+from support.agent_parts import part
 
 from slurm_fraction.node.limit.caps import Caps
 from slurm_fraction.nvidia.nvml import NvmlError
@@ -13,7 +13,7 @@ def obstacle(error):
     def offers_limits():
         raise error
 
-    caps = Caps(MagicMock())
+    caps = part(Caps)
     return caps.obstacle(SimpleNamespace(uuid="GPU-1", offers_limits=offers_limits))
 
 

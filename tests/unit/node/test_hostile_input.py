@@ -148,7 +148,7 @@ def test_the_planner_pays_once_for_a_long_node_list_and_for_a_look_up(monkeypatc
     monkeypatch.setattr(queue, "jobs", lambda *_, **__: jobs)
     monkeypatch.setattr(queue, "allocations", allocations)
     monkeypatch.setattr(hostlist, "expand", lambda text: expansions.append(text) or expand(text))
-    monkeypatch.setattr(snapshot.nodes, "with_shards", lambda *_: [])
+    monkeypatch.setattr(snapshot.listing, "with_shards", lambda *_: [])
     monkeypatch.setattr(
         snapshot, "partitions", SimpleNamespace(reservations=lambda _: (), closed=lambda _: ())
     )

@@ -15,7 +15,7 @@ from slurm_fraction.core import config_file
 from slurm_fraction.core.config import Idle
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.request import Level, Mode, Request
-from slurm_fraction.node.measure import idle_guard, idle_time
+from slurm_fraction.node.measure import idle_guard
 from slurm_fraction.node.measure.idle_time import IdleTime, Look, Seen
 from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
 from slurm_fraction.node.state.series import MOST_POINTS, Point, Series
@@ -73,7 +73,7 @@ class Gpu:
 
 
 class Watched:
-    """Job 1 under the guard, on a clock of its own. It stands for the node, and for Slurm as well."""
+    """Job 1 under the guard, on a clock of its own. It stands for the settings, MPS and Slurm."""
 
     def __init__(self, monkeypatch, gpus=1, **job):
         self.now, self.unix_offset, self.suspended_s = 0.0, 1e9, 0
@@ -84,16 +84,15 @@ class Watched:
         shares = [Share(0, gpu.uuid, "", 4096, 4096, 81920) for gpu in self.gpus]
         usual = LedgerEntry(run(1), 0, Request(), Level.HARD, Layout.NONE, shares, "", 0, partition="gpu")
         self.job = replace(usual, **job)
-        self.config, self.idle_time = SimpleNamespace(idle=IDLE), IdleTime(self)
+        self.config = SimpleNamespace(idle=IDLE)
         self.log = None
         self.ledger = SimpleNamespace(running=lambda: [self.job], save=lambda job: None)
-        self.slurm = self.client = self.background = self
+        self.client = None
         self.partition = self.job.partition
-        clock = SimpleNamespace(
-            monotonic=lambda: self.now, time=lambda: self.now + self.unix_offset, sleep=lambda seconds: None
+        self.clock = SimpleNamespace(
+            monotonic=lambda: self.now, now=lambda: self.now + self.unix_offset, sleep=lambda seconds: None
         )
-        monkeypatch.setattr(idle_guard, "time", clock)
-        monkeypatch.setattr(idle_time, "time", clock)
+        self.idle_time = IdleTime(self, self.clock)
         monkeypatch.setattr(idle_guard.standing, "find", self._find)
 
     def _find(self, client, job_id):
@@ -135,11 +134,14 @@ class Watched:
                 if gpu.is_sampled:
                     self.idle_time.see(gpu, [self.job], gpu.seen, 0.5)
             if self.now % 2 == 0 and not self.cancelled_at:
-                idle_guard.IdleGuard(self).check()
+                self._guard().check()
         return self
 
     def warning(self):
-        return idle_guard.warning(self, self.job)
+        return self._guard().warning(self.job)
+
+    def _guard(self):
+        return idle_guard.IdleGuard(self, self.ledger, self.idle_time, self, self, self.clock)
 
 
 @pytest.fixture
@@ -207,7 +209,7 @@ WORK_OR_DOUBT = {
     "the accounts fail": lambda w: for_a_while(w, "has_accounts", False, 2),
     "no samples": lambda w: for_a_while(w, "is_sampled", False, 8),
     "the agent is frozen": lambda w: setattr(w, "now", w.now + 60),
-    "the agent restarts": lambda w: setattr(w, "idle_time", IdleTime(w)),
+    "the agent restarts": lambda w: setattr(w, "idle_time", IdleTime(w, w.clock)),
     "the clock steps ahead": lambda w: setattr(w, "unix_offset", w.unix_offset + 3),
     "the clock steps back": lambda w: setattr(w, "unix_offset", w.unix_offset - 3600),
 }

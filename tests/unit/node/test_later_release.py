@@ -8,6 +8,7 @@ from dataclasses import asdict
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.agent_parts import open_ledger
 from support.parts import part, run
 
 from slurm_fraction.core.config import Config
@@ -17,11 +18,13 @@ from slurm_fraction.core.request import Level, Request
 from slurm_fraction.node.mps.supervisor import Supervisor
 from slurm_fraction.node.publish.exclusions import Exclusions
 from slurm_fraction.node.publish.tally import Tally
-from slurm_fraction.node.state.entry import Layout, LedgerEntry, Server, Share, Usage
-from slurm_fraction.node.state.ledger import Ledger
+from slurm_fraction.node.runtime.background import Background
+from slurm_fraction.node.runtime.clock import Clock
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Server, Share
 from slurm_fraction.node.state.part import End
 from slurm_fraction.node.state.series import Point, Series
 from slurm_fraction.node.state.spool import Spool
+from slurm_fraction.node.state.usage import Usage
 
 values = st.recursive(
     st.none() | st.integers() | st.text(max_size=3),
@@ -82,7 +85,7 @@ def test_an_unknown_file_among_the_exclusions_is_passed_over(tmp_path):
     (tmp_path / "exclusions").mkdir()
     for name in ("7", "7.json"):
         (tmp_path / "exclusions" / name).touch()
-    assert Exclusions(None, tmp_path, "n1").older_than(-60) == [7]
+    assert Exclusions(None, tmp_path, "n1", Background(Clock())).older_than(-60) == [7]
 
 
 def stored_entry():
@@ -94,10 +97,10 @@ def stored_entry():
 
 def taken_over(directory, stored):
     """The entry as an agent reads it, and its row once that agent has saved it."""
-    Ledger(directory).close()
+    open_ledger(directory).close()
     with closing(sqlite3.connect(directory / "ledger.sqlite", isolation_level=None)) as db:
         db.execute("INSERT INTO jobs VALUES (7, ?)", [json.dumps(stored)])
-        with closing(Ledger(directory)) as ledger:
+        with closing(open_ledger(directory)) as ledger:
             (job,) = ledger.running()
             ledger.save(job)
         return job, json.loads(db.execute("SELECT job FROM jobs").fetchone()[0])
@@ -126,7 +129,7 @@ def test_a_job_in_an_unknown_phase_holds_its_share(tmp_path):
 
 def test_an_unknown_layout_is_left_alone_and_starts_no_job(tmp_path):
     job, _ = taken_over(tmp_path, {**stored_entry(), "layout": "new_word"})
-    supervisor = Supervisor(tmp_path / "run", Config(), None)
+    supervisor = Supervisor(tmp_path / "run", Config(), None, Clock())
     supervisor.ensure(job, started=True)
     assert supervisor.in_need_of_repair([job]) == []
     with pytest.raises(FractionError, match="later release"):

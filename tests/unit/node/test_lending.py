@@ -20,11 +20,15 @@ from slurm_fraction.core.sizes import MIB
 from slurm_fraction.node.limit import burst, lending
 from slurm_fraction.node.limit.caps import Caps
 from slurm_fraction.node.limit.enforcer import Enforcer
-from slurm_fraction.node.limit.verdict import Holding
+from slurm_fraction.node.limit.loan_notices import LoanNotices
+from slurm_fraction.node.limit.stopper import Stopper
 from slurm_fraction.node.limit.watchdog import Watchdog
-from slurm_fraction.node.measure.sampler import Sample
-from slurm_fraction.node.state.entry import Layout, LedgerEntry, Phase, Share
+from slurm_fraction.node.measure.sample import Holding, Sample
+from slurm_fraction.node.runtime.clock import Clock
+from slurm_fraction.node.runtime.settings import Settings
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share, unallocated_mib
 from slurm_fraction.node.state.part import End, Run
+from slurm_fraction.node.state.phase import Phase
 from slurm_fraction.nvidia.cgroups import CgroupError
 from slurm_fraction.nvidia.nvml import NO_LIMIT, Limit
 from slurm_fraction.simulator import cuda_calls, limits
@@ -123,7 +127,8 @@ class Host:
         self.now = self.sampled_at = self.failed_at = self.borrowed_at = 0
         self.left_mps = set()
         patch.setattr(lending, "Mps3", lambda daemon: daemon)
-        patch.setattr(lending, "time", SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now))
+        self.clock = Clock()
+        self.clock.now = self.clock.monotonic = lambda: self.now
         self.world = SimpleNamespace(
             rigged=False,
             uncounted_mib=0,
@@ -137,29 +142,32 @@ class Host:
             processes=lambda: {process.pid: 0 for process in self.processes()},
             mps_clients=set,
         )
-        self.node = SimpleNamespace(
-            config=replace(Config(), **config),
-            paths=SimpleNamespace(cgroup_root=None),
-            gpus=SimpleNamespace(device=lambda uuid: device),
-            ledger=SimpleNamespace(running_on=lambda uuid: list(self.jobs), save_soon=lambda job: None),
-            background=SimpleNamespace(start=lambda name, task: None),
-            unallocated_mib=lambda uuid: burst.unallocated_mib(self.jobs, uuid),
-            mps=SimpleNamespace(
-                backend=lambda job: SimpleNamespace(daemon=lambda job: self.daemon),
-                in_need_of_repair=lambda jobs: [] if self.daemon.lives else jobs,
-                evicted_by_driver=self.evicted.__contains__,
-            ),
+        self.settings = Settings(replace(Config(), **config), "n1")
+        self.gpus = SimpleNamespace(device=lambda uuid: device)
+        self.ledger = SimpleNamespace(
+            running_on=lambda uuid: list(self.jobs),
+            save_soon=lambda job: None,
+            unallocated_mib=lambda uuid: unallocated_mib(self.jobs, uuid),
+        )
+        self.mps = SimpleNamespace(
+            backend=lambda job: SimpleNamespace(daemon=lambda job: self.daemon),
+            in_need_of_repair=lambda jobs: [] if self.daemon.lives else jobs,
+            evicted_by_driver=self.evicted.__contains__,
         )
         self.restart_agent()
 
     def restart_agent(self):
-        self.node.loans = {}
-        self.caps = Caps(self.node)
-        self.watchdog = Watchdog(self.node, self.caps, lambda sample: None, None)
-        self.caps._hierarchy = self.watchdog._lending._cgroups = self.cgroups
-        self.watchdog.samplers[UUID] = SimpleNamespace(sample=self._measure, latest=Sample({}, 0, [], [], []))
-        self.watchdog.stop = self._stop
-        self.enforcer = Enforcer(self.node, self.caps, self.watchdog, None, None, None)
+        ledger, gpus, clock = self.ledger, self.gpus, self.clock
+        loans = lending.Lending(self.settings, ledger, gpus, self.cgroups, self.mps, clock)
+        self.caps = Caps(ledger, gpus, self.cgroups, None, None, loans, clock)
+        notices = SimpleNamespace(send=lambda *_: None)
+        stopper = Stopper(ledger, self.mps, notices, None, None, clock)
+        stopper.stop = self._stop
+        sampler = SimpleNamespace(sample=self._measure, latest=Sample())
+        samplers = SimpleNamespace(of=lambda uuid: sampler, get=lambda uuid: sampler)
+        loan_notices = LoanNotices(ledger, self.mps, stopper, notices)
+        self.watchdog = Watchdog(None, gpus, samplers, loans, self.caps, stopper, loan_notices, *[None] * 4)
+        self.enforcer = Enforcer(None, ledger, *[None] * 6, self.watchdog, None, None, None, clock)
         self.sample()
 
     def processes(self, job=None):
@@ -174,7 +182,7 @@ class Host:
             job.id: Holding(job, self.processes(job), mib, mib > before.get(job, mib))
             for job, mib in self._held.items()
         }
-        return Sample(holdings, self.gpu.used // MIB, [], [], [])
+        return Sample(holdings, self.gpu.used // MIB)
 
     def _stop(self, violation, sample):
         if self.held(violation.job) <= violation.job.shares[0].mib:
@@ -359,7 +367,7 @@ GUARDS = {
     "the level and the layout": (lending, "_suit", suit_without(level=Level.HARD, layout=Layout.OWN_SERVER)),
     "processes outside MPS": (lending.Lending, "_is_outside", lambda *_: False),
     "the daemon's death": (Daemon, "process", lambda self: self),
-    "lost guarantees": (lending.Lending, "_confirm_cap", lambda self, *_: self._cgroups.expose_borrowers("")),
+    "lost guarantees": (lending.Lending, "_confirm_cap", lambda self, *_: self.cgroups.expose_borrowers("")),
     "leaked reservations": (Cgroups, "expose_borrowers", lambda *_: None),
     "room for a server": (burst, "ROOM_MIB", -1024),
     "moving the caps": (Caps, "adjust_borrowers", lambda *_: None),

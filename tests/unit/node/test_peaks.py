@@ -11,8 +11,9 @@ import pytest
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.node.measure.peaks import Holder, Peaks
-from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share, Usage
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
 from slurm_fraction.node.state.part import Run
+from slurm_fraction.node.state.usage import Usage
 from slurm_fraction.nvidia.nvml import Account, NvmlError
 
 RUNNING = math.inf

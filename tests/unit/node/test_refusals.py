@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import time
 
 import pytest
 
@@ -27,7 +28,7 @@ def count(log, *pieces):
     for piece in pieces:
         with log.open("ab") as file:
             file.write(piece)
-        refusals.read(log)
+        refusals.read(log, time.time())
         assert log.stat().st_size <= MOST_BYTES
     return refusals.count
 
@@ -64,7 +65,7 @@ def test_a_log_that_was_never_tried_shows_nothing():
 def test_a_log_that_lost_lines_does_not_show_that_there_were_no_refusals(log, harm):
     refusals = Refusals(are_logged=True)
     harm(log)
-    refusals.read(log)
+    refusals.read(log, time.time())
     assert refusals.count is None
 
 

@@ -6,12 +6,16 @@ from unittest.mock import MagicMock
 
 import pynvml
 import pytest
+from support.agent_parts import part
 from support.parts import run
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.node.measure import sampler
-from slurm_fraction.node.state.entry import Layout, LedgerEntry, Phase, Share, Usage
+from slurm_fraction.node.runtime.settings import Settings
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
+from slurm_fraction.node.state.phase import Phase
+from slurm_fraction.node.state.usage import Usage
 from slurm_fraction.nvidia import nvml
 from slurm_fraction.nvidia.nvml import Account
 
@@ -21,18 +25,21 @@ UNMET = 99
 class Sampled:
     """A job that was admitted at 100, and has been seen to hold 20G."""
 
-    def __init__(self, monkeypatch, level):
+    def __init__(self, level):
         self.now, self.usage = 100, Usage(20928, 1, 20928, accounted=True)
         shares = [Share(0, "GPU-a", "", 40000, 40000, 80000, self.usage)]
         self.job = LedgerEntry(run(1), 0, Request(), level, Layout.NONE, shares, "", 100, phase=Phase.LIMITED)
         self.device = MagicMock(uuid="GPU-a", processes=dict, used_bytes=lambda: 0, sm_use=lambda since: {})
         self.device.accounts = lambda: {1: Account(1120, 1, 2)}
-        node = MagicMock(config=Config())
-        node.mps.trial_clients = []
-        node.observed.on = lambda uuid: [self.job] if self.job.is_whole else []
-        node.ledger.running_on = lambda uuid: [] if self.job.is_whole else [self.job]
-        monkeypatch.setattr(sampler, "time", SimpleNamespace(time=lambda: self.now))
-        self.sampler = sampler.Sampler(self.device, node)
+        self.sampler = part(
+            sampler.Sampler,
+            device=self.device,
+            settings=Settings(Config(), "n1"),
+            observed=MagicMock(on=lambda uuid: [self.job] if self.job.is_whole else []),
+            ledger=MagicMock(running_on=lambda uuid: [] if self.job.is_whole else [self.job]),
+            mps=MagicMock(trial_clients=[]),
+            clock=SimpleNamespace(now=lambda: self.now),
+        )
 
 
 @pytest.mark.parametrize(
@@ -45,8 +52,8 @@ class Sampled:
         pytest.param(Level.WATCHED, 100.2, 0, 0, id="too little to matter"),
     ],
 )
-def test_the_work_of_an_unmet_process_in_the_last_sample(monkeypatch, level, began, busy, sm_pct):
-    s = Sampled(monkeypatch, level)
+def test_the_work_of_an_unmet_process_in_the_last_sample(level, began, busy, sm_pct):
+    s = Sampled(level)
     s.now, s.job.ended_at = 101, 100.9 if s.job.is_whole else None
     s.device.sm_use = lambda since: {UNMET: busy}
     s.device.accounts = lambda: {UNMET: Account(20928, began, began + 0.04)} if began else {}
@@ -55,7 +62,7 @@ def test_the_work_of_an_unmet_process_in_the_last_sample(monkeypatch, level, beg
 
 
 def test_a_look_during_a_sample_is_not_taken_for_a_clock_that_was_set_back(monkeypatch):
-    s = Sampled(monkeypatch, Level.WATCHED)
+    s = Sampled(Level.WATCHED)
     s.sampler.has_news()
     watchdog = threading.Thread(target=s.sampler.has_news)
 

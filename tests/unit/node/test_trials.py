@@ -5,6 +5,7 @@ import time
 from unittest.mock import MagicMock
 
 import pytest
+from support.agent_parts import part
 
 from slurm_fraction.core.commands import CommandError, CommandTimeout
 from slurm_fraction.core.errors import FractionError
@@ -20,22 +21,22 @@ class Node:
         self.supervisor = MagicMock()
         self.supervisor.backend().faulted.return_value = False
         self.supervisor.locked.return_value = threading.RLock()
-        node, watchdog = MagicMock(mps=self.supervisor), MagicMock()
+        watchdog = MagicMock()
         watchdog.is_crowded.return_value = False
-        servers = SharedServers(node, MagicMock(), MagicMock())
+        servers = part(SharedServers, mps=self.supervisor)
         servers._try_client = self._try_client
-        self._enforcer = Enforcer(node, MagicMock(), watchdog, servers, MagicMock(), None)
+        self._enforcer = part(Enforcer, mps=self.supervisor, watchdog=watchdog, servers=servers)
 
     def _try_client(self, pipe_dir, uuid):
         if self.broken:
             raise FractionError("the client cannot be started")
         self.trials.append(self._job_id)
 
-    def enforce(self, job_id, *arrived_at, gpu="GPU-1"):
+    def enforce(self, job_id, arrived_at=0.0, gpu="GPU-1"):
         job = MagicMock(id=job_id, uid=0, uuids=[gpu], cgroup=None, level=Level.HARD)
         self._job_id, job.server = job_id, Server(gpu, (gpu,))
         job.request = Request(mode=Mode.SM)
-        self._enforcer.enforce(job, *arrived_at)
+        self._enforcer.set_up(job, arrived_at)
 
 
 @pytest.fixture

@@ -7,18 +7,22 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
+from support.agent_parts import open_ledger, part
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Level, Request
-from slurm_fraction.node.limit.verdict import Holding, Violation, excess_clients, excess_memory, is_second
+from slurm_fraction.node.limit.burst import NO_LOAN
+from slurm_fraction.node.limit.verdict import Violation, excess_clients, excess_memory, is_second
 from slurm_fraction.node.limit.watchdog import Watchdog
-from slurm_fraction.node.measure.sampler import Sample, Sampler
+from slurm_fraction.node.measure.sample import Holding, Sample
+from slurm_fraction.node.measure.sampler import Sampler
 from slurm_fraction.node.mps.v3 import V3Backend
+from slurm_fraction.node.runtime.settings import Settings
 from slurm_fraction.node.state import gpus
-from slurm_fraction.node.state.entry import Layout, LedgerEntry, Phase, Share
-from slurm_fraction.node.state.ledger import Ledger
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
 from slurm_fraction.node.state.part import End, Run
+from slurm_fraction.node.state.phase import Phase
 from slurm_fraction.nvidia.daemon import Daemon
 
 
@@ -109,9 +113,9 @@ def test_a_violation_lasts_until_its_processes_are_gone(first, own_fault, second
 
 def test_a_process_is_still_counted_after_its_job_was_admitted_again(tmp_path):
     device = MagicMock(uuid="GPU-a", processes=lambda: {os.getpid(): 30000}, sm_use=lambda since: None)
-    with closing(Ledger(tmp_path)) as ledger:
+    with closing(open_ledger(tmp_path)) as ledger:
         steps = SimpleNamespace(job_of=lambda process: 1)
-        sampler = Sampler(device, MagicMock(ledger=ledger, steps=steps, config=Config()))
+        sampler = part(Sampler, device=device, ledger=ledger, steps=steps, settings=Settings(Config(), "n1"))
         for entry in (job(), job()):
             ledger.add(entry)
             assert sampler.sample().holdings[1].mib == 30000
@@ -138,17 +142,17 @@ def while_stuck_in(start, call):
 
 
 def test_a_slow_slurmd_holds_up_only_the_caller_that_asked_it(monkeypatch):
-    node = gpus.Gpus(None, "n1", None)
+    node = gpus.GpuFiles(None, "n1")
     monkeypatch.setattr(gpus, "conf_stamp", lambda: "old")
     monkeypatch.setattr(gpus, "gpu_files", lambda *_: ["known"])
-    node.files()
+    node.current()
 
     def read_again(stuck):
         monkeypatch.setattr(gpus, "conf_stamp", lambda: "new")
         monkeypatch.setattr(gpus, "gpu_files", stuck)
-        node.files()
+        node.current()
 
-    assert while_stuck_in(read_again, node.files) == ["known"]
+    assert while_stuck_in(read_again, node.current) == ["known"]
 
 
 def test_asking_after_a_silent_daemon_holds_up_no_epilog(tmp_path, monkeypatch):
@@ -169,8 +173,7 @@ def test_a_full_client_that_exits_just_after_a_sample_is_not_over_its_limit(stil
     full.mib = 10 * 1024 + 96
     listed = {full.processes[0].pid: full.mib} if still_on_gpu else {}
     device = SimpleNamespace(usable_mib=80 * 1024, mps_clients=set, processes=lambda: listed)
-    watchdog = Watchdog(
-        MagicMock(gpus=SimpleNamespace(device=lambda uuid: device), loans={}), None, print, print
-    )
-    found = watchdog._memory_violations("GPU-a", Sample({1: full}, full.mib, [], [], []))
+    lending = SimpleNamespace(loan=lambda uuid: NO_LOAN)
+    watchdog = part(Watchdog, gpus=SimpleNamespace(device=lambda uuid: device), lending=lending)
+    found = watchdog._memory_violations("GPU-a", Sample({1: full}, full.mib))
     assert [violation.end for violation in found] == ([End.OVER_LIMIT] if still_on_gpu else [])

@@ -9,9 +9,10 @@ from support.shared_gpu import Work, part_of, slowdowns
 
 from slurm_fraction.core.request import Level, Mode, Request
 from slurm_fraction.core.stored import flatten
-from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share, Usage
+from slurm_fraction.node.measure.waiting_time import Contender, waiting_shares
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
 from slurm_fraction.node.state.part import Run
-from slurm_fraction.node.state.waiting_time import Contender, Waits, waiting_shares
+from slurm_fraction.node.state.usage import Usage, Waits
 
 BUSY, LIGHT = Work(100, 12), Work(20)
 

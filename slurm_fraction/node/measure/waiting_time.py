@@ -9,56 +9,11 @@ docs/benchmarks.md has the errors.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 #: Part of the others' waiting is for the process itself, and is over when its next kernel comes. The exact
 #: solution leaves between 0.83 and 0.91 for a wide range of loads, and all of it on a GPU that never rests.
 _STILL_THERE = 0.9
-#: A mean is unknown if more of a job's time was not seen than both of these: a share, and seconds.
-_UNSEEN_SHARE, _UNSEEN_SECONDS = 0.05, 1.0
-
-
-@dataclass
-class Waits:
-    """One job's running totals on one GPU, in seconds."""
-
-    #: The job's age at the last look.
-    age: float = 0
-    seen: float = 0
-    unseen: float = 0
-    #: The part of `seen` in which it waited for neighbours.
-    waited: float = 0
-    #: The time in which its kernels ran, and that time with each look's slowdown as a factor.
-    worked: float = 0
-    worked_slowly: float = 0
-
-    def add(self, age: float, seconds: float = 0, share: float = 0, sm_pct: float = 0) -> None:
-        """It waited for this share of the last `seconds`. Any other time since the last look was not seen."""
-        passed, self.age = max(0.0, age - self.age), age
-        seconds = max(0.0, min(seconds, passed))
-        self.seen += seconds
-        self.unseen += passed - seconds
-        self.waited += share * seconds
-        self.worked += seconds * sm_pct / 100
-        self.worked_slowly += seconds * sm_pct / 100 / (1 - share)
-
-    def covered_by(self, seconds: float) -> bool:
-        """Whether a mean over so many seconds stands for all the job's time.
-
-        A little unseen time, as for a restart of the agent, is taken to have been like the rest.
-        """
-        life = self.seen + self.unseen
-        return seconds > 0 and life - seconds <= max(_UNSEEN_SHARE * life, _UNSEEN_SECONDS)
-
-    @property
-    def slowdown(self) -> float | None:
-        return self.seen / (self.seen - self.waited) if self.covered_by(self.seen) else None
-
-    @property
-    def working_slowdown(self) -> float:
-        """Each look counts by the work done in it, so time without GPU work does not dilute this."""
-        return self.worked_slowly / self.worked if self.worked else 1
 
 
 class Contender(NamedTuple):

@@ -1,0 +1,92 @@
+"""The requests that the agent answers, and who may make each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from slurm_fraction import __version__
+from slurm_fraction.core.errors import FractionError
+from slurm_fraction.node.agent.arrivals import Arrivals
+from slurm_fraction.node.agent.fractions import Fractions
+from slurm_fraction.node.agent.survey import Survey
+from slurm_fraction.node.agent.views import Views
+from slurm_fraction.node.hooks.fifos import FifoServer
+from slurm_fraction.node.hooks.server import Caller, Server, is_privileged
+from slurm_fraction.node.runtime.settings import Settings, digest
+
+Message = dict[str, Any]
+
+
+def _number(message: Message, key: str) -> int:
+    value = message.get(key)
+    if type(value) is not int or not 0 <= value < 1 << 32:
+        raise FractionError(f"{key} must be a whole number")
+    return value
+
+
+@dataclass
+class Requests:
+    settings: Settings
+    arrivals: Arrivals
+    fractions: Fractions
+    survey: Survey
+    views: Views
+    #: This is told the node's name in slurmd, if a prolog gives another name than the agent has.
+    on_other_name: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self._hooks_waiting: set[int] = set()
+
+    def listen(self) -> None:
+        paths = self.settings.paths
+        hooks = {"admit": self._admit, "release": self._release}
+        FifoServer(paths.run_dir / "hooks", hooks).start()
+        Server(paths.run_dir / "hooks.sock", {**hooks, "survey": self._survey}, public=False).start()
+        public = {
+            "ping": self._ping,
+            "view": self._view,
+            "check_in": self._check_in,
+            "failing": self._failing,
+        }
+        Server(paths.socket, public, public=True).start()
+
+    def is_quiet(self) -> bool:
+        """Whether no prolog or epilog is being answered."""
+        return not self._hooks_waiting
+
+    def _answer_hook(self, answer: Callable[[], object]) -> Message:
+        self._hooks_waiting.add(id(answer))
+        try:
+            answer()
+        finally:
+            self._hooks_waiting.remove(id(answer))
+        return {}
+
+    def _admit(self, message: Message, caller: Caller | None = None) -> Message:
+        if (name := message.get("node")) != self.settings.node:
+            # Under another name the agent would find no shards here, and let every fraction pass.
+            self.on_other_name(str(name))
+            raise FractionError(f"slurmd calls this node {name}, not {self.settings.node}")
+        job_id, uid, gpus = _number(message, "job"), _number(message, "uid"), str(message.get("gpus", ""))
+        return self._answer_hook(lambda: self.arrivals.admit(job_id, uid, gpus))
+
+    def _release(self, message: Message, caller: Caller | None = None) -> Message:
+        return self._answer_hook(lambda: self.fractions.release(_number(message, "job")))
+
+    def _survey(self, message: Message, caller: Caller | None = None) -> Message:
+        self.survey.start()
+        return {}
+
+    def _check_in(self, message: Message, caller: Caller) -> Message:
+        return {"job": self.arrivals.check_in(caller.pid, caller.uid, str(message.get("restarts", "")))}
+
+    def _failing(self, message: Message, caller: Caller) -> Message:
+        return {"requeued": self.arrivals.failing(caller.pid, caller.uid, _number(message, "status"))}
+
+    def _ping(self, message: Message, caller: Caller) -> Message:
+        return {"version": __version__, "settings": digest(self.settings.config), **self.views.faults()}
+
+    def _view(self, message: Message, caller: Caller) -> Message:
+        return {"view": asdict(self.views.view(None if is_privileged(caller.uid) else caller.uid))}
