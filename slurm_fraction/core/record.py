@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 from slurm_fraction.core.errors import FractionError
 
-#: A peak may lack this much: a CUDA context that came and went unseen, and may have been a neighbour's.
+#: A recorded peak may lack this much. It is the size of a CUDA context that came and went between two
+#: samples, and that may have been a neighbour's.
 UNSEEN_MIB = 576
 PREFIX = "sf1:"
 #: Marks the record of an earlier run of the same job, on a row that is not that run's own.
 EARLIER_PREFIX = "sf1-earlier:"
 NOT_MEASURED = "na"
-#: Where a record is kept: in the first that can take it. A job's owner can write `Comment`, so nothing is
-#: ever believed or merged from there.
+#: A record is kept in the first of these fields that can take it. A job's owner can write `Comment`, so
+#: nothing from there is believed or merged.
 TRUSTED = ("SystemComment", "AdminComment")
 
 _WORD = re.compile(rf"(?<!\S){PREFIX}\S*")
@@ -39,12 +40,15 @@ def tolerance_mib(peak_mib: int) -> int:
 
 @lru_cache(maxsize=1024)
 def _factor(text: str) -> float | None:
-    """A long report meets the same few hundred values again and again."""
+    """This is cached, since a long report meets the same few hundred values again and again."""
     return float(text) if _FACTOR.fullmatch(text) else None
 
 
 class Record(NamedTuple):
-    """Sizes are per GPU. None means not measured, and a record without `end` is only the request."""
+    """The usage of one run.
+
+    Sizes are per GPU, and None means not measured. A record without `end` says only what the run was given.
+    """
 
     mode: str
     cap: str
@@ -131,7 +135,7 @@ def record_in(comment: str) -> Record | None:
         return None
     mode, cap, gpus, req, limit, peak, avg, sm, end, extra = match.groups()
     usage = (peak and int(peak), avg and int(avg), sm and int(sm))
-    # Twice as quick as calling the class, which counts in a report of a million jobs.
+    # This is twice as quick as calling the class, which counts in a report of a million jobs.
     return tuple.__new__(Record, (mode, cap, int(gpus), int(req), int(limit), *usage, end, extra))
 
 

@@ -1,1 +1,1 @@
-"""Talking to Slurm and reading its configuration. Knows nothing of GPUs' drivers or of its callers."""
+"""Running Slurm's commands and reading its configuration. Nothing here knows of GPU drivers."""

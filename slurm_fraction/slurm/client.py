@@ -13,8 +13,8 @@ from slurm_fraction.core import commands
 from slurm_fraction.core.errors import FractionError
 
 # Variables such as SQUEUE_FORMAT, SACCT_FORMAT and SLURM_TIME_FORMAT change what the commands print.
-_STEERING = ("SLURM_", "SQUEUE_", "SACCT_", "SINFO_", "SCONTROL_", "SCANCEL_", "SACCTMGR_")
-_NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
+_FORMAT_PREFIXES = ("SLURM_", "SQUEUE_", "SACCT_", "SINFO_", "SCONTROL_", "SCANCEL_", "SACCTMGR_")
+_CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
 
 
 Version = tuple[int, int, int]
@@ -30,10 +30,10 @@ def parse_version(text: str) -> Version:
 
 @dataclass(frozen=True)
 class SlurmClient:
-    """Where Slurm's commands are. Without `bin_dir` they are looked up on `PATH`."""
+    """Runs Slurm's commands, from `bin_dir` if that is set and otherwise from `PATH`."""
 
     bin_dir: Path | None = None
-    #: The cluster to ask, whatever `SLURM_CONF` says.
+    #: The slurm.conf of the cluster to ask. It overrides `SLURM_CONF`.
     slurm_conf: Path | None = None
     launcher: tuple[str, ...] = ()
 
@@ -49,8 +49,12 @@ class SlurmClient:
         return name
 
     def environment(self) -> dict[str, str]:
-        """The caller's environment, made to give one output format with times in Unix seconds."""
-        env = {k: v for k, v in os.environ.items() if k in _NEEDED or not k.startswith(_STEERING)}
+        """The caller's environment, changed so that Slurm prints its default formats and Unix times."""
+        env = {
+            k: v
+            for k, v in os.environ.items()
+            if k in _CONNECTION_VARIABLES or not k.startswith(_FORMAT_PREFIXES)
+        }
         env.setdefault("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
         if self.slurm_conf:
             env["SLURM_CONF"] = str(self.slurm_conf)
@@ -71,7 +75,7 @@ class SlurmClient:
         return commands.run(argv, timeout=timeout, env=env, stdin=stdin).stdout
 
     def run_unless_private(self, name: str, *args: str) -> str | None:
-        """For a long listing. None if `PrivateData` hides it from the caller."""
+        """Run a command that lists much. Returns None if `PrivateData` hides the list from the caller."""
         try:
             return self.run(name, *args, timeout=60)
         except commands.CommandError as error:
@@ -87,7 +91,10 @@ class SlurmClient:
         raise FractionError("cannot find Slurm's commands; set paths.slurm_bin, or give --slurm-version")
 
     def settings(self) -> dict[str, str]:
-        """What slurmctld runs with, by key in lower case. Repeated keys are joined by commas."""
+        """The settings that slurmctld runs with, by key in lower case.
+
+        The values of a repeated key are joined by commas.
+        """
         found: dict[str, str] = {}
         text = self.run("scontrol", "show", "config")
         for key, value in re.findall(r"(?m)^(\w+)(?:\[\d+\])? *= (.*)$", text):
@@ -101,6 +108,6 @@ def pairs(text: str) -> dict[str, str]:
 
 
 def field(key: str, description: str) -> str:
-    """A field that has a line of its own in `scontrol show node`. A comment can have several."""
+    """Read a field that has a line of its own in `scontrol show node`. Its value may span lines."""
     rest = description.partition(f"\n   {key}=")[2]
     return re.split(r"\n   [A-Z]\w+=", rest, maxsplit=1)[0].rstrip("\n")

@@ -14,35 +14,35 @@ _NODES = re.compile(r"\bnode=([1-9]\d{0,8})")
 _TYPES = re.compile(r"gres/(?:gpu|shard):([^=,]{1,100})=")
 _STATED_GIB = re.compile(r"(?<!\d)([1-9]\d{0,2})gb?(?![a-z])")
 _MIG = re.compile(r"(?<!\d)(?:([1-7])c[._-])?([1-7])g[._-]?([1-9]\d{0,2})gb")
-#: Where a model comes in several sizes, the smallest, which promises the least.
+#: The sizes of memory in GiB in which each model is made. Only the smallest and the largest matter.
 _GIB = {
-    "p100": 12,
-    "v100": 16,
-    "t4": 16,
-    "a10": 24,
-    "a10g": 24,
-    "a30": 24,
-    "a40": 48,
-    "a100": 40,
-    "a5000": 24,
-    "a6000": 48,
-    "l4": 24,
-    "l40": 48,
-    "l40s": 48,
-    "h100": 80,
-    "h200": 141,
-    "gh200": 96,
-    "b200": 180,
+    "p100": (12, 16),
+    "v100": (16, 32),
+    "t4": (16,),
+    "a10": (24,),
+    "a10g": (24,),
+    "a30": (24,),
+    "a40": (48,),
+    "a100": (40, 80),
+    "a5000": (24,),
+    "a6000": (48,),
+    "l4": (24,),
+    "l40": (48,),
+    "l40s": (48,),
+    "h100": (80, 96),
+    "h200": (141,),
+    "gh200": (96, 144),
+    "b200": (180, 192),
 }
 
 
 class MigSlice(NamedTuple):
-    #: The card's model, where the type names it.
+    #: The model of the whole card, or empty if the GRES type does not name it.
     card: str
-    #: As NVIDIA writes it, such as `1g.10gb`.
+    #: The MIG profile as NVIDIA writes it, such as `1g.10gb`.
     profile: str
     mib: int
-    #: Its compute slices over those of the card.
+    #: The slice's part of the card's compute, from 0 to 1.
     part: float
 
 
@@ -70,7 +70,11 @@ def site_type(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def counts_by_type(tres: str, gres: str) -> tuple[tuple[str, int], ...]:
-    """Of `gpu` or `shard`. A site may track the sum, some types, or both. The rest has the empty type."""
+    """How many of `gres`, which is `gpu` or `shard`, an AllocTRES has of each type.
+
+    A site may track the total, some types, or both. What the tracked types do not cover is given the empty
+    type.
+    """
     counts: Counter[str] = Counter()
     for name, kind, count, unit in _COUNTS.findall(tres):
         if name == gres:
@@ -97,17 +101,25 @@ def nodes_in(tres: str) -> int | None:
 
 @lru_cache(maxsize=4096)
 def model_in(tres: str) -> str:
-    """Empty if the site does not track types. Several are joined by `+`."""
+    """The GPU types in an AllocTRES, joined by `+`. Empty if the site does not track types."""
     return "+".join(sorted(set(_TYPES.findall(tres))))
+
+
+def _sizes_mib(name: str) -> list[int]:
+    """The sizes that a GPU may have, judged by its name alone, such as `l40s` or `a100_80gb`."""
+    words = re.split("[^a-z0-9]", name.lower())
+    stated = [int(gib) for word in words if word not in _GIB for gib in _STATED_GIB.findall(word)]
+    known = next((_GIB[word] for word in words if word in _GIB), ())
+    return [gib * 1024 for gib in stated[-1:] or known]
 
 
 @lru_cache(maxsize=256)
 def usual_mib(model: str) -> int | None:
-    """Going by its name alone, such as `l40s` or `a100_80gb`."""
-    name = model.lower()
-    if "+" in name:
-        return None
-    words = re.split("[^a-z0-9]", name)
-    stated = [int(gib) for word in words if word not in _GIB for gib in _STATED_GIB.findall(word)]
-    gib = stated[-1] if stated else next((_GIB[word] for word in words if word in _GIB), None)
-    return gib and gib * 1024
+    """The smallest size of a model, which promises the least. None for an unknown model, or for several."""
+    return None if "+" in model else min(_sizes_mib(model), default=None)
+
+
+@lru_cache(maxsize=256)
+def most_mib(model: str) -> int | None:
+    """The largest size of a model. Of several models joined by `+`, the smallest model counts."""
+    return min((max(sizes) for sizes in map(_sizes_mib, model.split("+")) if sizes), default=None)

@@ -12,7 +12,7 @@ _COUNT = re.compile(r"([0-9]{1,20})(?:([kmgtp])(?:i?b)?)?", re.IGNORECASE)
 
 
 def parse_count(text: str) -> int | None:
-    """A GRES count such as `4` or `80G`. None if the text is no count."""
+    """Read a GRES count such as `4` or `80G`. Returns None if the text is not a count."""
     match = _COUNT.fullmatch(text)
     return int(match[1]) << 10 * " kmgtp".index((match[2] or " ").lower()) if match else None
 
@@ -25,7 +25,7 @@ class Gres:
     type: str | None
     count: int
     text: str
-    #: What stands in its brackets.
+    #: The text in the item's brackets, such as `IDX:0`.
     detail: str = ""
 
     @classmethod
@@ -39,7 +39,7 @@ class Gres:
 
     @property
     def indices(self) -> list[int]:
-        """The GPUs that an `IDX:` names."""
+        """The indices of the GPUs that the item lists after `IDX:`."""
         ranges = self.detail[4:] if re.match("IDX:[0-9]", self.detail) else ""
         return [int(index) for index in hostlist.expand(f"[{ranges}]")] if ranges else []
 

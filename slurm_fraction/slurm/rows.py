@@ -1,10 +1,12 @@
-"""Reading the rows of squeue and sacct, whatever their users have written into them."""
+"""Reading the rows of squeue, sinfo and sacct, whatever text users have put into their fields."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
+from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm.client import SlurmClient
 
@@ -26,7 +28,7 @@ def split_rows(text: str, delimiter: str, width: int) -> Iterator[list[str]]:
 def squeue(
     slurm: SlurmClient, fields: Sequence[str], *options: str, timeout: float = 20
 ) -> list[dict[str, str]]:
-    """Each job's `fields`, by their names in `--Format`. One that is not set is empty."""
+    """Run squeue, and return each job's `fields` by their names in `--Format`. Unset fields are empty."""
     delimiter = unguessable_delimiter()
     columns = ",".join(f"{name}:{delimiter}" for name in fields)
     text = slurm.run(
@@ -36,3 +38,13 @@ def squeue(
         {name: "" if value in ("(null)", "N/A") else value for name, value in zip(fields, values)}
         for values in split_rows(text, delimiter, len(fields))
     ]
+
+
+@contextlib.contextmanager
+def ignoring_unknown_job() -> Iterator[None]:
+    """Leave the block without an error if a command fails because slurmctld does not know the job."""
+    try:
+        yield
+    except CommandError as error:
+        if "Invalid job id" not in error.output:
+            raise

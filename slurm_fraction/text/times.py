@@ -1,4 +1,4 @@
-"""Reading times and durations as Slurm prints them."""
+"""Reading times as Slurm prints them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from functools import lru_cache
 _NO_TIME = ("", "unknown", "none", "n/a")
 _HOUR = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}")
 _INTO_HOUR = {f":{at // 60:02}:{at % 60:02}": at for at in range(3600)}
-_DURATION = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,6}):)?(\d{1,2}):(\d\d)(?:\.\d+)?")
 
 
 class RepeatedTime(int):
@@ -61,16 +60,3 @@ def parse_time(text: str) -> int | None:
         if bare != text or bare.endswith("Z"):
             return parse_time(re.sub("Z$", "+00:00", bare))
         raise ValueError(f"{text[:40]!r} is not a time such as 2026-01-31T23:59:00") from None
-
-
-@lru_cache(maxsize=16)  # A row's durations are each read twice.
-def parse_duration(text: str) -> int:
-    """Read `[DD-][HH:]MM:SS`, or plain seconds, as seconds. ValueError for anything else."""
-    text = text.strip()
-    if text.isdecimal() and len(text) < 12:
-        return int(text)
-    match = _DURATION.fullmatch(text)
-    if not match:
-        raise ValueError(f"{text[:40]!r} is not a duration such as 1-02:03:04")
-    days, hours, minutes, seconds = match.groups("0")
-    return ((int(days) * 24 + int(hours)) * 60 + int(minutes)) * 60 + int(seconds)

@@ -8,7 +8,7 @@ import pytest
 from support.node import hold
 from support.why import why
 
-from slurm_fraction.text.times import parse_duration
+from slurm_fraction.slurm.durations import parse_duration
 
 GUARD = {"warn_after": "5s", "cancel_after": "12s", "exempt_partitions": ["serve"]}
 

@@ -10,7 +10,7 @@ from support.holding import seen_holding
 from support.node import hold
 from support.why import why
 
-from slurm_fraction.text.times import parse_duration
+from slurm_fraction.slurm.durations import parse_duration
 
 GIB = 1024
 SITE = """

@@ -13,7 +13,7 @@ from support.modules import FILES, IMPORTS, ROOTS_ENTRY_POINTS, folder, loaded_b
 MODULES = {
     "core": """commands config config_file errors headroom hostlist logs outcome proc_files processes record
         request resources sizes stored text_file view waiting yaml_values""",
-    "slurm": "client gres releases rows",
+    "slurm": "client durations gres notes releases rows",
     "slurm.db": "accounting",
     "slurm.jobs": "controller gres_detail growth_limits lookup other_nodes requeued standing",
     "slurm.local": "slurmd steps",

@@ -14,9 +14,9 @@ from slurm_fraction.core.record import with_earlier_run
 from slurm_fraction.core.request import SubmittedFraction
 from slurm_fraction.node.publish.tally import Tally
 from slurm_fraction.slurm.db.past_runs import PastRun
+from slurm_fraction.slurm.durations import parse_duration
 from slurm_fraction.slurm.gres import Gres
 from slurm_fraction.slurm.jobs.queue import QueuedJob
-from slurm_fraction.text.times import parse_duration
 from slurm_fraction.usage.status import live
 from slurm_fraction.usage.status.live import LiveUse
 from slurm_fraction.usage.status.waiting import explain

@@ -12,12 +12,12 @@ from slurm_fraction.core.request import SubmittedFraction
 from slurm_fraction.core.sizes import parse_mib
 from slurm_fraction.planner.model import NO_LIMIT
 from slurm_fraction.slurm.client import SlurmClient
+from slurm_fraction.slurm.durations import seconds_in
 from slurm_fraction.slurm.gres import parse_count, parse_tres
 from slurm_fraction.slurm.jobs import queue
 from slurm_fraction.slurm.jobs.gres_detail import Allocation
 from slurm_fraction.slurm.nodes import listing, partitions
 from slurm_fraction.slurm.nodes.node_gpus import NodeGpu
-from slurm_fraction.text.times import parse_duration
 
 
 @dataclass(frozen=True)
@@ -157,13 +157,6 @@ def read(slurm: SlurmClient, known: Known, *, counts_ram: bool, site_factors: bo
     return Snapshot(time.time(), shared, jobs, allocations, reservations, partitions.closed(slurm))
 
 
-def _limit(text: str) -> int:
-    try:
-        return min(NO_LIMIT, parse_duration(text)) or NO_LIMIT
-    except ValueError:
-        return NO_LIMIT
-
-
 def entry(
     job: queue.QueuedJob, factors: dict[int, tuple[int, int]], counts_ram: bool, known: Known
 ) -> QueueEntry:
@@ -205,7 +198,7 @@ def _entry(job: queue.QueuedJob, factors: dict[int, tuple[int, int]], counts_ram
         submit=job.submit_time or 0,
         begin=job.eligible_time or 0,
         end=job.end_time or 0,
-        limit=_limit(job.time_limit),
+        limit=min(seconds_in(job.time_limit) or NO_LIMIT, NO_LIMIT),
     )
 
 

@@ -18,10 +18,11 @@ from slurm_fraction.planner.simulator.csv_table import whole_number
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload
 from slurm_fraction.slurm import gpu_models
 from slurm_fraction.slurm.db import gpu_use, whole_job
+from slurm_fraction.slurm.durations import parse_duration
 from slurm_fraction.slurm.gres import parse_tres
 from slurm_fraction.text.table import Table
 from slurm_fraction.text.terminal import count
-from slurm_fraction.text.times import parse_duration, parse_time
+from slurm_fraction.text.times import parse_time
 
 _HEADER = re.compile(
     r"job[ _]?id.*(alloc|req)[ _]?tres|(alloc|req)[ _]?tres.*job[ _]?id|^\W*jobid\b", re.I | re.M

@@ -1,4 +1,4 @@
-"""Prints the little of slurm.conf that decides a node's GPUs: `python -m ... SLURM_CONF NODE`.
+"""Prints the part of slurm.conf that decides a node's GPUs: `python -m ... SLURM_CONF NODE`.
 
 It is a program of its own so that root need not load the parser of Slurm's files.
 """

@@ -16,17 +16,19 @@ from slurm_fraction.slurm.conf.syntax import BOM, Statement, items
 from slurm_fraction.slurm.gres import Gres
 
 USUAL_PATH = Path("/etc/slurm/slurm.conf")
-#: Beside slurm.conf, the `NodeName` lines of nodes that join with `slurmd -Z`. Only we read it.
+#: This file beside slurm.conf has the `NodeName` lines of nodes that join with `slurmd -Z`. Slurm itself does
+#: not read it.
 DYNAMIC_NODES = "fraction-nodes.conf"
 
 MAX_FILE_MIB = 8
-#: Of all files together.
+#: These two limits are for all files together.
 MAX_TOTAL_MIB = 32
 MAX_TOTAL_LINES = 200_000
 MAX_INCLUDE_DEPTH = 16
 MAX_INCLUDES = 4096
 
-#: Lines that describe one thing. The keys on every other line are the cluster's settings.
+#: A line that starts with one of these keys describes a node, a partition or the like. The keys on every
+#: other line are the cluster's settings.
 _RECORDS = ("nodename", "partitionname", "nodeset", "downnodes", "frontendname")
 
 Reader = Callable[[Path], str]
@@ -74,7 +76,8 @@ class ConfFile:
 class SlurmConf:
     path: Path
     read: Reader = read_text
-    #: For a copy of a configuration: finds the copy of a file that it names, if there is one.
+    #: Set where the configuration is a copy. It gives the copy of a file that the configuration names, or
+    #: None.
     locate: Callable[[str], Path | None] | None = None
     #: Every file read so far, by its real path.
     files: dict[Path, ConfFile] = field(default_factory=dict, init=False)
@@ -84,10 +87,10 @@ class SlurmConf:
     def __post_init__(self) -> None:
         self.path = Path(os.path.abspath(self.path))
         self._includes = self._size = self._lines = 0
-        # One by one, because an Include's %c needs the ClusterName before it.
+        # The statements are added one by one, because an Include's %c needs the ClusterName before it.
         for statement in self._walk(self.path, ()):
             self.statements.append(statement)
-            # A file that is included many times is read only once.
+            # `file` counts a file only once, however often it is included, so the statements are counted too.
             _refuse_excess(statement.path, 0, len(self.statements))
         for statement in self.beside(DYNAMIC_NODES):
             if statement.kind != "nodename":
@@ -137,7 +140,10 @@ class SlurmConf:
             yield from self._walk(included, parents)
 
     def _included(self, statement: Statement, name: str) -> Path:
-        """Slurm 22.05 looks beside the including file, and later releases beside slurm.conf."""
+        """The file that an Include names.
+
+        Slurm 22.05 looks beside the including file, and later releases look beside slurm.conf.
+        """
         usual, nearby = self.named(name), statement.path.parent / name
         if os.path.isabs(name) or statement.path.parent == self.directory or not nearby.exists():
             return usual
@@ -167,6 +173,7 @@ class SlurmConf:
         return item.lower() in items((self.get(key) or "").lower())
 
     def where(self, key: str) -> str:
+        """The file and line that set a key, or else the path of slurm.conf."""
         found = self.setting(key)
         return found[-1].where if found else str(self.path)
 

@@ -11,7 +11,7 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.core.errors import FractionError
 
 BOM = "\ufeff"
-#: With the lines that continue it.
+#: The most characters in a line, together with the lines that continue it.
 LONGEST_LINE = 1 << 20
 
 _PAIR = re.compile(r'\s*([\w.]+)\s*[-*+/]?=\s*("[^"]*"(?!\S)|\S*)', re.ASCII)
@@ -36,7 +36,7 @@ class Statement:
 
     path: Path
     line: int
-    #: As written, with comments and line ends.
+    #: The statement as it is written, with its comments and line ends.
     text: str
     pairs: tuple[Pair, ...] = ()
     include: str | None = None
@@ -54,7 +54,7 @@ class Statement:
         return FractionError(f"{self.where}: {problem}")
 
     def pair(self, key: str) -> Pair | None:
-        """As in Slurm, keys ignore letter case and the last one counts."""
+        """The pair with this key. As in Slurm, letter case is ignored and the last such pair counts."""
         return next((pair for pair in reversed(self.pairs) if pair.key.lower() == key.lower()), None)
 
     def get(self, key: str) -> str | None:
@@ -89,7 +89,7 @@ def lines(text: str) -> list[str]:
 
 
 def parse(text: str, path: Path) -> list[Statement]:
-    """Read a file, less any byte order mark. The statements' texts add up to the file."""
+    """Parse a file's text, given without a byte order mark. The statements' texts add up to that text."""
     statements = []
     first, raw, code = 1, "", ""
     offsets: list[int] = []
@@ -118,6 +118,7 @@ def parse(text: str, path: Path) -> list[Statement]:
 
 
 def _statement(path: Path, line: int, text: str, code: str, offsets: Sequence[int]) -> Statement:
+    """`code` is `text` without comments and continuations, and `offsets` maps its positions to `text`."""
     if include := _INCLUDE.fullmatch(code):
         return Statement(path, line, text, include=include[1])
     code = code.rstrip(" \t\r\n\f\v")

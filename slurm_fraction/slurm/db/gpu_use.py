@@ -1,4 +1,4 @@
-"""What a whole-GPU job used, by others' measurements: Jobstats' comment, or the figures of Slurm's steps."""
+"""What a whole-GPU job used, as Jobstats measured it or as Slurm's accounting of its steps shows."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class GpuUse(NamedTuple):
     """Sizes are per GPU. None means not measured."""
 
     source: str
-    #: The most on any one GPU. Slurm's figures give an upper bound.
+    #: The most memory in use on any one GPU. From Slurm's figures this is an upper bound.
     peak_mib: int | None
     gpus: int
     gpu_mib: int | None = None
@@ -43,23 +43,27 @@ class GpuUse(NamedTuple):
     sm_peak_pct: int | None = None
     #: The most that Jobstats saw, even if it missed some of the GPUs.
     seen_mib: int = 0
-    #: Whether the peak is unknown because a step's number of tasks is.
+    #: Whether the peak is unknown because sacct's output lacks a step's number of tasks.
     tasks_unknown: bool = False
 
 
 class Step(NamedTuple):
-    #: None for a step with a name, such as `batch`, and in a heterogeneous job, whose parts share numbers.
+    #: The step's number. None for a step with a name such as `batch`, and in a heterogeneous job, whose
+    #: components share the numbers.
     number: int | None
     start: float = -math.inf
     end: float = math.inf
-    #: The most that it can have had on one GPU. None is unknown.
+    #: The most memory that the step can have had on one GPU, or None if that is unknown.
     mib: int | None = None
     busy_pct: int | None = None
     tasks_unknown: bool = False
 
 
 def from_jobstats(comment: str, gpus: int) -> GpuUse | None:
-    """None for `JS1:Short`, `JS1:None`, a job without GPUs and a damaged value. `gpus` is 0 if unknown."""
+    """Read Jobstats' summary in a job's comment. `gpus` is the job's number of GPUs, or 0 if unknown.
+
+    Returns None for `JS1:Short`, `JS1:None`, a job without GPUs and a damaged value.
+    """
     match = _JOBSTATS.search(comment)
     if match is None:
         return None
@@ -107,10 +111,10 @@ def _mib(usage: str) -> float | None:
 
 
 def step_of(step_id: str, texts: Sequence[str], tres: str, start: int | None, end: int | None) -> Step | None:
-    """Read `STEP_COLUMNS`. None for a step that only started the others.
+    """Read a step's `STEP_COLUMNS`. Returns None for a step that only started the others.
 
-    Slurm writes 0 both for no use and for use that it could not see. That is taken for no use only in the
-    steps that every job has, since a step that was started with srun is there to do the work.
+    Slurm writes 0 both for no use and for use that it could not see. A 0 is taken for no use only in the
+    batch, interactive and extern steps, since a step that was started with srun is there to do the work.
     """
     largest, total, tasks = texts
     job, _, name = step_id.strip().partition(".")
@@ -140,7 +144,7 @@ def _count(text: str) -> int | None:
 
 
 def _most_on_a_node(tasks: int | None, tres: str) -> int | None:
-    """Each of a step's other nodes has at least one of its tasks."""
+    """The most tasks that a step can have had on one node, since each of its other nodes had at least one."""
     nodes = nodes_in(tres)
     return max(tasks - nodes + 1, 1) if tasks and nodes else tasks
 
@@ -151,7 +155,11 @@ def _busy_pct(usage: str) -> int:
 
 
 def from_steps(steps: Sequence[Step], gpus: int) -> GpuUse | None:
-    """Steps that overlap are taken to share a GPU. One that is unknown or missing leaves the peak unknown."""
+    """A job's use, from its steps.
+
+    Steps that overlap in time are taken to share a GPU. A step that is missing or was not measured leaves the
+    peak unknown.
+    """
     if not steps or not gpus:
         return None
     numbers = {step.number for step in steps if step.number is not None}
@@ -178,7 +186,11 @@ def _most_at_once(steps: Sequence[Step], amounts: Sequence[int]) -> int:
 
 
 def best_of(jobstats: GpuUse | None, steps: Sequence[Step], gpus: int) -> GpuUse:
-    """Jobstats measures each GPU, so its peak comes first. Without one, it may still know the GPU's size."""
+    """Combine the two sources.
+
+    Jobstats measures each GPU, so its peak is preferred. Where it has no peak, it may still know the GPU's
+    size and SM use.
+    """
     slurms = None if jobstats and jobstats.peak_mib else from_steps(steps, gpus)
     if slurms and jobstats:
         peak_mib = slurms.peak_mib and max(slurms.peak_mib, jobstats.seen_mib)

@@ -17,7 +17,7 @@ _EXPORT_TIMEOUT = 3600
 def export(
     slurm: SlurmClient, columns: Sequence[str], filters: Sequence[str], file: BinaryIO, *, steps: bool = False
 ) -> None:
-    """Have sacct write a table of every run that passes its `filters`, however large, into `file`."""
+    """Have sacct write every run that passes `filters` into `file`, so that none is held in memory."""
     argv = [
         slurm.program("sacct"),
         *(() if steps else ("--allocations",)),

@@ -10,9 +10,16 @@ from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.gres import parse_count, parse_tres
 
 _TIMEOUT = 60
-_OF_ANY = ("GrpTRES", "GrpTRESMins", "GrpTRESRunMins", "MaxTRESPerJob", "MaxTRESPerNode", "MaxTRESMinsPerJob")
-_OF_QOS = (
-    *_OF_ANY,
+_ASSOCIATION_FIELDS = (
+    "GrpTRES",
+    "GrpTRESMins",
+    "GrpTRESRunMins",
+    "MaxTRESPerJob",
+    "MaxTRESPerNode",
+    "MaxTRESMinsPerJob",
+)
+_QOS_FIELDS = (
+    *_ASSOCIATION_FIELDS,
     *("MaxTRESPerUser", "MaxTRESPerAccount", "MaxTRESRunMinsPerUser", "MaxTRESRunMinsPerAccount"),
     "MinTRESPerJob",
 )
@@ -22,10 +29,10 @@ _OF_QOS = (
 class Limit:
     """One field, such as `GrpTRES`, of one QOS or association."""
 
-    #: The words that name its owner after `sacctmgr modify`.
+    #: The words that name the QOS or association after `sacctmgr modify`.
     owner: tuple[str, ...]
     field: str
-    #: By TRES, in lower case.
+    #: The limit for each TRES, by the TRES's name in lower case.
     counts: Mapping[str, int]
     qos: str | None = None
     partition: str | None = None
@@ -35,7 +42,7 @@ class Limit:
 
 @dataclass(frozen=True)
 class Setting:
-    """New counts for some of a limit's TRES. The others stay."""
+    """New counts for some of a limit's TRES. The limit's other TRES keep theirs."""
 
     limit: Limit
     counts: Mapping[str, int]
@@ -50,6 +57,7 @@ class Setting:
         return shlex.join(["sacctmgr", *self.arguments])
 
     def reverse(self) -> Setting:
+        """The setting that undoes this one. To sacctmgr, -1 means no limit."""
         return Setting(self.limit, {tres: self.limit.counts.get(tres, -1) for tres in self.counts})
 
     def run(self, slurm: SlurmClient) -> None:
@@ -70,19 +78,25 @@ def _counts(text: str) -> dict[str, int]:
 def read(slurm: SlurmClient, cluster: str) -> list[Limit]:
     """The limits that are set, without those that an association only inherits."""
     found: list[Limit] = []
-    for row in _rows(slurm, "qos", fields=("Name", "Flags", *_OF_QOS)):
+    for row in _rows(slurm, "qos", fields=("Name", "Flags", *_QOS_FIELDS)):
         name, relative = row["Name"], "relative" in row["Flags"].lower()
         owner: tuple[str, ...] = ("qos", "where", f"name={name}")
-        found += (Limit(owner, f, _counts(row[f]), qos=name, is_relative=relative) for f in _OF_QOS if row[f])
+        found += (
+            Limit(owner, f, _counts(row[f]), qos=name, is_relative=relative) for f in _QOS_FIELDS if row[f]
+        )
     where = f"cluster={cluster.lower()}"
-    for row in _rows(slurm, "assoc", where, "WOPLimits", fields=("Account", "User", "Partition", *_OF_ANY)):
+    for row in _rows(
+        slurm, "assoc", where, "WOPLimits", fields=("Account", "User", "Partition", *_ASSOCIATION_FIELDS)
+    ):
         owner = ("account", "where", f"name={row['Account']}", where)
         if row["User"]:
             # Without the empty name, the user's associations in every partition would change.
             partition = "partition=" + (row["Partition"] or '""')
             owner = ("user", "where", f"name={row['User']}", f"account={row['Account']}", where, partition)
         found += (
-            Limit(owner, f, _counts(row[f]), partition=row["Partition"] or None) for f in _OF_ANY if row[f]
+            Limit(owner, f, _counts(row[f]), partition=row["Partition"] or None)
+            for f in _ASSOCIATION_FIELDS
+            if row[f]
         )
     return found
 
@@ -94,6 +108,6 @@ def partition_associations(slurm: SlurmClient, cluster: str) -> set[tuple[str, s
 
 
 def known_tres(slurm: SlurmClient) -> set[str]:
-    """What a limit can be set on. slurmdbd learns of a TRES only when a slurmctld starts that tracks it."""
+    """The TRES that can have a limit. slurmdbd learns of one only when a slurmctld that tracks it starts."""
     rows = _rows(slurm, "tres", fields=("Type", "Name"))
     return {f"{row['Type']}/{row['Name']}".lower().rstrip("/") for row in rows}

@@ -14,13 +14,13 @@ _FIELDS = ("JobID", "JobIDRaw", "UID", "State", "ExitCode", *_TIMES, "AllocTRES"
 
 @dataclass(frozen=True)
 class PastRun:
-    """Times are Unix seconds."""
+    """One run of a job as sacct shows it. Times are Unix seconds."""
 
     address: str
     id: int
     uid: str
     state: str
-    #: The uid that cancelled it, where Slurm knows that.
+    #: The uid that cancelled the run, where Slurm knows that.
     cancelled_by: str = ""
     #: `STATUS:SIGNAL`, or empty if it is unknown.
     exit_code: str = ""
@@ -33,7 +33,10 @@ class PastRun:
 
 
 def of_job(slurm: SlurmClient, address: str) -> list[PastRun]:
-    """Oldest first, as far as slurmdbd shows them to the caller. A bare id means every task or component."""
+    """The runs of a job that slurmdbd shows to the caller, oldest first.
+
+    The bare id of an array or a heterogeneous job means every task or component.
+    """
     delimiter = unguessable_delimiter()
     printed = slurm.run(
         "sacct",

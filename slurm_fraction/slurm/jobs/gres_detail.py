@@ -14,9 +14,9 @@ from slurm_fraction.slurm.client import SlurmClient
 
 
 class Allocation(NamedTuple):
-    #: Node name to GPU index to shards.
+    #: The job's shards by node name and GPU index.
     shards: Mapping[str, Mapping[int, int]]
-    #: Node name to the indices of whole GPUs.
+    #: The indices of the job's whole GPUs, by node name.
     whole_gpus: Mapping[str, tuple[int, ...]]
 
 
@@ -39,7 +39,7 @@ def parse_gres_detail(detail: str) -> tuple[dict[int, int], tuple[int, ...]]:
         elif re.fullmatch(r"\d+/\d+(,\d+/\d+)*", where):
             placed = {index: int(pair.partition("/")[0]) for index, pair in enumerate(where.split(","))}
         if not any(placed.values()):
-            # As a restarted slurmctld can allocate them before the node has registered.
+            # A restarted slurmctld can allocate shards in this way before the node has registered.
             raise FractionError(f"Slurm does not say which GPU the shards in {detail!r} are on")
         for index, held in placed.items():
             if held:
@@ -48,7 +48,7 @@ def parse_gres_detail(detail: str) -> tuple[dict[int, int], tuple[int, ...]]:
 
 
 def allocation(details: Iterable[tuple[str, str]]) -> Allocation:
-    """From each node's name and detail."""
+    """Read a job's allocation from pairs of a node's name and its line of GRES."""
     parsed = {node: parse_gres_detail(detail) for node, detail in details}
     return Allocation(
         {node: shards for node, (shards, _) in parsed.items() if shards},
@@ -59,11 +59,12 @@ def allocation(details: Iterable[tuple[str, str]]) -> Allocation:
 def listed(
     client: SlurmClient, *address: str, timeout: float = 20
 ) -> Iterator[tuple[set[int], list[tuple[str, str]]]]:
-    """Each job in `scontrol -d show job`: the ids that it may have, and each node's name and detail.
+    """For each job in `scontrol -d show job`, the ids that it may have and the input for `allocation`.
 
-    scontrol prints a job's name, comment and paths as they are, so they can imitate any line. No user can
-    know a mark that we have it put into every time, and between a job's times and its details is no free
-    text. The id comes before the name, so it is certain only if nothing nearby imitates one.
+    scontrol prints a job's name, comment and paths unescaped, so they can imitate any line. We therefore have
+    it put a random mark before every time, and split the output at the marked SubmitTime. No free text stands
+    between that and the job's lines of GRES. The job's id comes before its name, so the id is certain only if
+    no text nearby imitates another.
     """
     mark = os.urandom(8).hex()
     text = client.run("scontrol", "--local", "-a", "-d", "show", "job", *address, timeout=timeout, mark=mark)

@@ -1,6 +1,6 @@
-"""How many times its present shards a job could have, and still start under its QOS and associations.
+"""By what factor a job's shards can grow before a limit of its QOS or associations keeps it from starting.
 
-The limits come from slurmctld, which knows them also while slurmdbd is down.
+The limits come from slurmctld, which knows them even while slurmdbd is down.
 """
 
 from __future__ import annotations
@@ -14,18 +14,18 @@ from slurm_fraction.slurm.client import SlurmClient, pairs
 from slurm_fraction.slurm.gres import parse_count, parse_tres
 from slurm_fraction.slurm.jobs.standing import Standing
 
-#: As `scontrol show assoc_mgr` names them. Those of the second kind are in TRES-minutes.
-_COUNTS = ("GrpTRES", "MaxTRESPJ", "MaxTRESPN", "MaxTRESPU", "MaxTRESPA")
-_MINUTES = ("GrpTRESRunMins", "MaxTRESMinsPJ", "MaxTRESRunMinsPU", "MaxTRESRunMinsPA")
-_LIMIT = re.compile(rf"(?<!\S)({'|'.join(_COUNTS + _MINUTES)})=(\S*)")
+#: The limits as `scontrol show assoc_mgr` names them, first on counts of TRES and then on TRES-minutes.
+_COUNT_LIMITS = ("GrpTRES", "MaxTRESPJ", "MaxTRESPN", "MaxTRESPU", "MaxTRESPA")
+_MINUTE_LIMITS = ("GrpTRESRunMins", "MaxTRESMinsPJ", "MaxTRESRunMinsPU", "MaxTRESRunMinsPA")
+_LIMIT = re.compile(rf"(?<!\S)({'|'.join(_COUNT_LIMITS + _MINUTE_LIMITS)})=(\S*)")
 _DEEPEST_ACCOUNT = 32
 
-#: By field and TRES.
+#: The limits that are set, by the limit's name and the TRES.
 _Limits = dict[tuple[str, str], int]
 
 
 def _limits_in(text: str) -> _Limits:
-    """A count is `N` if it has no limit, and may be followed by its use in brackets."""
+    """Read the limits in a line. Slurm prints `N` for no limit, and may add the use in brackets."""
     counts = (
         (field, tres, count.partition("(")[0])
         for field, items in _LIMIT.findall(text)
@@ -39,7 +39,10 @@ def _show(slurm: SlurmClient, *query: str) -> str:
 
 
 def _associations(slurm: SlurmClient, job: Standing) -> Iterator[_Limits]:
-    """The job's own, which has inherited each Max limit, and then the Grp limits of the accounts above it."""
+    """The limits of the job's own association, and then the Grp limits of each account above it.
+
+    The job's own association has already inherited every Max limit.
+    """
     account = job.account
     for depth in range(_DEEPEST_ACCOUNT):
         lines = _show(slurm, "flags=assoc", f"accounts={account}").splitlines()
@@ -57,7 +60,11 @@ def _associations(slurm: SlurmClient, job: Standing) -> Iterator[_Limits]:
 
 
 def _limits(slurm: SlurmClient, job: Standing, partition_qos: str) -> Iterator[tuple[str, str, int]]:
-    """A limit of a QOS replaces that of the associations. Of two QOS, the stricter is sure to hold."""
+    """Every limit that may apply to the job, as its name, TRES and count.
+
+    A limit of a QOS replaces the same limit of the associations. Where the job and its partition each have a
+    QOS, both count, since the stricter limit is safe whichever Slurm applies.
+    """
     of_qos = [
         _limits_in(_show(slurm, "flags=qos", f"qos={name}"))
         for name in {job.qos, partition_qos} - {"", "N/A"}
@@ -69,17 +76,22 @@ def _limits(slurm: SlurmClient, job: Standing, partition_qos: str) -> Iterator[t
 
 
 def _charges(job: Standing, weights: str) -> dict[str, Fraction]:
-    """What each TRES adds to the job's `billing`. Slurm's own figure stays that of the job's first run."""
+    """What each TRES adds to the job's `billing`.
+
+    Slurm's own figure cannot serve, since it stays that of the job's first run.
+    """
     charges = {}
     for tres, weight in parse_tres(weights.lower()).items():
         number = weight.rstrip("kmgtp")
-        unit = parse_count("1" + (weight[len(number) :] or "m" * (tres == "mem"))) or 1
+        # A weight of memory without a suffix is per MiB.
+        suffix = weight[len(number) :] or ("m" if tres == "mem" else "")
+        unit = parse_count(f"1{suffix}") or 1
         charges[tres] = Fraction(number) * job.tres.get(tres, 0) / unit
     return charges
 
 
 def most_growth(slurm: SlurmClient, settings: Mapping[str, str], job: Standing) -> Fraction | float:
-    """`settings` are slurmctld's. Infinity if no limit applies."""
+    """The largest factor that all limits allow, or infinity if none applies. `settings` are slurmctld's."""
     if "limits" not in settings.get("accountingstorageenforce", ""):
         return math.inf
     partition = pairs(slurm.run("scontrol", "--all", "show", "partition", job.partition))
@@ -90,8 +102,8 @@ def most_growth(slurm: SlurmClient, settings: Mapping[str, str], job: Standing) 
     held["billing"] = growing["billing"] if takes_largest else sum(charges.values(), Fraction())
     factors = []
     for field, tres, count in _limits(slurm, job, partition.get("QoS", "")):
-        if growing.get(tres) and (job.minutes or field in _COUNTS):
+        if growing.get(tres) and (job.minutes or field in _COUNT_LIMITS):
             nodes = job.tres.get("node", 1) if field == "MaxTRESPN" else 1
-            allowed = Fraction(count * nodes, job.minutes if field in _MINUTES else 1)
+            allowed = Fraction(count * nodes, job.minutes if field in _MINUTE_LIMITS else 1)
             factors.append(1 + (allowed - held[tres]) / growing[tres])
     return min(factors, default=math.inf)

@@ -1,4 +1,4 @@
-"""Looking one job up at slurmctld, in ways that never take its owner's text for Slurm's."""
+"""Looking one job up at slurmctld, so that no text of the job's owner can pass for one of Slurm's fields."""
 
 from __future__ import annotations
 
@@ -15,16 +15,18 @@ from slurm_fraction.core.request import Request, read_submitted
 from slurm_fraction.slurm import gres
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import gres_detail
-from slurm_fraction.slurm.rows import squeue
+from slurm_fraction.slurm.rows import ignoring_unknown_job, squeue
 
-_HOLDING_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
-#: The flags of a state that squeue shows in its place.
-_OVERRIDING = ("COMPLETING", "CONFIGURING")
+#: The states in which a job holds its GPUs.
+HOLDING_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
+#: If a job's state has one of these flags, squeue shows the flag in place of the state.
+_OVERRIDING_FLAGS = ("COMPLETING", "CONFIGURING")
 _NO_JSON = re.compile(r"(?i)unrecognized option|invalid option|plugin|serializer|data_parser")
 
-#: The interpreter runs no other thread while it parses JSON, and an array's id brings all of its tasks.
+#: Longer JSON is not parsed, since Python runs no other thread meanwhile. The id of an array can give that
+#: much, because it brings all of the array's tasks.
 _LONGEST_JSON = 4 << 20
-#: What we need of a job: each key in Slurm's JSON, and squeue's name for it.
+#: The fields that we need, each as its key in Slurm's JSON and its name in squeue.
 _FIELDS = {
     "job_id": "JobID",
     "array_job_id": "ArrayJobID",
@@ -59,7 +61,8 @@ class OnNode(NamedTuple):
     """What slurmd told a job's prolog."""
 
     node: str
-    #: SLURM_JOB_GPUS: the indices of the job's GPUs there, or of those of one type.
+    #: SLURM_JOB_GPUS, which has the indices of the job's GPUs on this node. If the job has GPUs of several
+    #: types, it may list only one type's.
     gpus: str
 
 
@@ -76,9 +79,10 @@ class SlurmJob:
     restart_count: int
     #: The options of a fraction. A job that has no request, or holds no shards, has the defaults.
     request: Request = field(default_factory=Request)
-    #: Node name to GPU index to shards. After a look-up with `OnNode`, other nodes' indices may be absent.
+    #: The job's shards by node name and GPU index. After a look-up with `OnNode`, only that node is sure to
+    #: have its indices.
     shards: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
-    #: Node name to the indices of whole GPUs.
+    #: The indices of the job's whole GPUs, by node name.
     whole_gpus: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     name: str = ""
     partition: str = ""
@@ -86,15 +90,15 @@ class SlurmJob:
 
     @property
     def holds_resources(self) -> bool:
-        return self.state in _HOLDING_STATES
+        return self.state in HOLDING_STATES
 
 
 def _text(value: Any) -> str:
-    """A value of any release's JSON, as squeue would print it."""
+    """Turn a value of any release's JSON into the text that squeue would print."""
     if isinstance(value, dict):
         value = value.get("number") if value.get("set") else None
     if isinstance(value, list):
-        value = next((flag for flag in value if flag in _OVERRIDING), value[0] if value else None)
+        value = next((flag for flag in value if flag in _OVERRIDING_FLAGS), value[0] if value else None)
     return "" if value is None else str(int(value) if isinstance(value, bool) else value)
 
 
@@ -119,6 +123,7 @@ def _job(row: Mapping[str, str]) -> SlurmJob:
 
 
 def _placed(job: SlurmJob, row: Mapping[str, str], details: Iterable[tuple[str, str]]) -> SlurmJob:
+    """The job with the GPUs in `details`, which has each node's name and its line of GRES."""
     try:
         job = replace(job, **gres_detail.allocation(details)._asdict())
     except FractionError as error:
@@ -138,7 +143,10 @@ def _with_request(job: SlurmJob, row: Mapping[str, str]) -> SlurmJob:
 
 
 def _placed_as_told(job: SlurmJob, row: Mapping[str, str], told: OnNode) -> SlurmJob | None:
-    """None unless the job's counts confirm that the prolog was told of all its GPUs on the node."""
+    """The job with the GPUs that slurmd told its prolog of.
+
+    Returns None unless the job's counts of GPUs or shards confirm that those are all that it has on the node.
+    """
     nodes = list(expand(row["nodes"]))
     held = {i.name: i.count for i in gres.named(row["tres_alloc_str"], "gpu", "shard") if not i.type}
     asked = gres.named(row["tres_per_node"], "gpu", "shard")
@@ -159,24 +167,29 @@ def _placed_as_told(job: SlurmJob, row: Mapping[str, str], told: OnNode) -> Slur
 
 
 class Lookup:
+    """Reads a job from `scontrol --json` where Slurm has that, and otherwise from squeue."""
+
     def __init__(self, client: SlurmClient) -> None:
         self._client = client
         #: scontrol has JSON from 23.02.3 on, if Slurm was built with json-c.
         self._has_json = True
 
     def job(self, job_id: int, told: OnNode | None = None) -> SlurmJob | None:
-        """None if slurmctld does not know the job."""
+        """Look a job up by its raw id. Returns None if slurmctld does not know it."""
         try:
-            return (self._from_json(job_id) if self._has_json else None) or self._from_squeue(job_id, told)
-        except CommandError as error:
-            if "Invalid job id specified" in error.output:
-                return None
-            raise
+            with ignoring_unknown_job():
+                found = self._from_json(job_id) if self._has_json else None
+                return found or self._from_squeue(job_id, told)
         except (ValueError, KeyError, TypeError) as error:
             raise FractionError(f"cannot read Slurm's description of job {job_id}") from error
+        return None
 
     def _from_json(self, job_id: int) -> SlurmJob | None:
-        """None also if slurmctld gave no answer, which scontrol does not tell apart here, or a huge one."""
+        """Returns None if the caller should ask squeue instead.
+
+        That is so if Slurm has no JSON, if the answer is huge, or if it lacks the job. scontrol also prints
+        an empty list when slurmctld has not answered.
+        """
         try:
             text = self._client.run("scontrol", "--local", "--json", "show", "job", str(job_id))
         except CommandError as error:
@@ -186,7 +199,7 @@ class Lookup:
             return None
         if len(text) > _LONGEST_JSON:
             return None
-        # The id that an array or a heterogeneous job goes by brings all of its parts.
+        # The id of an array or a heterogeneous job brings all of its tasks or components.
         for found in json.loads(text, strict=False).get("jobs", ()):
             if found["job_id"] == job_id:
                 row = {key: _text(found.get(key)) for key in _FIELDS}
@@ -203,7 +216,7 @@ class Lookup:
             return job
         if placed := told and _placed_as_told(job, row, told):
             return _with_request(placed, row)
-        # Only this asks slurmctld for its table of nodes, which is large and needs a write lock.
+        # Only this call fetches slurmctld's table of nodes, which is large and needs a write lock.
         details = self._details(job)
         # A run that has ended meanwhile has no details, and must not pass for one without GPUs.
         if not (row := self._row(job_id)):

@@ -14,13 +14,16 @@ from slurm_fraction.slurm.nodes import node_entry, unfit_gpus
 from slurm_fraction.slurm.nodes.node_entry import NodeEntry
 from slurm_fraction.slurm.nodes.node_gpus import parse_node_gpus
 
-#: How many nodes are tried beyond those that the job needs. Nodes with near names tend to be alike, but
-#: also to share a fault.
+#: How many nodes are tried beyond the number that the job needs. Nodes with similar names tend to have the
+#: same hardware, but also the same fault, so some others are picked at random.
 _NEAREST, _AT_RANDOM = 3, 5
 
 
 def candidates(slurm: SlurmClient, here: NodeEntry, job: Requeued, needed: int) -> Iterator[NodeEntry]:
-    """Each is read only when it is asked for. The cost does not grow with the cluster."""
+    """Yield a few other nodes of the job's partitions, reading each only when the caller asks for it.
+
+    The number of nodes that are read does not grow with the cluster.
+    """
     names = {here.name}
     for line in slurm.run("scontrol", "--all", "--oneliner", "show", "partition").splitlines():
         values = pairs(line)
@@ -36,7 +39,7 @@ def candidates(slurm: SlurmClient, here: NodeEntry, job: Requeued, needed: int) 
 
 
 def can_do_without(here: NodeEntry, job: Requeued, last_run: SlurmJob, others: Iterable[NodeEntry]) -> bool:
-    """Whether enough of `others` offer the job all that it had here. In doubt, they do not."""
+    """Whether enough of `others` offer the job all that it had on this node. False if that is in doubt."""
     if job.reservation or here.name in job.required_nodes:
         return False
     shards = last_run.shards[here.name]

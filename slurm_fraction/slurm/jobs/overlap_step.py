@@ -1,4 +1,4 @@
-"""Running a short command beside a job's tasks, in a step that keeps nothing from them."""
+"""Running a short command inside a job, in an overlapping step that takes no resources from its tasks."""
 
 from __future__ import annotations
 
@@ -9,18 +9,12 @@ from slurm_fraction.core import commands
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs.queue import QueuedJob
 
-#: The step gets srun's environment, and the job's owner can read it.
+#: Only these variables are passed on, since the job's owner can read the step's environment.
 _PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_SACK_SOCKET")
 _STEP = (
-    *(
-        "--overlap",
-        "--gres=none",
-        "--mem=0",
-        "--cpus-per-task=1",
-        "--ntasks-per-node=1",
-    ),
+    *("--overlap", "--gres=none", "--mem=0", "--cpus-per-task=1", "--ntasks-per-node=1"),
     *("--mpi=none", "--input=none", "--chdir=/", "--job-name=slurm-fraction-why", "--quiet"),
-    # Should srun be killed, its step still ends.
+    # The time limit ends the step even if srun is killed.
     *("--immediate=5", "--time=1"),
 )
 
@@ -30,9 +24,10 @@ def may_run(job: QueuedJob) -> bool:
 
 
 def run(slurm: SlurmClient, job: QueuedJob, nodes: int, argv: Sequence[str], timeout: float) -> str:
-    """What `argv` prints on so many of the job's nodes. Root becomes the job's owner for it."""
-    is_owner = os.getuid() == job.uid
-    names = (*_PASSED_ON, *["SLURM_JWT"] * is_owner)
+    """Run `argv` on `nodes` of the job's nodes and return its output. Root runs it as the job's owner."""
+    names = list(_PASSED_ON)
+    if os.getuid() == job.uid:
+        names.append("SLURM_JWT")
     env = {name: value for name, value in slurm.environment().items() if name in names}
     leader, _, component = job.address.partition("+")
     which = [f"--jobid={leader}", f"--het-group={component}"] if component else [f"--jobid={job.id}"]

@@ -15,11 +15,11 @@ from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.gres import Gres
 from slurm_fraction.slurm.jobs import gres_detail
 from slurm_fraction.slurm.jobs.gres_detail import Allocation
-from slurm_fraction.slurm.jobs.lookup import Lookup
-from slurm_fraction.slurm.rows import squeue
+from slurm_fraction.slurm.jobs.lookup import HOLDING_STATES, Lookup
+from slurm_fraction.slurm.rows import ignoring_unknown_job, squeue
 
 _TIMEOUT = 60
-#: squeue shows a flag in place of the state that it is set on.
+#: The states of a job that waits. Most are flags, which squeue shows in place of PENDING.
 _WAITING = (
     "PENDING",
     "REQUEUED",
@@ -29,24 +29,12 @@ _WAITING = (
     "RESV_DEL_HOLD",
     "EXPEDITING",
 )
-_HOLDING = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 _FIELDS = (
-    *(
-        "JobID",
-        "JobArrayID",
-        "State",
-        "Reason",
-        "PriorityLong",
-        "UserID",
-        "UserName",
-        "Name",
-        "Account",
-        "QOS",
-    ),
-    *("Partition", "Reservation", "Feature", "Dependency", "ReqNodes", "NodeList", "NumNodes", "NumTasks"),
+    *("JobID", "JobArrayID", "State", "Reason", "PriorityLong", "UserID", "GroupID", "UserName", "Name"),
+    *("Account", "QOS", "Partition", "Reservation", "Feature", "Dependency", "Comment"),
+    *("ReqNodes", "NodeList", "NumNodes", "NumTasks", "RestartCnt"),
     *("tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket", "admin_comment"),
-    *("SubmitTime", "EligibleTime", "StartTime", "EndTime", "TimeLimit", "Comment"),
-    *("GroupID", "RestartCnt", "PreemptTime", "TimeUsed"),
+    *("SubmitTime", "EligibleTime", "StartTime", "EndTime", "PreemptTime", "TimeLimit", "TimeUsed"),
 )
 
 
@@ -63,13 +51,13 @@ class QueuedJob:
     qos: str
     required_nodes: str
     dependency: str
-    #: The GPUs and shards that it asks for, each with what it is counted per: node, job, task or socket.
+    #: The GPUs and shards that the job asks for, each with its unit: node, job, task or socket.
     gres_per: tuple[tuple[str, Gres], ...]
-    #: What it holds in all, or would hold.
+    #: The TRES that the job holds on all its nodes together, or would hold if it started.
     tres: str
     #: None if the job has no request for a fraction, or a damaged one.
     submitted: SubmittedFraction | None
-    #: For a waiting job, Slurm's estimate.
+    #: For a waiting job this is Slurm's estimate. All times are Unix seconds.
     start_time: int | None
     eligible_time: int | None
     comment: str = ""
@@ -77,7 +65,7 @@ class QueuedJob:
     account: str = ""
     reservation: str = ""
     features: str = ""
-    #: Only where `jobs` was asked for them.
+    #: This is read only by `jobs(exclusions=True)`.
     excluded_nodes: str = ""
     node_list: str = ""
     nodes: int = 1
@@ -87,9 +75,9 @@ class QueuedJob:
     time_limit: str = ""
     gid: int = 0
     restarts: int = 0
-    #: When Slurm chose to preempt it.
+    #: When Slurm chose to preempt the job.
     preempt_time: int | None = None
-    #: For how long it has run, which leaves out suspended time.
+    #: For how long the job has run, without the time in which it was suspended.
     time_used: str = ""
 
     @property
@@ -98,10 +86,10 @@ class QueuedJob:
 
     @property
     def holds_resources(self) -> bool:
-        return self.state in _HOLDING
+        return self.state in HOLDING_STATES
 
     def types_of(self, name: str) -> frozenset[str | None]:
-        """The types of the GPUs or shards that it asks for or else holds, with None for any."""
+        """The types of `gpu` or `shard` that the job asks for, or else holds. None stands for any type."""
         asked = [item for _, item in self.gres_per if item.name == name]
         return frozenset(item.type for item in asked or gres.named(self.tres, name))
 
@@ -116,24 +104,25 @@ class QueuedJob:
 
 def jobs(slurm: SlurmClient, *, ended: bool = True, exclusions: bool = False) -> list[QueuedJob]:
     """The jobs that slurmctld shows to the caller, by priority. `ended` adds those that have ended."""
-    fields = [*_FIELDS, *["ExcNodes"] * exclusions]
-    return list(
-        map(_queued, squeue(slurm, fields, "--sort=-p,i", *["--states=all"] * ended, timeout=_TIMEOUT))
-    )
+    fields = (*_FIELDS, "ExcNodes") if exclusions else _FIELDS
+    states = ["--states=all"] if ended else []
+    return [_queued(row) for row in squeue(slurm, fields, "--sort=-p,i", *states, timeout=_TIMEOUT)]
 
 
 def with_id(slurm: SlurmClient, job_id: int | str) -> list[QueuedJob]:
     """The job with this raw id, or its tasks or components. Empty if it is unknown or hidden."""
     try:
-        return list(map(_queued, squeue(slurm, _FIELDS, "--states=all", "--sort=i", f"--jobs={job_id}")))
+        with ignoring_unknown_job():
+            rows = squeue(slurm, _FIELDS, "--states=all", "--sort=i", f"--jobs={job_id}")
+            return [_queued(row) for row in rows]
     except CommandError as error:
-        if re.search("Invalid job id|permission denied", error.output):
-            return []
-        raise
+        if "permission denied" not in error.output:
+            raise
+    return []
 
 
 def as_task(slurm: SlurmClient, job: QueuedJob, wanted: str) -> QueuedJob:
-    """The task `wanted` of a range, by itself. A range's row mixes the reasons of all its tasks."""
+    """Read the task `wanted` of a range by itself, since a range's row mixes the reasons of all its tasks."""
     if "[" not in job.address or "_" not in wanted:
         return job
     return replace(next(iter(with_id(slurm, wanted)), job), address=wanted)
@@ -148,7 +137,7 @@ def _submitted(row: Mapping[str, str]) -> SubmittedFraction | None:
 
 def _queued(row: Mapping[str, str]) -> QueuedJob:
     def number(field: str) -> int | None:
-        """What the value starts with, as in a range of nodes. None for words such as `Unknown`."""
+        """The number that a field starts with, as in the range `2-4`. None for words such as `Unknown`."""
         match = re.match("[0-9]+", row[field])
         return int(match[0]) if match else None
 
@@ -199,9 +188,8 @@ def update(slurm: SlurmClient, address: str, *settings: str) -> None:
 def site_factors(slurm: SlurmClient) -> dict[int, tuple[int, int]]:
     """The priority and the site factor of each job that is eligible to start."""
     found = {}
-    for line in slurm.run(
-        "sprio", "--local", "--noheader", "--format=%i %Y %S", timeout=_TIMEOUT
-    ).splitlines():
+    text = slurm.run("sprio", "--local", "--noheader", "--format=%i %Y %S", timeout=_TIMEOUT)
+    for line in text.splitlines():
         with contextlib.suppress(ValueError):
             job, priority, factor = map(int, line.split())
             found[job] = (priority, factor)
@@ -209,7 +197,10 @@ def site_factors(slurm: SlurmClient) -> dict[int, tuple[int, int]]:
 
 
 def allocations(slurm: SlurmClient, wanted: Collection[int]) -> dict[int, Allocation]:
-    """Which GPUs the `wanted` jobs hold, by one call. One whose id is in doubt is looked up singly."""
+    """Which GPUs the `wanted` jobs hold.
+
+    One call lists all jobs. A job whose id is in doubt in that list is then looked up by itself.
+    """
     found: dict[int, Allocation] = {}
     for ids, details in gres_detail.listed(slurm, timeout=_TIMEOUT) if wanted else ():
         if len(ids) == 1 and (job_id := ids.pop()) in wanted:

@@ -1,4 +1,4 @@
-"""Why job_submit refused an `scontrol update`, as etc/lua/update/refused_updates.lua keeps it."""
+"""Asking job_submit why it refused an `scontrol update`, on releases whose scontrol does not show that."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class RefusedUpdate:
 
 
 def latest(slurm: SlurmClient, job: QueuedJob) -> RefusedUpdate | None:
-    """The caller's last update of the job, if it was refused lately and scontrol kept the reason back."""
+    """The caller's last update of the job, if it was refused lately and scontrol did not show the reason."""
     with contextlib.suppress(FractionError):
         if job.uses_gpus and slurm.version() < releases.UPDATE_SHOWS_REFUSAL:
             reply = submit_check.refusal(slurm, ["--time=1", f"--comment=sf1_refused_{job.id}"])

@@ -1,4 +1,4 @@
-"""Asking slurmctld whether it would accept a job, without submitting one."""
+"""Asking slurmctld whether it would accept a job, through a test submission (`sbatch --test-only`)."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def other_accounts(slurm: SlurmClient, uid: int) -> dict[str, str | None]:
 
 
 def _accounts(slurm: SlurmClient, uid: int) -> dict[str, set[str]]:
-    """The default first, each with itself and, from Slurm 23.11, the accounts above it."""
+    """The user's accounts, the default first. Each maps to itself and, from Slurm 23.11, its parents."""
     listing = slurm.run(
         "scontrol", "--oneliner", "show", "assoc_mgr", "flags=assoc", f"users={pwd.getpwuid(uid).pw_name}"
     )

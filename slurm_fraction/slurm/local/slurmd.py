@@ -25,11 +25,11 @@ _DEVICE = re.compile(r"Gres Name=(gpu|shard) Type=(\S+) Count=(\d+) .{0,200}?Fil
 
 @dataclass(frozen=True)
 class GpuFile:
-    """A GPU as Slurm has it: a device file, or several for a MIG instance."""
+    """A GPU as Slurm knows it. `path` is its device file, or a list of several for a MIG instance."""
 
     path: str
     shards: int
-    #: The type of its shards. In pools, the GPUs of one type on a node are in one mode.
+    #: The GRES type of the GPU's shards. In pools, a node's GPUs of one type are all in one mode.
     type: str = ""
 
     @property
@@ -71,7 +71,7 @@ def _slurm_conf(client: SlurmClient) -> Path:
     for place in (_FETCHED_CONF, Path("/etc/slurm/slurm.conf")):
         if place.exists():
             return place
-    # Slurm was built for another place, which its controller knows.
+    # Slurm was built with another default path, which slurmctld knows.
     found = client.settings().get("slurm_conf", "")
     if not os.path.exists(found):
         raise FractionError("cannot find this node's slurm.conf; set SLURM_CONF in the agent's unit")
@@ -79,15 +79,15 @@ def _slurm_conf(client: SlurmClient) -> Path:
 
 
 def _without_cgroups(client: SlurmClient, conf: Path, scratch: Path) -> Path:
-    """Mirror the configuration in `scratch` with links, but for a cgroup.conf that does nothing.
+    """Mirror the configuration in `scratch` with links, and give it a cgroup.conf that does nothing.
 
-    Even `slurmd -G` loads the cgroup plugin. That for v2 takes the caller's cgroup for slurmd's own,
+    Even `slurmd -G` loads the cgroup plugin. The plugin for v2 takes the caller's cgroup for slurmd's own,
     rearranges it, and fails because the agent is in it.
     """
     source = conf.parent.resolve()
     mirror = scratch / source.name
     mirror.mkdir()
-    # The level above too, for `Include ../file`.
+    # The parent directory is mirrored too, for `Include ../file`.
     for real, copy, left_out in ((source.parent, scratch, source.name), (source, mirror, "cgroup.conf")):
         for name in set(os.listdir(real)) - {left_out}:
             (copy / name).symlink_to(real / name)
@@ -99,7 +99,7 @@ def _without_cgroups(client: SlurmClient, conf: Path, scratch: Path) -> Path:
 
 
 def gpu_files(client: SlurmClient, node: str) -> list[GpuFile]:
-    """Ask slurmd, since with AutoDetect only it knows the order of the GPUs."""
+    """The node's GPUs in Slurm's order. With AutoDetect, only slurmd knows that order."""
     # Without -D, 24.11.0 to 24.11.2 go into the background and print nothing.
     argv = [client.program("slurmd"), "-G", "-D", "-N", node]
     with tempfile.TemporaryDirectory(prefix="slurm-fraction-") as scratch:
@@ -112,7 +112,8 @@ def gpu_files(client: SlurmClient, node: str) -> list[GpuFile]:
         except commands.CommandTimeout:
             raise
         except commands.CommandError:
-            # A typo in slurm.conf does not stop the running slurmd, so it must not stop fractions.
+            # A typo in slurm.conf does not stop the running slurmd, so it must not stop fractions. Try again
+            # with only the lines that decide the node's GPUs.
             reduce = [sys.executable, "-I", "-m", "slurm_fraction.slurm.conf.essentials", str(conf), node]
             essentials = commands.run([*commands.as_nobody(), *reduce], timeout=60).stdout
             text_file.replace(copy, essentials)

@@ -16,7 +16,10 @@ _FREEZER_JOB = re.compile(r"/slurm[^/]*/uid_[0-9]+/job_([0-9]{1,10})(?:/|$)")
 
 
 def _job_of_stepd(process: Process) -> int | None:
-    """The job that a genuine slurmstepd serves. It runs as slurmd's user, as the agent does."""
+    """The job that a slurmstepd serves, or None if the process only has that name.
+
+    A real slurmstepd runs as slurmd's user, as the agent does.
+    """
     if process.name != "slurmstepd" or process.real_uid() != os.getuid():
         return None
     title = _STEPD_TITLE.match(read_proc(process.pid, "cmdline"))
@@ -24,7 +27,7 @@ def _job_of_stepd(process: Process) -> int | None:
 
 
 def jobs_with_steps() -> set[int]:
-    """Of every slurmd on this host."""
+    """The ids of the jobs that have a slurmstepd on this host, which may run several nodes."""
     return {job for process in Process.named("slurmstepd") if (job := _job_of_stepd(process)) is not None}
 
 
@@ -37,13 +40,14 @@ class Steps:
         self._root = cgroup_root
         self._sluids: dict[str, int | None] = {}
         self._scope_names = (f"{node}_slurmstepd.scope", "slurmstepd.scope")
-        # Anchored, because a user can give any name to a cgroup under their own systemd service.
+        # The pattern starts at the root, because users can give any name to a cgroup under their own systemd
+        # service.
         self._v2 = re.compile(
             rf"(?m)^0::((?:/[^/\n]+\.slice)*/(?:{re.escape(node)}_)?slurmstepd\.scope/[^/\n]+)"
         )
 
     def has_step(self, job_id: int) -> bool:
-        """Whether a job has a step on this very node. It costs slurmctld nothing."""
+        """Whether a job has a step on this node, not just on this host. slurmctld is not asked."""
         if job_id not in jobs_with_steps():
             return False
         try:
@@ -73,7 +77,7 @@ class Steps:
     def _job_of_cgroup(self, cgroup: Path) -> int | None:
         if match := re.fullmatch(r"job_(\d+)", cgroup.name):
             return int(match[1])
-        # From 26.05 on the name is a SLUID. The slurmstepd processes inside tell the job's id.
+        # From Slurm 26.05 the cgroup is named by a SLUID, so the job's id comes from a slurmstepd in it.
         try:
             for step in cgroup.glob("step_*"):
                 for pid in (step / "slurm" / "cgroup.procs").read_text().split():
@@ -85,7 +89,7 @@ class Steps:
         return None
 
     def job_of(self, process: Process) -> int | None:
-        """By its cgroup, or else by the slurmstepd that it descends from."""
+        """The job of a process, by its cgroup or else by the slurmstepd that it descends from."""
         membership = read_proc(process.pid, "cgroup")
         if (v2 := self._v2.search(membership)) and (job := self._job_of_cgroup(self._root / v2[1][1:])):
             return job
@@ -93,6 +97,6 @@ class Steps:
             controllers, _, path = line.partition(":")[2].partition(":")
             if "freezer" in controllers and (v1 := _FREEZER_JOB.match(path)):
                 return int(v1[1])
-        # The outermost one, since a job could start a program of that name itself.
+        # The outermost slurmstepd counts, since a job could start a program of that name itself.
         stepds = [job for ancestor in process.lineage() if (job := _job_of_stepd(ancestor)) is not None]
         return stepds[-1] if stepds else None

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from slurm_fraction.slurm.nodes import unfit_gpus
 from slurm_fraction.slurm.nodes.node_entry import NodeEntry
+from slurm_fraction.slurm.notes import with_notes
 
 STOPPED = "agent stopped"
-#: munge allows this much between the clocks of a node and the controller.
+#: munge allows the clocks of a node and the controller to differ by this many seconds.
 _CLOCK_SKEW = 300
 
 _MEMBER = r'"slurm_fraction"\s*:\s*"[^"]*"'
-#: What `with_note` makes of an empty `Extra`.
+#: The JSON object that `with_note` writes into an empty `Extra`.
 _OUR_OBJECT = re.compile(r'\{"slurm_fraction": "[^"]*"\}')
 #: A site's script may have parsed the object and written it again, with our member in any place.
 _MEMBER_WITH_COMMA = re.compile(rf",\s*{_MEMBER}|{_MEMBER}(?:\s*,\s*)?")
@@ -32,7 +33,7 @@ class Running(NamedTuple):
         return f"agent {self.version} with {self.settings} at {self.time}"
 
     def predates(self, boot_time: float) -> bool:
-        """A node that loses power cannot take its note back."""
+        """Whether the note is from before the node booted. A node that loses power cannot take it back."""
         return self.time < boot_time - _CLOCK_SKEW
 
 
@@ -48,11 +49,15 @@ def says_stopped(extra: str) -> bool:
 def without_note(extra: str) -> str:
     if _OUR_OBJECT.fullmatch(extra):
         return ""
-    return unfit_gpus.with_notes(_MEMBER_WITH_COMMA.sub("", extra), [])
+    return with_notes(_MEMBER_WITH_COMMA.sub("", extra), [])
 
 
 def with_note(extra: str, note: str) -> str:
-    """A JSON object stays one, as Slurm demands under `extra_constraints`. It is never written anew."""
+    """Put our note into `extra`, in place of any earlier one.
+
+    Under `extra_constraints` Slurm demands a JSON object, so an object gets the note as one more member. The
+    member is inserted into the text, so that the site's own formatting stays.
+    """
     own = without_note(extra)
     if not own:
         return f'{{"slurm_fraction": "{note}"}}'
@@ -61,9 +66,9 @@ def with_note(extra: str, note: str) -> str:
     except (ValueError, RecursionError):
         members = None
     if not isinstance(members, dict):
-        return unfit_gpus.with_notes(own, [note])
+        return with_notes(own, [note])
     inside, brace, after = own.rpartition("}")
-    # Without the space, a site's `{}` can be told from an empty `Extra`.
+    # In a site's own `{}` our member has no space, so that `without_note` can tell it from an empty `Extra`.
     member = f', "slurm_fraction": "{note}"' if members else f'"slurm_fraction":"{note}"'
     return inside + member + brace + after
 

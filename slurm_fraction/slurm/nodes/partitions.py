@@ -29,13 +29,13 @@ def usable(slurm: SlurmClient, *options: str) -> Mapping[str, Partition] | None:
 
 
 def qos(slurm: SlurmClient) -> dict[str, str]:
-    """Each partition's own QOS."""
+    """The QOS of each partition, by the partition's name."""
     found = map(pairs, slurm.run("scontrol", "--oneliner", "show", "partition").splitlines())
     return {values["PartitionName"]: values["QoS"] for values in found if "QoS" in values}
 
 
 def closed(slurm: SlurmClient) -> frozenset[str]:
-    """The partitions that start no jobs, hidden ones too."""
+    """The partitions that start no jobs, including hidden ones."""
     found = pyslurm_adapter.closed_partitions(slurm)
     if found is None:
         return frozenset(name for name, state in (usable(slurm, "--all") or {}).items() if not state.up)
@@ -51,7 +51,8 @@ class Reservation:
     end: float
     nodes: frozenset[str]
     partial: bool = False
-    #: Whether it has GPUs without all their nodes' cores. Slurm would still put shards on those.
+    #: Whether the reservation has GPUs but only some of their nodes' cores. Slurm would still put other jobs'
+    #: shards on those GPUs.
     some_gpus: bool = False
 
 
@@ -61,10 +62,8 @@ def reservations(slurm: SlurmClient) -> tuple[Reservation, ...]:
         values = pairs(line)
         if "ReservationName" in values:
             nodes = frozenset(hostlist.expand(values.get("Nodes", "").replace("(null)", "")))
-            start, end = (
-                int(values["StartTime"]),
-                int(values["EndTime"]) if values["EndTime"].isdigit() else math.inf,
-            )
+            start = int(values["StartTime"])
+            end = int(values["EndTime"]) if values["EndTime"].isdigit() else math.inf
             partial = "CoreIDs" in values
             some_gpus = partial and "gres/gpu" in values.get("TRES", "")
             found.append(Reservation(values["ReservationName"], start, end, nodes, partial, some_gpus))

@@ -14,10 +14,10 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.core.request import SubmittedFraction
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.planner.hold import is_held
+from slurm_fraction.slurm.durations import parse_duration
 from slurm_fraction.slurm.jobs.queue import QueuedJob
-from slurm_fraction.slurm.nodes import unfit_gpus
 from slurm_fraction.slurm.nodes.partitions import Reservation
-from slurm_fraction.text.times import parse_duration
+from slurm_fraction.slurm.notes import notes_in
 from slurm_fraction.usage.status import reasons
 from slurm_fraction.usage.status.gpus import Gpu
 from slurm_fraction.usage.status.quota import Quotas
@@ -139,7 +139,7 @@ def retried_from(job: QueuedJob) -> int | None:
 
 def refusal_in(job: QueuedJob) -> str | None:
     """The note that a node leaves as it requeues a job. Its owner can write there, so only quote it."""
-    notes = unfit_gpus.notes_in(job.comment) if job.restarts else ()
+    notes = notes_in(job.comment) if job.restarts else ()
     return next((note for note in notes if note.startswith("not started on ")), None)
 
 

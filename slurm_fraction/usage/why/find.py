@@ -17,7 +17,7 @@ from slurm_fraction.slurm.db import past_runs
 from slurm_fraction.slurm.db.past_runs import PastRun
 from slurm_fraction.slurm.jobs import queue, refused_updates
 from slurm_fraction.slurm.jobs.queue import QueuedJob
-from slurm_fraction.slurm.nodes import unfit_gpus
+from slurm_fraction.slurm.notes import notes_in
 from slurm_fraction.usage.report import inputs
 from slurm_fraction.usage.report.figures.slowed import was_slowed
 from slurm_fraction.usage.report.figures.usage import Usage
@@ -183,7 +183,7 @@ def _of_ended(job: _Job, of_array: list[Usage], min_mib: int, *, has_gaps: bool 
     found = ended.explain_requeued(end, usage) if is_requeued else ended.explain(end, usage, reason)
     why = list(found.why)
     # The job's owner can write there, so it is only quoted.
-    notes = unfit_gpus.notes_in(job.queued.comment) if job.queued and end.state == "CANCELLED" else []
+    notes = notes_in(job.queued.comment) if job.queued and end.state == "CANCELLED" else []
     if note := next((note for note in notes if note.startswith("cancelled, since")), None):
         why.insert(1, f'Its comment says "{note[:400]}".')
     if of_array and usage and usage.next_mib:

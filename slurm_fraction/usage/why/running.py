@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,9 +9,9 @@ from dataclasses import replace
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.core.sm_use import BUSY_PCT
+from slurm_fraction.slurm.durations import seconds_in
 from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.text.terminal import count, duration, gib
-from slurm_fraction.text.times import parse_duration
 from slurm_fraction.usage.report.figures.slowed import SLOWED, while_running
 from slurm_fraction.usage.status.live import LiveUse, idle_warning
 from slurm_fraction.usage.status.waiting import moment, retried_from
@@ -115,10 +114,9 @@ def of_use(job: QueuedJob, uses: Sequence[LiveUse], now: float) -> Answer:
 
 def _without_suspension(use: LiveUse, job: QueuedJob, now: float) -> LiveUse:
     so_far, held = use.slowdown_so_far, now - (job.start_time or now)
-    with contextlib.suppress(ValueError):  # squeue shows INVALID if the clocks disagree.
-        ran = parse_duration(job.time_used)
-        if so_far and held - ran > _ANSWER_AGE:
-            so_far = while_running(so_far, held, ran)
+    ran = seconds_in(job.time_used)  # squeue shows INVALID if the clocks disagree.
+    if so_far and ran is not None and held - ran > _ANSWER_AGE:
+        so_far = while_running(so_far, held, ran)
     return replace(use, slowdown_so_far=so_far and round(so_far, 2))
 
 
@@ -128,11 +126,8 @@ def _pace(use: LiveUse) -> tuple[bool, bool, float]:
 
 
 def _limit_and_time_left(job: QueuedJob, now: float) -> tuple[int, float] | None:
-    try:
-        limit = parse_duration(job.time_limit)
-    except ValueError:  # It is UNLIMITED.
-        return None
-    if not job.end_time or limit >= YEAR:
+    limit = seconds_in(job.time_limit)
+    if limit is None or not job.end_time or limit >= YEAR:
         return None
     left = min(max(job.end_time - now, 0), limit)
     return None if limit > _LONG_LIMIT and left > limit / 2 else (limit, left)

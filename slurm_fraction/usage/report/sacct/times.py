@@ -7,7 +7,8 @@ from itertools import product
 from typing import Optional
 
 from slurm_fraction.core.record import Record
-from slurm_fraction.text.times import RepeatedTime, parse_duration, parse_time
+from slurm_fraction.slurm.durations import parse_duration
+from slurm_fraction.text.times import RepeatedTime, parse_time
 
 #: The submission, the start, the length in seconds, and whether a repeated hour has left that in doubt.
 Times = tuple[Optional[int], Optional[int], Optional[int], bool]
