@@ -32,7 +32,7 @@ from slurm_fraction.node.measure.idle_time import IdleTime
 from slurm_fraction.node.measure.sampler import Samplers
 from slurm_fraction.node.mps.servers import SharedServers
 from slurm_fraction.node.mps.supervisor import Supervisor
-from slurm_fraction.node.publish.ended_runs import History
+from slurm_fraction.node.publish.ended_runs import EndedRuns
 from slurm_fraction.node.publish.exclusions import Exclusions
 from slurm_fraction.node.publish.fitness import Fitness
 from slurm_fraction.node.publish.notices import Notices
@@ -106,8 +106,8 @@ class Agent:
         claims = Claims(paths.run_dir, node)
 
         # publish/
-        self.history = History(slurm)
-        self.publisher = Publisher(spool, slurm.client, config.record_field, self.history.add)
+        self.ended_runs = EndedRuns(slurm)
+        self.publisher = Publisher(spool, slurm.client, config.record_field, self.ended_runs.add)
         records = Records(spool, Disk(paths.state_dir / "spool", background), self.publisher)
         notices = Notices(slurm, background)
         exclusions = Exclusions(slurm.client, paths.state_dir, node, background)

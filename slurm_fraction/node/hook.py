@@ -1,7 +1,7 @@
 """The hooks' client of the agent.
 
-It is run as a script by `python -IS` where etc/ask_agent gets no answer, so it imports only what is built
-into the interpreter. `socket` and `json` alone would double its start-up time.
+The hooks run this file by its path, with `python -IS`. The prolog and the epilog do so only if etc/ask_agent
+has got no answer. It imports little, since `socket` and `json` alone would double its start-up time.
 
     hook.py prolog|epilog|task|whole RUN_DIR CONFIG
     hook.py failing RUN_DIR STATUS
@@ -10,28 +10,29 @@ into the interpreter. `socket` and `json` alone would double its start-up time.
 import _socket
 import _struct
 import posix
+import select
 import sys
 import time
 
 #: A live agent acknowledges at once. Waiting longer would delay whole-GPU jobs while it is frozen.
 _GREETING_TIMEOUT = 3.0
 _ANSWER_TIMEOUT = 180.0
-#: How long a task keeps trying, and how long it waits for an answer. A whole-GPU job then runs anyway.
+#: How long a task keeps trying, and how long it waits for one answer. A whole-GPU job then runs anyway.
 _CHECK_IN_LIMITS = {"task": (60.0, _ANSWER_TIMEOUT), "whole": (8.0, 30.0)}
 #: How long a job that may be retried waits for an agent that is restarting.
 _RESTART_GRACE = 10.0
 
 
-def exchange(socket_path: str, line: bytes, timeout: float, greeting_timeout: float = 0) -> bytes:
+def exchange(socket_path: str, line: bytes, timeout: float) -> bytes:
     """Send one line and return the answer. Raises OSError unless the agent gives a whole one."""
     link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:
         # Only a blocking socket waits for its turn while another user keeps the agent's queue full.
-        seconds, fraction = divmod(greeting_timeout or timeout, 1)
+        seconds, fraction = divmod(timeout, 1)
         limit = _struct.pack("ll", int(seconds), int(fraction * 1e6))
         link.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDTIMEO, limit)
         link.connect(socket_path)
-        link.settimeout(greeting_timeout or timeout)
+        link.settimeout(timeout)
         link.sendall(line + b"\n")
         answer = b""
         while not answer.endswith(b"}\n"):
@@ -39,19 +40,45 @@ def exchange(socket_path: str, line: bytes, timeout: float, greeting_timeout: fl
             if not chunk:
                 raise ConnectionResetError("the agent closed the connection")
             answer += chunk
-            link.settimeout(timeout)
         return answer.strip()
     finally:
         link.close()
 
 
-def ask_agent(run_dir: str, operation: str, node: str, job_id: int, uid: int) -> bool:
-    """Have the agent admit or release a job. Return whether it did."""
-    line = f'{{"op": "{operation}", "node": "{node}", "job": {job_id}, "uid": {uid}}}'.encode()
+def _is_down(run_dir: str) -> bool:
+    """A FIFO does not show whether an agent runs, but its socket does. A full queue does not delay this."""
+    link = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
     try:
-        return exchange(f"{run_dir}/hooks.sock", line, _ANSWER_TIMEOUT, _GREETING_TIMEOUT) == b'{"ok": true}'
-    except OSError:
+        link.connect(f"{run_dir}/agent.sock")
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    finally:
+        link.close()
+    return False
+
+
+def _is_done(reply: int) -> bool:
+    """Read the agent's reply from a FIFO, which ends early if the agent dies."""
+    said, timeout = b"", _GREETING_TIMEOUT
+    while select.select([reply], [], [], timeout)[0] and (chunk := posix.read(reply, 64)):
+        said, timeout = said + chunk, _ANSWER_TIMEOUT
+    return said.endswith(b"done\n")
+
+
+def ask_agent(run_dir: str, operation: str, node: str, job_id: int, uid: int) -> bool:
+    """Have the agent admit or release a job, as hooks/fifos.py describes. Return whether it did."""
+    if _is_down(run_dir):
         return False
+    request = f"{run_dir}/hooks/{posix.getpid()}.{time.monotonic_ns()}:{operation}:{job_id}:{uid}::{node}"
+    try:
+        posix.mkfifo(request, 0o600)
+        with open(posix.open(request, posix.O_RDONLY | posix.O_NONBLOCK), "rb", buffering=0) as reply:
+            if _is_done(reply.fileno()):
+                return True
+        posix.unlink(request)
+    except OSError:
+        pass
+    return False
 
 
 def check_in(run_dir: str, patience: float, timeout: float) -> int:
@@ -65,7 +92,7 @@ def check_in(run_dir: str, patience: float, timeout: float) -> int:
         try:
             answer = json.loads(exchange(f"{run_dir}/agent.sock", request, timeout))
         except OSError:
-            time.sleep(0.1)  # It is restarting, or busy with this user's other tasks.
+            time.sleep(0.1)  # The agent is restarting, or busy with this user's other tasks.
         else:
             print(answer["job"] if answer["ok"] else " ".join(answer["error"].split()))
             return 0 if answer["ok"] else 1
@@ -97,7 +124,7 @@ def main(hook: str, run_dir: str, config: str) -> None:
     if hook == "prolog":
         arguments = [run_dir, config, node, str(job_id), str(uid)]
         posix.execv(sys.executable, [sys.executable, "-I", "-m", "slurm_fraction.node.fallback", *arguments])
-    # A job can be retried only while it is completing.
+    # A job can be retried only while it is completing, so its epilog waits for a restarting agent.
     deadline = time.monotonic() + _RESTART_GRACE
     while posix.access(f"{run_dir}/jobs/{job_id}/retry", posix.F_OK) and time.monotonic() < deadline:
         time.sleep(0.1)

@@ -99,7 +99,7 @@ def serve(reloads: reload.Reloads, name: str | None) -> bool:
     settings = Settings(config, name)
     host = Host.local(settings)
     agent = Agent(settings, host)
-    agent.history.start()
+    agent.ended_runs.start()
     agent.cuda_logs.follow_writes()
     if config.metrics_listen:
         arguments = (config.metrics_listen, agent.views.labelled_view)

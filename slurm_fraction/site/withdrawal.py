@@ -58,7 +58,7 @@ def change(config: Config, node: str | None, index: int, reason: str | None) -> 
     else:
         text_file.replace(paths.withdrawal(index), " ".join(reason.split())[:120] or "no reason given")
     try:
-        agent_client.ask(paths.run_dir / "hooks.sock", "survey", 5)
+        agent_client.ask(paths.socket, "survey", 5)
     except OSError:
         return [f"The agent does not answer. It will act on {place} once it runs."]
     shown = wait_until(

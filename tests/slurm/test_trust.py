@@ -45,8 +45,8 @@ def c(watched_cluster):
     return watched_cluster
 
 
-def send(c, user, text, name="agent.sock"):
-    return c.run("/usr/bin/python3", "-c", SEND, paths(c).run_dir / name, user=user, input=text, check=False)
+def send(c, user, text):
+    return c.run("/usr/bin/python3", "-c", SEND, paths(c).socket, user=user, input=text, check=False)
 
 
 def ask(c, user, **message):
@@ -66,13 +66,14 @@ def test_a_user_sees_only_their_own_jobs_and_can_change_none(c):
         assert "Permission denied" in c.run("ls", paths(c).run_dir / name, user=c.bob, check=False).stderr
 
     for user in (c.alice, c.bob):
-        for op in ("release", "admit"):
+        for op in ("release", "admit", "survey"):
             message = {"op": op, "job": int(alices.job), "uid": 0}
             assert ask(c, user, **message) == {
                 "ok": False,
                 "error": "op must be one of ping, view, check_in, failing",
             }
-            assert "Permission denied" in send(c, user, json.dumps(message) + "\n", "hooks.sock").stderr
+        request = paths(c).run_dir / "hooks" / f"1:release:{alices.job}:0::n1"
+        assert "Permission denied" in c.run("mkfifo", request, user=user, check=False).stderr
     for private in (paths(c).run_dir / "jobs" / alices.job / "env", paths(c).state_dir / "ledger.sqlite"):
         assert "Permission denied" in c.run("cat", private, user=c.bob, check=False).stderr
 

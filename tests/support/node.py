@@ -142,7 +142,7 @@ def leftovers(c):
         left += [f"{node}: ledger entry {job}" for job in ledger_ids(c, node)]
         left += [str(path) for path in where.state_dir.glob("observed/*")]
         left += [f"{node}: process {p.pid} {p.name}" for p in mps_processes(c, node)]
-        kept = {"jobs", "whole", "agent.sock", "hooks", "hooks.sock", "agent.lock"}
+        kept = {"jobs", "whole", "agent.sock", "hooks", "agent.lock"}
         kept.update(("users", "hidden", "private", "announced"))
         kept.update(path.name for path in where.run_dir.glob("gpu*.lock"))
         left += [f"{node}: {name}" for name in {*os.listdir(where.run_dir)} - kept]

@@ -1,6 +1,8 @@
-"""The hooks' quick way to the agent, which a shell can take without starting Python. See etc/ask_agent.
+"""The way from the prolog and the epilog to the agent. A shell can take it without starting Python.
 
-A hook makes a FIFO whose name is its request, in a directory that only root can enter, and opens it.
+A hook makes a FIFO in a directory that only root can enter, so no user can hold it up, and opens it for
+reading. The FIFO's name is the request: `UNIQUE:admit|release:JOB:UID:GPUS:NODE`. The agent removes the name
+and writes `working` at once, and `done` if it succeeds. The clients are etc/ask_agent and node/hook.py.
 """
 
 from __future__ import annotations
@@ -9,7 +11,8 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,9 @@ from slurm_fraction.node.runtime import inotify
 
 log = logging.getLogger(__name__)
 
+#: Without inotify. It is well below the half second for which etc/ask_agent waits.
+_POLL_INTERVAL = 0.05
+
 
 class FifoServer:
     def __init__(self, directory: Path, handlers: Mapping[str, Callable[[dict[str, Any]], object]]) -> None:
@@ -25,27 +31,44 @@ class FifoServer:
 
     def start(self) -> None:
         self._directory.mkdir(mode=0o700, exist_ok=True)
+        threading.Thread(target=self._accept, name="fifos", daemon=True).start()
+
+    def _names(self) -> Iterator[str]:
+        """Yield the name of each FIFO that a hook may be waiting on, perhaps more than once."""
         try:
             events = inotify.Inotify()
             events.watch(self._directory, inotify.OPEN)
         except OSError as error:
-            log.warning("the hooks must start Python, since inotify fails: %s", error.strerror)
-        else:
-            threading.Thread(target=self._accept, args=(events,), name="fifos", daemon=True).start()
-
-    def _accept(self, events: inotify.Inotify) -> None:
+            log.warning("polling for the hooks' requests, since inotify fails: %s", error.strerror)
+            while True:
+                yield from self._listed()
+                time.sleep(_POLL_INTERVAL)
+        # These hooks asked while the agent was starting.
+        yield from self._listed()
         while True:
-            for _, name in events.read():
-                # This fails if the hook has given up on us, or if we have the request already.
-                with contextlib.suppress(OSError, RuntimeError):
-                    reply = os.open(self._directory / name, os.O_WRONLY | os.O_NONBLOCK)
-                    (self._directory / name).unlink(missing_ok=True)
-                    threading.Thread(
-                        target=self._serve, args=(name, reply), name="request", daemon=True
-                    ).start()
+            yield from (name for _, name in events.read())
+
+    def _listed(self) -> list[str]:
+        with contextlib.suppress(OSError):
+            return os.listdir(self._directory)
+        return []
+
+    def _accept(self) -> None:
+        for name in self._names():
+            try:
+                reply = os.open(self._directory / name, os.O_WRONLY | os.O_NONBLOCK)
+            except OSError:
+                continue  # The hook is not waiting, or we have its request already.
+            try:
+                (self._directory / name).unlink(missing_ok=True)
+                threading.Thread(target=self._serve, args=(name, reply), name="request", daemon=True).start()
+            except (OSError, RuntimeError) as error:
+                log.error("cannot take the request %r: %s", name, error)
+                os.close(reply)
 
     def _serve(self, name: str, reply: int) -> None:
         try:
+            # This fails if the hook has given up meanwhile, and its request is then dropped.
             os.write(reply, b"working\n")
             _, operation, job, uid, gpus, node = name.split(":", 5)
             self._handlers[operation]({"job": int(job), "uid": int(uid), "gpus": gpus, "node": node})

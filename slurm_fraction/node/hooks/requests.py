@@ -13,7 +13,7 @@ from slurm_fraction.node.agent.fractions import Fractions
 from slurm_fraction.node.agent.survey import Survey
 from slurm_fraction.node.agent.views import Views
 from slurm_fraction.node.hooks.fifos import FifoServer
-from slurm_fraction.node.hooks.server import Caller, Server, is_privileged
+from slurm_fraction.node.hooks.server import Caller, SocketServer, is_privileged
 from slurm_fraction.node.runtime.settings import Settings, digest
 
 Message = dict[str, Any]
@@ -41,41 +41,38 @@ class Requests:
 
     def listen(self) -> None:
         paths = self.settings.paths
-        hooks = {"admit": self._admit, "release": self._release}
-        FifoServer(paths.run_dir / "hooks", hooks).start()
-        Server(paths.run_dir / "hooks.sock", {**hooks, "survey": self._survey}, public=False).start()
+        FifoServer(paths.run_dir / "hooks", {"admit": self._admit, "release": self._release}).start()
         public = {
             "ping": self._ping,
             "view": self._view,
             "check_in": self._check_in,
             "failing": self._failing,
         }
-        Server(paths.socket, public, public=True).start()
+        SocketServer(paths.socket, public, for_root={"survey": self._survey}).start()
 
     def is_quiet(self) -> bool:
         """Whether no prolog or epilog is being answered."""
         return not self._hooks_waiting
 
-    def _answer_hook(self, answer: Callable[[], object]) -> Message:
+    def _answer_hook(self, answer: Callable[[], object]) -> None:
         self._hooks_waiting.add(id(answer))
         try:
             answer()
         finally:
             self._hooks_waiting.remove(id(answer))
-        return {}
 
-    def _admit(self, message: Message, caller: Caller | None = None) -> Message:
+    def _admit(self, message: Message) -> None:
         if (name := message.get("node")) != self.settings.node:
             # Under another name the agent would find no shards here, and let every fraction pass.
             self.on_other_name(str(name))
             raise FractionError(f"slurmd calls this node {name}, not {self.settings.node}")
         job_id, uid, gpus = _number(message, "job"), _number(message, "uid"), str(message.get("gpus", ""))
-        return self._answer_hook(lambda: self.arrivals.admit(job_id, uid, gpus))
+        self._answer_hook(lambda: self.arrivals.admit(job_id, uid, gpus))
 
-    def _release(self, message: Message, caller: Caller | None = None) -> Message:
-        return self._answer_hook(lambda: self.fractions.release(_number(message, "job")))
+    def _release(self, message: Message) -> None:
+        self._answer_hook(lambda: self.fractions.release(_number(message, "job")))
 
-    def _survey(self, message: Message, caller: Caller | None = None) -> Message:
+    def _survey(self, message: Message, caller: Caller) -> Message:
         self.survey.start()
         return {}
 

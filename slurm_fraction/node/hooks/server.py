@@ -1,6 +1,6 @@
-"""The agent's two sockets: one that only the hooks can reach, and one for anyone's questions.
+"""The agent's socket, which is open to every user.
 
-Users have a socket of their own so that no flood of theirs can fill the queue that the hooks wait in.
+The prolog and the epilog use FIFOs instead, so that no flood of connections can hold them up.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _CONNECTIONS_PER_USER = 4
 
 
 class Caller(NamedTuple):
-    """As the kernel reports it."""
+    """The process at the other end of a connection, as the kernel reports it."""
 
     pid: int
     uid: int
@@ -60,19 +60,17 @@ def _read_message(link: socket.socket) -> dict[str, Any]:
     raise FractionError("a message is one JSON object on one line")
 
 
-class Server:
-    """Answers one JSON line with another."""
+class SocketServer:
+    """Answers one JSON line with another. Only root can use the handlers in `for_root`."""
 
-    def __init__(self, path: Path, handlers: Mapping[str, Handler], *, public: bool) -> None:
-        self._handlers = handlers
-        self._public = public
+    def __init__(self, path: Path, handlers: Mapping[str, Handler], for_root: Mapping[str, Handler]) -> None:
+        self._handlers, self._for_root = handlers, for_root
         self._open: Counter[int] = Counter()
         self._lock = threading.Lock()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         path.unlink(missing_ok=True)
         self._socket.bind(str(path))
-        # Nobody can connect before listen(), so the mode is never too wide.
-        path.chmod(0o666 if public else 0o600)
+        path.chmod(0o666)
         self._socket.listen(1024)
 
     def start(self) -> None:
@@ -89,9 +87,9 @@ class Server:
     def _dispatch(self, link: socket.socket) -> None:
         pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if not is_privileged(uid):
-            # Leaves the interpreter to the watchdog and the hooks, however fast users connect.
+            # This pause leaves the interpreter to the watchdog and the hooks, however fast users connect.
             time.sleep(0.002)
-            if not self._public or self._open[uid] >= _CONNECTIONS_PER_USER:
+            if self._open[uid] >= _CONNECTIONS_PER_USER:
                 link.close()
                 return
         with self._lock:
@@ -113,12 +111,10 @@ class Server:
             message = _read_message(link)
         except FractionError as error:
             return {"ok": False, "error": str(error)}
-        handler = self._handlers.get(str(message.get("op")))
+        handlers = {**self._handlers, **self._for_root} if is_privileged(caller.uid) else self._handlers
+        handler = handlers.get(str(message.get("op")))
         if not handler:
             return {"ok": False, "error": f"op must be one of {', '.join(self._handlers)}"}
-        if not self._public:
-            # Tells the hook that we are alive. It fails if the hook has given up on us, and then so do we.
-            link.sendall(b" ")
         try:
             return {"ok": True, **handler(message, caller)}
         except Exception as error:

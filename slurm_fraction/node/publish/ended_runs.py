@@ -65,11 +65,11 @@ def word_for(part: Part, row: JobRow) -> str | None:
     return f"sf1_ended_{part.uid}_{key}_{run.submitted}_{stored}"
 
 
-class History(threading.Thread):
+class EndedRuns(threading.Thread):
     """Reports ended runs to job_submit. It never retries, since a size can rest on fewer runs."""
 
     def __init__(self, slurm: Controller) -> None:
-        super().__init__(name="history", daemon=True)
+        super().__init__(name="ended runs", daemon=True)
         self._slurm = slurm
         self._words: queue.SimpleQueue[str] = queue.SimpleQueue()
 

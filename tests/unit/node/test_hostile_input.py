@@ -180,6 +180,6 @@ def test_a_users_failed_requests_fill_no_log(public_tmp, monkeypatch, caplog):
         raise FractionError("this process is in no job")
 
     monkeypatch.setattr(server, "is_privileged", lambda uid: False)
-    server.Server(public_tmp / "agent.sock", {"check_in": refuse}, public=True).start()
+    server.SocketServer(public_tmp / "agent.sock", {"check_in": refuse}, for_root={}).start()
     assert agent_client.ask(public_tmp / "agent.sock", "check_in", 60)["error"] == "this process is in no job"
     assert not caplog.records
