@@ -68,7 +68,7 @@ return function(cli)
     if settings.planner and given(cli, "deadline") then
         refuse("--deadline cannot be combined with a fraction that waits for the planner; drop it")
     end
-    -- scrontab does not show what job_submit says.
+    -- scrontab does not show job_submit's messages, so the refusal is made here too.
     conflicts.check_cron(cli.type == "scrontab")
     local items = tres.split(cli.gres)
     if cli.type == "srun" and cli_options.name_gpus(cli) then

@@ -38,7 +38,7 @@ end
 -- The job's `mode`, and its `shards`, `limit` and `gpus` on a node. Returns false if the job is no fraction, and nil if
 -- that is unknown. `offset` is srun's heterogeneous group. slurmctld is asked only if the environment cannot tell.
 function running_job.fraction(cli, offset)
-    -- In a step with a size of its own, the usual variables are the step's.
+    -- In a step with a size of its own, REQUEST_MIB and LIMIT_MIB are the step's, and JOB_SIZE has the job's.
     local mib, limit = (running_job.variable(cli, "SLURM_FRACTION_JOB_SIZE") or ""):match("^(%d+):(%d+)$")
     mib = tonumber(mib or running_job.variable(cli, "SLURM_FRACTION_REQUEST_MIB") or "")
     if mib then

@@ -122,7 +122,8 @@ function srun_options.replace(cli, job, gres, gpus, limits)
         added[#added + 1] = "--tres-per-task=" .. others
     end
     added[#added + 1] = "--gres=" .. gres
-    -- An inherited variable wins over --export, so the second srun cannot put its shards in the place of these limits.
+    -- The second srun asks for plain shards, and would export their size as the step's limits. An inherited variable
+    -- wins over --export, so these limits stay.
     restart_srun.without(cli, dropped, added, {
         SLURM_FRACTION_GPU_OPTIONS = exports, SLURM_FRACTION_GPU_BIND = binding(cli, job, gpus) or "",
         SLURM_FRACTION_STEP = limits,

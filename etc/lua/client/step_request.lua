@@ -103,7 +103,8 @@ local function filter_shards(cli, items)
     end
 end
 
--- An salloc for no fraction that was started inside a fraction hands that job's shards per task on to its steps.
+-- Whether the step's shards per task are another job's. An salloc without a fraction that was started inside a fraction
+-- hands that fraction's shards per task on to its own steps.
 local function has_shards_of_another_job(cli, offset)
     return per_gpu.SHARDS_ARE_PER_TASK and tres.has_fraction(os.getenv("SLURM_TRES_PER_TASK"))
         and running_job.fraction(cli, offset) == false

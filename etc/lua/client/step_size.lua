@@ -36,7 +36,8 @@ function step_size.shards(wanted, job)
                 sizes.format_shards(job.limit))
         end
     end
-    -- Slurm fills a step's shards GPU by GPU, so to reach several it must take all of each.
+    -- Slurm gives a step its shards one GPU after another, so a step reaches several GPUs only by taking all of the
+    -- job's shards on each.
     return wanted.gpus > 1 and job.shards or math.max(1, math.min(in_shards(wanted.size) or job.shards, job.shards))
 end
 

@@ -1,10 +1,10 @@
--- One user's history of sizes on disk. It is in StateSaveLocation, which a backup controller shares.
+-- One user's history of sizes on disk. It is in StateSaveLocation, which a backup controller shares. Lua cannot set a
+-- file's mode, so the files are in a directory that `configure` makes for SlurmUser alone.
 --
--- After its header, a file has a line "NAME MIB USED OUTCOME" for each name, from sizing.next, and after those a line
--- "runs NAME ID:MIB:OUTCOME:HAD:SECONDS:ENDED..." for each. Names are stored as numbers, and the latest comes first.
--- A run that has a bound ends in ":BOUND". A size counts only where damage has taken its runs.
---
--- Lua cannot set a file's mode, so the files are in a directory that `configure` makes for SlurmUser alone.
+-- After its header, a file has a line "NAME MIB USED OUTCOME" for each job name, with the result of sizing.next. That
+-- line is used only if damage has taken the name's runs. The runs follow in a line "runs NAME
+-- ID:MIB:OUTCOME:HAD:SECONDS:ENDED..." for each name, where a run that has a bound ends in ":BOUND". Names are stored
+-- as their keys, and the latest comes first.
 local use = ...
 local settings = use("settings")
 local sizing = use("history/sizing")

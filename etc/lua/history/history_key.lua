@@ -30,7 +30,7 @@ end
 local function is_default(name)
     local command = name:match("^/.*/(.*)$") or name
     return DEFAULT_NAMES[command] or command:find("^python[%d.]+$")
-        -- Open OnDemand's apps, and Parsl's blocks of workers.
+        -- These are the names of Open OnDemand's apps and of Parsl's blocks of workers.
         or name:find("sys/dashboard/", 1, true) or starts_with(name, "parsl.")
 end
 

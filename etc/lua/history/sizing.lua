@@ -1,8 +1,10 @@
--- The one rule from a job's runs to its next size. slurm_fraction/core/headroom.py is the same rule for `report` and
--- `why`, and explains the outcomes. tests/data/sizing_cases.txt tests both.
+-- The rule that turns a job's earlier runs into its next size. slurm_fraction/core/headroom.py is the same rule for
+-- `report` and `why`, and explains the outcomes. tests/data/sizing_cases.txt tests both.
 --
--- A run is {id =, outcome =, mib =, had_mib =, seconds =, ended =, submitted =}, and may have a `bound_mib`. So is a
--- round: the runs that were submitted before any of them had ended, such as an array, a sweep or the nodes of one job.
+-- A run has an `id`, an `outcome`, the `mib` that it used, the `had_mib` that it was given, its `seconds`, the times at
+-- which it was `submitted` and `ended`, and perhaps a `bound_mib` that its peak cannot have passed. Runs that were all
+-- submitted before any of them had ended, such as an array, a sweep or the nodes of one job, are merged into one round,
+-- which has the same fields.
 local sizing = {}
 
 -- A job that can be retried is sized by its recent rounds, and any other by all that are kept. A few rounds say less

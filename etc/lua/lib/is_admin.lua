@@ -1,4 +1,5 @@
--- Whether a uid is root's or SlurmUser's. This code runs inside slurmctld, so SlurmUser is the owner of this process.
+-- Returns whether a uid is root's or SlurmUser's. This code runs inside slurmctld, so SlurmUser is the owner of this
+-- process.
 local slurm_uid = 0
 local status = io.open("/proc/self/status")
 if status then

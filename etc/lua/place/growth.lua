@@ -66,8 +66,8 @@ local function offers(scope, gres_type, fraction, need)
     return list
 end
 
--- The largest size that `nodes` nodes of one partition can give. `is_lost(kind)` tells of the kinds that are excluded
--- as a whole, and `excluded` counts single nodes.
+-- The largest size that `nodes` nodes of one partition can give. `is_lost(kind)` says whether the job excludes all
+-- nodes of a kind, and `excluded` has, for each kind, how many single nodes it excludes.
 local function capacity(list, scope, nodes, excluded, is_lost)
     local largest = 0
     for _, partition in ipairs(scope.partitions or {false}) do
@@ -85,8 +85,8 @@ local function capacity(list, scope, nodes, excluded, is_lost)
     return largest
 end
 
--- The type (false for none) under which the fraction can grow most, and that size. The present type wins a tie, and
--- also whenever it can give `enough`.
+-- Returns the type (false for none) under which the fraction can grow most, and that size. The `present` type is kept
+-- if no other is better, or if it can give `enough`.
 local function roomiest(fraction, present, scope, nodes, excluded, enough)
     local need = gpu_needs.of_fraction(fraction)
     local function is_lost(kind)

@@ -1,4 +1,4 @@
--- Finds the GPUs that can honour a request, or says which part of it none can.
+-- Finds the GPUs that can honour a request, or refuses it and says which part of it no GPU can honour.
 local use = ...
 local auto_size = use("history/auto_size")
 local cluster = use("place/cluster")
@@ -182,7 +182,7 @@ for _, offer in ipairs(all_offers) do
     thresholds[offer.group.shards + 1], thresholds[gpu_needs.least_shards(offer.group, "sm")] = true, true
 end
 
--- Sizes of one class suit the same GPUs.
+-- A number that is the same for sizes that suit the same GPUs.
 local function size_class(shards)
     local passed = 0
     for threshold in pairs(thresholds) do
@@ -210,7 +210,7 @@ end
 local function choose(wanted, scope, class)
     local need = gpu_needs.of_fraction(wanted)
     if settings.planner then
-        -- The planner names the very GPUs, so a node needs only to have enough that suit.
+        -- The planner chooses the GPUs itself, so a node needs only to have enough that suit.
         need.ignored = gpu_needs.ignore_all
     end
     local gres_type, reaches_all = type_choice.best_type(scope, need, wanted.model ~= nil)
@@ -230,9 +230,14 @@ local function choose(wanted, scope, class)
     return {need = need, gres_type = gres_type, excluded = excluded, partial = not (reaches_all or settings.planner)}
 end
 
--- Adds to the request `shards`, `limit`, `gres_type` (false for none), `excluded`, and `partial` if the type
--- leaves out some suitable GPUs. Requests of one `class` suit the same GPUs. A `kept_type` is taken if it reaches any.
--- For gpu_mem:auto it reads `job` and `may_retry`, and adds `size_note`.
+-- Places a request in a scope, and adds these fields to it:
+--   shards, limit  its size and its burst ceiling, in shards
+--   gres_type      the type of shards to ask for, or false for none
+--   excluded       the host list that the job must exclude
+--   partial        whether the type leaves out some suitable GPUs
+--   class          a key that is the same for requests that suit the same GPUs
+-- If the request has a `kept_type`, that type is taken as long as it reaches any GPU. For gpu_mem:auto this also reads
+-- `job` and `may_retry`, and adds `size_note`.
 function placement.place(wanted, scope, max_nodes)
     local demands = wanted.mode .. " " .. (drivers.needed(wanted) or 0) .. " " .. (wanted.model or "")
     measure(wanted, scope.recall(demands, function() return survey(wanted, scope) end), scope)

@@ -1,5 +1,5 @@
--- With the planner, a fraction waits behind a far begin time until the planner has chosen its GPUs. Unlike
--- a hold, that leaves its priority, its dependencies and any real hold in force.
+-- With the planner, a fraction gets a begin time ten years ahead until the planner has chosen its GPUs. Unlike a hold
+-- in Slurm, that leaves the job's priority, its dependencies and any real hold in force.
 local planner_hold = {}
 
 local HOLD_SECONDS = 315360000

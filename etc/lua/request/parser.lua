@@ -1,8 +1,9 @@
--- The only parser of the users' syntax: from GRES items to a request.
+-- The only parser of the users' syntax. It turns the items of --gres into a request, which the code calls `wanted`, or
+-- `fraction` once it is being placed.
 --
 -- A request has any of `size` and `ceiling` (amounts, see sizes.lua; a size may be {auto = true}), `mode`, `gpus`,
--- `model`, `sm_max`, `weight`, `idle_hours` and `retries`. `said` holds the item that gave each, to quote in a
--- refusal.
+-- `model`, `sm_max`, `weight`, `idle_hours` and `retries`. For each of those, `said` has the item that the user wrote,
+-- to quote in a refusal.
 local use = ...
 local refusal = use("lib/refusal")
 local settings = use("settings")

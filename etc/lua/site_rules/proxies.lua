@@ -3,7 +3,7 @@ local proxies = {}
 
 -- Stands for nil in a table.
 local ABSENT = {}
--- Slurm keeps each of these groups of fields in one place.
+-- The fields in each of these groups are one field inside Slurm, so writing one changes the others.
 local ALIASES = {}
 for _, names in ipairs({{"pn_min_memory", "min_mem_per_node", "min_mem_per_cpu"}, {"shared", "oversubscribe"},
     {"ntasks_per_tres", "ntasks_per_gpu"}}) do

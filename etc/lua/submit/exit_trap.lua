@@ -54,7 +54,7 @@ local function counts_bytes(line)
     return names_itself(line) and (line:find("%f[%w]dd ") or line:find("tail +%-c") or line:find("--bytes", 1, true))
 end
 
--- Whether the script's last EXIT trap tells the agent.
+-- Whether the EXIT trap that ends up in force calls the agent. A trap of the script's own replaces ours.
 function exit_trap.serves(script)
     local serves = false
     for line in script:sub(1, job_fields.SCRIPT_BYTES):gmatch("[^\n]+") do

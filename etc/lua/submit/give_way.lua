@@ -157,7 +157,8 @@ local function is_long(job, scope)
     return false
 end
 
--- Whether the fraction is smaller than the waiting job, ranks below it, and could run only where that could.
+-- Whether the fraction is smaller than the waiting job, ranks below it, and could run only on nodes that the waiting
+-- job could use.
 local function competes(job, fraction, scope, waiting)
     for _, kind in ipairs(scope.kinds) do
         if gpu_needs.is_shared(kind) and not waiting.usable[kind] then

@@ -51,9 +51,9 @@ local function array_note(job)
     end
 end
 
--- Settles `retries`, `most` and `most_limit` of a fraction that has its size, prepares the job, and returns two notes
--- for the user, either of which may be nil. `allowed(shards, most)` is the largest size up to `most` that the site's
--- rule allows.
+-- Sets a placed fraction's `retries`, its largest size `most` and its largest ceiling `most_limit`, and prepares the
+-- job. Returns two notes for the user, either of which may be nil. The optional `allowed(shards, most)` returns the
+-- largest size up to `most` that the site's rule allows.
 function retry_setup.apply(job, fraction, scope, nodes, allowed)
     if not fraction.may_retry then
         return no_effect_note(job, fraction)
