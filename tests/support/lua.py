@@ -12,6 +12,7 @@ from pathlib import Path
 from slurm_fraction.core import hostlist, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Mode, read_submitted
+from slurm_fraction.site.files import templates
 from slurm_fraction.site.hooks import history_directory, lua_settings
 from slurm_fraction.site.inventory.cluster_gpus import GpuNode, Inventory, SlurmGpu
 
@@ -108,7 +109,7 @@ class Host:
                 errors="replace",
             )
         try:
-            print(lua_settings.literal(case), file=self._process.stdin, flush=True)
+            print(templates.literal(case), file=self._process.stdin, flush=True)
             answer = self._process.stdout.readline()
             assert answer, "Lua has exited; its error is in the captured stderr"
             return json.loads(answer)
