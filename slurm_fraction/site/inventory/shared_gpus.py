@@ -133,7 +133,7 @@ def with_types(conf: SlurmConf, node: str, shared_gpus: list[SharedGpu], split: 
 
 
 def _require_files(conf: SlurmConf, node: str, shared_gpus: list[SharedGpu]) -> None:
-    """Refuse new types and unequal shards for GPUs that gres.conf does not list, since Slurm needs that."""
+    """Refuse new types and unequal shards unless gres.conf lists each GPU, which Slurm needs for those."""
     autodetect = conf.autodetect(node)
     if autodetect and any(shared.is_retyped for shared in shared_gpus):
         raise autodetect.fault(
