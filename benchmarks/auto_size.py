@@ -31,7 +31,7 @@ from slurm_fraction.core.request import Level, Mode, read_submitted
 from slurm_fraction.node.publish.ended_runs import word_for
 from slurm_fraction.node.state.part import End, Part, Run
 from slurm_fraction.site.hooks import history_directory, lua_settings
-from slurm_fraction.site.inventory.cluster_gpus import GpuNode, Inventory, SlurmGpu
+from slurm_fraction.site.inventory.cluster_gpus import Inventory, SlurmGpu, SlurmNode
 from slurm_fraction.slurm.db.accounting import JobRow
 
 MOST_RETRIED, MOST_HELD = 0.03, 1.3
@@ -158,7 +158,7 @@ def _ended(part: Part, state: str, seconds: int) -> tuple[Part, JobRow]:
 def _controller(rule: tuple[int, ...]) -> Iterator[subprocess.Popen[str]]:
     with tempfile.TemporaryDirectory() as scratch:
         site = shutil.copytree(resources.shipped("etc/lua"), Path(scratch, "lua"))
-        node = GpuNode("n1", (SlurmGpu(0, "h100", "h100", GPU_MIB // 256, Mode.TIMESLICE),), 615)
+        node = SlurmNode("n1", (SlurmGpu(0, "h100", "h100", GPU_MIB // 256, Mode.TIMESLICE),), 615)
         inventory = Inventory((node,), False, (22, 5), state_save_location=scratch)
         Path(scratch, history_directory.NAME).mkdir()
         (site / "settings.lua").write_text(lua_settings.render(Config(), inventory))

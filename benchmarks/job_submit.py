@@ -18,7 +18,7 @@ from slurm_fraction.core import commands, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Mode
 from slurm_fraction.site.hooks import history_directory, lua_settings
-from slurm_fraction.site.inventory.cluster_gpus import GpuNode, Inventory, SlurmGpu
+from slurm_fraction.site.inventory.cluster_gpus import Inventory, SlurmGpu, SlurmNode
 
 TARGET_MS = 0.1
 NODES, FEW_NODES, RACK = 5000, 4, 20
@@ -108,10 +108,10 @@ print((os.clock() - start) * 1000)
 """
 
 
-def make_node(number: int, model: str, driver: int, sm_gpus: int) -> GpuNode:
+def make_node(number: int, model: str, driver: int, sm_gpus: int) -> SlurmNode:
     sm, turns = (f"{model}_sm", SHARDS[model], Mode.SM), (model, SHARDS[model], Mode.TIMESLICE)
     gpus = tuple(SlurmGpu(index, model, *(sm if index < sm_gpus else turns)) for index in range(8))
-    return GpuNode(f"gpu{number:04}", gpus, driver)
+    return SlurmNode(f"gpu{number:04}", gpus, driver)
 
 
 def cluster(count: int) -> Inventory:

@@ -34,7 +34,7 @@ class Range(click.FloatRange):
         return self.fail("not a number", param, ctx) if math.isnan(number) else number
 
 
-class Size(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # Generic only in newer click.
+class SizeType(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # Generic only in newer click.
     """A size such as 20G, passed on in MiB. It refuses 0, for which no option has a use."""
 
     name = "size"

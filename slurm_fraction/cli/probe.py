@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 import click
 
-from slurm_fraction.cli._options import Size, json_option
+from slurm_fraction.cli._options import SizeType, json_option
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.nvidia.cuda import OUT_OF_MEMORY, CudaError, DeviceInfo
 from slurm_fraction.usage import probe
@@ -53,7 +53,7 @@ def command() -> None:
 
 
 @command.command()
-@click.argument("size", type=Size())
+@click.argument("size", type=SizeType())
 @click.option(
     "--seconds", type=click.FloatRange(min=0), default=1, show_default=True, help="How long to hold."
 )
@@ -89,7 +89,7 @@ def hold(size: int, seconds: float, busy: bool, device: int | None, as_json: boo
 
 
 @command.command()
-@click.argument("size", type=Size())
+@click.argument("size", type=SizeType())
 @click.option(
     "--seconds",
     type=click.FloatRange(min=0, min_open=True),

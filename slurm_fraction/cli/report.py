@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 import click
 
-from slurm_fraction.cli._options import Range, Size, config_option, json_option
+from slurm_fraction.cli._options import Range, SizeType, config_option, json_option
 from slurm_fraction.cli._users import echo_lines, site_config, stdout, terminal_width
 from slurm_fraction.core.config import Config
 from slurm_fraction.slurm.client import SlurmClient
@@ -89,7 +89,7 @@ class _Price(Range):
     metavar="GPUS",
     help="The GPUs that the page compares use with.  [default for sacct: those in sinfo]",
 )
-@click.option("--gpu-memory", type=Size(), help="What a GPU offers, where nothing else says.")
+@click.option("--gpu-memory", type=SizeType(), help="What a GPU offers, where nothing else says.")
 @click.option(
     "--shards-per-gpu",
     type=click.IntRange(1, 10**7),

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from slurm_fraction.cli._options import Size, json_option
+from slurm_fraction.cli._options import SizeType, json_option
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.sandbox import enter
 from slurm_fraction.sandbox.layout import Options, Sandbox, closed_to_others
@@ -35,7 +35,7 @@ def command() -> None:
 @_directory
 @click.option("--nodes", type=click.IntRange(1, 64), default=2, show_default=True, help="Nodes: n1, n2 ...")
 @click.option("--gpus", type=click.IntRange(1, 16), default=2, show_default=True, help="GPUs per node.")
-@click.option("--gpu-memory", type=Size(), default="80G", show_default=True, help="Memory of each GPU.")
+@click.option("--gpu-memory", type=SizeType(), default="80G", show_default=True, help="Memory of each GPU.")
 @click.option(
     "--driver",
     type=click.IntRange(535, 620),

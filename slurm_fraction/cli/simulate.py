@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from slurm_fraction.cli._options import Range, Size, json_option
+from slurm_fraction.cli._options import Range, SizeType, json_option
 from slurm_fraction.planner import policies
 from slurm_fraction.planner.simulator import views
 from slurm_fraction.planner.simulator.study import Setup, Study, study_packing, study_replay
@@ -62,7 +62,9 @@ def _shared_options(*default_policies: str) -> Callable[[Callable[..., None]], C
         ),
         click.option("--sm-gpus", type=click.IntRange(0), help="Try pools with this many GPUs for mode:sm."),
         click.option("--shards-per-gpu", type=click.IntRange(1), help="For sacct output with fractions."),
-        click.option("--gpu-memory", type=Size(), help="A GPU's size, for sacct output with gres/gpumem."),
+        click.option(
+            "--gpu-memory", type=SizeType(), help="A GPU's size, for sacct output with gres/gpumem."
+        ),
         click.option("--seed", type=int, default=42, show_default=True, help="For whatever is random."),
         click.option("--chart", type=_FILE, metavar="FILE.svg", help="Also draw a chart, in SVG."),
         json_option,

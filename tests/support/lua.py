@@ -14,7 +14,7 @@ from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Mode, read_submitted
 from slurm_fraction.site.files import templates
 from slurm_fraction.site.hooks import history_directory, lua_settings
-from slurm_fraction.site.inventory.cluster_gpus import GpuNode, Inventory, SlurmGpu
+from slurm_fraction.site.inventory.cluster_gpus import Inventory, SlurmGpu, SlurmNode
 
 INTERPRETERS = ("lua5.1", "lua5.2", "lua5.3", "lua5.4")
 SHIPPED = resources.shipped("etc/lua")
@@ -51,7 +51,7 @@ def gpus(count, model="h100", mode=TIMESLICE, gres_type="", shards=None):
 
 
 @dataclass(frozen=True)
-class PlacedNode(GpuNode):
+class PlacedNode(SlurmNode):
     partitions: tuple = ()
 
 

@@ -11,7 +11,7 @@ from slurm_fraction.core import commands, hostlist, resources
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.files import templates
-from slurm_fraction.site.inventory.cluster_gpus import GpuNode, Inventory, SlurmGpu
+from slurm_fraction.site.inventory.cluster_gpus import Inventory, SlurmGpu, SlurmNode
 from slurm_fraction.site.inventory.gres_names import GRES_NAMES, IDLE_GRES
 from slurm_fraction.slurm import releases
 
@@ -39,7 +39,7 @@ def check_profiles(config: Config, inventory: Inventory | None = None) -> None:
         return
     if inventory is None:
         gpus = tuple(SlurmGpu(index, model, model, 1, None) for index, model in enumerate(config.models))
-        inventory = Inventory((GpuNode("any", gpus, None),), False, releases.SHARDS)
+        inventory = Inventory((SlurmNode("any", gpus, None),), False, releases.SHARDS)
     directory = resources.shipped("etc/lua")
     argv = [interpreter, str(directory / "request/check_profiles.lua"), str(directory)]
     faults = commands.run(argv, timeout=30, stdin=render(config, inventory)).stdout.strip()
@@ -106,7 +106,7 @@ def _retyped(gpus: Iterable[SlurmGpu]) -> dict[str, str]:
     return {model: ", ".join(sorted(types)) for model, types in sorted(found.items()) if types != {model}}
 
 
-def _kinds(nodes: Iterable[GpuNode]) -> list[dict[str, Any]]:
+def _kinds(nodes: Iterable[SlurmNode]) -> list[dict[str, Any]]:
     """Group the nodes that have the same GPUs and driver, so that more nodes do not slow submission."""
     groups = defaultdict(list)
     for node in nodes:

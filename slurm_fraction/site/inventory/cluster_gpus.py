@@ -24,7 +24,7 @@ class SlurmGpu:
 
 
 @dataclass(frozen=True)
-class GpuNode:
+class SlurmNode:
     name: str
     gpus: tuple[SlurmGpu, ...]
     #: The driver branch, such as 615. None if the site has not said.
@@ -37,7 +37,7 @@ class GpuNode:
 class Inventory:
     """All that the Lua plugins and the manifest need to know about a cluster."""
 
-    nodes: tuple[GpuNode, ...]
+    nodes: tuple[SlurmNode, ...]
     #: Whether `SelectTypeParameters` has MULTIPLE_SHARING_GRES_PJ.
     multiple_sharing: bool
     #: Slurm's release, such as (24, 11).

@@ -10,7 +10,7 @@ from slurm_fraction.core.config import Config, Model
 from slurm_fraction.core.errors import FractionError, suggest
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.site.inventory import shard_bugs
-from slurm_fraction.site.inventory.cluster_gpus import GpuNode, Inventory, Release, SlurmGpu
+from slurm_fraction.site.inventory.cluster_gpus import Inventory, Release, SlurmGpu, SlurmNode
 from slurm_fraction.site.inventory.declared_gpus import UNTYPED, devices, node_settings
 from slurm_fraction.site.inventory.gres_names import GRES_NAMES, IDLE_GRES
 from slurm_fraction.site.inventory.node_cpus import node_cpus
@@ -28,7 +28,7 @@ from slurm_fraction.slurm.conf.syntax import items
 
 
 @dataclass
-class Survey:
+class SiteSurvey:
     inventory: Inventory
     #: For each shared node, its GPUs in Slurm's order.
     shared_gpus: Mapping[str, list[SharedGpu]]
@@ -63,7 +63,7 @@ def _require_known_nodes(config: Config, conf: SlurmConf) -> None:
             raise FractionError(f"fraction.yaml names the node {name}, which {conf.path} lacks; {hint}")
 
 
-def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) -> Survey:
+def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) -> SiteSurvey:
     """Decide which GPUs are shared, and how. Raises `FractionError` if the site's files do not allow it."""
     if config.placement == "planner" and release < releases.PLANNER_PLACEMENT:
         raise FractionError("placement: planner needs Slurm 24.11 or later; use placement: pools")
@@ -90,7 +90,7 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
             "such as Gres=gpu:h100:4"
         )
     nodes = tuple(
-        GpuNode(
+        SlurmNode(
             name,
             tuple(shared.gpu for shared in shared_gpus.get(name, ()))
             or tuple(SlurmGpu(i, d.type or "", d.type, 0, None) for i, d in enumerate(devices(conf, name))),
@@ -126,7 +126,7 @@ def survey(config: Config, conf: SlurmConf, release: Release, measure: Measure) 
         requeues=conf.get("JobRequeue") != "0",
         appends=(conf.get("JobFileAppend") or "0") != "0",
     )
-    return Survey(inventory, shared_gpus, sizes.measured)
+    return SiteSurvey(inventory, shared_gpus, sizes.measured)
 
 
 def _gpu_defaults(conf: SlurmConf) -> dict[str, dict[str, int]]:

@@ -7,11 +7,11 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.site.files import edits
+from slurm_fraction.slurm.conf import syntax
 from slurm_fraction.slurm.conf.files import SlurmConf, read_text
 
 _MOST_SCRIPTS = 200
@@ -56,6 +56,7 @@ def _is_script(path: Path) -> bool:
 
 def site_scripts(conf: SlurmConf, key: str) -> list[Path]:
     """The site's own scripts for a hook such as Epilog, as far as they exist on this host."""
-    stock = replace(conf, read=edits.read_stock)
-    patterns = (str(conf.directory / (line.get(key) or "")) for line in stock.setting(key))
+    stock = (syntax.parse(edits.undo(line.text, line.path), line.path) for line in conf.setting(key))
+    values = (line.get(key) for lines in stock for line in lines)
+    patterns = (str(conf.directory / value) for value in values if value)
     return [Path(path) for pattern in patterns for path in sorted(glob.glob(pattern))]
