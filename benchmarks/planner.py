@@ -20,7 +20,7 @@ from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.hold import HOLD_SECONDS
 from slurm_fraction.planner.live.decide import Switches, decide
 from slurm_fraction.planner.live.setbacks import Setbacks
-from slurm_fraction.planner.live.snapshot import Gres, Node, QueueEntry, Snapshot
+from slurm_fraction.planner.live.snapshot import GresPerNode, NodeSnapshot, QueueEntry, Snapshot
 from slurm_fraction.planner.model import PlannedJob, Slot
 from slurm_fraction.planner.scheduler import Scheduler
 from slurm_fraction.planner.simulator import trace, views, workload
@@ -63,7 +63,7 @@ def as_snapshot(nodes, running, waiting):
 
     def entry(number, job, **fields):
         shape = job.shape
-        gres = Gres("shard", None, shape.size) if shape.size else Gres("gpu", None, shape.gpus)
+        gres = GresPerNode("shard", None, shape.size) if shape.size else GresPerNode("gpu", None, shape.gpus)
         asked = SubmittedFraction(shape.size, Request(shape.mode)) if shape.size else None
         needs = {"cpus": shape.cpu, "ram_mib": shape.ram, "gres": (gres,), "submitted": asked}
         times = {"submit": job.submit, "limit": job.limit, "end": job.limit}
@@ -90,7 +90,7 @@ def as_snapshot(nodes, running, waiting):
             NodeGpu(gpu, f"a_g{gpu}", UNITS, UNITS - free, False) for gpu, free in enumerate(room.free)
         )
         host = (room.hardware.cpu, room.cpu, 1, room.hardware.ram, room.ram)
-        live.append(Node(f"n{at}", gpus, True, frozenset("p"), frozenset(), *host))
+        live.append(NodeSnapshot(f"n{at}", gpus, True, frozenset("p"), frozenset(), *host))
     return Snapshot(len(waiting), tuple(live), tuple(entries), allocations)
 
 

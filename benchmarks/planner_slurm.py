@@ -24,7 +24,7 @@ from support.cluster import start_cluster
 from slurm_fraction.core.request import Mode
 from slurm_fraction.planner.model import PlannedJob
 from slurm_fraction.planner.simulator import workload
-from slurm_fraction.planner.simulator.replay import Run, Task, measure, replay
+from slurm_fraction.planner.simulator.replay import ReplayedRun, Task, measure, replay
 from slurm_fraction.planner.simulator.scenario import Scenario
 from slurm_fraction.sandbox import host
 
@@ -91,7 +91,7 @@ def on_slurm(tasks, priority_weight, **layout):
         for (job, *_), words in zip(tasks, (c.output(number).split() for number in ids)):
             if len(words) == 3:
                 start, end = float(words[1]) - zero, float(words[2]) - zero
-                ran.append((Run(Task(job, end - start), start, end), words[0].split(",")))
+                ran.append((ReplayedRun(Task(job, end - start), start, end), words[0].split(",")))
         return ran
 
 

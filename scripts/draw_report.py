@@ -14,7 +14,7 @@ from pathlib import Path
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.request import Mode
 from slurm_fraction.planner.model import PlannedJob, Shape
-from slurm_fraction.planner.simulator.replay import Run, Task, replay
+from slurm_fraction.planner.simulator.replay import ReplayedRun, Task, replay
 from slurm_fraction.planner.simulator.scenario import Scenario
 from slurm_fraction.planner.simulator.workload import HOUR, UNITS, node
 
@@ -42,12 +42,12 @@ def tasks(chance: random.Random) -> Iterator[Task]:
         yield Task(job, chance.randint(1, 10) * HOUR, chance.randint(*busy))
 
 
-def schedule() -> list[Run]:
+def schedule() -> list[ReplayedRun]:
     """The jobs are packed onto the example's GPUs in a replay, so their waits and slowdowns fit together."""
     return replay(NODES, list(tasks(random.Random(0))), Scenario("backfill"))
 
 
-def rows(runs: Sequence[Run]) -> Iterator[str]:
+def rows(runs: Sequence[ReplayedRun]) -> Iterator[str]:
     """As sacct would print them."""
     chance = random.Random(1)
     yield "JobID|User|Account|State|Submit|Start|End|AllocTRES|AdminComment"

@@ -17,7 +17,7 @@ from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.usage.report import inputs
 from slurm_fraction.usage.report.figures.prices import Prices
 from slurm_fraction.usage.report.figures.totals import NEEDED_COLUMNS, By, Summary
-from slurm_fraction.usage.report.invoices.hardware import Hardware
+from slurm_fraction.usage.report.invoices.hardware import SiteHardware
 from slurm_fraction.usage.report.output import export, text
 from slurm_fraction.usage.report.sacct.saved import opened
 from slurm_fraction.usage.report.sacct.selection import DEFAULT_START, Selection
@@ -155,7 +155,7 @@ def command(
         )
     assume = Assumptions(
         config.min_size_mib,
-        Hardware(config),
+        SiteHardware(config),
         gpu_mib=gpu_memory,
         old_shards=shards_per_gpu,
         trust_comment=trust_comment and not prices,
@@ -183,7 +183,8 @@ def command(
             before = context.period_before(selection, read)
             gpus = capacity or (None if saved else context.capacity(slurm, selection))
             html.write_text(
-                page.render(jobs, summary, selection, context.Context(title, gpus, before)), encoding="utf-8"
+                page.render(jobs, summary, selection, context.PageContext(title, gpus, before)),
+                encoding="utf-8",
             )
             click.echo(f"Wrote {html}.", err=True)
         elif as_csv:

@@ -47,7 +47,7 @@ _FULL_PCT, _FOLLOWS_PCT = 88, 70
 _TESTS, _LONG_LIMIT_S, _FAR_LONGER = 4, 3600, 100
 
 
-class Run(NamedTuple):
+class HistoryRun(NamedTuple):
     """One run, or a round: the runs that were submitted before any of them had ended."""
 
     id: str
@@ -83,7 +83,7 @@ def fitting_mib(peak_mib: int) -> int:
     return peak_mib and _with_room(peak_mib, HEADROOM_PCT, 1024)
 
 
-def _joined(known: Run, run: Run) -> Run:
+def _joined(known: HistoryRun, run: HistoryRun) -> HistoryRun:
     """Add a run to a round, which keeps the worse outcome and the larger figures."""
     worst = max(
         known, run, key=lambda r: (_SEVERITY[r.outcome], r.had_mib if _SEVERITY[r.outcome] else r.mib)
@@ -94,10 +94,10 @@ def _joined(known: Run, run: Run) -> Run:
         outcome = DONE if DONE in both else PARTIAL if PARTIAL in both else outcome
     mib, seconds = max(known.mib, run.mib), max(known.seconds, run.seconds)
     ended, bound_mib = min(known.ended, run.ended), max(known.bound_mib, run.bound_mib)
-    return Run(known.id, outcome, mib, worst.had_mib, seconds, ended, bound_mib=bound_mib)
+    return HistoryRun(known.id, outcome, mib, worst.had_mib, seconds, ended, bound_mib=bound_mib)
 
 
-def _follows_its_size(last: Run, run: Run) -> bool:
+def _follows_its_size(last: HistoryRun, run: HistoryRun) -> bool:
     """Whether the run took the same large part of its size as the last one did of another, as JAX does."""
     if run.outcome not in (DONE, BOUNDED) or last.outcome not in _FINISHED:
         return False
@@ -109,7 +109,7 @@ def _follows_its_size(last: Run, run: Run) -> bool:
     return is_same_part and is_large and (is_resized or last.outcome == FULL)
 
 
-def add(runs: list[Run], run: Run) -> None:
+def add(runs: list[HistoryRun], run: HistoryRun) -> None:
     """Add a run to a history.
 
     The history holds the latest rounds, oldest first, and after them the largest refusal that still counts.
@@ -132,11 +132,11 @@ def add(runs: list[Run], run: Run) -> None:
         runs.append(refusal)
 
 
-def _is_filled(run: Run) -> bool:
+def _is_filled(run: HistoryRun) -> bool:
     return run.had_mib * _FULL_PCT <= run.mib * 100 <= run.had_mib * 100
 
 
-def _for_bound(run: Run, can_retry: bool) -> int:
+def _for_bound(run: HistoryRun, can_retry: bool) -> int:
     """The least size that a round's bound calls for.
 
     The margin above a bound never shrinks, or the next run's bound would be too near its size to count.
@@ -147,7 +147,7 @@ def _for_bound(run: Run, can_retry: bool) -> int:
     return max(fit_mib, min(_with_room(run.bound_mib, HEADROOM_PCT + CARE_PCT, 1024), run.had_mib))
 
 
-def _need(run: Run, runs: Sequence[Run], fit_mib: int, is_alone: bool) -> tuple[int, bool]:
+def _need(run: HistoryRun, runs: Sequence[HistoryRun], fit_mib: int, is_alone: bool) -> tuple[int, bool]:
     """The size that one round calls for, and whether that is simply the size which the round filled."""
     if run.outcome == EVICTED:
         return max(fit_mib, run.had_mib), False
@@ -162,7 +162,7 @@ def _need(run: Run, runs: Sequence[Run], fit_mib: int, is_alone: bool) -> tuple[
     return run.had_mib if is_good_fit else fit_mib, False
 
 
-def _recent(rounds: list[Run], longest_s: int) -> list[Run]:
+def _recent(rounds: list[HistoryRun], longest_s: int) -> list[HistoryRun]:
     """The latest rounds. Only finished ones of a known size and a usual length push out older ones."""
     count = 0
     for at in reversed(range(len(rounds))):
@@ -173,7 +173,7 @@ def _recent(rounds: list[Run], longest_s: int) -> list[Run]:
     return rounds
 
 
-def next_size(runs: Sequence[Run], *, can_retry: bool = True, time_limit_s: int = 0) -> Size:
+def next_size(runs: Sequence[HistoryRun], *, can_retry: bool = True, time_limit_s: int = 0) -> Size:
     """The size for the next run. `runs` are as `add` keeps them, and the caller caps the size at a GPU's."""
     rounds = [run for run in runs if run.outcome not in _REFUSED]
     finished = [run for run in rounds if run.outcome in _FINISHED]

@@ -97,13 +97,13 @@ def of(record: Record, state: str, elapsed_s: int) -> tuple[str, int, int] | Non
 
 
 def counted_bound_mib(record: Record, ending: str) -> int:
-    """The `bound_mib` of a `headroom.Run` with this outcome."""
+    """The `bound_mib` of a `headroom.HistoryRun` with this outcome."""
     return (record.bound_mib or 0) if ending == headroom.BOUNDED else 0
 
 
 def run_of(
     job_id: str, record: Record, state: str, submit: int, start: int, seconds: int
-) -> headroom.Run | None:
+) -> headroom.HistoryRun | None:
     """The run as `headroom` takes it, or None as for `of`. Times are Unix seconds, or 0 if unknown."""
     found = of(record, state, seconds)
     if found is None:
@@ -111,4 +111,4 @@ def run_of(
     submitted = 0 if record.number("restarts") else submit
     # The tasks of an array belong together even if one ends in the second of their submission.
     ended = max(start + seconds, submit + 1)
-    return headroom.Run(job_id, *found, seconds, ended, submitted, counted_bound_mib(record, found[0]))
+    return headroom.HistoryRun(job_id, *found, seconds, ended, submitted, counted_bound_mib(record, found[0]))

@@ -23,7 +23,7 @@ def needed_mib(record: Record, state: str, elapsed_s: int | None) -> int | None:
 
 @lru_cache(maxsize=1 << 12)
 def _after(ending: str, mib: int, had_mib: int, bound_mib: int) -> int | None:
-    size = headroom.next_size([headroom.Run("", ending, mib, had_mib, 0, bound_mib=bound_mib)])
+    size = headroom.next_size([headroom.HistoryRun("", ending, mib, had_mib, 0, bound_mib=bound_mib)])
     return size.mib if size.is_enough else None
 
 

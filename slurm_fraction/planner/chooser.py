@@ -11,7 +11,7 @@ from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.model import Hardware, Placement, Room, Shape, Slot
 from slurm_fraction.planner.rules import Offer, Rule
 
-#: A cost, the node, the node's change that the offer was made for, and the GPUs.
+#: A cost, the node, the cluster's clock at that node's last change, and the GPUs.
 _Entry = tuple[float, int, int, tuple[int, ...]]
 #: What a second MPS server on a GPU adds to a cost. It is so little that it only breaks ties.
 _SECOND_SERVER = 1e-6
@@ -118,7 +118,10 @@ def possible(nodes: Sequence[Hardware], shapes: Iterable[Shape]) -> set[Shape]:
 
 
 def _joining_a_server(rule: Rule, room: Room, shape: Shape, usable: list[int]) -> Offer:
-    """A job joins a server only if that has all its GPUs. Two servers on one GPU take turns."""
+    """Prefer GPUs on which the job can join a running MPS server.
+
+    A job can join a server only if that has all of the job's GPUs. Two servers on one GPU take turns.
+    """
     cost, gpus = rule.offer(room, shape, usable)
     if not any(room.jobs[gpu] for gpu in gpus):
         return cost, gpus
@@ -130,7 +133,7 @@ def _joining_a_server(rule: Rule, room: Room, shape: Shape, usable: list[int]) -
 def _aligned(
     shape: Shape, ranked: list[Slot], rooms: Mapping[int, Room], allowed: Mapping[int, list[int]]
 ) -> Placement | None:
-    """A job names its GPUs once for all its nodes, so a fraction needs the same ones on each."""
+    """Place a fraction on the same GPUs of each node, since a job names its GRES once for all its nodes."""
     usable = {node: {(gpu, rooms[node].hardware.models[gpu]) for gpu in allowed[node]} for node, _ in ranked}
     tried = set()
     for first, preferred in ranked:

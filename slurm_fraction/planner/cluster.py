@@ -19,7 +19,7 @@ class Tenant(NamedTuple):
 
 
 class Cluster:
-    """Numbers each change, so that what was worked out about an unchanged node can be kept."""
+    """The nodes and their jobs. Each change advances `clock`, so results for unchanged nodes can be kept."""
 
     def __init__(self, nodes: Sequence[Hardware]) -> None:
         self.rooms = [Room.empty(hardware) for hardware in nodes]
@@ -34,7 +34,7 @@ class Cluster:
             for model, units in zip(node.models, node.units):
                 self.free_units[node.zone, model] += units
         self.clock = 1
-        #: Each node's last change, oldest first.
+        #: The clock at each node's last change, with the oldest change first.
         self.changed = dict.fromkeys(range(len(nodes)), self.clock)
         self._earliest: dict[int, tuple[int, Shape, float]] = {}
 
@@ -69,7 +69,7 @@ class Cluster:
         return room
 
     def earliest(self, node: int, shape: Shape) -> float:
-        """When the limits let the shape fit on this node: -inf for now, inf for never."""
+        """When the running jobs' time limits let the shape fit on this node: -inf for now, inf for never."""
         known = self._earliest.get(node)
         if known and known[:2] == (self.changed[node], shape):
             return known[2]

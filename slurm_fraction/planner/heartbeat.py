@@ -28,7 +28,7 @@ class Health:
 def path_of(config: Config) -> Path:
     if config.planner.heartbeat:
         return Path(config.planner.heartbeat)
-    # Beside the agent's directory, which only root can enter.
+    # This lies beside the agent's directory, since only root can enter that.
     return Path(f"{config.paths.on_node('planner').state_dir}-planner", "planner.json")
 
 

@@ -26,7 +26,7 @@ class Shape(NamedTuple):
     size: int = WHOLE
     cpu: int = 0
     ram: int = 0
-    #: None may share a GPU with any job.
+    #: A job whose mode is None may share a GPU with any job.
     mode: Mode | None = None
     nodes: int = 1
     #: The GPU models and the zones that it may use. None allows all.
@@ -45,7 +45,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PlannedJob:
-    """There is no run time here, so no policy can see it."""
+    """A job as the policies see it. It has no run time, since a real scheduler does not know that."""
 
     name: str
     shape: Shape

@@ -25,7 +25,7 @@ NAMES = (
 
 
 def named(name: str, cluster: Cluster, workload: Iterable[Shape], *, spread: bool = True) -> Policy:
-    """Only `fgd` looks at the workload, because its published form does."""
+    """The policy of this name. Only `fgd` looks at the workload, because its published form does."""
     if name == "planner":
         return planner(cluster, spread=spread)
     if name == "priority":
@@ -51,7 +51,7 @@ def planner(cluster: Cluster, *, spread: bool = True) -> Policy:
         return job.weight * math.sqrt(job.shape.demand(cluster.units_per_gpu)) / job.limit
 
     def pace(job: PlannedJob) -> float:
-        # The root keeps the waits of all kinds of job within a small factor of each other.
+        # The cube root keeps the waits of all kinds of job within a small factor of each other.
         return float((math.sqrt(job.weight) / job.limit) ** (1 / 3))
 
     rule = LeastWaste([room.hardware for room in cluster.rooms], cluster.units_per_gpu)

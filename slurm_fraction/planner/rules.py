@@ -15,7 +15,7 @@ Offer = tuple[float, tuple[int, ...]]
 class Rule:
     """First fit, as Slurm places shards without LL_SHARED_GRES: the first node, and its first GPUs."""
 
-    #: Rises whenever offers made earlier no longer hold.
+    #: A rule raises this number whenever its earlier offers no longer hold.
     edition = 0
     #: Whether a fraction on several nodes should look for empty GPUs first.
     spreads = False

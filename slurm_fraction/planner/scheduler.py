@@ -15,7 +15,8 @@ from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.model import Placement, PlannedJob, Room, Shape
 from slurm_fraction.planner.rules import Rule
 
-#: A job is never passed over for one submitted more than this many of its own time limits after it.
+#: The oldest job is never passed over for one that was submitted more than this many of its own time limits
+#: later.
 _PATIENCE = 10
 
 
@@ -31,9 +32,9 @@ class Policy:
     merit: Callable[[PlannedJob], float] | None
     #: How fast a job's wait counts towards its turn. None means oldest first.
     pace: Callable[[PlannedJob], float] | None = None
-    #: Whether turns too go by merit, as they go by priority in Slurm.
+    #: Whether the order of turns also goes by merit, as it goes by priority in Slurm.
     merit_first: bool = False
-    #: Stands in for `rule` while more waits than can fit.
+    #: This rule replaces `rule` while more jobs wait than can fit.
     packing_rule: Rule | None = None
 
     def observe(self, shape: Shape) -> None:
@@ -43,7 +44,7 @@ class Policy:
             self.packing_rule.observe(shape)
 
 
-class Reservation(NamedTuple):
+class KeptPlace(NamedTuple):
     """The place that is kept for the first job that does not fit, and the latest time it will be free."""
 
     job: PlannedJob
@@ -54,10 +55,10 @@ class Reservation(NamedTuple):
 @dataclass
 class Plan:
     starts: list[tuple[PlannedJob, Placement]] = field(default_factory=list)
-    reservation: Reservation | None = None
-    #: Those of the starts that passed the blocked job.
+    reservation: KeptPlace | None = None
+    #: The started jobs that went ahead of the blocked job.
     backfilled: set[PlannedJob] = field(default_factory=set)
-    #: Those of the starts that were placed by a rule that spreads.
+    #: The started jobs that were placed by a rule that spreads.
     spread: set[PlannedJob] = field(default_factory=set)
 
 
@@ -109,6 +110,7 @@ class Scheduler:
         return self._usual
 
     def _start_in_order(self, plan: Plan, now: float) -> PlannedJob | None:
+        """Start jobs in the order of their age or merit, and return the first that does not fit."""
         while self._by_age:
             if self.policy.merit_first:
                 line = min(self._lines.values(), key=lambda line: (-line.merit, line.jobs[0][0]))
@@ -122,10 +124,10 @@ class Scheduler:
         return None
 
     def _start_by_pace(self, plan: Plan, now: float) -> PlannedJob | None:
-        """Return the first job whose turn it is and that does not fit.
+        """Start jobs in the order of their paced waits, and return the first that does not fit.
 
-        Idle GPUs side by side are dear to gather, so a job that needs several gets an early try at any
-        that are there already, as if it had waited that many times longer.
+        It takes long to gather several idle GPUs on one node. So a job that needs N GPUs gets an early try at
+        any that are idle already, as if it had waited N times as long.
         """
         oldest = next(iter(self._by_age), None)
         if oldest is None:
@@ -163,14 +165,15 @@ class Scheduler:
         self.cluster.start(job, placement, now)
         plan.starts.append((job, placement))
 
-    def _reserve(self, job: PlannedJob, now: float) -> Reservation | None:
+    def _reserve(self, job: PlannedJob, now: float) -> KeptPlace | None:
+        """Keep the place where the running jobs' time limits first make room for the job."""
         cluster, shape = self.cluster, job.shape
         earliest = [cluster.earliest(node, shape) for node in range(len(cluster.rooms))]
         for time in self._moments(earliest, shape):
             rooms = {node: cluster.room_at(node, time) for node, fits in enumerate(earliest) if fits <= time}
             placement = self._chooser(shape).best_among(shape, rooms)
             if placement:
-                return Reservation(job, max(time, now), placement)
+                return KeptPlace(job, max(time, now), placement)
         return None
 
     def _moments(self, earliest: list[float], shape: Shape) -> Iterator[float]:
@@ -182,6 +185,7 @@ class Scheduler:
             yield from sorted(end for end in ends if end > first[-1])
 
     def _backfill(self, plan: Plan, now: float) -> None:
+        """Start other jobs where that cannot delay the job for which a place is kept."""
         cluster, reserved = self.cluster, plan.reservation
         #: What the reserved nodes will have to spare once the blocked job has started.
         spare: dict[int, Room] = {}

@@ -16,9 +16,9 @@ from slurm_fraction.planner.rules import Offer, Rule, fullest
 
 #: How many later fractions a gap on a GPU is expected to choose its next job from.
 _CHANCES = 16
-#: The weight of a node's last GPU being lost for want of one job's CPUs or RAM.
+#: How much it counts that a node's last GPU is lost for want of one job's CPUs or RAM.
 _LAST_GPU = 0.5
-#: The weight of harm that is only possible: breaking up idle GPUs, or using a model that others need.
+#: How much a harm counts that is only possible: breaking up idle GPUs, or using a model that others need.
 _CAUTION = 0.1
 #: Bounds on the work for one estimate, whatever the workload.
 _MOST_SIZES = 64
@@ -26,7 +26,7 @@ _MOST_PER_GPU = 100
 _MOST_REMEMBERED = 100_000
 
 
-class _Tail:
+class _TailSums:
     """Sums the weights of the values above a threshold."""
 
     def __init__(self, weighted: Iterable[tuple[float, float]]) -> None:
@@ -38,15 +38,15 @@ class _Tail:
         return self._sums[bisect_right(self._values, threshold)]
 
 
-class _Appetite:
+class _HostDemand:
     """How much of a host resource, CPUs or RAM, jobs need beside their GPUs."""
 
     def __init__(self, needs: Sequence[tuple[int, float, float]], units_per_gpu: int) -> None:
         """Each need is an amount, the GPU units that go with it, and its share of all demand."""
         ratios = [(amount / units, share) for amount, units, share in needs if amount]
-        self._hungrier = _Tail(ratios)
-        self._fed = _Tail((ratio, share / ratio) for ratio, share in ratios)
-        self._larger = _Tail((amount, share) for amount, _, share in needs)
+        self._hungrier = _TailSums(ratios)
+        self._fed = _TailSums((ratio, share / ratio) for ratio, share in ratios)
+        self._larger = _TailSums((amount, share) for amount, _, share in needs)
         self._units_per_gpu = units_per_gpu
 
     def stranded(self, amount: int, units: float) -> float:
@@ -56,8 +56,8 @@ class _Appetite:
         return starved + _LAST_GPU * min(units, self._units_per_gpu) * self._larger.above(amount)
 
 
-class _Mix:
-    """Estimates of waste, given the shapes seen up to one moment."""
+class _JobMix:
+    """Estimates of wasted GPU memory, from the mix of shapes seen up to one moment."""
 
     def __init__(self, seen: Counter[Shape], gpus_by_model: Counter[str], units_per_gpu: int) -> None:
         total = sum(count * shape.demand(units_per_gpu) for shape, count in seen.items())
@@ -86,7 +86,7 @@ class _Mix:
         commonest = fractions.most_common(_MOST_SIZES)
         counted = sum(count for _, count in commonest)
         self._sizes = [(size, mode, count / counted) for (size, mode), count in commonest]
-        self._cpu, self._ram = _Appetite(cpu, units_per_gpu), _Appetite(ram, units_per_gpu)
+        self._cpu, self._ram = _HostDemand(cpu, units_per_gpu), _HostDemand(ram, units_per_gpu)
         self._gaps: dict[tuple[int, Mode | None], float] = {}
 
     def gap(self, free: int, mode: Mode | None) -> float:
@@ -117,21 +117,22 @@ class LeastWaste(Rule):
         self._units = units_per_gpu
         self._seen: Counter[Shape] = Counter()
         self._count = 0
-        self._mix: _Mix | None = None
-        #: For a room: its units that are likely to be used, how many of them are stranded, its idle GPUs.
+        self._mix: _JobMix | None = None
+        #: For each room, how many of its units are likely to be used, how many of those lack CPUs or RAM, and
+        #: how many of its GPUs are idle.
         self._outlooks: dict[Room, tuple[float, float, int]] = {}
 
     def observe(self, shape: Shape) -> None:
         if shape.gpus:
             self._seen[shape] += 1
             self._count += 1
-            # Learning anew voids every offer, so it is done only when the evidence has doubled.
+            # A new estimate voids every offer, so one is made only when the number of jobs seen has doubled.
             if self._count & (self._count - 1) == 0:
                 self._mix, self._outlooks = None, {}
                 self.edition += 1
 
     def offer(self, room: Room, shape: Shape, usable: list[int]) -> Offer:
-        mix = self._mix = self._mix or _Mix(self._seen, self._gpus_by_model, self._units)
+        mix = self._mix = self._mix or _JobMix(self._seen, self._gpus_by_model, self._units)
         units, stranded, idle = self._outlooks.get(room) or self._outlook(room, mix)
         free, modes, full = room.free, room.modes, room.hardware.units
         size, cost = shape.size, 0.0
@@ -163,7 +164,7 @@ class LeastWaste(Rule):
             cost += _CAUTION * taken * mix.pressure[room.hardware.models[gpus[0]]]
         return cost, gpus
 
-    def _outlook(self, room: Room, mix: _Mix) -> tuple[float, float, int]:
+    def _outlook(self, room: Room, mix: _JobMix) -> tuple[float, float, int]:
         units, idle = 0.0, 0
         for free, mode, full in zip(room.free, room.modes, room.hardware.units):
             idle += free == full

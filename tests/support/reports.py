@@ -8,10 +8,10 @@ import json
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.record import Record
 from slurm_fraction.usage.report.invoices.evidence import Evidence
-from slurm_fraction.usage.report.invoices.hardware import Hardware
-from slurm_fraction.usage.report.sacct.saved import Saved
+from slurm_fraction.usage.report.invoices.hardware import SiteHardware
+from slurm_fraction.usage.report.sacct.saved import SavedOutput
 from slurm_fraction.usage.report.sacct.selection import Selection
-from slurm_fraction.usage.report.source import Assumptions, Cluster, Source
+from slurm_fraction.usage.report.source import Assumptions, LiveCluster, Source
 
 HEADER = "JobID|JobName|User|Account|State|Submit|Start|End|AdminComment"
 TIMES = "2026-03-02T09:50:00|2026-03-02T10:00:00|2026-03-02T12:00:00"
@@ -49,6 +49,6 @@ def safely(lines):
 
 def source_of(text, nodes=None):
     """A saved file's runs. With `nodes`, those that sinfo lists, it stands for sacct's own output."""
-    saved, assume = Saved(io.BytesIO(text.encode()), "jobs"), Assumptions(1024, Hardware(Config()))
-    cluster = nodes and Cluster(lambda ids, steps: [], lambda: nodes, tuple)
+    saved, assume = SavedOutput(io.BytesIO(text.encode()), "jobs"), Assumptions(1024, SiteHardware(Config()))
+    cluster = nodes and LiveCluster(lambda ids, steps: [], lambda: nodes, tuple)
     return Source(saved, Selection(allusers=True), assume, lambda row: Evidence(()), cluster)

@@ -15,7 +15,7 @@ from slurm_fraction.planner.live.decide import Switches, decide
 from slurm_fraction.planner.live.picture import tasks, whole_address
 from slurm_fraction.planner.live.release import release
 from slurm_fraction.planner.live.setbacks import Setbacks
-from slurm_fraction.planner.live.snapshot import Gres, Node, QueueEntry, Snapshot
+from slurm_fraction.planner.live.snapshot import GresPerNode, NodeSnapshot, QueueEntry, Snapshot
 from slurm_fraction.slurm.jobs.lookup import SlurmJob as Allocation
 from slurm_fraction.slurm.nodes.node_gpus import NodeGpu
 from slurm_fraction.slurm.nodes.partitions import Reservation
@@ -27,19 +27,19 @@ PARTITIONS = frozenset(["gpu"])
 
 def node(*taken, name="n1", model="h100", shards=100):
     gpus = tuple(NodeGpu(at, f"{model}_g{at}", shards, used, False) for at, used in enumerate(taken))
-    return Node(name, gpus, partitions=PARTITIONS)
+    return NodeSnapshot(name, gpus, partitions=PARTITIONS)
 
 
 def held(number, shards=40, mode="timeslice", per_node=1, model=None, ceiling=0, **fields):
     request = Request(Mode(mode), burst_mib=ceiling * 256 or None)
     asked = SubmittedFraction(shards * 256, request, gpus_per_node=per_node, model=model)
-    gres = (Gres("shard", None, shards),)
+    gres = (GresPerNode("shard", None, shards),)
     entry = QueueEntry(number, str(number), gres=gres, submitted=asked, partitions=PARTITIONS)
     return replace(entry, **{"submit": NOW, "begin": NOW + HOLD_SECONDS, "limit": 600, **fields})
 
 
 def sent(number, shards=40, mode="timeslice", gpu=0, **fields):
-    gres = (Gres("shard", f"h100_g{gpu}", shards),)
+    gres = (GresPerNode("shard", f"h100_g{gpu}", shards),)
     return held(
         number,
         shards,

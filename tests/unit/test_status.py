@@ -15,7 +15,7 @@ from slurm_fraction.slurm.nodes.node_gpus import NodeGpu, parse_node_gpus
 from slurm_fraction.slurm.nodes.partitions import Partition
 from slurm_fraction.usage.status import inside
 from slurm_fraction.usage.status.gpus import Gpu, Holder, Site, gpus_of
-from slurm_fraction.usage.status.offers import Room, accepted, rooms
+from slurm_fraction.usage.status.offers import LargestFraction, accepted, rooms
 from slurm_fraction.usage.status.waiting import explain
 
 GIB = 1024
@@ -72,7 +72,7 @@ def test_hidden_jobs_leave_one_gpu_at_least_the_mean_free():
     gpus = gpus_of(node(used="shard:h100:0(IDX:N/A)", taken=401), {}, SITE)
     assert [gpu.free_mib for gpu in gpus] == [0, 0]
     assert rooms(gpus, {"gpu": Partition(True, True)}, SITE) == [
-        Room("gpu", "timeslice", 109 * 256, "n1", None)
+        LargestFraction("gpu", "timeslice", 109 * 256, "n1", None)
     ]
 
 
@@ -85,7 +85,7 @@ def test_a_limit_is_found_exactly_and_cheaply_in_further_partitions(limit):
         size = parse_mib(options[2].split(":")[1].split(",")[0])
         return Refusal("QOSMaxGRESPerUser", is_limit=True) if size > limit * 256 else None
 
-    found = [Room(name, "timeslice", 79360, "n1", 0) for name in "ab"]
+    found = [LargestFraction(name, "timeslice", 79360, "n1", 0) for name in "ab"]
     offers, notes = accepted(found, dict.fromkeys("ab", Partition(False, True)), SITE, trial)
     assert [room.mib for room in offers] == [limit * 256] * (2 if limit >= 4 else 0)
     assert "QOSMaxGRESPerUser" in notes[0]

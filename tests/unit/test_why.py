@@ -260,7 +260,10 @@ def test_a_requeued_job_is_judged_by_the_run_that_timed_out(first, last, cause):
 )
 def test_an_array_is_explained_by_its_most_slowed_task(tasks, meant):
     runs = (hour_long(state, record(slowdown=slowdown)) for state, slowdown in tasks)
-    assert find._meant([find._Job(str(at), None, *run) for at, run in enumerate(runs)]).address == meant
+    assert (
+        find._most_likely_meant([find._Job(str(at), None, *run) for at, run in enumerate(runs)]).address
+        == meant
+    )
 
 
 @pytest.mark.parametrize(

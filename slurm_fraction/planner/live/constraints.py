@@ -38,8 +38,8 @@ def _evaluate(features: frozenset[str], tokens: Iterator[str]) -> bool:
     return result
 
 
-class Reach:
-    """Jobs with the same constraints share one answer."""
+class EligibleNodes:
+    """Finds the nodes that a job may use. Jobs with the same constraints share one answer."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -48,7 +48,10 @@ class Reach:
         self._distinct: dict[frozenset[int], frozenset[int]] = {}
 
     def nodes(self, job: QueueEntry, required: str, *, now: bool = True) -> frozenset[int]:
-        """Positions in the snapshot's nodes. Without `now`, what will pass, such as a drain, is ignored."""
+        """The nodes' positions in the snapshot.
+
+        Without `now`, passing obstacles such as a drain are ignored.
+        """
         time = self._snapshot.now
         overlapping = tuple(
             window
@@ -82,12 +85,12 @@ class Reach:
                 and job.ram_mib <= node.ram_mib
             ):
                 found.append(at)
-        reach = frozenset(self._with_required(found, required, job.nodes) if required else found)
-        self._known[key] = self._distinct.setdefault(reach, reach)
+        eligible = frozenset(self._with_required(found, required, job.nodes) if required else found)
+        self._known[key] = self._distinct.setdefault(eligible, eligible)
         return self._known[key]
 
     def _with_required(self, found: list[int], required: str, count: int) -> list[int]:
-        """A list shorter than the job is filled up with the emptiest of the other nodes."""
+        """Keep the required nodes. If the job needs more, add the others that have the most free CPUs."""
         nodes, names = self._snapshot.nodes, set(hostlist.expand(required))
         named = [at for at in found if nodes[at].name in names]
         if len(named) < min(count, len(names)):

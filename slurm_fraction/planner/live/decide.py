@@ -19,7 +19,7 @@ from slurm_fraction.text import terminal
 
 #: Slurm's reasons that mean only a lack of room, or that it has not looked yet.
 _ORDINARY = ("None", "Priority", "Resources", "BeginTime", "Nodes required", "ReqNodeNotAvail", "Cleaning")
-#: Of one array, in one pass.
+#: The most tasks of one array that are planned in one pass.
 _MOST_TASKS = 200
 # Shares of the largest site factor. A fraction goes first, or Slurm might give its GPU to a whole-GPU job.
 _FRACTION_STARTS, _WHOLE_STARTS, _RESERVED, _BEST_OTHER = 1.0, 0.95, 0.9, 0.8
@@ -31,7 +31,7 @@ _LEAST_MERIT, _MOST_MERIT = -20, -2
 class Switches:
     order: bool
     place: bool
-    #: Whether job_submit holds fractions for a planner, be it this one or not.
+    #: Whether job_submit holds fractions for a planner, whether or not this one places them.
     steering: bool
     max_boost: int
     shard_mib: int
@@ -122,7 +122,7 @@ class _Pass:
             return "it is on hold"
         if entry.reason.startswith("Dependency") or "(unfulfilled)" in entry.dependency:
             return "it waits for a dependency"
-        if entry.begin - job.held * hold.HOLD_SECONDS > self._now + 1:
+        if job.own_begin > self._now + 1:
             return "its begin time has not come"
         if job.held and not self._switches.place:
             return "it waits for a planner with Place switched on"
@@ -157,7 +157,7 @@ class _Pass:
             self._queue_or_wait(reserved.job, reason, _RESERVED, reserved.placement)
         others = [job for job in waiting if job.name not in self._decisions]
         if self._switches.order:
-            others.sort(key=lambda job: -self._share(job))
+            others.sort(key=lambda job: -self._boost_share(job))
         # Slurm hands a freed GPU to a whole-GPU job at once. A fraction that ranks higher must be in its
         # queue to prevent that, and one for each node is enough.
         rivals = (at for at, job in enumerate(others) if not self._source[job].steerable)
@@ -166,16 +166,16 @@ class _Pass:
             place = self._next_free(job, watched) if at < min(ahead, 2 * len(self._cluster.rooms)) else None
             watched.update(slot.node for slot in place or ())
             reason = "it ranks above the waiting whole-GPU jobs" if place else self._why_not(plan)
-            self._queue_or_wait(job, reason, self._share(job), place)
+            self._queue_or_wait(job, reason, self._boost_share(job), place)
 
     def _next_free(self, job: PlannedJob, watched: set[int]) -> Placement | None:
         """Where to queue a fraction: where it is queued already, or where the limits first make room."""
         target, cluster = self._source[job].target, self._cluster
         if job.shape.nodes > 1:
             return None
-        if target and target[0].node not in watched and target[0].node in self._source[job].reach:
+        if target and target[0].node not in watched and target[0].node in self._source[job].eligible:
             return target
-        for node in sorted(self._source[job].reach - watched):
+        for node in sorted(self._source[job].eligible - watched):
             if (time := cluster.earliest(node, job.shape)) < math.inf:
                 modes = tuple(
                     self._picture.modes.get((node, gpu)) for gpu in range(len(cluster.rooms[node].free))
@@ -193,8 +193,11 @@ class _Pass:
         else:
             self._decide(job, "wait", reason, share, None)
 
-    def _share(self, job: PlannedJob) -> float:
-        """It depends on the job alone, so that a long queue needs no updates from pass to pass."""
+    def _boost_share(self, job: PlannedJob) -> float:
+        """A waiting job's part of the largest site factor.
+
+        It depends on the job alone, so that a long queue needs no updates from pass to pass.
+        """
         assert self._policy.merit
         level = (round(2 * math.log2(self._policy.merit(job))) / 2 - _LEAST_MERIT) / (
             _MOST_MERIT - _LEAST_MERIT
@@ -250,8 +253,13 @@ class _Pass:
         return Decision(name, "hold" if updates else "wait", reason, updates=updates)
 
     def _take_back(self, job: Pending) -> tuple[tuple[str, ...], ...]:
-        """Slurm refuses this once the job runs, and the updates after it are then not sent."""
+        """The update that holds a fraction again.
+
+        Slurm refuses it once the job runs, and the updates after it are then not sent.
+        """
         if job.held or not (job.steerable and self._switches.place):
             return ()
         begin = int(max(job.entry.begin, self._now)) + hold.HOLD_SECONDS
-        return ((f"StartTime=uts{begin}", *["SiteFactor=0"] * self._switches.order),)
+        if self._switches.order:
+            return ((f"StartTime=uts{begin}", "SiteFactor=0"),)
+        return ((f"StartTime=uts{begin}",),)

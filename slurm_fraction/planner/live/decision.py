@@ -9,7 +9,8 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.planner.live.picture import Pending, Picture
 from slurm_fraction.planner.model import Placement
 
-#: start: it fits now. queue: it waits in Slurm's hands for chosen GPUs. hold: it is taken back.
+#: With `start` the job fits now. With `queue` it waits in Slurm's queue for the chosen GPUs. With `hold` the
+#: planner takes it back, and with `wait` it stays where it is.
 Action = Literal["start", "queue", "hold", "wait"]
 
 
@@ -44,7 +45,7 @@ def send(picture: Picture, job: Pending, placement: Placement, begin: str) -> tu
         settings.insert(1, f"ReqNodeList={hostlist.fold(nodes)}")
         if not job.owner_nodes:
             return tuple(settings)
-        # The owner's list is overwritten, so it lives on as the nodes that it left out.
+        # The owner's node list is overwritten, so it is kept by excluding every node that it left out.
         kept.update(hostlist.expand(job.owner_nodes))
     others = (node.name for node in picture.snapshot.nodes if node.name not in kept)
     excluded = dict.fromkeys([*hostlist.expand(job.entry.excluded_nodes), *others])

@@ -10,7 +10,7 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.core.request import Mode
 from slurm_fraction.planner import hold
 from slurm_fraction.planner.cluster import Cluster
-from slurm_fraction.planner.live.constraints import Reach
+from slurm_fraction.planner.live.constraints import EligibleNodes
 from slurm_fraction.planner.live.setbacks import Setbacks
 from slurm_fraction.planner.live.snapshot import QueueEntry, Snapshot
 from slurm_fraction.planner.model import NO_LIMIT, WHOLE, Hardware, Placement, PlannedJob, Shape, Slot
@@ -28,10 +28,10 @@ class Pending:
     """A waiting GPU job."""
 
     entry: QueueEntry
-    #: Without its zones.
+    #: The job's shape without its zones, which `Picture.shape` adds.
     shape: Shape
-    #: The positions of the nodes that it may use.
-    reach: frozenset[int]
+    #: The positions in the snapshot of the nodes that the job may use.
+    eligible: frozenset[int]
     #: Whether the planner chooses its GPUs, and whether it still waits for that.
     steerable: bool
     held: bool
@@ -39,6 +39,11 @@ class Pending:
     target: Placement | None
     #: The node list that its owner gave, until the planner first replaces it.
     owner_nodes: str
+
+    @property
+    def own_begin(self) -> int:
+        """The begin time that the job has apart from the planner's hold."""
+        return self.entry.begin - hold.HOLD_SECONDS if self.held else self.entry.begin
 
 
 def tasks(address: str) -> Iterator[str]:
@@ -71,9 +76,10 @@ def _mode(job: QueueEntry) -> Mode:
 
 
 class Picture:
-    """`steering` says whether the planner chooses fractions' GPUs. Otherwise pools keep the modes apart.
+    """A snapshot of Slurm as shapes, rooms and placements.
 
-    A GPU's number here is its position among the node's shareable GPUs, and its model is its GRES type.
+    `steering` says whether the planner chooses fractions' GPUs. Otherwise pools keep the modes apart. A GPU's
+    number here is its position among the node's shareable GPUs, and its model is its GRES type.
     """
 
     def __init__(
@@ -85,10 +91,12 @@ class Picture:
         self._shards = {gpu.gres_type or "": gpu.shards for node in snapshot.nodes for gpu in node.gpus}
         self._suitable: dict[object, frozenset[str] | None] = {}
         self._threads = min((node.threads for node in snapshot.nodes), default=1)
-        self._reach, self._now = Reach(snapshot), now
+        self._eligible, self._now = EligibleNodes(snapshot), now
         #: What each running job has on each node, and when its limit ends.
         self.running = [part for job in snapshot.jobs if not job.pending for part in self._parts(job)]
-        self.pending = _parted([self._pending(job) for job in snapshot.jobs if job.pending and job.gres])
+        self.pending = _on_separate_nodes(
+            [self._pending(job) for job in snapshot.jobs if job.pending and job.gres]
+        )
         #: The mode that each GPU's running fractions, or those sent to it, commit it to.
         self.modes: dict[GpuId, Mode] = {}
         for shape, slot, _ in self.running:
@@ -97,13 +105,13 @@ class Picture:
         self.misdirected = {
             job.entry.id for job in self.pending if job.target and not self.commit(job.shape.mode, job.target)
         }
-        reaches = list({job.reach for job in self.pending})
+        node_sets = list({job.eligible for job in self.pending})
         kinds: dict[tuple[bool, ...], int] = {}
         self._zone = [
-            kinds.setdefault(tuple(at in reach for reach in reaches), len(kinds))
+            kinds.setdefault(tuple(at in eligible for eligible in node_sets), len(kinds))
             for at in range(len(snapshot.nodes))
         ]
-        self._zones = {reach: frozenset(self._zone[at] for at in reach) for reach in reaches}
+        self._zones = {eligible: frozenset(self._zone[at] for at in eligible) for eligible in node_sets}
 
     def commit(self, mode: Mode | None, placement: Placement) -> bool:
         """Bind these GPUs to the mode, unless one is bound to the other."""
@@ -116,7 +124,7 @@ class Picture:
         return True
 
     def shape(self, job: Pending) -> Shape:
-        return job.shape._replace(zones=self._zones[job.reach])
+        return job.shape._replace(zones=self._zones[job.eligible])
 
     def hardware(self, bound: Mapping[GpuId, Mode]) -> list[Hardware]:
         """A node's CPUs and RAM are those free now plus those that the running jobs will give back."""
@@ -137,7 +145,7 @@ class Picture:
         ]
 
     def cluster(self) -> Cluster:
-        """With the running jobs on it. A GPU that a fraction has been sent to is fixed in that mode."""
+        """The cluster with its running jobs. A GPU that a fraction has been sent to is fixed in that mode."""
         sent = {(n, gpu) for job in self.pending for n, gpus in job.target or () for gpu in gpus}
         cluster = Cluster(self.hardware({gpu: mode for gpu, mode in self.modes.items() if gpu in sent}))
         now = self.snapshot.now
@@ -199,10 +207,10 @@ class Picture:
         mode = _mode(job) if steerable else None
         shape = Shape(gpus, size, cpus, job.ram_mib, mode, job.nodes, self._types(frozenset(wanted), least))
         owner_nodes = "" if sent and job.takes_node_list else job.required_nodes
-        reach = self._reach.nodes(job, owner_nodes, now=self._now)
-        reach = self._setbacks.untried(job.address, reach, self._positions, job.nodes)
+        eligible = self._eligible.nodes(job, owner_nodes, now=self._now)
+        eligible = self._setbacks.untried(job.address, eligible, self._positions, job.nodes)
         target = self._target(job) if sent and not held else None
-        return Pending(job, shape, reach, steerable, held, target, owner_nodes)
+        return Pending(job, shape, eligible, steerable, held, target, owner_nodes)
 
     def _types(self, wanted: frozenset[str | None], shards: int) -> frozenset[str] | None:
         """The GRES types that are large enough and of a wanted type or model. None if all are."""
@@ -230,22 +238,24 @@ class Picture:
         return tuple(sorted(slots)) if complete else None
 
 
-def _parted(jobs: list[Pending]) -> list[Pending]:
-    """Slurm starts the components of a heterogeneous job on different nodes, so deal the nodes out."""
+def _on_separate_nodes(jobs: list[Pending]) -> list[Pending]:
+    """Deal out the nodes among a heterogeneous job's components, which Slurm starts on different nodes."""
     groups: dict[str, list[Pending]] = {}
     for job in jobs:
         if job.steerable and "+" in job.entry.address:
             groups.setdefault(job.entry.address.partition("+")[0], []).append(job)
     dealt: dict[int, set[int]] = {job.entry.id: set() for group in groups.values() for job in group}
     for group in groups.values():
-        takers = {node: [j for j in group if node in j.reach] for job in group for node in job.reach}
+        takers = {node: [j for j in group if node in j.eligible] for job in group for node in job.eligible}
         for node in sorted(takers, key=lambda node: (len(takers[node]), node)):
             neediest = min(
-                takers[node], key=lambda j: (len(dealt[j.entry.id]) / j.shape.nodes, len(j.reach), j.entry.id)
+                takers[node],
+                key=lambda j: (len(dealt[j.entry.id]) / j.shape.nodes, len(j.eligible), j.entry.id),
             )
             dealt[neediest.entry.id].add(node)
     return [
-        replace(job, reach=frozenset(dealt[job.entry.id])) if job.entry.id in dealt else job for job in jobs
+        replace(job, eligible=frozenset(dealt[job.entry.id])) if job.entry.id in dealt else job
+        for job in jobs
     ]
 
 

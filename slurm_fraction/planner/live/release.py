@@ -14,7 +14,7 @@ from slurm_fraction.planner.live.snapshot import Snapshot
 from slurm_fraction.planner.model import PlannedJob, Room, Shape
 from slurm_fraction.planner.rules import Offer, Rule
 
-#: A GPU is given this many units, so that what is queued for it can be counted as if it ran there.
+#: Each GPU is given this many units, so that the jobs queued for it can be counted as if they ran there.
 _ENDLESS = 1 << 40
 
 
@@ -43,10 +43,10 @@ def release(snapshot: Snapshot, *, steering: bool, shard_mib: int) -> list[Decis
     chooser = Chooser(cluster, _ShortestQueue())
     for name, job in _modes_in_turn(held):
         shape = picture.shape(job)._replace(cpu=0, ram=0)
-        # A drained node may stay so, and is the last resort.
-        is_open = {at: cluster.rooms[at] for at in job.reach if snapshot.nodes[at].open}
+        # A drained node may stay drained, so it is the last resort.
+        is_open = {at: cluster.rooms[at] for at in job.eligible if snapshot.nodes[at].open}
         placement = chooser.best_among(shape, is_open) or chooser.best(shape)
-        begin = max(job.entry.begin - job.held * hold.HOLD_SECONDS, int(snapshot.now))
+        begin = max(job.own_begin, int(snapshot.now))
         take_back = () if job.held else ((f"StartTime=uts{begin + hold.HOLD_SECONDS}",),)
         if placement is None:
             reason = (

@@ -32,7 +32,7 @@ _SETTINGS_FOR = 60
 
 
 class Planner:
-    """`order` and `place` override the configuration."""
+    """The planner service. `order` and `place` override the configuration's two switches."""
 
     def __init__(self, config: Config, order: bool | None = None, place: bool | None = None) -> None:
         steering = config.placement == "planner"
@@ -49,7 +49,7 @@ class Planner:
         )
         self._slurm = SlurmClient(config.paths.slurm_bin_dir)
         self._setbacks = Setbacks()
-        self._known = snapshot.Known()
+        self._known = snapshot.PassCache()
         self._settings: tuple[float, dict[str, str]] | None = None
 
     def preview(self) -> list[Decision]:
@@ -75,7 +75,7 @@ class Planner:
             heartbeat.beat(self._config, stopped=True)
 
     def release(self, *, dry_run: bool) -> list[Decision]:
-        """The jobs that stay held have the action `hold`."""
+        """Return the held fractions to Slurm. In the result, those that stay held have the action `hold`."""
         switches = self._switches
         done: dict[str, Decision] = {}
         with contextlib.nullcontext() if dry_run else _only_planner(self._config):
@@ -137,7 +137,10 @@ class Planner:
 
 @contextlib.contextmanager
 def _only_planner(config: Config) -> Iterator[None]:
-    """Two planners could send both modes to one GPU. The lock ends with its process."""
+    """Hold a lock against a second planner, which could send the other mode to the same GPU.
+
+    The lock ends with its process.
+    """
     path = heartbeat.path_of(config)
     path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
     descriptor = os.open(path.with_name(path.name + ".lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

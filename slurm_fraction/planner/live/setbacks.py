@@ -1,4 +1,7 @@
-"""What Slurm has lately refused to start. Forgetting this costs one more try for each job, and no more."""
+"""The jobs that Slurm has lately refused to start.
+
+This is kept only in memory, since forgetting it costs no more than one further try for each job.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from slurm_fraction.planner.live.snapshot import QueueEntry
 
-#: Longer than Slurm's default scheduling and backfill intervals.
+#: A job that was sent to a GPU should start within this many seconds, which is longer than Slurm's default
+#: intervals of scheduling and backfill.
 _START_WITHIN = 90
 _REST = 20
 _SHARED_LIMIT = re.compile(r"(QOS|Assoc)(Grp|Max)|Max.*PerAccount")
@@ -23,14 +27,15 @@ class Setbacks:
     def __init__(self) -> None:
         self._expected_since: dict[str, float] = {}
         self._resting: dict[str, tuple[float, str]] = {}
-        #: For an owner at a limit: when to try again, how many GPU jobs it ran then, and Slurm's reason.
+        #: For each owner at a limit: when to try again, how many GPU jobs the owner ran at the refusal, and
+        #: Slurm's reason.
         self._limited: dict[tuple[str, ...], tuple[float, int, str]] = {}
         self._allowance: dict[tuple[str, ...], int] = {}
         #: The nodes on which a job did not start. It may need something that the planner does not model.
         self._failed_on: dict[str, list[str]] = {}
 
     def begin_pass(self, jobs: Collection[QueueEntry], sent: Iterable[QueueEntry], now: float) -> None:
-        """`sent` are the waiting fractions that are in Slurm's hands."""
+        """Forget what no longer holds. `sent` are the waiting fractions that have been sent to a GPU."""
         self._resting = {job: rest for job, rest in self._resting.items() if rest[0] > now}
         pending = {job.address for job in jobs if job.pending}
         self._failed_on = {job: nodes for job, nodes in self._failed_on.items() if job in pending}
@@ -59,6 +64,7 @@ class Setbacks:
                 self.rest(job, now, f"Slurm did not start it within {_START_WITHIN} s", expected[job])
 
     def rest(self, job: str, now: float, reason: str, nodes: Sequence[str]) -> None:
+        """Leave a job alone for a while, and then try it on other nodes than these."""
         self._failed_on.setdefault(job, []).extend(nodes)
         self._resting[job] = (now + _REST, f"{reason}; it is tried again within {_REST} s")
 
@@ -75,10 +81,14 @@ class Setbacks:
         return nodes
 
     def resting(self, job: str) -> str | None:
+        """Why the job is being left alone, or None if it is not."""
         return self._resting[job][1] if job in self._resting else None
 
     def over_limit(self, owner: tuple[str, ...]) -> str | None:
-        """Ask once for each held job: an owner at a limit gets one try for each job that has ended since."""
+        """Why a held job of this owner must not be tried now, or None. Call this once for each held job.
+
+        An owner at a limit gets one try for each of their jobs that has ended since the refusal.
+        """
         if owner not in self._allowance:
             return None
         self._allowance[owner] -= 1

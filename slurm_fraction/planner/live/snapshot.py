@@ -21,7 +21,7 @@ from slurm_fraction.slurm.nodes.node_gpus import NodeGpu
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeSnapshot:
     name: str
     gpus: tuple[NodeGpu, ...]
     open: bool = True
@@ -35,7 +35,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Gres:
+class GresPerNode:
     """One item of a request, for each node."""
 
     name: str
@@ -52,7 +52,7 @@ class QueueEntry:
     address: str
     pending: bool = True
     reason: str = ""
-    #: Without the site factor. 0 is a hold.
+    #: The priority without the site factor. A held job has 0.
     priority: int = 1
     site_factor: int = 0
     #: User, account and QOS: the jobs that share limits.
@@ -65,10 +65,10 @@ class QueueEntry:
     excluded_nodes: str = ""
     node_list: str = ""
     nodes: int = 1
-    #: For each node.
+    #: These three are what the job needs on each of its nodes.
     cpus: int = 0
     ram_mib: int = 0
-    gres: tuple[Gres, ...] = ()
+    gres: tuple[GresPerNode, ...] = ()
     submitted: SubmittedFraction | None = None
     submit: int = 0
     begin: int = 0
@@ -79,14 +79,17 @@ class QueueEntry:
 
     @property
     def takes_node_list(self) -> bool:
-        """scontrol refuses `ReqNodeList` for a heterogeneous job, so there every other node is excluded."""
+        """False for a heterogeneous job, for which scontrol refuses `ReqNodeList`.
+
+        The planner sends such a job to its nodes by excluding all others.
+        """
         return "+" not in self.address
 
 
 @dataclass(frozen=True)
 class Snapshot:
     now: float
-    nodes: tuple[Node, ...]
+    nodes: tuple[NodeSnapshot, ...]
     jobs: tuple[QueueEntry, ...]
     allocations: Mapping[int, Allocation] = field(default_factory=dict)
     reservations: tuple[partitions.Reservation, ...] = ()
@@ -94,12 +97,14 @@ class Snapshot:
 
 
 @dataclass
-class Known:
-    """What a pass leaves to the next, since a user can make it costly to find out."""
+class PassCache:
+    """What one pass keeps for the next, since a user could make it costly to work out each time."""
 
-    #: For each node list as its owner wrote it, the same with no node twice, and any fault in it.
+    #: For each node list as its owner wrote it, the list without repeated nodes, and the error if it cannot
+    #: be read.
     node_lists: dict[str, tuple[str, str]] = field(default_factory=dict)
-    #: By `_run`. A job whose name imitates another's id needs a look-up of its own.
+    #: The GPUs of each run, by `_run`. They are kept because a job whose name imitates another's id needs a
+    #: look-up of its own.
     allocations: dict[object, Allocation] = field(default_factory=dict)
 
     def node_list(self, text: str) -> str:
@@ -127,11 +132,13 @@ def _without_repeats(node_list: str) -> str:
 
 
 def _run(job: queue.QueuedJob) -> object:
-    """Changes whenever the job's GPUs can have."""
+    """A key that changes whenever the job's GPUs may have changed."""
     return job.id, job.state, job.start_time, job.restarts, job.node_list, job.tres
 
 
-def _allocations(slurm: SlurmClient, jobs: Sequence[queue.QueuedJob], known: Known) -> dict[int, Allocation]:
+def _allocations(
+    slurm: SlurmClient, jobs: Sequence[queue.QueuedJob], known: PassCache
+) -> dict[int, Allocation]:
     runs = {job.id: _run(job) for job in jobs}
     new = {job_id for job_id, run in runs.items() if run not in known.allocations}
     for job_id, found in queue.allocations(slurm, new).items():
@@ -141,7 +148,7 @@ def _allocations(slurm: SlurmClient, jobs: Sequence[queue.QueuedJob], known: Kno
     return {job_id: known.allocations[run] for job_id, run in runs.items() if run in known.allocations}
 
 
-def read(slurm: SlurmClient, known: Known, *, counts_ram: bool, site_factors: bool) -> Snapshot:
+def read(slurm: SlurmClient, known: PassCache, *, counts_ram: bool, site_factors: bool) -> Snapshot:
     """The queue is read before the nodes, so a job that starts meanwhile is counted twice, never missed."""
     queued = queue.jobs(slurm, exclusions=True)
     active = [job for job in queued if job.state in ("PENDING", "RUNNING", "CONFIGURING", "SUSPENDED")]
@@ -158,9 +165,9 @@ def read(slurm: SlurmClient, known: Known, *, counts_ram: bool, site_factors: bo
 
 
 def entry(
-    job: queue.QueuedJob, factors: dict[int, tuple[int, int]], counts_ram: bool, known: Known
+    job: queue.QueuedJob, factors: dict[int, tuple[int, int]], counts_ram: bool, known: PassCache
 ) -> QueueEntry:
-    """One job that cannot be read must not end the pass for all."""
+    """Convert a job. One that cannot be read is marked as such, since it must not end the pass for all."""
     try:
         required, excluded = known.node_list(job.required_nodes), known.node_list(job.excluded_nodes)
         return _entry(replace(job, required_nodes=required, excluded_nodes=excluded), factors, counts_ram)
@@ -193,7 +200,9 @@ def _entry(job: queue.QueuedJob, factors: dict[int, tuple[int, int]], counts_ram
         nodes=job.nodes,
         cpus=-(-(parse_count(tres.get("cpu", "")) or 0) // job.nodes),
         ram_mib=parse_mib(memory if memory[-1] in "KMGT" else f"{memory}M") // job.nodes,
-        gres=tuple(Gres(i.name, i.type, -(-i.count * scales[per] // job.nodes)) for i in asked if i.count),
+        gres=tuple(
+            GresPerNode(i.name, i.type, -(-i.count * scales[per] // job.nodes)) for i in asked if i.count
+        ),
         submitted=job.submitted,
         submit=job.submit_time or 0,
         begin=job.eligible_time or 0,
@@ -202,8 +211,8 @@ def _entry(job: queue.QueuedJob, factors: dict[int, tuple[int, int]], counts_ram
     )
 
 
-def _node(state: listing.NodeState) -> Node:
-    return Node(
+def _node(state: listing.NodeState) -> NodeSnapshot:
+    return NodeSnapshot(
         state.name,
         state.gpus,
         # Who may use a reserved node is worked out job by job, from the reservation itself.

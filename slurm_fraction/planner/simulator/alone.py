@@ -36,7 +36,10 @@ class Held(NamedTuple):
 
 
 def slowdown_of(record: Record) -> float | None:
-    """A lost job's figure covers only the part that was seen."""
+    """A record's slowdown.
+
+    None for a job whose node was lost, since its figure covers only part of the run.
+    """
     return None if unseen_part(record) == 1 else record.slowdown
 
 

@@ -19,7 +19,7 @@ _EMPTY = ("", "na", "n/a", "nan", "null", "none")
 
 
 def whole_number(name: str, text: str) -> int:
-    """Also `12.0` and `1.2e+04`, as other programs save them. ValueError for anything else."""
+    """Read a whole number, even as `12.0` or `1.2e+04`. Raises ValueError for anything else."""
     text = text.strip()
     if match := _WHOLE_NUMBER.fullmatch(text):
         return int(match[1])
@@ -29,7 +29,7 @@ def whole_number(name: str, text: str) -> int:
     raise ValueError(f"{name} is {found}: give a whole number of 0 or more, in plain digits")
 
 
-class Row:
+class TraceRow:
     def __init__(self, where: str, values: dict[str, str]) -> None:
         self._where, self._values = where, values
 
@@ -45,7 +45,7 @@ class Row:
         return self.number(column) if self.text(column) else None
 
     def percent(self, column: str) -> float | None:
-        """Also `45%` and `45,5`. None where the value or the column is missing."""
+        """Read a percentage such as `45`, `45%` or `45,5`. None where the value or the column is missing."""
         text = self.text(column)
         if text in ("", "-"):
             return None
@@ -55,19 +55,19 @@ class Row:
         raise self.fault(f"{column} is {text[:40]!r}: give a percentage from 0 to 100, or leave it empty")
 
     def number(self, column: str) -> int:
-        """0 where the table lacks the column."""
+        """Read a whole number. It is 0 where the table lacks the column."""
         try:
             return whole_number(column, self._values.get(column, "0"))
         except ValueError as error:
             raise self.fault(str(error)) from None
 
 
-def rows(table: Table, columns: Sequence[str]) -> Iterator[Row]:
+def rows(table: Table, columns: Sequence[str]) -> Iterator[TraceRow]:
     places = {name: at for name in columns if (at := table.column(name)) is not None}
     for values in table.rows():
         if table.broken:
             break
-        row = Row(f"{table.name}:{table.line}", {name: values[at] for name, at in places.items()})
+        row = TraceRow(f"{table.name}:{table.line}", {name: values[at] for name, at in places.items()})
         if values[0].strip(" :").lower() in _TOTALS:
             raise row.fault("this looks like a row of totals; remove it")
         yield row

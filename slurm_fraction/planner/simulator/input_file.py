@@ -25,7 +25,10 @@ def opened(path: Path) -> AbstractContextManager[BinaryIO]:
 
 
 def refuse_excess(path: Path, file: BinaryIO, rows: str, mark: str = "") -> None:
-    """Many times quicker than parsing. Only lines that hold `mark` can become `rows`."""
+    """Refuse a file that is too large, which is much quicker than parsing it.
+
+    Only lines that hold `mark` count towards the limit on rows, and `rows` is the word for them.
+    """
     marked = 0
     with decoded(file) as text:
         for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):

@@ -12,7 +12,7 @@ from slurm_fraction.planner import policies
 from slurm_fraction.planner.cluster import Cluster
 from slurm_fraction.planner.model import Hardware, Placement, PlannedJob
 from slurm_fraction.planner.scheduler import Scheduler
-from slurm_fraction.planner.simulator.running import Running
+from slurm_fraction.planner.simulator.running import RunningJobs
 from slurm_fraction.planner.simulator.scenario import Scenario
 from slurm_fraction.planner.simulator.workload import HOUR, UNITS, Entry, usual_limit
 
@@ -20,7 +20,7 @@ _CURVE_STEPS = 100
 
 
 class Task(NamedTuple):
-    """A job, and what is kept from the policy: its run time and its SM use, both when alone."""
+    """A job, and what the policy may not see: its run time and its SM use when it has a GPU to itself."""
 
     job: PlannedJob
     run: float
@@ -31,7 +31,7 @@ class Task(NamedTuple):
     cut_off: bool = False
 
 
-class Run(NamedTuple):
+class ReplayedRun(NamedTuple):
     task: Task
     start: float
     end: float
@@ -63,7 +63,7 @@ class Outcome:
     mean_turnaround_hours: float
     #: The jobs' summed run time, over their summed run time alone.
     slowdown: float
-    #: These are not among the completed. None if no job has a time limit of its own.
+    #: These jobs do not count as completed. None if no job has a time limit of its own.
     jobs_timed_out: float | None
     mean_wait_hours: float
     p95_wait_hours: float
@@ -96,7 +96,7 @@ def timeline(entries: Sequence[Entry], gpus: int, load: float | None) -> tuple[l
     return tasks, horizon
 
 
-def replay(nodes: Sequence[Hardware], tasks: Sequence[Task], scenario: Scenario) -> list[Run]:
+def replay(nodes: Sequence[Hardware], tasks: Sequence[Task], scenario: Scenario) -> list[ReplayedRun]:
     """At each moment jobs finish, then jobs arrive, then the policy makes one pass.
 
     Every job must fit the empty cluster. A job that is slowed past its time limit runs on to its end, since
@@ -107,7 +107,7 @@ def replay(nodes: Sequence[Hardware], tasks: Sequence[Task], scenario: Scenario)
     policy = policies.named(scenario.policy, cluster, (job.shape for job in seen), spread=scenario.spread)
     scheduler = Scheduler(cluster, policy)
     coming = list(seen)[::-1]
-    running = Running()
+    running = RunningJobs()
     starts: list[tuple[PlannedJob, float, Placement]] = []
     ends: dict[int, float] = {}
     while coming or running:
@@ -122,10 +122,13 @@ def replay(nodes: Sequence[Hardware], tasks: Sequence[Task], scenario: Scenario)
             running.start(len(starts), placement, seen[job].sm_pct, now + seen[job].run)
             starts.append((job, now, placement))
         running.update_speeds(now)
-    return [Run(seen[job], start, ends[at], placement) for at, (job, start, placement) in enumerate(starts)]
+    return [
+        ReplayedRun(seen[job], start, ends[at], placement)
+        for at, (job, start, placement) in enumerate(starts)
+    ]
 
 
-def measure(runs: Sequence[Run], gpus: int, horizon: float) -> Outcome:
+def measure(runs: Sequence[ReplayedRun], gpus: int, horizon: float) -> Outcome:
     waits = sorted((start - task.job.submit) / HOUR for task, start, _, _ in runs)
     multi = [
         (start - task.job.submit) / HOUR
@@ -158,7 +161,7 @@ def measure(runs: Sequence[Run], gpus: int, horizon: float) -> Outcome:
     )
 
 
-def _occupied(runs: Sequence[Run]) -> list[tuple[float, float, float]]:
+def _occupied(runs: Sequence[ReplayedRun]) -> list[tuple[float, float, float]]:
     """The spans in which a GPU holds at least one job."""
     until: dict[tuple[int, int], float] = {}
     spans = []

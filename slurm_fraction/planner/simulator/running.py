@@ -14,7 +14,7 @@ _Gpu = tuple[int, int]
 
 
 @dataclass
-class _Job:
+class _RunningJob:
     sm_pct: float
     #: Its speed on each of its GPUs. It runs at the lowest.
     speeds: dict[_Gpu, float]
@@ -23,12 +23,12 @@ class _Job:
     speed: float = 1
 
 
-class Running:
+class RunningJobs:
     """The running jobs, each known by a number."""
 
     def __init__(self) -> None:
-        self._jobs: dict[int, _Job] = {}
-        self._on: dict[_Gpu, dict[int, _Job]] = defaultdict(dict)
+        self._jobs: dict[int, _RunningJob] = {}
+        self._on: dict[_Gpu, dict[int, _RunningJob]] = defaultdict(dict)
         self._changed: set[_Gpu] = set()
         #: A heap of ends and job numbers. It also holds ends that have moved since.
         self._ends: list[tuple[float, int]] = []
@@ -39,7 +39,7 @@ class Running:
     def start(self, number: int, placement: Placement, sm_pct: float, end_alone: float) -> None:
         """An idle job neither slows nor is slowed, so its GPUs are not followed."""
         gpus = [(node, gpu) for node, indices in placement for gpu in indices] if sm_pct else []
-        job = self._jobs[number] = _Job(sm_pct, dict.fromkeys(gpus, 1), end_alone)
+        job = self._jobs[number] = _RunningJob(sm_pct, dict.fromkeys(gpus, 1), end_alone)
         for gpu in gpus:
             self._on[gpu][number] = job
         self._changed.update(gpus)
@@ -66,7 +66,7 @@ class Running:
 
     def update_speeds(self, now: float) -> None:
         """Call this once the jobs of this moment have ended and started."""
-        affected: dict[int, _Job] = {}
+        affected: dict[int, _RunningJob] = {}
         for gpu in self._changed:
             jobs = self._on[gpu]
             for job, speed in zip(jobs.values(), speeds([job.sm_pct for job in jobs.values()])):

@@ -9,7 +9,8 @@ from slurm_fraction.core.request import Mode
 from slurm_fraction.planner.model import WHOLE, Hardware, Shape
 from slurm_fraction.planner.simulator.workload import UNITS
 
-#: mixed: any fractions share a GPU. dynamic: its first job sets its mode. pools: its mode is fixed.
+#: Under `mixed` any fractions share a GPU. Under `dynamic` a GPU's first job sets its mode, under `pools` its
+#: mode is fixed, and under `whole` nothing is shared.
 Sharing = Literal["mixed", "dynamic", "pools", "whole"]
 
 

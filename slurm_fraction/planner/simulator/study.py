@@ -26,7 +26,7 @@ from slurm_fraction.planner.simulator.workload import (
 )
 from slurm_fraction.text.terminal import count
 
-#: Told the part of the work that is done, from 0 to 1.
+#: A function that is called with the part of the work that is done, from 0 to 1.
 Progress = Callable[[float], None]
 Figures = dict[str, Any]
 
@@ -35,17 +35,19 @@ _GENERATED_JOBS = 2000
 
 @dataclass(frozen=True)
 class Setup:
-    """Whatever is not given is generated."""
+    """The options of `simulate`. Nodes and jobs that are not given are generated."""
 
     policies: tuple[str, ...]
     nodes: Path | None = None
-    #: Nodes, and GPUs on each. Such nodes have CPUs and RAM for any job, and GPUs of any model.
+    #: The number of nodes, and of GPUs on each. Such nodes have CPUs and RAM for any job, and GPUs of any
+    #: model.
     cluster: tuple[int, int] | None = None
     jobs: Path | None = None
     shards_per_gpu: int | None = None
     #: The memory of a GPU, for whole-GPU jobs whose peak sacct's output has.
     gpu_memory: int | None = None
-    #: None lets modes mix only where the input does not state them.
+    #: Whether both modes may share a GPU. With None they may only if the input does not state each job's
+    #: mode.
     mixing: bool | None = None
     sm_gpus: int | None = None
     #: The SM use to give every job of a replay, in place of the input's.

@@ -11,7 +11,7 @@ from slurm_fraction.core.errors import FractionError, suggest
 from slurm_fraction.core.request import Mode
 from slurm_fraction.planner.model import TOP_WEIGHT, Hardware, Shape
 from slurm_fraction.planner.simulator import input_file
-from slurm_fraction.planner.simulator.csv_table import Row, rows
+from slurm_fraction.planner.simulator.csv_table import TraceRow, rows
 from slurm_fraction.planner.simulator.workload import UNITS, Entry, Timing, Workload, node
 from slurm_fraction.text.table import Table
 
@@ -81,7 +81,7 @@ def _check_scale(path: Path, sm_pcts: list[float]) -> list[str]:
     return [f"No sm_pct in {path.name} is above 1. It is read as percent, so 1 means 1%."]
 
 
-def _entry(row: Row) -> Entry:
+def _entry(row: TraceRow) -> Entry:
     gpus, milli = row.number("num_gpu"), row.number("gpu_milli")
     if milli > UNITS:
         raise row.fault(f"gpu_milli is {milli}, but it counts thousandths of each GPU: at most {UNITS}")
@@ -112,7 +112,7 @@ def _models(spec: str) -> frozenset[str]:
     return frozenset(filter(None, map(str.strip, spec.lower().split("|"))))
 
 
-def _timing(row: Row) -> Timing | None:
+def _timing(row: TraceRow) -> Timing | None:
     submit, start, end = map(row.optional, ("creation_time", "scheduled_time", "deletion_time"))
     limit = row.optional("time_limit")
     if submit is None or start is None or end is None:

@@ -20,7 +20,7 @@ _USUAL_LIMITS = (HOUR // 4, HOUR, 4 * HOUR, _DAY)
 
 class Timing(NamedTuple):
     submit: float
-    #: When alone on its GPUs.
+    #: The job's run time when it has its GPUs to itself.
     run: float
     #: None where the input has no time limits.
     limit: float | None = None

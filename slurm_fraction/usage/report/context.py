@@ -21,21 +21,21 @@ from slurm_fraction.usage.report.sacct.selection import Selection
 from slurm_fraction.usage.report.source import Source
 
 
-class Before(NamedTuple):
+class PeriodBefore(NamedTuple):
     since: int
     until: int
     total: Totals
     timeline: Timeline
 
 
-class Context(NamedTuple):
+class PageContext(NamedTuple):
     title: str | None = None
     capacity: int | None = None
-    before: Before | None = None
+    before: PeriodBefore | None = None
 
 
 def capacity(slurm: SlurmClient, selection: Selection) -> int | None:
-    """The GPUs that the selected nodes have today. None where sinfo will not say."""
+    """How many GPUs the selected nodes have today. None if sinfo cannot tell."""
     if selection.jobs or selection.clusters:
         return None
     flags = (("partition", selection.partition), ("nodes", selection.nodelist))
@@ -48,8 +48,11 @@ def capacity(slurm: SlurmClient, selection: Selection) -> int | None:
 
 def period_before(
     selection: Selection, read: Callable[[Selection], AbstractContextManager[Source]]
-) -> Before | None:
-    """As many calendar months, or else as long. None unless a job ended in it: a file may start later."""
+) -> PeriodBefore | None:
+    """The totals of the period before the selected one: as many calendar months, or else as many seconds.
+
+    Returns None unless a job ended in that period, since a saved file may not reach back so far.
+    """
     since, until = selection.since, selection.until or int(time.time())
     if selection.jobs or since is None or not 0 < since < until < YEAR_3000:
         return None
@@ -67,4 +70,4 @@ def period_before(
         for usage in source:
             total.add(usage)
             timeline.add(usage)
-    return Before(start, since, total, timeline) if timeline.first_end < since else None
+    return PeriodBefore(start, since, total, timeline) if timeline.first_end < since else None

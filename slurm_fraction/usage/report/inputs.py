@@ -18,23 +18,31 @@ from slurm_fraction.text import terminal
 from slurm_fraction.usage.report.figures.usage import YEAR_3000
 from slurm_fraction.usage.report.invoices.evidence import Evidence
 from slurm_fraction.usage.report.sacct.rows import COLUMNS, Row, Rows
-from slurm_fraction.usage.report.sacct.saved import Saved, forgeable
+from slurm_fraction.usage.report.sacct.saved import SavedOutput, forgeable
 from slurm_fraction.usage.report.sacct.selection import Selection
-from slurm_fraction.usage.report.source import Assumptions, Cluster, Source
+from slurm_fraction.usage.report.source import Assumptions, LiveCluster, Source
 
 _DAY = 86400
-#: For how long before a run sacct is asked what other jobs show of the cluster.
+#: sacct is asked for other jobs from this long before a run, to learn what the cluster was like then.
 _LOOK_BACK = 7 * _DAY
 
 
-def _evidence_in(saved: Saved, assume: Assumptions) -> Evidence:
-    """No filter applies, so that one account's bill does not depend on which others are asked for."""
+def _evidence_in(saved: SavedOutput, assume: Assumptions) -> Evidence:
+    """What a file's jobs show of the cluster.
+
+    No filter applies, so that one account's bill does not depend on which others are asked for.
+    """
     rows = Rows(saved.table(), Selection(), trust_comment=assume.trust_comment, whole_gpus=True)
     return Evidence(rows.read())
 
 
-def from_file(saved: Saved, selection: Selection, assume: Assumptions, needs: Sequence[str] = ()) -> Source:
-    """It must have the columns `needs`, each under one of the names that blanks separate."""
+def from_file(
+    saved: SavedOutput, selection: Selection, assume: Assumptions, needs: Sequence[str] = ()
+) -> Source:
+    """Read a saved file.
+
+    Each item of `needs` is a column that it must have, or several alternative names separated by blanks.
+    """
     evidence = cache(partial(_evidence_in, saved, assume))
     source = Source(saved, selection, assume, lambda row: evidence())
     for column in needs:
@@ -51,16 +59,16 @@ def from_file(saved: Saved, selection: Selection, assume: Assumptions, needs: Se
 def from_sacct(
     slurm: SlurmClient, selection: Selection, assume: Assumptions, *, ask_about_others: bool = True
 ) -> Iterator[Source]:
-    """Ask sacct. Its output goes through a file, so memory stays flat however much there is."""
+    """Ask sacct. Its output goes through a file, so memory use does not grow with the number of jobs."""
     columns = [*COLUMNS, *(["Comment"] if assume.trust_comment else [])]
 
     @contextlib.contextmanager
-    def exported(wanted: Selection, *, steps: bool = False) -> Iterator[Saved]:
+    def exported(wanted: Selection, *, steps: bool = False) -> Iterator[SavedOutput]:
         more = gpu_use.STEP_COLUMNS if steps else ()
         with tempfile.TemporaryFile() as stream:
             job_listing.export(slurm, [*columns, *more], wanted.sacct_flags(), stream, steps=steps)
             stream.seek(0)
-            yield Saved(stream, "sacct")
+            yield SavedOutput(stream, "sacct")
 
     def look_up(ids: list[str], steps: bool) -> list[Row]:
         wanted = Selection(jobs=",".join(ids), clusters=selection.clusters, allusers=True)
@@ -78,7 +86,7 @@ def from_sacct(
 
     @cache
     def nodes() -> list[node_entry.NodeEntry]:
-        """Empty for other clusters, and where sinfo will not say. The report then states what it assumes."""
+        """Empty for other clusters, or if sinfo fails. The report then states what it assumes."""
         try:
             return [] if selection.clusters else node_entry.entries(slurm)
         except FractionError:
@@ -88,7 +96,7 @@ def from_sacct(
         raise FractionError(
             "sacct does not show whole GPUs, so they cannot be billed: add gres/gpu to AccountingStorageTRES"
         )
-    cluster = Cluster(look_up, lambda: capacity.gpu_nodes(nodes()), lambda: capacity.cards(nodes()))
+    cluster = LiveCluster(look_up, lambda: capacity.gpu_nodes(nodes()), lambda: capacity.cards(nodes()))
     with contextlib.ExitStack() as stack:
         with terminal.progress("Asking sacct"):
             saved = stack.enter_context(exported(selection))
@@ -100,7 +108,11 @@ def _tracks_gpus(slurm: SlurmClient) -> bool:
 
 
 def _others(selection: Selection, row: Row) -> Selection:
-    """Everyone's jobs in the period and shortly before. For single jobs, those around the row's."""
+    """The jobs to ask for as evidence of the cluster at a row's time.
+
+    These are everyone's jobs in the period and shortly before it. If single jobs were asked for, they are the
+    jobs around the row's own time.
+    """
     until: str | None
     if selection.jobs and row.start:
         first, last = (at // _DAY * _DAY for at in (row.start, row.start + (row.seconds or 0)))

@@ -10,16 +10,20 @@ from slurm_fraction.usage.report.figures.usage import Span
 from slurm_fraction.usage.report.sacct.rows import CONTINUED, Row, completeness
 from slurm_fraction.usage.report.sacct.selection import UNFINISHED
 
-#: Sizes a run without a record, given its first row, its job's records, and whether it must be a fraction.
+#: Makes a record for a run that has none. It takes the run's first row, the records of the job's other runs,
+#: and whether the run is known to have been a fraction.
 FromShards = Callable[[Row, Sequence[Record], bool], Record]
 
 
-class Run(NamedTuple):
+class RunRows(NamedTuple):
+    """The rows of one run. There are several if the run was resized."""
+
     rows: list[Row]
     #: None if nothing shows that the run held a fraction.
     record: Record | None
 
     def spans(self, record: Record) -> list[Span]:
+        """A span for each row, with the GPUs that the run held during it."""
         nodes = record.number("nodes") or self.rows[0].nodes or 1
         listed = [
             int(text)
@@ -44,7 +48,7 @@ class Run(NamedTuple):
 
 
 def may_have_more(rows: Sequence[Row]) -> bool:
-    """Whether rows of this job that are yet to be seen could change what these say."""
+    """Whether the job may have further rows that would change what these rows say."""
     row = rows[0]
     record = row.record
     return (
@@ -58,14 +62,14 @@ def may_have_more(rows: Sequence[Row]) -> bool:
     )
 
 
-def runs_of(rows: Sequence[Row], from_shards: FromShards) -> tuple[list[Run], list[Record]]:
+def runs_of(rows: Sequence[Row], from_shards: FromShards) -> tuple[list[RunRows], list[Record]]:
     """The runs that started, oldest first, and the records of runs that have no row here."""
     found = [record for row in rows for record in (row.record, *(row.earlier or ())) if record]
     rows = [_with_start(row, rows, found) if row.end_alone else row for row in rows]
     groups = list(_grouped(row for row in _in_order(rows) if not row.never_started))
     starts = {group[0].start for group in groups}
     owns = [_own_record(group, starts) for group in groups]
-    # A file that was saved in another time zone has every start off by the same amount.
+    # In a file that was saved in another time zone, every start is off by the same number of quarter hours.
     shifts = (own.run[0] - g[0].start for g, own in zip(groups, owns) if own and own.run[0] and g[0].start)
     shift = next((shift for shift in shifts if shift % 900 == 0), 0)
     pool = {record.run: record for record in sorted(found, key=completeness) if record.run[0]}
@@ -79,7 +83,7 @@ def runs_of(rows: Sequence[Row], from_shards: FromShards) -> tuple[list[Run], li
         carried = (waiting.get(start) or waiting.get(start + shift)) if start else waiting.get(at)
         if carried and not (best and best.run[0]):
             best = carried.pop()
-        runs.append(Run(group, best) if best else _without_record(group, found, from_shards))
+        runs.append(RunRows(group, best) if best else _without_record(group, found, from_shards))
     return runs, [record for records in waiting.values() for record in records]
 
 
@@ -92,7 +96,7 @@ def _with_start(row: Row, rows: Sequence[Row], records: Sequence[Record]) -> Row
 
 
 def _in_order(rows: Sequence[Row]) -> Sequence[Row]:
-    """A spreadsheet may have sorted them otherwise."""
+    """Sort rows by their end, since a spreadsheet may have reordered them."""
     if any(row.start is None or row.seconds is None for row in rows):
         return rows
     return sorted(rows, key=lambda row: ((row.start or 0) + (row.seconds or 0), row.submit or 0))
@@ -110,7 +114,10 @@ def _grouped(rows: Iterator[Row]) -> Iterator[list[Row]]:
 
 
 def _own_record(group: list[Row], starts: set[int | None]) -> Record | None:
-    """A write that is overtaken by a requeue leaves a run's record on the next run's row for a while."""
+    """The record on a run's last row, unless it is that of another run.
+
+    If a requeue overtakes the write of a record, that record stays on the next run's row for a while.
+    """
     last = group[-1]
     start = last.record and last.record.number("run")
     if start and start != group[0].start and (start in starts or last.state in UNFINISHED):
@@ -118,13 +125,13 @@ def _own_record(group: list[Row], starts: set[int | None]) -> Record | None:
     return last.record
 
 
-def _without_record(group: list[Row], others: Sequence[Record], from_shards: FromShards) -> Run:
-    """What the run held is taken from its shards, or else from its job's other runs if they are alike."""
+def _without_record(group: list[Row], others: Sequence[Record], from_shards: FromShards) -> RunRows:
+    """Size a run from its shards, or else from the job's other runs if those all had one size."""
     first = group[0]
     if first.shards:
-        return Run(group, from_shards(first, others, bool(others) or any(row.damaged for row in group)))
+        return RunRows(group, from_shards(first, others, bool(others) or any(row.damaged for row in group)))
     if len({record[2:4] for record in others}) != 1 or any(record.number("retry") for record in others):
-        return Run(group, None)
+        return RunRows(group, None)
     mode, _, gpus, req, limit = others[-1][:5]
     sizes = {key: others[-1].number(key) for key in ("sm_max", "weight", "gpu_mib", "nodes")}
-    return Run(group, Record(mode, NOT_MEASURED, gpus, req, limit).plus(**sizes))
+    return RunRows(group, Record(mode, NOT_MEASURED, gpus, req, limit).plus(**sizes))

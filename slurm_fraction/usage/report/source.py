@@ -30,24 +30,25 @@ from slurm_fraction.usage.report.invoices import unbilled, whole_record
 from slurm_fraction.usage.report.invoices.billing import Billing
 from slurm_fraction.usage.report.invoices.cards import Cards
 from slurm_fraction.usage.report.invoices.evidence import Evidence
-from slurm_fraction.usage.report.invoices.hardware import Hardware
-from slurm_fraction.usage.report.runs import Run, may_have_more, runs_of
+from slurm_fraction.usage.report.invoices.hardware import SiteHardware
+from slurm_fraction.usage.report.runs import RunRows, may_have_more, runs_of
 from slurm_fraction.usage.report.sacct import duplicates
-from slurm_fraction.usage.report.sacct.rows import Row, Rows, Whole
-from slurm_fraction.usage.report.sacct.saved import Saved
+from slurm_fraction.usage.report.sacct.rows import Row, Rows, WholeGpuJob
+from slurm_fraction.usage.report.sacct.saved import SavedOutput
 from slurm_fraction.usage.report.sacct.selection import UNFINISHED, Selection
 
 _QUICK_BYTES = 4 << 20
-#: Every job waits for this many others, in case it has another row. One that seems to waits longer.
+#: A job's row is kept until this many other jobs have been read, in case the job has another row. A job that
+#: shows signs of more rows is kept until the end.
 _LOOK_AHEAD = 500
-#: What the waiting rows may take, in bytes. Past that, their jobs are reported as they stand.
+#: The most bytes that the kept rows may take. Past that, their jobs are reported with the rows seen so far.
 _MOST_HELD = 200 << 20
 _JOBS_PER_LOOK_UP = 1000
 _ADDRESS = re.compile(r"[1-9][0-9]*([_+][0-9]+)?")
-#: Stands for the record of a run of which nothing shows what it held.
+#: Stands in for the record of a run if nothing shows what the run held.
 _NOTHING_KNOWN = Record(NOT_MEASURED, NOT_MEASURED, 0, 0, 0)
 
-#: By cluster, job id and user. Ids wrap round.
+#: Each job's rows, by cluster, job id and user. The user is needed because ids wrap round.
 Jobs = dict[tuple[str, str, str], list[Row]]
 
 
@@ -55,10 +56,10 @@ Jobs = dict[tuple[str, str, str], list[Row]]
 class Assumptions:
     #: The least that the site lets a job ask for.
     min_mib: int
-    hardware: Hardware
-    #: What a GPU offers, where nothing else says.
+    hardware: SiteHardware
+    #: The size from `--gpu-memory`, which is used where nothing else gives a GPU's size.
     gpu_mib: int | None = None
-    #: How many shards made a GPU, where their size is unknown.
+    #: The count from `--shards-per-gpu`, which is used where the size of a shard is unknown.
     old_shards: int | None = None
     trust_comment: bool = False
     #: Whether whole-GPU jobs without a record are listed and summed like the rest.
@@ -68,29 +69,30 @@ class Assumptions:
     prices: Prices | None = None
 
 
-class Cluster(NamedTuple):
-    """What can be asked of the cluster that the rows have just come from."""
+class LiveCluster(NamedTuple):
+    """The questions that can be put to the cluster, if the rows come from sacct and not from a file."""
 
-    #: Gives every row of some jobs, and if asked reads their steps.
+    #: Returns every row of the jobs with these ids, and with True reads their steps too.
     look_up: Callable[[list[str], bool], list[Row]]
     nodes: Callable[[], Sequence[capacity.GpuNode]]
     cards: Callable[[], Sequence[capacity.Card]]
 
 
 class Source:
-    """Iterate once; the counts are complete afterwards.
+    """The runs of a report, as a stream of `Usage`.
 
-    Without `cluster` the rows are a file's, which nothing has filtered. `evidence` gives what other jobs show
-    of a row's time.
+    It can be iterated once, and its counts are complete afterwards. Without `cluster` the rows come from a
+    file, so the selection's filters are applied here. `evidence` gives what other jobs show of the cluster at
+    a row's time.
     """
 
     def __init__(
         self,
-        saved: Saved,
+        saved: SavedOutput,
         selection: Selection,
         assume: Assumptions,
         evidence: Callable[[Row], Evidence],
-        cluster: Cluster | None = None,
+        cluster: LiveCluster | None = None,
     ) -> None:
         self._saved, self._stream, self._selection = saved, saved.reader(), selection
         self.table = Table(self._stream, saved.name)
@@ -113,7 +115,7 @@ class Source:
         self.sized_by_partition = 0
         self.unbilled = unbilled.Unbilled()
         self.whole = WholeGpus(cluster.nodes if cluster else tuple)
-        #: The whole-GPU jobs that are not listed: how many, and what is given each.
+        #: How many whole-GPU jobs get no row in the report, and a function that is called with each.
         self.unlisted = 0
         self.on_unlisted: Callable[[Usage], None] = lambda usage: None
         #: When each whole-GPU job that is known to have shrunk last did so.
@@ -132,7 +134,7 @@ class Source:
         return in_blocks(self._with_progress())
 
     def _with_progress(self) -> Iterator[Usage]:
-        # This also reads a pipe to its end, so its size is known afterwards.
+        # Looking for duplicates reads a pipe to its end, so its size is known afterwards.
         copies = None if self._look_up else duplicates.find(self._saved.table)
         self.duplicates = len(copies.dropped) if copies else 0
         size = self._saved.size
@@ -143,7 +145,10 @@ class Source:
             yield from self._usages(self._rows.read(self._tests, lambda: show(self._stream.tell()), copies))
 
     def _usages(self, rows: Iterator[Row]) -> Iterator[Usage]:
-        """sacct lists rows by their submission, so a requeued job's may be far apart."""
+        """Gather each job's rows, and turn them into runs.
+
+        sacct sorts rows by their submit time, so the rows of a requeued job may be far apart.
+        """
         recent: Jobs = {}
         held: Jobs = {}
         size = 0
@@ -174,14 +179,18 @@ class Source:
         yield from self._of_jobs({**held, **recent})
 
     def _through_the_period(self, row: Row) -> Row:
-        """Without Elapsed, a running job's length is known only if other rows show the period's end."""
+        """Give a running job without Elapsed its length, if other rows show that it outlasted the period."""
         until = self._selection.until
         if until and row.start and self.cards.evidence(row).latest >= until:
             return row._replace(seconds=max(until - row.start, 0))
         return row
 
     def _with_steps(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """Steps cost sacct much, and a period hides some, so they are looked up only where they matter."""
+        """Add the steps of the whole-GPU jobs that Jobstats has not measured.
+
+        Steps are costly for sacct, and a period hides some of them, so they are looked up by id and only for
+        these jobs.
+        """
         waiting: list[Row] = []
         for row in rows:
             whole = row.whole
@@ -200,8 +209,8 @@ class Source:
         for row in rows:
             yield row._replace(whole=wholes.get((row.cluster, row.job_id, row.submit)) or row.whole)
 
-    def _of_whole(self, row: Row, whole: Whole) -> Usage | None:
-        """Each row stands alone. None unless the job is to be listed."""
+    def _of_whole(self, row: Row, whole: WholeGpuJob) -> Usage | None:
+        """Count one row of a whole-GPU job without a record. Returns its usage only if it is to be listed."""
         assume, selection, start, seconds = self.assume, self._selection, row.start, row.seconds
         if start and seconds:
             # After a resize, Start is still the run's, and Submit is the moment of the resize.
@@ -216,6 +225,7 @@ class Source:
                 row = row._replace(start=start, seconds=seconds)
         models = self.cards.whole_models(row)
         record = whole_record.record_of(row, whole, models, assume.hardware, assume.gpu_mib)
+        record = slowed.without_suspension(record, seconds or 0, row.suspended)
         usage = None
         if not (row.never_started or (row.state in UNFINISHED and not assume.count_running)):
             advised = advice.next_mib(record, row.state, seconds, assume.min_mib)
@@ -240,7 +250,7 @@ class Source:
         return self._listed(usage) if usage else None
 
     def _of_jobs(self, jobs: Jobs) -> Iterator[Usage]:
-        """A job's other rows may lie outside what sacct was asked for, and are then looked up."""
+        """The runs of these jobs. Rows that lie outside what sacct was asked for are looked up first."""
         whole: Jobs = defaultdict(list)
         if self._look_up:
             ids = sorted(
@@ -253,8 +263,9 @@ class Source:
             yield from self._of_job(whole.get(key, rows), rows)
 
     def _of_job(self, rows: Sequence[Row], asked_for: Sequence[Row]) -> Iterator[Usage]:
+        """The runs of one job that have a row in `asked_for`. The advice rests on all of `rows`."""
         runs, rowless = runs_of(rows, self._billing.from_shards)
-        runs = list(map(_without_suspension, runs))
+        runs = list(map(_corrected_for_suspension, runs))
         submits = {row.submit for row in asked_for}
         for row in asked_for:
             if (
@@ -289,8 +300,11 @@ class Source:
                 yield self._listed(usage._replace(is_rerun=True) if is_rerun else usage)
                 is_rerun = True
 
-    def _lacks_earlier_rows(self, run: Run, rows: Sequence[Row]) -> bool:
-        """Without -D, sacct prints only a job's last row, whose Submit is the requeue or the resize."""
+    def _lacks_earlier_rows(self, run: RunRows, rows: Sequence[Row]) -> bool:
+        """Whether a file lacks the rows from before a requeue or a resize that lies in its period.
+
+        Without -D, sacct prints only a job's last row, whose Submit is the time of the requeue or the resize.
+        """
         record, first, selection = run.record, run.rows[0], self._selection
         if self._look_up or selection.partition or selection.qos or not (record and first.submit):
             return False
@@ -299,8 +313,11 @@ class Source:
             return False
         return first.submit > (selection.since or self.cards.evidence(first).earliest)
 
-    def _of_unknown_size(self, run: Run, *, is_ours: bool) -> Usage | None:
-        """The table has no AllocTRES. Only an invoice must allow that any such run may have held a GPU."""
+    def _of_unknown_size(self, run: RunRows, *, is_ours: bool) -> Usage | None:
+        """Handle a run that has neither a record nor an AllocTRES.
+
+        Only an invoice lists it, since an invoice must allow for any such run having held a GPU.
+        """
         first, last = run.rows[0], run.rows[-1]
         spans = [(start, seconds, None) for start, seconds, _ in run.spans(_NOTHING_KNOWN)]
         if self.assume.prices:
@@ -312,6 +329,7 @@ class Source:
         return None
 
     def _listed(self, usage: Usage) -> Usage:
+        """Count a run that the report lists, and return it."""
         self.jobs += 1
         self.sized_by_partition += usage.job_id in self.cards.by_partition
         if usage.unbilled:
@@ -358,11 +376,11 @@ class Source:
         rest = (spans, record.factor("slowdown"), False, rate, doubt)
         usage = tuple.__new__(Usage, first[:4] + figures + places + rest)
         if record.cap == WHOLE:
-            self.whole.add(usage, first.tres or "", 1 - last.suspended / (last.seconds or 1))
+            self.whole.add(usage, first.tres or "")
         return usage
 
 
-def _without_suspension(run: Run) -> Run:
+def _corrected_for_suspension(run: RunRows) -> RunRows:
     suspended = sum(row.suspended for row in run.rows)
     if not (suspended and run.record):
         return run
@@ -371,6 +389,6 @@ def _without_suspension(run: Run) -> Run:
 
 
 def _bytes(row: Row) -> int:
-    """Roughly what keeping a row costs."""
+    """Roughly how many bytes of memory a kept row takes."""
     texts = "".join((*row[:6], row.tres or "", *(r.extra for r in (row.record, *(row.earlier or ())) if r)))
     return sys.getsizeof(texts) + 1000 * (1 + len(row.earlier or ()))

@@ -24,11 +24,11 @@ from slurm_fraction.slurm.nodes.listing import NodeState, with_shards
 from slurm_fraction.slurm.nodes.partitions import Partition, Reservation, reservations, usable
 from slurm_fraction.usage.status import live, reserved
 from slurm_fraction.usage.status.gpus import Gpu, Site, gpus_of, holders
-from slurm_fraction.usage.status.offers import Room, accepted, rooms
+from slurm_fraction.usage.status.offers import LargestFraction, accepted, rooms
 from slurm_fraction.usage.status.quota import Quotas
 from slurm_fraction.usage.status.waiting import Wait, explain
 
-#: Of an array, `status -j` asks the nodes of so many running tasks.
+#: For an array, `status -j` asks the nodes of at most this many running tasks.
 _MOST_ASKED = 4
 
 
@@ -43,7 +43,7 @@ class Focus:
 @dataclass(frozen=True)
 class Status:
     gpus: list[Gpu]
-    largest: list[Room]
+    largest: list[LargestFraction]
     #: The caller's waiting fractions, or everyone's for root, in order of priority.
     waiting: list[Wait]
     planner: Health | None
@@ -125,7 +125,10 @@ def _named(slurm: SlurmClient, jobs: list[QueuedJob], wanted: str) -> list[Queue
 
 
 def _idle_notes(slurm: SlurmClient, config: Config, jobs: list[QueuedJob]) -> Iterator[str]:
-    """Only a job's node knows of a warning, and asking it takes a step in the job."""
+    """Notes on the idle guard's warnings.
+
+    Only a job's node knows of those, so this starts a step in the job.
+    """
     for job in [job for job in jobs if job.state == "SUSPENDED" and job.shard_types][:_MOST_ASKED]:
         yield f"Job {job.address}: {live.IDLE_WHILE_SUSPENDED}"
     for job in [job for job in jobs if job.state == "RUNNING" and job.shard_types][:_MOST_ASKED]:
@@ -172,7 +175,10 @@ def _waits(slurm: SlurmClient, site: Site, jobs: list[QueuedJob], gpus: list[Gpu
 
 
 def _uids(users: str, jobs: list[QueuedJob]) -> set[int]:
-    """As squeue reads them: names or uids. A login node need not know every user in the queue."""
+    """Read a list of user names or uids, as squeue does.
+
+    Names are looked for in the queue first, since a login node need not know every user.
+    """
     queued = {job.user: job.uid for job in jobs}
 
     def uid(name: str) -> int:
@@ -193,7 +199,11 @@ def _held_by(gpus: list[Gpu], addresses: set[str]) -> list[Gpu]:
 
 
 def _nodes(slurm: SlurmClient, uid: int) -> list[NodeState] | None:
-    """Where Slurm counts shards neither by GPU nor by node, hidden jobs may hold all of them."""
+    """The nodes with shards.
+
+    If Slurm counts a node's shards neither by GPU nor in all, and hides other users' jobs, all are taken to
+    be in use.
+    """
     nodes = with_shards(slurm)
 
     def uncounted(node: NodeState) -> bool:
@@ -205,8 +215,8 @@ def _nodes(slurm: SlurmClient, uid: int) -> list[NodeState] | None:
 
 
 def _offers(
-    slurm: SlurmClient, found: list[Room], partitions: Mapping[str, Partition], site: Site
-) -> tuple[list[Room], list[str]]:
+    slurm: SlurmClient, found: list[LargestFraction], partitions: Mapping[str, Partition], site: Site
+) -> tuple[list[LargestFraction], list[str]]:
     accounts = submit_check.other_accounts(slurm, os.getuid()) if found else {}
     barred = [name for name in partitions if name in accounts and not accounts[name]]
     found = [replace(r, account=accounts.get(r.partition)) for r in found if r.partition not in barred]
@@ -238,7 +248,10 @@ def _site(config: Config | None, install: Path | None) -> tuple[Site, list[str]]
 
 
 def is_named(address: str, raw_id: int, wanted: str) -> bool:
-    """A bare id means every task or component. A task that still waits is found in its array's range."""
+    """Whether the id `wanted` names this job.
+
+    A bare id means every task or component. A task that still waits is found in its array's range.
+    """
     base, _, tasks = address.replace("+", "_").partition("_")
     if wanted in (address, base, str(raw_id)):
         return True

@@ -13,7 +13,7 @@ from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.slurm.nodes.listing import NodeState
 from slurm_fraction.slurm.nodes.node_gpus import NodeGpu
 
-#: The mode of a GPU that takes its first job's.
+#: The mode of a GPU that is in no pool, and takes the mode of its first job.
 ANY_MODE = "any"
 
 
@@ -21,7 +21,7 @@ ANY_MODE = "any"
 class Site:
     shard_mib: int
     min_mib: int
-    #: Node and GPU type to a mode or `any`. Empty where the site's files cannot be read.
+    #: The mode of each pool, or `any`, by node and GPU type. Empty where the site's files cannot be read.
     modes: Mapping[tuple[str, str], str]
     #: What users call GPU memory in `--gres`.
     memory_name: str = "gpu_mem"
@@ -32,7 +32,7 @@ class Holder:
     job_id: str
     user: str
     name: str
-    #: None for the whole GPU.
+    #: None if the job has the whole GPU.
     mib: int | None
     mode: str | None
     own: bool
@@ -44,10 +44,10 @@ class Gpu:
     index: int
     type: str | None
     model: str | None
-    #: None if it cannot be told.
+    #: None if the GPU's mode cannot be told.
     mode: str | None
     total_mib: int
-    #: What no job holds. Unless `exact`, the least that it can be.
+    #: The memory that no job holds. Unless `exact` is true, this is a lower bound.
     free_mib: int
     exact: bool
     whole: bool

@@ -18,7 +18,7 @@ _TIMEOUT = 5
 class OwnJob:
     job_id: int
     node: str
-    #: One for each of its GPUs on this node.
+    #: The job's fraction of each of its GPUs on this node.
     fractions: list[FractionView]
     #: Why the live figures are missing, if they are.
     problem: str | None
@@ -33,7 +33,8 @@ def look(environ: Mapping[str, str]) -> OwnJob:
     job_id, node = number("SLURM_JOB_ID"), environ.get("SLURMD_NODENAME", "")
     uuids = environ.get("SLURM_FRACTION_GPU_UUIDS", "").split(",")
     sizes = (number("SLURM_FRACTION_REQUEST_MIB"), number("SLURM_FRACTION_LIMIT_MIB"))
-    # In a step with a size of its own, those are the step's.
+    # In a step with a size of its own, those two variables hold the step's size, and this one holds the
+    # job's.
     request, _, limit = environ.get("SLURM_FRACTION_JOB_SIZE", "").partition(":")
     if request.isdecimal() and limit.isdecimal():
         sizes = (int(request), int(limit))

@@ -20,7 +20,8 @@ from slurm_fraction.usage.status.waiting import moment
 MOST_NODES = 16
 _TIMEOUT = 15
 
-# The step's memory counts as the job's, so it loads nothing of ours. slurmstepd would split a long line.
+# This script runs in the step. It imports nothing of ours, since the step's memory counts as the job's. It
+# prints a line for each GPU, since slurmstepd would split one long line.
 _ASK = """
 import json, os, socket, sys
 path = sys.argv[2].replace("%n", os.environ["SLURMD_NODENAME"])
@@ -33,7 +34,7 @@ for fraction in view["fractions"]:
     if fraction["job_id"] == int(sys.argv[1]):
         print(json.dumps(dict(fraction, node=view["node"])), flush=True)
 """
-# A step that failed would change the job's DerivedExitCode.
+# The step always exits 0, since a step that failed would change the job's DerivedExitCode.
 _WITH_ANY_PYTHON = (
     'for python in "$0" /usr/bin/python3 python3; do command -v "$python" >/dev/null && break; done; '
     '"$python" -IS -c "$@"; exit 0'
@@ -52,7 +53,7 @@ class LiveUse:
     used_mib: int | None
     peak_mib: int | None
     sm_pct: int | None
-    #: Of all other jobs on the GPU together.
+    #: The SM use of all other jobs on the GPU together.
     neighbours_sm_pct: int | None
     #: About how many times as long its work takes as alone: in the last seconds, and since its start.
     slowdown: float | None = None
@@ -84,7 +85,10 @@ def idle_warning(idle_s: int | None, cancel_in_s: int | None, now: float) -> str
 
 
 def look(slurm: SlurmClient, paths: Paths, job: QueuedJob) -> list[LiveUse]:
-    """Raises `FractionError`, with the end of a sentence that says why there are no figures."""
+    """Ask the job's nodes for its use.
+
+    A `FractionError` has the end of a sentence that says why that failed.
+    """
     if not overlap_step.may_run(job):
         raise FractionError("only its owner and root may ask its node")
     socket = str(paths.on_node("%n").socket)
@@ -102,7 +106,10 @@ def look(slurm: SlurmClient, paths: Paths, job: QueuedJob) -> list[LiveUse]:
 
 
 def uses_in(printed: str) -> list[LiveUse]:
-    """A site's TaskProlog may print lines too, and root must not rely on a process of the job's owner."""
+    """Read the step's output, and drop every line that is not a plausible use.
+
+    A site's TaskProlog may print lines too, and root must not trust a process of the job's owner.
+    """
     found = []
     for line in printed.splitlines():
         with contextlib.suppress(ValueError, TypeError, RecursionError):

@@ -12,21 +12,22 @@ from slurm_fraction.slurm.jobs.submit_check import Refusal
 from slurm_fraction.slurm.nodes.partitions import Partition
 from slurm_fraction.usage.status.gpus import Gpu, Site
 
-#: Given sbatch's options, says why it would refuse them.
-Trial = Callable[[Sequence[str]], "Refusal | None"]
+#: Makes a test submission with these options of sbatch, and returns why it was refused, if it was.
+SubmitCheck = Callable[[Sequence[str]], "Refusal | None"]
 
 
 @dataclass(frozen=True)
-class Room:
+class LargestFraction:
     """The largest fraction of one mode that has room in a partition."""
 
     partition: str
     mode: str
     mib: int
     node: str | None
-    #: None also where one of the node's GPUs must have the room, but Slurm does not say which.
+    #: The GPU's index. It is None also if one of the node's GPUs must have the room, but Slurm does not say
+    #: which.
     index: int | None
-    #: What to give sbatch for it. None if there is no room.
+    #: The options of sbatch that ask for this fraction. None if there is no room.
     options: str | None = None
     #: The account to name, where the partition bars the caller's default one.
     account: str | None = None
@@ -34,19 +35,19 @@ class Room:
     reservation: str | None = None
 
 
-def rooms(gpus: Sequence[Gpu], partitions: Mapping[str, Partition], site: Site) -> list[Room]:
-    """For each partition, the default first, and each mode that it offers."""
+def rooms(gpus: Sequence[Gpu], partitions: Mapping[str, Partition], site: Site) -> list[LargestFraction]:
+    """The largest fraction for each partition and each of its modes. The default partition comes first."""
     found = []
     for name, partition in sorted(partitions.items(), key=lambda item: not item[1].default):
         for mode in Mode:
             serving = [gpu for gpu in gpus if name in gpu.partitions and gpu.serves(mode.value)]
-            # A GPU in use whose mode is hidden may be of either.
+            # A GPU whose mode is hidden may be in either mode, so it is not offered.
             usable = [g for g in serving if not g.closed and (g.mode or not site.modes) and partition.up]
             mib, node, index = max(_free(usable, site), key=lambda free: free[0], default=(0, None, None))
             if mib >= site.min_mib:
-                found.append(Room(name, mode.value, mib, node, index))
+                found.append(LargestFraction(name, mode.value, mib, node, index))
             elif serving:
-                found.append(Room(name, mode.value, 0, None, None))
+                found.append(LargestFraction(name, mode.value, 0, None, None))
     return found
 
 
@@ -65,19 +66,19 @@ def _free(gpus: Sequence[Gpu], site: Site) -> Iterator[tuple[int, str, int | Non
 
 
 def accepted(
-    found: Sequence[Room], partitions: Mapping[str, Partition], site: Site, trial: Trial
-) -> tuple[list[Room], list[str]]:
+    found: Sequence[LargestFraction], partitions: Mapping[str, Partition], site: Site, refusal_of: SubmitCheck
+) -> tuple[list[LargestFraction], list[str]]:
     """Cut each room down to what the caller may ask for. Return those that remain, and notes on the rest."""
     offers = []
     limited: dict[str, None] = {}
     barred: dict[str, None] = {}
     allowed_mib = None
     for room in found:
-        refusal = trial(_options(room, site)) if room.mib else None
+        refusal = refusal_of(_options(room, site)) if room.mib else None
         if not refusal:
             offers.append(room)
         elif refusal.is_limit:
-            allowed_mib = _most_allowed(room, site, trial, allowed_mib)
+            allowed_mib = _most_allowed(room, site, refusal_of, allowed_mib)
             if allowed_mib >= site.min_mib:
                 offers.append(replace(room, mib=allowed_mib))
             limited[f"In partition {room.partition}, a limit keeps you from more: {refusal.cause}."] = None
@@ -92,19 +93,22 @@ def accepted(
     return offers, [*limited, *(() if any(room.mib for room in offers) else barred)]
 
 
-def _options(room: Room, site: Site) -> list[str]:
+def _options(room: LargestFraction, site: Site) -> list[str]:
     gres = f"--gres={site.memory_name}:{format_mib(room.mib)},mode:{room.mode}"
     reservation = [f"--reservation={room.reservation}"] if room.reservation else []
     return ["-p", room.partition, *(["-A", room.account] if room.account else []), *reservation, gres]
 
 
-def _most_allowed(room: Room, site: Site, trial: Trial, guess_mib: int | None) -> int:
-    """Bisect. One limit mostly holds in every partition, so the last answer is tried first."""
+def _most_allowed(room: LargestFraction, site: Site, refusal_of: SubmitCheck, guess_mib: int | None) -> int:
+    """Find the largest size that sbatch accepts, by bisection.
+
+    One limit usually holds in every partition, so the last partition's answer, `guess_mib`, is tried first.
+    """
     good, bad = -(-site.min_mib // site.shard_mib) - 1, room.mib // site.shard_mib
     guesses = [] if guess_mib is None else [guess_mib // site.shard_mib, guess_mib // site.shard_mib + 1]
     while bad - good > 1:
         shards = next((guess for guess in guesses if good < guess < bad), (good + bad) // 2)
-        if trial(_options(replace(room, mib=shards * site.shard_mib), site)):
+        if refusal_of(_options(replace(room, mib=shards * site.shard_mib), site)):
             bad = shards
         else:
             good = shards

@@ -12,9 +12,9 @@ from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.db import limits
 from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.slurm.nodes import partitions
-from slurm_fraction.usage.status.reasons import Finding, address
+from slurm_fraction.usage.status.reasons import Explanation, address
 
-#: By the end of Slurm's reason, the limit's field and whom it covers.
+#: For each ending of Slurm's reason, the limit's field and the words for whom the limit covers.
 _KINDS = {
     "GrpGRES": ("GrpTRES", "all its jobs together"),
     "MaxGRESPerJob": ("MaxTRESPerJob", "a job"),
@@ -25,7 +25,7 @@ _KINDS = {
 
 
 class Quotas:
-    """slurmdbd is asked once, and only if a job waits for such a limit."""
+    """Explains waits for a limit on shards. slurmdbd is asked once, and only if a job waits for one."""
 
     def __init__(self, slurm: SlurmClient, shard_mib: int, memory_name: str) -> None:
         self._slurm, self._shard_mib, self._memory_name = slurm, shard_mib, memory_name
@@ -33,14 +33,13 @@ class Quotas:
     @cached_property
     def _known(self) -> tuple[list[limits.Limit], dict[str, str]]:
         try:
-            return limits.read(self._slurm, self._slurm.settings()["clustername"]), partitions.qos(
-                self._slurm
-            )
+            cluster = self._slurm.settings()["clustername"]
+            return limits.read(self._slurm, cluster), partitions.qos(self._slurm)
         except CommandError:
             return [], {}
 
-    def explain(self, job: QueuedJob, asked: SubmittedFraction) -> Finding | None:
-        """None if the reason is another, or the caller may not see the limit."""
+    def explain(self, job: QueuedJob, asked: SubmittedFraction) -> Explanation | None:
+        """Returns None if the job waits for something else, or if the caller may not see the limit."""
         field, whom = _KINDS.get(re.sub("^(QOS|Assoc)", "", job.reason), ("", ""))
         if not field:
             return None
@@ -64,5 +63,5 @@ class Quotas:
         why = f"It asks for {format_mib(asked.req_mib)}{each}, and {owner} allows {whom} {format_mib(mib)}."
         if asked.req_mib * asked.gpus > mib or field in ("MaxTRESPerJob", "MaxTRESPerNode"):
             resize = f"scontrol update JobId={address(job)} Gres={self._memory_name}:SIZE"
-            return Finding("limit", why, f"Ask for less with `{resize}`.", needs_action=True)
-        return Finding("limit", why, "It starts when other jobs under that limit have ended.")
+            return Explanation("limit", why, f"Ask for less with `{resize}`.", needs_action=True)
+        return Explanation("limit", why, "It starts when other jobs under that limit have ended.")

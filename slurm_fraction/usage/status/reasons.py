@@ -11,18 +11,18 @@ from typing import NamedTuple
 from slurm_fraction.slurm.jobs.queue import QueuedJob
 
 
-class Finding(NamedTuple):
-    #: docs/reference/json.md lists them.
+class Explanation(NamedTuple):
+    #: One word for the cause. docs/reference/json.md lists these words.
     cause: str
     why: str
     #: None where the cause's usual advice will do.
     advice: str | None = None
-    #: Waiting alone will not start the job.
+    #: Whether someone must act, since waiting alone will not start the job.
     needs_action: bool = False
 
 
-def _stuck(cause: str, why: str, advice: str) -> Finding:
-    return Finding(cause, why, advice, needs_action=True)
+def _stuck(cause: str, why: str, advice: str) -> Explanation:
+    return Explanation(cause, why, advice, needs_action=True)
 
 
 _RELEASE = "`scontrol release {id}` lets it go."
@@ -69,18 +69,18 @@ _OF_THE_JOB = {
     r"ReservationInvalid$|Reservation .* is invalid": _stuck(
         "reservation", "It may no longer use its reservation, so Slurm holds it.", _ADMIN_RELEASES
     ),
-    r"Reservation$": Finding(
+    r"Reservation$": Explanation(
         "reservation",
         "Its reservation has not begun, or is full.",
         "Wait; `scontrol show reservation` gives the times.",
     ),
-    r"Dependency$": Finding("dependency", "It depends on {dependency}."),
+    r"Dependency$": Explanation("dependency", "It depends on {dependency}."),
     r"DependencyNeverSatisfied$": _stuck(
         "dependency",
         "Its dependency {dependency} can never be met.",
         "Cancel it, or let it run regardless with `scontrol update JobId={id} Dependency=`.",
     ),
-    r"JobArrayTaskLimit$": Finding(
+    r"JobArrayTaskLimit$": Explanation(
         "limit",
         "Its array already runs as many tasks as it may.",
         "Wait, or allow more with `scontrol update JobId={array} ArrayTaskThrottle=COUNT`.",
@@ -94,45 +94,48 @@ _OF_THE_JOB = {
         "No nodes of its partition can give it what it asks for, such as its features, memory or GPUs.",
         "Change that with `scontrol update JobId={id}`, or cancel it and submit it again.",
     ),
-    r"Constraints$": Finding(
+    r"Constraints$": Explanation(
         "unavailable",
         "No node meets its constraints at present.",
         "It starts only if a node comes to meet them, so check its --constraint, --prefer and --extra.",
     ),
-    r"QOSUsageThreshold$": Finding(
+    r"QOSUsageThreshold$": Explanation(
         "limit",
         "Its owner's fair share is below the threshold of QOS {qos}.",
         "It starts only if that recovers; `sshare -U` shows it. "
         "`scontrol update JobId={id} QOS=NAME` names another QOS.",
     ),
-    r"AccountingPolicy$": Finding(
+    r"AccountingPolicy$": Explanation(
         "limit", "A limit of its QOS or association holds it back.", "Ask your admin which, if it lasts."
     ),
-    r"Licenses$": Finding(
+    r"Licenses$": Explanation(
         "other_resources", "It waits for a licence.", "Wait; see `scontrol show licenses`."
     ),
-    r"BurstBufferResources$": Finding("other_resources", "It waits for room in the burst buffer.", _WAIT),
-    r"BurstBufferStageIn$": Finding(
+    r"BurstBufferResources$": Explanation("other_resources", "It waits for room in the burst buffer.", _WAIT),
+    r"BurstBufferStageIn$": Explanation(
         "other_resources", "Its files are being copied to the burst buffer.", _WAIT
     ),
-    r"MpiPortsBusy$": Finding(
+    r"MpiPortsBusy$": Explanation(
         "other_resources", "Other jobs have the ports that it reserves for MPI.", _WAIT
     ),
-    r"NvidiaImexChannels$": Finding("other_resources", "Other jobs have all NVIDIA IMEX channels.", _WAIT),
-    r"PowerNotAvail$|PowerReserved$|MaxPoweredUpNodes$": Finding(
+    r"NvidiaImexChannels$": Explanation(
+        "other_resources", "Other jobs have all NVIDIA IMEX channels.", _WAIT
+    ),
+    r"PowerNotAvail$|PowerReserved$|MaxPoweredUpNodes$": Explanation(
         "other_resources", "The site's cap on power, or on nodes that are powered up, holds it back.", _WAIT
     ),
-    r"FrontEndDown$|BlockMaxError$|BlockFreeAction$": Finding(
+    r"FrontEndDown$|BlockMaxError$|BlockFreeAction$": Explanation(
         "unavailable",
         "A part of the machine that it needs is out of service ({reason}).",
         "Ask your admin, if it lasts.",
     ),
-    r"Cleaning$": Finding("scheduler", "Its last run is still being cleaned up."),
-    r"Prolog$": Finding("scheduler", "Its prolog is still running."),
-    r"FedJobLock$": Finding("scheduler", "The federation's clusters are settling which of them runs it."),
+    r"Cleaning$": Explanation("scheduler", "Its last run is still being cleaned up."),
+    r"Prolog$": Explanation("scheduler", "Its prolog is still running."),
+    r"FedJobLock$": Explanation("scheduler", "The federation's clusters are settling which of them runs it."),
     # A requeued job can show these until the scheduler next looks at it.
     r"(NodeDown|SystemFailure|JobLaunchFailure|NonZeroExitCode|TimeLimit|InactiveLimit|OutOfMemory|DeadLine)$"
-    r"|RaisedSignal|Job is at or exceeds|Reservation .* has ended|Unable to load job|Memory resize": Finding(
+    r"|RaisedSignal|Job is at or exceeds|Reservation .* has ended"
+    r"|Unable to load job|Memory resize": Explanation(
         "scheduler", "The scheduler has yet to get to it, and shows how its last run ended ({reason})."
     ),
 }
@@ -177,25 +180,25 @@ _OF_A_PARTITION = {
 
 #: These say only that there is no room. For a fraction, the GPUs can tell more.
 _FOR_ROOM = {
-    r"Resources$": Finding("no_room", "No node that it may use has enough free for it."),
-    r"Priority$": Finding("priority", "Jobs of higher priority go first."),
-    r"None$|SchedDefer$|$": Finding("scheduler", "The scheduler has yet to get to it."),
-    r"ReqNodeNotAvail, Reserved for maintenance": Finding(
+    r"Resources$": Explanation("no_room", "No node that it may use has enough free for it."),
+    r"Priority$": Explanation("priority", "Jobs of higher priority go first."),
+    r"None$|SchedDefer$|$": Explanation("scheduler", "The scheduler has yet to get to it."),
+    r"ReqNodeNotAvail, Reserved for maintenance": Explanation(
         "reservation", "Its nodes are reserved for maintenance."
     ),
-    r"ReqNodeNotAvail, May be reserved": Finding(
+    r"ReqNodeNotAvail, May be reserved": Explanation(
         "other_resources",
         "Nodes that it needs are kept for another job or a reservation.",
         "Wait; a shorter time limit may let it start before that.",
     ),
-    r"ReqNodeNotAvail": Finding(
+    r"ReqNodeNotAvail": Explanation(
         "unavailable", "Nodes that it needs are down, drained or reserved ({reason})."
     ),
-    r"Nodes required for job are DOWN": Finding(
+    r"Nodes required for job are DOWN": Explanation(
         "unavailable", "The nodes that it needs are down, drained, or kept for partitions of higher priority."
     ),
     r"Required nodes |No suitable topology|Insufficient resources in topology|Weight-based selection"
-    r"|Exceeded maximum node limit|No available nodes in topology": Finding(
+    r"|Exceeded maximum node limit|No available nodes in topology": Explanation(
         "no_room",
         "The free nodes do not fit the network's topology ({reason}).",
         "It starts only once nodes that fit are free. If that lasts, check its --nodelist and --segment.",
@@ -219,18 +222,18 @@ _LIMITS = {
         "{limit} of {whose} allows one job less than it asks for: {reason}.",
         _ASK_FOR_LESS,
     ),
-    r"(?<!Run)Minutes|GrpWall": Finding(
+    r"(?<!Run)Minutes|GrpWall": Explanation(
         "limit",
         "Too little is left of a budget of time of {whose}: {reason}.",
         "A shorter time limit may fit what is left. Otherwise it starts only if past use decays or is reset, "
         "or your admin grants more.",
     ),
-    r"Jobs|Job(Limit|Per)": Finding(
+    r"Jobs|Job(Limit|Per)": Explanation(
         "limit",
         "{limit} of {whose} on the number of jobs holds it back: {reason}.",
         "It starts when other jobs under that limit have ended. If there are none, ask your admin.",
     ),
-    r"": Finding(
+    r"": Explanation(
         "limit",
         "{limit} of {whose} holds it back: {reason}.",
         "It starts when other jobs under that limit have ended, unless it passes the limit by itself. "
@@ -249,17 +252,17 @@ def split(job: QueuedJob) -> tuple[str, str]:
 
 
 def address(job: QueuedJob) -> str:
-    """What scontrol takes for it. The raw id of a range of tasks would mean the whole array."""
+    """The job's address for scontrol. The raw id of a range of tasks would mean the whole array."""
     return re.sub(r"%\d+", "", job.address)
 
 
-def _match(table: dict[str, Finding], reason: str) -> Finding | None:
-    """Some of Slurm's outputs have underscores for a description's spaces."""
+def _match(table: dict[str, Explanation], reason: str) -> Explanation | None:
+    """Look a reason up. Some of Slurm's outputs have underscores in place of a description's spaces."""
     words = reason.replace("_", " ")
     return next((finding for pattern, finding in table.items() if re.match(pattern, words)), None)
 
 
-def _filled(finding: Finding, job: QueuedJob) -> Finding:
+def _filled(finding: Explanation, job: QueuedJob) -> Explanation:
     is_shards = job.shard_types and "GRES" in job.reason
     values = {
         "id": address(job),
@@ -277,7 +280,7 @@ def _filled(finding: Finding, job: QueuedJob) -> Finding:
     return finding._replace(why=finding.why.format(**values), advice=advice)
 
 
-def in_one_partition(finding: Finding, job: QueuedJob) -> Finding:
+def in_one_partition(finding: Explanation, job: QueuedJob) -> Explanation:
     """Complete a finding that rests on one partition, its QOS or its association."""
     if not finding.needs_action:
         return finding
@@ -288,7 +291,7 @@ def in_one_partition(finding: Finding, job: QueuedJob) -> Finding:
     return finding._replace(why=finding.why + never)
 
 
-def obstacle(job: QueuedJob) -> Finding | None:
+def obstacle(job: QueuedJob) -> Explanation | None:
     """What keeps the job from starting even where there is room, if its reason names that."""
     if found := _match(_OF_THE_JOB, job.reason):
         return _filled(found, job)
@@ -298,15 +301,18 @@ def obstacle(job: QueuedJob) -> Finding | None:
     return found and in_one_partition(_filled(found, job), job)
 
 
-def lack_of_room(job: QueuedJob) -> Finding | None:
+def lack_of_room(job: QueuedJob) -> Explanation | None:
     found = _match(_FOR_ROOM, job.reason)
     return found and _filled(found, job)
 
 
-def unknown(job: QueuedJob) -> Finding:
-    """For a reason of a later release or of a site's plugin. Every hold is a priority of 0."""
+def unknown(job: QueuedJob) -> Explanation:
+    """Explain a reason that we do not know, from a later release or a site's plugin.
+
+    A priority of 0 shows that the job is held, whatever the reason says.
+    """
     why = f"Slurm's reason is {job.reason[:200]}."
     if job.priority:
-        return Finding("other", why)
+        return Explanation("other", why)
     advice = f"Try `scontrol release {address(job)}`, and ask your admin if that is refused."
     return _stuck("held", f"It is held. {why}", advice)

@@ -12,15 +12,18 @@ from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import submit_check
 from slurm_fraction.slurm.nodes.partitions import Partition, reservations
 from slurm_fraction.usage.status.gpus import Gpu, Site
-from slurm_fraction.usage.status.offers import Room, accepted, rooms
+from slurm_fraction.usage.status.offers import LargestFraction, accepted, rooms
 
 
 def offers(
     slurm: SlurmClient, gpus: Sequence[Gpu], partitions: Mapping[str, Partition], site: Site
-) -> list[Room]:
-    """sbatch is the judge of whose reservation it is."""
+) -> list[LargestFraction]:
+    """The largest fractions in current reservations.
+
+    A test submission shows whether the caller may use one.
+    """
     reserved = [replace(gpu, closed=None) for gpu in gpus if gpu.closed == "reserved"]
-    found: list[Room] = []
+    found: list[LargestFraction] = []
     try:
         for window in reservations(slurm) if reserved else ():
             if window.start <= time.time() < window.end:

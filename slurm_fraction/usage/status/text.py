@@ -15,7 +15,7 @@ from slurm_fraction.usage.status.cluster import Status
 from slurm_fraction.usage.status.gpus import Gpu, Holder
 from slurm_fraction.usage.status.inside import OwnJob
 from slurm_fraction.usage.status.live import idle_warning
-from slurm_fraction.usage.status.offers import Room
+from slurm_fraction.usage.status.offers import LargestFraction
 from slurm_fraction.usage.status.waiting import Wait, moment
 
 _BAR = 20
@@ -45,7 +45,9 @@ def cluster_lines(status: Status, width: int | None, *, one_job: bool) -> Iterat
     notes = [*([status.planner.message] if status.planner else []), *status.notes]
     sections.append([line for note in notes for line in textwrap.wrap(printable(note), width or 200)])
     for number, section in enumerate(filter(None, sections)):
-        yield from [""] * bool(number) + section
+        if number:
+            yield ""
+        yield from section
 
 
 def _gpu_lines(gpus: list[Gpu], width: int | None) -> Iterator[str]:
@@ -69,7 +71,7 @@ def _gpu_lines(gpus: list[Gpu], width: int | None) -> Iterator[str]:
 
 
 def _size(mib: int) -> str:
-    """Exact, because people copy what is free into their request."""
+    """The size without rounding, because people copy what is free into their request."""
     return format_mib(mib) if mib else "0"
 
 
@@ -100,7 +102,7 @@ def _jobs(gpu: Gpu, room: int | None) -> str:
     return closed.strip()
 
 
-def _room_lines(largest: list[Room]) -> Iterator[str]:
+def _room_lines(largest: list[LargestFraction]) -> Iterator[str]:
     yield click.style("The largest fraction with room to start now", bold=True)
     several = len({room.partition for room in largest}) > 1
     for room in largest:

@@ -14,14 +14,14 @@ from slurm_fraction.core import hostlist
 from slurm_fraction.core.request import SubmittedFraction
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.planner.hold import is_held
-from slurm_fraction.slurm.durations import parse_duration
+from slurm_fraction.slurm.durations import seconds_in
 from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.slurm.nodes.partitions import Reservation
 from slurm_fraction.slurm.notes import notes_in
 from slurm_fraction.usage.status import reasons
 from slurm_fraction.usage.status.gpus import Gpu
 from slurm_fraction.usage.status.quota import Quotas
-from slurm_fraction.usage.status.reasons import Finding
+from slurm_fraction.usage.status.reasons import Explanation
 
 # Behind a job with no time limit, Slurm expects a start in a year.
 _NEVER = 180 * 86400
@@ -33,7 +33,7 @@ _CLOSED_BY: dict[str | None, str] = {
 _REQUEUE_DELAY = "Slurm keeps a requeued job waiting, by default for two minutes"
 #: For other causes, Slurm's estimate of a start is left over from earlier, or assumes what nobody knows.
 _MAY_BE_ESTIMATED = ("no_room", "other_resources", "priority", "scheduler", "reservation", "planner")
-#: For the dependency that etc/lua/submit/give_way.lua adds.
+#: The explanation of the dependency that job_submit adds to make a fraction give way to a larger job.
 _GIVES_WAY = (
     "It was submitted with a time limit too long for backfill, so it waits until job {after} has started, "
     "which came first and needs more of a GPU. If that job is held, or you have shortened the limit, "
@@ -50,7 +50,7 @@ class Wait:
     name: str
     req_mib: int | None
     mode: str | None
-    #: Slurm's own word.
+    #: The reason that Slurm gives.
     reason: str
     why: str
     #: Slurm's estimate, in Unix seconds.
@@ -59,7 +59,7 @@ class Wait:
     cause: str
     #: What to do about this very reason, if there is more to say than its cause does.
     advice: str | None = None
-    #: Waiting alone will not start it.
+    #: Whether someone must act, since waiting alone will not start the job.
     needs_action: bool = False
 
 
@@ -70,7 +70,7 @@ def explain(
     quotas: Quotas | None = None,
     reservations: Reservations = tuple,
 ) -> list[Wait]:
-    """`gpus` is None where `PrivateData` hides the nodes."""
+    """Explain why each job waits. `gpus` is None where `PrivateData` hides the nodes."""
     # Long queues hold few kinds of job, and each kind costs a look at every GPU.
     room = None if gpus is None else cache(partial(_room, gpus, cache(reservations), now))
     return [_explain(job, room, now, quotas) for job in jobs]
@@ -79,19 +79,19 @@ def explain(
 def _find(
     job: QueuedJob,
     asked: SubmittedFraction | None,
-    room: Callable[[QueuedJob, SubmittedFraction, bool], Finding] | None,
+    room: Callable[[QueuedJob, SubmittedFraction, bool], Explanation] | None,
     now: float,
     quotas: Quotas | None,
-) -> Finding:
+) -> Explanation:
     planned = asked is not None and is_held(job.eligible_time or 0, now)
     after = asked.gives_way_to if asked else None
     if job.reason == "Dependency" and after and re.search(rf"\bafter:{after}(_|\b)", job.dependency):
-        return Finding("dependency", _GIVES_WAY.format(id=reasons.address(job), after=after))
+        return Explanation("dependency", _GIVES_WAY.format(id=reasons.address(job), after=after))
     if job.reason == "BeginTime" and not planned:
         begin = moment(job.eligible_time or now)
         if retried_from(job):
-            return Finding("begin_time", f"{_REQUEUE_DELAY}, here until {begin}.")
-        return Finding("begin_time", f"It may not begin before {begin}.")
+            return Explanation("begin_time", f"{_REQUEUE_DELAY}, here until {begin}.")
+        return Explanation("begin_time", f"It may not begin before {begin}.")
     if asked and quotas and (quota := quotas.explain(job, asked)):
         return reasons.in_one_partition(quota, job)
     if obstacle := reasons.obstacle(job):
@@ -102,15 +102,15 @@ def _find(
     if asked and room:
         kind = replace(job, id=0, address="", name="", comment="", start_time=None, eligible_time=None)
         found = room(replace(kind, priority=0, submit_time=None, end_time=None), asked, planned)
-        # Where a GPU has room, any reason but the vaguest says what else the job lacks.
+        # If a GPU has room, a reason other than `Resources` says best what else the job lacks.
         is_vague = found.cause == "other_resources" and job.reason != "Resources"
         return coarse if coarse and is_vague and coarse.cause not in ("priority", "scheduler") else found
-    return coarse if coarse and not planned else Finding("planner", "It waits for the planner.")
+    return coarse if coarse and not planned else Explanation("planner", "It waits for the planner.")
 
 
 def _explain(
     job: QueuedJob,
-    room: Callable[[QueuedJob, SubmittedFraction, bool], Finding] | None,
+    room: Callable[[QueuedJob, SubmittedFraction, bool], Explanation] | None,
     now: float,
     quotas: Quotas | None,
 ) -> Wait:
@@ -138,7 +138,10 @@ def retried_from(job: QueuedJob) -> int | None:
 
 
 def refusal_in(job: QueuedJob) -> str | None:
-    """The note that a node leaves as it requeues a job. Its owner can write there, so only quote it."""
+    """The note that a node left when it requeued the job.
+
+    The job's owner can write there, so only quote it.
+    """
     notes = notes_in(job.comment) if job.restarts else ()
     return next((note for note in notes if note.startswith("not started on ")), None)
 
@@ -153,10 +156,8 @@ def _reserved(
     """The words for a reservation that keeps the job off the GPUs that have room for it."""
     if job.reservation or len(roomy) < needed:
         return None
-    try:
-        end = now + parse_duration(job.time_limit)
-    except ValueError:
-        end = math.inf
+    limit = seconds_in(job.time_limit)
+    end = math.inf if limit is None else now + limit
     during = [each for each in reservations() if each.start < end and each.end > now and not each.partial]
     taken = {gpu.place: each for gpu in roomy for each in during if gpu.node in each.nodes}
     if len(roomy) - len(taken) >= needed:
@@ -176,7 +177,7 @@ def _room(
     job: QueuedJob,
     asked: SubmittedFraction,
     planned: bool,
-) -> Finding:
+) -> Explanation:
     named = set(hostlist.expand(job.required_nodes)) if job.required_nodes else set()
     model, mode = asked.model, asked.request.mode.value
     large_enough = [
@@ -193,12 +194,14 @@ def _room(
     needs = f"It needs {format_mib(asked.req_mib)} on {where}"
     if not large_enough:
         advice = "Cancel it and submit it again with less or for other nodes, or ask your admin."
-        return Finding("no_room", f"{needs}, and no GPU that it may use is that large.", advice, True)
+        return Explanation("no_room", f"{needs}, and no GPU that it may use is that large.", advice, True)
     if not suitable:
-        return Finding("no_room", f"{needs}, and no GPU of that size that it may use is in that mode now.")
+        return Explanation(
+            "no_room", f"{needs}, and no GPU of that size that it may use is in that mode now."
+        )
     roomy = [gpu for gpu in suitable if gpu.free_mib >= asked.req_mib and gpu.closed in (None, *_RESERVED)]
     if reserved := _reserved(roomy, reservations, now, job, asked.gpus):
-        return Finding("reservation", reserved)
+        return Explanation("reservation", reserved)
     usable = [gpu for gpu in suitable if not gpu.closed]
     fitting = [gpu for gpu in usable if gpu.free_mib >= asked.req_mib]
     if len(fitting) >= asked.gpus:
@@ -206,43 +209,49 @@ def _room(
         on_node = Counter(gpu.node for gpu in fitting)
         fitting = [gpu for gpu in fitting if on_node[gpu.node] >= per_node]
         if per_node > 1 and len({gpu.node for gpu in fitting}) < job.nodes:
-            return Finding("no_room", f"{needs}, and too few nodes have room on {per_node} of their GPUs.")
+            return Explanation(
+                "no_room", f"{needs}, and too few nodes have room on {per_node} of their GPUs."
+            )
         if planned:
-            return Finding(
+            return Explanation(
                 "planner", f"{fitting[0].place} has room, and it waits for the planner to place it."
             )
         if job.reason == "Priority":
-            return Finding("priority", f"{fitting[0].place} has room, but jobs of higher priority go first.")
+            return Explanation(
+                "priority", f"{fitting[0].place} has room, but jobs of higher priority go first."
+            )
         if job.reason in ("None", ""):
-            return Finding(
+            return Explanation(
                 "scheduler", f"{fitting[0].place} has room, and the scheduler has yet to get to it."
             )
-        return Finding(
+        return Explanation(
             "other_resources",
             f"{fitting[0].place} has room, so it waits for something else: CPUs, memory or particular nodes.",
         )
     if fitting:
-        return Finding(
+        return Explanation(
             "no_room",
             f"{needs}, and only {len(fitting)} of them {'has' if len(fitting) == 1 else 'have'} room.",
         )
     shut = next((gpu for gpu in suitable if gpu.closed and gpu.free_mib >= asked.req_mib), None)
     if shut and shut.unfit:
-        return Finding("unavailable", f"{needs}. {shut.place} has room, but is unfit.")
+        return Explanation("unavailable", f"{needs}. {shut.place} has room, but is unfit.")
     if shut:
         cause = _CLOSED_BY.get(shut.closed, "unavailable")
-        return Finding(cause, f"{needs}. {shut.place} has room, but its node takes no job ({shut.closed}).")
+        return Explanation(
+            cause, f"{needs}. {shut.place} has room, but its node takes no job ({shut.closed})."
+        )
     if not usable:
-        return Finding("no_room", f"{needs}, and no node that has one takes jobs now.")
+        return Explanation("no_room", f"{needs}, and no node that has one takes jobs now.")
     if not all(gpu.exact for gpu in usable):
-        return Finding("no_room", f"{needs}, and none is known to have that much free.")
+        return Explanation("no_room", f"{needs}, and none is known to have that much free.")
     best, free = max(usable, key=lambda gpu: gpu.free_mib), sum(gpu.free_mib for gpu in usable)
     if all(gpu.whole for gpu in usable):
         advice = "Wait: a smaller size would not start sooner."
-        return Finding("no_room", f"{needs}, and whole-GPU jobs hold them all.", advice)
+        return Explanation("no_room", f"{needs}, and whole-GPU jobs hold them all.", advice)
     if not free:
-        return Finding("no_room", f"{needs}, and all are full.")
+        return Explanation("no_room", f"{needs}, and all are full.")
     why = f"{needs}; the most that is free is {format_mib(best.free_mib)}, on {best.place}."
     if free >= asked.req_mib:
         why += f" The {format_mib(free)} free in all is spread over GPUs."
-    return Finding("no_room", why)
+    return Explanation("no_room", why)

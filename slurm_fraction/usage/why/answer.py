@@ -18,7 +18,7 @@ class Member:
 @dataclass(frozen=True)
 class Answer:
     job_id: str
-    #: Slurm's word.
+    #: The job's state, as Slurm names it.
     state: str
     #: docs/reference/json.md lists them.
     cause: str
@@ -29,5 +29,6 @@ class Answer:
     #: About how many times as long as alone its work takes.
     slowdown: float | None = None
     live: list[LiveUse] = field(default_factory=list)
-    #: Where the id names several jobs: all of them. The rest is about `job_id`, but a size fits its array.
+    #: All the jobs that the id names, if it names several. The other fields are about `job_id` alone, except
+    #: that an advised size fits its whole array.
     members: list[Member] = field(default_factory=list)

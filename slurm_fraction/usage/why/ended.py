@@ -14,14 +14,14 @@ from slurm_fraction.slurm.db.past_runs import PastRun
 from slurm_fraction.text.terminal import count, duration, gib
 from slurm_fraction.usage.report.figures import slowed
 from slurm_fraction.usage.report.figures.usage import NO_GPU, WHOLE, Usage
-from slurm_fraction.usage.report.output import refusals, unknown_peak
+from slurm_fraction.usage.report.output import refusals, slowdown, unknown_peak
 from slurm_fraction.usage.why.answer import Answer
-from slurm_fraction.usage.why.slowdown import WHOLE_GPU, longer_time
 
 AGAINST_PREEMPTION = (
     "Checkpoints limit the loss, and your site may have a QOS or partition that is not preempted."
 )
-#: Seconds until a refused job's node has cancelled it, or its srun has failed in the TaskProlog.
+#: Within these many seconds a node has cancelled a job that it refused, or the job's srun has failed in the
+#: TaskProlog.
 REFUSED_WITHIN, _FAILED_WITHIN = 60, 5
 
 
@@ -47,7 +47,7 @@ _BY_STATE = {
     "NODE_FAIL": _Finding("node_failed", "One of its nodes failed.", "Submit it again."),
     "BOOT_FAIL": _Finding("node_failed", "One of its nodes did not start.", "Submit it again."),
 }
-#: By state and the start of Slurm's reason, the ends for which the state alone would mislead.
+#: The ends for which the state alone would mislead, by the state and the start of Slurm's reason.
 _BY_REASON = {
     ("TIMEOUT", "InactiveLimit"): _Finding(
         "time_limit",
@@ -74,7 +74,7 @@ _BY_REASON = {
 }
 #: States that tell how a job ended, but not why.
 _VAGUE = ("COMPLETED", "FAILED", "CANCELLED", "REQUEUED")
-#: The causes for which the agent cancels a job. That root did so is then no news.
+#: The causes for which the agent cancels a job. For these, `why` does not add that an admin cancelled it.
 _BY_THE_AGENT = ("over_limit", "evicted", "idle", "refused")
 
 
@@ -113,8 +113,8 @@ def explain(run: PastRun, usage: Usage | None, reason: str = "") -> Answer:
         why += refusals.story(usage)
         against_refusal = refusals.remedy(usage)
         if run.state != "TIMEOUT" and slowed.was_slowed(usage.record):
-            why.append(_slowed(usage.record))
-            against_slowdown = None if usage.needs_whole_gpus else _against_slowdown(usage.record)
+            why.append(slowdown.in_words(usage.record))
+            against_slowdown = None if usage.needs_whole_gpus else slowdown.remedy(usage.record)
         why.append(_use(usage))
         if usage.record.peak_mib is None and usage.record.end == "ok" and not (gres or of_gpu):
             why.append(unknown_peak.why_no_advice(usage))
@@ -125,10 +125,10 @@ def explain(run: PastRun, usage: Usage | None, reason: str = "") -> Answer:
     elif gres and f"--gres={gres}" not in (first.advice or ""):
         advice.append(f"Next time, ask for --gres={gres}.")
         if usage and usage.record.cap != WHOLE and 0 < (usage.next_mib or 0) < usage.record.req_mib:
-            advice += slowed.cost_of_less(usage.record)
+            advice += slowdown.cost_of_less(usage.record)
     words = " ".join(filter(None, [*advice, against_refusal, against_slowdown]))
-    slowdown = usage.slowdown if usage else None
-    return Answer(run.address, run.state, first.cause, why, words or None, gres or None, slowdown)
+    factor = usage.slowdown if usage else None
+    return Answer(run.address, run.state, first.cause, why, words or None, gres or None, factor)
 
 
 def is_trouble(run: PastRun, usage: Usage | None) -> bool:
@@ -150,12 +150,12 @@ def _of_timeout(run: PastRun, usage: Usage | None) -> _Finding:
     if not slowed.was_held_up(usage.record):
         how = "did not slow it" if usage.slowdown == 1 else "hardly slowed it"
         return _Finding("time_limit", f"{reached} Neighbours {how}.", more)
-    ran, slowdown = run.ran_s or usage.elapsed_s or 0, usage.slowdown
+    ran, factor = run.ran_s or usage.elapsed_s or 0, usage.slowdown
     why = (
-        f"{reached} {_slowed(usage.record)} "
-        f"In its {duration(ran)} it may have done the work of only about {duration(ran / slowdown)} alone."
+        f"{reached} {slowdown.in_words(usage.record)} "
+        f"In its {duration(ran)} it may have done the work of only about {duration(ran / factor)} alone."
     )
-    longer = longer_time(ran, slowed.working_slowdown(usage.record))
+    longer = slowdown.longer_time(ran, slowed.working_slowdown(usage.record))
     if usage.needs_whole_gpus and slowed.lacked_a_whole_gpu(usage.record):
         advice = (
             f"It may keep a GPU busy by itself, so ask for --gres={usage.next_gres}. "
@@ -164,17 +164,6 @@ def _of_timeout(run: PastRun, usage: Usage | None) -> _Finding:
     else:
         advice = f"Ask for {longer}."
     return _Finding("busy_neighbours", why, advice)
-
-
-def _slowed(record: Record) -> str:
-    return f"Busy neighbours slowed it: {slowed.in_words(record)}."
-
-
-def _against_slowdown(record: Record) -> str:
-    allow = "Allow for busy neighbours in --time."
-    if record.number("weight") == 1:
-        allow += " A gpu_weight above 1, if your site allows one, would give it longer turns."
-    return f"{allow} {WHOLE_GPU}" if slowed.lacked_a_whole_gpu(record) else allow
 
 
 def _of_state(run: PastRun, unstarted: str = " before it started") -> _Finding:
@@ -195,7 +184,10 @@ def _of_state(run: PastRun, unstarted: str = " before it started") -> _Finding:
 
 
 def _without_record(run: PastRun) -> Iterator[_Finding]:
-    """Every fraction that runs gets a record, and a refusal leaves no other trace in Slurm."""
+    """Tell whether a fraction without a record was refused by its node.
+
+    Every fraction that runs gets a record, and a refusal leaves no other trace in Slurm.
+    """
     if not (run.has_shards and run.start and run.end):
         return
     seconds = run.end - run.start
@@ -210,7 +202,7 @@ def _without_record(run: PastRun) -> Iterator[_Finding]:
 
 
 def _of_record(record: Record, state: str) -> Iterator[_Finding]:
-    is_whole = record.cap == "none"
+    is_whole = record.cap == WHOLE
     limit, request = format_mib(record.limit_mib), format_mib(record.req_mib)
     if record.end == "over_limit":
         yield _Finding("over_limit", f"Its GPU processes were stopped for passing its limit of {limit}.")
@@ -243,7 +235,10 @@ def _of_record(record: Record, state: str) -> Iterator[_Finding]:
 
 
 def _use(usage: Usage) -> str:
-    """A job that requeues itself may do all its work in an earlier run."""
+    """A sentence on what the job used.
+
+    A job that requeues itself may have done its work in an earlier run.
+    """
     record, basis = usage.record, usage.basis
     if basis.least_mib <= record.least_mib:
         return _use_in_run(usage)
@@ -256,7 +251,7 @@ def _use(usage: Usage) -> str:
 def _use_in_run(usage: Usage) -> str:
     record = usage.record
     got = "was retried with" if usage.basis.number("was_mib") else "asked for"
-    held = "a whole GPU" if record.cap == "none" else f"the {format_mib(record.req_mib)} that it {got}"
+    held = "a whole GPU" if record.cap == WHOLE else f"the {format_mib(record.req_mib)} that it {got}"
     busy = "" if record.sm_pct is None else f", and its kernels ran {record.sm_pct}% of the time"
     if busy and slowed.sm_pct_has_gaps(record):
         busy += " that was seen"

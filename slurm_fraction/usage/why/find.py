@@ -1,4 +1,7 @@
-"""From an id to its answer. Only Slurm's commands are asked, as the caller, so `PrivateData` holds."""
+"""Finding a job by its id, and choosing what `why` says about it.
+
+Only Slurm's commands are asked, and they run as the caller, so `PrivateData` holds.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ from slurm_fraction.slurm.notes import notes_in
 from slurm_fraction.usage.report import inputs
 from slurm_fraction.usage.report.figures.slowed import was_slowed
 from slurm_fraction.usage.report.figures.usage import Usage
-from slurm_fraction.usage.report.invoices.hardware import Hardware
+from slurm_fraction.usage.report.invoices.hardware import SiteHardware
 from slurm_fraction.usage.report.sacct.selection import UNFINISHED, Selection
 from slurm_fraction.usage.report.source import Assumptions
 from slurm_fraction.usage.status import cluster, live
@@ -54,12 +57,15 @@ class _Job:
 
     @property
     def has_no_past(self) -> bool:
-        """Whether slurmdbd can add nothing, so that its being down need not hold up the answer."""
+        """Whether slurmdbd has nothing to add, so that the answer need not wait for it if it is down."""
         return self.active is not None and (self.active.holds_resources or not self.active.restarts)
 
     @property
     def end(self) -> PastRun:
-        """For a job that is not active. slurmctld hears of an end first, and may be alone in telling."""
+        """How a job that is not active ended.
+
+        slurmctld learns of an end first, and may be the only one to know.
+        """
         job = self.queued
         if job is None or (self.run and self.run.submit >= (job.submit_time or 0)):
             assert self.run
@@ -73,7 +79,10 @@ class _Job:
 
     @property
     def last_ran(self) -> bool:
-        """Whether its last run was no refusal. A whole-GPU job may have no record, but a refusal is quick."""
+        """Whether the job's last run really ran, and was not refused by its node.
+
+        A whole-GPU job may have no record, so a run also counts if it lasted longer than a refusal takes.
+        """
         run = self.run
         lasted = run.end - run.start if run and run.start and run.end else 0
         return self.usage is not None or lasted > ended.REFUSED_WITHIN
@@ -98,7 +107,7 @@ class _Job:
         return bool(lacking) and now - (end.end or 0) < _SETTLING
 
     def urgency(self) -> int:
-        """Which member of an array the asker most likely means."""
+        """Rank this member of an array by how likely it is to be the one that the user asks about."""
         if self.active:
             return 2 if self.active.state == "RUNNING" else 3
         return 4 if ended.is_trouble(self.end, self.last_usage) else self.end.state == "COMPLETED"
@@ -109,10 +118,11 @@ class _Job:
         return usage.slowdown or 0 if usage and was_slowed(usage.record) else 0
 
 
-def _meant(jobs: list[_Job]) -> _Job:
-    """The first of the most urgent. Of those that ran out of time or completed, the most slowed.
+def _most_likely_meant(jobs: list[_Job]) -> _Job:
+    """Choose the job to explain: the first of the most urgent.
 
-    The time limit that is advised for that one then serves them all. Among equals, it is the largest.
+    Among jobs that timed out or completed, it is the most slowed, since the time limit that is advised for
+    that one serves them all. Among equals, it is the one that used the most memory.
     """
     first = max(jobs, key=_Job.urgency)
     if first.active or first.end.state not in ("TIMEOUT", "COMPLETED"):
@@ -134,7 +144,7 @@ def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
         if not jobs:
             also = f" Ended jobs could not be looked up: {trouble}" if trouble else ""
             raise FractionError(f"Slurm knows no job {wanted}, or it is not yours to see.{also}")
-        job = _meant(jobs)
+        job = _most_likely_meant(jobs)
         if trouble or time.monotonic() > deadline or not job.is_settling(time.time()):
             break
         time.sleep(1)
@@ -182,7 +192,7 @@ def _of_ended(job: _Job, of_array: list[Usage], min_mib: int, *, has_gaps: bool 
     reason = job.queued.reason if job.queued else ""
     found = ended.explain_requeued(end, usage) if is_requeued else ended.explain(end, usage, reason)
     why = list(found.why)
-    # The job's owner can write there, so it is only quoted.
+    # The job's owner can write the comment, so it is only quoted.
     notes = notes_in(job.queued.comment) if job.queued and end.state == "CANCELLED" else []
     if note := next((note for note in notes if note.startswith("cancelled, since")), None):
         why.insert(1, f'Its comment says "{note[:400]}".')
@@ -199,7 +209,7 @@ def _only_retried(slurm: SlurmClient, config: Config, array: str) -> bool:
 
 
 def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[list[_Job], str | None]:
-    """What the id names, and why slurmdbd could not be asked, if so."""
+    """The jobs that the id names, and the error if slurmdbd could not be asked."""
 
     def named(address: str, raw_id: int) -> bool:
         return cluster.is_named(address, raw_id, wanted)
@@ -254,7 +264,7 @@ def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[l
 
 def _usages(slurm: SlurmClient, config: Config, wanted: str) -> list[Usage]:
     """The runs that have a finished record."""
-    assume = Assumptions(config.min_size_mib, Hardware(config))
+    assume = Assumptions(config.min_size_mib, SiteHardware(config))
     with inputs.from_sacct(
         slurm, Selection(jobs=wanted, allusers=True), assume, ask_about_others=False
     ) as found:

@@ -13,15 +13,15 @@ from slurm_fraction.slurm.durations import seconds_in
 from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.text.terminal import count, duration, gib
 from slurm_fraction.usage.report.figures.slowed import SLOWED, while_running
+from slurm_fraction.usage.report.output.slowdown import WHOLE_GPU, YEAR, longer_time, time_limit
 from slurm_fraction.usage.status.live import LiveUse, idle_warning
 from slurm_fraction.usage.status.waiting import moment, retried_from
 from slurm_fraction.usage.why.answer import Answer
-from slurm_fraction.usage.why.slowdown import WHOLE_GPU, YEAR, longer_time, time_limit
 
 _NEAR_LIMIT = 0.9
 #: A longer time limit is usually a site's default, so a timeout is warned of only once half of it is spent.
 _LONG_LIMIT = 7 * 86400
-#: Slurm's answer may be so many seconds old, which must not pass for a suspension.
+#: Slurm's answer may be this many seconds old, and that gap must not pass for a suspension.
 _ANSWER_AGE = 3
 _AGAINST_IDLENESS = (
     "Any work on the GPU starts its idle time again. If it is done, free the GPU with `scancel {id}`."
@@ -29,7 +29,7 @@ _AGAINST_IDLENESS = (
 
 
 def explain(job: QueuedJob, look: Callable[[], list[LiveUse]]) -> Answer:
-    """`look` starts a step in the job, so it is called only where that can tell something."""
+    """Explain a running job. `look` starts a step in the job, so it is called only where that can help."""
     answer = _of_state(job, look)
     if job.reason == "Prolog" and answer.cause == "running" and not answer.live:
         answer = replace(answer, cause="starting", why=[*answer.why, "Its prolog is still running."])
@@ -121,7 +121,7 @@ def _without_suspension(use: LiveUse, job: QueuedJob, now: float) -> LiveUse:
 
 
 def _pace(use: LiveUse) -> tuple[bool, bool, float]:
-    """A slow GPU comes first, and then one of which nothing is known, since that may be slow."""
+    """Rank a job's GPUs: first a slow one, and then one of which nothing is known, since it may be slow."""
     return (use.slowdown or 1) >= SLOWED, use.slowdown is None, use.slowdown or 1
 
 
@@ -148,7 +148,7 @@ def _against_neighbours(use: LiveUse) -> Iterator[str]:
 
 
 def _memory(use: LiveUse, uses: Sequence[LiveUse]) -> Iterator[str]:
-    """`use` is the fullest of those that are measured."""
+    """Sentences on the job's memory. `use` is the fullest of its GPUs that are measured."""
     unseen = sum(each.used_mib is None for each in uses)
     is_fullest = len(uses) > 1 and not unseen
     where = f"on {use.node}" + (f", the fullest of its {len(uses)} GPUs" if is_fullest else "")

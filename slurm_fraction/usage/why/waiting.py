@@ -9,7 +9,7 @@ from slurm_fraction.usage.status.waiting import Wait, moment, refusal_in, retrie
 from slurm_fraction.usage.why.answer import Answer
 from slurm_fraction.usage.why.ended import AGAINST_PREEMPTION
 
-#: Any job that is requeued meets these, so they say less than the requeue does.
+#: Every requeued job waits for one of these causes for a while, so the cause of the requeue says more.
 _PASSING = (
     "begin_time",
     "scheduler",
@@ -35,7 +35,7 @@ _ADVICE = {
 
 
 def explain(job: QueuedJob, wait: Wait, last: PastRun | None, memory_name: str, *, last_ran: bool) -> Answer:
-    """`last` is the run before, and `last_ran` says that no node can have refused it."""
+    """Explain a waiting job. `last` is its run before, and `last_ran` says that no node refused that run."""
     cause, why, setback = wait.cause, [wait.why], None
     if job.restarts and (job.preempt_time or (last and last.state == "PREEMPTED")):
         when = job.preempt_time or (last and last.end)
@@ -61,7 +61,7 @@ def explain(job: QueuedJob, wait: Wait, last: PastRun | None, memory_name: str, 
 
 
 def _advice(job: QueuedJob, wait: Wait, cause: str, memory_name: str) -> str | None:
-    """None where the finding has its remedy in it, or there is none."""
+    """Returns None if the explanation already has the remedy in it, or if there is none."""
     if wait.advice and cause == wait.cause:
         return wait.advice
     address = reasons.address(job)

@@ -43,7 +43,7 @@ def runs_in(text):
                 submitted,
                 int(keys.get("most", 0)),
             )
-            runs.append(headroom.Run(keys.get("id", str(ended)), outcome, *figures))
+            runs.append(headroom.HistoryRun(keys.get("id", str(ended)), outcome, *figures))
     return runs
 
 

@@ -131,7 +131,7 @@ def queued(**fields):
     "fields", [{"excluded_nodes": "n[1-999999]"}, {"required_nodes": "n[+1]"}, {"tres": "mem=1.95P"}], ids=str
 )
 def test_a_job_that_the_planner_cannot_read_only_waits(fields):
-    jobs = (snapshot.entry(queued(**fields), {}, True, snapshot.Known()),)
+    jobs = (snapshot.entry(queued(**fields), {}, True, snapshot.PassCache()),)
     (decision,) = decide(snapshot.Snapshot(0, (), jobs), Switches(True, True, True, 1000, 256), Setbacks())
     assert (decision.action, decision.reason.partition(":")[0]) == ("wait", "its request cannot be read")
 
@@ -152,7 +152,7 @@ def test_the_planner_pays_once_for_a_long_node_list_and_for_a_look_up(monkeypatc
     monkeypatch.setattr(
         snapshot, "partitions", SimpleNamespace(reservations=lambda _: (), closed=lambda _: ())
     )
-    known = snapshot.Known()
+    known = snapshot.PassCache()
     for restarts in (0, 0, 0, 1):
         jobs[1] = replace(jobs[1], restarts=restarts)
         seen = snapshot.read(None, known, counts_ram=False, site_factors=False)

@@ -56,7 +56,7 @@ def test_an_array_gets_the_size_of_its_name_whichever_task_is_explained(data):
     runs = usages(ARRAY)
     tasks = [tuple(run for run in runs if run.job_id == f"7_{task}") for task in (1, 2, 3)]
     jobs = [find._Job(own[0].job_id, None, past(own[-1]), own[-1], own, True) for own in tasks]
-    assert find._meant(jobs).address == "7_3"
+    assert find._most_likely_meant(jobs).address == "7_3"
     sizes = {find._of_ended(job, runs, 1024).next_gres for job in jobs}
     assert sizes == {by_name(data, *ARRAY)["train"]} == {"gpu_mem:11G,gpu_retry:3"}
 

@@ -24,7 +24,7 @@ def advisable_mib(size: headroom.Size) -> int | None:
 
 
 def mib_for_speed(record: Record, state: str) -> int | None:
-    """A whole GPU, for a job that timed out because it had to share one."""
+    """Advise a whole GPU if the job timed out because it had to share one. Otherwise return None."""
     is_shared = state == "TIMEOUT" and lacked_a_whole_gpu(record) and record.number("gpu_mib")
     return ANY_SIZE if is_shared else None
 
@@ -37,6 +37,7 @@ def next_mib(record: Record, state: str, elapsed_s: int | None, min_mib: int) ->
 
 
 def _as_advice(mib: int | None, record: Record, min_mib: int) -> int | None:
+    """Raise a needed size to the site's minimum, or to a whole GPU for a job that cannot be a fraction."""
     if not mib:
         return mib
     mib = mib if mib > min_mib else min_mib
@@ -53,7 +54,7 @@ def of_job(runs: Sequence[Ended], min_mib: int, *, every_run: bool) -> tuple[Rec
     last = runs[-1]
     if len(runs) == 1 and every_run:
         return last.record, next_mib(*last, min_mib)
-    kept: list[headroom.Run] = []
+    kept: list[headroom.HistoryRun] = []
     for record, state, seconds in runs:
         if found := outcome.run_of("", record, state, 0, 0, outcome.length_s(record, seconds)):
             headroom.add(kept, found)
@@ -86,7 +87,10 @@ def _fits(record: Record, size: headroom.Size) -> bool:
 
 
 def _worst(records: Sequence[Record], size: headroom.Size, *, every_run: bool) -> Record:
-    """The last run's record with the worst of them all, apart from refusals that the job has outgrown."""
+    """The last run's record, with the worst figures of all runs.
+
+    Refusals at an outgrown size are left out.
+    """
     last, least = records[-1], max(record.least_mib for record in records)
     retried = [record for record in records[:-1] if outcome.was_retried(record)]
     standing = [record for record in records[:-1] if not outcome.was_retried(record)] + [last]

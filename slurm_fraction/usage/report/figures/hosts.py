@@ -13,7 +13,7 @@ from slurm_fraction.slurm.nodes.capacity import GpuNode
 _AMOUNT = re.compile(r"(?:^|,) ?(cpu|mem|node)=(\d{1,12}(?:\.\d{1,9})?)([KMGT]?)", re.IGNORECASE)
 
 
-class Ask(NamedTuple):
+class PerNode(NamedTuple):
     """What a job held on each of its nodes. 0 is unknown."""
 
     gpus: float
@@ -21,12 +21,12 @@ class Ask(NamedTuple):
     ram_mib: float
 
 
-class Room(NamedTuple):
-    """For jobs that ask alike, on the nodes that have the least for them."""
+class HostRoom(NamedTuple):
+    """The room for jobs of one size, on those of their possible nodes that have the least."""
 
-    #: Tells apart the sets of nodes that jobs run on.
+    #: The nodes that such a job may run on. Figures are summed for each such set.
     nodes: frozenset[GpuNode]
-    #: How many such jobs the CPUs and RAM hold, for each GPU.
+    #: How many such jobs a node's CPUs and RAM have room for, per GPU.
     places: float
 
     @property
@@ -36,14 +36,14 @@ class Room(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def ask_of(tres: str, gpus: int) -> Ask:
-    """Without --noconvert, sacct writes 2048 CPUs as 2K."""
+def per_node_of(tres: str, gpus: int) -> PerNode:
+    """Read what a job held on each node from its AllocTRES. Without --noconvert, 2048 CPUs are `2K` there."""
     amounts = {}
     for name, number, unit in _AMOUNT.findall(tres.lower()):
         power = "kmgt".index(unit) + (-1 if name == "mem" else 1) if unit else 0
         amounts[name] = float(number) * 1024.0**power
     nodes = amounts.get("node") or 1
-    return Ask(gpus / nodes, amounts.get("cpu", 0) / nodes, amounts.get("mem", 0) / nodes)
+    return PerNode(gpus / nodes, amounts.get("cpu", 0) / nodes, amounts.get("mem", 0) / nodes)
 
 
 class Hosts:
@@ -53,7 +53,7 @@ class Hosts:
         self._nodes = cache(read)
         self.room = lru_cache(maxsize=4096)(self._room)
 
-    def _room(self, ask: Ask, partition: str, model: str) -> Room | None:
+    def _room(self, ask: PerNode, partition: str, model: str) -> HostRoom | None:
         """None if no known node could have run the job, or the job's needs are unknown."""
         nodes = frozenset(
             node
@@ -70,16 +70,16 @@ class Hosts:
             return None
         # The rounding keeps a job that takes a 49th of a node from fitting only 48 times.
         places = min(math.floor(round(1 / part, 6)) * ask.gpus / gpus for gpus, part in taken)
-        return Room(nodes, places)
+        return HostRoom(nodes, places)
 
 
-class Needs:
+class HostNeeds:
     """The CPUs and RAM that each GPU still in use would need, if fractions freed the others."""
 
     def __init__(self) -> None:
         self.gpu_hours_freed = self._gpu_hours_kept = self._cpu_hours = self._mib_hours = 0.0
 
-    def add(self, ask: Ask, gpu_hours: float, freed: float) -> None:
+    def add(self, ask: PerNode, gpu_hours: float, freed: float) -> None:
         self.gpu_hours_freed += freed
         if ask.gpus and (ask.cpus or ask.ram_mib):
             self._gpu_hours_kept += gpu_hours - freed

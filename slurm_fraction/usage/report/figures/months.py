@@ -16,13 +16,13 @@ def month_start(year: int, month: int) -> int:
 
 @lru_cache(maxsize=1 << 16)
 def _month(quarter: int) -> tuple[str, int]:
-    """Its name and its end."""
+    """The name and the end of the month that this quarter hour since 1970 falls in."""
     day = datetime.fromtimestamp(quarter * QUARTER)
     return f"{day:%Y-%m}", max(month_start(day.year, day.month + 1), (quarter + 1) * QUARTER)
 
 
 def pieces(usage: Usage) -> Iterator[tuple[str, Usage]]:
-    """Each month's part of the run. One without a start has no month."""
+    """Each month's name and its part of the run. A run without a start comes whole, with an empty name."""
     begin = usage.start
     if not begin or not 0 < begin <= (end := begin + (usage.elapsed_s or 0)) < YEAR_3000:
         yield "", usage

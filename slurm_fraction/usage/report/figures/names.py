@@ -43,7 +43,10 @@ def before_uuid(name: str) -> str | None:
 
 @lru_cache(maxsize=1 << 12)
 def work_of(name: str) -> str | None:
-    """What stays the same from one run to the next. None if the name alone says nothing of the work."""
+    """The part of a job's name that stays the same from run to run.
+
+    None if the name says nothing of the work.
+    """
     name = name.encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore") if len(name) > 50 else name
     if _is_default(name) or before_uuid(name) is not None:
         return None

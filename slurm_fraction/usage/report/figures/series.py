@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slurm_fraction.core.record import NOT_MEASURED, Record
 
-#: The most that the agent writes.
+#: The most points that the agent writes.
 USUAL_POINTS = 24
 
 _POINT = rf"(?:[0-9]{{1,6}}|{NOT_MEASURED})"
@@ -24,12 +24,12 @@ class Series(NamedTuple):
 
     @property
     def top_pct(self) -> int:
-        """Where a chart of the memory ends."""
+        """The top of a chart of the memory, in percent of the limit."""
         return max(100, *(point or 0 for point in self.mem_series))
 
 
 def of(record: Record) -> Series | None:
-    """None if the record has none, or a damaged one."""
+    """The series in a record. None if the record has none, or a damaged one."""
     every_s, memory = record.number("every_s"), _points(record.text("mem_series"))
     return Series(every_s, memory, _points(record.text("sm_series"))) if every_s and memory else None
 

@@ -9,12 +9,13 @@ from slurm_fraction.usage.report.figures import advice
 from slurm_fraction.usage.report.figures.usage import ANY_SIZE, WHOLE, Usage
 from slurm_fraction.usage.report.sacct.selection import UNFINISHED
 
-#: `gpu_mem:auto` learns of runs as they end. So many of a name's latest are kept, to be put in that order.
+#: `gpu_mem:auto` learns of runs in the order in which they end, and sacct lists them by submission. This many
+#: of a name's latest runs are kept so that they can be reordered.
 _REORDERED = 64
 
 
 class Sizing:
-    """The size fits the largest member. One that did not finish still shows the least that is needed."""
+    """A size that fits the largest of many jobs. A job that did not finish still gives a lower bound."""
 
     __slots__ = (
         "_advised",
@@ -36,10 +37,11 @@ class Sizing:
         self._need = -1
         self._advised = -1
         self._largest: Usage | None = None
-        #: A whole-GPU member that could be no fraction, and the most that the GPUs of them all have room for.
+        #: A whole-GPU job that could not be a fraction, if there is one, and the largest fraction that fits
+        #: on the GPUs of all whole-GPU jobs.
         self._whole: Usage | None = None
         self._room = ANY_SIZE
-        #: Hours held, by the size held.
+        #: The hours held at each size.
         self._hours: dict[int, float] = {}
 
     def add(self, usage: Usage) -> None:
@@ -73,7 +75,7 @@ class Sizing:
         return self._largest._replace(next_mib=self._need)
 
     def checked(self, advised: Usage | None) -> Usage | None:
-        """The advice, if it holds for each member that had whole GPUs. Those may have been of any size."""
+        """Return the advice only if it also holds for each whole-GPU job, whatever the size of its GPUs."""
         if advised is None:
             return None
         if self._whole:
@@ -95,12 +97,13 @@ class NextSize:
 
     def __init__(self, min_mib: int) -> None:
         self._sizing = Sizing()
-        self._runs: list[headroom.Run] = []
+        self._runs: list[headroom.HistoryRun] = []
         #: A heap of the runs that are not in `_runs` yet, by their end and then their arrival.
-        self._latest: list[tuple[int, int, headroom.Run]] = []
-        #: The last fraction that the rule learns from.
+        self._latest: list[tuple[int, int, headroom.HistoryRun]] = []
+        #: The last fraction that `gpu_mem:auto` would have learnt from.
         self._last: Usage | None = None
-        #: What the rule knows nothing of: the site's least size, and advice for whole GPUs or for speed.
+        #: A lower bound from what `gpu_mem:auto` does not consider: the site's least size, the needs of
+        #: whole-GPU jobs, and a whole GPU for speed.
         self._floor = min_mib
         #: Whether the name has further jobs, which were neither measured nor added.
         self.has_unlisted = False

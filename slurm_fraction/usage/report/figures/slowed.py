@@ -2,36 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sm_use import BUSY_PCT, unseen_part
 from slurm_fraction.usage.report.figures import series
 
 #: A job that takes less than this many times as long as alone is not called slowed.
 SLOWED = 1.2
-#: A key that only `without_suspension` adds: the time that a run held, over the time that it ran.
+#: `without_suspension` adds this key to a record, and no stored record has it. It is the time for which a run
+#: held its GPU, divided by the time in which it was not suspended.
 _HELD_OVER_RAN = "held_over_ran"
 #: The optional keys that `lacked_a_whole_gpu` reads.
 SLOWDOWN_KEYS = ("slowdown", "working_slowdown", _HELD_OVER_RAN, "every_s", "mem_series", "sm_series")
-#: A record's slowdown has two decimals.
+#: The most by which a record's slowdown is off, since it has two decimals.
 _ROUNDING = 0.005
 
 
 def while_running(slowdown: float, held_s: float, ran_s: float) -> float | None:
-    """The agent takes suspended time for time without waits. None if the waits do not fit into `ran_s`."""
+    """Turn a slowdown over all of `held_s` into that over the `ran_s` in which the job was not suspended.
+
+    The agent takes suspended time for time without waits. Returns None if the waits do not fit into `ran_s`.
+    """
     alone = ran_s - held_s * (1 - 1 / slowdown)
     return max(ran_s / alone, 1) if alone > 0 else None
 
 
 def without_suspension(record: Record, held_s: int, suspended_s: int) -> Record:
-    """The record with the slowdown of the time in which the job ran."""
+    """The record with its slowdown corrected for suspended time, and with the key for `running_part`."""
     ran_s, slowdown = max(held_s - suspended_s, 1), record.slowdown
     if ran_s >= held_s:
         return record
     if slowdown:
         if working := record.factor("working_slowdown"):
-            # A long suspension leaves little of the slowdown but its rounding, so this errs high.
+            # After a long suspension the rounding is much of the slowdown, so the highest possible value is
+            # taken.
             slowdown = min(while_running(slowdown + _ROUNDING, held_s, ran_s) or working, working)
         else:
             slowdown = while_running(slowdown, held_s, ran_s)
@@ -65,7 +68,7 @@ def ran_no_kernels(record: Record) -> bool:
 
 
 def sm_pct_alone(record: Record) -> int | None:
-    """Alone, the job would have run the same kernels in less time, so its SM use would have been higher."""
+    """The SM use that the job would have had alone, where it would have run the same kernels in less time."""
     sm_pct, slowdown = record.sm_pct, record.slowdown
     return (
         None
@@ -75,7 +78,7 @@ def sm_pct_alone(record: Record) -> int | None:
 
 
 def working_slowdown(record: Record) -> float:
-    """The slowdown of its GPU work, which set-up time does not dilute. 1 if it is unknown."""
+    """The slowdown of the job's GPU work, which its set-up time does not dilute. 1 if it is unknown."""
     slowdown = record.slowdown
     return max(slowdown, record.factor("working_slowdown") or 1) if slowdown else 1
 
@@ -99,22 +102,3 @@ def lacked_a_whole_gpu(record: Record) -> bool:
     points = _sm_points(record) if record.factor("working_slowdown") else []
     working_pct = sum(point * point for point in points) / (sum(points) or 1)
     return max(sm_pct_alone(record) or 0, working_pct * working_slowdown(record)) >= BUSY_PCT
-
-
-def in_words(record: Record) -> str:
-    """On a GPU that never rests, the agent takes light jobs for busy ones, so the figure may be too high."""
-    text = f"it ran up to about {record.slowdown:.1f} times as long as it would have alone"
-    if (working := working_slowdown(record)) >= 1.1 * (record.slowdown or 1):
-        text += f", and its GPU work took up to about {working:.1f} times as long"
-    return text
-
-
-def cost_of_less(record: Record) -> Iterator[str]:
-    """What a smaller size would take from the job beside memory."""
-    if record.mode == "sm" and not record.number("sm_max"):
-        yield "Its share of the SMs shrinks with its size, unless you add gpu_sm."
-    elif record.mode == "timeslice" and was_slowed(record):
-        yield (
-            "From driver 620 its turns on the GPU shrink with its size, so beside busy neighbours it would "
-            "be slower still, unless you raise gpu_weight."
-        )

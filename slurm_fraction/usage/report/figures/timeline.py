@@ -9,7 +9,11 @@ from slurm_fraction.usage.report.figures.usage import QUARTER, WHOLE, YEAR_3000,
 
 
 class Load:
-    """For each quarter of an hour: by how much the level changed in it, and that times when."""
+    """A level that changes over time, such as the number of GPUs held.
+
+    For each quarter hour it keeps the net change of the level, and the sum of each change times its seconds
+    into that quarter. Those two give exact sums without keeping the jobs.
+    """
 
     def __init__(self) -> None:
         self._changes: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
@@ -24,7 +28,7 @@ class Load:
         fall[1] -= level * (end % QUARTER)
 
     def sums(self, edges: Sequence[int]) -> list[float]:
-        """The level times seconds between each two edges, which fall on quarter hours."""
+        """The sum of the level over the seconds between each two edges, which must fall on quarter hours."""
         waiting = sorted(self._changes.items(), reverse=True)
         level, sums = 0.0, []
         for begin, end in zip(edges, edges[1:]):
@@ -39,7 +43,7 @@ class Load:
 
 class Timeline:
     def __init__(self) -> None:
-        #: In GPUs, where a fraction counts as its share of one.
+        #: Both are in GPUs, and a fraction counts as its share of one.
         self.fractions, self.whole = Load(), Load()
         self.first_start = self.first_end = YEAR_3000
         self.last_end = 0

@@ -44,10 +44,12 @@ def _ratio(part: float, whole: float) -> float | None:
 
 @dataclass
 class Totals:
-    #: Here each run of a requeued job is a job. `reruns` are those that are not their job's first.
+    #: Each run of a requeued job counts as a job here. `reruns` counts the runs that are not their job's
+    #: first.
     jobs: int = 0
     reruns: int = 0
-    #: The jobs whose size and time held are known, and the sums.
+    #: How many jobs have a known size and length, the GiB-hours that they held, and those that the advice
+    #: would have freed.
     timed_jobs: int = 0
     held_sum: float = 0
     spare_sum: float = 0
@@ -56,18 +58,18 @@ class Totals:
     stopped_jobs: int = 0
     unmeasured_jobs: int = 0
     oom_jobs: int = 0
-    #: The jobs whose share of a GPU is known, and those whose saving is.
+    #: How many jobs have a known share of a GPU, how many have a known saving, and the GPU-hours saved.
     sized_jobs: int = 0
     saving_jobs: int = 0
     saved_sum: float = 0
-    #: The jobs whose GPU-hours are known, and their sum.
+    #: How many jobs have known GPU-hours, and the sum of those.
     billed_jobs: int = 0
     billed_sum: float = 0
-    #: The jobs whose cost is known, its sum, and what their saved hours would have cost.
+    #: How many jobs have a known cost, the sum of that, and what their saved hours would have cost.
     priced_jobs: int = 0
     cost_sum: float = 0
     saved_cost_sum: float = 0
-    #: The jobs that `gpu_hours` or `cost` leaves out, and the first of their ids.
+    #: How many jobs `gpu_hours` or `cost` leaves out, and the ids of the first of them.
     unbilled_jobs: int = 0
     unbilled_ids: list[str] = field(default_factory=list)
     waits: int = 0
@@ -166,7 +168,7 @@ class Totals:
 
     @property
     def cost(self) -> float | None:
-        """The least that is due, if some jobs are unbilled."""
+        """The cost. It is a lower bound if some jobs are unbilled."""
         return self.cost_sum if self.priced_jobs or not self.jobs else None
 
     @property
@@ -189,12 +191,15 @@ class Totals:
 
     @property
     def noun(self) -> str:
-        """What `jobs` and the other counts are of."""
+        """The word for what `jobs` and the other counts count."""
         return "run" if self.reruns else "job"
 
     @property
     def seen_mib(self) -> int | None:
-        """The most that was seen, where no job that used the GPU has a known peak. 0 would then mislead."""
+        """The most memory seen, if no job that used the GPU has a known peak.
+
+        A mean peak of 0 would then mislead.
+        """
         return None if self.peak_sum else self.seen_max or None
 
     @property
@@ -238,13 +243,16 @@ class Totals:
 class Group(NamedTuple):
     name: str
     totals: Totals
-    #: Only for jobs' names, which are kept apart by their user.
+    #: These two are set only when jobs are grouped by name. Each user's names are kept apart.
     user: str = ""
     next_gres: str | None = None
 
 
 class Summary:
-    """The totals of each group, and of all, gathered as the jobs pass by. Single jobs are grouped by user."""
+    """The totals of each group and of all jobs, gathered as the jobs pass by.
+
+    A report that lists single jobs groups them by user.
+    """
 
     def __init__(self, by: By, prices: Prices | None = None, currency: str = "", min_mib: int = 0) -> None:
         self.by, self.prices, self.currency = by, prices, currency
@@ -252,13 +260,14 @@ class Summary:
         self._sizes: defaultdict[str | tuple[str, str], NextSize] = defaultdict(lambda: NextSize(min_mib))
         #: The name of the group for each of Snakemake's rules, by its user and its key.
         self._rules: dict[tuple[str, int], str] = {}
-        #: A job counts in each of its months, but once here.
+        #: A job counts in each month that it ran in, so the overall totals are kept apart.
         self._of_months = Totals()
 
     def cost(self, totals: Totals) -> float | None:
         return totals.cost if self.prices else None
 
     def passing(self, usages: Iterable[Usage]) -> Iterator[Usage]:
+        """Yield the runs, and add each to the totals on its way."""
         return in_blocks(self._adding(usages))
 
     def _adding(self, usages: Iterable[Usage]) -> Iterator[Usage]:
@@ -282,14 +291,17 @@ class Summary:
             yield usage
 
     def add_unlisted(self, usage: Usage) -> None:
-        """A whole-GPU job that has no row may still be the one of its name that needs the most."""
+        """Note an unlisted whole-GPU job, since it may need more than the measured jobs of its name."""
         if self.by == "name" and usage.record.peak_mib is None and usage.state not in UNFINISHED:
             work = self._work_of(usage)
             if work is not None and ((work, usage.user) in self._sizes or len(self._sizes) < _MOST_GROUPS):
                 self._sizes[work, usage.user].has_unlisted = True
 
     def _work_of(self, usage: Usage) -> str | None:
-        """The name that `gpu_mem:auto` files the job under, if any. Of a rule, records have only the key."""
+        """The name that `gpu_mem:auto` files the job under, if any.
+
+        A record has only the key of a Snakemake rule, so such a group is named after its first job.
+        """
         work = names.work_of(usage.name)
         if work is not None:
             return work
@@ -299,12 +311,13 @@ class Summary:
         return self._rules.setdefault((usage.user, key), f"{prefix}rule of job {usage.job_id}")
 
     def take(self, usages: Iterable[Usage]) -> None:
+        """Add all these runs to the totals."""
         for _ in self._adding(usages):
             pass
 
     @cached_property
     def groups(self) -> list[Group]:
-        """Ask once all jobs have passed. Months in their order, and otherwise the biggest first."""
+        """The groups, once all jobs have passed. Months come in order, and other groups by GiB-hours held."""
         groups = []
         for key, totals in self._groups.items():
             if isinstance(key, str):

@@ -20,7 +20,7 @@ Span = tuple[Optional[int], Optional[int], Optional[float]]
 NO_GPU = "no GPU"
 #: The `cap` of a job that held whole GPUs. Its `req_mib` is the GPU's size, or 0 if that is unknown.
 WHOLE = "none"
-#: Stands for the size of a whole GPU where that is unknown, and for the advice that no fraction will do.
+#: Stands for the size of a whole GPU where that is unknown. As advice, it means that no fraction will do.
 ANY_SIZE = 1 << 30
 #: Every time zone's midnight falls on a quarter hour.
 QUARTER = 900
@@ -28,7 +28,7 @@ YEAR_3000 = 32_503_680_000
 
 IDLE, OVER_LIMIT, EVICTED, LOST, UNMEASURED = "idle", "over limit", "evicted", "node lost", "not measured"
 OUT_OF_MEMORY, CANCELLED_IDLE, RETRIED = "out of memory", "cancelled idle", "retried"
-#: A job that failed sooner had no time to be idle.
+#: A job that failed within this time is not called idle, since it may still have been starting.
 _START_UP_SECONDS = 60
 _FINDINGS = {"over_limit": OVER_LIMIT, "evicted": EVICTED, "lost": LOST, "idle": CANCELLED_IDLE}
 
@@ -39,29 +39,31 @@ class Usage(NamedTuple):
     user: str
     account: str
     state: str
-    #: Unix seconds. This and every figure of time held cover only the period asked for.
+    #: In Unix seconds. The start and every figure of time held cover only the period that was asked for.
     start: int | None
     elapsed_s: int | None
     #: From submission to start.
     wait_s: int | None
     record: Record
-    #: The request over what one GPU offers, or a MIG slice's part of its card, from 0 to 1.
+    #: The part of each GPU that the run held, from 0 to 1: its request over what the GPU offers, or a MIG
+    #: slice's part of its card.
     share: float | None
-    #: Elapsed hours times the fractions held.
+    #: The elapsed hours times the number of GPUs on which the run held a fraction.
     held_hours: float | None
     #: One of the findings above, or empty.
     finding: str
     #: The guarantee to ask for next time: 0 for no GPU, None for no advice.
     next_mib: int | None
     gpu_mib: int | None
-    #: What the advice rests on: the worst of all the job's runs.
+    #: The record that the advice rests on, which has the worst figures of all the job's runs.
     basis: Record
     qos: str = ""
     partition: str = ""
     gpu_model: str = ""
     cluster: str = ""
     spans: Sequence[Span] = ()
-    #: The record's, which is read only once. It is taken to hold throughout the run.
+    #: The record's slowdown, kept here so that it is parsed only once. It is taken to hold throughout the
+    #: run.
     slowdown: float | None = None
     #: Whether the report has an earlier run of the same job.
     is_rerun: bool = False
@@ -89,7 +91,8 @@ class Usage(NamedTuple):
         mib, record = self.next_mib or 0, self.record
         if record.cap == WHOLE:
             return mib >= (record.req_mib or ANY_SIZE)
-        # A refusal doubles the size, so this much says that a whole GPU's memory was too small.
+        # The advice doubles after a refusal, so twice the largest fraction means that even a whole GPU's
+        # memory was too small.
         return mib >= ANY_SIZE or mib >= 2 * self._largest_mib
 
     @property
@@ -106,7 +109,7 @@ class Usage(NamedTuple):
         taken = sm_pct / 100 if sm_pct and sm_pct > 100 * share else share
         left = running_part(self.record) / (slowdown or 1) - taken
         if left <= 0:
-            # A figure that is missing could only make it less.
+            # A missing figure could only lower the saving, so it is known to be none.
             return 0
         # A job that ran no kernels never waited for the GPU. Any other may have been slowed.
         return hours * left if (sm_pct and slowdown) or ran_no_kernels(self.record) else None
@@ -145,7 +148,7 @@ class Usage(NamedTuple):
             gres += ",mode:sm"
         if "sm_max" in record.extra or "weight" in record.extra:
             weight = record.number("weight")
-            # The lowest weight is no advice for a job that others' turns have slowed.
+            # A job that its neighbours have slowed is not advised to keep the lowest weight.
             if weight == 1 and was_slowed(record):
                 weight = None
             options = (("gpu_sm", record.number("sm_max")), ("gpu_weight", weight))
@@ -179,7 +182,10 @@ def span_totals(spans: Sequence[Span]) -> tuple[int | None, float | None]:
 
 
 def in_blocks(items: Iterator[_T]) -> Iterator[_T]:
-    """The same items, fetched ahead. A stage that runs many times in a row takes a quarter less time."""
+    """Yield the same items, but fetch them in blocks.
+
+    Each stage of the report then runs many times in a row, which takes a quarter less time.
+    """
     return chain.from_iterable(iter(lambda: list(islice(items, 250)), []))
 
 
@@ -193,8 +199,8 @@ def finding_of(record: Record, state: str, elapsed_s: int | None, basis: Record)
     if record.peak_mib is None:
         return UNMEASURED
     is_brief = elapsed_s is not None and elapsed_s < _START_UP_SECONDS
-    # A job that has requeued itself may find its work done.
+    # A job that has requeued itself may find its work done, and so never touch the GPU.
     if is_brief and (state == "FAILED" or (record.peak_mib == 0 and basis.least_mib)):
         return ""
-    # Neighbours can press the SM use of a job that wants the GPU down to nothing.
+    # Busy neighbours can press a job's SM use down to nothing, and such a job is not idle.
     return IDLE if record.peak_mib == 0 or (ran_no_kernels(record) and not was_slowed(record)) else ""

@@ -1,4 +1,4 @@
-"""What fractions would have freed of the GPUs that jobs held whole. It is never part of the hours saved."""
+"""How many GPU-hours whole-GPU jobs would have freed as fractions. This is never counted as hours saved."""
 
 from __future__ import annotations
 
@@ -12,25 +12,26 @@ from slurm_fraction.core.record import Record
 from slurm_fraction.core.sm_use import BUSY_PCT, most_sm_pct, unseen_part
 from slurm_fraction.slurm.gpu_models import model_in, whole_gpus
 from slurm_fraction.slurm.nodes.capacity import GpuNode
-from slurm_fraction.usage.report.figures.hosts import Hosts, Needs, ask_of
+from slurm_fraction.usage.report.figures.hosts import HostNeeds, Hosts, per_node_of
 from slurm_fraction.usage.report.figures.sizing import Sizing
+from slurm_fraction.usage.report.figures.slowed import running_part
 from slurm_fraction.usage.report.figures.usage import Usage
 
-#: Further names still count in the sums.
+#: The most job names that get a suggestion. Jobs of further names still count in the sums.
 _MOST_NAMES = 100_000
 #: The part of a shared GPU's places that is taken to be filled. Jobs of mixed sizes and lengths leave gaps.
 _FILLED = 0.7
 
 
 class Suggestion(NamedTuple):
-    """For one user's jobs of one name. All of them were measured, so `unmeasured_jobs` is 0."""
+    """The advice for one user's jobs of one name. All were measured, so `unmeasured_jobs` is always 0."""
 
     user: str
     name: str
     jobs: int
     unmeasured_jobs: int
     peak_mib: int
-    #: The highest of the jobs' means.
+    #: The highest of the jobs' mean SM uses.
     sm_pct: int | None
     gpu_hours_freed: float | None
     next_gres: str
@@ -46,12 +47,12 @@ def _freed_part(mib: int, gpu_mib: int, sm_pct: int, host_places: float = math.i
     return 1 - 1 / (places * _FILLED) if places * _FILLED > 1 else 0
 
 
-def _most_sm_pct(record: Record, ran_part: float) -> int | None:
-    """The mean SM use, or else the highest sample, if that is low enough to prove that something is freed."""
+def _most_sm_pct(record: Record) -> int | None:
+    """A job's mean SM use while it ran, or else its highest sample if that is low enough to show a saving."""
     if (mean := most_sm_pct(record)) is not None:
         # The mean also covers the time in which the job was suspended.
-        is_known = unseen_part(record) < 1 and ran_part > 0
-        return min(math.ceil(mean / ran_part), 100) if is_known else None
+        while_running = round(mean / running_part(record), 3)
+        return min(math.ceil(while_running), 100) if unseen_part(record) < 1 else None
     highest = record.number("sm_peak_pct")
     return highest if highest is not None and highest <= 50 else None
 
@@ -78,10 +79,11 @@ class WholeGpus:
         self.gpu_hours = self.measured_gpu_hours = 0.0
         #: Of the jobs whose peak is known: those that kept their GPUs busy, and those that may have.
         self.busy_jobs = self.sm_unknown_jobs = 0
-        #: If CPUs and RAM never ran out. None until a job's peak, SM use, length and GPU are known.
+        #: The GPU-hours freed if CPUs and RAM never ran out. None until some job's peak, SM use, length and
+        #: GPU are all known.
         self.gpu_hours_freed_at_most: float | None = None
-        #: Of the measured jobs whose nodes are unknown.
-        self.needs = Needs()
+        #: The CPUs and RAM that the measured jobs on unknown nodes would need.
+        self.needs = HostNeeds()
         #: The size that was taken for each GPU model from its name.
         self.assumed_mib: dict[str, int] = {}
         self._names: dict[tuple[str, str], _Name] = {}
@@ -92,7 +94,7 @@ class WholeGpus:
 
     @property
     def gpu_hours_freed(self) -> float | None:
-        """With each job at its own suggested size."""
+        """The GPU-hours freed if each job had its own suggested size."""
         if self.gpu_hours_freed_at_most is None:
             return None
         on_known_nodes = sum(max(hours - self._stranded[nodes], 0) for nodes, hours in self._freed.items())
@@ -108,11 +110,14 @@ class WholeGpus:
 
     @property
     def gpu_hours_freed_not_busy(self) -> float | None:
-        """No hour counts as freed in which the GPU was busy, so this key of the JSON has the same value."""
+        """The same as `gpu_hours_freed`, which counts no hour in which the GPU was busy.
+
+        The JSON has both keys.
+        """
         return self.gpu_hours_freed
 
-    def add(self, usage: Usage, tres: str, ran_part: float) -> None:
-        """`tres` is the job's AllocTRES, and `ran_part` the part of its time that was not suspended."""
+    def add(self, usage: Usage, tres: str) -> None:
+        """Count a whole-GPU run. `tres` is its AllocTRES."""
         record, hours, key = usage.record, usage.gpu_hours, (usage.user, usage.name)
         self.jobs += 1
         self.gpu_hours += hours or 0
@@ -122,14 +127,14 @@ class WholeGpus:
             name.sizing.add(usage)
             if record.sm_pct is not None:
                 name.sm_pct = max(name.sm_pct or 0, record.sm_pct)
-        ask = ask_of(tres, whole_gpus(tres) or record.gpus)
+        ask = per_node_of(tres, whole_gpus(tres) or record.gpus)
         room = self._hosts.room(ask, usage.partition, model_in(tres))
         if room and hours:
             self._stranded[room.nodes] += hours * room.stranded_gpus
         if record.peak_mib is None:
             self.tasks_unknown_jobs += bool(record.number("tasks_unknown"))
             return
-        sm_pct = _most_sm_pct(record, ran_part)
+        sm_pct = _most_sm_pct(record)
         self.measured_jobs += 1
         self.measured_gpu_hours += hours or 0
         self.unsized_jobs += not record.req_mib or usage.share is None
@@ -142,7 +147,7 @@ class WholeGpus:
         freed = 0.0
         if record.req_mib and sm_pct is not None:
             mib = record.req_mib if usage.next_mib is None else usage.next_mib
-            ran_hours = hours * ran_part
+            ran_hours = hours * running_part(record)
             at_most = ran_hours * _freed_part(mib, record.req_mib, sm_pct)
             self.gpu_hours_freed_at_most = (self.gpu_hours_freed_at_most or 0) + at_most
             kind = (record.req_mib, sm_pct, room.places if room else math.inf)
@@ -157,15 +162,15 @@ class WholeGpus:
 
     @property
     def partly_known_names(self) -> int:
-        """The names that get no suggestion because only some of their jobs are known."""
+        """How many job names get no suggestion because only some of their jobs were measured."""
         sizings = (name.sizing for name in self._names.values())
         return sum(s.has_gaps and s.of_known is not None and not s.checked(s.of_known) for s in sizings)
 
     @property
     def suggestions(self) -> list[Suggestion]:
-        """Who could do with less than a GPU. Those who would free the most come first."""
+        """The job names that could do with less than a GPU. Those that would free the most come first."""
         found = []
-        # The names share the loss to stranded GPUs in proportion.
+        # GPUs that are left without CPUs or RAM free nothing, and all names bear that loss in proportion.
         before_loss = self.needs.gpu_hours_freed + sum(self._freed.values())
         left = (self.gpu_hours_freed or 0) / before_loss if before_loss else 1
         for key, name in self._names.items():

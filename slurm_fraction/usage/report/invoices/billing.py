@@ -13,29 +13,29 @@ from slurm_fraction.usage.report.figures.usage import WHOLE, Span
 from slurm_fraction.usage.report.invoices import unbilled
 from slurm_fraction.usage.report.invoices.cards import UNLISTED, Cards, Names
 from slurm_fraction.usage.report.invoices.evidence import gpu_mib_of
-from slurm_fraction.usage.report.invoices.hardware import Hardware
+from slurm_fraction.usage.report.invoices.hardware import SiteHardware
 from slurm_fraction.usage.report.sacct.rows import Row
 
 _MOST_GPUS_ON_NODE = 64
 
 
 class Terms(NamedTuple):
-    """Means over a run's GPUs."""
+    """The terms on which a run is billed, as means over its GPUs."""
 
-    #: The part of a card that it held of each.
+    #: The part of each GPU that the run held.
     share: float | None
-    #: The price of one of its GPU-hours.
+    #: The price of one of the run's GPU-hours.
     rate: float | None
-    #: What the largest offers.
+    #: The memory that the run's largest GPU offers.
     gpu_mib: int | None
-    #: Why the share, or a rate that is wanted, is unknown.
+    #: Why the share is unknown, or the rate if prices were given. It is one of the reasons in `unbilled.py`.
     doubt: str = ""
     #: The model that set the price, where that had to be found out.
     model: str = ""
 
 
-class _Alike(NamedTuple):
-    """Some of a run's GPUs, of which the same is known."""
+class _GpuGroup(NamedTuple):
+    """Some of a run's GPUs that have the same type and nodes, weighted by how much the run held of them."""
 
     weight: float
     kind: str
@@ -44,7 +44,12 @@ class _Alike(NamedTuple):
 
 class Billing:
     def __init__(
-        self, cards: Cards, hardware: Hardware, prices: Prices | None, min_mib: int, old_shards: int | None
+        self,
+        cards: Cards,
+        hardware: SiteHardware,
+        prices: Prices | None,
+        min_mib: int,
+        old_shards: int | None,
     ) -> None:
         """`old_shards` is how many shards made a GPU where their size is unknown."""
         self._cards, self._hardware, self._prices = cards, hardware, prices
@@ -53,12 +58,12 @@ class Billing:
         self._flat = prices.flat if prices else None
 
     def from_shards(self, row: Row, others: Sequence[Record], was_ours: bool) -> Record:
-        """Stands for the record of a run that has none. `others` are those of its job's other runs."""
+        """Make a record for a run that has none. `others` are the records of the job's other runs."""
         shards, nodes = row.shards, row.nodes or 1
         shard_mib = self._shard_mib(row, was_ours=was_ours)
         like = others[-1] if others else Record(NOT_MEASURED, NOT_MEASURED, 0, 0, 0)
         least_mib = shards * shard_mib // nodes if shard_mib and self._hardware.one_gpu_a_node else 0
-        sizes = self._sizes(row, self._alike(row, "shard", nodes), least_mib, shard_mib)
+        sizes = self._sizes(row, self._groups_of(row, "shard", nodes), least_mib, shard_mib)
         keys = {key: like.number(key) for key in ("sm_max", "weight", "idle_h")}
         if shard_mib:
             per_gpu = min(size or math.inf for size in sizes) / shard_mib
@@ -78,7 +83,11 @@ class Billing:
         )
 
     def _shard_mib(self, row: Row, *, was_ours: bool) -> int | None:
-        """None if the shards may be those that the site had before, or their size changed at about then."""
+        """The size of a shard when the row ran.
+
+        Returns None if the site may have been using shards of its own then, or if the size changed at about
+        that time.
+        """
         sizes = {self._hardware.shard_mib}
         if not self._cards.is_listed_now(row):
             evidence = self._cards.evidence(row)
@@ -90,7 +99,10 @@ class Billing:
         return None if len(sizes) > 1 or (is_too_small and not was_ours) else mib
 
     def terms(self, rows: Sequence[Row], record: Record, spans: Sequence[Span]) -> Terms:
-        """A run that shrank has a row and a span for each size, and may have lost its GPUs of one model."""
+        """The terms of a whole run.
+
+        A run that shrank has a row and a span for each size, and may have lost all its GPUs of one model.
+        """
         first = self._of_row(rows[0], record)
         if len(rows) == 1 or first.doubt:
             return first
@@ -109,7 +121,7 @@ class Billing:
         old_shards = record.number("shards_per_gpu")
         if not (mib or old_shards):
             return Terms(None, None, gpu_mib, unbilled.SHARDS if row.shards else unbilled.SIZE)
-        groups = self._alike(row, "shard", row.nodes or record.number("nodes") or 1)
+        groups = self._groups_of(row, "shard", row.nodes or record.number("nodes") or 1)
         sizes = self._sizes_with(record, row, groups)
         each = []
         for group, size in zip(groups, sizes):
@@ -122,20 +134,29 @@ class Billing:
             each.append(self._priced(row, group, share, size, shared=True))
         return _mean(each, [group.weight for group in groups])
 
-    def _alike(self, row: Row, gres: str, one_each: int) -> list[_Alike]:
-        """By type; or by node, if the run has `one_each` nodes, since each of those then holds as much."""
+    def _groups_of(self, row: Row, gres: str, nodes_if_even: int) -> list[_GpuGroup]:
+        """Divide a run's GPUs into groups by type.
+
+        GPUs of one type are divided by node if the run has `nodes_if_even` nodes, since each then holds as
+        much.
+        """
         counts, nodes = counts_by_type(row.tres or "", gres), row.node_names
         if len(counts) > 1:
             kinds = {kind for kind, _ in counts if kind}
             untracked = (node for node in nodes if not self._cards.has_only(row, kinds, node))
-            return [_Alike(number, kind, [""] if kind else [*untracked] or [""]) for kind, number in counts]
+            return [
+                _GpuGroup(number, kind, [""] if kind else [*untracked] or [""]) for kind, number in counts
+            ]
         kind = counts[0][0] if counts else ""
-        if len(nodes) == one_each:
-            return [_Alike(1, kind, [node]) for node in nodes]
-        return [_Alike(1, kind, nodes)]
+        if len(nodes) == nodes_if_even:
+            return [_GpuGroup(1, kind, [node]) for node in nodes]
+        return [_GpuGroup(1, kind, nodes)]
 
-    def _sizes_with(self, record: Record, row: Row, groups: Sequence[_Alike]) -> list[int | None]:
-        """A record has the size of the run's largest GPU, which settles it unless some may be smaller."""
+    def _sizes_with(self, record: Record, row: Row, groups: Sequence[_GpuGroup]) -> list[int | None]:
+        """The size of each group's GPUs.
+
+        A record has only the size of the run's largest GPU, which serves for all unless some may be smaller.
+        """
         largest, hardware = gpu_mib_of(record), self._hardware
         is_one_card = len(groups) == 1 and (groups[0].kind or not record.number("nodes"))
         is_one_size = len(hardware.offered_mib(*hardware.models)) == 1
@@ -150,7 +171,7 @@ class Billing:
         return [size or (None if may_be_smaller else largest) for size in sizes]
 
     def _sizes(
-        self, row: Row, groups: Sequence[_Alike], least_mib: int, shard_mib: int | None
+        self, row: Row, groups: Sequence[_GpuGroup], least_mib: int, shard_mib: int | None
     ) -> list[int | None]:
         found = []
         for group in groups:
@@ -164,8 +185,8 @@ class Billing:
         return found
 
     def _of_whole(self, row: Row, record: Record, gpu_mib: int | None) -> Terms:
-        groups = self._alike(row, "gpu", record.gpus)
-        # Only a size that was measured can tell a model, and only of GPUs that are all alike.
+        groups = self._groups_of(row, "gpu", record.gpus)
+        # Only a measured size can identify a model, and only if the job's GPUs are all alike.
         is_measured = len(groups) == 1 and not record.number("nodes")
         is_measured &= record.text("source") == "jobstats" or record.avg_mib is not None
         each = []
@@ -176,7 +197,7 @@ class Billing:
             each.append(self._priced(row, group, parts.pop(), gpu_mib if is_measured else None, shared=False))
         return _mean(each, [group.weight for group in groups])._replace(gpu_mib=gpu_mib)
 
-    def _priced(self, row: Row, group: _Alike, share: float, mib: int | None, *, shared: bool) -> Terms:
+    def _priced(self, row: Row, group: _GpuGroup, share: float, mib: int | None, *, shared: bool) -> Terms:
         if not (self._prices and self._by_model):
             return Terms(share, self._flat, mib)
         found = [self._cards.models(row, group.kind, node, mib, shared=shared) for node in group.nodes]
@@ -190,7 +211,11 @@ class Billing:
 
 
 def _rate(prices: Prices, names: Names) -> float | None:
-    """A MIG slice's own price is for an hour of the slice. Infinite if neither that nor its card is known."""
+    """The price of an hour of a whole card.
+
+    A price for a MIG slice is for an hour of that slice, so it is scaled up. The result is infinite for a
+    slice that has no price and whose card is unknown.
+    """
     mig = mig_slice(names[0])
     if mig is None:
         return prices.of(names)
@@ -215,6 +240,6 @@ def _mean(each: Sequence[Terms], weights: Sequence[float]) -> Terms:
 
 
 def _gpus(shards: int, nodes: int, shards_per_gpu: float) -> int:
-    """The fewest GPUs that hold these shards in equal parts. GPU-hours do not depend on it."""
+    """The fewest GPUs that hold these shards in equal parts. The GPU-hours do not depend on this guess."""
     least = max(math.ceil(shards / nodes / shards_per_gpu), 1)
     return nodes * next((n for n in range(least, _MOST_GPUS_ON_NODE) if shards % (n * nodes) == 0), least)

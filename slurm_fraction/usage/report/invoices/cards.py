@@ -1,7 +1,7 @@
-"""Which card a run had, by all that is known: its type, its nodes, its partition and other jobs' records.
+"""Which GPU a run had, from its GRES type, its nodes, its partition and other jobs' records.
 
-Each answer is the set of what is possible, taken from the first source that knows anything. Sources that
-cost a command or another reading of the file are asked only when a run needs them.
+Each answer is the set of what is possible, taken from the first source that knows anything. Sources that cost
+a command or another reading of the file are asked only when a run needs them.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from functools import cached_property
 from slurm_fraction.slurm.gpu_models import MigSlice, counts_by_type, mig_slice
 from slurm_fraction.slurm.nodes.capacity import Card
 from slurm_fraction.usage.report.invoices.evidence import Evidence
-from slurm_fraction.usage.report.invoices.hardware import Hardware, is_one_size
+from slurm_fraction.usage.report.invoices.hardware import SiteHardware, is_one_size
 from slurm_fraction.usage.report.sacct.rows import Row
 from slurm_fraction.usage.report.sacct.selection import UNFINISHED
 
@@ -24,11 +24,15 @@ UNLISTED: Names = ("",)
 
 
 class Cards:
-    """`kind` is a type in AllocTRES and `node` one of the run's nodes. Either is empty if it is unknown."""
+    """Finds the size and the model of a run's GPUs.
+
+    In each method, `kind` is a type in the run's AllocTRES and `node` is one of its nodes. Either is empty if
+    it is unknown.
+    """
 
     def __init__(
         self,
-        hardware: Hardware,
+        hardware: SiteHardware,
         stated_mib: int | None,
         read_cards: Callable[[], Sequence[Card]],
         evidence: Callable[[Row], Evidence],
@@ -71,10 +75,11 @@ class Cards:
         return None
 
     def _stated(self, least_mib: int) -> int | None:
-        """One size is stated for all jobs, so it does not apply to one that it could not have held."""
+        """The size from `--gpu-memory`. It is given for all jobs, so it does not apply to a larger one."""
         return self._stated_mib if self._stated_mib and self._stated_mib >= least_mib else None
 
     def _sizes(self, row: Row, kind: str, node: str, least_mib: int, shard_mib: int) -> Iterator[set[int]]:
+        """Yield the sizes that each source allows, the most reliable source first."""
         hardware = self._hardware
         shard_today = hardware.shard_mib if hardware.models else shard_mib
         listed = {shards * shard_today for _, shards in self._listed(row, kind, node) if shards}
@@ -92,7 +97,8 @@ class Cards:
         models = hardware.offered_mib(*hardware.models)
         if len({mib for mib in models if mib >= least_mib} or models) == 1:
             yield models
-        # A partition may have other cards than its records show. So it never speaks for a node that is named.
+        # A partition may have other cards than its records show, so it is no evidence if the node or the type
+        # is known.
         if not (node or kind) and (row.partition or not models):
             sizes = {mib for mib in evidence.in_partition(row) if mib >= least_mib}
             if len(sizes) == 1:
@@ -105,37 +111,44 @@ class Cards:
         return {mig.part if (mig := mig_slice(name)) else 1 for name in kinds} or {1}
 
     def models(self, row: Row, kind: str, node: str, mib: int | None, *, shared: bool) -> set[Names]:
-        """`mib` is the GPU's size, if that is known. An empty set says that it may be any model."""
+        """The models that the GPU may have been, or an empty set if it may have been any.
+
+        `mib` is the GPU's size, if that is known.
+        """
         hardware = self._hardware
-        stated = hardware.node_models.get(node, "")
-        kinds = {kind} if kind else self._listed_types(row, node, mib if shared else None)
-        if kinds:
-            return {names for name in kinds for names in self._names(name, stated, mib)}
-        if stated:
-            return {(stated,)}
+        if named := self._named_models(row, kind, node, mib, shared=shared):
+            return named
         if hardware.models and not mib:
             sizes = self.evidence(row).on_node(row, node, kind)
             mib = max(sizes) if sizes and is_one_size(sizes) else None
         if mib or shared or not hardware.models:
             return {(name,) for name in (hardware.models_of_size(mib) if mib else hardware.models)}
-        # A model whose type is tracked would show in AllocTRES, and fraction.yaml needs only the shared ones.
+        # A model whose type is tracked would show in AllocTRES. fraction.yaml need list only the models that
+        # are shared, so the GPU may also be of an unlisted one.
         untracked = hardware.models.keys() - self.evidence(row).tracked_types(row)
         return {(name,) for name in untracked} | {UNLISTED} if untracked else set()
 
     def whole_models(self, row: Row) -> list[str]:
-        """The best names for a run's whole GPUs, without other jobs' evidence. Empty if one has none."""
+        """The best name for each model among a run's whole GPUs, or none if one of them has no name.
+
+        Other jobs' records are not asked, since that would cost every report a second pass.
+        """
         kinds = [kind for kind, _ in counts_by_type(row.tres or "", "gpu")] or [""]
         if len(kinds) > 1 or mig_slice(kinds[0]):
             return kinds if all(kinds) else []
-        names = set()
-        for node in row.node_names:
-            listed = set(filter(None, kinds)) or self._listed_types(row, node, None)
-            stated = self._hardware.node_models.get(node)
-            names |= {stated} if stated and not any(map(mig_slice, listed)) else listed or {""}
-        return sorted(names) if all(names) else []
+        found = [self._named_models(row, kinds[0], node, None, shared=False) for node in row.node_names]
+        return sorted({names[0] for models in found for names in models}) if all(found) else []
+
+    def _named_models(self, row: Row, kind: str, node: str, mib: int | None, *, shared: bool) -> set[Names]:
+        """The models that the run's type, sinfo or the node's entry in fraction.yaml name. May be empty."""
+        stated = self._hardware.node_models.get(node, "")
+        kinds = {kind} if kind else self._listed_types(row, node, mib if shared else None)
+        if kinds:
+            return {names for name in kinds for names in self._names(name, stated, mib)}
+        return {(stated,)} if stated else set()
 
     def _listed_types(self, row: Row, node: str, offered_mib: int | None) -> set[str]:
-        """A node that has other cards today than the run had says nothing."""
+        """The types that sinfo lists. A card of another size than the run's GPU is newer, and is left out."""
         shard_mib = self._hardware.shard_mib
         return {
             name

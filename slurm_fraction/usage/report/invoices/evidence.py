@@ -13,8 +13,9 @@ from slurm_fraction.usage.report.invoices.hardware import is_one_size
 from slurm_fraction.usage.report.sacct.rows import CONTINUED, Row
 from slurm_fraction.usage.report.sacct.selection import UNFINISHED
 
-#: Sites that share GPUs without us have a shard for each job or GiB, or else for each MiB.
-_ONLY_OURS = range(129, 1000)
+#: Sites that share GPUs without slurm-fraction have a shard for each job or each GiB, or else for each MiB.
+#: So a job with this many shards on a node was one of ours.
+_COUNTS_ONLY_WE_USE = range(129, 1000)
 _FIVE_DIGITS = 10_000
 
 
@@ -30,7 +31,7 @@ class Sizes:
         self._seen[mib] = (min(first, start), max(last, end))
 
     def around(self, row: Row) -> set[int]:
-        """Those that were in use while the row ran, or else the last before it and the first after it."""
+        """The sizes in use while the row ran, or else the last size before it and the first after it."""
         start, end = _period(row)
         during = {mib for mib, (first, last) in self._seen.items() if first < end and start < last}
         before = [(last, mib) for mib, (_, last) in self._seen.items() if last <= start]
@@ -38,11 +39,17 @@ class Sizes:
         return during or {max(side)[1] for side in (before, after) if side}
 
     def of_gpus(self, row: Row) -> set[int]:
-        """Cards of different sizes may stand side by side, but what one card offers changes with time."""
+        """The sizes that the row's GPU may have had.
+
+        Sizes that differ much are different cards, and all count. Sizes that are close are one card's at
+        different times, and only those around the row count.
+        """
         return self.around(row) if is_one_size(self._seen) else set(self._seen)
 
 
 class Evidence:
+    """Reads many jobs' rows once, and then answers questions about the time of a single row."""
+
     def __init__(self, rows: Iterable[Row]) -> None:
         #: The rows were saved no earlier than this.
         self.latest = 0
@@ -52,7 +59,8 @@ class Evidence:
         self._types: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
         self._gpus: defaultdict[tuple[str, ...], Sizes] = defaultdict(Sizes)
         self._shards: defaultdict[str, Sizes] = defaultdict(Sizes)
-        #: For each cluster, when its first record began, and the first run ended that should have one.
+        #: For each cluster, when the first run with a record began, and when the first run ended that had
+        #: shards but no record.
         self._first_record: dict[str, float] = {}
         self._first_without: dict[str, float] = {}
         for row in rows:
@@ -115,11 +123,14 @@ class Evidence:
 
 
 def _may_be_the_sites_count(row: Row) -> bool:
-    return row.shards // (row.nodes or 1) not in _ONLY_OURS
+    return row.shards // (row.nodes or 1) not in _COUNTS_ONLY_WE_USE
 
 
 def _looks_like_the_sites_own(row: Row) -> bool:
-    """For a row without a record. A fraction has none while it runs, nor if its node was lost."""
+    """Whether a row without a record seems to be from a time when the site used shards by itself.
+
+    One of our fractions also has no record while it runs, or if its node was lost.
+    """
     is_excused = row.never_started or row.state in UNFINISHED or row.state in CONTINUED
     return bool(row.shards) and not is_excused and _may_be_the_sites_count(row)
 
@@ -131,13 +142,19 @@ def _period(row: Row) -> tuple[float, float]:
 
 
 def gpu_mib_of(record: Record) -> int | None:
-    """None also if the record ends in a size that lacks digits. The agent writes more keys after it."""
+    """The size of the run's GPU. None also if the record may have been cut off inside that number.
+
+    The agent always writes more keys after it, so a small size at the record's end is doubtful.
+    """
     mib = record.number("gpu_mib")
     is_doubtful = mib and (mib < _FIVE_DIGITS or mib < record.req_mib)
     return None if is_doubtful and record.extra.endswith(f";gpu_mib={mib}") else mib
 
 
 def _is_own(record: Record, row: Row) -> bool:
-    """A requeue can leave a record on the next run's row. Another time zone shifts by quarter hours."""
+    """Whether the record is of this row's run, since a requeue can leave one on the next run's row.
+
+    The two starts may differ by whole quarter hours, if the file was saved in another time zone.
+    """
     run = record.number("run")
     return not (run and row.start) or (run - row.start) % QUARTER == 0

@@ -11,11 +11,11 @@ from slurm_fraction.slurm import gpu_models
 
 
 def is_one_size(sizes: Collection[int]) -> bool:
-    """Whether these can be one card's, whose reserve or shard size has changed."""
+    """Whether these sizes are close enough to be one card's, before and after a change of its settings."""
     return not sizes or max(sizes) <= 1.1 * min(sizes)
 
 
-class Hardware:
+class SiteHardware:
     def __init__(self, config: Config) -> None:
         self.shard_mib, self._config = config.shard_mib, config
         self.models = {name.lower(): model for name, model in config.models.items()}
@@ -30,14 +30,14 @@ class Hardware:
         }
 
     def model(self, tres: str | None, gpu_mib: int | None) -> str:
-        """Slurm's type if the site tracks it, or else the site's only model of that size."""
+        """A run's GPU model: its type if the site tracks types, or else the only model of that size."""
         if tres and (named := gpu_models.model_in(tres)):
             return named
         alike = self.models_of_size(gpu_mib) if gpu_mib and self.models else []
         return alike[0] if len(alike) == 1 else ""
 
     def models_of_size(self, mib: int) -> list[str]:
-        """Those that have or offer just that much, or else about that much."""
+        """The models that have or offer exactly this much memory, or else about this much."""
         sizes = {name: (model.memory_mib, self._offered(model)) for name, model in self.models.items()}
         exact = [name for name, pair in sizes.items() if mib in pair]
         return exact or [name for name, (_, offered) in sizes.items() if is_one_size((mib, offered))]
@@ -62,7 +62,10 @@ class Hardware:
         return model.usable_mib // self.shard_mib * self.shard_mib
 
     def _site_model(self, names: Sequence[str]) -> Model | None:
-        """GPUs without a name are taken for the site's model, if it has only one."""
+        """The smallest of these models in fraction.yaml.
+
+        Without names, the site's model if it has only one.
+        """
         if not names and len(self.models) == 1:
             return next(iter(self.models.values()))
         if not (names and all(name in self.models for name in names)):

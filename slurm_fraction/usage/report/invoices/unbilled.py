@@ -11,7 +11,7 @@ from slurm_fraction.text.terminal import clip, count
 LENGTH, SIZE, SHARDS = "unknown_length", "unknown_size", "unknown_shards"
 GPU, MODEL, PRICE = "unknown_gpu", "unknown_model", "no_price"
 ROWS = "missing_rows"
-#: What is unknown, and what would settle it.
+#: For each reason, the words for what is unknown and for what would settle it.
 _EXPLAINED = {
     LENGTH: ("of unknown length", "The columns Start, End and ElapsedRaw supply that."),
     SIZE: ("with no usable record and no allocation to go by", "The column AllocTRES supplies that."),

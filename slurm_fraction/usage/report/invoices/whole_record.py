@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from slurm_fraction.core.record import Record
 from slurm_fraction.slurm.db import gpu_use, whole_job
 from slurm_fraction.slurm.gpu_models import model_in
-from slurm_fraction.usage.report.invoices.hardware import Hardware
-from slurm_fraction.usage.report.sacct.rows import Row, Whole
+from slurm_fraction.usage.report.invoices.hardware import SiteHardware
+from slurm_fraction.usage.report.sacct.rows import Row, WholeGpuJob
 
 
 def record_of(
-    row: Row, whole: Whole, names: Sequence[str], hardware: Hardware, stated_mib: int | None
+    row: Row, whole: WholeGpuJob, names: Sequence[str], hardware: SiteHardware, stated_mib: int | None
 ) -> Record:
-    """`names` are the models of its GPUs, if known, and `stated_mib` the size that the user gave for GPUs."""
+    """`names` are the models of the job's GPUs, if known, and `stated_mib` comes from `--gpu-memory`."""
     use = gpu_use.best_of(whole.jobstats, whole.steps, whole.gpus)
     site_mib = hardware.whole_mib(names)
     model = "+".join(names) or model_in(row.tres or "")

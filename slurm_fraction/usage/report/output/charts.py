@@ -13,11 +13,11 @@ _MOST_COLUMNS = 62
 _HOUR, _DAY = 3600, 86400
 
 
-class Column(NamedTuple):
+class ChartColumn(NamedTuple):
     label: str
-    #: Shown under the pointer.
+    #: The text that is shown when the pointer is over the column.
     title: str
-    #: Stacked from the bottom, in the order of the chart's key.
+    #: The heights of the parts, stacked from the bottom in the order of the chart's key.
     parts: Sequence[float]
 
 
@@ -26,7 +26,7 @@ class Chart(NamedTuple):
     y_title: str
     #: Each part's style and meaning.
     key: Sequence[tuple[str, str]]
-    columns: Sequence[Column]
+    columns: Sequence[ChartColumn]
     #: A level to draw across, and its meaning.
     line: tuple[float, str] | None = None
     least_step: float = 0
@@ -40,7 +40,7 @@ class Chart(NamedTuple):
         return [round(step * at, 12) for at in range(math.ceil(highest / step - 1e-9) + 1)]
 
 
-class Steps(NamedTuple):
+class TimeAxis(NamedTuple):
     """A period in columns. There is one more edge than columns."""
 
     unit: str
@@ -48,18 +48,18 @@ class Steps(NamedTuple):
     labels: list[str]
 
 
-def steps(since: int, until: int) -> Steps:
-    """Quarter hours, hours, local days or weeks: the shortest that fit a chart."""
+def time_axis(since: int, until: int) -> TimeAxis:
+    """Divide a period into quarter hours, hours, local days or weeks, whichever is the shortest that fits."""
     for unit, length in (("quarter hour", QUARTER), ("hour", _HOUR)):
         if until - since <= 48 * length:
             start = int(datetime.fromtimestamp(since).replace(minute=0, second=0).timestamp())
             start += (since - start) // length * length
             edges = list(range(start, max(until, since + 1) + length, length))
-            return Steps(unit, edges, [f"{datetime.fromtimestamp(edge):%H:%M}" for edge in edges[:-1]])
+            return TimeAxis(unit, edges, [f"{datetime.fromtimestamp(edge):%H:%M}" for edge in edges[:-1]])
     first = datetime.fromtimestamp(since).replace(hour=0, minute=0, second=0)
     span = (datetime.fromtimestamp(until - 1) - first).days + 1
     step = 1 if span <= _MOST_COLUMNS else -(-span // (7 * _MOST_COLUMNS)) * 7
     days = [first + timedelta(offset) for offset in range(0, span + step, step)]
     form = "%b %d" if span <= 366 else "%Y-%m"
     unit = "day" if step == 1 else "week" if step == 7 else f"{step // 7} weeks"
-    return Steps(unit, [int(day.timestamp()) for day in days], [day.strftime(form) for day in days[:-1]])
+    return TimeAxis(unit, [int(day.timestamp()) for day in days], [day.strftime(form) for day in days[:-1]])

@@ -17,7 +17,7 @@ from slurm_fraction.text.terminal import amount, clip, duration, gib, percent, p
 from slurm_fraction.usage.report.figures import series, slowed
 from slurm_fraction.usage.report.figures.totals import Summary
 from slurm_fraction.usage.report.figures.usage import IDLE, LOST, WHOLE, Usage
-from slurm_fraction.usage.report.output import refusals, unknown_peak
+from slurm_fraction.usage.report.output import refusals, slowdown, unknown_peak
 
 _SOURCES = {
     gpu_use.JOBSTATS: "Jobstats",
@@ -44,8 +44,8 @@ def asked_text(usage: Usage) -> str:
     return f"{record.gpus}x{each}" if record.gpus > 1 and each != terminal.MISSING else each
 
 
-def factor_text(slowdown: float | None) -> str:
-    return terminal.MISSING if slowdown is None else f"{slowdown:.1f}x"
+def factor_text(factor: float | None) -> str:
+    return terminal.MISSING if factor is None else f"{factor:.1f}x"
 
 
 def _slowdown_text(record: Record) -> str:
@@ -161,16 +161,15 @@ def _memory(mib: int | None, req_mib: int) -> str:
 
 
 def advice(usage: Usage) -> str:
-    own = usage.record
-    if not (slowed.was_held_up(own) if usage.state == "TIMEOUT" else slowed.was_slowed(own)):
+    """The paragraph that ends a run's details: on its size, and on its slowdown if it had any."""
+    record, timed_out = usage.record, usage.state == "TIMEOUT"
+    if not (slowed.was_held_up(record) if timed_out else slowed.was_slowed(record)):
         return _advice_on_size(usage)
-    slow = f"Busy neighbours slowed it: {slowed.in_words(own)}."
-    if not slowed.lacked_a_whole_gpu(own):
-        return f"{_advice_on_size(usage)} {slow} Allow for that in --time."
-    slow += " It may keep a GPU busy by itself, so ask for a whole one"
-    if usage.state == "TIMEOUT":
-        return f"The job reached its time limit. {slow}."
-    return f"{_advice_on_size(usage)} {slow} instead if its speed matters."
+    if timed_out and slowed.lacked_a_whole_gpu(record):
+        opening = "The job reached its time limit."
+    else:
+        opening = _advice_on_size(usage)
+    return f"{opening} {slowdown.in_words(record)} {slowdown.brief_remedy(record, timed_out=timed_out)}"
 
 
 def _advice_on_size(usage: Usage) -> str:
@@ -178,6 +177,7 @@ def _advice_on_size(usage: Usage) -> str:
 
 
 def _verdict(usage: Usage) -> str:
+    """What to say about a run's size. The first case that applies wins."""
     own, record, advised = usage.record, usage.basis, usage.next_mib
     size = "a whole GPU" if own.cap == WHOLE else gib(record.req_mib)
     had = "Its last run had" if record.number("was_mib") else "You asked for"
@@ -252,7 +252,7 @@ def _verdict(usage: Usage) -> str:
         return f"{asked} Memory past the guarantee is not certain to be there: have the peak guaranteed."
     if advised < record.req_mib:
         asked += f" {gib(advised)} leaves at least {HEADROOM_PCT}% to spare, and fits on more GPUs."
-        asked = " ".join([asked, *slowed.cost_of_less(record)])
+        asked = " ".join([asked, *slowdown.cost_of_less(record)])
     else:
         asked += " That is a good fit."
     return asked + (" It held memory but ran next to no kernels." if usage.finding == IDLE else "")

@@ -43,11 +43,12 @@ _WHOLE_KEYS = (
     "ram_mib_needed_per_gpu",
 )
 
-# Also after a semicolon, where spreadsheets in many countries start a new cell.
+# Finds where a spreadsheet would see the start of a formula. That is also so after a semicolon, where
+# spreadsheets in many countries start a new cell.
 _FORMULA = re.compile(r'(^|;)(?=[ "]*[-=+@\uff0b\uff0d\uff1d\uff20])')
 
 
-def _whole(value: float | None) -> int | None:
+def _rounded(value: float | None) -> int | None:
     return None if value is None else round(value)
 
 
@@ -61,8 +62,8 @@ def _job(usage: Usage) -> tuple[object, ...]:
     return (
         *usage[:8],
         *(record[:9] if record.req_mib else (*record[:2], record.gpus or None, None, None, *record[5:9])),
-        _whole(usage.peak_pct),
-        _whole(usage.sm_of_share_pct),
+        _rounded(usage.peak_pct),
+        _rounded(usage.sm_of_share_pct),
         _hours(usage.gib_hours),
         _hours(usage.gpu_hours_saved),
         usage.finding in (IDLE, CANCELLED_IDLE),
@@ -86,7 +87,7 @@ def _job(usage: Usage) -> tuple[object, ...]:
 
 def _group(totals: Totals, summary: Summary, *between: str | None) -> tuple[object, ...]:
     """The values of `GROUP_KEYS`, then `between`, then those of `LAST_GROUP_KEYS`."""
-    figures = ((_hours if "hours" in key else _whole)(getattr(totals, key)) for key in GROUP_KEYS[:-1])
+    figures = ((_hours if "hours" in key else _rounded)(getattr(totals, key)) for key in GROUP_KEYS[:-1])
     last = (totals.slowdown and round(totals.slowdown, 2), totals.saving_unknown_jobs, totals.unbilled)
     return (*figures, _hours(summary.cost(totals)), *between, *last)
 
@@ -98,7 +99,7 @@ def _series(usage: Usage) -> dict[str, object]:
 
 def _whole_gpus(whole: WholeGpus) -> dict[str, object]:
     return {
-        **{key: (_hours if "hours" in key else _whole)(getattr(whole, key)) for key in _WHOLE_KEYS},
+        **{key: (_hours if "hours" in key else _rounded)(getattr(whole, key)) for key in _WHOLE_KEYS},
         "suggestions": [
             each._replace(gpu_hours_freed=_hours(each.gpu_hours_freed))._asdict()
             for each in whole.suggestions

@@ -15,13 +15,13 @@ import jinja2
 from slurm_fraction.core.headroom import HEADROOM_PCT
 from slurm_fraction.text import terminal
 from slurm_fraction.text.terminal import amount, duration, gib
-from slurm_fraction.usage.report.context import Context
+from slurm_fraction.usage.report.context import PageContext
 from slurm_fraction.usage.report.figures import series
 from slurm_fraction.usage.report.figures.timeline import Timeline
 from slurm_fraction.usage.report.figures.totals import Summary
 from slurm_fraction.usage.report.figures.usage import QUARTER, YEAR_3000, Usage
 from slurm_fraction.usage.report.output import charts, detail, text
-from slurm_fraction.usage.report.output.charts import Chart, Column
+from slurm_fraction.usage.report.output.charts import Chart, ChartColumn
 from slurm_fraction.usage.report.sacct.selection import Selection
 from slurm_fraction.usage.report.source import Source
 
@@ -84,8 +84,8 @@ class _Gathered:
                 sums[1] += held - used
 
 
-def render(source: Source, summary: Summary, selection: Selection, context: Context) -> str:
-    """Read every job, then give the page."""
+def render(source: Source, summary: Summary, selection: Selection, context: PageContext) -> str:
+    """Read every job, and return the page's HTML."""
     found = _Gathered()
 
     def add_unlisted(usage: Usage) -> None:
@@ -146,7 +146,7 @@ def render(source: Source, summary: Summary, selection: Selection, context: Cont
 
 
 def _period(selection: Selection, timeline: Timeline) -> tuple[int, int] | None:
-    """As it was asked for, or else as far as the jobs reach. None if no job has times."""
+    """The period that was asked for, widened to cover all jobs. None if no job has times."""
     if not timeline.last_end:
         return None
     now = int(time.time())
@@ -161,7 +161,7 @@ def _period_text(since: int, until: int) -> str:
 
 
 def _in_use(timeline: Timeline, period: tuple[int, int], capacity: int | None) -> Chart:
-    unit, edges, labels = charts.steps(*period)
+    unit, edges, labels = charts.time_axis(*period)
     lengths = [max(min(end, period[1]) - max(begin, period[0]), 1) for begin, end in zip(edges, edges[1:])]
     columns = []
     for label, length, *seconds in zip(
@@ -169,7 +169,7 @@ def _in_use(timeline: Timeline, period: tuple[int, int], capacity: int | None) -
     ):
         shared, whole = (round(each / length, 6) for each in seconds)
         columns.append(
-            Column(
+            ChartColumn(
                 label, f"{label}: {amount(shared)} GPUs in fractions, {amount(whole)} whole", (shared, whole)
             )
         )
@@ -179,13 +179,13 @@ def _in_use(timeline: Timeline, period: tuple[int, int], capacity: int | None) -
 
 
 def _by_start(started: dict[int, list[float]], period: tuple[int, int]) -> Chart:
-    unit, edges, labels = charts.steps(*period)
+    unit, edges, labels = charts.time_axis(*period)
     sums = [[0.0, 0.0, 0.0] for _ in labels]
     for quarter, parts in started.items():
         at = min(max(bisect_right(edges, quarter * QUARTER) - 1, 0), len(sums) - 1)
         sums[at] = [so_far + part for so_far, part in zip(sums[at], parts)]
     columns = [
-        Column(label, f"{label}: {amount(sum(parts))} GiB-hours held, {amount(parts[0])} used", parts)
+        ChartColumn(label, f"{label}: {amount(sum(parts))} GiB-hours held, {amount(parts[0])} used", parts)
         for label, parts in zip(labels, sums)
     ]
     key = (("used", "used"), ("held", "held but unused"), ("unknown", "not measured"))
@@ -195,7 +195,7 @@ def _by_start(started: dict[int, list[float]], period: tuple[int, int]) -> Chart
 def _fits(numbers: Sequence[int]) -> Chart:
     labels = [*(f"{10 * at}%" for at in range(10)), "over"]
     columns = [
-        Column(label, terminal.count(number, "job"), (number,)) for label, number in zip(labels, numbers)
+        ChartColumn(label, terminal.count(number, "job"), (number,)) for label, number in zip(labels, numbers)
     ]
     return Chart("Peak memory, as a share of the request", "Jobs", (("used", ""),), columns, least_step=1)
 
@@ -211,7 +211,7 @@ def _over_time(usage: Usage) -> list[tuple[str, Chart]]:
             label = duration(at * found.every_s)
             value = "not measured" if point is None else amount(point * scale)
             parts = (0, 100 * scale) if point is None else (point * scale, 0)
-            columns.append(Column(label, f"{label}: {value}", parts))
+            columns.append(ChartColumn(label, f"{label}: {value}", parts))
         key = [("used", "used"), ("unknown", "not measured" if None in points else "")]
         return Chart("Time since the start", y_title, key, columns, (100 * scale, line))
 

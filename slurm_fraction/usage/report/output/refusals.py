@@ -27,10 +27,12 @@ def _outcome(usage: Usage) -> str | None:
 
 
 def died(usage: Usage) -> bool:
+    """Whether the run ended for want of GPU memory, and was not retried."""
     return _outcome(usage) == headroom.OOM and not outcome.was_retried(usage.record)
 
 
 def is_unsure(usage: Usage) -> bool:
+    """Whether the run was too short to show that the job did its work."""
     return _outcome(usage) == headroom.UNSURE
 
 
@@ -39,7 +41,7 @@ def _are_unknown(record: Record) -> bool:
 
 
 def story(usage: Usage) -> list[str]:
-    """Whole sentences. That the run was refused and died is left to the caller."""
+    """Sentences on a run's refusals and retries. If the run died of a refusal, the caller says that."""
     record, said = usage.record, []
     if retry_mib := record.number("retry_mib"):
         said.append(f"It was requeued at {format_mib(retry_mib)}.")

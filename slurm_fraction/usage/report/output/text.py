@@ -83,14 +83,18 @@ _SUGGESTION_COLUMNS = (
 )
 
 # Most values come again and again, and formatting them is most of the time that a long table takes.
-_remembered = lru_cache(maxsize=1 << 13)
-gib, duration, percent = map(_remembered, (terminal.gib, terminal.duration, terminal.percent))
-factor = _remembered(detail.factor_text)
-_word = _remembered(partial(clip, length=16))
+_cached = lru_cache(maxsize=1 << 13)
+gib, duration, percent = map(_cached, (terminal.gib, terminal.duration, terminal.percent))
+factor = _cached(detail.factor_text)
+_word = _cached(partial(clip, length=16))
 
 
 def lines(source: Source, summary: Summary, *, in_full: bool, width: int | None) -> Iterator[str]:
-    """The report. `width` is a terminal's, where nothing may be printed while the progress bar shows."""
+    """The lines of the report.
+
+    `width` is set for a terminal. The table is then built first, since nothing may be printed while the
+    progress bar shows.
+    """
     usages = summary.passing(source)
     if summary.by != "job":
         summary.take(source)
@@ -208,7 +212,7 @@ def whole_gpu_conclusions(whole: WholeGpus) -> Iterator[str]:
         )
 
 
-@_remembered
+@_cached
 def _bar(pct: float | None) -> str:
     return "" if pct is None else f"{terminal.bar(pct / 100, 8)} {pct:3.0f}%"
 
@@ -269,7 +273,7 @@ def jobs_text(totals: Totals) -> str:
 
 
 def cost_text(totals: Totals, currency: str) -> str:
-    """Marked as a lower bound if some jobs are unbilled."""
+    """The cost, marked as a lower bound if some jobs are unbilled."""
     is_partial = totals.unbilled_jobs and totals.cost is not None
     return (">=" if is_partial else "") + terminal.money(totals.cost, currency)
 
@@ -308,7 +312,7 @@ def _conclusions(summary: Summary) -> Iterator[str]:
 
 
 def gaps(total: Totals) -> Iterator[str]:
-    """Which jobs the saving does not cover."""
+    """A sentence on the jobs whose saving is unknown, if there are any."""
     if total.saving_unknown_jobs:
         unknown = count(total.saving_unknown_jobs, total.noun)
         remedy = "; --gpu-memory supplies a size" if total.sized_jobs < total.jobs else ""
@@ -326,7 +330,7 @@ def left_out(source: Source) -> Iterator[str]:
 
 
 def _unused_prices(prices: Prices) -> Iterator[str]:
-    """A misspelt model would otherwise get the bare price unnoticed."""
+    """Name the prices that no job used. A misspelt model would otherwise get the bare price unnoticed."""
     unused, others = (
         ", ".join(clip(name, 40) for name in sorted(names))
         for names in (prices.by_model.keys() - prices.used, prices.at_other)

@@ -9,16 +9,17 @@ from slurm_fraction.usage.report.figures.usage import WHOLE, Usage
 
 
 def in_words(record: Record) -> str | None:
-    """As in "between 4.4G and 5.9G". None if nothing is known."""
+    """The known range of the peak, such as "between 4.4G and 5.9G". None if nothing is known."""
     least, bound = record.least_mib, record.bound_mib
-    # A shared server's peak may be far above the job's limit, and then says nothing of the job.
+    # The bound may be a shared MPS server's peak. If that is above the job's limit, it says nothing of the
+    # job.
     if bound is None or bound > record.limit_mib:
         return f"at least {gib(least)}" if least else None
     return f"between {gib(least)} and {gib(bound)}" if least else f"at most {gib(bound)}"
 
 
 def why_no_advice(usage: Usage) -> str:
-    """A sentence, for a run that has neither a peak nor advice."""
+    """A sentence on why there is no advice, for a run whose peak is unknown."""
     return f"There is no advice on its size, because {_reason(usage)}."
 
 

@@ -16,10 +16,10 @@ from slurm_fraction.usage.report.sacct.times import TIME_COLUMNS, times_of
 
 
 class Duplicates(NamedTuple):
-    """Rows are known by the line that they end on."""
+    """What to do about a file's duplicate rows. Each row is identified by the line on which it ends."""
 
     dropped: set[int]
-    #: The start and length of each row that is kept, where its copies go back further, as after `sacct -T`.
+    #: A new start and length for each kept row that has a copy with an earlier start, as after `sacct -T`.
     times: dict[int, tuple[int, int]]
 
 
@@ -28,7 +28,7 @@ class _Copy(NamedTuple):
     state: str
     start: int | None
     end: int
-    #: Grows with how much of its record the row has.
+    #: This is greater for a row that has a more complete record.
     recorded: tuple[bool, bool, int]
     comments: int
 
@@ -38,7 +38,10 @@ class _Copy(NamedTuple):
 
 
 def find(open_table: Callable[[], Table]) -> Duplicates:
-    """Of each row's copies, the one that was saved last is kept. A plain export needs no memory for this."""
+    """Find the copies of each row, and keep the one that was saved last.
+
+    A file with a single export is recognised first, and then needs no memory for its rows.
+    """
     found = Duplicates(set(), {})
     if _is_one_export(open_table()):
         return found
@@ -52,7 +55,7 @@ def find(open_table: Callable[[], Table]) -> Duplicates:
     for copies in _copies(table, repeated).values() if repeated else ():
         kept: list[_Copy] = []
         for copy in sorted(copies, key=lambda copy: copy.rank, reverse=True):
-            at = next((at for at, best in enumerate(kept) if _stands_for(best, copy, has_submit)), None)
+            at = next((at for at, best in enumerate(kept) if _replaces(best, copy, has_submit)), None)
             if at is None:
                 kept.append(copy)
                 continue
@@ -65,7 +68,10 @@ def find(open_table: Callable[[], Table]) -> Duplicates:
 
 
 def _is_one_export(table: Table) -> bool:
-    """sacct sorts jobs by their submission, so while that order holds, a copy can only be next to its row."""
+    """Whether the table is in the order of one export, and has no duplicates.
+
+    sacct sorts jobs by their submit time. While that order holds, a copy could only be next to its row.
+    """
     job_id, submit = table.require("JobID", "JobIDRaw"), table.column("Submit")
     if submit is None:
         return False
@@ -85,12 +91,12 @@ def _is_one_export(table: Table) -> bool:
 
 
 def _keyed(table: Table) -> Iterator[tuple[int, list[str]]]:
-    """slurmdbd has one row for each cluster, job id and time of submission."""
+    """Each job's row with a hash of its cluster, id, user and submit time, which identify it in slurmdbd."""
     job_id, cluster, user, submit = table.positions("JobID JobIDRaw", "Cluster", "User UID", "Submit")
     for values in table.rows():
         values.append("")
         if "." not in values[job_id]:
-            with contextlib.suppress(ValueError):  # The report names such a row.
+            with contextlib.suppress(ValueError):  # The report counts such a row as unreadable.
                 names = (values[cluster].strip(), values[job_id].strip(), values[user].strip())
                 yield hash((*names, parse_time(values[submit]) or 0)), values
 
@@ -112,8 +118,11 @@ def _copies(table: Table, keys: set[int]) -> dict[int, list[_Copy]]:
     return copies
 
 
-def _stands_for(best: _Copy, copy: _Copy, has_submit: bool) -> bool:
-    """A job's other runs and sizes have rows of their own, which only Submit tells apart for certain."""
+def _replaces(best: _Copy, copy: _Copy, has_submit: bool) -> bool:
+    """Whether `copy` is an older copy of `best`, and not another run or size of the same job.
+
+    Only Submit tells those apart for certain.
+    """
     if not (best.start and copy.start):
         is_alike = (best.state, best.end, best.comments) == (copy.state, copy.end, copy.comments)
         return is_alike or (has_submit and copy.state in (*UNFINISHED, "PENDING"))

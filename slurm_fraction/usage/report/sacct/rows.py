@@ -37,30 +37,30 @@ _SMALLEST_SHARD_MIB = 64
 class Skipped:
     """The rows that a report leaves out, by reason."""
 
-    #: No record and no comment: CPU and whole-GPU jobs.
+    #: Rows with no record and no comment, which are those of CPU and whole-GPU jobs.
     other: int = 0
-    #: A comment that is somebody else's.
+    #: Rows with no record, whose comment someone else has written.
     foreign: int = 0
     damaged: int = 0
-    #: A record in `Comment` alone, which the job's owner could have written.
+    #: Rows with a record only in `Comment`, which the job's owner could have written.
     untrusted: int = 0
     #: Fractions that are still running, and those that ended without starting.
     running: int = 0
     never_started: int = 0
-    #: Rows with the wrong number of columns, or a time that is none.
+    #: Rows with the wrong number of columns, or with a time that cannot be read.
     unreadable: int = 0
 
     def count(self, reason: str) -> None:
         vars(self)[reason] += 1
 
 
-class Whole(NamedTuple):
+class WholeGpuJob(NamedTuple):
     """What others have measured of a whole-GPU job."""
 
     gpus: int
     jobstats: gpu_use.GpuUse | None
     steps: list[gpu_use.Step]
-    #: The field of `Skipped` that counts it if the report has no use for it.
+    #: The field of `Skipped` under which the job is counted if the report leaves it out.
     skipped_as: str
 
 
@@ -75,27 +75,28 @@ class Row(NamedTuple):
     state: str
     submit: int | None
     start: int | None
-    #: Up to the end, or for an unfinished run up to when sacct was asked. Suspended time counts.
+    #: The time from the start to the end, or for an unfinished run to when sacct was asked. Suspended time
+    #: counts.
     seconds: int | None
     record: Record | None
     #: The records of earlier runs that this row carries.
     earlier: list[Record] | None
     #: AllocTRES. None if the table has no such column.
     tres: str | None
-    #: Whether it was cancelled, or still waits, without having run.
+    #: Whether the job was cancelled, or still waits, without having run.
     never_started: bool
-    #: Whether its times are in an hour that the clocks repeated, and could give two lengths.
+    #: Whether the row's times are in an hour that the clocks repeated, and so could give two lengths.
     ambiguous: bool
     #: The end of a requeued run whose start Slurm has erased.
     end_alone: int | None = None
     qos: str = ""
     partition: str = ""
-    #: Only for a whole-GPU job without a record.
-    whole: Whole | None = None
-    #: The part of `seconds` in which it was suspended, as far as the table tells.
+    #: This is set only for a whole-GPU job without a record.
+    whole: WholeGpuJob | None = None
+    #: The part of `seconds` in which the job was suspended, as far as the table tells.
     suspended: int = 0
     nodelist: str = ""
-    #: Whether it has a record that cannot be read.
+    #: Whether the row has a record that cannot be read.
     damaged: bool = False
 
     @property
@@ -108,7 +109,7 @@ class Row(NamedTuple):
 
     @property
     def node_names(self) -> Sequence[str]:
-        """One empty name stands for nodes that are unknown."""
+        """The names of the run's nodes, or one empty name if they are unknown."""
         return _expanded(self.nodelist)
 
 
@@ -121,10 +122,10 @@ def _expanded(nodelist: str) -> Sequence[str]:
 
 
 class Rows:
-    """Read once; `skipped` then counts the rows that were plainly of no use.
+    """Reads a table's rows, once. `skipped` then counts those that were of no use to a report.
 
-    `whole_gpus` adds the rows of whole-GPU jobs that have no record. `for_invoice` adds those that may have
-    held a GPU for all that the table says, and those whose times cannot be read.
+    `whole_gpus` adds the rows of whole-GPU jobs that have no record. `for_invoice` adds those of which the
+    table does not say whether they held a GPU, and those whose times cannot be read.
     """
 
     def __init__(
@@ -167,7 +168,7 @@ class Rows:
         for number, values in enumerate(table.rows()):
             if not number % _ROWS_PER_TICK:
                 tick()
-            # A column that the table lacks is at -1, and so reads as this.
+            # A column that the table lacks has the position -1, and so reads as this empty value.
             values.append("")
             try:
                 if "." in values[job_id] and not any(values[at] for at in self._fields):
@@ -255,14 +256,14 @@ class Rows:
         last = (partition, whole, suspended_of(times, seconds), values[self._nodelist].strip(), bool(damage))
         return tuple.__new__(Row, names + rest + last)
 
-    def _whole(self, values: list[str]) -> Whole | None:
+    def _whole(self, values: list[str]) -> WholeGpuJob | None:
         gpus, jobstats = whole_gpus(values[self._tres][:_LONGEST_NAMES]), None
         for at in self._fields:
             if gpu_use.JOBSTATS_PREFIX in values[at]:
                 jobstats = jobstats or gpu_use.from_jobstats(values[at], gpus)
         if jobstats:
             gpus = jobstats.gpus
-        return Whole(gpus, jobstats, [], self._reason(values)) if gpus else None
+        return WholeGpuJob(gpus, jobstats, [], self._reason(values)) if gpus else None
 
     def _add_step(self, job: Row, values: list[str]) -> None:
         step_id, texts = values[self._job_id], self._step(values)
@@ -303,6 +304,7 @@ class Rows:
         return best, earlier, None if best and best.end else damage
 
     def _skip(self, row: list[str], state: str) -> None:
+        """Count a row that is left out, unless it lies outside the selection anyway."""
         if self._selection.filters_runs:
             submit, start, seconds, _ = times_of(self._times(row), None)
             if not self._selection.admits(state, start or submit, seconds):
@@ -323,7 +325,7 @@ class Rows:
 
 
 def completeness(record: Record | None) -> int:
-    """Ranks the records of one run: none, one without an end, one with lost nodes, and a whole one."""
+    """Rank a record of a run: 0 for none, 1 without an end, 2 if nodes were lost, and 3 if complete."""
     if record is None:
         return 0
     return 1 if record.end is None else 2 if record.text("seen") else 3

@@ -20,8 +20,11 @@ _COLUMNS = (
 )
 
 
-class Saved:
-    """Each table reads from the start, at its own pace. A pipe is copied to `spool` as far as it is read."""
+class SavedOutput:
+    """sacct's output in a file or a pipe, which several tables can each read from its start.
+
+    A pipe is copied to `spool` as far as it has been read.
+    """
 
     def __init__(self, stream: BinaryIO, name: str, spool: BinaryIO | None = None) -> None:
         self.name = name
@@ -36,7 +39,7 @@ class Saved:
 
     @property
     def size(self) -> int:
-        """Of a pipe, what has been read so far."""
+        """The size in bytes. For a pipe, that is how much has been read so far."""
         return self._file.seek(0, io.SEEK_END) - self._first
 
     def read_at(self, offset: int, size: int) -> bytes:
@@ -51,7 +54,7 @@ class Saved:
 
 
 class _Reader(io.RawIOBase):
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: SavedOutput) -> None:
         self._saved, self._offset = saved, 0
 
     def readable(self) -> bool:
@@ -68,17 +71,17 @@ class _Reader(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Saved]:
-    """`-` is standard input."""
+def opened(path: Path) -> Iterator[SavedOutput]:
+    """Open a saved file, or standard input for `-`."""
     with contextlib.ExitStack() as stack:
         is_stdin = str(path) == "-"
         stream = sys.stdin.buffer if is_stdin else stack.enter_context(path.open("rb"))
         spool = None if stream.seekable() else stack.enter_context(tempfile.TemporaryFile())
-        yield Saved(stream, "standard input" if is_stdin else str(path), spool)
+        yield SavedOutput(stream, "standard input" if is_stdin else str(path), spool)
 
 
 def safe_command(selection: Selection) -> str:
-    """Saves all that an invoice can use, between delimiters that no user can guess."""
+    """The command that saves all columns that an invoice can use, with a delimiter that no user can guess."""
     flags = [flag for flag in selection.sacct_flags() if flag.startswith(("--starttime", "--endtime"))]
     return (
         f'SLURM_TIME_FORMAT=%s sacct -aXDP --delimiter="|$(openssl rand -hex 8)|" {" ".join(flags)} '
@@ -86,8 +89,11 @@ def safe_command(selection: Selection) -> str:
     )
 
 
-def forgeable(saved: Saved, columns: Sequence[str], selection: Selection) -> FractionError:
-    """A forged row looks just like a true one, so it is the file's form that has to rule it out."""
+def forgeable(saved: SavedOutput, columns: Sequence[str], selection: Selection) -> FractionError:
+    """The error for a file that has columns in which users could have forged rows.
+
+    A forged row looks just like a true one, so only the file's form can rule it out.
+    """
     return FractionError(
         f"--price will not read {saved.name}: users write its {' and '.join(columns)}, where a line break "
         "and delimiters can imitate a row of any account. Deleting a column leaves such rows in place, so "

@@ -14,7 +14,7 @@ from slurm_fraction.core.errors import FractionError, suggest
 from slurm_fraction.text.table import Table
 from slurm_fraction.text.times import parse_time
 
-#: sacct starts at midnight, which says little about jobs that run for days.
+#: sacct's own default is midnight, which says little about jobs that run for days.
 DEFAULT_START = "now-7days"
 
 _RELATIVE = re.compile(r"now(?:([-+]\d{1,9})(second|minute|hour|day|week)?s?)?")
@@ -52,7 +52,7 @@ RowTest = Callable[[list[str]], bool]
 
 @dataclass(frozen=True)
 class Selection:
-    """Each field is named after sacct's flag, and holds its text."""
+    """Which jobs to report. Each field is named after one of sacct's flags, and holds that flag's text."""
 
     jobs: str | None = None
     user: str | None = None
@@ -123,7 +123,7 @@ class Selection:
         return [*everyone, *(f"--{flag}={value}" for flag, value in values.items() if value is not None)]
 
     def row_tests(self, table: Table) -> list[RowTest]:
-        """What a saved row must pass. A flag whose column is missing is an error, never ignored."""
+        """The tests that a saved row must pass. A flag whose column is missing is an error, never ignored."""
         if self.nodelist:
             raise FractionError("--nodelist cannot filter a saved file: give it to sacct when you save it")
         listed = {
@@ -173,7 +173,7 @@ def _job_test(table: Table, wanted: set[str]) -> RowTest:
 
 
 def _local(moment: int) -> str:
-    """sacct reads only the years from 1970 to 2999."""
+    """A moment as a local time for sacct, which reads only the years from 1970 to 2999."""
     return datetime.fromtimestamp(min(max(moment, 2 * 86400), 32_000_000_000)).isoformat()
 
 

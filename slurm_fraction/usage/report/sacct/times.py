@@ -12,7 +12,7 @@ from slurm_fraction.text.times import RepeatedTime, parse_time
 
 #: The submission, the start, the length in seconds, and whether a repeated hour has left that in doubt.
 Times = tuple[Optional[int], Optional[int], Optional[int], bool]
-#: For `Table.positions`, in the order that the functions below take them.
+#: The columns for `Table.positions`, in the order in which the functions below take them.
 TIME_COLUMNS = ("Start", "Submit", "End", "ElapsedRaw Elapsed", "Suspended")
 _HOUR = 3600
 
@@ -41,7 +41,10 @@ def times_of(texts: Sequence[str], record: Record | None) -> Times:
 
 
 def _by_elapsed(seconds: int, elapsed_text: str, suspended_text: str) -> int:
-    """Local times from another time zone are an hour out where only one zone's clocks changed."""
+    """Correct by Elapsed a length that was worked out from Start and End.
+
+    Local times from another time zone are an hour out if only one of the two zones changed its clocks.
+    """
     try:
         more = seconds - parse_duration(elapsed_text)
         if suspended_text and suspended_text != "00:00:00":
@@ -50,7 +53,8 @@ def _by_elapsed(seconds: int, elapsed_text: str, suspended_text: str) -> int:
         return seconds
     if more in (_HOUR, -_HOUR):
         return seconds - more
-    # Without Suspended, the rest is time in which the job was suspended, which cannot be less than none.
+    # Without the column Suspended, `more` is the suspended time. That cannot be negative, so an hour is
+    # missing.
     return seconds + _HOUR if -_HOUR < more < -1 and not suspended_text else seconds
 
 
@@ -91,4 +95,5 @@ def _decided(submit: int | None, start: int, end: int | None, elapsed: int | Non
 
 
 def _readings(moment: int | None) -> list[int]:
+    """The one or two moments that a local time may mean."""
     return [int(moment), moment.later] if isinstance(moment, RepeatedTime) else [moment or 0]
