@@ -2,12 +2,15 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 export VENV
+#: The tests on real Slurm mostly wait, so it takes several workers to keep a CPU busy.
+WORKERS ?= 8
+PYTEST := $(BIN)/pytest -m 'not slow' --dist loadfile --no-loadscope-reorder
 SKIPPED := build/skipped-tests.txt
 
 SHELL_SCRIPTS = $(shell grep -rlE '^\#! ?/(usr/)?bin/(env )?(ba)?sh' --exclude='*.py' --exclude='*.j2' \
 	.ci epilog.d etc packaging prolog.d scripts gpu_kit/run)
 
-.PHONY: demo setup lint test test-all test-matrix bench gpu-kit packages docs
+.PHONY: demo setup lint test-unit test test-all test-matrix bench gpu-kit packages docs
 
 demo: setup
 	@PATH="$(abspath $(BIN)):$$PATH" scripts/demo
@@ -22,8 +25,11 @@ lint: setup
 	luacheck --quiet etc
 	shellcheck $(SHELL_SCRIPTS)
 
+test-unit: setup
+	$(PYTEST) --numprocesses 3 tests/unit tests/driver
+
 test: lint
-	$(BIN)/pytest -m 'not slow' --numprocesses 3 --dist loadfile --durations 15 --list-skipped=$(SKIPPED)
+	$(PYTEST) --numprocesses $(WORKERS) --durations 15 --list-skipped=$(SKIPPED)
 
 test-all: test
 	scripts/test-current-slurm $(SKIPPED)

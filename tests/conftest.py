@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -34,6 +35,22 @@ def pytest_collection_modifyitems(config, items):
         kept = [item for item in items if item.nodeid in listed or item.get_closest_marker("every_release")]
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = kept
+    if hasattr(config, "workerinput"):
+        items.sort(key=_longest_first)
+
+
+def _longest_first(item):
+    """Workers take files in this order, so that they end together.
+
+    A file's size is a fair guess at how long it takes among those of its kind.
+    """
+    kind = item.path.parent.name
+    return kind != "slurm", kind != "driver", -item.path.stat().st_size, item.path
+
+
+def pytest_collection_finish():
+    # Every full garbage collection would otherwise visit the thousands of collected tests.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

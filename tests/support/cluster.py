@@ -58,14 +58,21 @@ LIVE: list[Cluster] = []
 
 
 def wait_for(condition, what="the condition", timeout=PATIENCE):
-    """Call `condition` until it returns something true, and return that."""
+    """Call `condition` until it returns something true, and return that.
+
+    A condition that takes long, such as one that starts Python, is tried less often. Polling then leaves
+    most of the CPU to what it waits for.
+    """
     deadline, pause = time.monotonic() + timeout, 0.03
-    while not (result := condition()):
-        if time.monotonic() > deadline:
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
+        now = time.monotonic()
+        if now > deadline:
             raise AssertionError(f"waited {timeout:g} s for {what}; the last answer was {result!r}")
-        time.sleep(pause)
-        pause = min(pause * 1.3, PATIENCE / 480)
-    return result
+        time.sleep(max(pause, min(5 * (now - began), PATIENCE / 120)))
+        pause = min(pause * 1.5, PATIENCE / 480)
 
 
 def public_directory() -> Path:
@@ -258,16 +265,12 @@ class Cluster:
 
     def wait_output(self, job, text, timeout=PATIENCE):
         """Wait until the job has printed `text`, and return all that it printed."""
-
-        def printed():
-            # Reading the file costs far less than asking Slurm whether the job still runs.
-            if wait_until(lambda: text in self.output(job), 2):
-                return True
+        deadline = time.monotonic() + timeout
+        # Reading the file costs far less than asking Slurm whether the job still runs.
+        while not wait_until(lambda: text in self.output(job), 2):
             if self.state(job) in ENDED:
                 assert text in self.output(job), f"job {job} ended without {text!r}:\n{self.output(job)}"
-            return False
-
-        wait_for(printed, f"job {job} to print {text!r}", timeout)
+            assert time.monotonic() < deadline, f"waited {timeout:g} s for job {job} to print {text!r}"
         return self.output(job)
 
     def hurry(self, job, user=None, check=True):

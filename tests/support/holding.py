@@ -6,4 +6,4 @@ def seen_holding(gib, *options):
     peak = "slurm-fraction status --json | sed -n 's/.*\"peak_mib\": \\([0-9]*\\).*/\\1/p'"
     seen = f'[ "0$({peak})" -ge $(({gib} * 1024)) ]'
     probe = f"slurm-fraction probe hold $(({gib}))G --seconds 600 {' '.join(options)}"
-    return f"{probe} &\nuntil {seen}; do sleep 0.3; done\necho seen\n"
+    return f"{probe} &\nuntil sleep 0.6 && {seen}; do :; done\necho seen\n"

@@ -12,10 +12,18 @@ FILES = {
 }
 
 
+def _statements(node):
+    """Like `ast.walk`, without the expressions, which are most of a tree and hold no import."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield from _statements(child)
+
+
 def imports(module):
     """Ours by module and others by package, wherever in the file they stand."""
     found = set()
-    for node in ast.walk(ast.parse(FILES[module].read_text())):
+    for node in _statements(ast.parse(FILES[module].read_text())):
         if isinstance(node, ast.Import):
             found.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
