@@ -10,13 +10,13 @@ from slurm_fraction.core.request import SubmittedFraction
 from slurm_fraction.slurm.db.past_runs import PastRun
 from slurm_fraction.slurm.gres import Gres
 from slurm_fraction.slurm.jobs.queue import QueuedJob
-from slurm_fraction.usage.status.gpus import Gpu
+from slurm_fraction.usage.status.gpus import GpuStatus
 from slurm_fraction.usage.status.waiting import explain
 from slurm_fraction.usage.why import ended, running, waiting
 
 ROOT = Path(__file__).parents[2]
 CODES = re.sub("#.*", "", (ROOT / "tests/data/slurm_reasons.txt").read_text()).split()
-GPU = Gpu("n1", 0, "h100", "h100", "timeslice", 79360, 79360, True, False, None, ("gpu",), ())
+GPU = GpuStatus("n1", 0, "h100", "h100", "timeslice", 79360, 79360, True, False, None, ("gpu",), ())
 #: Slurm often leaves an estimate of the start on a job that can no longer start.
 FRACTION = QueuedJob(
     *(9, "9", "PENDING", "None", 1000, "alice", "a", ("gpu",), "small", "", "afterok:8"),

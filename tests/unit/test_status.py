@@ -14,7 +14,7 @@ from slurm_fraction.slurm.nodes.listing import parse_node
 from slurm_fraction.slurm.nodes.node_gpus import NodeGpu, parse_node_gpus
 from slurm_fraction.slurm.nodes.partitions import Partition
 from slurm_fraction.usage.status import inside
-from slurm_fraction.usage.status.gpus import Gpu, Holder, Site, gpus_of
+from slurm_fraction.usage.status.gpus import GpuStatus, JobOnGpu, Site, gpus_of
 from slurm_fraction.usage.status.offers import LargestFraction, accepted, rooms
 from slurm_fraction.usage.status.waiting import explain
 
@@ -59,7 +59,7 @@ def node(state="MIXED", used="shard:h100:2(IDX:0-1)", taken=120, cpus=2):
 
 
 def test_hidden_jobs_on_an_old_release_make_free_memory_a_lower_bound():
-    own = {("n1", 0): [Holder("1", "alice", "a", 20 * GIB, "timeslice", own=True)]}
+    own = {("n1", 0): [JobOnGpu("1", "alice", "a", 20 * GIB, "timeslice", own=True)]}
     assert [(gpu.free_mib, gpu.exact) for gpu in gpus_of(node(), own, SITE)] == [
         (48640, False),
         (69120, False),
@@ -103,12 +103,12 @@ def test_there_is_room_only_on_a_node_that_takes_jobs(how, mib):
 
 def test_under_the_planner_only_an_empty_gpu_serves_both_modes():
     site = Site(256, GIB, {("n1", "h100"): "any"})
-    held = {("n1", 0): [Holder("1", "alice", "a", 20 * GIB, "sm", own=True)]}
+    held = {("n1", 0): [JobOnGpu("1", "alice", "a", 20 * GIB, "sm", own=True)]}
     gpus = gpus_of(node(used="shard:h100:80(80/310,0/310)"), held, site)
     assert [gpu.mode for gpu in gpus] == ["sm", "any"]
 
 
-GPU = Gpu("n1", 0, "h100", "h100", "timeslice", 79360, 15 * GIB, True, False, None, ("gpu",), ())
+GPU = GpuStatus("n1", 0, "h100", "h100", "timeslice", 79360, 15 * GIB, True, False, None, ("gpu",), ())
 ROOMY = replace(GPU, index=1, free_mib=30 * GIB)
 JOB = QueuedJob(
     *(9, "9", "PENDING", "Resources", 1000, "alice", "a", ("gpu",), "small", "", "afterok:8"),

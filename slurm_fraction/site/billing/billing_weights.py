@@ -16,7 +16,7 @@ from slurm_fraction.site.billing.kinds import GpuKind, GpuKinds
 from slurm_fraction.site.billing.weights import UPWARDS
 from slurm_fraction.site.files.edits import Editor
 from slurm_fraction.site.inventory.slurm_settings import has_database
-from slurm_fraction.slurm.conf.files import Record, SlurmConf
+from slurm_fraction.slurm.conf.files import ConfEntry, SlurmConf
 
 KEY = "TRESBillingWeights"
 _ZERO = Decimal(0)
@@ -83,7 +83,7 @@ def _together(conf: SlurmConf, *parts: Decimal) -> Decimal:
     return max(parts) if conf.has("PriorityFlags", "MAX_TRES") else sum(parts, _ZERO)
 
 
-def _new_weights(conf: SlurmConf, partition: Record, shared: Collection[GpuKind]) -> dict[str, Decimal]:
+def _new_weights(conf: SlurmConf, partition: ConfEntry, shared: Collection[GpuKind]) -> dict[str, Decimal]:
     """The weights to add to a partition, by TRES.
 
     All of a GPU's new shards together cost what the site's own shards on it did. If the site had none, or
@@ -119,7 +119,7 @@ def _new_weights(conf: SlurmConf, partition: Record, shared: Collection[GpuKind]
 
 
 def coarseness(
-    conf: SlurmConf, config: Config, partition: Record, value: str | None, shared: Iterable[GpuKind]
+    conf: SlurmConf, config: Config, partition: ConfEntry, value: str | None, shared: Iterable[GpuKind]
 ) -> tuple[int, bool]:
     """Return the power of ten that makes the smallest fraction worth 1, and whether fractions are free.
 

@@ -109,7 +109,7 @@ class LimitChanges:
             raise
 
 
-def _read(cluster: SlurmClient, conf: SlurmConf) -> list[limits.Limit]:
+def _read(cluster: SlurmClient, conf: SlurmConf) -> list[limits.TresLimit]:
     return limits.read(cluster, conf.get("ClusterName") or "")
 
 

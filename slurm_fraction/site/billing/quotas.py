@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from slurm_fraction.site.billing.kinds import GpuKind, GpuKinds
 from slurm_fraction.slurm.conf.files import SlurmConf
-from slurm_fraction.slurm.db.limits import Limit, Setting
+from slurm_fraction.slurm.db.limits import Setting, TresLimit
 
 _GPU, _SHARD = "gres/gpu", "gres/shard"
 
@@ -22,11 +22,11 @@ class LimitNeeds:
     #: Whether some settings convert a count of old shards into new ones, which must happen exactly once.
     converts: bool = False
     #: The limits that no setting can preserve, each with the cause and the admin's choices.
-    obstacles: list[tuple[Limit, str, str]] = field(default_factory=list)
+    obstacles: list[tuple[TresLimit, str, str]] = field(default_factory=list)
 
 
 def needs(
-    limits: Iterable[Limit],
+    limits: Iterable[TresLimit],
     conf: SlurmConf,
     kinds: GpuKinds,
     ratio: Fraction | None = None,
@@ -55,7 +55,7 @@ def needs(
     return result
 
 
-def _partitions(limit: Limit, conf: SlurmConf) -> tuple[str, ...]:
+def _partitions(limit: TresLimit, conf: SlurmConf) -> tuple[str, ...]:
     """The partitions that a limit applies to: the one that it names, or those that have its QOS."""
     return tuple(
         name
@@ -87,7 +87,7 @@ def _converted(
 
 
 def _added(
-    limit: Limit, counts: Mapping[str, int], kinds: Collection[GpuKind], result: LimitNeeds
+    limit: TresLimit, counts: Mapping[str, int], kinds: Collection[GpuKind], result: LimitNeeds
 ) -> dict[str, int]:
     """`counts`, with the limits added without which fractions, or GPUs with new types, would escape them."""
     now = dict(counts)

@@ -10,7 +10,7 @@ from slurm_fraction.core.config import Config
 from slurm_fraction.site.billing.kinds import GpuKinds
 from slurm_fraction.site.inventory import declared_gpus, slurm_settings
 from slurm_fraction.slurm.client import SlurmClient, Version
-from slurm_fraction.slurm.conf.files import Record, SlurmConf
+from slurm_fraction.slurm.conf.files import ConfEntry, SlurmConf
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class CheckedSite:
     install: Path
 
     @cached_property
-    def shared_nodes(self) -> dict[str, Record]:
+    def shared_nodes(self) -> dict[str, ConfEntry]:
         return slurm_settings.shared_nodes(self.conf)
 
     @cached_property

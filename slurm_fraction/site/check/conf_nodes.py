@@ -11,7 +11,7 @@ from slurm_fraction.site.billing import billing_weights, weights
 from slurm_fraction.site.check.checked_site import CheckedSite
 from slurm_fraction.site.check.findings import CONFIGURE, Finding
 from slurm_fraction.site.inventory import declared_gpus
-from slurm_fraction.slurm.conf.files import Record
+from slurm_fraction.slurm.conf.files import ConfEntry
 from slurm_fraction.slurm.gpu_models import site_type
 from slurm_fraction.slurm.gres import parse_count
 from slurm_fraction.slurm.nodes import unfit_gpus
@@ -111,19 +111,19 @@ def partitions(site: CheckedSite) -> Iterator[Finding]:
             yield Finding("default-memory", statement.where, problem, remedy, "warning")
 
 
-def _whole_nodes(partition: Record) -> str | None:
+def _whole_nodes(partition: ConfEntry) -> str | None:
     """The setting by which a partition gives out whole nodes, if any. Slurm 26.05 renamed it."""
     settings = (f"{key}={(partition.get(key) or '').upper()}" for key in ("OverSubscribe", "Exclusive"))
     return next((s for s in settings if s.endswith(("=EXCLUSIVE", "=NODE", "=TOPO"))), None)
 
 
-def _has_default_memory(site: CheckedSite, partition: Record) -> bool:
+def _has_default_memory(site: CheckedSite, partition: ConfEntry) -> bool:
     """Whether a job without --mem gets a default. To Slurm, 0 and UNLIMITED mean that there is none."""
     values = (where.get(k) for where in (partition, site.conf) for k in ("DefMemPerCPU", "DefMemPerNode"))
     return any(re.match("0*[1-9]", value or "") for value in values)
 
 
-def _has_free_shards(site: CheckedSite, partition: Record) -> bool:
+def _has_free_shards(site: CheckedSite, partition: ConfEntry) -> bool:
     """Whether some type of shared GPU has a price in this partition while its shards have none."""
     value = partition.get(billing_weights.KEY)
     gpu, shard = (weights.of(value, partition.statement, name) for name in ("gres/gpu", "gres/shard"))

@@ -160,7 +160,7 @@ def fraction_partitions(site: CheckedSite) -> Iterator[Finding]:
             yield Finding("fraction-partition", "slurmdbd", problem, remedy)
 
 
-def _gpu_minimums(site: CheckedSite, found: list[limits.Limit]) -> Iterator[Finding]:
+def _gpu_minimums(site: CheckedSite, found: list[limits.TresLimit]) -> Iterator[Finding]:
     """Find each QOS that demands a minimum of gres/gpu, which a fraction never has."""
     for limit in (limit for limit in found if limit.field == "MinTRESPerJob"):
         gpus = [

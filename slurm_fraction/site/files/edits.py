@@ -16,7 +16,7 @@ from pathlib import Path
 
 from slurm_fraction.core import text_file
 from slurm_fraction.slurm.conf import syntax
-from slurm_fraction.slurm.conf.files import Record, SlurmConf, read_text
+from slurm_fraction.slurm.conf.files import ConfEntry, SlurmConf, read_text
 from slurm_fraction.slurm.conf.syntax import BOM, Statement, items, quote
 
 _STRING = r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-f]{4})*"'
@@ -61,7 +61,7 @@ class Editor:
         if missing:
             self.set(key, ",".join([*items(self._conf.get(key)), *missing]))
 
-    def change(self, statement: Statement, key: str, value: str, record: Record | None = None) -> None:
+    def change(self, statement: Statement, key: str, value: str, record: ConfEntry | None = None) -> None:
         """Set a key on one line. With `record`, our comment also notes a value from a DEFAULT line."""
         text = self._rewritten.get(statement, statement.text)
         self._rewritten[statement] = _changed(statement.path, text, {key: value}, record)
@@ -79,7 +79,9 @@ class Editor:
         """Add a whole line to the end of a file, such as gres.conf."""
         self._appended.setdefault(path, []).append(line + _ADDED)
 
-    def rewrite(self, statement: Statement, parts: Sequence[LinePart], record: Record | None = None) -> None:
+    def rewrite(
+        self, statement: Statement, parts: Sequence[LinePart], record: ConfEntry | None = None
+    ) -> None:
         """Replace a statement by one line for each part. If that splits it, a comment keeps the original."""
         path, newline = statement.path, self._newline(statement.path)
         header, texts = "", [statement.text]
@@ -130,7 +132,7 @@ def _checksum(texts: Sequence[str]) -> str:
     return f"{zlib.crc32(text_file.encode(' '.join(text.strip() for text in texts))):08x}"
 
 
-def _changed(path: Path, text: str, changes: Mapping[str, str], record: Record | None) -> str:
+def _changed(path: Path, text: str, changes: Mapping[str, str], record: ConfEntry | None) -> str:
     """A line's text with these values set, and with a comment for each that says what it was."""
     for key, value in changes.items():
         (statement,) = syntax.parse(text, path)

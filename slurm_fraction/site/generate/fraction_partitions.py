@@ -8,20 +8,20 @@ from __future__ import annotations
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.slurm.conf.files import Record, SlurmConf
+from slurm_fraction.slurm.conf.files import ConfEntry, SlurmConf
 from slurm_fraction.slurm.conf.syntax import Pair, is_yes, quote
 
 #: The keys in which a copy may differ.
 _OWN_KEYS = ("partitionname", "default", "lln", "hidden")
 
 
-def _settings(partition: Record) -> dict[str, Pair]:
+def _settings(partition: ConfEntry) -> dict[str, Pair]:
     """The settings that a copy of this partition must have too, by key in lower case."""
     pairs = (pair for line in (*partition.defaults, partition.statement) for pair in line.pairs)
     return {pair.key.lower(): pair for pair in pairs if pair.key.lower() not in _OWN_KEYS}
 
 
-def copy_of(partition: Record, name: str) -> str:
+def copy_of(partition: ConfEntry, name: str) -> str:
     """The line of slurm.conf for a partition like this one."""
     settings = (f"{pair.key}={quote(pair.value)}" for pair in _settings(partition).values())
     return " ".join([f"PartitionName={name}", *settings])
@@ -50,7 +50,7 @@ def require_copies(conf: SlurmConf, config: Config) -> None:
             )
 
 
-def _is_same(conf: SlurmConf, one: Record, other: Record, key: str) -> bool:
+def _is_same(conf: SlurmConf, one: ConfEntry, other: ConfEntry, key: str) -> bool:
     if key.lower() == "nodes":
         return conf.members(one) == conf.members(other)
     return (one.get(key) or "").lower() == (other.get(key) or "").lower()

@@ -12,7 +12,7 @@ from slurm_fraction.site.files.edits import Editor, LinePart
 from slurm_fraction.site.inventory import slurm_settings
 from slurm_fraction.site.inventory.declared_gpus import devices
 from slurm_fraction.site.inventory.shared_gpus import SharedGpu
-from slurm_fraction.slurm.conf.files import Record, SlurmConf
+from slurm_fraction.slurm.conf.files import ConfEntry, SlurmConf
 from slurm_fraction.slurm.conf.syntax import Statement, quote
 
 GpusByNode = Mapping[str, list[SharedGpu]]
@@ -54,7 +54,7 @@ def _item(name: str, gres_type: str | None, count: int) -> str:
     return f"{name}:{gres_type}:{count}" if gres_type else f"{name}:{count}"
 
 
-def _node_gres(record: Record, shared_gpus: list[SharedGpu]) -> list[str]:
+def _node_gres(record: ConfEntry, shared_gpus: list[SharedGpu]) -> list[str]:
     """The items of a node's new `Gres=`. Shards get their GPU's type, or steps could not use them."""
     retyped = any(shared.is_retyped for shared in shared_gpus)
     dropped = ("shard", "gpu") if retyped else ("shard",)
@@ -69,7 +69,7 @@ def _node_gres(record: Record, shared_gpus: list[SharedGpu]) -> list[str]:
     ]
 
 
-def _edit_node_line(editor: Editor, record: Record, nodes: list[str], shared_gpus: GpusByNode) -> None:
+def _edit_node_line(editor: Editor, record: ConfEntry, nodes: list[str], shared_gpus: GpusByNode) -> None:
     """Set `Gres=` on a NodeName line, and split the line if its nodes need different values."""
     stock = [gres.text for gres in record.gres]
     wanted = [_node_gres(record, shared_gpus.get(node, [])) for node in nodes]

@@ -14,7 +14,7 @@ from slurm_fraction.site.inventory.cluster_gpus import Release
 from slurm_fraction.site.inventory.node_cpus import node_sockets
 from slurm_fraction.site.inventory.shared_gpus import SharedGpu
 from slurm_fraction.slurm import releases
-from slurm_fraction.slurm.conf.files import Record, SlurmConf
+from slurm_fraction.slurm.conf.files import ConfEntry, SlurmConf
 from slurm_fraction.slurm.conf.syntax import is_yes
 
 #: The item of `SelectTypeParameters` that takes shards from a node's least loaded GPU.
@@ -50,7 +50,7 @@ def edit(
     return [*_left_on_nodes(conf, shared_gpus, release), *_left_in_partitions(conf, config, shared_gpus)]
 
 
-def _is_least_loaded_first(conf: SlurmConf, partition: Record) -> bool:
+def _is_least_loaded_first(conf: SlurmConf, partition: ConfEntry) -> bool:
     return conf.has("SelectTypeParameters", "CR_LLN") or is_yes(partition.get("LLN"))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from slurm_fraction.site.inventory.cluster_gpus import Release
 from slurm_fraction.slurm import releases
-from slurm_fraction.slurm.conf.files import Record, SlurmConf
+from slurm_fraction.slurm.conf.files import ConfEntry, SlurmConf
 
 
 def has_database(conf: SlurmConf) -> bool:
@@ -27,7 +27,7 @@ def has_cons_tres(conf: SlurmConf, release: Release) -> bool:
     return (conf.get("SelectType") or default).lower().endswith("cons_tres")
 
 
-def shared_nodes(conf: SlurmConf) -> dict[str, Record]:
+def shared_nodes(conf: SlurmConf) -> dict[str, ConfEntry]:
     """The nodes that have shards, each with its line of slurm.conf."""
     return {name: record for name, record in conf.nodes.items() if record.count("shard")}
 

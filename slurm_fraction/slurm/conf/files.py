@@ -48,7 +48,7 @@ def _refuse_excess(path: Path, size: int, lines: int) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class ConfEntry:
     """A NodeName or PartitionName line, with the DEFAULT lines before it."""
 
     statement: Statement
@@ -177,17 +177,17 @@ class SlurmConf:
         found = self.setting(key)
         return found[-1].where if found else str(self.path)
 
-    def _records(self, kind: str) -> Iterator[Record]:
+    def _records(self, kind: str) -> Iterator[ConfEntry]:
         defaults: tuple[Statement, ...] = ()
         for statement in self.statements:
             if statement.kind == kind and statement.pairs[0].value.upper() == "DEFAULT":
                 defaults += (statement,)
             elif statement.kind == kind:
-                yield Record(statement, defaults)
+                yield ConfEntry(statement, defaults)
 
     @cached_property
-    def nodes(self) -> dict[str, Record]:
-        nodes: dict[str, Record] = {}
+    def nodes(self) -> dict[str, ConfEntry]:
+        nodes: dict[str, ConfEntry] = {}
         for record in self._records("nodename"):
             for name in record.statement.names("NodeName"):
                 if name in nodes:
@@ -200,13 +200,13 @@ class SlurmConf:
         return nodes
 
     @cached_property
-    def partitions(self) -> dict[str, Record]:
+    def partitions(self) -> dict[str, ConfEntry]:
         return {record.statement.pairs[0].value: record for record in self._records("partitionname")}
 
     def is_dynamic(self, node: str) -> bool:
         return self.nodes[node].statement.path.name == DYNAMIC_NODES
 
-    def members(self, partition: Record) -> set[str]:
+    def members(self, partition: ConfEntry) -> set[str]:
         """A partition's nodes, with `ALL` and node sets spelled out."""
         sources = (partition.statement, *reversed(partition.defaults))
         listed = next((s.names("Nodes") for s in sources if s.pair("Nodes")), [])

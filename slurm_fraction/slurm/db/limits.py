@@ -26,7 +26,7 @@ _QOS_FIELDS = (
 
 
 @dataclass(frozen=True)
-class Limit:
+class TresLimit:
     """One field, such as `GrpTRES`, of one QOS or association."""
 
     #: The words that name the QOS or association after `sacctmgr modify`.
@@ -44,7 +44,7 @@ class Limit:
 class Setting:
     """New counts for some of a limit's TRES. The limit's other TRES keep theirs."""
 
-    limit: Limit
+    limit: TresLimit
     counts: Mapping[str, int]
 
     @property
@@ -75,14 +75,16 @@ def _counts(text: str) -> dict[str, int]:
     }
 
 
-def read(slurm: SlurmClient, cluster: str) -> list[Limit]:
+def read(slurm: SlurmClient, cluster: str) -> list[TresLimit]:
     """The limits that are set, without those that an association only inherits."""
-    found: list[Limit] = []
+    found: list[TresLimit] = []
     for row in _rows(slurm, "qos", fields=("Name", "Flags", *_QOS_FIELDS)):
         name, relative = row["Name"], "relative" in row["Flags"].lower()
         owner: tuple[str, ...] = ("qos", "where", f"name={name}")
         found += (
-            Limit(owner, f, _counts(row[f]), qos=name, is_relative=relative) for f in _QOS_FIELDS if row[f]
+            TresLimit(owner, f, _counts(row[f]), qos=name, is_relative=relative)
+            for f in _QOS_FIELDS
+            if row[f]
         )
     where = f"cluster={cluster.lower()}"
     for row in _rows(
@@ -94,7 +96,7 @@ def read(slurm: SlurmClient, cluster: str) -> list[Limit]:
             partition = "partition=" + (row["Partition"] or '""')
             owner = ("user", "where", f"name={row['User']}", f"account={row['Account']}", where, partition)
         found += (
-            Limit(owner, f, _counts(row[f]), partition=row["Partition"] or None)
+            TresLimit(owner, f, _counts(row[f]), partition=row["Partition"] or None)
             for f in _ASSOCIATION_FIELDS
             if row[f]
         )

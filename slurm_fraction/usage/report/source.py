@@ -1,4 +1,4 @@
-"""From the rows of sacct's output to a stream of `Usage`, in bounded memory."""
+"""From the rows of sacct's output to a stream of `RunUsage`, in bounded memory."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from slurm_fraction.usage.report.figures.prices import Prices
 from slurm_fraction.usage.report.figures.usage import (
     WHOLE,
     YEAR_3000,
+    RunUsage,
     Span,
-    Usage,
     finding_of,
     in_blocks,
     span_totals,
@@ -79,7 +79,7 @@ class LiveCluster(NamedTuple):
 
 
 class Source:
-    """The runs of a report, as a stream of `Usage`.
+    """The runs of a report, as a stream of `RunUsage`.
 
     It can be iterated once, and its counts are complete afterwards. Without `cluster` the rows come from a
     file, so the selection's filters are applied here. `evidence` gives what other jobs show of the cluster at
@@ -117,7 +117,7 @@ class Source:
         self.whole = WholeGpus(cluster.nodes if cluster else tuple)
         #: How many whole-GPU jobs get no row in the report, and a function that is called with each.
         self.unlisted = 0
-        self.on_unlisted: Callable[[Usage], None] = lambda usage: None
+        self.on_unlisted: Callable[[RunUsage], None] = lambda usage: None
         #: When each whole-GPU job that is known to have shrunk last did so.
         self._resized: dict[tuple[str, str, int], int] = {}
 
@@ -130,10 +130,10 @@ class Source:
         """Whether every job that may have held a GPU has its hours and its price."""
         return not (self.unbilled or self.skipped.unreadable)
 
-    def __iter__(self) -> Iterator[Usage]:
+    def __iter__(self) -> Iterator[RunUsage]:
         return in_blocks(self._with_progress())
 
-    def _with_progress(self) -> Iterator[Usage]:
+    def _with_progress(self) -> Iterator[RunUsage]:
         # Looking for duplicates reads a pipe to its end, so its size is known afterwards.
         copies = None if self._look_up else duplicates.find(self._saved.table)
         self.duplicates = len(copies.dropped) if copies else 0
@@ -144,7 +144,7 @@ class Source:
         with terminal.progress("Reading jobs", size) as show:
             yield from self._usages(self._rows.read(self._tests, lambda: show(self._stream.tell()), copies))
 
-    def _usages(self, rows: Iterator[Row]) -> Iterator[Usage]:
+    def _usages(self, rows: Iterator[Row]) -> Iterator[RunUsage]:
         """Gather each job's rows, and turn them into runs.
 
         sacct sorts rows by their submit time, so the rows of a requeued job may be far apart.
@@ -209,7 +209,7 @@ class Source:
         for row in rows:
             yield row._replace(whole=wholes.get((row.cluster, row.job_id, row.submit)) or row.whole)
 
-    def _of_whole(self, row: Row, whole: WholeGpuJob) -> Usage | None:
+    def _of_whole(self, row: Row, whole: WholeGpuJob) -> RunUsage | None:
         """Count one row of a whole-GPU job without a record. Returns its usage only if it is to be listed."""
         assume, selection, start, seconds = self.assume, self._selection, row.start, row.seconds
         if start and seconds:
@@ -240,7 +240,7 @@ class Source:
             self.skipped.count(whole.skipped_as)
         return None
 
-    def _of_lone_row(self, row: Row) -> Usage | None:
+    def _of_lone_row(self, row: Row) -> RunUsage | None:
         """A shortcut for most jobs: one row, with its finished record."""
         state, _, start, seconds, record = row[5:10]
         if record is None or row.never_started or row.suspended or state in UNFINISHED:
@@ -249,7 +249,7 @@ class Source:
         usage = self._usage((row,), record, ((start, seconds, record.gpus),), record, advised)
         return self._listed(usage) if usage else None
 
-    def _of_jobs(self, jobs: Jobs) -> Iterator[Usage]:
+    def _of_jobs(self, jobs: Jobs) -> Iterator[RunUsage]:
         """The runs of these jobs. Rows that lie outside what sacct was asked for are looked up first."""
         whole: Jobs = defaultdict(list)
         if self._look_up:
@@ -262,7 +262,7 @@ class Source:
         for key, rows in jobs.items():
             yield from self._of_job(whole.get(key, rows), rows)
 
-    def _of_job(self, rows: Sequence[Row], asked_for: Sequence[Row]) -> Iterator[Usage]:
+    def _of_job(self, rows: Sequence[Row], asked_for: Sequence[Row]) -> Iterator[RunUsage]:
         """The runs of one job that have a row in `asked_for`. The advice rests on all of `rows`."""
         runs, rowless = runs_of(rows, self._billing.from_shards)
         runs = list(map(_corrected_for_suspension, runs))
@@ -313,7 +313,7 @@ class Source:
             return False
         return first.submit > (selection.since or self.cards.evidence(first).earliest)
 
-    def _of_unknown_size(self, run: RunRows, *, is_ours: bool) -> Usage | None:
+    def _of_unknown_size(self, run: RunRows, *, is_ours: bool) -> RunUsage | None:
         """Handle a run that has neither a record nor an AllocTRES.
 
         Only an invoice lists it, since an invoice must allow for any such run having held a GPU.
@@ -328,7 +328,7 @@ class Source:
             self.skipped.other += not last.damaged
         return None
 
-    def _listed(self, usage: Usage) -> Usage:
+    def _listed(self, usage: RunUsage) -> RunUsage:
         """Count a run that the report lists, and return it."""
         self.jobs += 1
         self.sized_by_partition += usage.job_id in self.cards.by_partition
@@ -340,7 +340,7 @@ class Source:
 
     def _usage(
         self, rows: Sequence[Row], record: Record, spans: Sequence[Span], basis: Record, advised: int | None
-    ) -> Usage | None:
+    ) -> RunUsage | None:
         """What a run held within the period. None if the selection leaves it out."""
         first, last = rows[0], rows[-1]
         selection, state, submit, start = self._selection, last.state, first.submit, first.start
@@ -374,7 +374,7 @@ class Source:
         figures = (state, start, elapsed, wait, record, share, held_hours, finding, advised, gpu_mib, basis)
         places = (first.qos, first.partition, model, first.cluster)
         rest = (spans, record.factor("slowdown"), False, rate, doubt)
-        usage = tuple.__new__(Usage, first[:4] + figures + places + rest)
+        usage = tuple.__new__(RunUsage, first[:4] + figures + places + rest)
         if record.cap == WHOLE:
             self.whole.add(usage, first.tres or "")
         return usage

@@ -23,7 +23,7 @@ from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.slurm.nodes.listing import NodeState, with_shards
 from slurm_fraction.slurm.nodes.partitions import Partition, Reservation, reservations, usable
 from slurm_fraction.usage.status import live, reserved
-from slurm_fraction.usage.status.gpus import Gpu, Site, gpus_of, holders
+from slurm_fraction.usage.status.gpus import GpuStatus, Site, gpus_of, holders
 from slurm_fraction.usage.status.offers import LargestFraction, accepted, rooms
 from slurm_fraction.usage.status.quota import Quotas
 from slurm_fraction.usage.status.waiting import Wait, explain
@@ -42,7 +42,7 @@ class Focus:
 
 @dataclass(frozen=True)
 class Status:
-    gpus: list[Gpu]
+    gpus: list[GpuStatus]
     largest: list[LargestFraction]
     #: The caller's waiting fractions, or everyone's for root, in order of priority.
     waiting: list[Wait]
@@ -152,7 +152,7 @@ def wait_of(
 
 def _survey(
     slurm: SlurmClient, site: Site, jobs: list[QueuedJob]
-) -> tuple[Site, list[NodeState] | None, list[Gpu]]:
+) -> tuple[Site, list[NodeState] | None, list[GpuStatus]]:
     uid = os.getuid()
     running = {job.id for job in jobs if _has_nodes(job) and job.uses_gpus}
     held = holders(jobs, queue.allocations(slurm, running), site, uid)
@@ -162,7 +162,7 @@ def _survey(
     return site, nodes, [gpu for node in nodes or () for gpu in gpus_of(node, held, site)]
 
 
-def _waits(slurm: SlurmClient, site: Site, jobs: list[QueuedJob], gpus: list[Gpu] | None) -> list[Wait]:
+def _waits(slurm: SlurmClient, site: Site, jobs: list[QueuedJob], gpus: list[GpuStatus] | None) -> list[Wait]:
     def visible_reservations() -> tuple[Reservation, ...]:
         try:
             return reservations(slurm)
@@ -192,7 +192,7 @@ def _uids(users: str, jobs: list[QueuedJob]) -> set[int]:
     return set(map(uid, users.split(",")))
 
 
-def _held_by(gpus: list[Gpu], addresses: set[str]) -> list[Gpu]:
+def _held_by(gpus: list[GpuStatus], addresses: set[str]) -> list[GpuStatus]:
     """The GPUs that hold one of these jobs. Their other jobs then show as hidden ones do."""
     narrowed = (replace(gpu, jobs=tuple(job for job in gpu.jobs if job.job_id in addresses)) for gpu in gpus)
     return [gpu for gpu in narrowed if gpu.jobs]

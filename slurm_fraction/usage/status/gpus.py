@@ -28,7 +28,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Holder:
+class JobOnGpu:
     job_id: str
     user: str
     name: str
@@ -39,7 +39,7 @@ class Holder:
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuStatus:
     node: str
     index: int
     type: str | None
@@ -55,7 +55,7 @@ class Gpu:
     closed: str | None
     partitions: tuple[str, ...]
     #: The jobs that the caller may see.
-    jobs: tuple[Holder, ...]
+    jobs: tuple[JobOnGpu, ...]
     #: Unless `exact`, what hidden jobs hold on this GPU and the node's others together.
     unplaced_mib: int = 0
     #: The fault that keeps fractions off this GPU, or None.
@@ -71,9 +71,9 @@ class Gpu:
 
 def holders(
     queue: Iterable[QueuedJob], allocations: Mapping[int, Allocation], site: Site, uid: int
-) -> dict[tuple[str, int], list[Holder]]:
+) -> dict[tuple[str, int], list[JobOnGpu]]:
     """The visible jobs on each node and GPU index."""
-    found: defaultdict[tuple[str, int], list[Holder]] = defaultdict(list)
+    found: defaultdict[tuple[str, int], list[JobOnGpu]] = defaultdict(list)
     for job in sorted(queue, key=lambda job: job.id):
         allocation = allocations.get(job.id)
         if allocation is None:
@@ -82,14 +82,16 @@ def holders(
         mode = job.submitted.request.mode.value if job.submitted else None
         for node, shards in allocation.shards.items():
             for index, count in shards.items():
-                found[node, index].append(Holder(*who, count * site.shard_mib, mode, own))
+                found[node, index].append(JobOnGpu(*who, count * site.shard_mib, mode, own))
         for node, indices in allocation.whole_gpus.items():
             for index in indices:
-                found[node, index].append(Holder(*who, None, None, own))
+                found[node, index].append(JobOnGpu(*who, None, None, own))
     return found
 
 
-def gpus_of(node: NodeState, held: Mapping[tuple[str, int], Sequence[Holder]], site: Site) -> list[Gpu]:
+def gpus_of(
+    node: NodeState, held: Mapping[tuple[str, int], Sequence[JobOnGpu]], site: Site
+) -> list[GpuStatus]:
     jobs = {gpu.index: tuple(held.get((node.name, gpu.index), ())) for gpu in node.gpus}
     seen = {index: sum(job.mib or 0 for job in here) // site.shard_mib for index, here in jobs.items()}
     # Old releases count shards per node only. What the visible jobs do not explain may be on any shared GPU.
@@ -105,7 +107,7 @@ def gpus_of(node: NodeState, held: Mapping[tuple[str, int], Sequence[Holder]], s
         else:
             taken, exact = seen[gpu.index] + hidden, not hidden or len(vague) == 1
         gpus.append(
-            Gpu(
+            GpuStatus(
                 node.name,
                 gpu.index,
                 gpu.gres_type,
@@ -125,7 +127,7 @@ def gpus_of(node: NodeState, held: Mapping[tuple[str, int], Sequence[Holder]], s
     return gpus
 
 
-def _mode(node: str, gpu: NodeGpu, jobs: Sequence[Holder], site: Site) -> str | None:
+def _mode(node: str, gpu: NodeGpu, jobs: Sequence[JobOnGpu], site: Site) -> str | None:
     pool = site.modes.get((node, gpu.gres_type or "gpu"))
     if pool is None and (suffix := OUR_SUFFIX.search(gpu.gres_type or "")):
         pool = Mode.SM.value if suffix[1] == "sm" else ANY_MODE

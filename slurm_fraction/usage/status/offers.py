@@ -10,7 +10,7 @@ from slurm_fraction.core.request import Mode
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.slurm.jobs.submit_check import Refusal
 from slurm_fraction.slurm.nodes.partitions import Partition
-from slurm_fraction.usage.status.gpus import Gpu, Site
+from slurm_fraction.usage.status.gpus import GpuStatus, Site
 
 #: Makes a test submission with these options of sbatch, and returns why it was refused, if it was.
 SubmitCheck = Callable[[Sequence[str]], "Refusal | None"]
@@ -35,7 +35,9 @@ class LargestFraction:
     reservation: str | None = None
 
 
-def rooms(gpus: Sequence[Gpu], partitions: Mapping[str, Partition], site: Site) -> list[LargestFraction]:
+def rooms(
+    gpus: Sequence[GpuStatus], partitions: Mapping[str, Partition], site: Site
+) -> list[LargestFraction]:
     """The largest fraction for each partition and each of its modes. The default partition comes first."""
     found = []
     for name, partition in sorted(partitions.items(), key=lambda item: not item[1].default):
@@ -51,7 +53,7 @@ def rooms(gpus: Sequence[Gpu], partitions: Mapping[str, Partition], site: Site) 
     return found
 
 
-def _free(gpus: Sequence[Gpu], site: Site) -> Iterator[tuple[int, str, int | None]]:
+def _free(gpus: Sequence[GpuStatus], site: Site) -> Iterator[tuple[int, str, int | None]]:
     """Sizes that are certainly free on one GPU, with the node and the GPU."""
     vague = defaultdict(list)
     for gpu in gpus:

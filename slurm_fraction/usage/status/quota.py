@@ -31,7 +31,7 @@ class Quotas:
         self._slurm, self._shard_mib, self._memory_name = slurm, shard_mib, memory_name
 
     @cached_property
-    def _known(self) -> tuple[list[limits.Limit], dict[str, str]]:
+    def _known(self) -> tuple[list[limits.TresLimit], dict[str, str]]:
         try:
             cluster = self._slurm.settings()["clustername"]
             return limits.read(self._slurm, cluster), partitions.qos(self._slurm)

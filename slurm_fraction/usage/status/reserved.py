@@ -11,12 +11,12 @@ from slurm_fraction.core.commands import CommandError
 from slurm_fraction.slurm.client import SlurmClient
 from slurm_fraction.slurm.jobs import submit_check
 from slurm_fraction.slurm.nodes.partitions import Partition, reservations
-from slurm_fraction.usage.status.gpus import Gpu, Site
+from slurm_fraction.usage.status.gpus import GpuStatus, Site
 from slurm_fraction.usage.status.offers import LargestFraction, accepted, rooms
 
 
 def offers(
-    slurm: SlurmClient, gpus: Sequence[Gpu], partitions: Mapping[str, Partition], site: Site
+    slurm: SlurmClient, gpus: Sequence[GpuStatus], partitions: Mapping[str, Partition], site: Site
 ) -> list[LargestFraction]:
     """The largest fractions in current reservations.
 

@@ -12,7 +12,7 @@ from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.text import terminal
 from slurm_fraction.text.terminal import Column, clip, count, gib, percent, printable
 from slurm_fraction.usage.status.cluster import Status
-from slurm_fraction.usage.status.gpus import Gpu, Holder
+from slurm_fraction.usage.status.gpus import GpuStatus, JobOnGpu
 from slurm_fraction.usage.status.inside import OwnJob
 from slurm_fraction.usage.status.live import idle_warning
 from slurm_fraction.usage.status.offers import LargestFraction
@@ -50,7 +50,7 @@ def cluster_lines(status: Status, width: int | None, *, one_job: bool) -> Iterat
         yield from section
 
 
-def _gpu_lines(gpus: list[Gpu], width: int | None) -> Iterator[str]:
+def _gpu_lines(gpus: list[GpuStatus], width: int | None) -> Iterator[str]:
     if not gpus:
         return
     room = width and max(width - 62 - max(len(gpu.node) for gpu in gpus), 20)
@@ -75,7 +75,7 @@ def _size(mib: int) -> str:
     return format_mib(mib) if mib else "0"
 
 
-def _bar(gpu: Gpu) -> str:
+def _bar(gpu: GpuStatus) -> str:
     """The caller's own jobs in green, then the others, then what is free."""
     held = terminal.bar(1 - gpu.free_mib / gpu.total_mib, _BAR)
     own_mib = sum(job.mib or gpu.total_mib for job in gpu.jobs if job.own)
@@ -85,11 +85,11 @@ def _bar(gpu: Gpu) -> str:
     return click.style(held[:own], fg="green") + click.style(others, fg="blue") + held[filled:]
 
 
-def _holder(job: Holder) -> str:
+def _holder(job: JobOnGpu) -> str:
     return f"{job.job_id} {clip(job.user, 16)}" + ("" if job.mib is None else f" {format_mib(job.mib)}")
 
 
-def _jobs(gpu: Gpu, room: int | None) -> str:
+def _jobs(gpu: GpuStatus, room: int | None) -> str:
     words = [_holder(job) for job in sorted(gpu.jobs, key=lambda job: not job.own)]
     hidden = gpu.total_mib - gpu.free_mib - sum(job.mib or gpu.total_mib for job in gpu.jobs)
     if hidden > 0:

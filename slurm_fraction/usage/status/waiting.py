@@ -19,7 +19,7 @@ from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.slurm.nodes.partitions import Reservation
 from slurm_fraction.slurm.notes import notes_in
 from slurm_fraction.usage.status import reasons
-from slurm_fraction.usage.status.gpus import Gpu
+from slurm_fraction.usage.status.gpus import GpuStatus
 from slurm_fraction.usage.status.quota import Quotas
 from slurm_fraction.usage.status.reasons import Explanation
 
@@ -65,7 +65,7 @@ class Wait:
 
 def explain(
     jobs: Iterable[QueuedJob],
-    gpus: Sequence[Gpu] | None,
+    gpus: Sequence[GpuStatus] | None,
     now: float,
     quotas: Quotas | None = None,
     reservations: Reservations = tuple,
@@ -151,7 +151,7 @@ def moment(seconds: float) -> str:
 
 
 def _reserved(
-    roomy: Sequence[Gpu], reservations: Reservations, now: float, job: QueuedJob, needed: int
+    roomy: Sequence[GpuStatus], reservations: Reservations, now: float, job: QueuedJob, needed: int
 ) -> str | None:
     """The words for a reservation that keeps the job off the GPUs that have room for it."""
     if job.reservation or len(roomy) < needed:
@@ -171,7 +171,7 @@ def _reserved(
 
 
 def _room(
-    gpus: Sequence[Gpu],
+    gpus: Sequence[GpuStatus],
     reservations: Reservations,
     now: float,
     job: QueuedJob,

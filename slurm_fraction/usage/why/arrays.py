@@ -11,13 +11,13 @@ from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.text.terminal import count
 from slurm_fraction.usage.report.figures.sizing import NextSize
-from slurm_fraction.usage.report.figures.usage import Usage
+from slurm_fraction.usage.report.figures.usage import RunUsage
 from slurm_fraction.usage.why.answer import Answer
 
 _FAILED_ARRAY = re.compile(r"\bafterok:([0-9]{1,10})_\*\(failed\)")
 
 
-def sized_for_all(usage: Usage, runs: Sequence[Usage], min_mib: int, *, has_gaps: bool) -> Usage:
+def sized_for_all(usage: RunUsage, runs: Sequence[RunUsage], min_mib: int, *, has_gaps: bool) -> RunUsage:
     """One task's run, with the advice that `report --by name` has for the runs of all tasks."""
     size = NextSize(min_mib)
     size.has_unlisted = has_gaps
@@ -27,7 +27,7 @@ def sized_for_all(usage: Usage, runs: Sequence[Usage], min_mib: int, *, has_gaps
     return usage._replace(next_mib=advised.next_mib if advised else None)
 
 
-def retries(runs: Sequence[Usage]) -> list[str]:
+def retries(runs: Sequence[RunUsage]) -> list[str]:
     """A sentence, if any task was retried."""
     retried = [run for run in runs if was_retried(run.record)]
     if not retried:

@@ -13,7 +13,7 @@ from slurm_fraction.core.sm_use import BUSY_PCT
 from slurm_fraction.slurm.db.past_runs import PastRun
 from slurm_fraction.text.terminal import count, duration, gib
 from slurm_fraction.usage.report.figures import slowed
-from slurm_fraction.usage.report.figures.usage import NO_GPU, WHOLE, Usage
+from slurm_fraction.usage.report.figures.usage import NO_GPU, WHOLE, RunUsage
 from slurm_fraction.usage.report.output import refusals, slowdown, unknown_peak
 from slurm_fraction.usage.why.answer import Answer
 
@@ -78,7 +78,7 @@ _VAGUE = ("COMPLETED", "FAILED", "CANCELLED", "REQUEUED")
 _BY_THE_AGENT = ("over_limit", "evicted", "idle", "refused")
 
 
-def explain_requeued(run: PastRun, before: Usage | None) -> Answer:
+def explain_requeued(run: PastRun, before: RunUsage | None) -> Answer:
     """A job that ended while it waited to run again. `before` is its last run, if that has a record."""
     state = _of_state(run, " while it waited to run again")
     why, advice = [state.why], [state.advice]
@@ -99,7 +99,7 @@ def explain_requeued(run: PastRun, before: Usage | None) -> Answer:
     return Answer(run.address, run.state, state.cause, why, " ".join(filter(None, advice)) or None, gres)
 
 
-def explain(run: PastRun, usage: Usage | None, reason: str = "") -> Answer:
+def explain(run: PastRun, usage: RunUsage | None, reason: str = "") -> Answer:
     """`usage` is that of the last run, if it has a finished record. `reason` is slurmctld's."""
     told = _of_reason(run.state, reason)
     of_gpu = list(_of_record(usage.record, run.state) if usage else () if told else _without_record(run))
@@ -131,7 +131,7 @@ def explain(run: PastRun, usage: Usage | None, reason: str = "") -> Answer:
     return Answer(run.address, run.state, first.cause, why, words or None, gres or None, factor)
 
 
-def is_trouble(run: PastRun, usage: Usage | None) -> bool:
+def is_trouble(run: PastRun, usage: RunUsage | None) -> bool:
     return explain(run, usage).cause not in ("completed", "cancelled")
 
 
@@ -140,7 +140,7 @@ def _of_reason(state: str, reason: str) -> _Finding | None:
     return next(found, None)
 
 
-def _of_timeout(run: PastRun, usage: Usage | None) -> _Finding:
+def _of_timeout(run: PastRun, usage: RunUsage | None) -> _Finding:
     reached, more = "It reached its time limit.", "Ask for more with --time."
     is_fraction = usage.record.cap != WHOLE if usage else run.has_shards
     if not is_fraction:
@@ -234,7 +234,7 @@ def _of_record(record: Record, state: str) -> Iterator[_Finding]:
         yield _Finding("out_of_memory", f"It ended {held}, so it probably ran out of GPU memory.")
 
 
-def _use(usage: Usage) -> str:
+def _use(usage: RunUsage) -> str:
     """A sentence on what the job used.
 
     A job that requeues itself may have done its work in an earlier run.
@@ -248,7 +248,7 @@ def _use(usage: Usage) -> str:
     return f"{_use_in_run(usage)} That was its last run, and an earlier one used {peak}."
 
 
-def _use_in_run(usage: Usage) -> str:
+def _use_in_run(usage: RunUsage) -> str:
     record = usage.record
     got = "was retried with" if usage.basis.number("was_mib") else "asked for"
     held = "a whole GPU" if record.cap == WHOLE else f"the {format_mib(record.req_mib)} that it {got}"

@@ -23,7 +23,7 @@ from slurm_fraction.slurm.jobs.queue import QueuedJob
 from slurm_fraction.slurm.notes import notes_in
 from slurm_fraction.usage.report import inputs
 from slurm_fraction.usage.report.figures.slowed import was_slowed
-from slurm_fraction.usage.report.figures.usage import Usage
+from slurm_fraction.usage.report.figures.usage import RunUsage
 from slurm_fraction.usage.report.invoices.hardware import SiteHardware
 from slurm_fraction.usage.report.sacct.selection import UNFINISHED, Selection
 from slurm_fraction.usage.report.source import Assumptions
@@ -46,9 +46,9 @@ class _Job:
     queued: QueuedJob | None
     #: Its latest run that has ended, and that run's usage if it has a finished record.
     run: PastRun | None
-    usage: Usage | None
+    usage: RunUsage | None
     #: All its runs that have a finished record, oldest first, and whether any run has started.
-    usages: tuple[Usage, ...] = ()
+    usages: tuple[RunUsage, ...] = ()
     has_started: bool = False
 
     @property
@@ -74,7 +74,7 @@ class _Job:
         return PastRun(job.address, job.id, str(job.uid), job.state, start=start, end=job.end_time)
 
     @property
-    def last_usage(self) -> Usage | None:
+    def last_usage(self) -> RunUsage | None:
         return self.usage if self.end is self.run else None
 
     @property
@@ -182,7 +182,7 @@ def answer(wanted: str, config: Config | None, install: Path | None) -> Answer:
     return replace(found, why=why, members=members if len(members) > 1 else [])
 
 
-def _of_ended(job: _Job, of_array: list[Usage], min_mib: int, *, has_gaps: bool = False) -> Answer:
+def _of_ended(job: _Job, of_array: list[RunUsage], min_mib: int, *, has_gaps: bool = False) -> Answer:
     """`of_array` has the runs of an array's tasks, and `has_gaps` says that some were not measured."""
     end = job.end
     is_requeued = job.has_started and not end.start
@@ -226,7 +226,7 @@ def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[l
     ):
         return [lone], None
     runs: dict[str, PastRun] = {}
-    usages: dict[str, list[Usage]] = {}
+    usages: dict[str, list[RunUsage]] = {}
     started: set[str] = set()
     trouble = None
     try:
@@ -262,7 +262,7 @@ def _jobs(slurm: SlurmClient, config: Config, wanted: str, base: int) -> tuple[l
     return list(map(job, in_order)), trouble
 
 
-def _usages(slurm: SlurmClient, config: Config, wanted: str) -> list[Usage]:
+def _usages(slurm: SlurmClient, config: Config, wanted: str) -> list[RunUsage]:
     """The runs that have a finished record."""
     assume = Assumptions(config.min_size_mib, SiteHardware(config))
     with inputs.from_sacct(

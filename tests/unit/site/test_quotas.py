@@ -7,7 +7,7 @@ from support.sites import MODELS, SHAPES
 
 from slurm_fraction.site.billing import quotas
 from slurm_fraction.site.billing.kinds import GpuKinds
-from slurm_fraction.slurm.db.limits import Limit
+from slurm_fraction.slurm.db.limits import TresLimit
 
 SITES = {
     **SHAPES,
@@ -19,11 +19,11 @@ def needs(site, counts, field="GrpTRES", **how):
     before = site.conf()
     assert before.gres_statements
     after = site.apply().conf()
-    found = quotas.needs([Limit(("qos",), field, counts, **how)], after, GpuKinds(before, after))
+    found = quotas.needs([TresLimit(("qos",), field, counts, **how)], after, GpuKinds(before, after))
     changes = {tres: n for setting in found.settings for tres, n in setting.counts.items()}
     # Once they are set, nothing more is asked for.
     again = quotas.needs(
-        [Limit(("qos",), field, {**counts, **changes}, **how)], after, GpuKinds(after, after)
+        [TresLimit(("qos",), field, {**counts, **changes}, **how)], after, GpuKinds(after, after)
     )
     assert again.settings == []
     return changes, found

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
 
-from slurm_fraction.usage.report.figures.usage import QUARTER, YEAR_3000, Usage, span_totals
+from slurm_fraction.usage.report.figures.usage import QUARTER, YEAR_3000, RunUsage, span_totals
 
 
 def month_start(year: int, month: int) -> int:
@@ -21,7 +21,7 @@ def _month(quarter: int) -> tuple[str, int]:
     return f"{day:%Y-%m}", max(month_start(day.year, day.month + 1), (quarter + 1) * QUARTER)
 
 
-def pieces(usage: Usage) -> Iterator[tuple[str, Usage]]:
+def pieces(usage: RunUsage) -> Iterator[tuple[str, RunUsage]]:
     """Each month's name and its part of the run. A run without a start comes whole, with an empty name."""
     begin = usage.start
     if not begin or not 0 < begin <= (end := begin + (usage.elapsed_s or 0)) < YEAR_3000:

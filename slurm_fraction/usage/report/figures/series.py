@@ -14,7 +14,7 @@ _POINT = rf"(?:[0-9]{{1,6}}|{NOT_MEASURED})"
 _POINTS = re.compile(rf"{_POINT}(?:,{_POINT}){{0,99}}")
 
 
-class Series(NamedTuple):
+class RecordedSeries(NamedTuple):
     """A point for each `every_s` seconds from the start. None is not measured."""
 
     every_s: int
@@ -28,10 +28,10 @@ class Series(NamedTuple):
         return max(100, *(point or 0 for point in self.mem_series))
 
 
-def of(record: Record) -> Series | None:
+def of(record: Record) -> RecordedSeries | None:
     """The series in a record. None if the record has none, or a damaged one."""
     every_s, memory = record.number("every_s"), _points(record.text("mem_series"))
-    return Series(every_s, memory, _points(record.text("sm_series"))) if every_s and memory else None
+    return RecordedSeries(every_s, memory, _points(record.text("sm_series"))) if every_s and memory else None
 
 
 def _points(text: str | None) -> list[int | None] | None:

@@ -6,7 +6,7 @@ import heapq
 
 from slurm_fraction.core import headroom, outcome, single_run
 from slurm_fraction.usage.report.figures import advice
-from slurm_fraction.usage.report.figures.usage import ANY_SIZE, WHOLE, Usage
+from slurm_fraction.usage.report.figures.usage import ANY_SIZE, WHOLE, RunUsage
 from slurm_fraction.usage.report.sacct.selection import UNFINISHED
 
 #: `gpu_mem:auto` learns of runs in the order in which they end, and sacct lists them by submission. This many
@@ -36,15 +36,15 @@ class Sizing:
         self.has_gaps = False
         self._need = -1
         self._advised = -1
-        self._largest: Usage | None = None
+        self._largest: RunUsage | None = None
         #: A whole-GPU job that could not be a fraction, if there is one, and the largest fraction that fits
         #: on the GPUs of all whole-GPU jobs.
-        self._whole: Usage | None = None
+        self._whole: RunUsage | None = None
         self._room = ANY_SIZE
         #: The hours held at each size.
         self._hours: dict[int, float] = {}
 
-    def add(self, usage: Usage) -> None:
+    def add(self, usage: RunUsage) -> None:
         basis, need, is_whole = usage.basis, usage.next_mib, usage.record.cap == WHOLE
         if need is None and basis.peak_mib is None and usage.state in UNFINISHED:
             return
@@ -68,13 +68,13 @@ class Sizing:
         self._hours[size] = self._hours.get(size, 0) + (usage.held_hours or 0)
 
     @property
-    def of_known(self) -> Usage | None:
+    def of_known(self) -> RunUsage | None:
         """The largest member whose peak is known, with the size for them all as its advice."""
         if self._largest is None or self._advised < min(self._need, 1):
             return None
         return self._largest._replace(next_mib=self._need)
 
-    def checked(self, advised: Usage | None) -> Usage | None:
+    def checked(self, advised: RunUsage | None) -> RunUsage | None:
         """Return the advice only if it also holds for each whole-GPU job, whatever the size of its GPUs."""
         if advised is None:
             return None
@@ -101,14 +101,14 @@ class NextSize:
         #: A heap of the runs that are not in `_runs` yet, by their end and then their arrival.
         self._latest: list[tuple[int, int, headroom.HistoryRun]] = []
         #: The last fraction that `gpu_mem:auto` would have learnt from.
-        self._last: Usage | None = None
+        self._last: RunUsage | None = None
         #: A lower bound from what `gpu_mem:auto` does not consider: the site's least size, the needs of
         #: whole-GPU jobs, and a whole GPU for speed.
         self._floor = min_mib
         #: Whether the name has further jobs, which were neither measured nor added.
         self.has_unlisted = False
 
-    def add(self, usage: Usage) -> None:
+    def add(self, usage: RunUsage) -> None:
         record, start, advised = usage.record, usage.start or 0, usage.next_mib
         self._sizing.add(usage)
         if record.cap == WHOLE:
@@ -123,7 +123,7 @@ class NextSize:
                 headroom.add(self._runs, heapq.heappop(self._latest)[-1])
 
     @property
-    def advised(self) -> Usage | None:
+    def advised(self) -> RunUsage | None:
         """One of the runs, with the size for them all as its advice."""
         if self._last is None:
             is_unknown = self._sizing.unknown_jobs or self.has_unlisted

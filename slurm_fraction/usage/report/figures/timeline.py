@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from slurm_fraction.usage.report.figures.usage import QUARTER, WHOLE, YEAR_3000, Usage
+from slurm_fraction.usage.report.figures.usage import QUARTER, WHOLE, YEAR_3000, RunUsage
 
 
 class Load:
@@ -48,7 +48,7 @@ class Timeline:
         self.first_start = self.first_end = YEAR_3000
         self.last_end = 0
 
-    def add(self, usage: Usage) -> None:
+    def add(self, usage: RunUsage) -> None:
         load = self.whole if usage.record.cap == WHOLE else self.fractions
         for start, seconds, gpus in usage.spans:
             if start and seconds is not None and 0 < start <= (end := start + seconds) < YEAR_3000:

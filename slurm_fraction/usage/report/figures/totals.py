@@ -22,7 +22,7 @@ from slurm_fraction.usage.report.figures.usage import (
     OUT_OF_MEMORY,
     OVER_LIMIT,
     UNMEASURED,
-    Usage,
+    RunUsage,
     in_blocks,
 )
 from slurm_fraction.usage.report.sacct.selection import UNFINISHED
@@ -88,7 +88,7 @@ class Totals:
     shared_sum: float = 0
     alone_sum: float = 0
 
-    def add(self, usage: Usage) -> None:
+    def add(self, usage: RunUsage) -> None:
         wait, record, share, hours, finding, advised = usage[7:13]
         _, _, _, req, _, peak, _, sm, _, _ = record
         weight = hours or _LEAST_HOURS
@@ -266,13 +266,13 @@ class Summary:
     def cost(self, totals: Totals) -> float | None:
         return totals.cost if self.prices else None
 
-    def passing(self, usages: Iterable[Usage]) -> Iterator[Usage]:
+    def passing(self, usages: Iterable[RunUsage]) -> Iterator[RunUsage]:
         """Yield the runs, and add each to the totals on its way."""
         return in_blocks(self._adding(usages))
 
-    def _adding(self, usages: Iterable[Usage]) -> Iterator[Usage]:
+    def _adding(self, usages: Iterable[RunUsage]) -> Iterator[RunUsage]:
         groups, by = self._groups, "user" if self.by == "job" else self.by
-        key_of: Callable[[Usage], str] = attrgetter(by)
+        key_of: Callable[[RunUsage], str] = attrgetter(by)
         for usage in usages:
             if by == "month":
                 self._of_months.add(usage)
@@ -290,14 +290,14 @@ class Summary:
                 raise FractionError(f"the jobs have more than the limit of {_MOST_GROUPS:,} {PLURALS[by]}")
             yield usage
 
-    def add_unlisted(self, usage: Usage) -> None:
+    def add_unlisted(self, usage: RunUsage) -> None:
         """Note an unlisted whole-GPU job, since it may need more than the measured jobs of its name."""
         if self.by == "name" and usage.record.peak_mib is None and usage.state not in UNFINISHED:
             work = self._work_of(usage)
             if work is not None and ((work, usage.user) in self._sizes or len(self._sizes) < _MOST_GROUPS):
                 self._sizes[work, usage.user].has_unlisted = True
 
-    def _work_of(self, usage: Usage) -> str | None:
+    def _work_of(self, usage: RunUsage) -> str | None:
         """The name that `gpu_mem:auto` files the job under, if any.
 
         A record has only the key of a Snakemake rule, so such a group is named after its first job.
@@ -310,7 +310,7 @@ class Summary:
             return None
         return self._rules.setdefault((usage.user, key), f"{prefix}rule of job {usage.job_id}")
 
-    def take(self, usages: Iterable[Usage]) -> None:
+    def take(self, usages: Iterable[RunUsage]) -> None:
         """Add all these runs to the totals."""
         for _ in self._adding(usages):
             pass

@@ -33,7 +33,7 @@ _START_UP_SECONDS = 60
 _FINDINGS = {"over_limit": OVER_LIMIT, "evicted": EVICTED, "lost": LOST, "idle": CANCELLED_IDLE}
 
 
-class Usage(NamedTuple):
+class RunUsage(NamedTuple):
     job_id: str
     name: str
     user: str

@@ -15,7 +15,7 @@ from slurm_fraction.slurm.nodes.capacity import GpuNode
 from slurm_fraction.usage.report.figures.hosts import HostNeeds, Hosts, per_node_of
 from slurm_fraction.usage.report.figures.sizing import Sizing
 from slurm_fraction.usage.report.figures.slowed import running_part
-from slurm_fraction.usage.report.figures.usage import Usage
+from slurm_fraction.usage.report.figures.usage import RunUsage
 
 #: The most job names that get a suggestion. Jobs of further names still count in the sums.
 _MOST_NAMES = 100_000
@@ -116,7 +116,7 @@ class WholeGpus:
         """
         return self.gpu_hours_freed
 
-    def add(self, usage: Usage, tres: str) -> None:
+    def add(self, usage: RunUsage, tres: str) -> None:
         """Count a whole-GPU run. `tres` is its AllocTRES."""
         record, hours, key = usage.record, usage.gpu_hours, (usage.user, usage.name)
         self.jobs += 1

@@ -16,7 +16,7 @@ from slurm_fraction.text import terminal
 from slurm_fraction.text.terminal import amount, clip, duration, gib, percent, printable
 from slurm_fraction.usage.report.figures import series, slowed
 from slurm_fraction.usage.report.figures.totals import Summary
-from slurm_fraction.usage.report.figures.usage import IDLE, LOST, WHOLE, Usage
+from slurm_fraction.usage.report.figures.usage import IDLE, LOST, WHOLE, RunUsage
 from slurm_fraction.usage.report.output import refusals, slowdown, unknown_peak
 
 _SOURCES = {
@@ -34,7 +34,7 @@ def peak_text(record: Record) -> str:
     return terminal.gib(record.peak_mib)
 
 
-def asked_text(usage: Usage) -> str:
+def asked_text(usage: RunUsage) -> str:
     """What the run held of each GPU, and how many there were."""
     record = usage.record
     if record.cap == WHOLE:
@@ -59,7 +59,7 @@ def _slowdown_text(record: Record) -> str:
     )
 
 
-def _saving_text(usage: Usage) -> str:
+def _saving_text(usage: RunUsage) -> str:
     if usage.record.cap == WHOLE or usage.gpu_hours is None:
         return ""
     if usage.gpu_hours_saved is None:
@@ -67,7 +67,7 @@ def _saving_text(usage: Usage) -> str:
     return f"; {amount(usage.gpu_hours_saved)} GPU-hours saved against whole GPUs"
 
 
-def lines(usage: Usage, summary: Summary, width: int | None) -> Iterator[str]:
+def lines(usage: RunUsage, summary: Summary, width: int | None) -> Iterator[str]:
     record = usage.record
     owner = " / ".join(printable(text) for text in (usage.user, usage.account) if text)
     yield click.style(f"Job {printable(usage.job_id)}  {clip(usage.name, 60)}".rstrip(), bold=True)
@@ -160,7 +160,7 @@ def _memory(mib: int | None, req_mib: int) -> str:
     return _meter(mib, req_mib, f"{gib(mib)}, {percent(100 * mib / req_mib)} of the request")
 
 
-def advice(usage: Usage) -> str:
+def advice(usage: RunUsage) -> str:
     """The paragraph that ends a run's details: on its size, and on its slowdown if it had any."""
     record, timed_out = usage.record, usage.state == "TIMEOUT"
     if not (slowed.was_held_up(record) if timed_out else slowed.was_slowed(record)):
@@ -172,11 +172,11 @@ def advice(usage: Usage) -> str:
     return f"{opening} {slowdown.in_words(record)} {slowdown.brief_remedy(record, timed_out=timed_out)}"
 
 
-def _advice_on_size(usage: Usage) -> str:
+def _advice_on_size(usage: RunUsage) -> str:
     return " ".join(filter(None, [_verdict(usage), *refusals.story(usage), refusals.remedy(usage)]))
 
 
-def _verdict(usage: Usage) -> str:
+def _verdict(usage: RunUsage) -> str:
     """What to say about a run's size. The first case that applies wins."""
     own, record, advised = usage.record, usage.basis, usage.next_mib
     size = "a whole GPU" if own.cap == WHOLE else gib(record.req_mib)

@@ -12,7 +12,7 @@ from typing import TextIO
 from slurm_fraction.text.terminal import printable
 from slurm_fraction.usage.report.figures import series
 from slurm_fraction.usage.report.figures.totals import PLURALS, Summary, Totals
-from slurm_fraction.usage.report.figures.usage import CANCELLED_IDLE, IDLE, Usage
+from slurm_fraction.usage.report.figures.usage import CANCELLED_IDLE, IDLE, RunUsage
 from slurm_fraction.usage.report.figures.whole import WholeGpus
 from slurm_fraction.usage.report.source import Source
 
@@ -56,7 +56,7 @@ def _hours(value: float | None) -> float | None:
     return None if value is None else round(float(value), 4)
 
 
-def _job(usage: Usage) -> tuple[object, ...]:
+def _job(usage: RunUsage) -> tuple[object, ...]:
     """The values of `JOB_KEYS`."""
     record, gpu_hours = usage.record, usage.gpu_hours
     return (
@@ -92,9 +92,9 @@ def _group(totals: Totals, summary: Summary, *between: str | None) -> tuple[obje
     return (*figures, _hours(summary.cost(totals)), *between, *last)
 
 
-def _series(usage: Usage) -> dict[str, object]:
+def _series(usage: RunUsage) -> dict[str, object]:
     found = series.of(usage.record)
-    return found._asdict() if found else dict.fromkeys(series.Series._fields)
+    return found._asdict() if found else dict.fromkeys(series.RecordedSeries._fields)
 
 
 def _whole_gpus(whole: WholeGpus) -> dict[str, object]:

@@ -19,7 +19,7 @@ from slurm_fraction.usage.report.context import PageContext
 from slurm_fraction.usage.report.figures import series
 from slurm_fraction.usage.report.figures.timeline import Timeline
 from slurm_fraction.usage.report.figures.totals import Summary
-from slurm_fraction.usage.report.figures.usage import QUARTER, YEAR_3000, Usage
+from slurm_fraction.usage.report.figures.usage import QUARTER, YEAR_3000, RunUsage
 from slurm_fraction.usage.report.output import charts, detail, text
 from slurm_fraction.usage.report.output.charts import Chart, ChartColumn
 from slurm_fraction.usage.report.sacct.selection import Selection
@@ -38,15 +38,15 @@ class _Largest:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._heap: list[tuple[float, int, Usage]] = []
+        self._heap: list[tuple[float, int, RunUsage]] = []
 
-    def offer(self, score: float, number: int, usage: Usage) -> None:
+    def offer(self, score: float, number: int, usage: RunUsage) -> None:
         if len(self._heap) < self._limit:
             heapq.heappush(self._heap, (score, -number, usage))
         elif score > self._heap[0][0]:
             heapq.heapreplace(self._heap, (score, -number, usage))
 
-    def jobs(self) -> list[Usage]:
+    def jobs(self) -> list[RunUsage]:
         return [usage for _, _, usage in sorted(self._heap, reverse=True)]
 
 
@@ -61,12 +61,12 @@ class _Gathered:
         #: GiB-hours used, unused and not measured, by the quarter hour in which their jobs started.
         self.started: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
 
-    def add_time(self, usage: Usage) -> None:
+    def add_time(self, usage: RunUsage) -> None:
         self.timeline.add(usage)
         if usage.cluster and len(self.clusters) < _CLUSTERS_NAMED:
             self.clusters.add(usage.cluster)
 
-    def add(self, number: int, usage: Usage) -> None:
+    def add(self, number: int, usage: RunUsage) -> None:
         held, peak_pct, mean = usage.gib_hours or 0, usage.peak_pct, usage.record.avg_mib
         self.add_time(usage)
         self.biggest.offer(held, number, usage)
@@ -88,7 +88,7 @@ def render(source: Source, summary: Summary, selection: Selection, context: Page
     """Read every job, and return the page's HTML."""
     found = _Gathered()
 
-    def add_unlisted(usage: Usage) -> None:
+    def add_unlisted(usage: RunUsage) -> None:
         found.add_time(usage)
         summary.add_unlisted(usage)
 
@@ -200,7 +200,7 @@ def _fits(numbers: Sequence[int]) -> Chart:
     return Chart("Peak memory, as a share of the request", "Jobs", (("used", ""),), columns, least_step=1)
 
 
-def _over_time(usage: Usage) -> list[tuple[str, Chart]]:
+def _over_time(usage: RunUsage) -> list[tuple[str, Chart]]:
     found, limit = series.of(usage.record), usage.record.limit_mib
     if found is None:
         return []

@@ -6,7 +6,7 @@ from slurm_fraction.core import headroom, outcome
 from slurm_fraction.core.record import Record
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.text.terminal import count
-from slurm_fraction.usage.report.figures.usage import ANY_SIZE, WHOLE, Usage
+from slurm_fraction.usage.report.figures.usage import ANY_SIZE, WHOLE, RunUsage
 
 _NO_RETRY = {
     "used_up": "it had no retries left",
@@ -21,17 +21,17 @@ _WHAT_IT_TAKES = (
 )
 
 
-def _outcome(usage: Usage) -> str | None:
+def _outcome(usage: RunUsage) -> str | None:
     found = outcome.of(usage.record, usage.state, outcome.length_s(usage.record, usage.elapsed_s))
     return found[0] if found else None
 
 
-def died(usage: Usage) -> bool:
+def died(usage: RunUsage) -> bool:
     """Whether the run ended for want of GPU memory, and was not retried."""
     return _outcome(usage) == headroom.OOM and not outcome.was_retried(usage.record)
 
 
-def is_unsure(usage: Usage) -> bool:
+def is_unsure(usage: RunUsage) -> bool:
     """Whether the run was too short to show that the job did its work."""
     return _outcome(usage) == headroom.UNSURE
 
@@ -40,7 +40,7 @@ def _are_unknown(record: Record) -> bool:
     return record.refusals is None and record.cap != WHOLE and record.end == "ok" and not record.oom
 
 
-def story(usage: Usage) -> list[str]:
+def story(usage: RunUsage) -> list[str]:
     """Sentences on a run's refusals and retries. If the run died of a refusal, the caller says that."""
     record, said = usage.record, []
     if retry_mib := record.number("retry_mib"):
@@ -65,7 +65,7 @@ def story(usage: Usage) -> list[str]:
     return said
 
 
-def remedy(usage: Usage) -> str | None:
+def remedy(usage: RunUsage) -> str | None:
     """How a job that died of its size could be retried, or why its own retries did not serve."""
     record = usage.record
     if record.cap == WHOLE or not died(usage) or record.req_mib >= (usage.gpu_mib or ANY_SIZE):

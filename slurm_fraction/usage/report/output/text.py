@@ -21,7 +21,7 @@ from slurm_fraction.usage.report.figures.usage import (
     OUT_OF_MEMORY,
     OVER_LIMIT,
     RETRIED,
-    Usage,
+    RunUsage,
 )
 from slurm_fraction.usage.report.figures.whole import WholeGpus
 from slurm_fraction.usage.report.output import detail
@@ -217,7 +217,7 @@ def _bar(pct: float | None) -> str:
     return "" if pct is None else f"{terminal.bar(pct / 100, 8)} {pct:3.0f}%"
 
 
-def _job_cells(usage: Usage) -> tuple[str, ...]:
+def _job_cells(usage: RunUsage) -> tuple[str, ...]:
     job_id, name, user, _, state, _, elapsed, wait, record, _, _, finding = usage[:12]
     peak_pct, sm_pct = usage.peak_pct, usage.sm_of_share_pct
     return (

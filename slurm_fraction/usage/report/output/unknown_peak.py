@@ -5,7 +5,7 @@ from __future__ import annotations
 from slurm_fraction.core import headroom, outcome
 from slurm_fraction.core.record import Record
 from slurm_fraction.text.terminal import gib
-from slurm_fraction.usage.report.figures.usage import WHOLE, Usage
+from slurm_fraction.usage.report.figures.usage import WHOLE, RunUsage
 
 
 def in_words(record: Record) -> str | None:
@@ -18,12 +18,12 @@ def in_words(record: Record) -> str | None:
     return f"between {gib(least)} and {gib(bound)}" if least else f"at most {gib(bound)}"
 
 
-def why_no_advice(usage: Usage) -> str:
+def why_no_advice(usage: RunUsage) -> str:
     """A sentence on why there is no advice, for a run whose peak is unknown."""
     return f"There is no advice on its size, because {_reason(usage)}."
 
 
-def _reason(usage: Usage) -> str:
+def _reason(usage: RunUsage) -> str:
     record, state = usage.record, usage.state
     seconds = outcome.length_s(record, usage.elapsed_s)
     if record.bound_mib is None:
