@@ -67,10 +67,9 @@ def test_the_amount_of_work_is_fixed_though_its_steps_vary(sm_pct):
 
 def test_work_waits_for_its_turns_beside_busy_neighbours(rig):
     for _ in range(3):
-        rig.client().work()
+        rig.client().launch(600)
     done = json.loads(rig.cli("probe", "work", "1G", "--seconds=0.4", "--device=1", "--json").stdout)
     assert (done["alone_seconds"], done["devices"][0]["uuid"]) == (0.4, rig.uuids[0])
-    # It is 4 on a host that keeps the neighbours fed.
     assert done["seconds"] / 0.4 == pytest.approx(done["slowdown"], abs=0.01)
     assert done["slowdown"] > 2.5
 

@@ -62,7 +62,7 @@ def test_only_a_busy_process_has_samples_and_some_samples_are_junk(rig):
     idle, busy = rig.client(), rig.client()
     idle.info()
     assert rig.nvml(samples) == "error 6"
-    busy.work()
+    busy.launch(600)
     wait_for(lambda: isinstance(seen := rig.nvml(samples), dict) and seen[str(busy.pid)] > 50, "the samples")
     assert rig.nvml(samples) == {str(busy.pid): ANY, "0": 2**32 - 1}
 

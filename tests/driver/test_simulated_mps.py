@@ -241,12 +241,13 @@ def test_weights_divide_the_time_and_the_policy_is_fixed_once_a_server_exists(ri
     rig.v3(v3, "server create t")
     rig.v3(v3, "server set t --timeslice-pct=50")
     for server in "st":
-        rig.client(v3.pipes / server).work()
+        # One long kernel keeps the GPU busy even while a loaded host starves the client.
+        rig.client(v3.pipes / server).launch(600)
     assert [row.split(",")[-1] for row in rig.v3(v3, "server list --format=csv,noheader").split()] == [
         "unset",
         "50",
     ]
-    shares = "[s.smUtil for s in nvmlDeviceGetProcessUtilization(h, 0) if s.pid]"
+    shares = "[s.smUtil for s in nvmlDeviceGetProcessUtilization(h, int(1e6 * (time.time() - 2))) if s.pid]"
     wait_for(lambda: rig.nvml(shares) == [66, 33], "the weighted samples")
 
 
