@@ -58,6 +58,7 @@ class Fallback:
 
     def _let_pass(self, job: SlurmJob) -> None:
         self._directories.of(job.id).remove()
+        self._claims.note_arrival(job)
         # An agent that has started meanwhile may have begun a trial before the claim was there.
         if self._ask_agent(job):
             return

@@ -43,6 +43,7 @@ class Arrivals:
         running = self.fractions.reconcile(job_id, Arrival(uid, gpus))
         if not running or self.node in running.job.shards:
             return False
+        self.claims.note_arrival(running.job)
         if not self.claims.has(job_id):
             self.jobs_without_shards.add(job_id)
         if self.node in running.job.whole_gpus and self._make_way_for(running.job):
@@ -77,7 +78,9 @@ class Arrivals:
         job, claimed_run = self.ledger.get(job_id), self.claims.run_of(job_id)
         if job and restarts != str(job.run.restart_count):
             self.fractions.reconcile(job_id)
-        elif claimed_run is not None and restarts != str(claimed_run):
+        elif claimed_run is not None and not (
+            restarts == str(claimed_run) and self.claims.has_arrived(job_id, uid, claimed_run)
+        ):
             self.admit(job_id, uid, may_be_running=True)
 
     def failing(self, pid: int, uid: int, status: int) -> bool:

@@ -92,7 +92,7 @@ class SharedServers:
 
     def check_soon(self) -> None:
         self.background.start("look after the node's MPS daemon", self.mps.maintain)
-        for server in {job.server for job in self.ledger.running() if job.servers}:
+        for server in dict.fromkeys(job.server for job in self.ledger.running() if job.servers):
             self.background.start(f"check MPS server {server.name}", functools.partial(self._check, server))
 
     def _check(self, server: Server) -> None:

@@ -52,15 +52,25 @@ class Claims:
         with contextlib.suppress(OSError, FractionError):
             if found and indices:
                 run = [f"run{found.restart_count}"] if found.restart_count else []
-                run_dir, claim = self._directory.parent, self._directory / str(job_id)
-                job_links.prepare(run_dir)
+                job_links.prepare(self._directory.parent)
                 # To replace a claim would be to end its run.
                 if (words := [*run, *map(str, indices)]) != self._words(job_id):
-                    text_file.replace(claim, " ".join(words))
-                if run:
-                    job_links.add(run_dir, found.uid, f"{job_id}.{run[0]}", claim)
+                    text_file.replace(self._directory / str(job_id), " ".join(words))
             else:
                 (self._directory / str(job_id)).unlink(missing_ok=True)
+
+    def note_arrival(self, found: SlurmJob) -> None:
+        """Spare a requeued job's tasks their check-in, once its prolog or one of them has been heard.
+
+        A claim alone must not do that, since a look-up for another job's sake can have made it.
+        """
+        with contextlib.suppress(OSError, FractionError):
+            if found.restart_count and self.has(found.id):
+                name, claim = f"{found.id}.run{found.restart_count}", self._directory / str(found.id)
+                job_links.add(self._directory.parent, found.uid, name, claim)
+
+    def has_arrived(self, job_id: int, uid: int, restart_count: int) -> bool:
+        return job_links.link_of(self._directory.parent, uid, f"{job_id}.run{restart_count}").is_symlink()
 
     def _words(self, job_id: int) -> list[str]:
         with contextlib.suppress(FileNotFoundError):

@@ -5,17 +5,19 @@ import logging
 import os
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 from slurm_fraction.core.config import Config, Paths
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.processes import Process
-from slurm_fraction.node.agent import leftovers
+from slurm_fraction.node.agent import leftovers, whole_jobs
 from slurm_fraction.node.assembly import Agent, Host
 from slurm_fraction.node.fallback import Fallback
 from slurm_fraction.node.limit import caps
 from slurm_fraction.node.mps import supervisor
 from slurm_fraction.node.publish.exclusions import Exclusions
 from slurm_fraction.node.runtime.settings import Settings
+from slurm_fraction.node.state import observed_runs
 from slurm_fraction.node.state.jobdir import ENV, REFUSED, RELEASED, UNDECIDED, JobDir, JobDirs
 from slurm_fraction.nvidia import trial
 from slurm_fraction.nvidia.mps_features import MpsFeatures
@@ -49,7 +51,7 @@ class Node(logging.Handler):
             Slurmctld(self.clock),
         )
         self.slurmd, self.program, self.agent = Program(), Program(is_dead=True), None
-        self._stop = threading.Event()
+        self._stop, self._removed_at = threading.Event(), {}
         self._replace_the_outside(patch)
 
     def emit(self, record):
@@ -65,7 +67,16 @@ class Node(logging.Handler):
             write(directory, name, lines)
             os.utime(directory.path / name, (self.clock.now(),) * 2)
 
+        def status_in_time(handle):
+            """The kernel's times of a claim, by this clock."""
+            status, now = os.fstat(handle), self.clock.now()
+            removed_at = self._removed_at.get(status.st_ino, now)
+            return SimpleNamespace(st_nlink=status.st_nlink, st_mtime=now, st_ctime=removed_at)
+
+        files = SimpleNamespace(fstat=status_in_time, close=os.close)
         for owner, name, stand_in in [
+            (observed_runs, "os", files),
+            (whole_jobs, "os", files),
             (Process, "find", self.kernel.find),
             (leftovers, "jobs_with_steps", self.kernel.jobs_with_steps),
             (supervisor, "V2Backend", lambda *_: self.mps),
@@ -218,7 +229,9 @@ class Node(logging.Handler):
 
     def _epilog(self, job):
         directory = self.directories.of(job.id)
-        (self.paths.run_dir / "whole" / str(job.id)).unlink(missing_ok=True)
+        if (claim := self.paths.run_dir / "whole" / str(job.id)).exists():
+            self._removed_at[claim.stat().st_ino] = self.clock.now()
+            claim.unlink()
         if directory.path.exists():
             patience = 10 if directory.has("retry") else 0
             if self._keep_asking(lambda agent: agent.fractions.release(job.id), patience) is NO_ANSWER:

@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from dataclasses import dataclass
 
 from slurm_fraction.node.runtime.background import Background
@@ -32,13 +31,13 @@ class Scheduler(Clock):
     """Time passes only while every thread waits."""
 
     def __init__(self, chance):
-        self._chance, self._began, self._elapsed = chance, time.time(), 1000.0
+        self._chance, self._elapsed = chance, 1000.0
         self._tasks, self._current, self._errors = [], None, []
         self._turn = threading.Lock()
         self._turn.acquire()
 
     def now(self):
-        return self._began + self._elapsed - 1000
+        return 4_000_000_000 + self._elapsed
 
     def monotonic(self):
         return self._elapsed

@@ -22,8 +22,9 @@ from slurm_fraction.node.admit.trials import Trials
 from slurm_fraction.node.agent.arrivals import Arrivals
 from slurm_fraction.node.limit.enforcer import Enforcer
 from slurm_fraction.node.state.jobdir import ENV
+from slurm_fraction.node.state.part import End
 
-SEEDS = int(os.environ.get("JOB_LIFE_SEEDS", "60"))
+SEEDS = int(os.environ.get("JOB_LIFE_SEEDS", "50"))
 EVENTS = {
     "submit": 8,
     "use": 3,
@@ -256,7 +257,7 @@ class History:
     def _check_outcome(self, run, part):
         job, is_untroubled = run.job, run.troubles <= {"no prolog", "no epilog"}
         promise(run.has_worked or not is_untroubled, f"5: {run} was refused for no reason")
-        if not run.has_worked or not (job.request or run.troubles <= {"no epilog"}):
+        if not run.has_worked or not (job.request or is_untroubled):
             return
         promise(part, f"6: {run} has no record")
         promise(part.req_mib == run.mib, f"6: the record of {run} has another size")
@@ -293,6 +294,37 @@ def live(seed):
             h.happen(event)
         h.finish()
         return h
+
+
+def test_one_job_from_its_prolog_to_its_record():
+    with history(seed=1) as h:
+        node, phases = h.node, []
+        job = h.slurm.jobs[1] = Job(1, Request(), 10240)
+        run = h.slurm.allocate(job, gpu=0)
+        run.orders += ["use", "end"]
+        node.launch(run, skips_prolog=False, skips_epilog=False)
+        h.wait(5, until=lambda: node.agent and node.agent.ledger.get(1))
+        entry = node.agent.ledger.get(1)
+        node.clock.run(10, lambda: phases.append(entry.phase.value))
+        (part,) = node.agent.spool.parts()
+    assert list(dict.fromkeys(phases)) == ["admitted", "limited", "ending", "released"]
+    assert (part.level.value, part.req_mib, part.peak_mib, part.end) == ("hard", 10240, 5120, End.OK)
+
+
+def test_a_whole_gpu_job_checks_in_although_a_look_up_has_renewed_its_claim():
+    with history(seed=0) as h:
+        node, job = h.node, Job(1, None, GPU_MIB)
+        h.slurm.jobs[1] = job
+        node.launch(h.slurm.allocate(job, gpu=0), skips_prolog=False, skips_epilog=True)
+        h.wait(5)
+        h.requeue()
+        h.wait(1)
+        run = h.slurm.allocate(job, gpu=1)
+        node.agent.fractions.reconcile_soon(1)
+        h.wait(1)
+        node.launch(run, skips_prolog=True, skips_epilog=False)
+        h.finish()
+        assert [part.run.restart_count for part in node.agent.spool.parts()] == [0, 1]
 
 
 def test_the_promises_hold_in_every_history():

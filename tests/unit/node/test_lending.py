@@ -5,14 +5,12 @@ eviction. The promise does not cover a job that has itself left MPS, nor the mom
 """
 
 import itertools
+import random
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import Phase as Stage
-from hypothesis import given, seed, settings
-from hypothesis import strategies as st
 
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Level, Request
@@ -117,7 +115,7 @@ class Cgroups:
 
 
 class Host:
-    """One GPU with its jobs and its agent. `EVENTS` names its methods."""
+    """One GPU with its jobs and its agent."""
 
     def __init__(self, patch, controller="misc", driver_evicts=True, **config):
         self.gpu = Gpu("n1", 1, 0, 0, 0, UUID, 80 * GIB * MIB)
@@ -302,50 +300,49 @@ class Host:
             self.failed_at = self.now
 
 
-def events(name, *arguments):
-    return st.tuples(st.just(name), *arguments)
-
-
-JOB, PROCESS = st.integers(0, 3), st.sampled_from(["new", "old", "old", "outside"])
-KIND = st.sampled_from(["usual", "usual", "usual", *KINDS])
-EVENTS = st.one_of(
-    events("admit", st.sampled_from([2, 20, 57]), st.sampled_from([0, 40, 79]), KIND, st.booleans()),
-    events("ask", JOB, PROCESS),
-    events("borrow", JOB, PROCESS),
-    events("borrow", st.just(0), PROCESS),
-    st.tuples(st.sampled_from(["free", "end", "lose_guarantee"]), JOB),
-    st.tuples(st.sampled_from(["kill_daemon", "replace_daemon", "leak_reservation", "restart_agent"])),
-)
-
-
-def check(examples, **options):
-    @seed(1)
-    @settings(max_examples=examples, deadline=None, database=None, report_multiple_bugs=False, **options)
-    @given(
-        st.sampled_from(["misc", "dmem"]),
-        st.sampled_from([True, True, True, False]),
-        st.tuples(st.sampled_from([20, 57]), st.sampled_from([0, 60]), KIND),
-        st.lists(st.tuples(EVENTS, st.booleans()), min_size=2, max_size=20),
+def random_event(chance):
+    """A method of `Host` and its arguments. A job is given by its position."""
+    job, process = chance.randrange(4), chance.choice(["new", "old", "old", "outside"])
+    sizes = chance.choice([2, 20, 57]), chance.choice([0, 40, 79])
+    return chance.choice(
+        [
+            ("admit", *sizes, random_kind(chance), chance.random() < 0.5),
+            ("ask", job, process),
+            ("borrow", job, process),
+            ("borrow", 0, process),
+            (chance.choice(["free", "end", "lose_guarantee"]), job),
+            (chance.choice(["kill_daemon", "replace_daemon", "leak_reservation", "restart_agent"]),),
+        ]
     )
-    def holds(controller, driver_evicts, neighbour, history):
-        with pytest.MonkeyPatch.context() as patch:
-            host = Host(patch, controller, driver_evicts)
-            host.admit(20, 79)
-            host.admit(*neighbour)
-            host.sample()
-            for (name, *arguments), is_sampled in history:
-                if name != "admit" and arguments:
-                    if not host.jobs:
-                        continue
-                    arguments[0] = host.jobs[arguments[0] % len(host.jobs)]
-                getattr(host, name)(*arguments)
-                if is_sampled:
-                    host.sample()
-            host.sample()
-            for job in host.jobs[::-1]:
-                host.ask(job, "old")
 
-    holds()
+
+def random_kind(chance):
+    return chance.choice(["usual", "usual", "usual", *KINDS])
+
+
+def live(chance, patch):
+    host = Host(patch, chance.choice(["misc", "dmem"]), driver_evicts=chance.random() < 0.75)
+    host.admit(20, 79)
+    host.admit(chance.choice([20, 57]), chance.choice([0, 60]), random_kind(chance))
+    host.sample()
+    for _ in range(chance.randint(2, 20)):
+        name, *arguments = random_event(chance)
+        if name != "admit" and arguments:
+            if not host.jobs:
+                continue
+            arguments[0] = host.jobs[arguments[0] % len(host.jobs)]
+        getattr(host, name)(*arguments)
+        if chance.random() < 0.5:
+            host.sample()
+    host.sample()
+    for job in host.jobs[::-1]:
+        host.ask(job, "old")
+
+
+def check(histories):
+    for seed in range(histories):
+        with pytest.MonkeyPatch.context() as patch:
+            live(random.Random(seed), patch)
 
 
 def test_no_job_is_refused_its_guarantee():
@@ -382,7 +379,7 @@ def test_the_guarantee_breaks_without_each_guard(monkeypatch, guard):
         # It would otherwise stand in for the level, since a watched job has no cap to read.
         monkeypatch.setattr(lending.Lending, "_confirm_cap", lambda *_: None)
     with pytest.raises(Broken):
-        check(3000, phases=[Stage.generate])
+        check(3000)
 
 
 @pytest.fixture
