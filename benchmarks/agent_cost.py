@@ -18,7 +18,7 @@ import time
 from support.cluster import start_cluster
 from support.node import resident_mb
 
-from slurm_fraction.core.processes import read_proc
+from slurm_fraction.core.proc_files import read_proc
 
 # `probe hold` would do, but hundreds of them take gigabytes.
 HOLDER = """\

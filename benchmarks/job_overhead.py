@@ -37,7 +37,7 @@ from collections import Counter
 from support.cluster import start_cluster
 from support.node import resident_mb, view
 
-from slurm_fraction.core.processes import read_proc
+from slurm_fraction.core.proc_files import read_proc
 from slurm_fraction.nvidia.daemon import SERVER
 from slurm_fraction.sandbox import supervisor
 from slurm_fraction.sandbox.members import members

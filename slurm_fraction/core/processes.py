@@ -10,8 +10,7 @@ import time
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
-from slurm_fraction.core.proc_files import read_proc as read_proc
-from slurm_fraction.core.proc_files import real_uid
+from slurm_fraction.core.proc_files import read_proc, real_uid
 
 #: A user can make a chain of processes as long as the kernel has pids.
 _MOST_ANCESTORS = 256

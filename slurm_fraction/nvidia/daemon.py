@@ -12,7 +12,8 @@ from pathlib import Path
 
 from slurm_fraction.core import commands
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.processes import Process, read_proc
+from slurm_fraction.core.proc_files import read_proc
+from slurm_fraction.core.processes import Process
 from slurm_fraction.core.waiting import wait_until
 
 CONTROL = "nvidia-cuda-mps-control"

@@ -1,4 +1,8 @@
-"""Finding out whether the driver takes borrowed memory back on a GPU. The trial fills that GPU."""
+"""Finding out whether the driver takes borrowed memory back on a GPU. The trial fills that GPU.
+
+A lender must get its guarantee at the first try: once from another MPS server, and once from another
+namespace of the borrower's own. The borrower must get an error, and the daemon's log must name it.
+"""
 
 from __future__ import annotations
 

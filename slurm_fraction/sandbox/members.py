@@ -13,7 +13,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.processes import Process, read_proc
+from slurm_fraction.core.proc_files import read_proc
+from slurm_fraction.core.processes import Process
 from slurm_fraction.core.waiting import wait_until
 
 _KILL_SECONDS = 60

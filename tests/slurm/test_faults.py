@@ -26,7 +26,8 @@ from support.node import (
     wait_until_clean,
 )
 
-from slurm_fraction.core.processes import Process, read_proc
+from slurm_fraction.core.proc_files import read_proc
+from slurm_fraction.core.processes import Process
 from slurm_fraction.node import hook
 
 

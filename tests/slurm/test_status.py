@@ -11,7 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.cluster import PACKED, wait_for
 from support.holding import seen_holding
 
-from slurm_fraction.core.processes import Process, read_proc
+from slurm_fraction.core.proc_files import read_proc
+from slurm_fraction.core.processes import Process
 
 GIB = 1024
 TOTAL = 79360

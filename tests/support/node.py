@@ -9,7 +9,8 @@ from contextlib import closing, contextmanager
 import yaml
 
 from slurm_fraction.core import agent_client, config_file
-from slurm_fraction.core.processes import Process, read_proc
+from slurm_fraction.core.proc_files import read_proc
+from slurm_fraction.core.processes import Process
 
 PROBE = "slurm-fraction probe"
 

@@ -63,7 +63,8 @@ class Arrivals:
     def check_in(self, pid: int, uid: int, restarts: str) -> int:
         """Return the job that a task is in, and admit that job if no prolog has.
 
-        Slurm skips the prolog of a requeued job that starts again on the same node within two minutes.
+        Slurm skips the prolog of a requeued job that starts again on the same node within two minutes,
+        and gives every component of a heterogeneous job the first one's id.
         `restarts` is the task's SLURM_RESTART_COUNT. It is the user's word, so it only prompts a look-up.
         """
         job_id = self._job_of(pid, uid)

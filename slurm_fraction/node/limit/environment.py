@@ -1,4 +1,7 @@
-"""What a fraction's tasks are told, as lines for the TaskProlog. etc/task_prolog explains each kind."""
+"""What a fraction's tasks are told, as lines for the TaskProlog. etc/task_prolog explains each kind.
+
+A job's variables are the same on each of its nodes, since MPICH's mpiexec copies them to all ranks.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,14 @@
 """Whether a GPU's bursting jobs may borrow what their neighbours have been given but do not use.
 
 Memory has no owner: what one idle job lends, another may find missing. So a GPU lends only while every job
-on it can have a borrower evicted by the driver, and every borrower can be.
+on it can have a borrower evicted by the driver, and every borrower can be. For each job that means:
+
+- It is at the hard level, under the node's v3 daemon, and a trial had shown eviction when it came.
+- Its guarantee reads back from the driver.
+- The daemon lives, answers, and lists each of the job's GPU processes as its client.
+- It has never been seen to start a GPU process outside MPS.
+
+Otherwise a job may borrow only what is guaranteed to nobody.
 """
 
 from __future__ import annotations

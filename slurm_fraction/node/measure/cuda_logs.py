@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from slurm_fraction.core.processes import read_proc
+from slurm_fraction.core.proc_files import read_proc
 from slurm_fraction.node.publish.notices import Notices
 from slurm_fraction.node.runtime import inotify
 from slurm_fraction.node.runtime.background import Background

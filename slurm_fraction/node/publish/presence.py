@@ -1,6 +1,7 @@
 """Letting `check` on any host see whether this agent runs, and with which version and settings.
 
 The agent reads its node's entry when it starts, reloads or stops, and writes only if the note there is wrong.
+The entry is the only way from a node to the controller that needs no port, key or free CPU.
 """
 
 from __future__ import annotations

@@ -254,6 +254,7 @@ class Tally:
             seen_refusals=self.shortage.refusals,
             seen_mib_sum=total.mib,
             seen_sm_sum=total.sm,
+            # This has an entry for each node, so the comment's length limits a job to about 5,000 nodes.
             seen_each=",".join(str(self.nodes[at]) for at in sorted(self.nodes)),
         )
 

@@ -13,7 +13,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_fraction.core.processes import read_proc
+from slurm_fraction.core.proc_files import read_proc
 from slurm_fraction.nvidia import error_log
 
 #: A longer log is emptied. Of what has come since the last look, only the last `_MOST_READ` bytes are read.

@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 
 from slurm_fraction.core.commands import CommandError
-from slurm_fraction.core.processes import Process, read_proc
+from slurm_fraction.core.proc_files import read_proc
+from slurm_fraction.core.processes import Process
 from slurm_fraction.slurm.client import SlurmClient
 
 _SLUID = re.compile(r"s[0-9A-Z]{13}")

@@ -81,7 +81,10 @@ def showing(entry: NodeEntry, unfit: Mapping[int, str], drained: Collection[int]
 
 
 def drain_updates(node: str, drained: Mapping[int, str], wanted: Collection[int]) -> list[list[str]]:
-    """The settings of each `scontrol update` that leaves `wanted` drained. An admin's drain is left alone."""
+    """The settings of each `scontrol update` that leaves `wanted` drained. An admin's drain is left alone.
+
+    A drained GPU counts towards the site's MaxDrainedTres.
+    """
     ours = {index for index, reason in drained.items() if reason == _DRAIN_REASON}
     gpus = ["TresName=gres/gpu", f"NodeName={node}"]
     updates = []

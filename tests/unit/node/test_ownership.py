@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 from slurm_fraction.core.errors import FractionError
-from slurm_fraction.core.processes import Process, read_proc
+from slurm_fraction.core.proc_files import read_proc
+from slurm_fraction.core.processes import Process
 from slurm_fraction.core.waiting import wait_until
 from slurm_fraction.node.service import claim_directory
 from slurm_fraction.node.state.gate import gate
