@@ -127,7 +127,7 @@ def cpu_of_one_job(name, cluster, count):
     while time.sleep(1) or cluster.out("squeue", "--noheader", "--format=%i"):
         pass
     while name == "ours" and any(view(cluster, node)["spool_depth"] for node in cluster.nodes):
-        time.sleep(0.2)
+        time.sleep(1)
     return {row: (seconds - before[row]) / count for row, seconds in cpu_seconds(cluster).items()}
 
 

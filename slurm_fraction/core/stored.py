@@ -27,6 +27,8 @@ def rebuild(kind: type[T], stored: Mapping[str, Any], **converted: Any) -> T:
 
 def flatten(value: Any) -> Any:
     """The reverse of `rebuild`, at every depth."""
+    if value is None or isinstance(value, (int, float, str)):
+        return value  # Most values are scalars, and the test for a dataclass is slow.
     if is_dataclass(value):
         known = {field.name: flatten(getattr(value, field.name)) for field in fields(value)}
         return {**getattr(value, _UNKNOWN_KEYS, {}), **known}

@@ -267,7 +267,9 @@ class Fractions:
     def _repair(self, job: LedgerEntry) -> None:
         with self._locked(job.id):
             directory = self.directories.of(job.id)
-            if job.active and not (directory.has(RELEASED) or directory.has(REFUSED)):
+            # A job also seems to need repair while it is being admitted, which has ended by now.
+            needs_repair = job.active and self.enforcer.needs_repair(job)
+            if needs_repair and not (directory.has(RELEASED) or directory.has(REFUSED)):
                 self._enforce(job)
 
     def retry(self, job: LedgerEntry, status: int) -> bool:

@@ -71,6 +71,9 @@ class Enforcer:
             self.watchdog.watch(job)
         return jobs
 
+    def needs_repair(self, job: LedgerEntry) -> bool:
+        return bool(self.mps.in_need_of_repair([job]))
+
     def set_up(self, job: LedgerEntry, arrived_at: float) -> None:
         """Give the job its watchdog, directory and MPS processes. The caller holds its GPUs' locks."""
         self.watchdog.watch(job)

@@ -105,7 +105,8 @@ class Supervisor:
     def in_need_of_repair(self, jobs: Collection[LedgerEntry]) -> list[LedgerEntry]:
         """The jobs whose MPS processes have ended, or that this agent has not yet set up."""
         needed = dict(self._needed)
-        dead = {process for process in set().union(*needed.values()) if not process.alive()}
+        processes = {process for job in jobs for process in needed.get(job.id, ())}
+        dead = {process for process in processes if not process.alive()}
         return [job for job in jobs if job.id not in needed or dead.intersection(needed[job.id])]
 
     def remove(self, job: LedgerEntry) -> None:

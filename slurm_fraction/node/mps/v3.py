@@ -125,7 +125,8 @@ class V3Backend:
         self._server_processes[server] = process
         if not shared and job.server_pid != process.pid:
             job.server_pid = process.pid
-            self._ledger.save(job)
+            # The next agent would find the pid again, so the job need not wait for the disk.
+            self._ledger.save_soon(job)
         return process
 
     def _choose_partition(self, job: LedgerEntry, partitions: list[SmPartition]) -> str:
