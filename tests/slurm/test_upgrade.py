@@ -98,4 +98,6 @@ def test_a_running_job_keeps_its_limit_and_gets_its_record(
         "4096",
         "1" if driver >= 575 else None,
     )
+    # The old agent's socket for the hooks is dead, and goes with the next reboot.
+    (c.sandbox.run_dir("n1") / "hooks.sock").unlink()
     wait_until_clean(c)
