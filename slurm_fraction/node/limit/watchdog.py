@@ -80,8 +80,7 @@ class Watchdog:
             wary = self._pause(uuid, jobs, waker)
             try:
                 with self.liveness.expecting_within(_HUNG_AFTER, f"the watchdog of {uuid}"):
-                    # The GPU's total does not show that one process has replaced another of its size.
-                    if self.samplers.of(uuid).has_news() or wary or self.lending.lost_daemon(uuid):
+                    if self.samplers.of(uuid).has_news(wary=wary) or self.lending.lost_daemon(uuid):
                         self.look(uuid)
                 trouble = None
             except Exception as error:

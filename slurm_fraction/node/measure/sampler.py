@@ -38,6 +38,8 @@ _LONGEST_PAUSE = 5.0
 _ACCOUNTS_INTERVAL, _ACCOUNTS_AFTER = 10.0, ENDED_ACCOUNTS_KEPT // 4
 #: A process that stays on the GPU for less than this might as well have been missed.
 _BRIEF = 1.0
+#: A GPU counts as idle once this many samples in a row have found only servers and an unchanged total.
+_IDLE_AFTER = 2
 
 
 def _by_job(busy: dict[int, float], owners: dict[int, Owner]) -> dict[int, float]:
@@ -89,6 +91,7 @@ class Sampler:
         self._recent_owners: dict[int, Owner] = {}
         self._sampled_at = self._sm_sampled_at = self._unchanged_at = self._settled_at = self.clock.now()
         self._used_bytes: int | None = None
+        self._idle_looks = 0
         self._held_mib: Counter[LedgerEntry] = Counter()
         self._left_since_settled = 0
         #: The whole-GPU jobs that have had their last sample.
@@ -121,13 +124,21 @@ class Sampler:
     def _whole_jobs(self) -> list[LedgerEntry]:
         return [job for job in self.observed.on(self.device.uuid) if job not in self._closed]
 
-    def has_news(self) -> bool:
-        """Whether a sample is worth its cost. While the GPU's total stands still, one in 2 s will do."""
+    def has_news(self, *, wary: bool = False) -> bool:
+        """Whether a sample is worth its cost. While the GPU's total stands still, one in 2 s will do.
+
+        The total does not show that a process has replaced another of its size. With `wary`, a sample is
+        therefore always worth its cost, unless the GPU has had nothing but MPS servers for a while.
+        """
         used, before = self.device.used_bytes(), self._used_bytes
         self._used_bytes = used
         # A sample on another thread would take a time later than its own for a clock that was set back.
         with self._lock:
             now = self.clock.now()
+            is_idle = used == before and all(owner.is_server for owner in self._owners.values())
+            self._idle_looks = self._idle_looks + 1 if is_idle else 0
+            if wary and self._idle_looks <= _IDLE_AFTER:
+                return True
             if used is None or used != before or self._sm_is_due(now) or now - self._looked_at > self._gap:
                 return True
             if any(job.ended_at for job in self._whole_jobs()):

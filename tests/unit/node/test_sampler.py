@@ -92,3 +92,11 @@ def test_accounts_are_read_again_if_the_oldest_is_dropped_after_the_listing(monk
     monkeypatch.setattr(pynvml, "nvmlDeviceGetAccountingStats", stats)
     monkeypatch.setattr(nvml.Device, "_identify", lambda device: setattr(device, "_handle", None))
     assert nvml.Device(0, lambda what, call: call()).accounts() == {2: Account(2, 1, 2), 3: Account(3, 1, 2)}
+
+
+def test_a_wary_watchdog_rests_only_while_no_job_has_a_process_on_the_gpu():
+    s = Sampled(Level.WATCHED)
+    assert [s.sampler.has_news(wary=True) for _ in range(5)] == [True, True, True, False, False]
+    s.sampler._owners[UNMET] = MagicMock(is_server=False)
+    assert all(s.sampler.has_news(wary=True) for _ in range(5))
+    assert not s.sampler.has_news()
