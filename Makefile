@@ -10,7 +10,7 @@ SKIPPED := build/skipped-tests.txt
 SHELL_SCRIPTS = $(shell grep -rlE '^\#! ?/(usr/)?bin/(env )?(ba)?sh' --exclude='*.py' --exclude='*.j2' \
 	.ci epilog.d etc packaging prolog.d scripts gpu_kit/run)
 
-.PHONY: demo setup lint test-unit test test-all test-matrix bench gpu-kit packages docs
+.PHONY: demo setup lint bytecode test-unit test test-all test-matrix bench gpu-kit packages docs
 
 demo: setup
 	@PATH="$(abspath $(BIN)):$$PATH" scripts/demo
@@ -25,10 +25,14 @@ lint: setup
 	luacheck --quiet etc
 	shellcheck $(SHELL_SCRIPTS)
 
-test-unit: setup
+# Without this, each worker would compile the package, and under PYTHONDONTWRITEBYTECODE each command too.
+bytecode: setup
+	@$(BIN)/python -m compileall -q slurm_fraction gpu_kit tests/support
+
+test-unit: bytecode
 	$(PYTEST) --numprocesses 3 tests/unit tests/driver
 
-test: lint
+test: lint bytecode
 	$(PYTEST) --numprocesses $(WORKERS) --durations 15 --list-skipped=$(SKIPPED)
 
 test-all: test

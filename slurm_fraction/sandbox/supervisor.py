@@ -141,7 +141,9 @@ class _Supervisor:
             # The simulated driver goes last, or its clients would fill the logs with its absence.
             driver = [child.pid for name, child in self._children.items() if name == "driver"]
             kill_members(self._sandbox.preload, but=self._spared + driver)
-            kill_members(self._sandbox.preload, but=self._spared)
+            for pid in driver:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
             self._reap()
             shutil.rmtree(self._sandbox.sockets, ignore_errors=True)
 
