@@ -288,6 +288,16 @@ def test_text_that_sacctmgr_could_misread_in_its_input_is_written_alone(text):
     assert batches([plain, odd, plain]) == [[plain, plain], [odd]]
 
 
-def test_a_batch_fits_into_one_write_to_a_pipe():
-    groups = batches([Write(ROW, ("jobid=1",), {"Comment": "x" * 900})] * 9)
-    assert list(map(len, groups)) == [4, 4, 1]
+@pytest.mark.parametrize(("length", "sizes"), [(900, [4, 4, 1]), (10, [5, 4])])
+def test_a_batch_fits_into_one_write_to_a_pipe_and_is_soon_done(length, sizes):
+    groups = batches([Write(ROW, ("jobid=1",), {"Comment": "x" * length})] * 9)
+    assert list(map(len, groups)) == sizes
+
+
+def test_a_part_waits_for_later_ones_only_briefly_and_never_if_other_nodes_write_too():
+    def next_reads(nodes):
+        delivery = Delivery(part(run(1, nodes=nodes), "n1"), Accounting(SlurmClient()), "AdminComment", 0)
+        return [delivery.next_read(last_arrival) for last_arrival in (0, 1.5, 60)]
+
+    assert next_reads(["n1"]) == [1, 2.5, 3]
+    assert max(next_reads(["n1", "n2"])) < 1.1

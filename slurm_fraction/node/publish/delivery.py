@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 SHORTEST_PAUSE = 1
 LONGEST_PAUSE = 300
 #: While more jobs keep ending, a part waits this long to share its read and its write with theirs.
-LONGEST_WAIT_FOR_OTHERS = 4
+LONGEST_WAIT_FOR_OTHERS = 3
 #: The nodes of a run spread their first writes at random over this time multiplied by their number. It is
 #: about what slurmdbd needs for one write.
 SPREAD = 0.08

@@ -28,6 +28,8 @@ _PLAIN_WORD = re.compile(r"[A-Za-z0-9_=:;,.+-]+")
 #: sacctmgr may read a longer line as two commands. A pipe takes this much in one write, so a crash of ours
 #: cannot leave half a command in it.
 _LONGEST_INPUT = 4000
+#: sacctmgr makes its writes one after another, and waits about a quarter of a second for each.
+_MOST_WRITES = 5
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def batches(writes: Iterable[Write]) -> list[list[Write]]:
         if size > _LONGEST_INPUT or not all(map(_PLAIN_WORD.fullmatch, write.words)):
             groups.append([write])
             continue
-        if size > room:
+        if size > room or len(shared) == _MOST_WRITES:
             shared, room = [], _LONGEST_INPUT
             groups.append(shared)
         shared.append(write)
