@@ -13,7 +13,7 @@ from slurm_fraction.node.agent.fractions import Arrival, Fractions
 from slurm_fraction.node.agent.whole_jobs import WholeJobs
 from slurm_fraction.node.runtime.background import Background
 from slurm_fraction.node.state.claims import Claims
-from slurm_fraction.node.state.jobdir import JobDirs
+from slurm_fraction.node.state.jobdir import UNDECIDED, JobDirs
 from slurm_fraction.node.state.ledger import Ledger
 from slurm_fraction.slurm.jobs.lookup import SlurmJob
 from slurm_fraction.slurm.local.steps import Steps
@@ -48,7 +48,9 @@ class Arrivals:
             self.jobs_without_shards.add(job_id)
         if self.node in running.job.whole_gpus and self._make_way_for(running.job):
             # A prolog that has given up on a frozen agent has made the claim, and let the job start.
-            self.whole_jobs.observe(running.job, from_its_start=not (may_be_running or running.was_claimed))
+            self.whole_jobs.observe(
+                running.job, from_its_start=not (may_be_running or running.had_claim_before_lookup)
+            )
         return True
 
     def _make_way_for(self, whole: SlurmJob) -> bool:
@@ -57,7 +59,7 @@ class Arrivals:
         for job_id in self.claims.on(*whole.whole_gpus[self.node]) - {whole.id}:
             self.fractions.reconcile_soon(job_id)
         self.separation.wait_for_trials(whole)
-        self.fractions.verify(self.separation.in_the_way(self.ledger.jobs(), whole))
+        self.fractions.reconcile_and_wait(self.separation.in_the_way(self.ledger.jobs(), whole))
         return self.separation.wait_or_reject(whole, self.ledger.running)
 
     def check_in(self, pid: int, uid: int, restarts: str) -> int:
@@ -99,7 +101,8 @@ class Arrivals:
     def _ensure_admitted(self, job_id: int, uid: int) -> bool:
         """Return whether the job either has no fraction, or has a directory for its tasks to read."""
         directory = self.directories.of(job_id)
-        if job_id in self.jobs_without_shards or self.claims.has(job_id) or directory.is_current():
+        is_decided = directory.is_current() and not directory.has(UNDECIDED)
+        if is_decided or job_id in self.jobs_without_shards or self.claims.has(job_id):
             return True
         return self.admit(job_id, uid, may_be_running=True) or directory.is_current()
 

@@ -27,7 +27,7 @@ from slurm_fraction.node.runtime.clock import Clock
 from slurm_fraction.node.state.claims import Claims
 from slurm_fraction.node.state.entry import LedgerEntry
 from slurm_fraction.node.state.gpus import Gpus
-from slurm_fraction.node.state.jobdir import ENV, REFUSED, RELEASED, JobDirs
+from slurm_fraction.node.state.jobdir import ENV, INTERRUPTED, REFUSED, RELEASED, JobDirs
 from slurm_fraction.node.state.ledger import Ledger
 from slurm_fraction.node.state.part import End
 from slurm_fraction.node.state.phase import Phase
@@ -37,7 +37,7 @@ from slurm_fraction.slurm.jobs.lookup import OnNode, SlurmJob
 log = logging.getLogger(__name__)
 
 #: How long a newcomer waits for Slurm's word on the jobs that seem to be in its way.
-_VERIFY_TIMEOUT = 5.0
+_RECONCILE_TIMEOUT = 5.0
 
 
 class Arrival(NamedTuple):
@@ -52,8 +52,7 @@ class Running(NamedTuple):
     """A job that Slurm shows as running."""
 
     job: SlurmJob
-    #: This run had claimed its whole GPUs before the agent asked Slurm about it.
-    was_claimed: bool
+    had_claim_before_lookup: bool
 
 
 @dataclass
@@ -99,9 +98,12 @@ class Fractions:
             if rebooted:
                 job.cgroup = None
                 self._close(job, End.LOST)
-            elif job.phase is Phase.ADMITTED and self.directories.of(job.id).has(ENV):
-                # No task waits for the disk, so the ledger may not show that the tasks were let start.
-                job.enter(Phase.LIMITED)
+            elif (phase := self._phase_shown_to_tasks(job)) is not job.phase:
+                job.enter(phase)
+
+    def _phase_shown_to_tasks(self, job: LedgerEntry) -> Phase:
+        """No task waits for the disk, so the ledger may lag behind the file that lets tasks start."""
+        return Phase.LIMITED if self.directories.of(job.id).has(ENV) else Phase.ADMITTED
 
     def reconcile(self, job_id: int, arrival: Arrival | None = None) -> Running | None:
         """Bring all that the node has of a job in line with Slurm. Return the job if Slurm shows it running.
@@ -125,7 +127,7 @@ class Fractions:
             claimed_run = self.claims.run_of(job_id)
             self.claims.follow(job_id, found)
             running = found if found and found.holds_resources else None
-            if job and job.active and not self._goes_on(job, found):
+            if job and job.active and not self._is_still_running(job, found):
                 self._finish_unreleased(job)
             if not (running and self.node in running.shards):
                 if not self.ledger.get(job_id):
@@ -140,9 +142,9 @@ class Fractions:
     def reconcile_soon(self, job_id: int) -> threading.Event:
         return self.background.start(f"job {job_id}: reconcile it", lambda: self.reconcile(job_id))
 
-    def verify(self, in_the_way: Iterable[LedgerEntry]) -> None:
+    def reconcile_and_wait(self, in_the_way: Iterable[LedgerEntry]) -> None:
         """Slurm has given these jobs' GPU to another, so they may have ended without an epilog."""
-        self.background.wait_for((self.reconcile_soon(job.id) for job in in_the_way), _VERIFY_TIMEOUT)
+        self.background.wait_for((self.reconcile_soon(job.id) for job in in_the_way), _RECONCILE_TIMEOUT)
 
     def _finish_if_over(self, job_id: int) -> None:
         """Go on with a clean-up that has failed, or act on an epilog that ran while the agent was down."""
@@ -152,7 +154,7 @@ class Fractions:
         elif job and not job.active:
             self._clean_up(job)
 
-    def _goes_on(self, job: LedgerEntry, found: SlurmJob | None) -> bool:
+    def _is_still_running(self, job: LedgerEntry, found: SlurmJob | None) -> bool:
         """Whether Slurm still shows this very run here. A completing run's epilog is yet to come."""
         # A requeued job keeps its id, and so may a later job once ids have wrapped.
         if not found or (found.start_time, found.restart_count) != (
@@ -189,16 +191,17 @@ class Fractions:
                 log.error("job %d: cannot renew its limits yet: %s", job.id, describe(error))
                 return
             if job and job.phase is Phase.ADMITTED:
-                self._roll_back(job)
+                self._refuse(job)
             self.rejections.send_elsewhere(found, describe(error))
 
     def _enter_in_ledger(self, found: SlurmJob) -> LedgerEntry:
+        directory = self.directories.of(found.id)
         # A job whose tasks were let start, and which the ledger lacks, has lost its entry.
-        is_running = self.directories.of(found.id).has(ENV)
+        is_running = directory.has(ENV)
         shares, mode = self.offer.shares(found, is_running), found.request.mode
         uuids = [share.uuid for share in shares]
         if admission.conflict(shares, mode, self.ledger.running(), self.node):
-            self.verify(job for uuid in uuids for job in self.ledger.running_on(uuid))
+            self.reconcile_and_wait(job for uuid in uuids for job in self.ledger.running_on(uuid))
         with self.gpus.locked(uuids), self.claims.marking_trial({share.index for share in shares}):
             if not is_running:
                 # The offer may run a trial client, whose memory a whole-GPU job would miss.
@@ -206,6 +209,7 @@ class Fractions:
             job = self.offer.entry(found, shares)
             if is_running:
                 job.enter(Phase.LIMITED)
+            if is_running or directory.has(INTERRUPTED):
                 job.refusals.incomplete = True
                 job.distrust_accounts()
                 for share in shares:
@@ -230,8 +234,10 @@ class Fractions:
                 job.enter(Phase.LIMITED)
 
     def _hold_for_cgroup(self, job: LedgerEntry) -> None:
-        self.directories.of(job.id).forget(ENV)
+        directory = self.directories.of(job.id)
+        directory.forget(ENV)
         if job.phase is Phase.LIMITED:
+            (directory.path / INTERRUPTED).touch()
             job.enter(Phase.ADMITTED)
         if job not in self._awaiting_cgroup:
             name = f"job {job.id}: cap run {job.run.restart_count}"
@@ -239,24 +245,24 @@ class Fractions:
             self._awaiting_cgroup.add(job)
 
     def _cap_on_sight(self, job: LedgerEntry) -> None:
-        with self.directories.of(job.id).keeping_tasks_waiting():
-            try:
-                for cgroup in self.enforcer.poll_for_cgroup(job):
-                    with self._locked(job.id), self.gpus.locked(job.uuids):
-                        if job.phase is Phase.ADMITTED and self.enforcer.start_in(job, cgroup):
-                            job.enter(Phase.LIMITED)
-                            return
-            except (FractionError, OSError) as error:
-                self._admit_without_cap(job, describe(error))
-            finally:
-                self._awaiting_cgroup.discard(job)
+        """The cap does not wait for the job's lock, whose holder may be waiting for slurmctld."""
+        try:
+            has_started = self.enforcer.start_on_sight(job)
+        except (FractionError, OSError) as error:
+            self._admit_without_cap(job, describe(error))
+        else:
+            with self._locked(job.id):
+                if has_started and job.phase is Phase.ADMITTED:
+                    job.enter(Phase.LIMITED)
+        finally:
+            self._awaiting_cgroup.discard(job)
 
     def _admit_without_cap(self, job: LedgerEntry, reason: str) -> None:
         """The job gets the watched level or a refusal instead. Its tasks are still waiting."""
         self.caps.give_up(job, reason)
         with self._locked(job.id):
             if job.phase is Phase.ADMITTED:
-                self._roll_back(job)
+                self._refuse(job)
         self.reconcile(job.id)
 
     def repair_soon(self) -> None:
@@ -298,9 +304,8 @@ class Fractions:
             self.directories.of(job_id).remove()
 
     def _finish_unreleased(self, job: LedgerEntry) -> None:
-        """The record says `lost` only if tasks were let start, and no hook has changed the directory."""
-        is_lost = job.phase is Phase.LIMITED and self.directories.of(job.id).awaits_epilog()
-        self._finish(job, End.LOST if is_lost else None)
+        """The record says `lost` if the job's tasks were let start and no epilog ran."""
+        self._finish(job, End.LOST if self.directories.of(job.id).awaits_epilog() else None)
 
     def _finish(self, job: LedgerEntry, end: End | None = None) -> None:
         if job.active:
@@ -317,7 +322,8 @@ class Fractions:
         job.enter(Phase.ENDING)
         self.ledger.save(job)
 
-    def _roll_back(self, job: LedgerEntry) -> None:
+    def _refuse(self, job: LedgerEntry) -> None:
+        """Take down what was set up for a job that cannot start."""
         job.enter(Phase.REFUSED)
         self.ledger.save(job)
         self._clean_up(job)

@@ -78,8 +78,8 @@ class Survey:
         except FractionError as error:
             trouble = describe(error)
             # A whole-GPU job may set the compute mode for as long as it runs.
-            says_nothing = isinstance(error, LevelUnknown) or self.claims.on(index)
-            fault = self._faults.get(index) if says_nothing else trouble
+            is_inconclusive = isinstance(error, LevelUnknown) or self.claims.on(index)
+            fault = self._faults.get(index) if is_inconclusive else trouble
             if index in self.found:
                 self.found[index] = replace(self.found[index], level=None)
         if trouble and trouble != self.troubles.get(index):

@@ -12,10 +12,11 @@ import logging
 import os
 from dataclasses import dataclass
 
-from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.processes import boot_time
 from slurm_fraction.node.limit.watchdog import Watchdog
 from slurm_fraction.node.measure.accounting_mode import AccountingMode
+from slurm_fraction.node.measure.sampler import note_missed_sample
 from slurm_fraction.node.publish.records import Records
 from slurm_fraction.node.runtime.background import Background
 from slurm_fraction.node.runtime.clock import Clock
@@ -148,9 +149,7 @@ class WholeJobs:
             try:
                 self.watchdog.look(share.uuid)
             except FractionError as error:
-                log.error("job %d: no last sample: %s", job.id, describe(error))
-                job.distrust_accounts()
-                share.usage.waits.add(job.age(self.clock.now()))
+                note_missed_sample(job, share, error, self.clock.now())
 
     def _find_gpus(self, job: LedgerEntry) -> None:
         config = self.settings.config

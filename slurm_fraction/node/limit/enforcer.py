@@ -19,6 +19,7 @@ from slurm_fraction.node.limit.stopper import Stopper
 from slurm_fraction.node.limit.verdict import Violation
 from slurm_fraction.node.limit.watchdog import Watchdog
 from slurm_fraction.node.measure.cuda_logs import CudaLogs
+from slurm_fraction.node.measure.sampler import note_missed_sample
 from slurm_fraction.node.mps.servers import SharedServers
 from slurm_fraction.node.mps.supervisor import Supervisor
 from slurm_fraction.node.runtime.background import Background
@@ -62,7 +63,7 @@ class Enforcer:
     clock: Clock
 
     def in_need_of_repair(self) -> list[LedgerEntry]:
-        """Return the jobs of an earlier agent, and those whose MPS processes have died.
+        """Return the jobs of an earlier agent, and those whose MPS has died or whose renewal has failed.
 
         Their GPUs are watched from now on, since a repair may have to wait for a lock.
         """
@@ -83,9 +84,8 @@ class Enforcer:
         directory.mark_run(job.run.restart_count)
         if job.phase is Phase.LIMITED and job.request.burst_mib:
             for uuid in job.uuids:
-                self.watchdog.look(
-                    uuid
-                )  # Without a sample, a new agent would renew the cap without the loan.
+                # Without a sample, a new agent would renew the cap without the loan.
+                self.watchdog.look(uuid)
         try:
             self._prepare_mps(job, arrived_at)
         except (CommandTimeout, MpsMissing):
@@ -123,7 +123,16 @@ class Enforcer:
         if not self.clock.wait_until(lambda: settled() and settled(), _EVICTION_TIMEOUT):
             raise FractionError(f"another job's processes on {uuid} do not give back what they borrowed")
 
-    def poll_for_cgroup(self, job: LedgerEntry) -> Iterator[Path]:
+    def start_on_sight(self, job: LedgerEntry) -> bool:
+        """Cap the job's cgroup as it appears, and let its tasks start. Return False if the job moves on."""
+        with self.directories.of(job.id).keeping_tasks_waiting():
+            for cgroup in self._poll_for_cgroup(job):
+                with self.gpus.locked(job.uuids):
+                    if job.phase is Phase.ADMITTED and self._start_in(job, cgroup):
+                        return True
+        return False
+
+    def _poll_for_cgroup(self, job: LedgerEntry) -> Iterator[Path]:
         """Yield the job's cgroup each time that it is seen, for as long as the job is only admitted.
 
         Slurm makes the cgroup after the prolog, or much later for an allocation that starts no step.
@@ -142,11 +151,8 @@ class Enforcer:
                 checked, had_step = self.clock.monotonic(), has_step
             self.clock.sleep(min(0.25, max(0.005, (self.clock.monotonic() - began) / 20)))
 
-    def start_in(self, job: LedgerEntry, cgroup: Path) -> bool:
-        """Cap the cgroup and let the job's tasks start, or return False if that must be tried again later.
-
-        The caller holds the locks of the job's GPUs.
-        """
+    def _start_in(self, job: LedgerEntry, cgroup: Path) -> bool:
+        """Return False if the cap must be tried again later."""
         job.cgroup = str(cgroup)
         self.ledger.save(job)
         for _ in range(_CAP_ATTEMPTS):
@@ -168,9 +174,13 @@ class Enforcer:
 
     def renew(self, job: LedgerEntry) -> None:
         """Put back a running job's cap, and the file that its new tasks need. The caller holds the locks."""
-        self._renew_cap(job)
-        if not self.directories.of(job.id).has(ENV):
-            self._write_environment(job)
+        try:
+            self._renew_cap(job)
+            if not self.directories.of(job.id).has(ENV):
+                self._write_environment(job)
+        except Exception:
+            self.mps.mark_for_repair(job)
+            raise
 
     def _renew_cap(self, job: LedgerEntry) -> None:
         """A running job is not to blame for a limit that the driver lost. The watchdog covers the gap."""
@@ -216,9 +226,7 @@ class Enforcer:
             try:
                 holding = self.watchdog.look(share.uuid, closing=job).holdings.get(job.id)
             except FractionError as error:
-                log.error("job %d: no last sample: %s", job.id, describe(error))
-                share.usage.accounted = False
-                share.usage.waits.add(job.age(self.clock.now()))
+                note_missed_sample(job, share, error, self.clock.now())
                 continue
             if holding and (left := [p for p in holding.processes if self.steps.job_of(p) in (job.id, None)]):
                 self.stopper.kill(job, left)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import weakref
 from collections import Counter
 from dataclasses import dataclass
 
+from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.processes import Process
 from slurm_fraction.core.request import Mode
 from slurm_fraction.node.measure.idle_time import IdleTime, Seen
@@ -17,7 +19,7 @@ from slurm_fraction.node.measure.waiting_time import Contender, waiting_shares
 from slurm_fraction.node.mps.supervisor import Supervisor
 from slurm_fraction.node.runtime.clock import Clock
 from slurm_fraction.node.runtime.settings import Settings
-from slurm_fraction.node.state.entry import Layout, LedgerEntry
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
 from slurm_fraction.node.state.gpus import Gpus
 from slurm_fraction.node.state.ledger import Ledger
 from slurm_fraction.node.state.observed_runs import ObservedRuns
@@ -25,6 +27,8 @@ from slurm_fraction.node.state.series import Point
 from slurm_fraction.node.state.usage import Usage, Waits, sm_is_known
 from slurm_fraction.nvidia.nvml import ENDED_ACCOUNTS_KEPT, Device, NvmlError
 from slurm_fraction.slurm.local.steps import Steps
+
+log = logging.getLogger(__name__)
 
 #: NVML takes up to a second over each utilisation sample, so asking more often would read as idle.
 SM_INTERVAL = 2.0
@@ -40,6 +44,13 @@ _ACCOUNTS_INTERVAL, _ACCOUNTS_AFTER = 10.0, ENDED_ACCOUNTS_KEPT // 4
 _BRIEF = 1.0
 #: A GPU counts as idle once this many samples in a row have found only servers and an unchanged total.
 _IDLE_AFTER = 2
+
+
+def note_missed_sample(job: LedgerEntry, share: Share, error: FractionError, now: float) -> None:
+    """The job's last sample has failed, so its peak and its last seconds on that GPU are unknown."""
+    log.error("job %d: no last sample: %s", job.id, describe(error))
+    share.usage.accounted = False
+    share.usage.waits.add(job.age(now))
 
 
 def _by_job(busy: dict[int, float], owners: dict[int, Owner]) -> dict[int, float]:
@@ -162,7 +173,7 @@ class Sampler:
 
     def _sample(self, last: LedgerEntry | None, settle: bool) -> Sample:
         listed_at, held, now = self.clock.now(), self.device.processes(), self.clock.now()
-        # Only now, so that a whole-GPU job that has not ended is known to have had the GPU at the listing.
+        # List the jobs after the processes, so that a running whole-GPU job had the GPU at that time.
         fractions, whole = self.ledger.running_on(self.device.uuid), self._whole_jobs()
         jobs = [*fractions, *whole]
         closing = [job for job in jobs if job is last or job.ended_at]

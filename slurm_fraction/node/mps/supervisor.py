@@ -99,8 +99,11 @@ class Supervisor:
     def expect_repair(self, jobs: Collection[LedgerEntry]) -> None:
         """Their server is about to be replaced, which counts as one restart."""
         for job in jobs:
-            self._needed.pop(job.id, None)
+            self.mark_for_repair(job)
         self.restarts += 1
+
+    def mark_for_repair(self, job: LedgerEntry) -> None:
+        self._needed.pop(job.id, None)
 
     def in_need_of_repair(self, jobs: Collection[LedgerEntry]) -> list[LedgerEntry]:
         """The jobs whose MPS processes have ended, or that this agent has not yet set up."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from pathlib import Path
 
@@ -29,7 +30,12 @@ class Exclusions:
         self._slurm = slurm
         self._directory = state_dir / "exclusions"
         self._node = node
-        self._disk = Disk(self._directory, background)
+        self._background = background
+
+    @functools.cached_property
+    def _disk(self) -> Disk:
+        """A prolog must pass even where no thread can be started, so this one waits for its first use."""
+        return Disk(self._directory, self._background)
 
     def divert(self, refused: SlurmJob, reason: str) -> None:
         """Tell a requeued job's owner why, and send the job elsewhere if it can run there."""
@@ -45,8 +51,8 @@ class Exclusions:
         here = node_entry.read(self._slurm, self._node)
         others = other_nodes.candidates(self._slurm, here, job, len(refused.shards))
         if other_nodes.can_do_without(here, job, refused, others):
-            # A full or stalled disk may be the very fault.
-            with contextlib.suppress(OSError, DiskStalled):
+            # A full or stalled disk, or a lack of threads, may be the very fault.
+            with contextlib.suppress(OSError, RuntimeError, DiskStalled):
                 self._disk.finish(lambda: self._remember(refused.id))
             soon = [_START_AGAIN] if self._slurm.version() >= releases.QUICK_RESTART_KEEPS_PROLOG else []
             requeued.exclude(self._slurm, job, [*job.excluded_nodes, self._node], *soon)

@@ -18,7 +18,7 @@ from slurm_fraction.slurm.jobs.lookup import SlurmJob
 class Claims:
     """`run_dir/whole/JOB` lists a job's whole GPUs, after `runN` once it has been requeued N times.
 
-    The epilog knows that too. The TaskProlog of a requeued job looks for its owner's link to the claim.
+    The epilog removes this file by its path. A requeued job's TaskProlog looks for its owner's link to it.
     """
 
     def __init__(self, run_dir: Path, node: str) -> None:

@@ -31,6 +31,8 @@ from slurm_fraction.nvidia.daemon import LONGEST_PIPE_DIR, MpsError
 from slurm_fraction.nvidia.mps2 import Mps2
 
 ENV, REFUSED, UNDECIDED, RELEASED = "env", "refused", "undecided", "released"
+#: The job has run, and has then had to wait for a new cgroup. Only the agent reads this file.
+INTERRUPTED = "interrupted"
 #: The largest id that a user or a job can have.
 _LARGEST_ID = 2**32 - 1
 

@@ -150,7 +150,7 @@ class Node(logging.Handler):
             job = run.job
             self.clock.take_time()
             if not skips_prolog:
-                self._prolog(run)
+                self.prolog(run)
             if run.is_on:
                 self.clock.take_time(0.2)
                 self.kernel.cgroup(job.id).mkdir(exist_ok=True)
@@ -171,7 +171,7 @@ class Node(logging.Handler):
     def _admit(self, job_id):
         return self._ask(lambda agent: agent.arrivals.admit(job_id, UID)) is not NO_ANSWER
 
-    def _prolog(self, run):
+    def prolog(self, run):
         if not self._admit(run.job.id):
             threads = ProgramThreads(self.clock, self.slurmd)
             fallback = Fallback(Settings(self.config, NODE), self.paths.run_dir, self.slurm, threads)
@@ -185,7 +185,8 @@ class Node(logging.Handler):
             return self._keep_asking(lambda agent: agent.arrivals.check_in(task.pid, UID, restarts), seconds)
 
         is_marked = directory.has(REFUSED) or directory.has(f"run{restarts}")
-        if not directory.is_current() or (restarts and is_fraction and not is_marked):
+        is_of_another_run = restarts and (not is_marked if is_fraction else directory.has(UNDECIDED))
+        if not directory.is_current() or is_of_another_run:
             claim = self.paths.run_dir / "users" / str(UID) / f"{run.job.id}.run{restarts}"
             if is_fraction and check_in(60) != run.job.id:
                 return False
@@ -194,16 +195,19 @@ class Node(logging.Handler):
         if not directory.path.exists() or (directory.has(UNDECIDED) and not is_fraction):
             return True
         self.clock.wait_until(lambda: directory.has(ENV) or directory.has(REFUSED) or not run.is_on, 60)
-        return directory.has(ENV)
+        with contextlib.suppress(FileNotFoundError):
+            run.told = (directory.path / ENV).read_text()
+        return bool(run.told)
 
     def _script(self, run, script):
         run.is_working = run.has_worked = True
+        run.troubles_at_start = set(run.troubles)
         while self.clock.wait_for(lambda: run.orders or not run.is_on) and run.is_on:
             order = run.orders.pop(0)
             if order == "use":
-                self._use(run, run.mib // 2)
+                self._use(run, run.mib // 2, seconds=3)
             elif order == "overreach" and not self.has_caps and run.job.request:
-                self._use(run, run.mib + 4096)
+                self._overreach(run)
             elif order == "fail" and run.job.request:
                 self._run_out_of_memory(run, script)
                 break
@@ -211,12 +215,22 @@ class Node(logging.Handler):
                 break
         run.is_working = False
 
-    def _use(self, run, mib):
-        """One process holds so much for three seconds."""
+    def _use(self, run, mib, seconds):
+        """One process holds so much for so long. Return whether it was killed before that."""
         self.driver.gpus[run.gpu].allocate(process := self.kernel.start(run.job.id), mib)
         run.peak_mib = max(run.peak_mib, mib)
-        self.clock.wait_for(lambda: not (run.is_on and process.alive()), 3)
+        self.clock.wait_for(lambda: not (run.is_on and process.alive()), seconds)
+        was_killed = not process.alive()
         process.kill()
+        return was_killed
+
+    def _overreach(self, run):
+        if self._use(run, run.mib + 4096, seconds=6):
+            run.stops += 1
+            if run.stops == 2:
+                run.got_away |= not self.clock.wait_for(lambda: not run.is_on, 3)
+        else:
+            run.got_away |= run.is_on
 
     def _run_out_of_memory(self, run, script):
         with (

@@ -37,12 +37,19 @@ class Run:
     #: Its script has started, and has not ended.
     is_working: bool = False
     has_worked: bool = False
+    had_company: bool = False
+    #: The variables that the TaskProlog has given it.
+    told: str = ""
     peak_mib: int = 0
     exit_status: int = 0
     #: What its script is to do next.
     orders: list = field(default_factory=list)
     #: The faults that may excuse a refusal, or a gap in what is known of it.
     troubles: set = field(default_factory=set)
+    troubles_at_start: set = field(default_factory=set)
+    #: How often the watchdog has killed its processes, and whether it has outlived an offence.
+    stops: int = 0
+    got_away: bool = False
 
     def __str__(self):
         return f"run {self.restart_count} of job {self.job.id}"
@@ -58,6 +65,8 @@ class Slurmctld:
     def __init__(self, clock):
         self._clock, self.client = clock, self
         self.jobs, self.is_down = {}, False
+        #: An answer takes up to so many seconds to reach its caller.
+        self.delay = 0.02
 
     def holding(self):
         """The runs that hold a GPU."""
@@ -71,6 +80,9 @@ class Slurmctld:
     def allocate(self, job, gpu):
         job.state = "RUNNING"
         job.runs.append(Run(job, job.restart_count, int(self._clock.now()), gpu, job.mib))
+        company = [run for run in self.holding() if run.gpu == gpu]
+        for run in company:
+            run.had_company |= len(company) > 1
         return job.runs[-1]
 
     def end(self, job, requeue=False):
@@ -89,7 +101,7 @@ class Slurmctld:
         if self.is_down:
             raise CommandError(["scontrol"], "exited 1", "Unable to contact slurm controller")
         found = answer()
-        self._clock.take_time()
+        self._clock.take_time(self.delay)
         return found
 
     def job(self, job_id, told=None):
