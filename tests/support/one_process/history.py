@@ -14,7 +14,7 @@ from support.one_process.gpus import GPU_MIB
 from support.one_process.node import Node
 from support.one_process.slurmctld import Job
 
-EVENTS = {"submit": 8, "use": 3, "end": 3, "cancel": 1, "requeue": 4, "fail": 2, "overreach": 1, "reload": 1}
+EVENTS = {"submit": 8, "use": 3, "end": 3, "cancel": 1, "requeue": 4, "fail": 2, "overreach": 2, "reload": 1}
 FAULTS = {
     "crash": 4,
     "restart": 2,
@@ -176,6 +176,7 @@ class History:
         """Let every fault pass and every job end, and check what is left."""
         while self._faults:
             self.wait(1)
+        self.kill_mps()
         self.wait(10)
         promises.check_after_repairs(self.node)
         for run in self.slurm.holding():

@@ -222,13 +222,14 @@ class Node(logging.Handler):
         self.clock.wait_for(lambda: not (run.is_on and process.alive()), seconds)
         was_killed = not process.alive()
         process.kill()
+        self.clock.sleep(0.1)
         return was_killed
 
     def _overreach(self, run):
-        if self._use(run, run.mib + 4096, seconds=6):
+        if self._use(run, run.mib + 4096, seconds=3.5):
             run.stops += 1
             if run.stops == 2:
-                run.got_away |= not self.clock.wait_for(lambda: not run.is_on, 3)
+                run.got_away |= not self.clock.wait_for(lambda: not run.is_on, 1)
         else:
             run.got_away |= run.is_on
 

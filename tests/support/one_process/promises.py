@@ -75,11 +75,12 @@ def check_at_the_end(node, runs):
 def _check_record(run, part):
     promise(part.peak_mib in (None, run.peak_mib), f"9: {run} has a wrong peak, {part.peak_mib}")
     promise(part.refusals != 0 or "unwatched" not in run.troubles, f"9: {run} has a count that nobody saw")
+    if not run.troubles & {"agent", "frozen", "slurmctld", "slow", "disk"}:
+        promise(not run.got_away, f"3: {run} was not stopped for an offence")
     if not run.troubles <= HARMLESS:
         return
-    promise(not run.got_away, f"3: {run} was not stopped for an offence")
-    # NVML's accounts cannot tell whose an unseen process was, nor that two in one instant did not overlap.
-    is_measurable = not (run.had_company or run.stops or "no epilog" in run.troubles)
+    # A process that no sample has met may be a neighbour's.
+    is_measurable = not (run.had_company or "no epilog" in run.troubles)
     promise(part.peak_mib is not None or not is_measurable, f"6: {run} has no peak")
     end = End.OVER_LIMIT if run.stops else End.LOST if "no epilog" in run.troubles else End.OK
     # A refusal of the job's next run erases the sign that this run's epilog was missed.

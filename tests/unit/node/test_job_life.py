@@ -156,7 +156,9 @@ def test_a_whole_gpu_job_checks_in_although_its_last_run_was_never_decided_on():
         node, job = h.node, Job(1, None, GPU_MIB)
         h.wait(3)
         h.slurm.jobs[1], h.slurm.is_down = job, True
-        node.launch(h.slurm.allocate(job, gpu=0), skips_prolog=False, skips_epilog=True)
+        run = h.slurm.allocate(job, gpu=0)
+        run.troubles.add("slurmctld")
+        node.launch(run, skips_prolog=False, skips_epilog=True)
         h.wait(1)
         h.requeue()
         h.wait(1)
@@ -237,7 +239,7 @@ RACES = {
     ),
     "a fraction is admitted to a GPU that a whole-GPU job has": (
         (Separation, "require_unclaimed", lambda *_: None),
-        "shares with",
+        "2: ",
     ),
     "MPS dies during an admission": ((Enforcer, "_prepare_mps_again", give_up), "refused for no reason"),
 }
