@@ -226,7 +226,7 @@ class Node(logging.Handler):
         return was_killed
 
     def _overreach(self, run):
-        if self._use(run, run.mib + 4096, seconds=3.5):
+        if self._use(run, run.mib + 4096, seconds=4.5):
             run.stops += 1
             if run.stops == 2:
                 run.got_away |= not self.clock.wait_for(lambda: not run.is_on, 1)
