@@ -12,11 +12,11 @@ def c(watched_cluster):
 
 @pytest.fixture(autouse=True)
 def _closed_partition(c):
-    pyslurm_adapter._fits.cache_clear()
+    pyslurm_adapter._is_usable.cache_clear()
     c.run("scontrol", "create", "PartitionName=shut", "State=DOWN", "Hidden=YES", user=c.admin)
     yield
     c.run("scontrol", "delete", "PartitionName=shut", user=c.admin)
-    pyslurm_adapter._fits.cache_clear()
+    pyslurm_adapter._is_usable.cache_clear()
 
 
 def test_pyslurm_names_the_closed_partitions(c):
