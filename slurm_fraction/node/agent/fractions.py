@@ -48,7 +48,7 @@ class Arrival(NamedTuple):
     gpus: str = ""
 
 
-class Running(NamedTuple):
+class RunningJob(NamedTuple):
     """A job that Slurm shows as running."""
 
     job: SlurmJob
@@ -105,7 +105,7 @@ class Fractions:
         """No task waits for the disk, so the ledger may lag behind the file that lets tasks start."""
         return Phase.LIMITED if self.directories.of(job.id).has(ENV) else Phase.ADMITTED
 
-    def reconcile(self, job_id: int, arrival: Arrival | None = None) -> Running | None:
+    def reconcile(self, job_id: int, arrival: Arrival | None = None) -> RunningJob | None:
         """Bring all that the node has of a job in line with Slurm. Return the job if Slurm shows it running.
 
         The prolog, a task that checks in, and each doubt about a job all lead here. Without an `arrival` it
@@ -137,7 +137,7 @@ class Fractions:
                 self._admit(running)
             elif not job:
                 self._admit_late(running)
-            return Running(running, claimed_run == running.restart_count) if running else None
+            return RunningJob(running, claimed_run == running.restart_count) if running else None
 
     def reconcile_soon(self, job_id: int) -> threading.Event:
         return self.background.start(f"job {job_id}: reconcile it", lambda: self.reconcile(job_id))
@@ -157,10 +157,8 @@ class Fractions:
     def _is_still_running(self, job: LedgerEntry, found: SlurmJob | None) -> bool:
         """Whether Slurm still shows this very run here. A completing run's epilog is yet to come."""
         # A requeued job keeps its id, and so may a later job once ids have wrapped.
-        if not found or (found.start_time, found.restart_count) != (
-            job.run.start_time,
-            job.run.restart_count,
-        ):
+        this_run = job.run.start_time, job.run.restart_count
+        if not found or (found.start_time, found.restart_count) != this_run:
             return False
         return found.state == "COMPLETING" or (found.holds_resources and self.node in found.shards)
 
