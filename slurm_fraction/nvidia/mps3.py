@@ -49,7 +49,7 @@ def _is_number(shown: str, number: int) -> bool:
 def rows_in(reply: str) -> list[list[str]]:
     """Parse CSV one line at a time, since a quote in one process's name must not hide the next processes."""
     lines = (line[:_LONGEST_ROW].replace("\0", "") for line in reply.split("\n"))
-    return [next(csv.reader([line])) for line in lines if line]
+    return [next(csv.reader([line], skipinitialspace=True)) for line in lines if line]
 
 
 class ServerState(NamedTuple):
@@ -165,9 +165,12 @@ class Mps3:
 
         MPS refuses a slice that is too short and does not say what the shortest is, so we double ours.
         """
-        if not is_new and self.has_clients(server):
+        if not is_new:
             shown = re.match(r"\d+", self._ask("server", "get", server, "timeslice-pct"))
-            return int(shown[0]) if shown else 100
+            in_force = int(shown[0]) if shown else 100
+            # A client that came just now would make MPS refuse even the value that is in force.
+            if in_force == percent or self.has_clients(server):
+                return in_force
         while True:
             try:
                 self.weigh_server(server, percent)

@@ -58,7 +58,8 @@ def change(config: Config, node: str | None, index: int, reason: str | None) -> 
     else:
         text_file.replace(paths.withdrawal(index), " ".join(reason.split())[:120] or "no reason given")
     try:
-        agent_client.ask(paths.socket, "survey", 5)
+        if not agent_client.ask(paths.socket, "survey", 5)["ok"]:
+            return [f"The agent is of another version. It will act on {place} once you restart it."]
     except OSError:
         return [f"The agent does not answer. It will act on {place} once it runs."]
     shown = wait_until(

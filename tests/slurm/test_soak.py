@@ -112,6 +112,13 @@ def assert_we_drained_no_node(c, excused):
     c.run("scontrol", "release", ",".join(lost), user=c.admin, check=False)
 
 
+def started_without_a_gpu(c, said):
+    """A restarted slurmctld 22.05 can lose count of a node's shards, and then starts jobs that get none."""
+    logged = re.findall(r"gres/shard: job (\d+) node \w+ overallocated", c.log("slurmctld"))
+    assert not logged or c.release < (23, 2)
+    return [(job, run) for (job, run), words in said.items() if str(job) in logged and "denied" in words]
+
+
 def assert_no_gpu_ran_full(c, jobs):
     for gpu in gpus(c):
         for event in (each for each in gpu["events"] if each["job"] and each.get("cause") == "device_full"):
@@ -195,6 +202,9 @@ def test_soak(make_cluster, count, gpus_per_node, driver):
     for job in jobs:
         for run, word in re.findall(r"(?m)^(\d+):(\w+)$", c.output(job)):
             said.setdefault((job, int(run)), set()).add(word)
+    for run in started_without_a_gpu(c, said):
+        print(f"slurmctld gave no GPU to {run}")
+        del said[run]
     assert sum("held" in words for words in said.values()) > count / 2
     whole = {job for job, (kind, _) in jobs.items() if kind == "whole"}
     unlimited = [

@@ -8,6 +8,7 @@ and writes `working` at once, and `done` if it succeeds. The clients are etc/ask
 from __future__ import annotations
 
 import contextlib
+import errno
 import logging
 import os
 import threading
@@ -38,15 +39,15 @@ class FifoServer:
         try:
             events = inotify.Inotify()
             events.watch(self._directory, inotify.OPEN)
+            # These hooks asked while the agent was starting.
+            yield from self._listed()
+            while True:
+                yield from (name for _, name in events.read())
         except OSError as error:
             log.warning("polling for the hooks' requests, since inotify fails: %s", error.strerror)
-            while True:
-                yield from self._listed()
-                time.sleep(_POLL_INTERVAL)
-        # These hooks asked while the agent was starting.
-        yield from self._listed()
         while True:
-            yield from (name for _, name in events.read())
+            yield from self._listed()
+            time.sleep(_POLL_INTERVAL)
 
     def _listed(self) -> list[str]:
         with contextlib.suppress(OSError):
@@ -57,8 +58,11 @@ class FifoServer:
         for name in self._names():
             try:
                 reply = os.open(self._directory / name, os.O_WRONLY | os.O_NONBLOCK)
-            except OSError:
-                continue  # The hook is not waiting, or we have its request already.
+            except OSError as error:
+                # With these errors the hook is not waiting, or its request has been taken already.
+                if error.errno not in (errno.ENOENT, errno.ENXIO):
+                    log.error("cannot take the request %r: %s", name, error)
+                continue
             try:
                 (self._directory / name).unlink(missing_ok=True)
                 threading.Thread(target=self._serve, args=(name, reply), name="request", daemon=True).start()

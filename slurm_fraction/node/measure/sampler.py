@@ -166,17 +166,20 @@ class Sampler:
             try:
                 return self._sample(closing, settle)
             except NvmlError:
+                self._used_bytes = None  # The next look must not take the GPU for unchanged.
                 # No trial client has vouched for a whole GPU's driver, so one fault ends our trust in it.
                 for job in self._whole_jobs():
                     self._usage(job).accounted = False
                 raise
 
     def _sample(self, last: LedgerEntry | None, settle: bool) -> Sample:
+        # A job that ends during this sample may have had a process after the listing, and so needs another.
+        ended = [job for job in self._whole_jobs() if job.ended_at]
         listed_at, held, now = self.clock.now(), self.device.processes(), self.clock.now()
         # List the jobs after the processes, so that a running whole-GPU job had the GPU at that time.
         fractions, whole = self.ledger.running_on(self.device.uuid), self._whole_jobs()
         jobs = [*fractions, *whole]
-        closing = [job for job in jobs if job is last or job.ended_at]
+        closing = [job for job in jobs if job is last or job in ended]
         sm_due = bool(closing) or self._sm_is_due(now)
         sample = Sample({job.id: Holding(job) for job in fractions})
         self._follow_processes(held, jobs, sample, now, recheck_unknown=sm_due)

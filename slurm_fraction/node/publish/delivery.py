@@ -92,7 +92,7 @@ class Delivery:
         row = run[-1] if run[-1].sluid else job[-1]
         if row is run[-1]:
             change = fields.placing(record, row.comments, self._field, self._db.survives)
-            self.contested |= not row.sluid and self.part.run.restart_count > 0
+            self.contested |= not row.sluid and (self.part.run.restart_count > 0 or row.state == "REQUEUED")
         elif record.end and record in chain(*records[:-1]) and all(r.run != record.run for r in records[-1]):
             change = {}  # It is on a row that no write can reach any more.
         else:

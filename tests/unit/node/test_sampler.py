@@ -61,6 +61,21 @@ def test_the_work_of_an_unmet_process_in_the_last_sample(level, began, busy, sm_
     assert s.job.part("n1").sm_pct == sm_pct
 
 
+def test_a_whole_gpu_job_that_runs_and_ends_during_a_stalled_sample_keeps_its_peak():
+    s = Sampled(Level.NONE)
+    s.job.shares[0].usage = Usage(accounted=True)
+
+    def stall():
+        s.now, s.job.ended_at, s.device.processes = 103, 102, dict
+        s.device.accounts = lambda: {UNMET: Account(20928, 101, 101.5)}
+        return {}
+
+    s.now, s.device.processes = 100.5, stall
+    s.sampler.sample()
+    s.sampler.sample()
+    assert s.job.part("n1").peak_mib == 20928
+
+
 def test_a_look_during_a_sample_is_not_taken_for_a_clock_that_was_set_back(monkeypatch):
     s = Sampled(Level.WATCHED)
     s.sampler.has_news()

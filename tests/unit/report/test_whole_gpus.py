@@ -305,6 +305,11 @@ def test_suspended_time_frees_nothing_and_makes_no_job_look_light(data, comment)
     assert data(lines)["whole_gpus"]["gpu_hours_freed"] == freed(1, 5)
 
 
+def test_a_job_that_was_suspended_throughout_has_no_known_sm_use(data):
+    found = data([f"{COLUMNS}|Suspended", f"{job(1, jobstats(5, busy=10))}|02:00:00"])["whole_gpus"]
+    assert (found["busy_jobs"], found["sm_unknown_jobs"]) == (0, 1)
+
+
 def test_the_agents_record_is_the_best_source(data):
     lines = [f"{COLUMNS}|SystemComment", f"{job(1, jobstats(30))}|{observed()}", f"{step('1.batch', '50G')}|"]
     found = data(lines)

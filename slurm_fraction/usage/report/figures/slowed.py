@@ -11,6 +11,8 @@ SLOWED = 1.2
 #: `without_suspension` adds this key to a record, and no stored record has it. It is the time for which a run
 #: held its GPU, divided by the time in which it was not suspended.
 _HELD_OVER_RAN = "held_over_ran"
+#: That key has this value for a run that was suspended throughout.
+_NEVER_RAN = 999_999
 #: The optional keys that `lacked_a_whole_gpu` reads.
 SLOWDOWN_KEYS = ("slowdown", "working_slowdown", _HELD_OVER_RAN, "every_s", "mem_series", "sm_series")
 #: The most by which a record's slowdown is off, since it has two decimals.
@@ -42,7 +44,7 @@ def without_suspension(record: Record, held_s: int, suspended_s: int) -> Record:
         record = record._replace(extra=record.extra.replace(own, "", 1))
     factors = {
         "slowdown": f"{slowdown:.2f}" if slowdown else None,
-        _HELD_OVER_RAN: f"{min(held_s / ran_s, 999_999):.6f}",
+        _HELD_OVER_RAN: f"{min(held_s / ran_s, _NEVER_RAN) if suspended_s < held_s else _NEVER_RAN:.6f}",
     }
     return record.plus(**factors)
 
@@ -50,6 +52,10 @@ def without_suspension(record: Record, held_s: int, suspended_s: int) -> Record:
 def running_part(record: Record) -> float:
     """The part of the time held in which the job was not suspended."""
     return 1 / (record.factor(_HELD_OVER_RAN) or 1) if _HELD_OVER_RAN in record.extra else 1
+
+
+def has_run(record: Record) -> bool:
+    return running_part(record) > 1 / _NEVER_RAN
 
 
 def was_slowed(record: Record) -> bool:

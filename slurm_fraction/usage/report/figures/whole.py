@@ -14,7 +14,7 @@ from slurm_fraction.slurm.gpu_models import model_in, whole_gpus
 from slurm_fraction.slurm.nodes.capacity import GpuNode
 from slurm_fraction.usage.report.figures.hosts import HostNeeds, Hosts, per_node_of
 from slurm_fraction.usage.report.figures.sizing import Sizing
-from slurm_fraction.usage.report.figures.slowed import running_part
+from slurm_fraction.usage.report.figures.slowed import has_run, running_part
 from slurm_fraction.usage.report.figures.usage import RunUsage
 
 #: The most job names that get a suggestion. Jobs of further names still count in the sums.
@@ -52,7 +52,7 @@ def _most_sm_pct(record: Record) -> int | None:
     if (mean := most_sm_pct(record)) is not None:
         # The mean also covers the time in which the job was suspended.
         while_running = round(mean / running_part(record), 3)
-        return min(math.ceil(while_running), 100) if unseen_part(record) < 1 else None
+        return min(math.ceil(while_running), 100) if unseen_part(record) < 1 and has_run(record) else None
     highest = record.number("sm_peak_pct")
     return highest if highest is not None and highest <= 50 else None
 
