@@ -65,3 +65,9 @@ def replace(path: Path, text: str, finish: Callable[[int], object] = _let_all_re
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_drafts(directory: Path) -> None:
+    """Remove what `replace` has left in a directory when its process was killed."""
+    for draft in directory.glob("*.tmp"):
+        draft.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ import logging
 import os
 from dataclasses import dataclass
 
+from slurm_fraction.core import text_file
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.core.processes import boot_time
 from slurm_fraction.node.limit.watchdog import Watchdog
@@ -56,6 +57,7 @@ class WholeJobs:
         self._has_resumed = False
         self._slow_round_at = self.clock.monotonic()
         self.observed.directory.mkdir(mode=0o700, exist_ok=True)
+        text_file.remove_drafts(self.observed.directory)
 
     def observe(self, found: SlurmJob, *, from_its_start: bool) -> None:
         if self.settings.config.observe_whole_gpus:

@@ -42,7 +42,8 @@ class FifoServer:
             # These hooks asked while the agent was starting.
             yield from self._listed()
             while True:
-                yield from (name for _, name in events.read())
+                # An event without a name is of the directory itself.
+                yield from (name for _, name in events.read() if name)
         except OSError as error:
             log.warning("polling for the hooks' requests, since inotify fails: %s", error.strerror)
         while True:

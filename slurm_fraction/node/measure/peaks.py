@@ -46,6 +46,17 @@ def _began_in(job: LedgerEntry, account: Account) -> bool:
     return job.admitted_at <= account.start <= (job.ended_at or math.inf)
 
 
+def _shares_server(job: LedgerEntry) -> bool:
+    return job.layout in (Layout.GPU_DAEMON, Layout.GPU_SERVER)
+
+
+def _may_hold_for(job: LedgerEntry, holder: Holder | None) -> bool:
+    """Whether a process's account may have some of the job's memory, as that of a shared server does."""
+    if holder is None or holder.job is job:
+        return True
+    return _shares_server(job) and holder.server_mib is not None and not holder.job
+
+
 def bounds(
     job: LedgerEntry, usage: Usage, accounts: Iterable[tuple[Account, Holder | None]], trial_ran_at: float = 0
 ) -> tuple[int, int]:
@@ -54,7 +65,7 @@ def bounds(
     An account without a holder is of a process that no sample could place. `trial_ran_at` is when one of the
     agent's own clients last joined a shared server.
     """
-    shares_server = job.layout in (Layout.GPU_DAEMON, Layout.GPU_SERVER)
+    shares_server = _shares_server(job)
     clients: list[Account] = []
     servers: list[Account] = []
     unknown: list[Account] = []
@@ -157,7 +168,7 @@ class Peaks:
             least, most = bounds(job, usage, recent, trial_ran_at)
             usage.peak_mib = max(usage.peak_mib, least)
             usage.most_mib = max(usage.most_mib, most)
-            is_hidden = any(pid not in self.holders or self.holders[pid].job is job for pid in hidden)
+            is_hidden = any(_may_hold_for(job, self.holders.get(pid)) for pid in hidden)
             usage.settled_at = since if is_hidden else listed_at
             if job in closing:
                 # Accounts that explain less than half of what was sampled have missed a process.

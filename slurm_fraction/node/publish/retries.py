@@ -88,6 +88,7 @@ class Retries:
         self._disk = Disk(self._directory, background)
         self._lock = threading.Lock()
         self._growths: dict[int, Growth] = {}
+        text_file.remove_drafts(self._directory)
         for path in self._directory.glob("*.json"):
             try:
                 growth = rebuild(Growth, json.loads(path.read_text()))

@@ -35,8 +35,7 @@ class Spool:
         self._parts: dict[str, Part] = {}
         self._delivered: set[str] = set()
         self._unsaved: set[str] = set()
-        for unfinished in self._directory.glob("*.tmp"):
-            unfinished.unlink()
+        text_file.remove_drafts(self._directory)
         # What another release has set aside may be readable to this one.
         for aside in self._directory.glob("*.unreadable"):
             with contextlib.suppress(OSError):

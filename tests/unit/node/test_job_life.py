@@ -168,6 +168,21 @@ def test_a_whole_gpu_job_checks_in_although_its_last_run_was_never_decided_on():
         assert [part.run.restart_count for part in node.agent.spool.parts()] == [1]
 
 
+def test_an_agent_removes_the_files_that_the_last_was_killed_in_writing():
+    with history(seed=0) as h:
+        h.wait(1)
+        h.node.kill_agent()
+        drafts = [
+            h.node.paths.state_dir / name / ".1.json.7.tmp" for name in ("observed", "retries", "spool")
+        ]
+        for draft in drafts:
+            draft.parent.mkdir(exist_ok=True)
+            draft.touch()
+        h.node.start_agent()
+        h.wait(1)
+        assert not any(draft.exists() for draft in drafts)
+
+
 def test_the_fallback_prolog_starts_no_thread_before_it_can_catch_an_error():
     class NoThreads(Background):
         def spawn(self, name, target):

@@ -311,6 +311,12 @@ def test_a_process_that_was_hidden_by_its_pid_is_added_to_those_beside_it():
     assert gpu.peak() is None
 
 
+def test_a_shared_server_that_is_hidden_by_its_pid_leaves_the_peak_unknown():
+    gpu = Gpu(entry(layout=Layout.GPU_DAEMON))
+    gpu.add(7, 500, 3, 4, Holder(None, 30, 101, 110))
+    assert gpu.peak(running=[7]) is None
+
+
 def test_a_job_does_not_get_the_peak_of_the_next_process_with_its_pid():
     gpu = Gpu()
     gpu.add(7, 30000, 200, 201, Holder(gpu.job, None, 101, 103))
