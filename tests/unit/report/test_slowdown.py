@@ -204,9 +204,8 @@ def test_a_long_suspension_does_not_round_slowdown_away_or_weigh_in_a_group(data
 
 
 @pytest.mark.parametrize("peak", [0, GIB])
-@pytest.mark.parametrize(
-    ("state", "end", "idle"), [("FAILED", 1001, False), ("FAILED", 9000, True), ("COMPLETED", 1001, True)]
-)
-def test_a_job_that_failed_as_it_started_is_not_idle(data, peak, state, end, idle):
-    line = row(1, record(peak=peak, sm=0), state=state, times=f"1000|1000|{end}")
-    assert data([HEADER, line])["jobs"][0]["idle"] == idle
+@pytest.mark.parametrize("state", ["COMPLETED", "FAILED", "CANCELLED", "PREEMPTED"])
+@pytest.mark.parametrize("seconds", [3, 60])
+def test_a_brief_job_is_idle_only_if_it_completed_without_touching_the_gpu(data, peak, state, seconds):
+    line = row(1, record(peak=peak, sm=0), state=state, times=f"1000|1000|{1000 + seconds}")
+    assert data([HEADER, line])["jobs"][0]["idle"] == (seconds == 60 or (state, peak) == ("COMPLETED", 0))

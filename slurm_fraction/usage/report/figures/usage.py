@@ -28,7 +28,8 @@ YEAR_3000 = 32_503_680_000
 
 IDLE, OVER_LIMIT, EVICTED, LOST, UNMEASURED = "idle", "over limit", "evicted", "node lost", "not measured"
 OUT_OF_MEMORY, CANCELLED_IDLE, RETRIED = "out of memory", "cancelled idle", "retried"
-#: A job that failed within this time is not called idle, since it may still have been starting.
+#: A shorter job may still have been starting when it was stopped, and samples of SM use may have missed all
+#: its work.
 _START_UP_SECONDS = 60
 _FINDINGS = {"over_limit": OVER_LIMIT, "evicted": EVICTED, "lost": LOST, "idle": CANCELLED_IDLE}
 
@@ -198,9 +199,9 @@ def finding_of(record: Record, state: str, elapsed_s: int | None, basis: Record)
         return _FINDINGS.get(record.end, "") if record.end else UNMEASURED
     if record.peak_mib is None:
         return UNMEASURED
-    is_brief = elapsed_s is not None and elapsed_s < _START_UP_SECONDS
-    # A job that has requeued itself may find its work done, and so never touch the GPU.
-    if is_brief and (state == "FAILED" or (record.peak_mib == 0 and basis.least_mib)):
-        return ""
+    if elapsed_s is not None and elapsed_s < _START_UP_SECONDS:
+        # A job that has requeued itself may find its work done, and so touch the GPU only in an earlier run.
+        never_touched_gpu = record.peak_mib == 0 and not basis.least_mib
+        return IDLE if state == "COMPLETED" and never_touched_gpu else ""
     # Busy neighbours can press a job's SM use down to nothing, and such a job is not idle.
     return IDLE if record.peak_mib == 0 or (ran_no_kernels(record) and not was_slowed(record)) else ""
