@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from slurm_fraction.site.configure.admin_steps import AdminStep
 from slurm_fraction.site.files.changes import Change
 
 ShowCommand = Callable[[str], None]
+
+#: More of our own files than this are only counted, so that the steps stay in view. The JSON has them all.
+_MOST_NAMED = 5
 
 
 @dataclass
@@ -35,13 +39,15 @@ class ConfigureResult:
         }
 
     def as_text(self, output: Path | None) -> str:
+        theirs = [change for change in self.changes if not change.is_ours]
         if not self.changes:
             lines = ["No file needs a change.\n" if self.limits else "Nothing to change.\n"]
         elif self.applied:
-            lines = [f"{change.action}d {change.path}\n" for change in self.changes]
+            lines = [f"{change.action}d {change.path}\n" for change in theirs]
+            lines += (f"{action}d {files}\n" for action, files in self._our_files())
         else:
-            lines = [change.diff() for change in self.changes if not change.is_ours]
-            lines += (f"would {c.action} {c.path}\n" for c in self.changes if c.is_ours)
+            lines = [change.diff() for change in theirs]
+            lines += (f"would {action} {files}\n" for action, files in self._our_files())
             lines.append("No live file was changed. To change them, add --apply.\n")
         if self.limits and not self.applied:
             lines.append(
@@ -57,3 +63,12 @@ class ConfigureResult:
             lines.append("Now, in this order:\n" if self.applied else "After --apply, in this order:\n")
             lines += (f"  {n}. On {step.hosts}: {step.command}\n" for n, step in enumerate(self.steps, 1))
         return "".join(lines)
+
+    def _our_files(self) -> Iterator[tuple[str, str]]:
+        """Each action on our own files, with a file's path or the number of the files."""
+        for action in ("create", "change", "delete"):
+            paths = [change.path for change in self.changes if change.is_ours and change.action == action]
+            if len(paths) > _MOST_NAMED:
+                yield action, f"{len(paths)} files in {os.path.commonpath(paths)}"
+            else:
+                yield from ((action, str(path)) for path in paths)

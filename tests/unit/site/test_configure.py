@@ -56,6 +56,25 @@ def test_without_options_the_diff_is_shown(make_site):
     assert not site.install.exists()
 
 
+@pytest.mark.parametrize(("options", "done"), [((), "would create"), (("--apply",), "created")])
+def test_our_many_files_are_counted_and_the_sites_own_are_named(make_site, options, done):
+    site = make_site()
+    paths = [Path(change["path"]) for change in site.configure()["changes"]]
+    ours = [path for path in paths if path.is_relative_to(site.install)]
+    text = site.run("configure", "--force", *options).output
+    assert f"\n{done} {len(ours)} files in {site.install}\n" in text
+    assert f"{done} {site.install}" not in text
+    assert [path for path in paths if path not in ours and f" {path}\n" not in text] == []
+
+
+def test_a_few_of_our_files_are_named(make_site):
+    site = make_site().apply()
+    (site.install / "task_prolog").unlink()
+    assert site.run("configure", "--force", "--apply").output.startswith(
+        f"created {site.install}/task_prolog\n"
+    )
+
+
 def test_output_cannot_be_the_live_directory(make_site):
     site = make_site()
     stock = sites.contents(site.etc)
