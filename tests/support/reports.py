@@ -47,8 +47,9 @@ def safely(lines):
     return [line.replace("|", "|0123abcd|") for line in lines]
 
 
-def source_of(text, nodes=None):
+def source_of(text, nodes=None, **assumed):
     """A saved file's runs. With `nodes`, those that sinfo lists, it stands for sacct's own output."""
-    saved, assume = SavedOutput(io.BytesIO(text.encode()), "jobs"), Assumptions(1024, SiteHardware(Config()))
+    saved = SavedOutput(io.BytesIO(text.encode()), "jobs")
+    assume = Assumptions(1024, SiteHardware(Config()), **assumed)
     cluster = nodes and LiveCluster(lambda ids, steps: [], lambda: nodes, tuple)
     return Source(saved, Selection(allusers=True), assume, lambda row: Evidence(()), cluster)

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 import pytest
 from click.testing import CliRunner
-from support.reports import record, source_of
+from support.reports import jobstats, record, source_of
 from support.shared_gpu import Work, part_of
 
 from slurm_fraction.cli import main
@@ -190,6 +190,20 @@ def test_what_neighbours_did_to_an_ended_job(state, sm, slowdown, cause, gres, s
     assert [each for each in said if each not in words(answer)] == []
     assert words(answer).count("--gres=") == 1
     assert "larger" not in words(answer)
+
+
+@pytest.mark.parametrize(("suspended", "said"), [("30:00", ", suspension included."), ("00:00", ".")])
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_whole_gpus_sm_use_is_said_to_include_suspension(has_record, suspended, said):
+    whole = record(81920, sm=40, slowdown=None)._replace(cap="none")
+    comment = whole if has_record else jobstats(9, busy=40)
+    (usage,) = source_of(
+        "JobID|State|Start|End|Suspended|AllocTRES|AdminComment\n"
+        f"9|COMPLETED|100|3700|{suspended}|gres/gpu=1,node=1|{comment}\n",
+        list_whole_gpus=True,
+    )
+    answer = ended.explain(replace(RUN, has_shards=False), usage)
+    assert f"of a whole GPU, and its kernels ran 40% of the time{said}" in words(answer)
 
 
 def test_neighbours_are_not_mentioned_where_they_did_nothing_or_cannot_be():
