@@ -16,8 +16,10 @@ _NOBODY = 65534
 class CommandError(FractionError):
     """A program could not be started, or failed."""
 
-    def __init__(self, argv: Sequence[str], problem: str, output: str = "") -> None:
+    def __init__(self, argv: Sequence[str], problem: str, output: str = "", *, stdout: str = "") -> None:
         self.output = output.strip()
+        #: What a program that failed had printed by then.
+        self.stdout = stdout
         super().__init__(f"`{shlex.join(argv)}` {problem}" + (f": {self.output}" if self.output else ""))
 
 
@@ -49,7 +51,7 @@ def run(
             child.communicate(timeout=1)
         raise CommandTimeout(argv, f"gave no answer in {timeout:g} s") from None
     if check and child.returncode:
-        raise CommandError(argv, f"exited {child.returncode}", stderr or stdout)
+        raise CommandError(argv, f"exited {child.returncode}", stderr or stdout, stdout=stdout)
     return subprocess.CompletedProcess(argv, child.returncode, stdout, stderr)
 
 

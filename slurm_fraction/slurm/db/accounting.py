@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from slurm_fraction.core.commands import CommandError
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.slurm import releases
 from slurm_fraction.slurm.client import SlurmClient, Version
@@ -140,24 +141,35 @@ class Accounting:
     def write(self, batch: Sequence[Write]) -> list[bool]:
         """Make the writes of one of `batches`. For each, return whether it reached the intended row.
 
-        A write misses its row if the job has been requeued since the row was read.
+        A write misses its row if the job has been requeued since the row was read. Raises `CommandError` if
+        sacctmgr fails without having made any of the writes.
         """
         for write in batch:
             for field, text in write.comments.items():
                 if not self.survives(text):
                     raise FractionError(f"sacctmgr would damage the {field} {text!r}")
-        if len(batch) == 1:
-            printed = self._slurm.run("sacctmgr", "--immediate", *batch[0].words, timeout=TIMEOUT)
-        else:
-            lines = "".join(write.line for write in batch)
-            printed = self._slurm.run("sacctmgr", "--immediate", stdin=lines, timeout=TIMEOUT)
-        # These times are in slurmdbd's zone, which differs from UTC by whole quarters of an hour.
-        modified = {
-            (int(job_id), (int(minute) * 60 + int(second)) % 900)
-            for job_id, minute, second in _MODIFIED.findall(printed)
-        }
-        rows = (write.row for write in batch)
-        return [bool(row.sluid) or (row.job_id, (row.submit or 0) % 900) in modified for row in rows]
+        try:
+            if len(batch) == 1:
+                printed = self._slurm.run("sacctmgr", "--immediate", *batch[0].words, timeout=TIMEOUT)
+            else:
+                lines = "".join(write.line for write in batch)
+                printed = self._slurm.run("sacctmgr", "--immediate", stdin=lines, timeout=TIMEOUT)
+        except CommandError as error:
+            # One line that fails makes sacctmgr exit 1, although it has committed others.
+            landed = [_names_as_modified(error.stdout, write.row) for write in batch]
+            if len(batch) == 1 or not any(landed):
+                raise
+            return landed
+        return [bool(write.row.sluid) or _names_as_modified(printed, write.row) for write in batch]
+
+
+def _names_as_modified(printed: str, row: JobRow) -> bool:
+    """Whether sacctmgr's output lists this row, by its job and its time of submission."""
+    # These times are in slurmdbd's zone, which differs from UTC by whole quarters of an hour.
+    return any(
+        int(job_id) == row.job_id and (int(minute) * 60 + int(second)) % 900 == (row.submit or 0) % 900
+        for job_id, minute, second in _MODIFIED.findall(printed)
+    )
 
 
 def _job_row(values: Sequence[str]) -> JobRow:
