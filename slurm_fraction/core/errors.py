@@ -10,6 +10,11 @@ class FractionError(Exception):
     """A failure whose message names the cause, and the remedy where there is one."""
 
 
+def is_bug(error: BaseException) -> bool:
+    """Whether the log should show where the error was raised."""
+    return not isinstance(error, (FractionError, OSError))
+
+
 def describe(error: BaseException) -> str:
     """Join an error and its explicit causes into one line."""
     parts = []

@@ -238,8 +238,7 @@ class Agent:
         rounds.run(self._rounds, self._background.clock, stop)
         self._watchdog.settle()
         self.ledger.save_all_soon()
-        for job in self._observed.all():
-            self._observed.save_soon(job)
+        self._observed.save_all_soon()
         with contextlib.suppress(FractionError):
             self.ledger.flush()
             self._observed.flush()

@@ -1,5 +1,6 @@
 """Building one of the agent's parts by itself."""
 
+import contextlib
 import dataclasses
 from unittest.mock import MagicMock
 
@@ -14,5 +15,9 @@ def part(kind, **given):
     return kind(**given, **{name: Clock() if name == "clock" else MagicMock() for name in missing})
 
 
+@contextlib.contextmanager
 def open_ledger(directory):
-    return Ledger(directory, Background(Clock()))
+    ledger = Ledger(directory, Background(Clock()))
+    with contextlib.closing(ledger._db):
+        yield ledger
+        ledger.flush()

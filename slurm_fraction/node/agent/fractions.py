@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe, is_bug
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.node.admit import admission
 from slurm_fraction.node.admit.offer import Offer
@@ -182,7 +182,7 @@ class Fractions:
         except LevelUnknown as error:
             self.rejections.hold_back(found.id, found.uid, error)
         except Exception as error:
-            if not isinstance(error, (FractionError, OSError)):
+            if is_bug(error):
                 log.exception("job %d: a bug kept it from starting", found.id)
             if job and job.phase is Phase.LIMITED:
                 # Its tasks may be running, so it keeps what it has until `repair_soon` has put back the rest.
@@ -292,6 +292,8 @@ class Fractions:
 
     def release(self, job_id: int) -> None:
         """Answer the job's epilog."""
+        # A busy slurmd can launch a requeued job after its epilog has begun. Its tasks would get no limit.
+        self.directories.of(job_id).mark_released()
         with self._locked(job_id):
             self._release(job_id)
 
@@ -303,7 +305,10 @@ class Fractions:
 
     def _finish_unreleased(self, job: LedgerEntry) -> None:
         """The record says `lost` if the job's tasks were let start and no epilog ran."""
-        self._finish(job, End.LOST if self.directories.of(job.id).awaits_epilog() else None)
+        directory = self.directories.of(job.id)
+        # A refusal of the job's next run removes the file, and a cap writes it before the phase changes.
+        has_started = job.phase is Phase.LIMITED or directory.has(ENV)
+        self._finish(job, End.LOST if has_started and not directory.has(RELEASED) else None)
 
     def _finish(self, job: LedgerEntry, end: End | None = None) -> None:
         if job.active:

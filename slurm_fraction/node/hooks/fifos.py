@@ -15,9 +15,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.errors import describe, is_bug
 from slurm_fraction.node.runtime import inotify
 
 log = logging.getLogger(__name__)
@@ -26,8 +26,16 @@ log = logging.getLogger(__name__)
 _POLL_INTERVAL = 0.05
 
 
+class HookRequest(NamedTuple):
+    job_id: int
+    uid: int
+    #: The hook's SLURM_JOB_GPUS and SLURMD_NODENAME.
+    gpus: str
+    node: str
+
+
 class FifoServer:
-    def __init__(self, directory: Path, handlers: Mapping[str, Callable[[dict[str, Any]], object]]) -> None:
+    def __init__(self, directory: Path, handlers: Mapping[str, Callable[[HookRequest], object]]) -> None:
         self._directory, self._handlers = directory, handlers
 
     def start(self) -> None:
@@ -76,10 +84,9 @@ class FifoServer:
             # This fails if the hook has given up meanwhile, and its request is then dropped.
             os.write(reply, b"working\n")
             _, operation, job, uid, gpus, node = name.split(":", 5)
-            self._handlers[operation]({"job": int(job), "uid": int(uid), "gpus": gpus, "node": node})
+            self._handlers[operation](HookRequest(int(job), int(uid), gpus, node))
             os.write(reply, b"done\n")
         except Exception as error:
-            is_bug = not isinstance(error, (FractionError, OSError))
-            log.error("cannot answer %r: %s", name, describe(error), exc_info=is_bug)
+            log.error("cannot answer %r: %s", name, describe(error), exc_info=is_bug(error))
         finally:
             os.close(reply)

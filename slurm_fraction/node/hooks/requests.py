@@ -12,18 +12,11 @@ from slurm_fraction.node.agent.arrivals import Arrivals
 from slurm_fraction.node.agent.fractions import Fractions
 from slurm_fraction.node.agent.survey import Survey
 from slurm_fraction.node.agent.views import Views
-from slurm_fraction.node.hooks.fifos import FifoServer
+from slurm_fraction.node.hooks.fifos import FifoServer, HookRequest
 from slurm_fraction.node.hooks.server import Caller, SocketServer, is_privileged
 from slurm_fraction.node.runtime.settings import Settings, digest
 
 Message = dict[str, Any]
-
-
-def _number(message: Message, key: str) -> int:
-    value = message.get(key)
-    if type(value) is not int or not 0 <= value < 1 << 32:
-        raise FractionError(f"{key} must be a whole number")
-    return value
 
 
 @dataclass
@@ -61,16 +54,15 @@ class Requests:
         finally:
             self._hooks_waiting.remove(id(answer))
 
-    def _admit(self, message: Message) -> None:
-        if (name := message.get("node")) != self.settings.node:
+    def _admit(self, request: HookRequest) -> None:
+        if request.node != self.settings.node:
             # Under another name the agent would find no shards here, and let every fraction pass.
-            self.on_other_name(str(name))
-            raise FractionError(f"slurmd calls this node {name}, not {self.settings.node}")
-        job_id, uid, gpus = _number(message, "job"), _number(message, "uid"), str(message.get("gpus", ""))
-        self._answer_hook(lambda: self.arrivals.admit(job_id, uid, gpus))
+            self.on_other_name(request.node)
+            raise FractionError(f"slurmd calls this node {request.node}, not {self.settings.node}")
+        self._answer_hook(lambda: self.arrivals.admit(request.job_id, request.uid, request.gpus))
 
-    def _release(self, message: Message) -> None:
-        self._answer_hook(lambda: self.fractions.release(_number(message, "job")))
+    def _release(self, request: HookRequest) -> None:
+        self._answer_hook(lambda: self.fractions.release(request.job_id))
 
     def _survey(self, message: Message, caller: Caller) -> Message:
         self.survey.start()
@@ -80,7 +72,10 @@ class Requests:
         return {"job": self.arrivals.check_in(caller.pid, caller.uid, str(message.get("restarts", "")))}
 
     def _failing(self, message: Message, caller: Caller) -> Message:
-        return {"requeued": self.arrivals.failing(caller.pid, caller.uid, _number(message, "status"))}
+        status = message.get("status")
+        if type(status) is not int or not 0 <= status < 1 << 32:
+            raise FractionError("status must be a whole number")
+        return {"requeued": self.arrivals.failing(caller.pid, caller.uid, status)}
 
     def _ping(self, message: Message, caller: Caller) -> Message:
         return {"version": __version__, "settings": digest(self.settings.config), **self.views.faults()}

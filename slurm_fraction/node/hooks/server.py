@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe, is_bug
 
 log = logging.getLogger(__name__)
 
@@ -118,8 +118,7 @@ class SocketServer:
         try:
             return {"ok": True, **handler(message, caller)}
         except Exception as error:
-            is_bug = not isinstance(error, (FractionError, OSError))
             # Users could otherwise fill the log, and journald would then drop the lines that matter.
-            if is_bug or is_privileged(caller.uid):
-                log.error("cannot answer %r: %s", message["op"], describe(error), exc_info=is_bug)
+            if is_bug(error) or is_privileged(caller.uid):
+                log.error("cannot answer %r: %s", message["op"], describe(error), exc_info=is_bug(error))
             return {"ok": False, "error": describe(error)}

@@ -27,7 +27,7 @@ from slurm_fraction.node.runtime.clock import Clock
 from slurm_fraction.node.runtime.settings import Settings
 from slurm_fraction.node.state.entry import LedgerEntry
 from slurm_fraction.node.state.gpus import Gpus
-from slurm_fraction.node.state.jobdir import ENV, JobDirs
+from slurm_fraction.node.state.jobdir import ENV, RELEASED, JobDirs
 from slurm_fraction.node.state.ledger import Ledger
 from slurm_fraction.node.state.phase import Phase
 from slurm_fraction.nvidia.daemon import MpsError, MpsMissing
@@ -125,10 +125,12 @@ class Enforcer:
 
     def start_on_sight(self, job: LedgerEntry) -> bool:
         """Cap the job's cgroup as it appears, and let its tasks start. Return False if the job moves on."""
-        with self.directories.of(job.id).keeping_tasks_waiting():
+        directory = self.directories.of(job.id)
+        with directory.keeping_tasks_waiting():
             for cgroup in self._poll_for_cgroup(job):
                 with self.gpus.locked(job.uuids):
-                    if job.phase is Phase.ADMITTED and self._start_in(job, cgroup):
+                    may_start = job.phase is Phase.ADMITTED and not directory.has(RELEASED)
+                    if may_start and self._start_in(job, cgroup):
                         return True
         return False
 

@@ -7,7 +7,7 @@ import logging
 import threading
 from dataclasses import dataclass
 
-from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.errors import describe, is_bug
 from slurm_fraction.core.request import Mode
 from slurm_fraction.node.limit import verdict
 from slurm_fraction.node.limit.caps import Caps
@@ -85,8 +85,8 @@ class Watchdog:
                 trouble = None
             except Exception as error:
                 if describe(error) != trouble:
-                    trouble, is_bug = describe(error), not isinstance(error, FractionError)
-                    log.error("cannot watch %s: %s", uuid, trouble, exc_info=is_bug)
+                    trouble = describe(error)
+                    log.error("cannot watch %s: %s", uuid, trouble, exc_info=is_bug(error))
 
     def _pause(self, uuid: str, jobs: list[LedgerEntry], waker: threading.Event) -> bool:
         """Wait until the next sample is due. Return whether a process that it missed could be any job's."""

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from slurm_fraction.core import commands, text_file
 from slurm_fraction.core.commands import CommandError, CommandTimeout
-from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe, is_bug
 from slurm_fraction.core.sizes import format_mib
 from slurm_fraction.core.stored import flatten, rebuild
 from slurm_fraction.node.publish.notices import NOTICE_DELAY
@@ -108,8 +108,7 @@ class Retries:
         try:
             return self._requeue(job, status is not None)
         except Exception as error:  # Nothing may keep the job from being released.
-            is_bug = not isinstance(error, FractionError)
-            log.error("job %d: cannot retry it: %s", job.id, describe(error), exc_info=is_bug)
+            log.error("job %d: cannot retry it: %s", job.id, describe(error), exc_info=is_bug(error))
             job.no_retry = job.no_retry or "slurm"
             return False
         finally:

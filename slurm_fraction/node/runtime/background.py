@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable
 
-from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.errors import describe, is_bug
 from slurm_fraction.node.runtime.clock import Clock
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,6 @@ def succeeds(name: str, task: Callable[[], object]) -> bool:
         task()
     except Exception as error:
         subject, colon, what = name.rpartition(": ")
-        is_bug = not isinstance(error, (FractionError, OSError))
-        log.error("%s%scannot %s: %s", subject, colon, what, describe(error), exc_info=is_bug)
+        log.error("%s%scannot %s: %s", subject, colon, what, describe(error), exc_info=is_bug(error))
         return False
     return True

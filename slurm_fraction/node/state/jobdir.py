@@ -5,7 +5,7 @@ The TaskProlog and the epilog read these names in shell, so they are fixed:
     env         the limit holds; the lines to give to slurmstepd
     refused     why the job must not start
     undecided   slurmctld could not say whether the job holds a fraction
-    released    the epilog ran while the agent was down
+    released    the epilog has begun, so no task may start
     runN        it is for the run whose restart count is N
     retry       the job may be retried, so its epilog waits for an agent that is restarting
     pipes       a link to the job's MPS pipe directory
@@ -80,8 +80,9 @@ class JobDir:
         """Whether it exists, and is not left from a run that has ended."""
         return self.path.exists() and not self.has(RELEASED)
 
-    def awaits_epilog(self) -> bool:
-        return self.has(ENV) and not self.has(RELEASED)
+    def mark_released(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / RELEASED).touch()
 
     def mark_run(self, restart_count: int) -> None:
         (self.path / f"run{restart_count}").touch()

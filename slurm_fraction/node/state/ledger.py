@@ -153,9 +153,6 @@ class Ledger:
 
         self._disk.finish(delete)
 
-    def close(self) -> None:
-        self._disk.finish(self._db.close)
-
     # Writers replace the dictionary instead of changing it, so readers need no lock.
 
     def get(self, job_id: int) -> LedgerEntry | None:

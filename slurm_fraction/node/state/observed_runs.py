@@ -88,6 +88,10 @@ class ObservedRuns:
 
         self._disk.start(save)
 
+    def save_all_soon(self) -> None:
+        for job in self.all():
+            self.save_soon(job)
+
     def leave_for_agent(self, job: LedgerEntry) -> None:
         """Store a run for a prolog that has no agent to ask. This waits for the disk, but not for ever."""
         with contextlib.suppress(FractionError):

@@ -155,7 +155,7 @@ class Node(logging.Handler):
                 self.clock.take_time(0.2)
                 self.kernel.cgroup(job.id).mkdir(exist_ok=True)
                 script = self.kernel.start(job.id)
-                if self._task_prolog(run, script) and run.is_on:
+                if self.task_prolog(run, script) and run.is_on:
                     self._script(run, script)
             if job.state == "RUNNING":
                 self.slurm.end(job)
@@ -163,7 +163,7 @@ class Node(logging.Handler):
             self.kernel.remove_cgroup(self.kernel.cgroup(job.id))
             self.clock.take_time()
             if not skips_epilog:
-                self._epilog(job)
+                self.epilog(job)
             self.slurm.complete(job)
 
         self.clock.spawn(self.slurmd, life)
@@ -177,7 +177,7 @@ class Node(logging.Handler):
             fallback = Fallback(Settings(self.config, NODE), self.paths.run_dir, self.slurm, threads)
             fallback.prolog(run.job.id, UID, str(run.gpu))
 
-    def _task_prolog(self, run, task):
+    def task_prolog(self, run, task):
         directory, restarts = self.directories.of(run.job.id), str(run.restart_count or "")
         is_fraction = run.job.request is not None
 
@@ -242,7 +242,7 @@ class Node(logging.Handler):
         self._keep_asking(lambda agent: agent.arrivals.failing(script.pid, UID, 1), 10)
         run.exit_status = 1
 
-    def _epilog(self, job):
+    def epilog(self, job):
         directory = self.directories.of(job.id)
         if (claim := self.paths.run_dir / "whole" / str(job.id)).exists():
             self._removed_at[claim.stat().st_ino] = self.clock.now()

@@ -83,9 +83,7 @@ def _check_record(run, part):
     is_measurable = not (run.had_company or "no epilog" in run.troubles)
     promise(part.peak_mib is not None or not is_measurable, f"6: {run} has no peak")
     end = End.OVER_LIMIT if run.stops else End.LOST if "no epilog" in run.troubles else End.OK
-    # A refusal of the job's next run erases the sign that this run's epilog was missed.
-    is_erased = end is End.LOST and not all(other.has_worked for other in run.job.runs)
-    promise(part.end is end or is_erased, f"6: {run} has ended with {part.end}")
+    promise(part.end is end, f"6: {run} has ended with {part.end}")
     if run.exit_status and run.job.runs.index(run) < 2:
         promise(run.job.restart_count > run.restart_count, f"{run} was not retried")
         promise(part.retry_mib == 2 * run.mib, f"the record of {run} does not tell of its retry")

@@ -69,7 +69,7 @@ def test_a_ledger_of_format_1_opens_whole(tmp_path):
     execute(tmp_path, "CREATE TABLE jobs (id INTEGER PRIMARY KEY, job TEXT NOT NULL)")
     execute(tmp_path, "PRAGMA user_version = 1")
     execute(tmp_path, "INSERT INTO jobs VALUES (7, ?)", json.dumps(FORMAT_1))
-    with closing(open_ledger(tmp_path)) as ledger:
+    with open_ledger(tmp_path) as ledger:
         part = ledger.get(7).part("n1")
         assert ledger.unallocated_mib("GPU-a") == 79360 - 20480
     assert (part.run.address, part.request.mode, part.end) == ("5_2", Mode.SM, End.EVICTED)
@@ -107,26 +107,26 @@ def test_a_forbidden_transition_is_an_error_and_changes_nothing(phases):
 
 
 def test_a_damaged_entry_costs_only_itself(tmp_path):
-    with closing(open_ledger(tmp_path)) as ledger:
+    with open_ledger(tmp_path) as ledger:
         ledger.add(job(1))
         ledger.add(job(2))
     execute(tmp_path, "UPDATE jobs SET job = '{}' WHERE id = 1")
-    with closing(open_ledger(tmp_path)) as ledger:
+    with open_ledger(tmp_path) as ledger:
         assert [kept.id for kept in ledger.jobs()] == [2]
 
 
 def test_a_later_releases_ledger_is_left_alone(tmp_path):
     execute(tmp_path, "PRAGMA user_version = 2")
-    with pytest.raises(LedgerError, match="later release"):
-        open_ledger(tmp_path)
+    with pytest.raises(LedgerError, match="later release"), open_ledger(tmp_path):
+        pass
 
 
 def test_a_late_save_does_not_bring_a_dropped_job_back(tmp_path):
-    with closing(open_ledger(tmp_path)) as ledger:
+    with open_ledger(tmp_path) as ledger:
         ledger.add(gone := job())
         ledger.drop(gone)
         ledger.save(gone)
-    with closing(open_ledger(tmp_path)) as ledger:
+    with open_ledger(tmp_path) as ledger:
         assert not ledger.jobs()
 
 

@@ -11,10 +11,10 @@ from support.cluster import wait_for
 from slurm_fraction.core import resources
 from slurm_fraction.core.errors import FractionError
 from slurm_fraction.node import hook
-from slurm_fraction.node.hooks.fifos import FifoServer
+from slurm_fraction.node.hooks.fifos import FifoServer, HookRequest
 from slurm_fraction.node.runtime import inotify
 
-REQUEST = {"job": 7, "uid": 1000, "gpus": "", "node": "n1"}
+REQUEST = HookRequest(job_id=7, uid=1000, gpus="", node="n1")
 
 
 @pytest.fixture

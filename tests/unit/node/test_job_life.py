@@ -25,10 +25,11 @@ from slurm_fraction.node.limit.enforcer import Enforcer
 from slurm_fraction.node.limit.stopper import Stopper
 from slurm_fraction.node.runtime.background import Background
 from slurm_fraction.node.runtime.settings import Settings
-from slurm_fraction.node.state.jobdir import ENV
+from slurm_fraction.node.state.jobdir import ENV, REFUSED
 from slurm_fraction.node.state.part import End
 from slurm_fraction.node.state.usage import Usage
 from slurm_fraction.nvidia.cgroups import CgroupError
+from slurm_fraction.slurm.jobs.lookup import UnreadableJob
 
 SEEDS = int(os.environ.get("JOB_LIFE_SEEDS", "50"))
 
@@ -107,6 +108,40 @@ def test_a_cap_does_not_wait_for_slurmctld():
         h.wait(0.5)
         assert h.node.kernel.caps
         assert h.node.directories.of(1).has(ENV)
+
+
+@pytest.mark.parametrize("was_capped", [True, False])
+def test_a_task_that_is_launched_during_the_epilog_does_not_start(was_capped):
+    with history(seed=1) as h:
+        node, run, started = h.node, allocation(h), []
+        if was_capped:
+            node.kernel.cgroup(1).mkdir()
+            h.wait(1)
+        h.slurm.end(run.job, requeue=True)
+        # Here the release waits for the job's lock, whose holder waits for slurmctld.
+        h.slurm.delay = 1000
+        node.agent.fractions.reconcile_soon(1)
+        h.wait(0.1)
+        h.slurm.delay = 0.02
+        node.clock.spawn(node.slurmd, lambda: node.epilog(run.job))
+        h.wait(0.1)
+        node.kernel.cgroup(1).mkdir(exist_ok=True)
+        node.clock.spawn(node.slurmd, lambda: started.append(node.task_prolog(run, node.kernel.start(1))))
+        h.wait(1)
+        assert node.directories.of(1).has(ENV) is was_capped
+        h.wait(1100, until=lambda: started)
+        assert started == [False]
+
+
+def test_a_job_whose_request_is_damaged_is_sent_back_to_the_queue():
+    def unreadable(job_id, told=None):
+        raise UnreadableJob("its request cannot be read", str(job_id))
+
+    with history(seed=1) as h:
+        h.slurm.job = unreadable
+        run = allocation(h)
+        assert run.job.restart_count == 1
+        assert "its request cannot be read" in (h.node.directories.of(1).path / REFUSED).read_text()
 
 
 def test_a_renewal_that_has_failed_is_tried_again():

@@ -97,10 +97,11 @@ def stored_entry():
 
 def taken_over(directory, stored):
     """The entry as an agent reads it, and its row once that agent has saved it."""
-    open_ledger(directory).close()
+    with open_ledger(directory):
+        pass
     with closing(sqlite3.connect(directory / "ledger.sqlite", isolation_level=None)) as db:
         db.execute("INSERT INTO jobs VALUES (7, ?)", [json.dumps(stored)])
-        with closing(open_ledger(directory)) as ledger:
+        with open_ledger(directory) as ledger:
             (job,) = ledger.running()
             ledger.save(job)
         return job, json.loads(db.execute("SELECT job FROM jobs").fetchone()[0])

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from contextlib import closing
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -113,7 +112,7 @@ def test_a_violation_lasts_until_its_processes_are_gone(first, own_fault, second
 
 def test_a_process_is_still_counted_after_its_job_was_admitted_again(tmp_path):
     device = MagicMock(uuid="GPU-a", processes=lambda: {os.getpid(): 30000}, sm_use=lambda since: None)
-    with closing(open_ledger(tmp_path)) as ledger:
+    with open_ledger(tmp_path) as ledger:
         steps = SimpleNamespace(job_of=lambda process: 1)
         sampler = part(Sampler, device=device, ledger=ledger, steps=steps, settings=Settings(Config(), "n1"))
         for entry in (job(), job()):
