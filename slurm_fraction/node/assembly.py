@@ -241,4 +241,4 @@ class Agent:
         self._observed.save_all_soon()
         with contextlib.suppress(FractionError):
             self.ledger.flush()
-            self._observed.flush()
+        self._observed.wait_for_saves()

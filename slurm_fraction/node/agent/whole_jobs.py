@@ -1,4 +1,4 @@
-"""A whole-GPU job's life on this node, under `observe_whole_gpus`. No job ever waits for this.
+"""A whole-GPU job's life on this node, under `observe_whole_gpus`. No job waits for the driver here.
 
 Such a job is admitted until the driver has named its GPUs. Its phase `limited` only means that the sampler
 measures it, as it does a fraction.
@@ -68,6 +68,8 @@ class WholeJobs:
             for share in job.shares:
                 share.usage.accounted = from_its_start and claim is not None
             self._begin(job, claim, is_starting=from_its_start)
+            # If the agent dies and the job ends before the next one starts, only its file tells of the run.
+            self.observed.wait_for_saves()
 
     def take_over(self) -> None:
         """Take over the runs that an earlier agent, or a prolog without one, has stored."""

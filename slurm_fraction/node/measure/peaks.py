@@ -112,11 +112,16 @@ class Peaks:
         self._device = device
         self._accounts: dict[int, Account] = {}
         self._has_shown_an_end = False
-        #: Every process that a sample has placed, for as long as NVML has its account.
+        #: Every process that a sample has placed, for as long as its account can matter to a job.
         self.holders: dict[int, Holder] = {}
 
     def _holder_of(self, pid: int, account: Account, trials: Mapping[int, Holder]) -> Holder | None:
         return next((h for h in (self.holders.get(pid), trials.get(pid)) if h and h.has(account)), None)
+
+    def _holder_after(self, pid: int, ended: Account) -> Holder | None:
+        """The holder of the process that has this pid now, if a sample has placed it."""
+        holder = self.holders.get(pid)
+        return holder if holder and not holder.has(ended) else None
 
     def began_in(self, job: LedgerEntry, pid: int) -> bool | None:
         """Whether a process came to the GPU in the job's time. None if the last reading does not have it."""
@@ -151,10 +156,15 @@ class Peaks:
         # From driver 570 on, an agent in a pid namespace never sees the account of an ended process.
         self._has_shown_an_end |= any(not account.running for account in accounts.values())
         # The ended account of a reused pid hides the process that has it now, until that has ended too.
-        hidden = [pid for pid in running if pid in accounts and accounts[pid].end < listed_at - TICK]
-        self.holders = {
-            pid: holder for pid, holder in self.holders.items() if pid in accounts or pid in running
-        }
+        hidden = [
+            self._holder_after(pid, accounts[pid])
+            for pid in running
+            if pid in accounts and accounts[pid].end < listed_at - TICK
+        ]
+        # A holder keeps its job's entry in memory.
+        oldest = min((job.admitted_at for job in jobs), default=listed_at)
+        current = {pid for pid, account in accounts.items() if account.end > oldest}.union(running)
+        self.holders = {pid: holder for pid, holder in self.holders.items() if pid in current}
         # A process that has come since is not a closing job's, and the next sample may tell whose it is.
         pairs = [(a, self._holder_of(pid, a, trials)) for pid, a in accounts.items() if a.start < listed_at]
         trial_ran_at = max((holder.since for holder in trials.values()), default=0)
@@ -168,7 +178,7 @@ class Peaks:
             least, most = bounds(job, usage, recent, trial_ran_at)
             usage.peak_mib = max(usage.peak_mib, least)
             usage.most_mib = max(usage.most_mib, most)
-            is_hidden = any(_may_hold_for(job, self.holders.get(pid)) for pid in hidden)
+            is_hidden = any(_may_hold_for(job, holder) for holder in hidden)
             usage.settled_at = since if is_hidden else listed_at
             if job in closing:
                 # Accounts that explain less than half of what was sampled have missed a process.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import Counter
@@ -174,7 +175,7 @@ class V3Backend:
                 return
             gate(self._mps.daemon.directory, [other.uid for other in self._jobs()])
             running = self._mps.daemon.process()
-            started_at = self._mps.daemon.started_at() if running else 0
+            started_at = self._mps.daemon.started_at() if running else math.inf
             if all(other.admitted_at > started_at for other in self._jobs()):
                 # No job is left that a server of an earlier, crashed daemon could be serving.
                 self._mps.daemon.kill(spare_running=True)

@@ -52,13 +52,13 @@ class Disk:
         self._writes.put((write, outcome))
         return outcome
 
-    def finish(self, write: Callable[[], object]) -> None:
+    def finish(self, write: Callable[[], object], timeout: float = _TIMEOUT) -> None:
         """Wait for this write and all earlier ones. Raises what the write raises, or `DiskStalled`."""
         if self.stall():
             raise DiskStalled(self._stalled)
         outcome, ended = self.start(write), threading.Event()
         outcome.add_done_callback(lambda _: ended.set())
-        if not self._clock.wait(ended, _TIMEOUT):
+        if not self._clock.wait(ended, timeout):
             outcome.cancel()
             raise DiskStalled(self._stalled)
         outcome.result()

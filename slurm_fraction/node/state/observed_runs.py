@@ -17,13 +17,15 @@ from slurm_fraction.core.errors import FractionError, describe
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.core.stored import flatten
 from slurm_fraction.node.runtime.background import Background
-from slurm_fraction.node.runtime.disk import Disk
+from slurm_fraction.node.runtime.disk import Disk, DiskStalled
 from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
 from slurm_fraction.node.state.part import Run
 from slurm_fraction.node.state.phase import Phase
 from slurm_fraction.slurm.jobs.lookup import SlurmJob
 
 log = logging.getLogger(__name__)
+
+_SAVE_TIMEOUT = 2.0
 
 
 def entry_of(found: SlurmJob, node: str, began: float) -> LedgerEntry:
@@ -97,8 +99,10 @@ class ObservedRuns:
         with contextlib.suppress(FractionError):
             self._disk.finish(lambda: self._store(job))
 
-    def flush(self) -> None:
-        self._disk.finish(lambda: None)
+    def wait_for_saves(self) -> None:
+        """A slow disk holds up neither a whole-GPU job nor the agent's stop for long."""
+        with contextlib.suppress(DiskStalled):
+            self._disk.finish(lambda: None, _SAVE_TIMEOUT)
 
     def left_by_others(self) -> list[LedgerEntry]:
         """What earlier agents and prologs have stored, oldest first."""

@@ -65,6 +65,26 @@ def test_a_whole_gpu_job_checks_in_although_a_look_up_has_renewed_its_claim():
         assert [part.run.restart_count for part in node.agent.spool.parts()] == [0, 1]
 
 
+@pytest.mark.parametrize(("disk_s", "records"), [(1, 1), (1000, 0)])
+def test_a_whole_gpu_job_waits_only_briefly_for_the_file_that_outlasts_the_agent(disk_s, records):
+    with history(seed=0) as h:
+        node, job, answered = h.node, Job(1, None, GPU_MIB), []
+        h.wait(3)
+        h.slurm.jobs[1] = job
+        run = h.slurm.allocate(job, gpu=0)
+        node.agent._observed._disk.start(lambda: node.clock.sleep(disk_s))
+        node.clock.spawn(node.slurmd, lambda: answered.append(node.prolog(run)))
+        h.wait(3, until=lambda: answered)
+        assert answered
+        node.kill_agent()
+        h.slurm.end(job)
+        node.epilog(job)
+        h.slurm.complete(job)
+        node.start_agent()
+        h.wait(10)
+        assert len(list(node.agent.spool.parts())) == records
+
+
 def allocation(h):
     """A fraction whose prolog has run, and which has no step yet."""
     job = h.slurm.jobs[1] = Job(1, Request(), 10240)

@@ -311,10 +311,20 @@ def test_a_process_that_was_hidden_by_its_pid_is_added_to_those_beside_it():
     assert gpu.peak() is None
 
 
-def test_a_shared_server_that_is_hidden_by_its_pid_leaves_the_peak_unknown():
+@pytest.mark.parametrize(
+    "holder", [Holder(None, 30, 101, 110), Holder(OTHER, 30, 2.5, 3.5)], ids=["placed", "not placed"]
+)
+def test_a_shared_server_that_is_hidden_by_its_pid_leaves_the_peak_unknown(holder):
     gpu = Gpu(entry(layout=Layout.GPU_DAEMON))
-    gpu.add(7, 500, 3, 4, Holder(None, 30, 101, 110))
+    gpu.add(7, 500, 3, 4, holder)
     assert gpu.peak(running=[7]) is None
+
+
+def test_a_job_that_ended_before_the_present_ones_came_is_not_kept_in_memory():
+    gpu = Gpu()
+    gpu.add(7, 500, 3, 4, Holder(OTHER))
+    gpu.add(8, 500, 3, 102, Holder(OTHER))
+    assert (gpu.peak(), list(gpu.peaks.holders)) == (0, [8])
 
 
 def test_a_job_does_not_get_the_peak_of_the_next_process_with_its_pid():

@@ -166,6 +166,19 @@ def test_asking_after_a_silent_daemon_holds_up_no_epilog(tmp_path, monkeypatch):
     while_stuck_in(maintain, lambda: backend.remove(ended))
 
 
+@pytest.mark.parametrize("has_neighbour", [True, False])
+def test_the_servers_of_a_dead_daemon_are_killed_only_with_their_last_job(
+    tmp_path, monkeypatch, has_neighbour
+):
+    (tmp_path / "mps3").mkdir()
+    ended, neighbour = job(1, layout=Layout.OWN_SERVER), job(2, layout=Layout.OWN_SERVER)
+    neighbour.admitted_at = 100
+    ledger = SimpleNamespace(running=lambda: [neighbour] if has_neighbour else [])
+    monkeypatch.setattr(Daemon, "kill", kill := MagicMock())
+    V3Backend(tmp_path, Config(), ledger, None).remove(ended)
+    assert kill.called is not has_neighbour
+
+
 @pytest.mark.parametrize("still_on_gpu", [False, True])
 def test_a_full_client_that_exits_just_after_a_sample_is_not_over_its_limit(still_on_gpu):
     full = holding(1, 10, 1)
