@@ -1,10 +1,12 @@
 """The hard level: the driver's cap on the job's cgroup, and bursting."""
 
 import pytest
+from support.cluster import PATIENCE
 from support.node import Console, attempt, gpu_of, gpus, hold, paths, start_holder, view, wait_until_clean
 from support.why import why
 
 from slurm_fraction.core.processes import Process
+from slurm_fraction.node.state.claims import Claims
 
 BARE = "env -i"
 
@@ -195,8 +197,9 @@ def assert_takes_its_memory_back(c, lender, borrower):
 def test_idle_memory_is_lent_until_its_owner_asks(c, mode):
     lender, borrower = full_gpu(c, mode)
     borrower.start_holding("50G")
-    lender.run(hold("1G", 1))
+    pid = lender.start_holding("1G")
     c.wait_output(lender.job, "sizes itself by free memory, run `slurm-fraction probe hold 56G`")
+    lender.run(f"kill {pid}; wait")
     assert lender.run(attempt("56G")) == "56G=0"
     c.wait_output(borrower.job, "the driver took back")
     borrower.start_holding("50G")
@@ -240,7 +243,12 @@ def test_the_trial_of_eviction_gives_way_and_its_failure_costs_only_the_loan(dme
     c.driver.set_server_start(1.5)
     c.start("agent-n1")
     c.wait_for(lambda: "own" in [server["name"] for server in gpus(c)[0]["servers"]])
-    assert c.out("srun", "--gres=gpu:1", "bash", "-c", attempt("79G")) == "79G=0"
+    # The trial stands still until the job has claimed the GPU.
+    c.freeze("agent-n1")
+    whole = c.popen("srun", "--gres=gpu:1", "bash", "-c", attempt("79G"))
+    c.wait_for(lambda: Claims(paths(c).run_dir, "n1").on(0), "the job's claim")
+    c.thaw("agent-n1")
+    assert whole.communicate(timeout=PATIENCE)[0] == "79G=0\n"
     assert "gave way to a whole-GPU job" in c.log("agent-n1")
     c.driver.set_server_start(0)
 

@@ -148,7 +148,9 @@ def test_a_size_alone_is_enough_for_ntasks_per_gpu(plain):
 
 def test_steps_wait_until_their_sizes_fit(plain):
     step = (
-        "echo + >>steps-$SLURM_JOB_ID; slurm-fraction probe hold 4G --seconds 1; echo - >>steps-$SLURM_JOB_ID"
+        "marks=steps-$SLURM_JOB_ID; echo + >>$marks; "
+        "until [ $(grep -c + $marks) -gt 1 ]; do sleep 0.1; done; "
+        "slurm-fraction probe hold 4G --seconds 1; echo - >>$marks"
     )
     script = f"for i in 1 2 3 4 5 6; do srun -Q --exact -n1 --gres=gpu_mem:5G sh -ec '{step}' & done; wait"
     job = plain.sbatch("--gres=gpu_mem:10G", "-N1", "-n6", script=script)

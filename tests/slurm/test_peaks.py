@@ -175,7 +175,8 @@ def test_sm_jobs_where_accounts_are_the_clients(make_cluster):
 def test_a_site_can_keep_accounting_mode_off(make_cluster):
     c = make_cluster(driver=580, nodes=1, gpus=1, fraction={"nvml_accounting": False})
     idle, steady = (Console(c, "--gres=gpu_mem:20G") for _ in range(2))
-    steady.run(hold("7G", 2))
+    steady.start_holding("7G")
+    c.wait_for(lambda: 7616 in [fraction["used_mib"] for fraction in view(c)["fractions"]])
     found = [(record["peak_mib"], record.get("seen_mib")) for record in (steady.record(), idle.record())]
     assert found == [("na", "7616"), ("na", None)]
     mode = c.out("nvidia-smi", "--query-gpu=accounting.mode", "--format=csv,noheader", user=c.admin)

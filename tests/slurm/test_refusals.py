@@ -45,9 +45,19 @@ def test_the_log_belongs_to_one_run(watched_cluster):
 def test_a_users_own_log_stands_and_leaves_refusals_unknown(watched_cluster):
     c = watched_cluster
     at_submission = c.sbatch("--gres=gpu_mem:4G", script=attempt("5G"), env={"CUDA_LOG_FILE": "own.log"})
-    in_script = c.sbatch("--gres=gpu_mem:4G", script=f"CUDA_LOG_FILE=/dev/null {hold('1G', 3)}")
-    dropped = c.sbatch("--gres=gpu_mem:4G", script=f"env -u CUDA_LOG_FILE {hold('1G', 3)}")
+    in_script = c.sbatch("--gres=gpu_mem:4G", "-wn1", script=f"CUDA_LOG_FILE=/dev/null {hold('1G')}")
+    dropped = c.sbatch("--gres=gpu_mem:4G", "-wn1", script=f"env -u CUDA_LOG_FILE {hold('1G')}")
     emptied = c.sbatch("--gres=gpu_mem:4G", script=": >$CUDA_LOG_FILE")
+
+    def unknown():
+        return {
+            str(each["job_id"])
+            for each in view(c)["fractions"]
+            if each["used_mib"] and each["refusals"] is None
+        }
+
+    c.wait_for(lambda: unknown() >= {in_script, dropped}, "the agent to meet both processes")
+    c.cancel(in_script, dropped)
     assert [shown(c, job) for job in (at_submission, in_script, dropped, emptied)] == [{"refusals": "na"}] * 4
     line = r"\[\d\d:\d\d:\d\d\.\d{3}\]\[\d+\]\[CUDA\]\[E\] Returning 2 \(CUDA_ERROR_OUT_OF_MEMORY\) from "
     assert re.fullmatch(f"{line}cuMemAlloc_v2\n", (c.work / "own.log").read_text())

@@ -74,7 +74,7 @@ def test_why_tells_of_a_retry_while_it_runs_after_it_ended_waiting_and_to_a_depe
     late = c.sbatch(gres, "--time=1", "--deadline=now+1hour", script=needs("5G"))
     array = c.sbatch(gres, "--array=1,5", script=OWN_TRAP.format(needs("${SLURM_ARRAY_TASK_ID}G")))
     after = c.sbatch(f"--dependency=afterok:{array}", script="true")
-    inside = '[ -n "$SLURM_RESTART_COUNT" ] || exit 1; sleep 1; slurm-fraction status; sleep 100'
+    inside = '[ -n "$SLURM_RESTART_COUNT" ] || exit 1; sleep 1; slurm-fraction status; sleep 600'
     running = c.sbatch(gres, script=f"{needs('9G')}; {inside}")
     for job in (cancelled, running, late):
         wait_resized(c, job, 1)
@@ -165,7 +165,8 @@ def test_a_job_whose_shards_an_admin_has_set_grows_from_those(c):
 
 
 def test_a_job_that_the_watchdog_stops_is_retried(c):
-    both = f"{hold('3G', 4)} & first=$!; {hold('3G', 4)} && wait $first"
+    until_stopped = hold("3G", "$((SLURM_RESTART_COUNT ? 4 : 600))")
+    both = f"{until_stopped} & first=$!; {until_stopped} && wait $first"
     once = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", "-wn1", script=both)
     twice = c.sbatch("--gres=gpu_mem:4G,gpu_retry:1", "-wn2", script=f"until {both}; do sleep 4; done")
     assert finish(c, once, twice) == ["COMPLETED"] * 2

@@ -91,7 +91,7 @@ def agent(started_agent):
 
 def pass_the_limit(c, job):
     """Each process keeps to the job's 10G, so only the watchdog can stop them."""
-    pids = [job.start_holding(size) for size in ("2G", "3G", "7G")]
+    pids = [job.start_holding("2G"), job.start_holding("3G"), job.start_offending("7G")]
     c.wait_for(lambda: not all(map(Process.find, pids)), "the watchdog to stop the job's processes")
 
 
@@ -117,7 +117,7 @@ def test_a_stalled_disk_and_log_stop_no_watchdog_and_lose_no_record(c, agent):
 def test_a_stop_that_fails_is_tried_again(c, agent, fault):
     job = Console(c, "--gres=gpu_mem:10G")
     with agent.fault(fault):
-        pids = [job.start_holding("7G") for _ in range(2)]
+        pids = [job.start_holding("7G"), job.start_offending("7G")]
         c.wait_for(lambda: not (agent.faults / fault).exists(), "the fault to strike")
         c.wait_for(lambda: not any(map(Process.find, pids)), "the watchdog to try again")
     assert job.record()["end"] == "over_limit"
@@ -128,8 +128,10 @@ def test_systemd_hears_nothing_while_one_watchdog_hangs(c, agent):
     assert {"WatchdogSec=60", "Restart=always"} <= set(unit.splitlines())
     Console(c, "--gres=gpu_mem:10G")
     with agent.fault("watchdog"):
-        c.wait_for(lambda: "the agent hangs in the watchdog of GPU-" in c.log("agent-n1"))
+        # On a busy machine an earlier sample may have taken so long that it counted as a hang.
+        before = len(c.log("agent-n1"))
+        c.wait_for(lambda: "the agent hangs in the watchdog of GPU-" in c.log("agent-n1")[before:])
         agent.forget_notices()
-        c.wait_for(lambda: c.log("agent-n1").count("the agent hangs") > 1)
+        c.wait_for(lambda: c.log("agent-n1")[before:].count("the agent hangs") > 1)
         assert agent.next_notice(0.01) is None
     assert agent.next_notice() == "WATCHDOG=1"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sqlite3
 from contextlib import closing, contextmanager
@@ -62,6 +63,10 @@ class Console:
         before, mark = len(self._c.output(self.job)), f"[done {self._count}]"
         self._send(f"{command}\necho '{mark}'\n")
         return self._c.wait_output(self.job, mark)[before:].replace(mark, "").strip()
+
+    def start_offending(self, size):
+        """Start a client that may be stopped before it can say anything, and return its pid at once."""
+        return int(re.search(r"pid=(\d+)", self.run(f"{hold(size)} >/dev/null 2>&1 & echo pid=$!"))[1])
 
     def start_holding(self, size, prefix="", *more):
         """Start a client in the background, and return its pid once it holds the memory."""
