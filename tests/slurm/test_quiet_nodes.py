@@ -67,9 +67,10 @@ def after_stop(c):
     "seconds", [12, pytest.param(660, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
 )
 def test_healthy_idle_nodes_send_slurmctld_nothing(c, seconds):
-    c.run("srun", "--gres=gpu_mem:5G", "true")
-    c.wait_for(lambda: not list(c.sandbox.state_dir("n1").glob("spool/*")))
-    time.sleep(3)
+    job = c.out("srun", "--gres=gpu_mem:5G", "printenv", "SLURM_JOB_ID")
+    c.wait_ended(job)
+    c.record(job)
+    time.sleep(3)  # The node tells job_submit of the run while it writes the record.
     before = requests(c)
     time.sleep(seconds)
     assert requests(c) - before == {}

@@ -6,7 +6,7 @@ import signal
 import pytest
 from support.cluster import PACKED, wait_for
 from support.database import JOBS, sql
-from support.holding import seen_holding
+from support.holding import always_busy, seen_holding
 
 from slurm_fraction.core.record import record_in
 
@@ -201,8 +201,8 @@ def test_sm_use_under_a_shared_server_is_not_measured(hard_cluster):
 
 
 def test_the_record_says_how_much_a_neighbour_slowed_a_job(c):
-    neighbour = c.sbatch("--gres=gpu_mem:4G", "-wn1", script=seen_holding(2, "--busy") + "wait")
-    c.wait_output(neighbour, "seen")
+    neighbour = c.sbatch("--gres=gpu_mem:4G", "-wn1", script=always_busy(c, 2))
+    c.wait_output(neighbour, "holding")
     job = c.sbatch("--gres=gpu_mem:4G", "-wn1", script="slurm-fraction probe work 1G --seconds 3 --json")
     record = c.record(job)
     # The record also covers the job's start, in which it waited for nobody.

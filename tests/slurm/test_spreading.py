@@ -125,7 +125,7 @@ def test_a_large_job_gets_its_turn_among_endless_small_fractions(one_node, large
     c = one_node
     steps = feed(c, *limit)
     for _ in range(4):
-        next(steps)
+        c.wait_state(next(steps)[-1], "RUNNING")
     assert sorted(fractions_by_gpu(c).values()) == [2, 2]
     job = c.sbatch(*large, *limit)
     explained = []

@@ -1,5 +1,6 @@
 """`status` and `report` as an ordinary user runs them, on real Slurm."""
 
+import contextlib
 import json
 import os
 import signal
@@ -120,6 +121,12 @@ def private(make_module_cluster):
         listen = f"127.0.0.1:{free.getsockname()[1]}"
     fraction = {"metrics_listen": listen, **PACKED}
     c = make_module_cluster(nodes=1, slurm_conf="PrivateData=jobs", fraction=fraction)
+
+    def is_served():
+        with contextlib.suppress(OSError):
+            return scrape(listen, "gpu_ready")
+
+    wait_for(is_served, "the metrics")
     return c, listen
 
 
@@ -144,6 +151,13 @@ def scrape(listen, name, label="gpu"):
     return {
         s.labels[label]: s.value for f in families if f.name == f"slurm_fraction_{name}" for s in f.samples
     }
+
+
+def used_bytes(listen):
+    """Each GPU's figure. A scrape leaves out a GPU that takes over a second to answer."""
+    return wait_for(
+        lambda: len(used := scrape(listen, "gpu_memory_used_bytes")) == 2 and used, "both figures"
+    )
 
 
 @pytest.mark.parametrize("hidden", [False, True])
@@ -206,7 +220,7 @@ def test_a_whole_gpu_shows_its_use_and_is_not_ready(private):
     c.cancel()
     whole = running(c, "gpu:1", script="slurm-fraction probe hold 70G --seconds 600")
     c.wait_output(whole, "\n")
-    used = scrape(listen, "gpu_memory_used_bytes")
+    used = used_bytes(listen)
     assert (used["0"] // 2**30, used["1"]) == (70, 0)
     assert scrape(listen, "gpu_ready") == {"0": 0, "1": 1}
     assert scrape(listen, "gpu_healthy") == {"0": 1, "1": 1}
@@ -215,7 +229,7 @@ def test_a_whole_gpu_shows_its_use_and_is_not_ready(private):
     assert scrape(listen, "gpu_ready") == {"0": 0, "1": 0}
     c.cancel()
     assert scrape(listen, "gpu_ready") == {"0": 1, "1": 1}
-    assert scrape(listen, "gpu_memory_used_bytes") == {"0": 0, "1": 0}
+    assert used_bytes(listen) == {"0": 0, "1": 0}
 
 
 def test_a_gpu_has_one_number_and_its_fault_shows_under_a_running_fraction(labelled):
@@ -232,7 +246,7 @@ def test_a_gpu_has_one_number_and_its_fault_shows_under_a_running_fraction(label
         report = c.run("slurm-fraction", "check", "--node=n1", user=c.admin, check=False).stdout
         assert f"[gpu-unfit] n1 GPU 0 ({gpu['uuid']})" in report
         wait_for(lambda: scrape(listen, "gpu_healthy") == {"0": 0, "1": 1}, "the fault in the metrics")
-        assert scrape(listen, "gpu_memory_used_bytes")["0"] >= 1 << 30
+        assert used_bytes(listen)["0"] >= 1 << 30
     finally:
         c.driver.set_exclusive("n1", 0, False)
 

@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 import pytest
-from support.holding import seen_holding
+from support.holding import always_busy, seen_holding
 from support.node import hold
 from support.why import why
 
@@ -50,7 +50,7 @@ def refused(c, *argv, **how):
 
 
 def test_a_running_job_is_told_its_use_and_what_neighbours_cost_but_not_who_they_are(c):
-    busy = hold("7G", 600, "--busy")
+    busy = always_busy(c, 7)
     job = c.sbatch("--gres=gpu_mem:20G", "-wn1", "--time=60", script=f"srun {busy}")
     other = c.sbatch("--gres=gpu_mem:10G", "-wn1", "--job-name=secret", script=busy, user=c.bob)
     c.wait_output(job, "holding"), c.wait_output(other, "holding")
@@ -105,6 +105,8 @@ def test_six_busy_jobs_on_one_gpu_time_out_and_save_nothing_while_six_idle_ones_
     time.sleep(5)  # The agent samples SM use every 2 s.
     for array in (busy, idle):
         c.run("scontrol", "update", f"JobId={array}", "EndTime=now+1", user=c.admin)
+    c.wait_state(busy, "TIMEOUT")
+    all_gone = time.time()
     of_busy, of_idle = (c.wait_for(partial(reported, array), "six records") for array in (busy, idle))
 
     slowed, unslowed = why(c, busy), why(c, idle)
@@ -123,8 +125,9 @@ def test_six_busy_jobs_on_one_gpu_time_out_and_save_nothing_while_six_idle_ones_
     assert 0 <= parse_duration(c.out("squeue", "-h", "-j", again, "-o%l")) - needed < 60
 
     for job in of_busy["jobs"]:
-        # It can have saved only the time before its kernels began, and a sample or so at each end.
-        assert job["gpu_hours_saved"] * 3600 < all_busy - job["start"] + 3
+        # Its figures show it idle only before its kernels began, until its epilog, and for a sample or so.
+        before, after = all_busy - job["start"], all_gone - job["start"] - job["elapsed_s"]
+        assert job["gpu_hours_saved"] * 3600 < before + after + 2
     for job in of_idle["jobs"]:
         assert job["gpu_hours_saved"] * 3600 == pytest.approx(job["elapsed_s"] * (1 - 10 / 77.5), abs=0.5)
 
