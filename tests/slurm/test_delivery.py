@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 from support import parts
-from support.cluster import wait_for
+from support.cluster import PATIENCE, wait_for
 
 from slurm_fraction.core import commands
 from slurm_fraction.core.record import earlier_runs_in, record_in
@@ -79,8 +79,8 @@ def publish(c, tmp_path):
         yield start
 
 
-def emptied(*spools):
-    wait_for(lambda: not any(spool.parts() for spool in spools), "the spools to empty")
+def emptied(*spools, timeout=PATIENCE):
+    wait_for(lambda: not any(spool.parts() for spool in spools), "the spools to empty", timeout)
 
 
 def rows(c, job):
@@ -267,10 +267,12 @@ def test_a_part_that_a_stale_write_erases_is_added_again(c, publish):
     assert record_in(c.sacct(run.job_id, "SystemComment"))[2:9] == (2, 20480, 20480, 9000, 7012, 43, "ok")
 
 
-def test_a_hundred_nodes_that_end_at_once_give_one_whole_record(c, publish):
+def test_a_hundred_nodes_that_end_at_once_give_one_whole_record(c, publish, monkeypatch):
+    # It must outlast the slowest write, and here a hundred compete for the CPU.
+    monkeypatch.setattr(delivery, "SETTLED_AFTER", 8)
     run = ended(c, nodes=[f"n{number}" for number in range(100)])
     held = [parts.part(run, node, peak_mib=1000 + at, avg_mib=2 * at) for at, node in enumerate(run.nodes)]
-    emptied(*map(publish, held))
+    emptied(*map(publish, held), timeout=2 * PATIENCE)
     for field in ("AdminComment", "SystemComment"):
         assert record_in(c.sacct(run.job_id, field))[2:9] == (100, 20480, 20480, 1099, 99, 43, "ok")
 

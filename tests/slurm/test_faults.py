@@ -264,24 +264,31 @@ def test_a_hung_gpu_and_a_frozen_daemon_do_not_stall_the_other_gpu(c):
     assert not Process.find(daemon.pid)
 
 
-def give_up_sooner(c):
-    """Afterwards, since `configure` would raise it."""
+@contextlib.contextmanager
+def without_slurmctld(c):
+    """Meanwhile Slurm's commands give up so soon that a slurmctld on a busy machine might be too slow."""
     conf = c.sandbox.slurm_conf
-    conf.write_text(conf.read_text().replace("MessageTimeout=30", "MessageTimeout=3"))
+    text = conf.read_text()
+    c.stop("slurmctld")
+    conf.write_text(text.replace("MessageTimeout=30", "MessageTimeout=3"))
+    yield
+    # A command may be reading the file.
+    (draft := conf.with_suffix(".draft")).write_text(text)
+    shutil.copymode(conf, draft)
+    draft.replace(conf)
+    c.start("slurmctld")
 
 
 def test_a_job_whose_prolog_cannot_reach_slurmctld_waits_for_its_limit(make_cluster):
     # The site's prolog runs first, and lets the test take slurmctld away before ours.
     gate = "#!/bin/sh\ntouch @DIR@/work/in-$SLURM_JOB_ID\nuntil [ -e @DIR@/work/go ]; do sleep 0.1; done\n"
     c = make_cluster(driver=580, nodes=1, files={"gate": gate}, slurm_conf="Prolog=@ETC@/gate")
-    give_up_sooner(c)
     fraction = c.sbatch("--gres=gpu_mem:10G", script=attempt("12G"))
     whole = c.sbatch("--gres=gpu:1", script=attempt("70G"))
     c.wait_for(lambda: len(list(c.work.glob("in-*"))) == 2)
-    c.stop("slurmctld")
-    c.write("go", "")
-    c.wait_for(lambda: len(list(paths(c).run_dir.glob("jobs/*/undecided"))) == 2)
-    c.start("slurmctld")
+    with without_slurmctld(c):
+        c.write("go", "")
+        c.wait_for(lambda: len(list(paths(c).run_dir.glob("jobs/*/undecided"))) == 2)
     c.wait_output(fraction, "12G=3")
     c.wait_output(whole, "70G=0")
     wait_until_clean(c)
@@ -363,13 +370,11 @@ def test_a_requeued_job_whose_epilog_was_missed_too_is_admitted_anew(without_pro
 
 def test_an_agent_that_starts_without_slurmctld_still_gives_the_hard_level(make_cluster):
     c = make_cluster(nodes=1, gpus=1)
-    give_up_sooner(c)
     c.stop("agent-n1")
-    c.stop("slurmctld")
-    before = len(c.log("agent-n1"))
-    c.start("agent-n1")
-    c.wait_for(lambda: "scontrol" in c.log("agent-n1")[before:])
-    c.start("slurmctld")
+    with without_slurmctld(c):
+        before = len(c.log("agent-n1"))
+        c.start("agent-n1")
+        c.wait_for(lambda: "scontrol" in c.log("agent-n1")[before:])
     c.wait_for(lambda: "SlurmdStartTime=None" not in c.out("scontrol", "show", "nodes"))
     assert c.out("srun", "--gres=gpu_mem:10G", "printenv", "SLURM_FRACTION_LEVEL") == "hard"
 
@@ -417,7 +422,9 @@ def test_an_agent_learns_its_nodes_name_from_the_first_prolog(make_cluster):
     c.stop("agent-n1")
     (paths(c).state_dir / "node").write_text("former-name")
     agent = f"slurm-fraction agent --config {c.etc}/fraction/fraction.yaml"
-    c.popen("sh", "-c", f"{agent} && {agent}", user=c.admin, env=c.driver.environment("n1"))
+    twice = c.popen("sh", "-c", f"{agent} && {agent}", user=c.admin, env=c.driver.environment("n1"))
+    # A prolog waits long enough for one start of the agent, but on a busy machine not for two.
+    assert any("is serving former-name" in line for line in twice.stderr)
     assert c.out("srun", "--gres=gpu_mem:10G", "bash", "-c", attempt("12G")) == "12G=3"
     assert (paths(c).state_dir / "node").read_text() == "n1"
 

@@ -1,7 +1,6 @@
 """The GPU kit and `--real-gpus`, with the simulator installed as the host's driver."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -51,8 +50,8 @@ class ones:
 """
 
 
-def kit(out, *options, env=None):
-    argv = [sys.executable, "-m", "gpu_kit", "--out", out, *options]
+def kit(out, *options, env=None, program=("-m", "gpu_kit")):
+    argv = [sys.executable, *program, "--out", out, *options]
     done = subprocess.run(argv, cwd=CHECKOUT, env=env, capture_output=True, text=True)
     print(done.stdout, done.stderr)
     summary = json.loads((out / "results.json").read_text())
@@ -161,9 +160,13 @@ def test_without_slurm_a_framework_still_fills_a_limit_and_the_driver_is_questio
 def test_a_step_that_hangs_is_stopped_and_the_next_part_is_left_for_another_run(tmp_path):
     with start_rig(branch=580, nodes=["n1"], gpus=1) as rig:
         rig.driver.set_server_start(3600)
-        summary, results = kit(tmp_path, "--seconds=36", *only("replies", "selftest"), env=rig.env())
+        # Only the step that hangs is short of time. What remains is less than selftest needs.
+        program = "from gpu_kit import __main__, parts; parts.PARTS['main']['replies'] = 7; "
+        program += "parts.LAST_SECONDS = 60; __main__.main()"
+        options = ["--seconds=200", *only("replies", "selftest")]
+        summary, results = kit(tmp_path, *options, env=rig.env(), program=("-c", program))
         assert results["host.driver"]["status"] == results["after.gpu"]["status"] == "pass"
-        assert re.search("stopped after|no time was left", results["replies"]["detail"])
+        assert "stopped after" in results["replies"]["detail"]
         assert summary["steps_left"][-1] == "selftest"
         assert rig.driver.state()["nodes"]["n1"]["daemons"] == []
 

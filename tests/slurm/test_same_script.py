@@ -75,7 +75,7 @@ SIDE_BY_SIDE = """
 export met=$(mktemp -d -p .)
 for i in a b; do
     srun -n1 --exact sh -c 'touch $met/$SLURM_STEP_ID
-        timeout 15 sh -c "until [ \\$(ls $met | wc -l) = 2 ]; do sleep 0.1; done" &&
+        timeout 90 sh -c "until [ \\$(ls $met | wc -l) = 2 ]; do sleep 0.1; done" &&
         slurm-fraction probe info' &
 done | grep -o 'GPU-[0-9a-f-]*' | sort | uniq -c | awk '{print $1}'
 """
