@@ -46,10 +46,13 @@ def identify(
     uid = process.real_uid()
     if not process.alive():
         return Owner(process, None, is_doubtful=True)  # What was read of it proves nothing.
-    # Whatever runs on a whole GPU is its job's, even a container that a daemon starts under another user.
-    if len(jobs) == len(whole) == 1 and whole[0].admitted_at <= started:
+    is_server = uid == os.getuid() and process.name == SERVER[:15]
+    # A server of ours that spans GPUs may start on one that has just been given to a whole-GPU job.
+    may_be_ours = is_server and any(ledger.servers_on(uuid) for job in whole for uuid in job.uuids)
+    # All else that runs on a whole GPU is its job's, even a container that a daemon starts as another user.
+    if len(jobs) == len(whole) == 1 and whole[0].admitted_at <= started and not may_be_ours:
         return Owner(process, whole[0])
-    if uid == os.getuid() and process.name == SERVER[:15]:
+    if is_server:
         return Owner(process, None, is_server=True)
     # Without cgroups a process can leave its job's tree, but it cannot leave its user.
     candidates = [job for job in jobs if job.uid == uid != os.getuid() and not job.is_whole]

@@ -234,6 +234,9 @@ class Sampler:
             if known and known.job and self.ledger.get(known.job.id) not in (None, known.job):
                 # Its job was admitted again, as after a failed cap, and has a new entry in the ledger.
                 known = None
+            elif known and known.job in self._closed:
+                # It has outlived the whole-GPU job that it was taken to be of, and may serve later jobs.
+                known = None
             # A process that is in no job can be adopted into a job later.
             if (not known or (recheck_unknown and not known.job)) and (process := Process.find(pid)):
                 owner = identify(process, jobs, self.steps, self.ledger, self.mps)

@@ -1,5 +1,7 @@
 """What the sampler makes of processes that it never met, and of a driver that changes as it is read."""
 
+import math
+import os
 import threading
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -13,7 +15,7 @@ from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.node.measure import sampler
 from slurm_fraction.node.runtime.settings import Settings
-from slurm_fraction.node.state.entry import Layout, LedgerEntry, Share
+from slurm_fraction.node.state.entry import Layout, LedgerEntry, Server, Share
 from slurm_fraction.node.state.phase import Phase
 from slurm_fraction.node.state.usage import Usage
 from slurm_fraction.nvidia import nvml
@@ -74,6 +76,30 @@ def test_a_whole_gpu_job_that_runs_and_ends_during_a_stalled_sample_keeps_its_pe
     s.sampler.sample()
     s.sampler.sample()
     assert s.job.part("n1").peak_mib == 20928
+
+
+@pytest.mark.parametrize(("is_ours", "whole_mib"), [(True, 0), (False, 30)])
+def test_a_server_that_starts_beside_a_whole_gpu_job_hides_no_later_jobs_peak(
+    monkeypatch, is_ours, whole_mib
+):
+    s = Sampled(Level.NONE)
+    s.job.shares[0].usage = Usage(accounted=True)
+    server = MagicMock(real_uid=os.getuid, start_time=lambda: 100.5)
+    server.name = "nvidia-cuda-mps"
+    monkeypatch.setattr(sampler.Process, "find", lambda pid: server)
+    s.sampler.steps.job_of = s.sampler.ledger.get = lambda _: None
+    s.sampler.mps.serves_only = lambda *_: False
+    s.sampler.ledger.servers_on = lambda uuid: {Server("x1", ("GPU-a", "GPU-b"))} if is_ours else set()
+    s.now, s.job.ended_at, s.device.processes = 101, 101, lambda: {7: 30}
+    s.sampler.sample()
+
+    # The next job on the GPU is a client of that server, and is too short for a sample.
+    shares = [Share(0, "GPU-a", "", 20480, 20480, 80000, Usage(accounted=True, alone=True))]
+    short = LedgerEntry(run(2), 0, Request(), Level.HARD, Layout.GPU_SERVER, shares, "", 102)
+    s.sampler.ledger.running_on = lambda uuid: [short]
+    s.now, s.device.accounts = 103, lambda: {1: Account(1120, 1, 2), 7: Account(19934, 102.5, math.inf)}
+    s.sampler.sample(short)
+    assert (s.job.shares[0].usage.peak_mib, short.part("n1").peak_mib) == (whole_mib, 19904)
 
 
 def test_a_look_during_a_sample_is_not_taken_for_a_clock_that_was_set_back(monkeypatch):
