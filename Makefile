@@ -30,7 +30,7 @@ bytecode: setup
 	@$(BIN)/python -m compileall -q slurm_fraction gpu_kit tests/support
 
 test-unit: bytecode
-	$(PYTEST) --numprocesses 3 tests/unit tests/driver
+	$(PYTEST) --numprocesses auto tests/unit
 
 test: lint bytecode
 	$(PYTEST) --numprocesses $(WORKERS) --durations 15 --list-skipped=$(SKIPPED)

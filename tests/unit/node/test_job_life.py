@@ -139,7 +139,7 @@ def test_a_task_that_is_launched_during_the_epilog_does_not_start(was_capped):
             h.wait(1)
         h.slurm.end(run.job, requeue=True)
         # Here the release waits for the job's lock, whose holder waits for slurmctld.
-        h.slurm.delay = 1000
+        h.slurm.delay = 50
         node.agent.fractions.reconcile_soon(1)
         h.wait(0.1)
         h.slurm.delay = 0.02
@@ -149,7 +149,7 @@ def test_a_task_that_is_launched_during_the_epilog_does_not_start(was_capped):
         node.clock.spawn(node.slurmd, lambda: started.append(node.task_prolog(run, node.kernel.start(1))))
         h.wait(1)
         assert node.directories.of(1).has(ENV) is was_capped
-        h.wait(1100, until=lambda: started)
+        h.wait(60, until=lambda: started)
         assert started == [False]
 
 
