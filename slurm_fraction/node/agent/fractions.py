@@ -133,7 +133,7 @@ class Fractions:
                 if not self.ledger.get(job_id):
                     directory.remove()
             elif arrival:
-                directory.forget(REFUSED, RELEASED)
+                directory.forget(REFUSED)
                 self._admit(running)
             elif not job:
                 self._admit_late(running)

@@ -56,6 +56,7 @@ def identify(
         return Owner(process, None, is_server=True)
     # Without cgroups a process can leave its job's tree, but it cannot leave its user.
     candidates = [job for job in jobs if job.uid == uid != os.getuid() and not job.is_whole]
-    if len(candidates) == 1:
+    # slurmctld's clock may be ahead of this node's, and a job whose ledger entry was lost is admitted again.
+    if len(candidates) == 1 and min(candidates[0].run.start_time, candidates[0].admitted_at) <= started:
         return Owner(process, candidates[0])
     return Owner(process, None, is_doubtful=bool(candidates or whole))

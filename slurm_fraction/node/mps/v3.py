@@ -179,8 +179,12 @@ class V3Backend:
             if all(other.admitted_at > started_at for other in self._jobs()):
                 # No job is left that a server of an earlier, crashed daemon could be serving.
                 self._mps.daemon.kill(spare_running=True)
-        for server in self._servers(job) if running else ():
-            if not (users := self._users(job, server)):
+        for server in self._servers(job):
+            users = self._users(job, server)
+            if not running:
+                if not users and (process := self._server_processes.pop(server, None)):
+                    process.kill()
+            elif not users:
                 self._delete(server)
             else:
                 self._mps.delete_namespace(server, self._namespace(job))

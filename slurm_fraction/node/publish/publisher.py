@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from slurm_fraction.core.config import RecordField
-from slurm_fraction.core.errors import FractionError, describe
+from slurm_fraction.core.errors import FractionError, describe, is_bug
 from slurm_fraction.node.publish.delivery import Delivery
 from slurm_fraction.node.state.part import Part
 from slurm_fraction.node.state.spool import Spool
@@ -59,8 +59,9 @@ class Publisher:
                 pause = self._pass()
             except Exception as error:
                 if not failures:
-                    bug = not isinstance(error, FractionError)
-                    log.warning("usage records wait in the spool: %s", describe(error), exc_info=bug)
+                    log.warning(
+                        "usage records wait in the spool: %s", describe(error), exc_info=is_bug(error)
+                    )
                 failures += 1
                 # Spread out, so that a slurmdbd that comes back is not met by every node at once.
                 stop.wait(min(2 ** min(failures, 10) / 2, _LONGEST_RETRY) * random.uniform(0.5, 1))

@@ -194,8 +194,8 @@ class Node(logging.Handler):
                 check_in(8)
         if not directory.path.exists() or (directory.has(UNDECIDED) and not is_fraction):
             return True
-        self.clock.wait_until(lambda: directory.has(ENV) or directory.has(REFUSED) or not run.is_on, 60)
-        with contextlib.suppress(FileNotFoundError):
+        self.clock.wait_until(lambda: any(map(directory.has, (ENV, REFUSED, RELEASED))) or not run.is_on, 60)
+        if directory.has(ENV) and not directory.has(RELEASED):
             run.told = (directory.path / ENV).read_text()
         return bool(run.told)
 

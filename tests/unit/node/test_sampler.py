@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -14,6 +15,7 @@ from support.parts import run
 from slurm_fraction.core.config import Config
 from slurm_fraction.core.request import Level, Request
 from slurm_fraction.node.measure import sampler
+from slurm_fraction.node.measure.owners import identify
 from slurm_fraction.node.runtime.settings import Settings
 from slurm_fraction.node.state.entry import Layout, LedgerEntry, Server, Share
 from slurm_fraction.node.state.phase import Phase
@@ -100,6 +102,16 @@ def test_a_server_that_starts_beside_a_whole_gpu_job_hides_no_later_jobs_peak(
     s.now, s.device.accounts = 103, lambda: {1: Account(1120, 1, 2), 7: Account(19934, 102.5, math.inf)}
     s.sampler.sample(short)
     assert (s.job.shares[0].usage.peak_mib, short.part("n1").peak_mib) == (whole_mib, 19904)
+
+
+@pytest.mark.parametrize(("started", "is_the_jobs"), [(100.5, True), (50, False)])
+def test_a_users_process_outside_any_job_is_not_given_to_a_later_fraction(started, is_the_jobs):
+    job = Sampled(Level.WATCHED).job
+    job.uid, job.run = 4101, replace(job.run, start_time=99)
+    process = MagicMock(real_uid=lambda: 4101, start_time=lambda: started)
+    steps, mps = MagicMock(job_of=lambda _: None), MagicMock(serves_only=lambda *_: False)
+    owner = identify(process, [job], steps, MagicMock(), mps)
+    assert (owner.job is job, owner.is_doubtful) == (is_the_jobs, not is_the_jobs)
 
 
 def test_a_look_during_a_sample_is_not_taken_for_a_clock_that_was_set_back(monkeypatch):

@@ -156,3 +156,19 @@ def test_mpiexec_is_kept_from_copying_only_what_cannot_hold(task, how, value):
 def test_a_run_dir_that_is_too_long_for_mps_is_named(tmp_path):
     with pytest.raises(MpsError, match="too long for MPS"):
         JobDir(tmp_path / ("x" * 54), 7).link_pipes(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "epilog",
+    ["touch $job/released", "mv $job $job.gone; (sleep 0.5; touch $job.gone/released; mv $job.gone $job) &"],
+    ids=["has begun", "has removed the directory"],
+)
+def test_a_task_that_meets_its_jobs_epilog_halfway_does_not_start(task, tmp_path, epilog):
+    task(fraction())
+    # The TaskProlog runs this between finding the job and reading its limits.
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\njob={JobDir(tmp_path / 'run', 7).real_path}\n{epilog}\n")
+    python.chmod(0o755)
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        task(fraction(), SF_PYTHON=str(python), SLURM_FRACTION_TRUNCATE="1")
+    assert "its job has ended" in failure.value.stdout

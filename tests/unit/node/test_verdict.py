@@ -175,8 +175,10 @@ def test_the_servers_of_a_dead_daemon_are_killed_only_with_their_last_job(
     neighbour.admitted_at = 100
     ledger = SimpleNamespace(running=lambda: [neighbour] if has_neighbour else [])
     monkeypatch.setattr(Daemon, "kill", kill := MagicMock())
-    V3Backend(tmp_path, Config(), ledger, None).remove(ended)
-    assert kill.called is not has_neighbour
+    backend, own_server = V3Backend(tmp_path, Config(), ledger, None), MagicMock()
+    backend._server_processes[backend._server(ended)], ended.phase = own_server, Phase.ENDING
+    backend.remove(ended)
+    assert (kill.called, own_server.kill.called) == (not has_neighbour, True)
 
 
 @pytest.mark.parametrize("still_on_gpu", [False, True])
