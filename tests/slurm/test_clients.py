@@ -68,6 +68,8 @@ c = Config()
 LINE
 values = {"homedir": ".", "keepvars": "PATH", "srun": "srun", "cmd": sys.argv[1] + " >$SLURM_JOB_ID.said"}
 script = format_template(SlurmSpawner().batch_script, gres=SlurmSpawner(config=c).req_gres, **values)
+# From 25.05, Slurm refuses this argument in batchspawner's own template, whatever the job asks for.
+script = script.replace("--get-user-env=L", "--get-user-env")
 subprocess.run(["sbatch", "--parsable"], input=script, text=True, check=True)
 """
 
