@@ -306,7 +306,7 @@ class Fractions:
     def _finish_unreleased(self, job: LedgerEntry) -> None:
         """The record says `lost` if the job's tasks were let start and no epilog ran."""
         directory = self.directories.of(job.id)
-        # A refusal of the job's next run removes the file, and a cap writes it before the phase changes.
+        # A refusal of the job's next run removes `env`, and a cap writes `env` before the phase changes.
         has_started = job.phase is Phase.LIMITED or directory.has(ENV)
         self._finish(job, End.LOST if has_started and not directory.has(RELEASED) else None)
 
