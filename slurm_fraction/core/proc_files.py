@@ -6,12 +6,14 @@ the user's own, such as one on FUSE, can hold up either.
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 
 #: The kernel answers these from its own tables.
 _NEVER_WAIT = ("status", "comm", "cgroup")
-_MOST_BYTES = 1 << 20
+#: A buffer for the most that is read would be cut down after each read, and leave holes in the agent's heap.
+_CHUNK_BYTES, _MOST_CHUNKS = 1 << 12, 1 << 8
 #: The wait is counted in short turns, so that a time in which our own process was stopped uses up only one.
 _TURN, _TURNS = 0.05, 40
 
@@ -22,8 +24,9 @@ _stuck: dict[tuple[int, str], int] = {}
 
 def _read(pid: int, name: str) -> str:
     try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return file.read(_MOST_BYTES).decode(errors="replace")
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            chunks = iter(lambda: file.read(_CHUNK_BYTES), b"")
+            return b"".join(itertools.islice(chunks, _MOST_CHUNKS)).decode(errors="replace")
     except OSError:
         return ""
 
