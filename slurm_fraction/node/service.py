@@ -29,7 +29,7 @@ from slurm_fraction.slurm.local.slurmd import local_node_name
 log = logging.getLogger(__name__)
 
 #: From glibc's malloc.h.
-_M_ARENA_MAX = -8
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
 def claim_directory(directory: Path, mode: int) -> None:
@@ -54,13 +54,13 @@ def _be_the_only_agent(run_dir: Path) -> None:
         raise FractionError(f"another agent is using {run_dir}") from None
 
 
-def _limit_malloc_arenas() -> None:
-    """glibc allows eight for each core, and every job's threads would leave freed memory in another.
-
-    MALLOC_ARENA_MAX would do the same, but the MPS servers would inherit it.
-    """
+def _keep_heap_small() -> None:
+    """glibc's variables would do the same, but the MPS servers would inherit them."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        # glibc allows eight arenas for each core, and every job's threads would leave freed memory in one.
         mallopt(_M_ARENA_MAX, 2)
+        # This is the default. Unless it is set, glibc raises it, and large blocks leave holes in the heap.
+        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def _learned_name(config: Config) -> Path:
@@ -83,7 +83,7 @@ def tell_of_stop(config_path: Path, name: str | None) -> None:
 def serve(reloads: reload.Reloads, name: str | None) -> bool:
     """Run until a signal, and return whether to start afresh. Jobs keep their limits and MPS daemons."""
     os.umask(0o022)
-    _limit_malloc_arenas()
+    _keep_heap_small()
     config = reloads.first
     client = SlurmClient(config.paths.slurm_bin_dir)
     learned_name = None if name else _learned_name(config)
