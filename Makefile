@@ -35,6 +35,8 @@ test-unit: bytecode
 test: lint bytecode
 	$(PYTEST) --numprocesses $(WORKERS) --durations 15 --list-skipped=$(SKIPPED)
 
+# With fewer workers it takes longer, but a slow machine is less likely to outlast one of the product's time limits.
+test-all: WORKERS = 5
 test-all: test
 	scripts/test-current-slurm $(SKIPPED)
 

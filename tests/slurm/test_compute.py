@@ -3,7 +3,17 @@
 import signal
 
 import pytest
-from support.node import Console, attempt, gpu_of, gpus, hold, paths, view, wait_until_clean
+from support.node import (
+    Console,
+    attempt,
+    gpu_of,
+    gpus,
+    hold,
+    only_daemon_state,
+    paths,
+    view,
+    wait_until_clean,
+)
 
 from slurm_fraction.core.processes import Process
 
@@ -132,7 +142,7 @@ def test_a_turn_follows_the_size_times_the_weight(r620):
     servers = [server_of(c, job.start_holding("5G")) for job in jobs]
     assert [server["timeslice_pct"] for server in servers] == [3, 6, 12, 12]
     assert len({server["pid"] for server in servers}) == 4
-    (daemon,) = c.driver.state()["nodes"]["n1"]["daemons"]
+    daemon = only_daemon_state(c)
     assert (daemon["settings"]["timeslice"], daemon["settings"]["force_polling"]) == ("long", True)
     assert jobs[0].run(attempt("7G")) == "7G=3"
     assert jobs[1].record()["weight"] == "2"

@@ -19,6 +19,7 @@ from support.node import (
     hold,
     ledger_ids,
     mps_processes,
+    only_daemon,
     paths,
     skipping,
     start_holder,
@@ -250,7 +251,7 @@ def test_a_gpu_that_cannot_be_shared_is_named_with_the_cause(c, control, cause):
 
 def test_a_hung_gpu_and_a_frozen_daemon_do_not_stall_the_other_gpu(c):
     stuck = Console(c, "--gres=gpu_mem:70G")
-    (daemon,) = mps_processes(c)
+    daemon = only_daemon(c)
     os.kill(daemon.pid, signal.SIGSTOP)
     c.driver.set_hung("n1", 0)
     try:
@@ -446,7 +447,7 @@ def test_a_refused_srun_fails_and_its_job_ends(c, command):
 
 def test_a_daemon_is_not_lost_when_its_job_is_cancelled_under_a_dying_agent(c):
     job = Console(c, "--gres=gpu_mem:20G")
-    (daemon,) = mps_processes(c)
+    daemon = only_daemon(c)
     c.stop("agent-n1", signal.SIGKILL)
     c.cancel(job.job)
     # The prolog of a job that was cancelled while the agent set it up gets here after the job has ended.

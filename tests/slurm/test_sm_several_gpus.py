@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from support.node import Console, gpu_of, gpus, hold, paths, view, wait_until_clean
+from support.node import Console, gpu_of, gpus, hold, only_daemon_state, paths, view, wait_until_clean
 
 from slurm_fraction.sandbox import host
 
@@ -132,7 +132,7 @@ def test_a_whole_gpu_job_that_fills_one_of_a_servers_gpus_stops_no_sm_job(c):
     whole.start_holding(f"{gpus(c)[theirs]['free_mib'] - 452}M")
     first = process(c, job.start_holding("5G"))["server"]
 
-    (daemon,) = c.driver.state()["nodes"]["n1"]["daemons"]
+    daemon = only_daemon_state(c)
     c.run("kill", "-KILL", daemon["pid"], user=c.admin)
     c.wait_output(job.job, "was gone, and new processes get another")
     for each in (job, Console(c, SMALL)):

@@ -3,7 +3,16 @@
 import json
 
 import pytest
-from support.node import Console, attempt, hold, mps_processes, paths, start_holder, wait_until_clean
+from support.node import (
+    Console,
+    attempt,
+    hold,
+    mps_processes,
+    only_daemon,
+    paths,
+    start_holder,
+    wait_until_clean,
+)
 from support.why import why
 
 from slurm_fraction.core.processes import Process
@@ -135,7 +144,7 @@ def test_other_jobs_run_as_before_on_a_gpu_that_has_just_held_fractions(c):
     assert whole.run(attempt("75G")) == "75G=0"
     cpu = c.sbatch("-w", "n1", script="echo fine")
     assert c.wait_ended(cpu) == "COMPLETED"
-    assert not mps_processes(c)
+    c.wait_for(lambda: not mps_processes(c), "any trial client to end")
     c.cancel(whole.job)
     assert c.sacct(whole.job, "AdminComment") == c.sacct(cpu, "AdminComment") == ""
 
@@ -150,7 +159,7 @@ def test_a_job_does_not_inherit_the_fraction_that_submitted_it(c):
 
 def test_a_dead_mps_daemon_is_replaced_with_the_same_limit(c):
     job = Console(c, "--gres=gpu_mem:20G", "-w", "n1")
-    (daemon,) = mps_processes(c)
+    daemon = only_daemon(c)
     daemon.kill()
     c.wait_for(lambda: job.run(ASK_LIMIT) == "20G")
     assert results(job.run(BOTH)) == LIMITED

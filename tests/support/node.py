@@ -125,6 +125,21 @@ def mps_processes(c, node="n1"):
     return [process for process in Process.all() if mark in read_proc(process.pid, "environ")]
 
 
+def only_daemon(c):
+    """The one MPS process of n1, once the agent's trial clients and MPS commands have ended."""
+    return c.wait_for(lambda: len(found := mps_processes(c)) == 1 and found[0], "a single MPS process")
+
+
+def only_daemon_state(c):
+    """The same for the simulated driver's account of the daemon, which may have servers."""
+
+    def single():
+        daemons = c.driver.state()["nodes"]["n1"]["daemons"]
+        return len(daemons) == 1 and daemons[0]
+
+    return c.wait_for(single, "a single MPS daemon")
+
+
 def gpus(c):
     """The simulated driver's own account of every GPU."""
     return [gpu for node in c.driver.state()["nodes"].values() for gpu in node["gpus"]]
